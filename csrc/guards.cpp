@@ -1,0 +1,204 @@
+#include "guards.h"
+
+#include <cstring>
+
+#include "tensor.h"
+
+namespace pycompile {
+namespace {
+
+// Null once the referent is gone.
+PyObject* referent(PyObject* reference) {
+  PyObject* object = reinterpret_cast<PyWeakReference*>(reference)->wr_object;
+  return object != Py_None && Py_REFCNT(object) > 0 ? object : nullptr;
+}
+
+// Unlike `==`, this tells 1 from True and 0.0 from -0.0, and lets NaN match itself.
+bool identical_values(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  if (Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyFloat_CheckExact(a) || PyComplex_CheckExact(a)) {
+    Py_complex x = PyComplex_AsCComplex(a), y = PyComplex_AsCComplex(b);
+    return std::memcmp(&x, &y, sizeof x) == 0;
+  }
+  if (!PyTuple_Check(a)) return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
+  if (PyTuple_GET_SIZE(a) != PyTuple_GET_SIZE(b)) return false;
+  for (Py_ssize_t index = 0; index < PyTuple_GET_SIZE(a); ++index)
+    if (!identical_values(PyTuple_GET_ITEM(a, index), PyTuple_GET_ITEM(b, index))) return false;
+  return true;
+}
+
+// A subclass's own `__len__` has no say.
+Py_ssize_t stored_length(PyObject* object) {
+  if (PyDict_Check(object)) return PyDict_GET_SIZE(object);
+  if (PyList_Check(object) || PyTuple_Check(object)) return Py_SIZE(object);
+  return PyAnySet_Check(object) ? PySet_GET_SIZE(object) : -1;
+}
+
+bool fits(const std::vector<int64_t>& wanted, const int64_t* actual) {
+  return std::equal(wanted.begin(), wanted.end(), actual, [](int64_t a, int64_t b) { return a == b || a == -1; });
+}
+
+bool answers(const py::object& getter, PyObject* tensor, bool expected) {
+  PyObject* descriptor = getter.ptr();
+  py::object answer = own(PyCallable_Check(descriptor) ? PyObject_CallOneArg(descriptor, tensor)
+                                                       : Py_TYPE(descriptor)->tp_descr_get(descriptor, tensor, nullptr));
+  return (answer.ptr() == Py_True) == expected;
+}
+
+}  // namespace
+
+Guards::Guards(size_t roots, const Source& source, std::vector<int> results, py::object missing)
+    : roots_(roots), size_(roots), results_(std::move(results)), missing_(std::move(missing)) {
+  py::object tensor_base = py::module_::import("torch._C").attr("TensorBase");
+  requires_grad_ = tensor_base.attr("requires_grad");
+  is_neg_ = tensor_base.attr("is_neg");
+  is_conj_ = tensor_base.attr("is_conj");
+  for (const auto& [name, inputs, operand] : source) {
+    Kind kind = parse_name<Kind>(name, {"constant", "referent", "attribute", "instance_dict", "class_lookup", "type",
+                                        "entry", "item", "contents", "call", "is", "is_referent", "has_type", "equals",
+                                        "length", "present", "same", "distinct", "tensor", "sizes"});
+    Operation operation{kind, inputs.empty() ? 0 : inputs[0], operand, 0, inputs};
+    if (kind == Item || kind == Length) operation.number = operand.cast<Py_ssize_t>();
+    if (kind == TensorLike) {
+      using Sizes = std::vector<int64_t>;
+      auto [dtype, device, sizes, strides, requires_grad, is_complex] =
+          operand.cast<std::tuple<int32_t, int32_t, Sizes, Sizes, bool, bool>>();
+      operation.number = patterns_.size();
+      patterns_.push_back({dtype, device, sizes, strides, requires_grad, is_complex});
+    }
+    if (kind == SizesHold) {
+      using Slots = std::vector<int>;
+      auto [initial, slots, program, zero, nonzero, nonnegative] =
+          operand.cast<std::tuple<std::vector<int64_t>, Slots, SizeProgram::Source, Slots, Slots, Slots>>();
+      operation.number = conditions_.size();
+      conditions_.push_back({initial, slots, zero, nonzero, nonnegative, SizeProgram(program)});
+    }
+    size_ += kind < Is;
+    operations_.push_back(std::move(operation));
+  }
+}
+
+int Guards::check(Registers& registers) const {
+  size_t next = roots_;
+  int index = 0;
+  try {
+    for (const Operation& operation : operations_) {
+      if (operation.kind < Is ? !(registers[next++] = fetch(operation, registers)) : !holds(operation, registers)) break;
+      ++index;
+    }
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::runtime_error&) {  // a tensor without plain sizes
+  }
+  if (index == static_cast<int>(operations_.size())) return -1;
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
+  PyErr_Clear();
+  return index;
+}
+
+PyObject* Guards::fetch(const Operation& operation, Registers& registers) const {
+  PyObject *base = registers[operation.first], *operand = operation.operand.ptr();
+  auto or_missing = [&](PyObject* found) { return Py_NewRef(found ? found : missing_.ptr()); };
+  switch (operation.kind) {
+    case Constant:
+      return Py_NewRef(operand);
+    case Referent:
+      return Py_XNewRef(referent(operand));
+    case Attribute: {
+      PyObject* value = PyObject_GenericGetAttr(base, operand);
+      if (value || !PyErr_ExceptionMatches(PyExc_AttributeError)) return value;
+      PyErr_Clear();
+      return or_missing(nullptr);
+    }
+    case InstanceDict:
+      return PyObject_GenericGetDict(base, nullptr);
+    case ClassLookup:
+      return PyType_Check(base) ? or_missing(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(base), operand)) : nullptr;
+    case TypeOf:
+      return Py_NewRef(Py_TYPE(base));
+    case Entry: {
+      if (!PyDict_Check(base)) return nullptr;
+      PyObject* value = PyDict_GetItemWithError(base, operation.inputs.size() > 1 ? registers[operation.inputs[1]] : operand);
+      return !value && PyErr_Occurred() ? nullptr : or_missing(value);
+    }
+    case Item:
+      if (!(PyList_Check(base) || PyTuple_Check(base)) || operation.number >= Py_SIZE(base)) return nullptr;
+      return Py_NewRef(PySequence_Fast_GET_ITEM(base, operation.number));
+    case Contents:
+      return PyCell_Check(base) ? or_missing(PyCell_GET(base)) : nullptr;
+    default: {
+      Scratch<PyObject*, 8> arguments(operation.inputs.size());
+      for (size_t index = 0; index < operation.inputs.size(); ++index) arguments[index] = registers[operation.inputs[index]];
+      return PyObject_Vectorcall(operand, arguments.begin(), operation.inputs.size(), nullptr);
+    }
+  }
+}
+
+bool Guards::holds(const Operation& operation, Registers& registers) const {
+  PyObject *value = registers[operation.first], *operand = operation.operand.ptr();
+  switch (operation.kind) {
+    case Is:
+      return value == operand;
+    case IsReferent:
+      return value == referent(operand);
+    case HasType:
+      return reinterpret_cast<PyObject*>(Py_TYPE(value)) == referent(operand);
+    case Equals:
+      return identical_values(value, operand);
+    case Length:
+      return stored_length(value) == operation.number;
+    case Present:
+      return (value != missing_.ptr()) == (operand == Py_True);
+    case Same:
+      return value == registers[operation.inputs[1]];
+    case Distinct: {
+      Scratch<PyObject*> objects(operation.inputs.size());
+      std::transform(operation.inputs.begin(), operation.inputs.end(), objects.begin(), [&](int slot) { return registers[slot]; });
+      std::sort(objects.begin(), objects.end());
+      return std::adjacent_find(objects.begin(), objects.end()) == objects.end();
+    }
+    case TensorLike:
+      return matches(patterns_[operation.number], value);
+    default:
+      return sizes_hold(operation, registers);
+  }
+}
+
+// An earlier check has established the object's type.
+bool Guards::matches(const TensorPattern& pattern, PyObject* object) const {
+  Tensor tensor(object);
+  if (!tensor.is_strided() || tensor.dtype() != pattern.dtype || tensor.device() != pattern.device) return false;
+  Layout layout = tensor.layout();
+  return layout.rank == static_cast<int64_t>(pattern.sizes.size()) && fits(pattern.sizes, layout.sizes) &&
+         fits(pattern.strides, layout.strides) && answers(requires_grad_, object, pattern.requires_grad) &&
+         answers(is_neg_, object, false) && (!pattern.is_complex || answers(is_conj_, object, false));
+}
+
+bool Guards::sizes_hold(const Operation& operation, Registers& registers) const {
+  const SizeConditions& conditions = conditions_[operation.number];
+  Scratch<int64_t> sizes(conditions.initial.size());
+  std::copy(conditions.initial.begin(), conditions.initial.end(), sizes.begin());
+  for (size_t index = 0; index < operation.inputs.size(); ++index) {
+    sizes[conditions.inputs[index]] = PyLong_AsLongLong(registers[operation.inputs[index]]);
+    if (PyErr_Occurred()) return false;
+  }
+  auto all = [&](const std::vector<int>& slots, auto test) {
+    return std::all_of(slots.begin(), slots.end(), [&](int slot) { return test(sizes[slot], 0); });
+  };
+  return conditions.program.run(sizes.begin()) && all(conditions.zero, std::equal_to<>()) &&
+         all(conditions.nonzero, std::not_equal_to<>()) && all(conditions.nonnegative, std::greater_equal<>());
+}
+
+void bind_guards(py::module_& module) {
+  py::class_<Guards, std::shared_ptr<Guards>>(module, "Guards")
+      .def(py::init<size_t, const Guards::Source&, std::vector<int>, py::object>())
+      .def("first_failure", [](const Guards& guards, const std::vector<py::object>& roots) {
+        if (roots.size() != guards.roots()) throw std::invalid_argument("wrong number of values");
+        Registers registers(guards.size());
+        for (size_t index = 0; index < roots.size(); ++index) registers.set(index, roots[index]);
+        return guards.check(registers);
+      });
+}
+
+}  // namespace pycompile

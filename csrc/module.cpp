@@ -1,0 +1,8 @@
+#include "python.h"
+
+PYBIND11_MODULE(_C, module) {
+  pycompile::bind_tensors(module);
+  pycompile::bind_guards(module);
+  pycompile::bind_frame_hook(module);
+  pycompile::bind_plans(module);
+}

@@ -1,0 +1,60 @@
+// Integer arithmetic on sizes, as `pycompile.symbolic.program` emits it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace pycompile {
+
+template <class Enum>
+Enum parse_name(const std::string& name, std::initializer_list<const char*> names) {
+  auto found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) throw std::invalid_argument("unknown operation " + name);
+  return static_cast<Enum>(found - names.begin());
+}
+
+class SizeProgram {
+ public:
+  using Source = std::vector<std::tuple<std::string, int, int, int>>;
+
+  SizeProgram() = default;
+  explicit SizeProgram(const Source& source) {
+    for (const auto& [name, result, left, right] : source)
+      steps_.push_back({parse_name<Function>(name, {"add", "mul", "floordiv", "mod", "min", "max"}), result, left, right});
+  }
+
+  // False on overflow or division by zero.
+  bool run(int64_t* registers) const {
+    for (const Step& step : steps_)
+      if (!apply(step.function, registers[step.left], registers[step.right], registers[step.result])) return false;
+    return true;
+  }
+
+ private:
+  enum Function { Add, Multiply, FloorDivide, Modulo, Minimum, Maximum };
+  struct Step {
+    Function function;
+    int result, left, right;
+  };
+
+  static bool apply(Function function, int64_t a, int64_t b, int64_t& result) {
+    if (function == Add) return !__builtin_add_overflow(a, b, &result);
+    if (function == Multiply) return !__builtin_mul_overflow(a, b, &result);
+    if (function == Minimum || function == Maximum) {
+      result = function == Minimum ? std::min(a, b) : std::max(a, b);
+      return true;
+    }
+    if (b == 0 || (b == -1 && a == INT64_MIN)) return false;
+    int64_t quotient = a / b - (a % b != 0 && (a < 0) != (b < 0));
+    result = function == FloorDivide ? quotient : a - quotient * b;
+    return true;
+  }
+
+  std::vector<Step> steps_;
+};
+
+}  // namespace pycompile

@@ -1,0 +1,49 @@
+// Tensors, through torch's stable C functions. They are looked up at run time, so nothing links against libtorch.
+#pragma once
+
+#include <cstdint>
+
+#include "python.h"
+
+namespace pycompile {
+
+struct Layout {
+  int64_t rank;
+  const int64_t* sizes;
+  const int64_t* strides;
+};
+
+// A borrowed view of a `torch.Tensor`.
+class Tensor {
+ public:
+  explicit Tensor(PyObject* object);
+  Tensor(const Tensor&) = delete;
+  ~Tensor();
+
+  bool is_strided() const;
+  int32_t dtype() const;
+  int32_t device() const;  // type and index in one number
+  Layout layout() const;
+  char* data() const;
+  py::object view(Layout layout, int64_t offset) const;
+
+  static py::object allocate(Layout layout, int32_t dtype);
+  static py::object over(void* memory, Layout layout, int32_t dtype);
+
+ private:
+  void* handle_;
+};
+
+bool grad_enabled();
+void set_grad_enabled(bool enabled);
+
+// torch's own OpenMP runtime, so that kernels share its threads.
+struct OpenMP {
+  void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);
+  void (*barrier)();
+  int (*thread)();
+  int (*count)();
+};
+const OpenMP& openmp();
+
+}  // namespace pycompile

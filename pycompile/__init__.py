@@ -1,0 +1,34 @@
+"""A just-in-time compiler for PyTorch programs: `model = pycompile.compile(model)`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pycompile.api import *  # noqa: F403
+
+__all__ = [  # noqa: F405
+    "allow_in_graph",
+    "aot_backend",
+    "assume_constant_result",
+    "compile",
+    "disable",
+    "graph_break",
+    "is_compiling",
+    "mark_dynamic",
+    "reset",
+    "set_stance",
+    "stats",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Importing this package loads neither torch nor the compiler; the first use of it does."""
+    if name not in __all__:
+        raise AttributeError(f"module 'pycompile' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module("pycompile.api"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

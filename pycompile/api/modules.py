@@ -1,0 +1,71 @@
+"""A compiled module: an instance of a subclass that looks like the model's class, sharing the model's `__dict__`."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from pycompile.api.functions import Settings, cache_for, compiled_function
+from pycompile.options import Options
+
+ORIGINAL_PREFIX = "_orig_mod."  # in the keys of checkpoints that were saved from `torch.compile`
+
+_subclasses: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
+_bases: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def compile_module(module: torch.nn.Module, settings: Settings) -> Any:
+    compiled = object.__new__(_subclass(type(module), settings))
+    object.__setattr__(compiled, "__dict__", module.__dict__)
+    return compiled
+
+
+def _subclass(cls: type, settings: Settings) -> type:
+    cls = cls.__bases__[0] if cls in _bases else cls
+    key = (id(cls), settings.backend if isinstance(settings.backend, str) else id(settings.backend), settings.options)
+    subclass = _subclasses.get(key)
+    if subclass is None:
+        subclass = _subclasses[key] = _make_subclass(cls, settings)
+        _bases.add(subclass)
+    return subclass
+
+
+def _make_subclass(cls: Any, settings: Settings) -> type:
+    def compiled_method(name: str) -> Any:
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(cls, name)(self, *args, **kwargs)
+
+        return functools.wraps(getattr(cls, name), updated=())(compiled_function(method, cache_for(cls, name, settings)))
+
+    def reduce(self: Any, protocol: Any) -> Any:
+        function, args, *rest = cls.__reduce_ex__(self, protocol)
+        if function is not copyreg.__newobj__:  # type: ignore[attr-defined]
+            return function, args, *rest
+        return restore_module, (FORMAT, cls, settings.backend, vars(settings.options), *args[1:]), *rest
+
+    def load_from_state_dict(self: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for key in [key for key in state if key.startswith(prefix + ORIGINAL_PREFIX)]:
+            state[prefix + key.removeprefix(prefix + ORIGINAL_PREFIX)] = state.pop(key)
+        cls._load_from_state_dict(self, state, prefix, *args, **kwargs)
+
+    # accelerate puts a `forward` on the instance, which hides the class's: hence `__call__` too.
+    namespace = {name: compiled_method(name) for name in ("__call__", "forward")}
+    namespace |= {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    namespace |= {"__reduce_ex__": reduce, "_load_from_state_dict": load_from_state_dict, "__slots__": ()}
+    return types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(namespace))
+
+
+FORMAT = 1
+
+
+def restore_module(version: int, cls: type, backend: Any, options: dict[str, Any], *args: Any) -> Any:
+    """Pickles name this function and hold its arguments, so both stay as they are."""
+    if version > FORMAT:
+        raise ValueError(f"this module was saved by a newer pycompile (format {version}; this one reads up to {FORMAT})")
+    subclass: Any = _subclass(cls, Settings(backend, Options(**options)))
+    return subclass.__new__(subclass, *args)

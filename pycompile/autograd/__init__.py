@@ -1,0 +1,1 @@
+"""From torch calls to functional ATen graphs, and their execution under autograd."""

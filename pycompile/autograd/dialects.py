@@ -1,0 +1,44 @@
+"""What partitioning and pruning need to know about a graph's operators, for ATen and for primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.autograd.views import is_view_call
+from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.prims import ops
+from pycompile.prims.registry import DECOMPOSITIONS
+from pycompile.tracing.schemas import aten
+
+
+class Dialect(NamedTuple):
+    is_view: Callable[[Node], bool]
+    is_cheap: Callable[[Node], bool]  # it fuses, so computing it again costs less than keeping it
+    is_sum: Callable[[Node], bool]  # of its two operands
+    copy: Any  # an operator whose result shares memory with no input or earlier output
+    zeros: Callable[[Graph, TensorMeta], Node]
+
+
+def _kind(node: Node) -> str | None:
+    return getattr(node.target, "kind", None)
+
+
+PRIMS = Dialect(
+    is_view=lambda node: _kind(node) in ("view", "layout"),
+    is_cheap=lambda node: _kind(node) in ("view", "layout", "elementwise", "source") or node.target in (ops.pad, ops.take),
+    is_sum=lambda node: node.target is ops.add,
+    copy=ops.fresh,
+    zeros=lambda graph, meta: graph.add(ops.full, (meta.shape, 0, meta.dtype, meta.device), None, meta),
+)
+ATEN = Dialect(
+    is_view=lambda node: is_view_call(node) or node.target is aten._unsafe_view.default,
+    is_cheap=lambda node: ATEN.is_view(node) or (node.target in DECOMPOSITIONS and DECOMPOSITIONS[node.target].pointwise),
+    is_sum=lambda node: node.target is aten.add.Tensor and not node.kwargs and len({x.meta for x in (node, *node.operands)}) == 1,
+    copy=aten.clone.default,
+    zeros=lambda graph, meta: graph.add(
+        torch.ops.aten.zeros.default, (meta.shape,), {"dtype": meta.dtype, "device": meta.device}, meta
+    ),
+)

@@ -1,0 +1,59 @@
+"""Runs a graph of torch calls on stand-ins, which gives the ATen calls that eager would make."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph.interpreter import Interpreter
+from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.scope import current_scope
+from pycompile.tracing.standin import Memory, StandIn, input_stand_in
+from pycompile.tracing.tracer import Tracer
+
+
+class Autograd(NamedTuple):
+    """An input's place in the autograd graph."""
+
+    requires_grad: bool = False
+    is_leaf: bool = True
+
+
+def simplified(meta: Any) -> Any:
+    """With what capture has learnt about its sizes."""
+    simplify = current_scope().simplify
+    if isinstance(meta, TensorMeta):
+        return meta._replace(shape=map_leaves(simplify, meta.shape), strides=map_leaves(simplify, meta.strides), offset=0)
+    return simplify(meta)
+
+
+class Forward:
+    def __init__(self, graph: Graph, autograd: Sequence[Autograd]) -> None:
+        self.aten = Graph()
+        self.tracer = Tracer(self.aten)
+        self.inputs = [self.new_input(simplified(node.meta), *flags) for node, flags in zip(graph.inputs, autograd, strict=True)]
+        # What to differentiate with respect to. A write to an input replaces its `grad_fn`.
+        self.histories = [x.grad_fn if isinstance(x, StandIn) else None for x in self.inputs]
+        self.values: dict[Node, Any] = dict(zip(graph.inputs, self.inputs, strict=True))
+        self.last_write: dict[Memory, Node] = {}
+        with self.tracer:
+            self.outputs = Interpreter(graph, self._call)(*self.inputs)
+
+    def new_input(self, meta: Any, requires_grad: bool = False, is_leaf: bool = True) -> Any:
+        node = self.aten.add_input(meta)
+        if not isinstance(meta, TensorMeta):
+            return to_torch(meta)
+        tensor = input_stand_in(meta, requires_grad, is_leaf)
+        tensor._node = node
+        return tensor
+
+    def _call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.aten.origin = node.origin
+        self.values[node] = result = node.target(*args, **kwargs)
+        self.last_write.update(dict.fromkeys(self.tracer.touched, node))
+        self.tracer.touched.clear()
+        for tensor in leaves(result):
+            if isinstance(tensor, StandIn) and tensor.grad_fn is not None:
+                tensor.grad_fn.metadata.setdefault("origin", node.origin)
+        return result

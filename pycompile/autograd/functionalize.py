@@ -1,0 +1,112 @@
+"""Removes mutation from an ATen graph.
+
+A write gives the base of the written tensor a new value. Views of that base are taken again when next read.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pycompile.autograd.views import INVERSES, View, is_view_call, view_of, write_strided
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes
+from pycompile.graph.ir import is_sequence
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.scope import equal
+from pycompile.tracing import schemas
+from pycompile.tracing.schemas import aten
+from pycompile.tracing.shapes import infer
+
+
+class Functionalizer:
+    """Fed the nodes of a graph in order, it builds `graph`. `read` gives a node's value at that point."""
+
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        self.graph = Graph()
+        self._values: dict[Node, Any] = {node: self.graph.add_input(node.meta) for node in inputs}
+        self._views: dict[Node, View] = {}
+        self._taken_from: dict[Node, Node] = {}  # the parent's value when the view was last taken
+
+    def add_input(self, node: Node) -> None:
+        self._values[node] = self.graph.add_input(node.meta)
+
+    def feed(self, node: Node) -> None:
+        self.graph.origin = node.origin
+        if is_view_call(node) and is_sequence(node.meta):
+            return  # its pieces are views of their own
+        if view := view_of(node):
+            self._views[node] = view
+        elif node.target is operator.getitem:
+            self._values[node] = self._values[node.args[0]][node.args[1]]
+        elif isinstance(node.target, torch._ops.OpOverload) and schemas.written_names(node.target, node.args):
+            self._values[node] = self._mutate(node)
+        else:
+            self._values[node] = self._add(node.target, *map_nodes(self.read, (node.args, node.kwargs)), node.meta)
+
+    def read(self, node: Node) -> Node:
+        stale = []
+        while node in self._views:
+            stale.append(node)
+            node = self._views[node].parent
+        for child in reversed(stale):
+            view, parent = self._views[child], self._values[node]
+            if self._taken_from.get(child) is not parent:
+                self._taken_from[child] = parent
+                self._values[child] = self._take(view, parent, child.meta)
+            node = child
+        return self._values[node]  # type: ignore[no-any-return]
+
+    def _add(self, target: Any, args: Any, kwargs: Any, meta: Any) -> Any:
+        return self.graph.unpack(self.graph.add(target, args, kwargs, meta))
+
+    def _call(self, target: Any, *args: Any, **kwargs: Any) -> Any:
+        if target is aten.view.default and layouts.viewed(args[0].meta.shape, args[0].meta.strides, args[1]) is None:
+            args = (self._call(aten.clone.default, args[0], memory_format=torch.contiguous_format), args[1])
+        return self._add(target, args, kwargs, infer(target, *map_nodes(lambda node: node.meta, (args, kwargs))))
+
+    def _take(self, view: View, parent: Node, meta: TensorMeta) -> Node:
+        if parent.meta == view.parent.meta:
+            return self.graph.add(view.op, (parent, *view.args), view.kwargs, meta)
+        if view.op is aten._reshape_alias.default:
+            return self._call(aten.view.default, parent, meta.shape)  # type: ignore[no-any-return]
+        return self._call(view.op, parent, *view.args, **view.kwargs)  # type: ignore[no-any-return]
+
+    def _mutate(self, node: Node) -> tuple[Any, ...]:
+        written = schemas.written_names(node.target, node.args)
+        twin, args, kwargs = schemas.out_of_place_call(node.target, node.args, node.kwargs)
+        results = self._call(twin, *map_nodes(self.read, args), **map_nodes(self.read, kwargs))
+        results = results if isinstance(results, tuple) else (results,)
+        arguments = schemas.named_arguments(node.target, node.args, node.kwargs)
+        targets = leaves([arguments.get(name) for name in written])
+        for target, value in zip(targets, leaves(results[-len(written) :]), strict=True):
+            if target is not None:
+                if value.meta.dtype != target.meta.dtype:
+                    value = self._call(aten._to_copy.default, value, dtype=target.meta.dtype)
+                self._write(target, value)
+        return results[: -len(written)]
+
+    def _write(self, target: Node, value: Node) -> None:
+        while view := self._views.get(target):
+            if view.op in INVERSES and (view.op is not aten.expand.default or equal(target.meta.numel, view.parent.meta.numel)):
+                value = self._call(*INVERSES[view.op](self.read(view.parent), value, *view.args, **view.kwargs))
+                target = view.parent
+            else:
+                target, value = self._write_by_strides(target, value)
+        old = self._values[target]
+        # The new value must own its memory, as the old one did, and be laid out alike.
+        if value.meta != old.meta or is_view_call(value):
+            value = self._call(aten.copy.default, old, value)
+        self._values[target] = value
+
+    def _write_by_strides(self, target: Node, value: Node) -> tuple[Node, Node]:
+        meta = target.meta
+        while target in self._views:
+            target = self._views[target].parent
+        base = self._values[target]
+        if not layouts.is_dense(target.meta.shape, target.meta.strides):
+            raise Unsupported("a write through an unusual view of a tensor with gaps")
+        return target, self.graph.add(write_strided, (base, value, meta.shape, meta.strides, meta.offset), None, base.meta)

@@ -1,0 +1,97 @@
+"""What a functional graph must compute, and the epilogue that turns that into eager's effects and aliases."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.autograd.forward import Forward
+from pycompile.autograd.views import base_of, chain_of
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Modes, Node
+from pycompile.graph.interpreter import Interpreter
+from pycompile.symbolic import strides as layouts
+from pycompile.tracing.standin import StandIn
+
+
+class Result(NamedTuple):
+    node: Node
+    tensor: StandIn
+    differentiable: bool
+    # How to find it when the torch calls are run again: "output", "base" of an output, or written "input".
+    kind: str
+    position: int
+
+
+def _with_grad(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(enabled):
+            return function(*args, **kwargs)
+
+    call.__name__ = function.__name__
+    return call
+
+
+class Results:
+    def __init__(self, forward: Forward) -> None:
+        self.results: list[Result] = []
+        self.epilogue = Graph()
+        self._handles = {node: self.epilogue.add_input(node.meta) for node in forward.aten.inputs}
+        self._write_back(forward)
+        sharers = Counter(output._memory for output in forward.outputs)
+        for position, output in enumerate(forward.outputs):
+            self.epilogue.outputs.append(self._output(position, output, sharers[output._memory] == 1))
+
+    def _add(self, result: Result) -> Node:
+        self.results.append(result)
+        return self.epilogue.add_input(result.node.meta)
+
+    def _write_back(self, forward: Forward) -> None:
+        untracked: list[tuple[Node, Node]] = []
+        for position, (tensor, history) in enumerate(zip(forward.inputs, forward.histories, strict=True)):
+            if isinstance(tensor, StandIn) and tensor._memory.writes:
+                node, tracked = forward.aten.inputs[position], tensor.grad_fn is not history
+                pair = self._handles[node], self._add(Result(node, tensor, tracked, "input", position))
+                if tracked:
+                    self.epilogue.add(_with_grad(torch.Tensor.copy_, True), pair, None, None)
+                else:
+                    untracked.append(pair)
+        if untracked:
+            self.epilogue.add(_with_grad(torch._foreach_copy_, False), [*map(list, zip(*untracked))], None, None)
+
+    def _output(self, position: int, output: StandIn, is_alone: bool) -> Node:
+        node, memory, meta = output._node, output._memory, output._meta
+        assert node is not None
+        base = base_of(node)
+        if is_alone and not memory.is_input and meta.offset == 0 and layouts.is_dense(meta.shape, meta.strides):
+            return self._add(Result(node, output, output.requires_grad, "output", position))
+        if output.requires_grad and memory.base._node is not base:
+            raise Unsupported("outputs share memory with a tensor whose shape was changed in place")
+        if base not in self._handles:
+            self._handles[base] = self._add(Result(base, memory.base, memory.base.requires_grad, "base", position))
+        handle = self._handles[base]
+        for view in chain_of(node):
+            # The output itself says whether a view was taken with gradients off.
+            function = _with_grad(view.op, output.requires_grad and output.grad_fn is not None)
+            handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
+        return handle
+
+    def finish(self, compute: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
+        """The whole function, given the one that computes the results."""
+        if not self.epilogue.nodes and self.epilogue.outputs == self.epilogue.inputs[len(self.epilogue.inputs) - len(self.results) :]:
+            return compute
+        epilogue = Interpreter(self.epilogue)
+        return lambda *inputs: epilogue(*inputs, *compute(*inputs))
+
+
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An ATen graph already holds the casts that autocast chose."""
+
+    def call(*args: Any) -> Any:
+        with torch._C._DisableAutocast():
+            return function(*args)
+
+    return call if Modes.current().casts else function

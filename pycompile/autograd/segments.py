@@ -1,0 +1,79 @@
+"""Cuts a graph of torch calls where an output feeds later calls.
+
+The output's gradient, as a hook or `retain_grad` sees it, includes what flows back from those calls. That takes an
+autograd node on each side of it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pycompile.autograd.forward import Autograd, Forward
+from pycompile.errors import FinalFailure
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes
+from pycompile.tracing.standin import StandIn
+
+Compile = Callable[[Graph, Sequence[Autograd]], Callable[..., Sequence[Any]]]
+
+
+def find_cuts(graph: Graph, forward: Forward) -> list[int]:
+    """The positions of the nodes that start a new segment."""
+    position, users = {node: at for at, node in enumerate(graph.nodes)}, graph.users()
+
+    def is_differentiable(node: Node) -> bool:
+        return any(isinstance(x, StandIn) and x.requires_grad for x in leaves(forward.values[node]))
+
+    def settled(node: Node) -> int:
+        """Where the value's memory is last written to or addressed."""
+        writers = [forward.last_write.get(x._memory) for x in leaves(forward.values[node]) if isinstance(x, StandIn)]
+        return max([position.get(node, -1), *[position[writer] for writer in writers if writer]])
+
+    cuts = set()
+    for output in filter(is_differentiable, graph.outputs):
+        cut = settled(output) + 1
+        while cut < len(graph.nodes) and graph.nodes[cut].target is operator.getitem:
+            cut += 1
+        if any(position[user] >= cut and is_differentiable(user) for user in users[output]):
+            cuts.add(cut)
+    for node in graph.nodes if cuts else ():  # a tensor that is still to be written must not be handed across
+        cuts.difference_update(range(position[node] + 1, settled(node) + 1))
+    return sorted(cuts)
+
+
+def compile_segments(graph: Graph, forward: Forward, cuts: Sequence[int], compile: Compile) -> Callable[..., Sequence[Any]]:
+    sizes = [node for node in graph.inputs if not isinstance(node.meta, TensorMeta)]
+    users, stages = graph.users(), []
+    for start, stop in zip((0, *cuts), (*cuts, len(graph.nodes)), strict=True):
+        nodes = dict.fromkeys(graph.nodes[start:stop])
+        inputs = [*sizes, *dict.fromkeys(x for node in nodes for x in node.operands if x not in nodes)]
+        outputs = [node for node in nodes if node in graph.outputs or not nodes.keys() >= set(users[node])]
+        segment = Graph()
+        new = {node: segment.add_input(forward.values[node]._meta if node not in sizes else node.meta) for node in inputs}
+        for node in nodes:
+            segment.origin = node.origin
+            new[node] = segment.add(node.target, *map_nodes(new.__getitem__, (node.args, node.kwargs)), node.meta)
+            new[node].modes = node.modes
+        segment.outputs = [new[node] for node in outputs]
+        values = [forward.values[node] for node in inputs]
+        autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, StandIn) else Autograd() for x in values]
+        stages.append((compile(segment, autograd), inputs, outputs))
+    last_use = {node: stage for stage, (_, inputs, _) in enumerate(stages) for node in inputs if node not in graph.outputs}
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    first_write = min((position[node] for memory, node in forward.last_write.items() if memory.is_input), default=len(position))
+    committed = [start > first_write for start in (0, *cuts)]
+
+    def run(*arguments: Any) -> list[Any]:
+        values = dict(zip(graph.inputs, arguments, strict=True))
+        for stage, (function, inputs, outputs) in enumerate(stages):
+            try:
+                results = function(*[values.pop(x) if last_use.get(x) == stage else values[x] for x in inputs])
+            except Exception as error:
+                if committed[stage] and not isinstance(error, FinalFailure):
+                    raise FinalFailure from error
+                raise
+            values.update(zip(outputs, results, strict=True))
+        return [values[node] for node in graph.outputs]
+
+    return run

@@ -1,0 +1,97 @@
+"""Views in an ATen graph: what each one looks at, and how a new value for it goes back into its parent."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.graph import Node
+from pycompile.symbolic.expr import total
+from pycompile.tracing import schemas
+from pycompile.tracing.schemas import aten
+
+
+class View(NamedTuple):
+    """`op(parent, *args, **kwargs)`, with a single result."""
+
+    parent: Node
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def is_view_call(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and schemas.is_view(node.target)
+
+
+def view_of(node: Node) -> View | None:
+    if node.target is operator.getitem and is_view_call(node.args[0]):
+        return _piece(*node.args)
+    if not is_view_call(node):
+        return None
+    if node.target is aten.as_strided.default:  # it sees all of the base, whichever view it is called on
+        meta = node.meta
+        return View(base_of(node.args[0]), node.target, (meta.shape, meta.strides, meta.offset), {})
+    return View(node.args[0], node.target, node.args[1:], node.kwargs)
+
+
+def _piece(call: Node, index: int) -> View:
+    dim = schemas.named_arguments(call.target, call.args, call.kwargs).get("dim", 0)
+    if call.target is aten.unbind.int:
+        return View(call.args[0], aten.select.int, (dim, index), {})
+    start = total(meta.shape[dim] for meta in call.meta[:index])
+    return View(call.args[0], aten.slice.Tensor, (dim, start, start + call.meta[index].shape[dim]), {})
+
+
+def chain_of(node: Node) -> list[View]:
+    """The views that lead from a node's base to the node."""
+    chain = []
+    while view := view_of(node):
+        chain.append(view)
+        node = view.parent
+    return chain[::-1]
+
+
+def base_of(node: Node) -> Node:
+    chain = chain_of(node)
+    return chain[0].parent if chain else node
+
+
+# An inverse takes the parent's old value, the view's new value and the view's arguments. It gives the ATen call that
+# computes the parent's new value.
+Inverse = Callable[..., tuple[Any, ...]]
+
+
+def _reshaped(parent: Node, value: Node, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    return aten.view.default, value, parent.meta.shape
+
+
+def _unpermuted(parent: Node, value: Node, dims: list[int]) -> tuple[Any, ...]:
+    return aten.permute.default, value, sorted(range(len(dims)), key=lambda axis: dims[axis] % len(dims))
+
+
+def _through(op: Any) -> Inverse:
+    return lambda parent, value, *args: (op, parent, value, *args)
+
+
+RESHAPING = (aten.view.default, aten._reshape_alias.default, aten.alias.default, aten.detach.default)
+SQUEEZING = (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default, aten.expand.default)
+INVERSES: dict[Any, Inverse] = {
+    **dict.fromkeys((*RESHAPING, *SQUEEZING, aten.lift_fresh.default), _reshaped),
+    aten.permute.default: _unpermuted,
+    aten.t.default: lambda parent, value: (aten.t.default, value),
+    aten.transpose.int: lambda parent, value, *dims: (aten.transpose.int, value, *dims),
+    aten.slice.Tensor: _through(aten.slice_scatter.default),
+    aten.select.int: _through(aten.select_scatter.default),
+    aten.diagonal.default: _through(aten.diagonal_scatter.default),
+}
+
+
+def write_strided(base: torch.Tensor, value: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:
+    """The inverse of any view at all, as a function of its base."""
+    result = base.new_empty_strided(base.shape, base.stride()).copy_(base)
+    result.as_strided(shape, strides, offset).copy_(value)
+    return result

@@ -1,0 +1,130 @@
+"""Backends: the ways of wiring the stages together, from a graph of torch calls to something that runs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.autograd import dialects
+from pycompile.autograd.compiler import Compiled, Compilers, compile_calls
+from pycompile.capture.cache import Backend
+from pycompile.diagnostics import log
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, TensorMeta, leaves
+from pycompile.graph.fx import to_fx
+from pycompile.graph.interpreter import Interpreter, call_target
+from pycompile.graph.printer import print_graph
+from pycompile.inductor.compiler import compile_prims
+from pycompile.options import Options, unknown
+from pycompile.prims.decompose import decompose, run_prim
+from pycompile.symbolic.expr import Expr, hint
+from pycompile.symbolic.node import to_torch
+from pycompile.tracing.standin import StandIn
+
+FxCompiler = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Sequence[Any]]]
+
+
+def _to_prims(options: Options, graph: Graph) -> Graph:
+    prims = decompose(graph, options.eager_random)
+    log.stage("prims", lambda: print_graph(prims))
+    return prims
+
+
+def _through_prims(forward: Callable[[Graph], Compiled], backward: Callable[[Graph], Compiled]) -> Backend:
+    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Compiled:
+        lower = functools.partial(_to_prims, options)
+        compilers = Compilers(lower, dialects.PRIMS, forward, backward, kernel_randomness=not options.eager_random)
+        return compile_calls(graph, examples, compilers, options)
+
+    return Backend(compile, commits_last=True)
+
+
+def _through_aten(forward: Callable[[Graph], Compiled], backward: Callable[[Graph], Compiled]) -> Backend:
+    compilers = Compilers(lambda graph: graph, dialects.ATEN, _untracked(forward), _listed(backward))
+    return Backend(lambda graph, examples, options: compile_calls(graph, examples, compilers, options), commits_last=True)
+
+
+def _untracked(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compiled]:
+    """For code that calls torch: autograd must not follow it, nor take its results for views."""
+
+    def wrapped(graph: Graph) -> Compiled:
+        function = torch.no_grad()(compile(graph))
+        return lambda *inputs: [x.data if isinstance(x, torch.Tensor) and x._is_view() else x for x in function(*inputs)]
+
+    return wrapped
+
+
+def _listed(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compiled]:
+    def wrapped(graph: Graph) -> Compiled:
+        function, metas = _untracked(compile)(graph), [node.meta for node in graph.inputs]
+        return lambda inputs: function(*map(_laid_out_like, inputs, metas))
+
+    return wrapped
+
+
+def _laid_out_like(value: Any, meta: Any) -> Any:
+    """A gradient can arrive with any strides, while the graph's views count on those it was traced with."""
+    if not isinstance(meta, TensorMeta) or value.stride() == meta.strides or 0 in meta.strides:
+        return value
+    order = sorted(range(meta.ndim), key=lambda dim: -hint(meta.strides[dim]))
+    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(meta.ndim)])
+
+
+def _generate(graph: Graph, consuming: bool = False) -> Compiled:
+    metas = leaves([node.meta for node in (*graph.inputs, *graph.nodes)])
+    if devices := {meta.device.type for meta in metas if isinstance(meta, TensorMeta)} - {"cpu"}:
+        raise Unsupported(f"there is no code generator for the device {min(devices)}")
+    return compile_prims(graph, consuming)
+
+
+def _stand_in(meta: Any) -> Any:
+    return StandIn(meta) if isinstance(meta, TensorMeta) else to_torch(meta) if isinstance(meta, Expr) else meta
+
+
+def _zeros(meta: Any) -> Any:
+    if not isinstance(meta, TensorMeta):
+        return hint(meta)
+    shape, strides = [hint(size) for size in meta.shape], [hint(step) for step in meta.strides]
+    extent = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
+    return torch.zeros(extent, dtype=meta.dtype, device=meta.device).as_strided(shape, strides)
+
+
+def from_fx_compiler(compiler: FxCompiler) -> Backend:
+    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Compiled:
+        # The backend may run the graph, which may write to its inputs.
+        copies = [x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in examples]
+        copies = [copy if getattr(x, "is_leaf", True) else copy.clone() for copy, x in zip(copies, examples, strict=True)]
+        with torch.random.fork_rng([]):
+            return compiler(to_fx(graph, _stand_in), copies)
+
+    return Backend(compile, commits_last=False)
+
+
+def from_aten_compilers(forward: FxCompiler, backward: FxCompiler) -> Backend:
+    def through_fx(compiler: FxCompiler, graph: Graph) -> Compiled:
+        with torch.random.fork_rng([]):
+            return compiler(to_fx(graph, _stand_in), [_zeros(node.meta) for node in graph.inputs])
+
+    return _through_aten(functools.partial(through_fx, forward), functools.partial(through_fx, backward))
+
+
+_run_aten, _run_prims = (functools.partial(Interpreter, call=call) for call in (call_target, run_prim))
+BACKENDS: dict[str, Backend] = {
+    "inductor": _through_prims(_generate, functools.partial(_generate, consuming=True)),
+    "prims": _through_prims(_untracked(_run_prims), _listed(_run_prims)),
+    "aot_eager": _through_aten(_run_aten, _run_aten),
+    "eager": Backend(lambda graph, examples, options: Interpreter(graph), commits_last=False),
+}
+
+
+def find_backend(backend: Any) -> Backend:
+    if isinstance(backend, Backend):
+        return backend
+    if callable(backend):
+        return from_fx_compiler(backend)
+    if not isinstance(backend, str) or backend not in BACKENDS:
+        raise unknown("backend", backend, BACKENDS)
+    return BACKENDS[backend]

@@ -1,0 +1,175 @@
+"""Traces a frame as far as it can be traced.
+
+What cannot be captured ends the attempt. The next one stops just before it, at the last place where the frames can be
+put back together, so no attempt ever has to undo anything.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.capture import library_models
+from pycompile.capture.calls import new_frame
+from pycompile.capture.decode import decode, live_slots
+from pycompile.capture.frames import Frame
+from pycompile.capture.inputs import Dynamism, OverlappingInputs
+from pycompile.capture.instructions import NULL
+from pycompile.capture.interpreter import MOST_FRAMES, Stop, run_frame
+from pycompile.capture.rebuild import Builder, CannotRebuild
+from pycompile.capture.sources import Source
+from pycompile.capture.trace import Trace
+from pycompile.capture.values import Raised, Unread, is_a
+from pycompile.errors import Unsupported
+from pycompile.graph import Modes
+
+# Code that mentions one of these may look at its locals by name, so none of them is ever dead.
+INTROSPECTION = frozenset("locals vars dir eval exec breakpoint _getframe currentframe f_locals set_trace".split())
+HOST_FRAMES_PER_CALL = 12
+
+
+class Entry(NamedTuple):
+    """Where tracing starts. Its values are the arguments or, after a break, the slots and the stack that are present."""
+
+    index: int = 0
+    present: tuple[bool, ...] | None = None
+
+
+class Suspended(NamedTuple):
+    """What is fixed about a frame at a break. Its values come with each call."""
+
+    index: int
+    step: int
+    slot_count: int
+
+
+class Break(NamedTuple):
+    """Frames, outermost first, as `(Suspended, function, values)`. The innermost waits for `call`, if there is one."""
+
+    frames: tuple[tuple[Suspended, Any, list[Any]], ...]
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None
+
+
+@dataclasses.dataclass
+class Captured:
+    trace: Trace
+    builder: Builder
+    result: str | None  # None if the frame is to run in eager
+    inputs: list[tuple[Source, Any]] = dataclasses.field(default_factory=list)
+    is_break: bool = False
+    reason: Unsupported | None = None  # why it breaks, or runs in eager other than by design
+
+
+def capture(function: Any, entry: Entry, values: Sequence[Any], dynamism: Dynamism) -> Captured:
+    stop_at: int | None = None
+    reason: Unsupported | None = None
+    may_write_inputs = True
+    while True:
+        t = Trace(_root_names(function, entry, values), dynamism, stop_at, may_write_inputs)
+        try:
+            with t.scope.entered():
+                captured = _attempt(t, function, entry, values, reason)
+            captured.reason = reason if captured.is_break else None
+            return captured
+        except OverlappingInputs:
+            may_write_inputs, stop_at, reason = False, None, None
+            continue
+        except Unsupported as unsupported:
+            point, reason = t.point, unsupported
+        except Raised as raised:
+            point, reason = t.point, Unsupported(f"{type(raised.exception).__name__} is raised")
+            reason.origin, reason.eager_raises = t.raised_at, True
+        except CannotRebuild as problem:
+            point = t.births.get(id(problem.value), (None, 0))[1]
+            reason = reason or Unsupported(f"a {t.type_of(problem.value).__name__} object outlives the graph")
+        if stop_at is not None and point >= stop_at:
+            raise AssertionError(f"tracing again did not get past: {reason}")
+        if point == 0:
+            return Captured(t, Builder(t), None, reason=reason)
+        stop_at = point
+
+
+def _root_names(function: types.FunctionType, entry: Entry, values: Sequence[Any]) -> list[str]:
+    names = decode(function.__code__).slots
+    if entry.present is not None:
+        names = tuple(names[at] if at < len(names) else f"stack{at}" for at, here in enumerate(entry.present) if here)
+    return [function.__code__.co_name, *names[: len(values)]]
+
+
+@contextlib.contextmanager
+def _tracing_state() -> Iterator[None]:
+    modes, caches_casts, limit = Modes.current(), torch.is_autocast_cache_enabled(), sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + MOST_FRAMES * HOST_FRAMES_PER_CALL)
+    try:
+        with torch.inference_mode(False):  # or composite operators would reach the tracer whole
+            modes.apply()
+            yield
+    finally:
+        sys.setrecursionlimit(limit)
+        modes.apply()
+        torch.set_autocast_cache_enabled(caches_casts)
+        torch.clear_autocast_cache()
+
+
+def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reason: Unsupported | None) -> Captured:
+    builder = Builder(t)
+    if not library_models.guard_ambient_state(t):
+        return Captured(t, builder, None)
+    roots = [t.heap.root(source, value) for source, value in zip(t.guards.roots, (function, *values), strict=True)]
+    modes, caches_casts = Modes.current(), torch.is_autocast_cache_enabled()
+    with _tracing_state():
+        frame = _first_frame(t, t.force(roots[0]), entry, roots[1:])
+        try:
+            outcome: Any = run_frame(t, frame).value
+        except Stop as stop:
+            outcome = stop
+        library_models.log_mode_changes(t, modes, caches_casts)
+        is_break = type(outcome) is Stop
+        if is_break and outcome.call and reason and reason.eager_raises:  # other arguments may well be fine
+            for argument in outcome.call[1]:
+                if type(argument) is Unread and is_a(argument.value, torch.Tensor):
+                    t.force(argument)
+    unfinished = [generator for generator in t.generators if generator.needs_closing]
+    for leftover in (*unfinished, *[token for changes in t.context_changes.values() for token, _ in changes]):
+        raise CannotRebuild(leftover)
+    result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
+    for effect, args in t.heap.effects:
+        builder.do(effect, *args)
+    inputs = t.inputs.connect(t.recorder.graph)
+    t.heap.finish()
+    return Captured(t, builder, result, inputs, is_break)
+
+
+def _first_frame(t: Trace, function: Any, entry: Entry, values: list[Unread]) -> Frame:
+    if entry.present is None:
+        frame = new_frame(t, function, values)
+    else:
+        program, rest = decode(function.__code__), iter(values)
+        state = [next(rest) if here else NULL for here in entry.present]
+        frame = Frame(function, program, state[: len(program.slots)], state[len(program.slots) :], entry.index)
+    frame.resumable = True
+    return frame
+
+
+def _build_break(t: Trace, builder: Builder, stop: Stop) -> str:
+    frames = []
+    for frame in stop.frames:
+        code = frame.function.__code__
+        live = live_slots(frame.program, frame.index)
+        # What came from outside stays, since its lifetime may matter. So does what `super()` looks for.
+        live |= {0} if "__class__" in code.co_freevars else set()
+        keeps_all = not INTROSPECTION.isdisjoint(code.co_names)
+        slots = [
+            value if keeps_all or slot in live or type(value) is types.CellType or t.heap.source_of(value) else NULL
+            for slot, value in enumerate(frame.slots)
+        ]
+        place = builder.constant(Suspended(frame.index, frame.step, len(slots)))
+        frames.append(f"({place}, {builder.value(frame.function)}, [{builder.values((*slots, *frame.stack))}]), ")
+    call = stop.call and (stop.call[0], tuple(stop.call[1]), stop.call[2])
+    return f"{builder.constant(Break)}(({''.join(frames)}), {builder.value(call)})"

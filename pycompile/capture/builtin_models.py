@@ -1,0 +1,289 @@
+"""Builtin functions, and the standard library's functions in C."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import importlib
+import inspect
+import itertools
+import math
+import operator
+import re
+import sys
+import types
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture import instructions, objects, polyfills
+from pycompile.capture.models import Forward, model
+from pycompile.capture.operators import items_of, iterate, mapping_items
+from pycompile.capture.sources import MISSING
+from pycompile.capture.values import SCALARS, Raised, is_a, is_scalar, name_of
+from pycompile.errors import Unsupported
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+PURE_MODULES = ("math", "cmath", "unicodedata")
+PURE = (
+    *(bin, hex, oct, chr, ord, ascii, complex, bytes, range, sys.intern, instructions.build_string),
+    *(re.compile, re.match, re.search, re.fullmatch, re.sub, re.split, re.findall, re.escape),
+    *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast),
+)
+for _function in PURE:
+    model(_function)(functools.partial(lambda function, t, /, *args, **kwargs: t.pure(function, *args, **kwargs), _function))
+
+
+def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A function in C that has no model of its own."""
+    owner, name = getattr(function, "__objclass__", None) or getattr(function, "__self__", None), function.__name__
+    if name == "__new__" and isinstance(owner, type) and args:
+        return objects.create(t, owner, *args, **kwargs)
+    if isinstance(owner, type) and issubclass(owner, BaseException) and not t.heap.is_external(error := t.force(args[0])):
+        if name == "__init__":
+            return t.native(function, error, *map(t.force, args[1:]), **kwargs)
+        return error if name == "with_traceback" else t.native(function, error) if t.is_plain(error.args) else t.plain(error)
+    if owner is re.Match and not t.heap.is_external(match := t.force(args[0])):
+        return t.native(function, match, *t.plain(args[1:]), **t.plain(kwargs))
+    if (isinstance(owner, type) and owner in SCALARS) or (is_a(owner, types.ModuleType) and owner.__name__ in PURE_MODULES):
+        return t.pure(function, *args, **kwargs)
+    if args and is_scalar(t.heap.real(args[0])) and isinstance(owner, type) and isinstance(t.heap.real(args[0]), owner):
+        return t.pure(function, *args, **kwargs)
+    raise Unsupported(f"a call to {name_of(function)}, which is not written in Python")
+
+
+model(slice)(lambda t, *bounds: slice(*bounds))
+model(str.join)(lambda t, separator, items: t.pure(str.join, separator, items_of(t, items)))
+model(instructions.import_name)(lambda t, *args: _import(t, *args))
+model(sys.exc_info)(lambda t: (t.type_of(t.handled), t.handled, None) if t.handled else t.heap.observe(sys.exc_info))
+
+
+def _import(t: Trace, level: Any, names: Any, name: str, scope: Any) -> Any:
+    """Importing for the first time is the one side effect that happens while tracing, and only then."""
+    module = t.native(instructions.import_name, t.plain(level), t.plain(names), name, scope)
+    return t.heap.adopt(module)
+
+
+model(importlib.import_module)(lambda t, *args: t.heap.adopt(t.pure(importlib.import_module, *args)))
+
+
+def _text(function: Any, methods: Sequence[str], t: Trace, value: Any = "", *more: Any) -> Any:
+    value = t.force(value)
+    for name in methods:
+        if type(method := t.special(value, name)) is types.FunctionType and not is_a(value, torch.Tensor):
+            return Forward(method, (value, *(more or [""]) * (name == "__format__")))
+    if is_a(value, BaseException) and not t.heap.is_external(value) and t.is_plain(value.args):
+        return t.native(function, value, *t.plain(more))
+    return t.pure(function, value, *more)
+
+
+model(repr)(functools.partial(_text, repr, ["__repr__"]))
+model(str)(functools.partial(_text, str, ["__str__", "__repr__"]))
+model(format)(functools.partial(_text, format, ["__format__", "__str__", "__repr__"]))
+
+
+@model(hash)
+def hash_of(t: Trace, value: Any) -> Any:
+    method = t.special(value, "__hash__")
+    return Forward(method, (value,)) if type(method) is types.FunctionType else t.heap.observe(hash, t.plain(value))
+
+
+def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, start: Any = MISSING) -> Any:
+    values, start = [t.force(item) for item in items_of(t, items)], neutral if start is MISSING else t.force(start)
+    if all(map(is_scalar, (start, *values))):
+        return t.pure(function, values, start=start)
+    return Forward(polyfills.fold, (combine, values, start))
+
+
+model(sum)(functools.partial(_total, sum, operator.add, 0))
+model(math.prod)(functools.partial(_total, math.prod, operator.mul, 1))
+
+
+def _extreme(beats: Any, on_sizes: Any, t: Trace, /, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
+    items = [t.force(item) for item in (items_of(t, args[0]) if len(args) == 1 else args)]
+    if not items:
+        if default is MISSING:
+            raise Raised(ValueError("the iterable argument is empty"))
+        return default
+    if t.force(key) is None and {type(item) for item in items} <= {int, torch.SymInt}:
+        return functools.reduce(on_sizes, items)
+    return Forward(polyfills.extreme, (beats, items, key))
+
+
+model(max)(functools.partial(_extreme, operator.gt, torch.sym_max))
+model(min)(functools.partial(_extreme, operator.lt, torch.sym_min))
+
+
+# Lazy iterators are the real ones. Each argument is an iterable (i), plain (p), a value (v), a function (f) or a test (t).
+ITERATORS = {
+    enumerate: "ip",
+    zip: "i*",
+    map: "fi*",
+    filter: "ti",
+    itertools.chain: "i*",
+    itertools.islice: "ip*",
+    itertools.zip_longest: "i*",
+    itertools.product: "i*",
+    itertools.repeat: "vp",
+    itertools.count: "p*",
+    itertools.cycle: "i",
+    itertools.pairwise: "i",
+    itertools.combinations: "ip",
+    itertools.combinations_with_replacement: "ip",
+    itertools.permutations: "ip",
+    itertools.takewhile: "ti",
+    itertools.dropwhile: "ti",
+    itertools.filterfalse: "ti",
+    itertools.tee: "ip",
+}
+
+
+class Callback:
+    """A function of the traced program that C code can call."""
+
+    def __init__(self, t: Trace, function: Any, finish: Any = None) -> None:
+        self.trace, self.function, self.finish = t, function, finish
+
+    def __call__(self, *args: Any) -> Any:
+        result = args[0] if self.function is None else self.trace.call(self.function, *args)
+        return self.finish(result) if self.finish else result
+
+
+def _iterator(kind: Any, forms: str, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    convert = {
+        "i": lambda value: iterate(t, value),
+        "p": t.plain,
+        "v": lambda value: value,
+        "f": lambda value: Callback(t, value),
+        "t": lambda value: Callback(t, t.force(value), functools.partial(t.call, bool)),
+    }
+    forms = forms.replace("*", forms[-2:-1] * len(args))
+    options = {name: value if name == "fillvalue" else t.plain(value) for name, value in kwargs.items()}
+    return t.born(t.native(kind, *[convert[form](arg) for form, arg in zip(forms, args, strict=False)], **options))
+
+
+for _kind, _forms in ITERATORS.items():
+    model(_kind)(functools.partial(_iterator, _kind, _forms))
+model(vars(itertools.chain)["from_iterable"])(
+    lambda t, cls, groups: t.born(itertools.chain.from_iterable(iterate(t, group) for group in iterate(t, groups)))
+)
+model(itertools.starmap)(lambda t, f, rows: t.born(t.call(f, *items_of(t, row)) for row in iterate(t, rows)))
+model(itertools.groupby)(
+    lambda t, items, key=None: t.born(itertools.groupby(iterate(t, items), Callback(t, t.force(key), t.plain)))
+)
+model(itertools.accumulate)(
+    lambda t, items, func=None, *, initial=None: t.born(
+        itertools.accumulate(iterate(t, items), Callback(t, t.force(func) or operator.add), initial=t.force(initial))
+    )
+)
+
+
+@model(reversed)
+def reverse(t: Trace, sequence: Any) -> Any:
+    if t.type_of(sequence) in (tuple, torch.Size, str):
+        return reversed(t.force(sequence))
+    method = t.special(sequence, "__reversed__")
+    return Forward(polyfills.iterate_backwards if method is MISSING else method, (sequence,))
+
+
+# Callable objects in C.
+
+
+@model(functools.partial)
+def make_partial(t: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    partial = functools.partial(print)  # given its parts afterwards, or it would look inside the function
+    t.native(partial.__setstate__, (t.force(function), args, kwargs, None))  # type: ignore[attr-defined]
+    return partial
+
+
+@model(functools.partial.__call__)
+def call_partial(t: Trace, partial: Any, /, *args: Any, **kwargs: Any) -> Forward:
+    function, first, keywords = (t.heap.field(t.force(partial), name) for name in ("func", "args", "keywords"))
+    return Forward(function, (*t.force(first), *args), dict(mapping_items(t, keywords)) | kwargs)
+
+
+@model(functools._lru_cache_wrapper.__call__)
+def call_cached(t: Trace, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With arguments that the guards can supply, they make the call, which finds the cached result."""
+    values = [int(value) if type(value) is torch.SymInt else value for value in map(t.force, (*args, *kwargs.values()))]
+    if all(is_scalar(value) or (t.heap.source_of(value) and not is_a(value, torch.Tensor)) for value in values):
+        return t.native(t.heap.observe, _call_with_names, cached, tuple(kwargs), *values)
+    return Forward(t.call(getattr, cached, "__wrapped__"), args, kwargs)
+
+
+def _call_with_names(function: Any, names: Sequence[str], *values: Any) -> Any:
+    count = len(values) - len(names)
+    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
+def _getter(t: Trace, kind: Any, getter: Any, value: Any) -> Any:
+    t.heap.pin(getter := t.force(getter))
+    found = [
+        t.call(operator.getitem, value, key)
+        if kind is operator.itemgetter
+        else functools.reduce(functools.partial(t.call, getattr), key.split("."), value)
+        for key in getter.__reduce__()[1]
+    ]
+    return tuple(found) if len(found) > 1 else found[0]
+
+
+for _kind in (operator.itemgetter, operator.attrgetter):
+    model(_kind)(lambda t, *keys, kind=_kind: t.pure(kind, *keys))
+    model(_kind.__call__)(lambda t, getter, value, kind=_kind: _getter(t, kind, getter, value))
+model(staticmethod.__call__)(lambda t, method, /, *args, **kw: Forward(t.heap.field(t.force(method), "__func__"), args, kw))
+model(weakref.ref.__call__)(lambda t, reference: t.heap.observe(operator.call, reference))
+
+
+@model(inspect.signature)
+def signature(t: Trace, function: Any) -> Any:
+    function = t.force(function)
+    is_method = type(function) is types.MethodType
+    plain = t.force(t.heap.field(function, "__func__")) if is_method else function
+    if type(plain) is not types.FunctionType or not t.heap.is_external(plain):
+        raise Unsupported("the signature of something other than a function")
+    t.heap.pin(plain)
+    return t.born(inspect.signature(types.MethodType(plain, object()) if is_method else plain))
+
+
+# Context variables. A `set` that is reset within the trace leaves no trace.
+
+
+class Token:
+    stands_for = contextvars.Token
+
+
+def _current(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
+@model(contextvars.ContextVar.get)
+def get_variable(t: Trace, variable: Any, *default: Any) -> Any:
+    variable = t.force(variable)
+    token = t.context_changes.get(id(variable))
+    value = token[-1][1] if token else t.heap.observe(contextvars.ContextVar.get, variable, MISSING) if default else t.heap.observe(_current, variable)
+    if value is MISSING and not default:
+        raise Raised(LookupError(variable.name))
+    return default[0] if value is MISSING else value
+
+
+@model(contextvars.ContextVar.set)
+def set_variable(t: Trace, variable: Any, value: Any) -> Token:
+    token = t.born(Token())
+    t.heap.compare_identity(t.force(variable))
+    t.context_changes.setdefault(id(t.force(variable)), []).append((token, value))
+    return token  # type: ignore[no-any-return]
+
+
+@model(contextvars.ContextVar.reset)
+def reset_variable(t: Trace, variable: Any, token: Any) -> None:
+    changes = t.context_changes.get(id(t.force(variable)))
+    if not changes or changes[-1][0] is not token:
+        raise Unsupported("a context variable is reset to before the trace")
+    changes.pop()

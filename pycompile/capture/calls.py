@@ -1,0 +1,154 @@
+"""Calls: each is modelled, recorded in the graph, interpreted, or left to a graph break."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pycompile.capture import builtin_models, containers, library_models, objects, operators, polyfills, regions  # noqa: F401
+from pycompile.capture.decode import decode
+from pycompile.capture.frames import Frame
+from pycompile.capture.generators import Generator
+from pycompile.capture.instructions import NULL
+from pycompile.capture.interpreter import run_frame
+from pycompile.capture.models import MODELS, Forward
+from pycompile.capture.recorder import NOT_RECORDED, is_torch_call
+from pycompile.capture.sources import MISSING
+from pycompile.capture.values import C_CALLABLES, Raised, is_a, is_bound_builtin, name_of
+from pycompile.errors import Unsupported
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+MARKERS = ("_torchdynamo_disable", "_dynamo_marked_constant", "_pycompile_in_graph")
+
+TORCH_CALLERS = ("torch.nn.modules", "torch.nn.parallel", "torch.optim", "torch.utils._contextlib", "torch.amp")
+FORWARDERS = (
+    "construct",
+    "ContextDecorator.__call__.<locals>.inner",
+    "compiled_function.<locals>.compiled",
+    "compile_callable.<locals>.call_object",
+    "_make_subclass.<locals>.compiled_method.<locals>.method",
+)
+
+
+def _package(function: Any) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
+
+
+def is_ours(function: Any) -> bool:
+    return _package(function) == "pycompile"
+
+
+def is_library(function: Any) -> bool:
+    return _package(function) == "torch" or _package(function) in sys.stdlib_module_names
+
+
+def _may_break_inside(function: Any) -> bool:
+    """A break inside a library's plumbing moves out to the call of it, unless that plumbing runs the user's code."""
+    if not (is_ours(function) or is_library(function)):
+        return True
+    return function.__code__.co_qualname in FORWARDERS or function.__globals__["__name__"].startswith(TORCH_CALLERS)
+
+
+def invoke(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
+    while True:
+        result = _dispatch(t, t.force(function), args, kwargs, tail)
+        if type(result) is not Forward:
+            return result
+        function, args, kwargs = result.function, result.args, result.kwargs or {}
+
+
+def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
+    kind = type(function)
+    if entry := MODELS.get(id(function)):
+        t.heap.pin(function)
+        return _modelled(t, function, entry[1], args, kwargs)
+    if kind is types.MethodType:
+        return Forward(t.heap.field(function, "__func__"), (t.heap.field(function, "__self__"), *args), kwargs)
+    if is_torch_call(function):
+        t.heap.pin(function)
+        if (result := t.recorder.call(function, args, kwargs)) is not NOT_RECORDED:
+            return result
+    if kind is types.FunctionType:
+        return _marked(t, function, args, kwargs) if any(map(vars(function).get, MARKERS)) else inline(t, function, args, kwargs, tail)
+    if is_bound_builtin(function):
+        owner, name = (t.force(t.heap.field(function, field)) for field in ("__self__", "__name__"))
+        method = next((vars(base)[name] for base in t.type_of(owner).__mro__ if is_a(vars(base).get(name), C_CALLABLES)), None)
+        if method is not None:
+            return Forward(method, (owner, *args), kwargs)
+    if is_a(function, (*C_CALLABLES, types.MethodWrapperType)):
+        return builtin_models.call_builtin(t, function, args, kwargs)
+    method = t.special(function, "__call__")
+    if method is MISSING:
+        raise Raised(TypeError(f"'{t.type_of(function).__name__}' object is not callable"))
+    return Forward(objects.bind(t, method, function, t.type_of(function)), args, kwargs)
+
+
+def _modelled(t: Trace, function: Any, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return model(t, *args, **kwargs)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        raise Unsupported(f"{name_of(function)} is called with unusual arguments") from None
+
+
+def _marked(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    t.heap.pin(function)
+    if vars(function).get("_torchdynamo_disable"):
+        raise Unsupported(f"{function.__qualname__} is marked to run uncompiled", "Remove the marker to compile it.")
+    if vars(function).get("_pycompile_in_graph"):
+        return t.recorder.call(function, args, kwargs, must=True)
+    return library_models.assume_constant(t, function, args, kwargs)
+
+
+def inline(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
+    flags = function.__code__.co_flags
+    if flags & ASYNCHRONOUS:
+        raise Unsupported(f"{function.__qualname__} is asynchronous")
+    frame = new_frame(t, function, _bind(t, function, args, kwargs))
+    if flags & inspect.CO_GENERATOR:
+        return Generator(t, frame)
+    caller = t.frames[-1]
+    frame.resumable = tail and caller.resumable and not caller.handling and _may_break_inside(function)
+    return run_frame(t, frame).value
+
+
+def new_frame(t: Trace, function: Any, arguments: Sequence[Any]) -> Frame:
+    program, free = decode(function.__code__), len(function.__code__.co_freevars)
+    cells = t.force(t.heap.field(function, "__closure__")) if free else ()
+    return Frame(function, program, [*arguments, *[NULL] * (len(program.slots) - len(arguments) - free), *cells], [])
+
+
+def _bind(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The parameters' values. Eager reports a call that does not fit."""
+    code = function.__code__
+    positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    values = [*args[:positional], *[NULL] * (named - min(len(args), positional))]
+    extra = {}
+    for name, value in kwargs.items():
+        if name not in code.co_varnames[code.co_posonlyargcount : named]:
+            extra[name] = value
+        elif values[slot := code.co_varnames.index(name)] is NULL:
+            values[slot] = value
+        else:
+            raise Unsupported(f"{function.__qualname__}() got multiple values for argument '{name}'")
+    for slot in (slot for slot in range(named) if values[slot] is NULL):
+        defaults = t.force(t.heap.field(function, "__defaults__" if slot < positional else "__kwdefaults__"))
+        if defaults is not None and slot >= positional:
+            values[slot] = t.heap.entry(defaults, code.co_varnames[slot])
+        elif defaults is not None and positional - slot <= len(defaults):
+            values[slot] = defaults[slot - positional]
+        if values[slot] is NULL or values[slot] is MISSING:
+            raise Unsupported(f"{function.__qualname__}() lacks the argument '{code.co_varnames[slot]}'")
+    for flag, rest in ((inspect.CO_VARARGS, tuple(args[positional:])), (inspect.CO_VARKEYWORDS, extra)):
+        if code.co_flags & flag:
+            values.append(rest)
+        elif rest:
+            raise Unsupported(f"{function.__qualname__}() is given arguments that it does not take")
+    return values

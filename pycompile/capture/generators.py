@@ -1,0 +1,109 @@
+"""Generators and iterators of the traced program, as real iterators that call back into the interpreter.
+
+So `zip`, `enumerate` and `itertools` need no models of their own.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import TYPE_CHECKING, Any
+
+from pycompile.capture.frames import Frame
+from pycompile.capture.interpreter import exception_from, run_frame
+from pycompile.capture.models import model
+from pycompile.capture.values import Raised
+from pycompile.errors import Unsupported
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+
+class Generator:
+    stands_for = types.GeneratorType
+
+    def __init__(self, t: Trace, frame: Frame) -> None:
+        self.trace, self.frame, self.handled = t, frame, None
+        self.state = "new"
+        t.generators.append(t.born(self))
+
+    def __iter__(self) -> Generator:
+        return self
+
+    def __next__(self) -> Any:
+        return self.resume()
+
+    @property
+    def needs_closing(self) -> bool:
+        """Whether dropping it would run some of its code."""
+        return self.state == "suspended" and self.frame.instruction.handler is not None
+
+    def resume(self, sent: Any = None, thrown: BaseException | None = None) -> Any:
+        t, frame = self.trace, self.frame
+        if self.state == "running" or (self.state == "new" and t.force(sent) is not None):
+            raise Unsupported("a generator is resumed when it cannot be")
+        if self.state == "done" or (self.state == "new" and thrown):
+            self.state = "done"
+            raise Raised(thrown) if thrown else StopIteration
+        if self.state == "suspended" and thrown is None:
+            frame.stack.append(sent)
+            frame.index += 1
+        elif thrown and frame.program.instructions[frame.index - 1].steps[:1] and frame.program.instructions[frame.index - 1].steps[0][0] == "send":
+            raise Unsupported("an exception is thrown into `yield from`")
+        outer, self.state = t.handled, "running"
+        t.handled = self.handled or outer
+        try:
+            value, yielded = run_frame(t, frame, thrown)
+        except Raised as raised:
+            self.state = "done"
+            if isinstance(raised.exception, StopIteration):
+                raise Unsupported("a generator raises StopIteration") from None
+            raise
+        finally:
+            self.handled, t.handled = t.handled if frame.handling else None, outer  # type: ignore[assignment]
+        self.state = "suspended" if yielded else "done"
+        if not yielded:
+            raise StopIteration(value)
+        return value
+
+
+class ObjectIterator:
+    """An object with a `__next__` written in Python."""
+
+    def __init__(self, t: Trace, target: Any) -> None:
+        self.trace, self.target = t, target
+
+    def __iter__(self) -> ObjectIterator:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self.trace.call(next, self.target)
+        except Raised as raised:
+            raise raised.exception if isinstance(raised.exception, StopIteration) else raised from None
+
+
+def _traced(t: Trace, generator: Any) -> Generator:
+    if not isinstance(generator := t.force(generator), Generator):
+        raise Unsupported("a generator that was started outside the compiled code")
+    return generator
+
+
+@model(types.GeneratorType.send)
+def send(t: Trace, generator: Any, value: Any) -> Any:
+    return t.native(_traced(t, generator).resume, value)
+
+
+@model(types.GeneratorType.throw)
+def throw(t: Trace, generator: Any, kind: Any, value: Any = None, traceback: Any = None) -> Any:
+    return t.native(_traced(t, generator).resume, thrown=exception_from(t, kind if t.force(value) is None else value))
+
+
+@model(types.GeneratorType.close)
+def close(t: Trace, generator: Any) -> None:
+    try:
+        throw(t, generator, GeneratorExit)
+    except Raised as raised:
+        if isinstance(raised.exception, (GeneratorExit, StopIteration)):
+            return
+        raise
+    raise Unsupported("a generator ignores GeneratorExit")

@@ -1,0 +1,181 @@
+"""Guards: the facts that a trace relied on, as data. The extension checks them; `first_failure` is its Python twin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.capture.sources import FETCHES, MISSING, Identity, Source, describe
+from pycompile.graph.ir import hashable
+from pycompile.runtime.extension import _C, device_code, dtype_code
+from pycompile.symbolic.expr import Symbol, evaluate
+from pycompile.symbolic.program import SizeProgram
+from pycompile.symbolic.scope import RELATIONS, Condition
+
+
+class TensorPattern(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    sizes: tuple[int, ...]  # -1 matches anything
+    strides: tuple[int, ...]
+    requires_grad: bool
+
+
+class SizeConditions(NamedTuple):
+    symbols: tuple[Symbol, ...]
+    conditions: tuple[Condition, ...]
+
+
+class Guard(NamedTuple):
+    kind: str
+    inputs: tuple[Source, ...]
+    operand: Any
+
+    def __str__(self) -> str:
+        return SPELLINGS[self.kind].format(", ".join(source.name for source in self.inputs), self.operand)
+
+
+def _is(value: Any, identity: Identity) -> bool:
+    """A guard that was loaded from storage compares descriptions once, and identities from then on."""
+    if identity.get() is MISSING and describe(value) == identity.description:
+        identity.bind(value)
+    return value is identity.get() and value is not MISSING
+
+
+def _matches(tensor: torch.Tensor, pattern: TensorPattern) -> bool:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg() or tensor.is_conj():
+        return False
+    if (tensor.dtype, tensor.device, tensor.ndim) != (pattern.dtype, pattern.device, len(pattern.sizes)):
+        return False
+    numbers = zip(pattern.sizes + pattern.strides, (*tensor.shape, *tensor.stride()), strict=True)
+    return tensor.requires_grad == pattern.requires_grad and all(wanted in (-1, actual) for wanted, actual in numbers)
+
+
+def _sizes_hold(*values: Any) -> bool:
+    *numbers, (symbols, conditions) = values
+    bound = dict(zip(symbols, numbers, strict=True))
+    fit = all(-(2**63) <= number < 2**63 for number in numbers)
+    return fit and all(RELATIONS[relation](evaluate(size, bound), 0) for size, relation in conditions)
+
+
+def stored_length(value: Any) -> int:
+    return next((base.__len__(value) for base in (dict, list, tuple, set, frozenset) if isinstance(value, base)), -1)  # type: ignore[attr-defined]
+
+
+CHECKS: dict[str, Callable[..., bool]] = {
+    "is": _is,
+    "has_type": lambda value, identity: _is(type(value), identity),
+    "equals": lambda value, wanted: type(value) is type(wanted) and hashable(value) == hashable(wanted),
+    "length": lambda value, length: stored_length(value) == length,
+    "present": lambda value, wanted: (value is not MISSING) == wanted,
+    "same": lambda a, b, _: a is b,
+    "distinct": lambda *values: len(set(map(id, values[:-1]))) == len(values) - 1,
+    "tensor": _matches,
+    "sizes": _sizes_hold,
+}
+SPELLINGS = {
+    "is": "{0} is {1}",
+    "has_type": "{0} is of type {1}",
+    "equals": "{0} == {1!r}",
+    "length": "len({0}) == {1}",
+    "present": "{0} exists: {1}",
+    "same": "{0} are one object",
+    "distinct": "{0} are different objects",
+    "tensor": "{0} fits {1}",
+    "sizes": "{1.symbols} = ({0}) satisfy {1.conditions}",
+}
+
+
+class GuardSet:
+    """Collects guards in the order of discovery, which puts the check of a value's type before any read from it."""
+
+    def __init__(self, root_names: Sequence[str]) -> None:
+        self.roots = [Source("root", (), root) for root in enumerate(root_names)]
+        self.guards: dict[tuple[str, tuple[Source, ...]], Guard] = {}
+        self._sources: dict[Any, Source] = {}
+
+    def source(self, kind: str, *inputs: Source, operand: Any = None) -> Source:
+        key = (kind, inputs, type(operand), operand if type(operand) is str else hashable(operand))
+        if key not in self._sources:
+            self._sources[key] = Source(kind, inputs, operand)
+        return self._sources[key]
+
+    def add(self, kind: str, *inputs: Source, operand: Any = None) -> None:
+        if (kind, inputs) not in self.guards:
+            self.guards[kind, inputs] = Guard(kind, inputs, Identity(operand) if kind in ("is", "has_type") else operand)
+
+    def finish(self, results: Iterable[Source]) -> GuardTree:
+        steps: list[Source | Guard] = []
+        fetched = set(self.roots)
+
+        def fetch(source: Source) -> Source:
+            if source not in fetched:
+                for base in source.inputs:
+                    fetch(base)
+                fetched.add(source)
+                steps.append(source)
+            return source
+
+        checked = {guard.inputs[0] for guard in self.guards.values() if guard.kind in ("is", "has_type", "equals", "same")}
+        for guard in self.guards.values():
+            if guard.kind == "present" and guard.inputs[0] in checked:
+                continue
+            for source in guard.inputs:
+                fetch(source)
+            steps.append(guard)
+        return GuardTree(self.roots, steps, [fetch(source) for source in results])
+
+
+class GuardTree(NamedTuple):
+    """Fetches and checks in the order they run, and the sources whose values the compiled code takes."""
+
+    roots: Sequence[Source]
+    steps: Sequence[Source | Guard]
+    results: Sequence[Source]
+
+    def first_failure(self, roots: Sequence[Any]) -> int:
+        """The position of the first step that fails, or -1."""
+        values = dict(zip(self.roots, roots, strict=True))
+        for position, step in enumerate(self.steps):
+            inputs = [values[source] for source in step.inputs]
+            try:
+                if isinstance(step, Source):
+                    values[step] = FETCHES[step.kind](*inputs, step.operand)
+                elif not CHECKS[step.kind](*inputs, step.operand):
+                    return position
+            except Exception:
+                return position
+        return -1
+
+    def explain(self, position: int) -> str:
+        step = self.steps[position]
+        return f"{step.name} can be read" if isinstance(step, Source) else str(step)
+
+    def describe(self) -> str:
+        return "\n".join(str(step) for step in self.steps if isinstance(step, Guard))
+
+    def compiled(self) -> Any:
+        sources = [*self.roots, *[step for step in self.steps if isinstance(step, Source)]]
+        registers = {source: number for number, source in enumerate(sources)}
+        operations = []
+        for step in self.steps:
+            kind, operand = _for_extension(step.kind, step.operand)
+            operations.append((kind, [registers[source] for source in step.inputs], operand))
+        return _C.Guards(len(self.roots), operations, [registers[source] for source in self.results], MISSING)
+
+
+def _for_extension(kind: str, operand: Any) -> tuple[str, Any]:
+    if isinstance(operand, Identity):
+        variants = {"is": ("is", "is_referent"), "referent": ("constant", "referent"), "has_type": (kind, kind)}
+        return variants[kind][operand.is_weak], operand.reference
+    if kind == "tensor":
+        dtype, device, *rest = operand
+        return kind, (dtype_code(dtype), device_code(device), *rest, dtype.is_complex)
+    if kind == "sizes":
+        program = SizeProgram()
+        slots = [program.bind(symbol) for symbol in operand.symbols]
+        tests = [[program.register(size) for size, r in operand.conditions if r == relation] for relation in RELATIONS]
+        return kind, (program.initial, slots, program.pending, *tests)
+    return kind, operand

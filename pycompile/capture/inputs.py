@@ -1,0 +1,175 @@
+"""The tensors and integers that enter a graph, and which of their sizes are symbolic."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from pycompile.capture.guards import GuardSet, SizeConditions, TensorPattern
+from pycompile.capture.sources import Source
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.runtime.extension import _C
+from pycompile.symbolic.expr import Size, Symbol, hint
+from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.scope import Condition, Scope
+from pycompile.tracing.standin import StandIn, input_stand_in
+
+LARGEST_SYMBOL = 2**62
+
+
+@dataclasses.dataclass
+class Dynamism:
+    """Decides which numbers are symbolic. It lasts across the traces of one frame, to see what changes."""
+
+    setting: bool | None
+    seen: dict[tuple[str, int, int], int | None] = dataclasses.field(default_factory=dict)
+
+    def varies(self, source: Source, value: int, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
+        key = (source.name, dim, rank)
+        if self.seen.setdefault(key, value) != value:
+            self.seen[key] = None
+        return self.setting is not False and (self.seen[key] is None or (bool(self.setting) and from_start))
+
+
+class OverlappingInputs(Exception):
+    """The graph writes to an input that shares memory with another."""
+
+
+class Inputs:
+    def __init__(self, guards: GuardSet, scope: Scope, dynamism: Dynamism) -> None:
+        self.guards, self.scope, self.dynamism = guards, scope, dynamism
+        self.symbols: dict[Symbol, tuple[Source, int]] = {}
+        self._tensors: dict[int, tuple[StandIn, Source, torch.Tensor]] = {}  # by the stand-in's id
+        self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
+        self._size_guards: list[Condition] = []
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        """Other tensors are opaque objects: whatever uses one runs in eager."""
+        if not issubclass(type(value), torch.Tensor):
+            return False
+        cls = type(value)
+        is_plain = cls is torch.Tensor or (
+            cls.__torch_function__ is torch._C._disabled_torch_function_impl
+            and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        )
+        return is_plain and value.layout == torch.strided and not (
+            value.is_nested or value.is_quantized or value.is_neg() or value.is_conj() or value.is_meta
+        )
+
+    def source_of(self, value: Any) -> Source | None:
+        return self._tensors[id(value)][1] if id(value) in self._tensors else None
+
+    def real(self, tensor: StandIn) -> torch.Tensor:
+        return self._tensors[id(tensor)][2]
+
+    def _symbol(self, source: Source, value: int) -> Size:
+        """0 and 1 never become symbols: they change what broadcasting and strides mean."""
+        symbol = self.scope.new_symbol(value, low=2 if value > 0 else -math.inf)
+        self.symbols[symbol] = source, value
+        self._size_guards.append(Condition(symbol.expr - 2 if value > 0 else -symbol.expr - 1, ">="))
+        return symbol.expr
+
+    def integer(self, source: Source, value: int) -> Any:
+        varies = self.dynamism.varies(source, value, from_start=source.is_argument)
+        if not varies or value in (0, 1) or abs(value) > LARGEST_SYMBOL:
+            self.guards.add("equals", source, operand=value)
+            return value
+        self.guards.add("has_type", source, operand=int)
+        return to_torch(self._symbol(source, value))
+
+    def tensor(self, source: Source, real: torch.Tensor) -> StandIn:
+        if (known := self._stand_ins.get(id(real))) is not None:
+            self.guards.add("same", source, self._tensors[id(known)][1])
+            return known
+        meta = self._meta(source, real)
+        numbers = [tuple(n if isinstance(n, int) else -1 for n in part) for part in (meta.shape, meta.strides)]
+        self.guards.add("tensor", source, operand=TensorPattern(real.dtype, real.device, *numbers, real.requires_grad))  # type: ignore[call-arg]
+        tensor = input_stand_in(meta, real.requires_grad, real.is_leaf)
+        tensor._node = Node(None, (), {}, meta)
+        self._tensors[id(tensor)], self._stand_ins[id(real)] = (tensor, source, real), tensor
+        return tensor
+
+    def _meta(self, source: Source, real: torch.Tensor) -> TensorMeta:
+        def part(method: Any, dim: int) -> Source:
+            return self.guards.source("item", self.guards.source("call", source, operand=method), operand=dim)
+
+        marked = getattr(real, "_dynamo_dynamic_indices", ())
+        is_state = type(real) is not torch.Tensor or "._buffers" in source.name or "['_buffers']" in source.name
+        shape: list[Size] = list(real.shape)
+        for dim, size in enumerate(real.shape):
+            varies = self.dynamism.varies(source, size, dim, real.ndim, from_start=not is_state) or dim in marked
+            if varies and size > 1 and not isinstance(real, torch.nn.Parameter):
+                shape[dim] = self._symbol(part(torch.Tensor.size, dim), size)
+        strides: list[Size] = list(real.stride())
+        if shape != list(real.shape):
+            products: dict[int, Size] = {0: 0, 1: 1}
+            for dim in sorted(range(real.ndim), key=lambda dim: (real.stride(dim), -dim)):
+                step = products.get(real.stride(dim))
+                if step is None or not isinstance(step, int):
+                    actual = self._symbol(part(torch.Tensor.stride, dim), real.stride(dim))
+                    self._size_guards += [] if step is None else [Condition(actual - step, "==")]
+                    step = actual if step is None else step
+                strides[dim] = step
+                products[hint(step * shape[dim])] = step * shape[dim]
+        return TensorMeta(tuple(shape), real.dtype, real.device, tuple(strides))
+
+    def check_addressed(self, base: StandIn) -> None:
+        """Stand-ins start at offset 0, whatever the real tensors do."""
+        offset = self.real(base).storage_offset()
+        source = self.guards.source("call", self._tensors[id(base)][1], operand=torch.Tensor.storage_offset)
+        self.guards.add("equals", source, operand=offset)
+        if offset:
+            raise Unsupported("as_strided on an input that does not start at the beginning of its storage")
+
+    def connect(self, graph: Graph) -> list[tuple[Source, Any]]:
+        """Gives the graph its inputs, and returns where each comes from, with its present value."""
+        if not graph.nodes:
+            return []
+        used = {operand for node in graph.nodes for operand in node.operands}
+        tensors = [entry for entry in self._tensors.values() if entry[0]._node in used]
+        self._check_writes(tensors)
+        for symbol in self.symbols:
+            graph.add_input(symbol.expr)
+        graph.inputs += [tensor._node for tensor, _, _ in tensors if tensor._node]
+        return [*self.symbols.values(), *[(source, real) for _, source, real in tensors]]
+
+    def _check_writes(self, tensors: list[tuple[StandIn, Source, torch.Tensor]]) -> None:
+        ranked = sorted(tensors, key=lambda entry: not entry[0]._memory.writes)
+        written = [entry for entry in ranked if entry[0]._memory.writes]
+        for _, source, real in written:  # whether eager allows the write depends on these
+            for query in (torch.Tensor.is_inference, *[_is_leaf_or_its_view] * real.requires_grad):
+                self.guards.add("equals", self.guards.source("call", source, operand=query), operand=query(real))
+        if written and len(ranked) > 1:
+            if _C.overlap(len(written), *[real for _, _, real in ranked]):
+                raise OverlappingInputs
+            count = self.guards.source("constant", operand=len(written))
+            overlap = self.guards.source("call", count, *[source for _, source, _ in ranked], operand=overlap_of)
+            self.guards.add("equals", overlap, operand=False)
+
+    def written(self, graph: Graph) -> list[bool]:
+        """For each input of the graph."""
+        nodes = {tensor._node for tensor, _, _ in self._tensors.values() if tensor._memory.writes}
+        return [node in nodes for node in graph.inputs]
+
+    def may_write(self, base: StandIn) -> bool:
+        real = self.real(base)
+        return not real.is_inference() and not (torch.is_grad_enabled() and real.requires_grad and _is_leaf_or_its_view(real))
+
+    def finish(self) -> None:
+        if self.symbols:
+            conditions = SizeConditions(tuple(self.symbols), (*self._size_guards, *self.scope.conditions))
+            self.guards.add("sizes", *[source for source, _ in self.symbols.values()], operand=conditions)
+
+
+def overlap_of(written_count: int, *tensors: torch.Tensor) -> bool:
+    """Whether one of the first tensors shares memory with any other."""
+    return _C.overlap(written_count, *tensors)  # type: ignore[no-any-return]
+
+
+def _is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)

@@ -1,0 +1,39 @@
+"""The table of functions that capture models, as opposed to interpreting or recording them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Forward(NamedTuple):
+    """A model's answer when the result is that of another call. A graph break can then stop inside that call."""
+
+    function: Any
+    args: Any
+    kwargs: Any = None
+
+
+MODELS: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by the id of the modelled function, which is kept alive here
+
+
+def model(*targets: Any) -> Callable[[Function], Function]:
+    """Registers a function of the trace and the call's arguments, which may still be `Unread`."""
+
+    def register(function: Function) -> Function:
+        MODELS.update({id(target): (target, function) for target in targets})
+        return function
+
+    return register
+
+
+def polyfill(*targets: Any) -> Callable[[Function], Function]:
+    """Registers plain Python to interpret in place of a builtin."""
+
+    def register(function: Function) -> Function:
+        model(*targets)(lambda t, /, *args, **kwargs: Forward(function, args, kwargs))
+        return function
+
+    return register

@@ -1,0 +1,226 @@
+"""Operators, truth, identity, subscripts and iteration."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import types
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture import instructions, polyfills
+from pycompile.capture.decode import BINARY
+from pycompile.capture.generators import ObjectIterator
+from pycompile.capture.guards import stored_length
+from pycompile.capture.heap import container_kind
+from pycompile.capture.models import Forward, model
+from pycompile.capture.sources import MISSING
+from pycompile.capture.values import C_CALLABLES, Raised, Unread, is_a, is_scalar
+from pycompile.errors import Unsupported
+from pycompile.symbolic.node import from_torch, to_torch
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+UNARY = {
+    **{getattr(operator, name): f"__{name}__" for name in ("neg", "pos", "invert", "abs", "index")},
+    **{function: f"__{function.__name__}__" for function in (abs, int, float, round, math.floor, math.ceil, math.trunc)},
+}
+ON_SIZES = {"add", "sub", "mul", "floordiv", "mod", *MIRRORED}
+
+
+def _is_number(value: Any) -> bool:
+    return is_scalar(value) or type(value) is torch.SymInt
+
+
+def _on_numbers(t: Trace, name: str, function: Any, a: Any, b: Any) -> Any:
+    if name in ON_SIZES and {type(a), type(b)} <= {int, torch.SymInt}:
+        return to_torch(from_torch(t.native(function, a, b)))
+    if name in ("eq", "ne") and (a is None or b is None):
+        return (a is b) == (name == "eq")
+    return t.pure(function, a, b)
+
+
+def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) -> Any:
+    a, b = t.force(a), t.force(b)
+    if _is_number(a) and _is_number(b):
+        return _on_numbers(t, name, function, a, b)
+    if type(a) in (str, bytes) and name == "mod":
+        return t.pure(function, a, b)
+    reflected = f"__{MIRRORED[name]}__" if name in MIRRORED else f"__r{name}__"
+    attempts = [(t.special(a, f"__{name}__"), a, b)]
+    first, second = t.type_of(a), t.type_of(b)
+    if first is not second or name in MIRRORED:
+        other = t.special(b, reflected)
+        overrides = name in MIRRORED or other is not t.special(a, reflected)
+        goes_first = first is not second and type.__subclasscheck__(first, second) and overrides
+        attempts.insert(0 if goes_first else 1, (other, b, a))
+    if in_place:
+        attempts.insert(0, (t.special(a, f"__i{name}__"), a, b))
+    for method, receiver, operand in attempts:
+        if method is MISSING or (_is_number(receiver) and not is_a(operand, (int, float, str))):
+            continue
+        if (result := t.call(method, receiver, operand)) is not NotImplemented:
+            return result
+    if name in ("eq", "ne"):
+        return identical(t, a, b) == (name == "eq")
+    raise Unsupported(f"{first.__name__} and {second.__name__} do not support the operator {name}")
+
+
+for _name in (*[name.rstrip("_") for name in BINARY], *MIRRORED):
+    _function = getattr(operator, f"__{_name}__")
+    model(_function)(functools.partial(_binary, _name, _function, False))
+    if _name not in MIRRORED:
+        model(getattr(operator, f"__i{_name}__"))(functools.partial(_binary, _name, _function, True))
+model(divmod)(lambda t, a, b: (t.call(operator.floordiv, a, b), t.call(operator.mod, a, b)))
+model(pow)(lambda t, *args: Forward(operator.pow, args) if len(args) == 2 else t.pure(pow, *args))
+
+
+def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
+    value = t.force(value)
+    if type(value) is torch.SymInt and not more and function in (int, operator.index, operator.pos, round, operator.neg):
+        return -value if function is operator.neg else value
+    if not _is_number(value) and (special := t.special(value, method)) is not MISSING:
+        return Forward(special, (value, *more))
+    return t.pure(function, value, *more)
+
+
+for _function, _method in UNARY.items():
+    model(_function)(functools.partial(_unary, _function, _method))
+
+
+@model(operator.is_)
+def identical(t: Trace, a: Any, b: Any) -> bool:
+    if t.type_of(a) is not t.type_of(b):
+        return False
+    a, b = t.force(a), t.force(b)
+    if type(a) in (int, float, str, bytes, torch.SymInt, tuple) and a is not b:
+        if type(a) is tuple or t.call(operator.eq, a, b):
+            raise Unsupported("`is` between equal values that may or may not be one object")
+        return False
+    if a is not b:
+        t.heap.compare_identity(a)
+        t.heap.compare_identity(b)
+    return a is b
+
+
+model(operator.is_not)(lambda t, a, b: not identical(t, a, b))
+model(operator.not_)(lambda t, value: not truth(t, value))
+model(object.__eq__)(lambda t, a, b: identical(t, a, b) or NotImplemented)
+model(object.__lt__, object.__le__, object.__gt__, object.__ge__)(lambda t, a, b: NotImplemented)
+
+
+@model(object.__ne__)
+def not_equal(t: Trace, a: Any, b: Any) -> Any:
+    equal = t.call(t.special(a, "__eq__"), a, b)
+    return equal if equal is NotImplemented else not truth(t, equal)
+
+
+class Address:
+    """The `id` of an object: good for a key or a comparison, though its number is not known."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+
+@model(id)
+def identity(t: Trace, value: Any) -> Any:
+    value = t.force(value)
+    t.heap.compare_identity(value)
+    return t.addresses.setdefault(id(value), t.born(Address(value)))
+
+
+@model(operator.truth, bool)
+def truth(t: Trace, value: Any = False) -> bool:
+    if type(value) is Unread and type(value.value) in (int, float, str) and value.traced is MISSING:
+        t.type_of(value)  # only its truth matters, so it is free to change
+        return t.force(t.heap.observe(bool, value))  # type: ignore[no-any-return]
+    value = t.force(value)
+    if _is_number(value):
+        return bool(value)
+    if is_a(value, torch.Tensor):
+        raise Unsupported("a branch on a tensor's value", "Use torch.where, or move the branch out of the compiled code.")
+    if (method := t.special(value, "__bool__")) is not MISSING:
+        return truth(t, t.call(method, value))
+    if (method := t.special(value, "__len__")) is MISSING:
+        return True
+    if is_a(method, C_CALLABLES) and t.heap.is_untouched(value) and stored_length(value) > 0:
+        return t.force(t.heap.observe(bool, value))  # type: ignore[no-any-return]
+    return truth(t, t.call(method, value))
+
+
+def _through(name: str, t: Trace, value: Any, *args: Any) -> Any:
+    value = t.force(value)
+    method = t.special(value, name)
+    if method is MISSING and name == "__getitem__" and is_a(value, type):
+        return t.heap.observe(operator.getitem, value, t.heap.key(args[0]))
+    if method is MISSING or method is None:
+        raise Unsupported(f"a {t.type_of(value).__name__} has no {name}")
+    return Forward(method, (value, *args))
+
+
+for _function, _method in {len: "__len__", operator.getitem: "__getitem__", operator.setitem: "__setitem__", operator.delitem: "__delitem__"}.items():
+    model(_function)(functools.partial(_through, _method))
+
+
+@model(operator.contains)
+def contains(t: Trace, container: Any, item: Any) -> bool:
+    method = t.special(container, "__contains__")
+    return truth(t, t.call(polyfills.contains if method is MISSING else method, container, item))
+
+
+@model(iter)
+def make_iterator(t: Trace, value: Any) -> Any:
+    value = t.force(value)
+    method = t.special(value, "__iter__")
+    if method is MISSING and t.special(value, "__getitem__") is not MISSING:
+        return Forward(polyfills.iterate_by_index, (value,))
+    if method is MISSING or method is None:
+        raise Raised(TypeError(f"'{t.type_of(value).__name__}' object is not iterable"))
+    if is_a(method, C_CALLABLES) and t.special(value, "__next__") is not MISSING:
+        return value
+    return Forward(method, (value,))
+
+
+@model(next)
+def next_item(t: Trace, iterator: Any, *default: Any) -> Any:
+    iterator = t.force(iterator)
+    method = t.special(iterator, "__next__")
+    if method is MISSING or (is_a(method, C_CALLABLES) and t.heap.is_external(iterator)):
+        raise Unsupported("an iterator that was created outside the graph", "Avoid other graph breaks in this loop.")
+    try:
+        return t.native(next, iterator) if is_a(method, C_CALLABLES) else t.call(method, iterator)
+    except Raised as raised:
+        if default and isinstance(raised.exception, StopIteration):
+            return default[0]
+        raise
+
+
+def iterate(t: Trace, value: Any) -> Iterator[Any]:
+    """A real iterator over the value's items."""
+    value = t.force(value)
+    if type(value) in (tuple, list) and not t.heap.is_external(value):
+        return iter(value)
+    iterator = t.force(t.call(iter, value))
+    is_ours = not t.heap.is_external(iterator) and type(t.special(iterator, "__next__")) is not types.FunctionType
+    return iterator if is_ours else ObjectIterator(t, iterator)
+
+
+def items_of(t: Trace, value: Any) -> list[Any]:
+    return t.native(list, iterate(t, value))  # type: ignore[no-any-return]
+
+
+def mapping_items(t: Trace, mapping: Any) -> list[tuple[Any, Any]]:
+    """As `dict(mapping)` reads them."""
+    mapping = t.force(mapping)
+    kind = container_kind(mapping)
+    if is_a(mapping, dict) and t.special(mapping, "__iter__") is kind.__iter__ and (kind is dict or type(mapping) is kind):
+        return list(kind.items(t.heap.contents(mapping)))
+    if not t.call(hasattr, mapping, "keys"):
+        return [(t.heap.key(key), value) for key, value in (t.call(instructions.unpack, pair, 2) for pair in iterate(t, mapping))]
+    keys = items_of(t, t.call(t.call(getattr, mapping, "keys")))
+    return [(t.heap.key(key), t.call(operator.getitem, mapping, key)) for key in keys]

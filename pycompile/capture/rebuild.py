@@ -1,0 +1,190 @@
+"""Writes the function that stands in for a traced frame: it runs the graph, builds the objects that the trace made,
+replays the side effects, and returns the result. No text of the user's goes into its source."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture import objects
+from pycompile.capture.generators import ObjectIterator
+from pycompile.capture.heap import container_kind, set_cell, stored_items
+from pycompile.capture.instructions import EXHAUSTED, NULL
+from pycompile.capture.sources import FETCHES, MISSING, Source
+from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, is_a, is_scalar
+from pycompile.symbolic import expr
+from pycompile.symbolic.expr import Apply, Atom, Symbol
+from pycompile.symbolic.node import from_torch
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+# Iterators whose `__reduce__` describes them.
+_SAMPLES: list[Iterable[Any]] = [[], (), "", "é", range(1), set(), collections.deque(), collections.OrderedDict()]
+_MAPPING_VIEWS: list[Any] = [{}, {}.values(), {}.items()]
+ITERATORS = {
+    *[type(iter(sample)) for sample in (*_SAMPLES, *_MAPPING_VIEWS)],
+    *[type(reversed(sample)) for sample in ([], (), *_MAPPING_VIEWS)],
+    *(enumerate, zip),
+}
+FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__annotations__", "__name__", "__qualname__", "__module__", "__doc__")
+
+
+class CannotRebuild(Exception):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Builder:
+    def __init__(self, t: Trace) -> None:
+        self.trace = t
+        self.parameters: dict[Source, str] = {}
+        self.namespace: dict[str, Any] = {}
+        self.lines: list[str] = []
+        self._built: dict[int, tuple[Any, str]] = {}
+
+    def constant(self, value: Any) -> str:
+        self.namespace[f"constant{len(self.namespace)}"] = value
+        return f"constant{len(self.namespace) - 1}"
+
+    def parameter(self, source: Source) -> str:
+        return self.parameters.setdefault(source, f"input{len(self.parameters)}")
+
+    def call(self, function: Any, *args: Any) -> str:
+        """An expression for the call, with traced values as arguments."""
+        return f"{self.constant(function)}({', '.join(map(self.value, args))})"
+
+    def do(self, function: Any, *args: Any) -> None:
+        line = self.call(function, *args)
+        self.lines.append(line)
+
+    def _named(self, value: Any, expression: str) -> str:
+        name = f"value{len(self._built)}"
+        self._built[id(value)] = value, name
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def values(self, values: Iterable[Any]) -> str:
+        return "".join(f"{self.value(value)}, " for value in values)
+
+    def value(self, value: Any) -> str:
+        """An expression for the real counterpart of a traced value."""
+        if id(value) in self._built:
+            return self._built[id(value)][1]
+        if source := self.trace.heap.source_of(value):
+            return self.parameter(source)
+        if is_scalar(value) or is_a(value, SINGULAR) or any(value is marker for marker in (NULL, MISSING, EXHAUSTED)):
+            return self.constant(value)
+        if type(value) is StandIn:
+            outputs = self.trace.recorder.graph.outputs
+            outputs.append(value._node)
+            return self._named(value, f"outputs[{len(outputs) - 1}]")
+        if type(value) is torch.SymInt:
+            return f"({self._size(from_torch(value))})"
+        if type(value) is ObjectIterator:
+            return self.value(value.target)
+        return self._immutable(value) or self._mutable(value)
+
+    def _size(self, size: expr.Size) -> str:
+        def show(atom: Atom) -> str:
+            if isinstance(atom, Symbol):
+                return self.parameter(self.trace.inputs.symbols[atom][0])
+            assert isinstance(atom, Apply)
+            return f"{self.constant(expr.FUNCTIONS[atom.function])}({self._size(atom.left)}, {self._size(atom.right)})"
+
+        return expr.render(size, show)
+
+    def _immutable(self, value: Any) -> str | None:
+        kind = type(value)
+        if kind is tuple:
+            return self._named(value, f"({self.values(value)})")
+        if kind is frozenset or (is_a(value, tuple) and kind.__flags__ & IMMUTABLE_TYPE_FLAG) or kind.__module__ == "torch.return_types":
+            return self._named(value, self.call(kind, tuple(value)))
+        if kind is slice:
+            return self._named(value, self.call(slice, value.start, value.stop, value.step))
+        if kind is types.MethodType:
+            return self._named(value, self.call(kind, value.__func__, value.__self__))
+        if kind is super:
+            return self._named(value, self.call(super, value.__thisclass__, value.__self__))
+        if kind in ITERATORS:
+            function, args, *state = value.__reduce__()
+            name = self._named(value, self.call(function, *args))
+            if state and state[0] is not None:
+                self.lines.append(f"{name}.__setstate__({self.value(state[0])})")
+            return name
+        return None
+
+    def _mutable(self, value: Any) -> str:
+        """Created empty and filled afterwards, so that cycles work."""
+        kind = type(value)
+        if kind is types.CellType:
+            name = self._named(value, self.call(kind))
+            if (contents := FETCHES["contents"](value)) is not MISSING:
+                self.do(set_cell, value, contents)
+            return name
+        if kind is types.FunctionType:
+            return self._function(value) if id(value) in self.trace.births else self.constant(value)  # or it is ours
+        if kind is functools.partial:
+            name = self._named(value, self.call(kind, print))
+            self.do(kind.__setstate__, value, (value.func, value.args, value.keywords, vars(value)))  # type: ignore[attr-defined]
+            return name
+        base = next(base for base in kind.__mro__ if base.__flags__ & IMMUTABLE_TYPE_FLAG)
+        if base not in (*objects.CREATABLE, tuple) or kind.__module__.startswith("pycompile."):
+            raise CannotRebuild(value)
+        if kind is list:
+            name = self._named(value, "[]")
+        else:
+            name = self._named(value, self.call(base.__new__, kind, *([stored_items(value)] if base is tuple else ())))
+        self._fill(value, base)
+        return name
+
+    def _fill(self, value: Any, base: Any) -> None:
+        if issubclass(base, dict):
+            for key, item in container_kind(value).items(value):
+                self.do(container_kind(value).__setitem__, value, key, item)
+        elif base in (list, set, collections.deque):
+            self.do(base.__init__, value, stored_items(value), *[value.maxlen] if base is collections.deque else ())
+        if type(value).__dictoffset__ and (fields := FETCHES["instance_dict"](value, None)):
+            line = f"{self.call(FETCHES['instance_dict'], value, None)}.update({self.value(tuple(fields.items()))})"
+            self.lines.append(line)
+        slots = [
+            field
+            for cls in type(value).__mro__
+            if cls is collections.defaultdict or not cls.__flags__ & IMMUTABLE_TYPE_FLAG
+            for field in vars(cls).values()
+            if type(field) is types.MemberDescriptorType
+        ]
+        for slot in slots:
+            if (item := FETCHES["attribute"](value, slot.__name__)) is not MISSING:
+                self.do(object.__setattr__, value, slot.__name__, item)
+
+    def _function(self, function: Any) -> str:
+        cells = function.__closure__ or ()
+        new = [cell for cell in cells if id(cell) not in self._built and not self.trace.heap.source_of(cell)]
+        for cell in new:  # a function may be in its own closure
+            self._named(cell, self.call(types.CellType))
+        name = self._named(function, self.call(types.FunctionType, function.__code__, function.__globals__, None, None, cells))
+        for cell in new:
+            if (contents := FETCHES["contents"](cell)) is not MISSING:
+                self.do(set_cell, cell, contents)
+        for field, item in (*[(field, getattr(function, field)) for field in FUNCTION_FIELDS], *vars(function).items()):
+            if item is not None:
+                self.do(setattr, function, field, item)
+        return name
+
+    def function(self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Any) -> tuple[Callable[..., Any], str]:
+        """The function of the values of `parameters`, and its source. `failed` takes the graph's error and inputs."""
+        body = [*self.lines, f"return {result}"]
+        if graph is not None:
+            inputs = ", ".join(map(self.parameter, graph_inputs))
+            call, recover = f"outputs = {self.constant(graph)}({inputs})", f"return {self.constant(failed)}(error, {inputs})"
+            body[:0] = ["try:", f"    {call}", "except Exception as error:", f"    {recover}"]
+        source = "\n    ".join([f"def compiled_frame({', '.join(self.parameters.values())}):", *body])
+        exec(compile(source, "<pycompile>", "exec"), self.namespace)
+        return self.namespace.pop("compiled_frame"), source

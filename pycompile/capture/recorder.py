@@ -1,0 +1,169 @@
+"""Records torch calls in the graph, after running them on stand-ins to learn their results."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture.heap import container_kind
+from pycompile.capture.interpreter import TooLong
+from pycompile.capture.sources import MISSING
+from pycompile.capture.values import C_CALLABLES, is_a, is_scalar, name_of
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph.ir import is_sequence
+from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.tracing.standin import Memory, StandIn, describe_value
+from pycompile.tracing.tracer import Tracer, node_of
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+MOST_NODES = 20_000
+NOT_RECORDED = object()
+
+C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
+PYTHON_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
+INTERPRETED = frozenset({"__iter__", "__hash__", "__deepcopy__", "__format__", "__repr__", "__reduce_ex__"})
+# Calls that answer from metadata alone. Any other call that neither gives a tensor nor has an effect is refused.
+QUERIES = frozenset(
+    "size stride dim ndimension numel nelement element_size is_contiguous is_floating_point is_complex is_signed "
+    "is_conj is_neg get_device result_type is_same_size broadcast_shapes type dim_order __len__ __setitem__".split()
+)
+METADATA = frozenset(
+    "shape dtype device ndim layout requires_grad itemsize nbytes is_cpu is_cuda is_xpu is_mps is_xla is_meta "
+    "is_sparse is_sparse_csr is_mkldnn is_nested is_quantized".split()
+)
+VIEW_ATTRIBUTES = frozenset("T mT H mH real imag".split())
+BINARY_METHODS = frozenset(
+    f"__{prefix}{name}__"
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift eq ne lt le gt ge".split()
+    for prefix in ("", "r", "i")
+)
+
+
+def is_torch_call(function: Any) -> bool:
+    if type(function) is types.FunctionType:
+        module = function.__module__
+        return (module in PYTHON_MODULES and function.__name__ not in INTERPRETED) or _is_wrapped_method(function)
+    if is_a(function, C_CALLABLES):
+        is_operator = function.__qualname__.startswith("_VariableFunctionsClass.")
+        return is_operator or getattr(function, "__objclass__", None) is torch._C.TensorBase or getattr(function, "__module__", None) in C_MODULES
+    return is_a(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+def _is_wrapped_method(function: Any) -> bool:
+    return function.__globals__.get("__name__") == "torch._tensor" and "__wrapped__" in vars(function)
+
+
+class _NotAnArgument(Exception):
+    pass
+
+
+class Recorder:
+    def __init__(self, t: Trace, may_write_inputs: bool) -> None:
+        self.trace, self.graph, self.may_write_inputs = t, Graph(), may_write_inputs
+        self.checkpoint = 0
+        self.writes: dict[Memory, int] = {}
+        self.watched: set[Memory] = set()  # by hooks, which a later write would move to another value
+        self.stand_ins: dict[Node | None, StandIn] = {}
+        self.autocast_depth = 0
+
+    def _argument(self, value: Any) -> Any:
+        value = self.trace.force(value)
+        if type(value) in (StandIn, torch.SymInt, torch.Size):
+            return value
+        if is_scalar(value):
+            return value.item() if type(value).__module__ == "numpy" else value
+        if type(value) is slice:
+            return slice(*map(self._argument, (value.start, value.stop, value.step)))
+        if (kind := container_kind(value)) in (list, tuple):
+            return kind([self._argument(item) for item in kind.__iter__(self.trace.heap.contents(value))])
+        if is_a(value, type) and value in (int, float, bool, complex):
+            return value
+        raise _NotAnArgument(self.trace.type_of(value))
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], must: bool = False) -> Any:
+        name = getattr(function, "__name__", "")
+        try:
+            args, kwargs = [self._argument(arg) for arg in args], {key: self._argument(v) for key, v in kwargs.items()}
+        except _NotAnArgument as error:
+            kind = error.args[0]
+            if self.trace.heap.lookup(kind, "__torch_function__") is MISSING and not hasattr(kind, "__array__"):
+                if name in BINARY_METHODS:
+                    return NotImplemented
+                if type(function) is types.FunctionType and not must:
+                    return NOT_RECORDED
+            raise Unsupported(f"{name_of(function)} is given a {kind.__name__}") from None
+        tracer = Tracer()
+        operands = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is StandIn]
+        self.stand_ins |= {operand._node: operand for operand in operands}
+        wanted_grad = [operand.requires_grad for operand in operands]
+        nodes = map_leaves(node_of, (args, kwargs))
+        result = self._run(tracer, function, args, kwargs)
+        tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
+        self._check(tracer, name, tensors, operands, wanted_grad)
+        if tracer.had_effect or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
+            self._add(function, nodes, result)
+        elif not tensors and name not in QUERIES and result is not NotImplemented:
+            raise Unsupported(f"{name_of(function)} needs a real tensor")
+        return result if tensors or type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
+
+    def _run(self, tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            with tracer:
+                return function(*args, **kwargs)
+        except Unsupported:
+            raise
+        except Exception as error:
+            unsupported = Unsupported(f"{name_of(function)} failed with {type(error).__name__}: {error}")
+            unsupported.eager_raises = True
+            raise unsupported from error
+
+    def _check(self, tracer: Tracer, name: str, results: list[Any], operands: list[StandIn], wanted_grad: list[bool]) -> None:
+        if any(type(tensor) is not StandIn for tensor in results):
+            raise Unsupported(f"{name} returns a tensor that cannot be traced")
+        new_leaves = [x for x in results if x._node is None and x.requires_grad and x.is_leaf and not x._is_view()]
+        if new_leaves or any(x.requires_grad != before and x.is_leaf for x, before in zip(operands, wanted_grad, strict=True)):
+            raise Unsupported(f"{name} makes a tensor a new leaf of the autograd graph, or detaches it in place")
+        self.writes |= {memory: memory.writes for memory in tracer.touched if memory.writes}
+        if not self.watched.isdisjoint(tracer.touched):
+            raise Unsupported(f"{name} writes to a tensor that has a hook")
+        for memory in (memory for memory in tracer.touched if memory.is_input):
+            if memory.addressed:
+                self.trace.inputs.check_addressed(memory.base)
+            if memory.writes and not (self.may_write_inputs and self.trace.inputs.may_write(memory.base)):
+                raise Unsupported(f"{name} writes to an input that shares memory with another, or that autograd protects")
+
+    def _add(self, function: Any, arguments: Any, result: Any) -> None:
+        if len(self.graph.nodes) >= MOST_NODES:
+            raise TooLong(f"it makes more than {MOST_NODES} torch calls")
+        self.graph.origin = (origin := self.trace.origin()) and origin._replace(checkpoint=self.checkpoint)
+        node = self.graph.add(function, *arguments, map_leaves(describe_value, result))
+        node.modes = Modes.current()
+        for part, value in zip(leaves(self.graph.unpack(node)), leaves(result), strict=True) if is_sequence(result) else [(node, result)]:
+            if type(value) is StandIn and value._node is None:
+                value._node, self.stand_ins[part] = part, value
+
+    def placeholder(self, meta: TensorMeta) -> StandIn:
+        """An input of a subgraph."""
+        tensor = StandIn(meta)
+        tensor._node = Node(None, (), {}, meta)
+        return tensor
+
+    def attribute(self, tensor: StandIn, name: str) -> Any:
+        if name in METADATA:
+            return getattr(tensor, name)
+        if name in VIEW_ATTRIBUTES:
+            return self.call(getattr, (tensor, name), {})
+        if name == "data":
+            return self.call(torch.Tensor.detach, (tensor,), {})
+        is_input = self.trace.inputs.source_of(tensor) is not None
+        if is_input and name in ("grad", "is_leaf", "__dict__") and not (tensor._memory.writes and name == "is_leaf"):
+            return self.trace.heap.fetch("attribute", tensor, operand=name)
+        if name in ("is_leaf", "grad", "grad_fn") and not tensor.requires_grad:
+            return getattr(tensor, name)
+        raise Unsupported(f"the attribute {name} of a tensor")

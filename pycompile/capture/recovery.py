@@ -1,0 +1,46 @@
+"""What happens when a compiled graph fails at run time, for example on an index that is out of range."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pycompile.diagnostics import log
+from pycompile.diagnostics.stats import counters
+from pycompile.errors import FinalFailure
+from pycompile.graph import Graph
+from pycompile.graph.interpreter import Interpreter
+from pycompile.runtime.extension import _C
+
+
+class Recovery:
+    """Nothing has been changed yet, so the frame runs again in eager, and raises or handles eager's own exception."""
+
+    def __init__(self, graph: Graph, written: Sequence[bool], commits_last: bool) -> None:
+        self.graph, self.written, self.commits_last = graph, written, commits_last
+
+    def __call__(self, error: Exception, *inputs: Any) -> Any:
+        if isinstance(error, FinalFailure):
+            raise error.__cause__ or error from None
+        log.stage("failures", traceback.format_exc)
+        if any(self.written) and not self.commits_last:
+            raise error
+        if self._eager_succeeds(inputs):
+            counters.eager_frames += 1
+            where = str(self.graph.nodes[0].origin)
+            log.warn_once(where, f"pycompile runs {where} in eager: its compiled code failed with {error!r}")
+        return _C.RUN_IN_EAGER
+
+    def _eager_succeeds(self, inputs: Sequence[Any]) -> bool:
+        """Tells the compiler's faults from the program's. An operator that is not ATen's may not be run an extra time."""
+        if any(getattr(node.target, "_qualified_op_name", getattr(node.target, "_name", "aten::")).partition("::")[0] != "aten" for node in self.graph.nodes):
+            return False
+        try:
+            with torch.random.fork_rng([]):
+                Interpreter(self.graph)(*[x.clone() if writes else x for x, writes in zip(inputs, self.written, strict=True)])
+        except Exception:
+            return False
+        return True

@@ -1,0 +1,205 @@
+"""Autograd constructs: custom Functions, checkpoints and hooks on tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from pycompile.capture.heap import Effect
+from pycompile.capture.models import model
+from pycompile.capture.operators import items_of
+from pycompile.capture.values import Raised
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Modes, Node, map_nodes
+from pycompile.graph.custom_function import CustomFunction
+from pycompile.symbolic.node import to_torch
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+MOST_OPTIONAL_GRADIENTS = 4  # a backward that can see absent gradients is traced for each combination of them
+
+
+class Context:
+    """The `ctx` of a custom Function while it is traced."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Any, ...] = ()
+        self._non_differentiable: tuple[Any, ...] = ()
+        self._materializes = True
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """Forward-mode autograd runs in eager."""
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self._non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self._materializes = value
+
+
+@contextlib.contextmanager
+def _region(t: Trace) -> Iterator[list[Node]]:
+    """Traces with gradients off, and takes the nodes out of the main graph. The code must have no side effects."""
+    nodes: list[Node] = []
+    start, effects, writes = len(t.recorder.graph.nodes), len(t.heap.effects), dict(t.recorder.writes)
+    with Modes.restored():
+        torch.set_grad_enabled(False)
+        yield nodes
+    nodes += t.recorder.graph.nodes[start:]
+    del t.recorder.graph.nodes[start:]
+    is_older = (memory.base._node not in nodes for memory, count in t.recorder.writes.items() if writes.get(memory) != count)
+    if len(t.heap.effects) != effects or any(is_older):
+        raise Unsupported("a custom autograd Function has side effects")
+
+
+def _subgraph(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node | None]) -> Graph:
+    graph = Graph()
+    new = {node: graph.add_input(node.meta) for node in inputs}
+    for node in nodes:
+        graph.origin = node.origin
+        new[node] = graph.add(node.target, *map_nodes(new.__getitem__, (node.args, node.kwargs)), node.meta)
+        new[node].modes = node.modes
+    graph.outputs = map_nodes(new.__getitem__, list(outputs))
+    return graph
+
+
+def _free(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[Node]:
+    used = dict.fromkeys([*[operand for node in nodes for operand in node.operands], *filter(None, outputs)])
+    return [node for node in used if node not in set(nodes)]
+
+
+def _tensors(t: Trace, values: Any) -> list[Any]:
+    values = t.force(values)
+    items = [t.force(item) for item in (items_of(t, values) if isinstance(values, tuple) else [values])]
+    if any(item is not None and type(item) is not StandIn for item in items):
+        raise Unsupported("a custom autograd Function gives something other than tensors")
+    return items
+
+
+def _nodes(tensors: Sequence[Any]) -> list[Node | None]:
+    return [None if tensor is None else tensor._node for tensor in tensors]
+
+
+_APPLY = vars(torch.autograd.Function)["apply"]  # a class method, in Python or in C depending on the release
+
+
+@model(getattr(_APPLY, "__func__", _APPLY))
+def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
+    args = tuple(t.force(arg) if issubclass(t.type_of(arg), torch.Tensor) else arg for arg in args)
+    given = [arg for arg in args if type(arg) is StandIn]
+    t.recorder.stand_ins |= {arg._node: arg for arg in given}
+    context = Context(tuple(type(arg) is StandIn and arg.requires_grad and torch.is_grad_enabled() for arg in args))
+    forward, set_up = (t.force(t.call(getattr, cls, name)) for name in ("forward", "setup_context"))
+    with _region(t) as forward_nodes:
+        if set_up is torch.autograd.Function.setup_context:
+            result = t.call(forward, context, *args)
+        else:
+            t.call(set_up, context, args, result := t.call(forward, *args))
+    if not any(context.needs_input_grad):
+        t.recorder.graph.nodes += forward_nodes
+        return result
+    outputs = _tensors(t, result)
+    constant = {id(t.force(x)) for x in t.force(context._non_differentiable)}
+    differentiable = [x is not None and id(x) not in constant and (x.is_floating_point() or x.is_complex()) for x in outputs]
+    backwards = dict(_trace_backwards(t, cls, context, outputs, args))
+
+    # The backward gets what it uses from the forward, which passes on whatever came from further outside.
+    kept = list(dict.fromkeys(x for tangents, *part in backwards.values() for x in _free(*part) if x not in tangents))
+    sizes = [Node(None, (), {}, symbol.expr) for symbol in t.inputs.symbols]
+    ends = [*_nodes(outputs), *kept]
+    operands = list(dict.fromkeys([*_nodes(given), *_free(forward_nodes, ends)]))
+    if len(set(_nodes(given))) != len(given):
+        raise Unsupported("a custom autograd Function is given one tensor twice")
+    function = CustomFunction(
+        t.force(cls).__name__,
+        _subgraph([*operands, *sizes], forward_nodes, ends),  # type: ignore[list-item]
+        {absent: _subgraph([*tangents, *kept, *sizes], *part) for absent, (tangents, *part) in backwards.items()},
+        differentiable,
+        materializes=t.plain(context._materializes),
+        argument_count=len(given),
+        size_count=len(sizes),
+    )
+    tensors = [t.recorder.stand_ins[node] for node in operands]  # type: ignore[index]
+    results = t.recorder.call(function, [*tensors, *[to_torch(node.meta) for node in sizes]], {})
+    return tuple(results) if isinstance(t.force(result), tuple) else results[0]
+
+
+def _trace_backwards(t: Trace, cls: Any, context: Context, outputs: Sequence[Any], args: Sequence[Any]) -> Iterator[Any]:
+    """For each pattern of absent gradients that the backward can take: its inputs, nodes and outputs."""
+    choices = [[True] if x is None else [False] if t.plain(context._materializes) else [False, True] for x in outputs]
+    if sum(len(choice) > 1 for choice in choices) > MOST_OPTIONAL_GRADIENTS:
+        raise Unsupported("a custom autograd Function has too many optional gradients")
+    fields = dict(vars(context))
+    for absent in itertools.product(*choices):
+        tangents = [None if missing else t.recorder.placeholder(x._meta.like(x._meta.shape)) for x, missing in zip(outputs, absent, strict=True)]
+        context.__dict__ = dict(fields)
+        start = len(t.recorder.graph.nodes)
+        try:
+            with _region(t) as nodes, torch._C._DisableAutocast():
+                gradients = _tensors(t, t.call(t.call(getattr, cls, "backward"), context, *tangents))
+        except (Unsupported, Raised) as error:
+            if not any(absent) or t.plain(context._materializes):
+                raise Unsupported(f"the backward of {t.force(cls).__name__}: {error}") from None
+            del t.recorder.graph.nodes[start:]
+            continue
+        if len(gradients) < len(args) or any(x is not None for x in gradients[len(args) :]):
+            raise Unsupported("a custom backward gives the wrong number of gradients")
+        wanted = [gradient for gradient, arg in zip(gradients, args, strict=False) if type(arg) is StandIn]
+        yield absent, ([x._node for x in tangents if x is not None], nodes, _nodes(wanted))
+
+
+@model(torch.utils.checkpoint.checkpoint)
+def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
+    """The calls go into the graph, marked so that the partition keeps only their outputs."""
+    for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
+        kwargs.pop(option, None)
+    if "context_fn" in kwargs or t.plain(use_reentrant) is None:
+        raise Unsupported("checkpoint with context_fn, or without use_reentrant")
+    needs_grad = (t.call(getattr, arg, "requires_grad", False) for arg in args if issubclass(t.type_of(arg), torch.Tensor))
+    if t.plain(use_reentrant) and not any(needs_grad):
+        raise Unsupported("a reentrant checkpoint none of whose inputs requires gradients")
+    outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.steps
+    try:
+        return t.call(function, *args, **kwargs)
+    finally:
+        t.recorder.checkpoint = outer
+
+
+class HookHandle:
+    """The real one exists only after the graph has run, so code that keeps or uses it needs a graph break."""
+
+    stands_for = torch.utils.hooks.RemovableHandle
+
+
+def _after_graph(t: Trace, tensor: Any, method: Any, *args: Any) -> None:
+    """The tensor becomes an output, and the autograd stage then cuts the graph there."""
+    tensor = t.force(tensor)
+    if type(tensor) is not StandIn or not tensor.requires_grad:
+        raise Unsupported(f"{method.__name__} on a tensor that does not require gradients")
+    t.recorder.watched.add(tensor._memory)
+    t.heap.effects.append(Effect(method, (tensor, *args)))
+
+
+model(torch.Tensor.retain_grad)(lambda t, tensor: _after_graph(t, tensor, torch.Tensor.retain_grad))
+
+
+@model(torch.utils.hooks.RemovableHandle.remove)
+def remove_hook(t: Trace, handle: Any) -> None:
+    raise Unsupported("a hook is removed")
+
+
+@model(torch.Tensor.register_hook)
+def register_hook(t: Trace, tensor: Any, hook: Any) -> Any:
+    _after_graph(t, tensor, torch.Tensor.register_hook, hook)
+    return t.born(HookHandle())

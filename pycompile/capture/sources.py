@@ -1,0 +1,132 @@
+"""Sources say where a value comes from, in terms that hold for any later call, and in any process."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import marshal
+import pkgutil
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "MISSING"
+
+    def __reduce__(self) -> str:
+        return "MISSING"
+
+
+MISSING: Any = _Missing()  # an absent attribute, key, cell content or local
+
+
+class Identity:
+    """One particular object, held weakly if it allows that. Its stored form is a description, not an address."""
+
+    def __init__(self, target: Any = MISSING, description: str = "") -> None:
+        self.description = description
+        self.bind(target)
+
+    def bind(self, target: Any) -> None:
+        self.is_weak = isinstance(target, (type, types.CodeType, types.FunctionType, types.ModuleType))
+        self.reference = weakref.ref(target) if self.is_weak else target
+
+    def get(self) -> Any:
+        return self.reference() if self.is_weak else self.reference
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Identity, (MISSING, self.description or describe(self.get()))
+
+    def __repr__(self) -> str:
+        return (self.description or describe(self.get())).partition(" ")[0]
+
+
+def describe(target: Any) -> str:
+    """The name to import an object by, then whatever else tells it from others of that name."""
+    if isinstance(target, types.CodeType):
+        return f"{target.co_qualname} {hashlib.sha256(marshal.dumps(target.replace(co_filename=''), 2)).hexdigest()}"
+    if isinstance(target, types.ModuleType):
+        return target.__name__
+    if not hasattr(target, "__qualname__"):
+        return repr(target)
+    name = f"{getattr(target, '__module__', None)}:{target.__qualname__}"
+    if isinstance(target, type):
+        return " ".join([name, *[base.__qualname__ for base in target.__mro__[1:]]])
+    return f"{name} {describe(target.__code__)}" if isinstance(target, types.FunctionType) else name
+
+
+def _class_lookup(cls: type, name: str) -> Any:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+
+
+def _attribute(base: Any, name: str) -> Any:
+    """Only attributes that C descriptors provide are fetched this way."""
+    try:
+        return _class_lookup(type(base), name).__get__(base, type(base))
+    except AttributeError:
+        return MISSING
+
+
+def _contents(cell: Any, operand: None = None) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _referent(identity: Identity) -> Any:
+    if identity.get() is MISSING:
+        identity.bind(pkgutil.resolve_name(identity.description.partition(" ")[0]))
+    return identity.get()
+
+
+# Each takes the values of the source's inputs, then its operand. `csrc/guards.cpp` does the same, faster.
+FETCHES: dict[str, Callable[..., Any]] = {
+    "constant": lambda value: value,
+    "referent": _referent,
+    "attribute": _attribute,
+    "instance_dict": lambda base, _: _attribute(base, "__dict__"),
+    "class_lookup": _class_lookup,
+    "type": lambda base, _: type(base),
+    "entry": lambda base, key, *_: dict.get(base, key, MISSING),
+    "item": lambda base, index: (list if isinstance(base, list) else tuple).__getitem__(base, index),
+    "contents": _contents,
+    "call": lambda *values: values[-1](*values[:-1]),
+}
+SPELLINGS = {
+    "attribute": "{0}.{operand}",
+    "instance_dict": "{0}.__dict__",
+    "class_lookup": "{0}.{operand}",
+    "type": "type({0})",
+    "entry": "{0}[{operand!r}]",
+    "item": "{0}[{operand}]",
+    "contents": "{0}.cell_contents",
+}
+
+
+class Source:
+    """A "root" is the frame's function or one of its values; its operand is `(position, name)`."""
+
+    def __init__(self, kind: str, inputs: tuple[Source, ...], operand: Any) -> None:
+        self.kind, self.inputs, self.operand = kind, inputs, operand
+
+    @functools.cached_property
+    def name(self) -> str:
+        names = [source.name for source in self.inputs]
+        if self.kind == "root":
+            return str(self.operand[1])
+        if self.kind == "call":
+            return f"{getattr(self.operand, '__name__', 'call')}({', '.join(names)})"
+        if self.kind == "entry" and len(names) == 2:
+            return f"{names[0]}[{names[1]}]"
+        return SPELLINGS.get(self.kind, "{operand!r}").format(*names, operand=self.operand)
+
+    @property
+    def is_argument(self) -> bool:
+        """Whether the value is passed to the frame, perhaps in a plain container, as opposed to being state."""
+        if self.kind == "root":
+            return bool(self.operand[0])
+        return self.kind in ("item", "entry", "call") and any(source.is_argument for source in self.inputs[:1])

@@ -1,0 +1,113 @@
+"""One attempt to trace a frame: its state, and the questions that every part of capture asks about values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.capture import calls
+from pycompile.capture.frames import Frame
+from pycompile.capture.guards import GuardSet
+from pycompile.capture.heap import Heap, container_kind
+from pycompile.capture.inputs import Dynamism, Inputs
+from pycompile.capture.recorder import Recorder
+from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Raised, Unread, is_a, is_scalar
+from pycompile.errors import Unsupported
+from pycompile.graph import Origin
+from pycompile.symbolic.scope import Scope
+from pycompile.tracing.standin import StandIn
+
+
+class Trace:
+    def __init__(self, root_names: Sequence[str], dynamism: Dynamism, stop_at: int | None, may_write_inputs: bool) -> None:
+        self.guards, self.scope = GuardSet(root_names), Scope()
+        self.inputs = Inputs(self.guards, self.scope, dynamism)
+        self.heap = Heap(self.guards, self.inputs)
+        self.force = self.heap.force
+        self.recorder = Recorder(self, may_write_inputs)
+        self.frames: list[Frame] = []
+        self.steps = 0  # instructions so far. Tracing is deterministic, so a count names a moment in a later attempt.
+        self.point = 0  # the last step at which a graph break was possible
+        self.stop_at = stop_at
+        self.births: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the point before each
+        self.addresses: dict[int, Any] = {}
+        self.context_changes: dict[int, list[tuple[Any, Any]]] = {}  # by variable: tokens and values
+        self.generators: list[Any] = []
+        self.handled: BaseException | None = None
+        self.raised_at: Origin | None = None
+
+    def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool = False) -> Any:
+        """`tail` says that the result is what the current instruction pushes, with nothing left for us to do."""
+        return calls.invoke(self, function, args, kwargs, tail)
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.invoke(self, function, args, kwargs, False)
+
+    def born(self, value: Any) -> Any:
+        self.births.setdefault(id(value), (value, self.point))
+        return value
+
+    def origin(self) -> Origin | None:
+        """The innermost line that is the user's."""
+        frames = [frame for frame in self.frames if not calls.is_ours(frame.function)] or self.frames
+        users = [frame for frame in frames if not calls.is_library(frame.function)] or frames
+        return users[-1].origin if users else None
+
+    def locate(self, unsupported: Unsupported) -> None:
+        unsupported.origin = unsupported.origin or self.origin()
+
+    def type_of(self, value: Any) -> type:
+        if type(value) is Unread:
+            return self.heap.type_of_unread(value)
+        cls = type(value)
+        if cls is StandIn:
+            cls = type(self.inputs.real(value)) if self.inputs.source_of(value) else torch.Tensor
+        elif (disguise := vars(cls).get("stands_for")) is not None and cls.__module__.startswith("pycompile."):
+            cls = disguise
+        return int if cls is torch.SymInt else cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.heap.adopt(cls)
+
+    def special(self, value: Any, name: str) -> Any:
+        """A special method, unbound."""
+        return self.force(self.heap.lookup(self.type_of(value), name))
+
+    def plain(self, value: Any) -> Any:
+        """Real data, which C code can work on without meeting anything of ours or running any of the user's code."""
+        value = self.force(value)
+        kind = type(value)
+        if is_scalar(value) or is_a(value, SINGULAR):
+            return value
+        if kind is torch.SymInt:
+            return int(value)
+        if kind is slice:
+            return slice(*map(self.plain, (value.start, value.stop, value.step)))
+        if kind is torch.Size or container_kind(value) is kind:
+            items = self.heap.contents(value)
+            if is_a(value, dict):
+                return kind((self.plain(key), self.plain(item)) for key, item in items.items())
+            return kind([self.plain(item) for item in items])
+        if kind is StandIn:
+            raise Unsupported("Python needs a tensor's values", "Keep the computation in tensors.")
+        raise Unsupported(f"a {self.type_of(value).__name__} object is passed to a function written in C")
+
+    def is_plain(self, *values: Any) -> bool:
+        try:
+            self.plain(values)
+        except Unsupported:
+            return False
+        return True
+
+    @staticmethod
+    def native(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Really calls the function. What it raises, the traced program raises."""
+        try:
+            return function(*args, **kwargs)
+        except (LookupError, ValueError, ArithmeticError, StopIteration, AttributeError) as error:
+            raise Raised(error.with_traceback(None)) from None
+        except (TypeError, RuntimeError) as error:  # perhaps only because it was given one of our objects
+            raise Unsupported(f"{type(error).__name__}: {error}") from None
+
+    def pure(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = self.native(function, *self.plain(args), **self.plain(kwargs))
+        return result if is_scalar(result) else self.born(result)

@@ -1,0 +1,86 @@
+"""Runs a graph break: the call that could not be captured, then the rest of each frame, innermost first.
+
+A frame's continuation returns here when it breaks again, so the call stack does not grow with the number of breaks.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from pycompile.capture.attempts import Break, Entry
+from pycompile.capture.decode import decode
+from pycompile.capture.encode import run_rest
+from pycompile.capture.frames import JUMPED, MOVES, Frame
+from pycompile.capture.instructions import NULL
+from pycompile.runtime.extension import _C
+
+# Runs a frame's compiled continuation: gives its result, another `Break`, or `RUN_IN_EAGER`.
+Continue = Callable[[Any, Entry, tuple[Any, ...]], Any]
+
+_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+
+
+@functools.lru_cache(maxsize=1024)
+def _located(file: str, name: str, line: int) -> types.CodeType:
+    return _CALL.replace(co_filename=file, co_name=name, co_qualname=name, co_firstlineno=line)
+
+
+def _call_from(frame: Frame, function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls from the user's own line, as tracebacks, warnings and logging expect."""
+    code = _located(frame.function.__code__.co_filename, frame.function.__code__.co_name, frame.instruction.line)
+    return types.FunctionType(code, frame.function.__globals__)(function, args, kwargs)
+
+
+def _finish_instruction(frame: Frame, value: Any) -> None:
+    frame.stack.append(value)
+    for name, *arguments in frame.instruction.steps[frame.step + 1 :]:
+        if name == "apply":
+            frame.stack.append(_call_from(frame, arguments[0], frame.pop_many(arguments[1]), {}))
+        elif name == "call":
+            frame.stack.append(_call_from(frame, *frame.pop_call(*arguments)))
+        elif MOVES[name](frame, *arguments) is JUMPED:
+            return
+    frame.index += 1
+
+
+def _continue(frame: Frame, compiled: Continue) -> Any:
+    if frame.instruction.steps == (("return",),):
+        return frame.stack[-1]
+    state = frame.slots + frame.stack
+    entry = Entry(frame.index, tuple(value is not NULL for value in state))
+    outcome = compiled(frame.function, entry, tuple(value for value in state if value is not NULL))
+    return _in_eager(frame) if outcome is _C.RUN_IN_EAGER else outcome
+
+
+def _in_eager(frame: Frame, error: BaseException | None = None) -> Any:
+    return run_rest(frame.function, frame.index, frame.slots, frame.stack, error)
+
+
+def resume(compiled: Continue, outcome: Any) -> Any:
+    frames: list[Frame] = []
+    error: BaseException | None = None
+    try:
+        while frames or type(outcome) is Break:
+            try:
+                if error is not None:
+                    frame = frames.pop()
+                    if frame.instruction.handler:
+                        outcome, error = _in_eager(frame, error), None
+                elif type(outcome) is Break:
+                    stopped, outcome = outcome, None
+                    for (index, step, count), function, values in stopped.frames:
+                        frames.append(Frame(function, decode(function.__code__), values[:count], values[count:], index, step))
+                    outcome = _call_from(frames[-1], *stopped.call) if stopped.call else _in_eager(frames.pop())
+                else:
+                    _finish_instruction(frames[-1], outcome)
+                    outcome = _continue(frames.pop(), compiled)
+            except BaseException as raised:
+                outcome, error = None, raised
+        if error is not None:
+            raise error
+        return outcome
+    finally:
+        error = None  # its traceback refers to this frame

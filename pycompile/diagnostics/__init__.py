@@ -1,0 +1,1 @@
+"""What the compiler tells its user: counters, logs and warnings."""

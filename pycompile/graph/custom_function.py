@@ -1,0 +1,60 @@
+"""A custom autograd Function, as a node's target: its forward and backward are graphs of torch calls."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pycompile.graph.interpreter import Interpreter, call_target
+from pycompile.graph.ir import Graph
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class CustomFunction:
+    """Called with the Function's tensor arguments, then the other tensors that it uses, then the graph's sizes."""
+
+    name: str
+    forward: Graph  # gives the outputs, then the tensors that the backward uses
+    backwards: dict[tuple[bool, ...], Graph]  # by which gradients are absent. They take the others, those tensors and the sizes.
+    differentiable: Sequence[bool]
+    materializes: bool
+    argument_count: int
+    size_count: int
+
+    has_custom_backward = True
+
+    def __repr__(self) -> str:
+        return f"{self.name}.apply"
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        # Only the arguments get gradients: autograd never saw the other tensors.
+        return _Apply.apply(self, inputs[self.argument_count :], *inputs[: self.argument_count])  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: CustomFunction, rest: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
+        values = Interpreter(function.forward)(*arguments, *rest)
+        outputs = values[: len(function.differentiable)]
+        ctx.function, ctx.sizes = function, rest[len(rest) - function.size_count :]
+        ctx.save_for_backward(*values[len(outputs) :])
+        ctx.set_materialize_grads(function.materializes)
+        ctx.mark_non_differentiable(*[x for x, wanted in zip(outputs, function.differentiable, strict=True) if x is not None and not wanted])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
+        graph = ctx.function.backwards.get(tuple(tangent is None for tangent in tangents))
+        if graph is None:
+            raise RuntimeError(f"the backward of {ctx.function.name} cannot do without the gradients that are absent")
+        creates_graph = torch.is_grad_enabled()
+
+        def call(*call: Any) -> Any:
+            with torch.set_grad_enabled(creates_graph or torch.is_grad_enabled()):  # it was traced with gradients off
+                return call_target(*call)
+
+        present = [tangent.contiguous() for tangent in tangents if tangent is not None]
+        return None, None, *Interpreter(graph, call)(*present, *ctx.saved_tensors, *ctx.sizes)

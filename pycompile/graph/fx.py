@@ -1,0 +1,73 @@
+"""Converts a graph to `torch.fx`, the format that outside backends take."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from pycompile.graph.ir import Graph, Node, map_leaves
+from pycompile.graph.modes import AUTOCAST_DEVICES, Modes
+from pycompile.symbolic.expr import Apply, Atom, Expr, as_atom, terms
+
+SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
+
+
+def to_fx(graph: Graph, example_value: Callable[[Any], Any]) -> torch.fx.GraphModule:
+    """`example_value` makes the data-less tensor that backends expect in each node's `meta`."""
+    fx, root = torch.fx.Graph(), torch.nn.Module()
+    converted: dict[Node | Atom | None, Any] = {}
+
+    def size_atom(atom: Atom) -> Any:
+        if isinstance(atom, Apply):
+            return fx.call_function(SIZE_FUNCTIONS[atom.function], (convert(atom.left), convert(atom.right)))
+        return converted[atom]
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            name = f"constant_{len(root._buffers)}"
+            root.register_buffer(name, leaf)
+            return fx.get_attr(name)
+        if not isinstance(leaf, Expr):
+            return converted[leaf] if isinstance(leaf, Node) else leaf
+        result: Any = 0
+        for atoms, coefficient in terms(leaf).items():
+            term: Any = coefficient
+            for atom in atoms:
+                term = size_atom(atom) if term == 1 else fx.call_function(operator.mul, (term, size_atom(atom)))
+            result = term if result == 0 else fx.call_function(operator.add, (result, term))
+        return result
+
+    def switch(old: Modes, new: Modes) -> None:
+        if new.grad != old.grad:
+            fx.call_function(torch._C._set_grad_enabled, (new.grad,))
+        for device, before, (enabled, dtype) in zip(AUTOCAST_DEVICES, old.autocast, new.autocast, strict=True):
+            if before != (enabled, dtype):
+                fx.call_function(torch.set_autocast_enabled, (device, enabled))
+                fx.call_function(torch.set_autocast_dtype, (device, dtype))
+
+    for index, node in enumerate(graph.inputs):
+        converted[node] = fx.placeholder(f"x{index}")
+        if isinstance(node.meta, Expr):
+            converted[as_atom(node.meta)] = converted[node]
+    modes = outside = Modes.current()
+    for node in graph.nodes:
+        if node.modes is not None:
+            switch(modes, node.modes)
+            modes = node.modes
+        args, kwargs = map_leaves(convert, node.args), map_leaves(convert, node.kwargs)
+        name = getattr(node.target, "__name__", "")
+        is_method = getattr(torch.Tensor, name, None) is node.target
+        converted[node] = fx.call_method(name, args, kwargs) if is_method else fx.call_function(node.target, args, kwargs)
+    switch(modes, outside)
+    fx.output(tuple(map(convert, graph.outputs)))
+    for node in (*graph.inputs, *graph.nodes):
+        converted[node].meta["example_value"] = map_leaves(example_value, node.meta)
+    return torch.fx.GraphModule(root, fx)

@@ -1,0 +1,1 @@
+"""From primitives to loops, fused kernels, and the plan that runs them."""

@@ -1,0 +1,521 @@
+// What generated kernels are written in. It includes no headers, so that it parses in a few milliseconds.
+//
+// Every value is a vector of N lanes, and a scalar is the case N = 1. Lanes are float, double, int or long: 16-bit floats
+// are held as float, narrow integers as int, and booleans as int masks of 0 or -1.
+#define INLINE static inline __attribute__((always_inline))
+#define EACH_LANE(count) _Pragma("GCC unroll 1") for (int lane = 0; lane < (count); ++lane)
+
+typedef long long i64;
+typedef unsigned long long u64;
+typedef unsigned char u8;
+typedef signed char i8;
+struct boolean {
+  u8 bits;
+};
+struct bfloat16 {
+  unsigned short bits;
+};
+struct float16 {
+  unsigned short bits;
+};
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(sizeof(T) * N)));
+};
+template <class T, int N>
+using V = typename VectorOf<T, N>::type;
+template <class T>
+T without_qualifiers(T);
+template <class X>
+using Lane = decltype(without_qualifiers(X{}[0]));
+template <class X>
+constexpr int lanes = sizeof(X) / sizeof(Lane<X>);
+template <class X>
+using Mask = V<int, lanes<X>>;
+template <class T>
+constexpr bool is_float = T(0.5) != T(0);
+
+// Whether X fills a whole x86 register, so that the instructions below apply.
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+template <class X>
+constexpr bool in_register = sizeof(X) >= 16;
+#else
+template <class X>
+constexpr bool in_register = false;
+#endif
+#define PACKED(name, operands, ...)     \
+  if constexpr (sizeof(Lane<X>) == 4)   \
+    asm(name "s " operands __VA_ARGS__); \
+  else                                  \
+    asm(name "d " operands __VA_ARGS__)
+
+// Indices.
+
+INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 floordiv(i64 a, i64 b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+INLINE i64 mod(i64 a, i64 b) { return a - floordiv(a, b) * b; }
+INLINE i64 unsigned_floordiv(u64 a, u64 b) { return a / b; }
+INLINE i64 unsigned_mod(u64 a, u64 b) { return a % b; }
+
+// Where a thread's part of a loop starts: at a multiple of `unit`.
+INLINE i64 share(i64 length, i64 thread, i64 count, i64 unit) {
+  return min(length, (length + unit - 1) / unit * thread / count * unit);
+}
+
+// Lanes.
+
+template <class T, class X>
+INLINE V<T, lanes<X>> cast(X x) {
+  return __builtin_convertvector(x, V<T, lanes<X>>);
+}
+
+template <class T, int N>
+INLINE V<T, N> splat(T value) {
+  return value - V<T, N>{};  // unlike adding, subtracting zero keeps -0.0
+}
+
+template <class T, int N>
+INLINE V<T, N> ramp() {
+  if constexpr (N == 1) return V<T, N>{0};
+  if constexpr (N == 2) return V<T, N>{0, 1};
+  if constexpr (N == 4) return V<T, N>{0, 1, 2, 3};
+  if constexpr (N == 8) return V<T, N>{0, 1, 2, 3, 4, 5, 6, 7};
+  if constexpr (N == 16) return V<T, N>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+
+template <class X>
+INLINE X where(Mask<X> mask, X a, X b) {
+  if constexpr (sizeof(Lane<X>) == 8)
+    return cast<i64>(mask) < 0 ? a : b;
+  else
+    return mask < 0 ? a : b;
+}
+
+template <int N>
+INLINE V<int, N> first_lanes(int count) {
+  return ramp<int, N>() < count;
+}
+
+template <class T, int N, class Function>
+INLINE V<T, N> by_lane(int count, Function function) {
+  if (count == N) {
+    if constexpr (N == 1) return V<T, N>{T(function(0))};
+    if constexpr (N == 4) return V<T, N>{T(function(0)), T(function(1)), T(function(2)), T(function(3))};
+    if constexpr (N == 8)
+      return V<T, N>{T(function(0)), T(function(1)), T(function(2)), T(function(3)),
+                     T(function(4)), T(function(5)), T(function(6)), T(function(7))};
+  }
+  V<T, N> result{};
+  EACH_LANE(count) result[lane] = function(lane);
+  return result;
+}
+
+// Memory. `count` is the number of lanes in use; the others are never touched, and load as zero.
+
+template <class X>
+INLINE X load_bits(const void* from, int count) {
+  X x{};
+  if (count == lanes<X>) {
+    __builtin_memcpy(&x, from, sizeof x);
+  } else if constexpr (in_register<X> && sizeof(Lane<X>) >= 4) {
+    constexpr int words = sizeof(X) / 4;
+    count *= words / lanes<X>;
+    if constexpr (words == 16)
+      asm("vmovups %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const X*)from), "Yk"((unsigned short)((1 << count) - 1)));
+    else
+      asm("vmaskmovps %1, %2, %0" : "=x"(x) : "m"(*(const X*)from), "x"(first_lanes<words>(count)));
+  } else {
+    x = by_lane<Lane<X>, lanes<X>>(count, [&](int lane) { return ((const Lane<X>*)from)[lane]; });
+  }
+  return x;
+}
+
+template <class X>
+INLINE void store_bits(void* to, X x, int count) {
+  if (count == lanes<X>) {
+    __builtin_memcpy(to, &x, sizeof x);
+  } else if constexpr (in_register<X> && sizeof(X) == 64) {
+    count *= 16 / lanes<X>;
+    asm("vmovups %1, %0%{%2%}" : "+m"(*(X*)to) : "v"(x), "Yk"((unsigned short)((1 << count) - 1)));
+  } else {
+    EACH_LANE(count)((Lane<X>*)to)[lane] = x[lane];  // AVX2's masked store is slower than this on AMD
+  }
+}
+
+// From narrow integers to int, which compilers tend to do one lane at a time.
+template <class X>
+INLINE Mask<X> widen(X x) {
+  if constexpr (in_register<Mask<X>>) {
+    V<Lane<X>, (sizeof(X) > 16 ? 32 : 16) / sizeof(Lane<X>)> padded;
+    if constexpr (sizeof(X) == 4)
+      padded = (decltype(padded))V<int, 4>{(int)x};
+    else if constexpr (sizeof(X) == 8)
+      padded = (decltype(padded))V<i64, 2>{(i64)x};
+    else
+      padded = x;
+    Mask<X> wide;
+    constexpr bool is_signed = Lane<X>(-1) < 0;
+    if constexpr (sizeof(Lane<X>) == 1 && is_signed) asm("vpmovsxbd %1, %0" : "=v"(wide) : "v"(padded));
+    if constexpr (sizeof(Lane<X>) == 1 && !is_signed) asm("vpmovzxbd %1, %0" : "=v"(wide) : "v"(padded));
+    if constexpr (sizeof(Lane<X>) == 2 && is_signed) asm("vpmovsxwd %1, %0" : "=v"(wide) : "v"(padded));
+    if constexpr (sizeof(Lane<X>) == 2 && !is_signed) asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(padded));
+    return wide;
+  } else {
+    return cast<int>(x);
+  }
+}
+
+template <class X>
+INLINE V<float, lanes<X>> from_half(X bits) {
+  using Float = V<float, lanes<X>>;
+  Mask<X> word = widen(bits), magnitude = (word & 0x7fff) << 13;
+  Mask<X> finite = (Mask<X>)((Float)magnitude * 0x1p112f);
+  return (Float)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (word & 0x8000) << 16);
+}
+
+// The two roundings below give the 16 bits of the result, in the low half of each lane.
+template <class X>
+INLINE Mask<X> to_half(X x) {
+  Mask<X> word = (Mask<X>)x, magnitude = word & 0x7fffffff;
+  Mask<X> normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  Mask<X> tiny = (Mask<X>)((X)magnitude + 0.5f) - 0x3f000000;  // the addition does the rounding
+  Mask<X> bits = magnitude < 0x38800000 ? tiny : magnitude < 0x477ff000 ? normal : splat<int, lanes<X>>(0x7c00);
+  return (x != x ? splat<int, lanes<X>>(0x7e00) : bits) | (word >> 16 & 0x8000);
+}
+
+template <class X>
+INLINE Mask<X> to_bfloat(X x) {
+  V<unsigned, lanes<X>> word = (V<unsigned, lanes<X>>)x;
+  return x != x ? splat<int, lanes<X>>(0x7fc0) : (Mask<X>)((word + 0x7fff + (word >> 16 & 1)) >> 16);
+}
+
+// How each element type lies in memory (`Bits`), and how it gets into lanes and out again.
+template <class T>
+struct Format {
+  using Bits = T;
+  template <class X>
+  INLINE auto decode(X x) {
+    if constexpr (sizeof(T) < 4)
+      return widen(x);
+    else
+      return x;
+  }
+  template <class X>
+  INLINE auto encode(X x) {
+    return cast<T>(x);
+  }
+};
+#define FORMAT(T, Stored, decoded, encoded) \
+  template <>                               \
+  struct Format<T> {                        \
+    using Bits = Stored;                    \
+    template <class X>                      \
+    INLINE auto decode(X x) {               \
+      return decoded;                       \
+    }                                       \
+    template <class X>                      \
+    INLINE auto encode(X x) {               \
+      return cast<Stored>(encoded);         \
+    }                                       \
+  };
+FORMAT(boolean, u8, widen(x) > 0, x & 1)
+FORMAT(bfloat16, unsigned short, (V<float, lanes<X>>)(widen(x) << 16), (Mask<X>)x >> 16)
+FORMAT(float16, unsigned short, from_half(x), to_half(x))
+template <class T>
+using Bits = typename Format<T>::Bits;
+
+template <int N, class T>
+INLINE auto load(const T* from, int count) {
+  return Format<T>::decode(load_bits<V<Bits<T>, N>>(from, count));
+}
+
+template <int N, class T, class Address>
+INLINE auto gather(const T* base, int count, Address address) {
+  return Format<T>::decode(by_lane<Bits<T>, N>(count, [&](int lane) { return ((const Bits<T>*)base)[address(lane)]; }));
+}
+
+// For addresses that never rise by more than one from lane to lane, as at the edges of padding.
+template <int N, class T, class Address>
+INLINE auto gather_rising(const T* base, int count, Address address) {
+  if (address(count - 1) - address(0) == count - 1) return load<N>(base + address(0), count);
+  return Format<T>::decode([&] {
+    V<Bits<T>, N> x{};
+    EACH_LANE(count) x[lane] = ((const Bits<T>*)base)[address(lane)];
+    return x;
+  }());
+}
+
+template <class T, class X>
+INLINE void store(T* to, X x, int count) {
+  store_bits(to, Format<T>::encode(x), count);
+}
+
+template <class T, class X, class Address>
+INLINE void scatter(T* base, X x, int count, Address address) {
+  auto bits = Format<T>::encode(x);
+  EACH_LANE(count)((Bits<T>*)base)[address(lane)] = bits[lane];
+}
+
+// Rounds or wraps a computed value to what the element type can hold.
+template <class T, class X>
+INLINE X narrowed(X x) {
+  if constexpr (__is_same(T, bfloat16))
+    return (X)(to_bfloat(x) << 16);
+  else if constexpr (__is_same(T, float16))
+    return from_half(cast<unsigned short>(to_half(x)));
+  else if constexpr (__is_same(T, u8))
+    return x & 0xff;
+  else
+    return x << (32 - 8 * sizeof(T)) >> (32 - 8 * sizeof(T));
+}
+
+// Checks. A kernel never traps: it raises a flag and carries on with a harmless value.
+
+template <class M>
+INLINE void flag_if(M bad, int count, i64* fault) {
+  bad &= first_lanes<lanes<M>>(count);
+  int any = 0;
+  for (int lane = 0; lane < lanes<M>; ++lane) any |= bad[lane];
+  if (__builtin_expect(any, 0)) *fault = 1;
+}
+
+template <class X>
+INLINE X checked(X index, X size, int count, i64* fault) {
+  Mask<X> bad = cast<int>((index < 0) | (index >= size));
+  flag_if(bad, count, fault);
+  return where(bad, X{}, index);
+}
+
+template <class X>
+INLINE X quotient(X a, X b, int count, i64* fault) {
+  flag_if(cast<int>(b == 0), count, fault);
+  return b == -1 ? -a : a / ((b == 0) | (b == -1) ? X{} + 1 : b);
+}
+
+template <class X>
+INLINE X integer_remainder(X a, X b, int count, i64* fault) {
+  return a - quotient(a, b, count, fault) * b;
+}
+
+// Arithmetic.
+
+template <class X>
+INLINE X fma(X a, X b, X c) {
+  if constexpr (in_register<X> && is_float<Lane<X>>) {
+    PACKED("vfmadd213p", "%2, %1, %0", : "+v"(a) : "v"(b), "vm"(c));
+    return a;
+  } else {
+    return a * b + c;
+  }
+}
+
+template <class X>
+INLINE X accumulate(X total, X a, X b) {
+  if constexpr (in_register<X> && is_float<Lane<X>>) {
+    PACKED("vfmadd231p", "%2, %1, %0", : "+v"(total) : "v"(a), "vm"(b));
+    return total;
+  } else {
+    return a * b + total;
+  }
+}
+
+// These two keep a NaN in `x`. The bound must not be one.
+template <class X>
+INLINE X at_least(X x, X low) {
+  if constexpr (in_register<X> && is_float<Lane<X>>) {
+    PACKED("vmaxp", "%1, %2, %0", : "=v"(x) : "vm"(x), "v"(low));
+    return x;
+  } else {
+    return x < low ? low : x;
+  }
+}
+
+template <class X>
+INLINE X at_most(X x, X high) {
+  if constexpr (in_register<X> && is_float<Lane<X>>) {
+    PACKED("vminp", "%1, %2, %0", : "=v"(x) : "vm"(x), "v"(high));
+    return x;
+  } else {
+    return x > high ? high : x;
+  }
+}
+
+template <class X>
+INLINE X maximum(X a, X b) {
+  return b != b ? b : at_least(a, b);
+}
+
+template <class X>
+INLINE X minimum(X a, X b) {
+  return b != b ? b : at_most(a, b);
+}
+
+template <class X>
+INLINE X copysign(X magnitude, X sign) {
+  using Integers = decltype(sign < sign);
+  Integers sign_bit = (Integers)-X{};
+  return (X)(((Integers)magnitude & ~sign_bit) | ((Integers)sign & sign_bit));
+}
+
+template <class X>
+INLINE X abs(X x) {
+  if constexpr (is_float<Lane<X>>)
+    return copysign(x, X{});
+  else
+    return x < 0 ? -x : x;
+}
+
+template <int Width, class X>
+INLINE X shift_left(X x, X by) {
+  return (by < 0) | (by >= Width) ? X{} : x << (by & (Width - 1));
+}
+
+template <int Width, class X>
+INLINE X shift_right(X x, X by) {
+  return x >> ((by < 0) | (by >= Width) ? X{} + int(8 * sizeof(Lane<X>) - 1) : by);
+}
+
+template <class X, class Combine>
+INLINE V<Lane<X>, 1> across_lanes(X x, Combine combine) {
+  if constexpr (lanes<X> == 1) {
+    return x;
+  } else {
+    V<Lane<X>, lanes<X> / 2> halves[2];
+    __builtin_memcpy(halves, &x, sizeof x);
+    return across_lanes(combine(halves[0], halves[1]), combine);
+  }
+}
+
+// Functions from the C library, one lane at a time.
+#define LIBM(name, builtin)                                        \
+  template <class X, class... More>                                \
+  INLINE X name(X x, More... more) {                               \
+    EACH_LANE(lanes<X>) {                                          \
+      if constexpr (sizeof(Lane<X>) == 4)                          \
+        x[lane] = __builtin_##builtin##f(x[lane], more[lane]...);  \
+      else                                                         \
+        x[lane] = __builtin_##builtin(x[lane], more[lane]...);     \
+    }                                                              \
+    return x;                                                      \
+  }
+
+// Functions that x86 has an instruction for.
+#define INSTRUCTION(name, builtin, instruction, wide_instruction, operands) \
+  LIBM(libm_##name, builtin)                                                \
+  template <class X>                                                        \
+  INLINE X name(X x) {                                                      \
+    if constexpr (!in_register<X>) {                                        \
+      return libm_##name(x);                                                \
+    } else if constexpr (sizeof(X) == 64) {                                 \
+      PACKED(wide_instruction, operands, : "=v"(x) : "v"(x));               \
+    } else {                                                                \
+      PACKED(instruction, operands, : "=x"(x) : "x"(x));                    \
+    }                                                                       \
+    return x;                                                               \
+  }
+INSTRUCTION(sqrt, sqrt, "vsqrtp", "vsqrtp", "%1, %0")
+INSTRUCTION(round, nearbyint, "vroundp", "vrndscalep", "$8, %1, %0")
+INSTRUCTION(floor, floor, "vroundp", "vrndscalep", "$9, %1, %0")
+INSTRUCTION(ceil, ceil, "vroundp", "vrndscalep", "$10, %1, %0")
+INSTRUCTION(trunc, trunc, "vroundp", "vrndscalep", "$11, %1, %0")
+
+// The common functions of float32, inline. The coefficients are minimax fits.
+
+template <class X, class... Lower>
+INLINE X polynomial(X x, float highest, Lower... lower) {
+  X result = splat<float, lanes<X>>(highest);
+  ((result = fma(result, x, splat<float, lanes<X>>(lower))), ...);
+  return result;
+}
+
+template <class X>
+INLINE X within(X x, float low, float high) {
+  return at_most(at_least(x, splat<float, lanes<X>>(low)), splat<float, lanes<X>>(high));
+}
+
+// x = n ln 2 + r. Gives exp(r) - 1, and 2^n as two factors so that it may underflow gradually or overflow.
+template <class X>
+INLINE X reduced_exp(X x, X& first_scale, X& second_scale) {
+  auto constant = splat<float, lanes<X>>;
+  x = within(x, -110.f, 89.f);
+  X shifted = fma(x, constant(1.44269504f), constant(0x1.8p23f + 254)), n = shifted - (0x1.8p23f + 254);
+  X r = accumulate(accumulate(x, n, constant(-0.693145752f)), n, constant(-1.42860677e-6f));
+  Mask<X> exponents = (Mask<X>)shifted, half = exponents >> 1;
+  first_scale = (X)(half << 23), second_scale = (X)((exponents - half) << 23);
+  return fma(polynomial(r, 0.00138146019f, 0.00836871542f, 0.0416683879f, 0.166665206f, 0.499999934f), r * r, r);
+}
+
+template <class X>
+INLINE X float_exp(X x) {
+  X first, second, small = reduced_exp(x, first, second);
+  return fma(small, first, first) * second;
+}
+
+template <class X>
+INLINE X float_expm1(X x) {
+  X first, second, small = reduced_exp(x, first, second), scale = first * second;
+  return x == 0 ? x : x > 80.f ? fma(small, first, first) * second : fma(small, scale, scale - 1.f);
+}
+
+// x = 2^n m, with m between 2/3 and 4/3.
+template <class X>
+INLINE X float_log(X x) {
+  auto constant = splat<float, lanes<X>>;
+  Mask<X> is_tiny = x < 0x1p-126f, bits = (Mask<X>)(is_tiny ? x * 0x1p23f : x), n = (bits - 0x3f2aaaab) >> 23;
+  X m = (X)(bits - (n << 23)) - 1.f;
+  X series = polynomial(m, -0.129489578f, 0.140047689f, -0.12167156f, 0.140011584f, -0.166823056f, 0.200107477f,
+                        -0.249997175f, 0.333332084f, -0.5f);
+  X result = fma(cast<float>(n - (is_tiny & 23)), constant(0.693147182f), fma(series, m * m, m));
+  X special = x == 0 ? constant(-__builtin_inff()) : x < 0 ? constant(__builtin_nanf("")) : x;
+  return (x > 0) & (x < __builtin_inff()) ? result : special;
+}
+
+template <class X>
+INLINE X float_log1p(X x) {
+  X sum = x + 1.f;  // the quotient makes up for its rounding
+  return (sum == 1.f) | (x == __builtin_inff()) ? x : float_log(sum) * (x / (sum - 1.f));
+}
+
+template <class X>
+INLINE X float_tanh(X x) {
+  x = within(x, -9.f, 9.f);
+  X square = x * x;
+  X above = polynomial(square, 1.34197606e-8f, 2.06612137e-5f, 0.00349899291f, 0.133839775f, 1.f);
+  X below = polynomial(square, 7.80470292e-7f, 0.000329103333f, 0.0258901941f, 0.46717299f, 1.f);
+  return within(x * above / below, -1.f, 1.f);
+}
+
+template <class X>
+INLINE X float_erf(X x) {
+  x = within(x, -3.92f, 3.92f);
+  X square = x * x;
+  X above = polynomial(square, 2.05392203e-6f, 0.000284338203f, 0.00374273154f, 0.0526789733f, 0.189876818f, 1.12837917f);
+  X below = polynomial(square, 3.81026263e-5f, 0.00115690856f, 0.0149237862f, 0.113890284f, 0.501606891f, 1.f);
+  return within(x * above / below, -1.f, 1.f);
+}
+
+// A single lane goes through the same instructions as a vector, so that an element's value does not depend on its place.
+#define INLINE_FOR_FLOAT(name)                                \
+  LIBM(libm_##name, name)                                     \
+  template <class X>                                          \
+  INLINE X name(X x) {                                        \
+    if constexpr (sizeof(Lane<X>) == 8)                       \
+      return libm_##name(x);                                  \
+    else if constexpr (lanes<X> == 1)                         \
+      return X{float_##name(splat<float, 4>(x[0]))[0]};       \
+    else                                                      \
+      return float_##name(x);                                 \
+  }
+INLINE_FOR_FLOAT(exp)
+INLINE_FOR_FLOAT(expm1)
+INLINE_FOR_FLOAT(log)
+INLINE_FOR_FLOAT(log1p)
+INLINE_FOR_FLOAT(tanh)
+INLINE_FOR_FLOAT(erf)
+
+#define PLAIN_LIBM(name) LIBM(name, name)
+PLAIN_LIBM(sin) PLAIN_LIBM(cos) PLAIN_LIBM(tan) PLAIN_LIBM(asin) PLAIN_LIBM(acos) PLAIN_LIBM(atan) PLAIN_LIBM(atan2)
+PLAIN_LIBM(sinh) PLAIN_LIBM(cosh) PLAIN_LIBM(asinh) PLAIN_LIBM(acosh) PLAIN_LIBM(atanh) PLAIN_LIBM(hypot)
+PLAIN_LIBM(exp2) PLAIN_LIBM(log2) PLAIN_LIBM(log10) PLAIN_LIBM(erfc) PLAIN_LIBM(lgamma) PLAIN_LIBM(pow) PLAIN_LIBM(fmod)

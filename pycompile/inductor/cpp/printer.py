@@ -1,0 +1,241 @@
+"""Prints a kernel as a C++ function.
+
+Each value is computed in the outermost loop that it can be. Values that depend on the vector loop fill the host's
+vector width; the others have one lane, and are spread when a vector needs them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pycompile.inductor.cpp import scalars
+from pycompile.inductor.cpp.scalars import TYPES, lane_type
+from pycompile.inductor.loops import Buffer, Kernel, Lookup, Nest, Op, Store, extent, is_ragged, stride_along
+from pycompile.inductor.lowering import COMBINE
+from pycompile.symbolic import expr
+from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
+
+SHARE_UNIT = 64  # threads split a vector loop at multiples of this, which keeps them off each other's cache lines
+ACCUMULATORS = 4  # used in turn, to hide the latency of the combining instruction
+
+
+class Printed(NamedTuple):
+    body: str  # of `void (const i64* arguments, i64 thread, i64 count)`
+    arguments: list[Buffer | Symbol]  # after the first, which is the address of the fault flag
+
+
+def scratch_bytes(buffer: Buffer) -> Size:
+    return expr.ceildiv(buffer.meta.numel * buffer.meta.dtype.itemsize, 64) * 64
+
+
+def print_kernel(kernel: Kernel, vector_bytes: int) -> Printed:
+    printer = KernelPrinter(kernel, vector_bytes)
+    body = [line for nest in kernel.nests for line in NestPrinter(printer, nest).lines()]
+    if kernel.row:
+        body = block(printer.loop_header(kernel.row), body)
+    if kernel.shared is None:
+        body = ["if (thread != 0) return;", *body]
+    declarations = [printer.declaration(buffer) for buffer in list(printer.names) if isinstance(buffer, Buffer)]
+    arguments = list(printer.names)
+    sizes = [f"const i64 {printer.names[x]} = arguments[{at}];" for at, x in enumerate(arguments, 1) if isinstance(x, Symbol)]
+    return Printed("\n".join(indented(["i64* fault = (i64*)arguments[0];", *sizes, *declarations, *body])), arguments)
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def block(header: str, lines: Sequence[str]) -> list[str]:
+    return [f"{header} {{".lstrip(), *indented(lines), "}"]
+
+
+class KernelPrinter:
+    """Names things by their order of appearance, so that equal kernels have equal text."""
+
+    def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
+        self.kernel, self.vector_bytes, self.written = kernel, vector_bytes, set(kernel.writes())
+        self.names: dict[Buffer | Symbol, str] = {}
+
+    def name(self, thing: Buffer | Symbol) -> str:
+        if isinstance(thing, Symbol) and thing.limit is not None:
+            return thing.name
+        prefix = "size" if isinstance(thing, Symbol) else "out" if thing in self.written else "in"
+        return self.names.setdefault(thing, f"{'scratch' if thing in self.kernel.scratch else prefix}{len(self.names)}")
+
+    def declaration(self, buffer: Buffer) -> str:
+        pointer = f"{'' if buffer in self.written else 'const '}{TYPES[buffer.meta.dtype][0]}*"
+        address = f"arguments[{list(self.names).index(buffer) + 1}]"
+        if buffer in self.kernel.scratch:
+            address = f"({address} + thread * ({self.size(scratch_bytes(buffer))}))"
+        return f"{pointer} {self.name(buffer)} = ({pointer}){address};"
+
+    def size(self, size: Size, special: dict[Atom, str] | None = None) -> str:
+        def show(atom: Atom) -> str:
+            if special and atom in special:
+                return special[atom]
+            if isinstance(atom, Symbol):
+                return self.name(atom)
+            assert isinstance(atom, Apply)
+            unsigned = atom.function in ("floordiv", "mod") and all(expr.bounds(x)[0] >= 0 for x in (atom.left, atom.right))
+            return f"{'unsigned_' * unsigned}{atom.function}({self.size(atom.left, special)}, {self.size(atom.right, special)})"
+
+        return expr.render(size, show)
+
+    def span(self, loop: Symbol, unit: int) -> tuple[str, str]:
+        length = self.size(extent(loop))
+        if loop != self.kernel.shared:
+            return "0", length
+        return f"share({length}, thread, count, {unit})", f"share({length}, thread + 1, count, {unit})"
+
+    def loop_header(self, loop: Symbol) -> str:
+        start, stop = self.span(loop, 1)
+        return f"for (i64 {loop.name} = {start}, {loop.name}_end = {stop}; {loop.name} < {loop.name}_end; ++{loop.name})"
+
+
+class NestPrinter:
+    def __init__(self, kernel: KernelPrinter, nest: Nest) -> None:
+        self.kernel, self.nest, self.ops = kernel, nest, nest.ops()
+        self.vector = None if nest.vector is None else nest.loops[nest.vector]
+        self.names = {op: f"v{number}" for number, op in enumerate(self.ops)}
+        self.reductions = {store: f"total{n}" for n, store in enumerate(s for s in nest.stores if s.reduction)}
+        # Scalars that a vector operation or a store uses, and that therefore need a spread copy.
+        users = [arg for op in self.ops if self.is_vector(op) for arg in op.args if isinstance(arg, Op)]
+        stored = [store.value for store in nest.stores if self.vector]
+        self.spread = {op for op in (*users, *stored) if not self.is_vector(op)}
+        widest = max((op.dtype.itemsize for op in self.ops if self.is_vector(op) or op in self.spread), default=4)
+        self.lanes = kernel.vector_bytes // max(widest, 4) if self.vector else 1
+        while self.vector and self.lanes > 4 and expr.bounds(extent(self.vector))[1] <= self.lanes // 2:
+            self.lanes //= 2
+        self.by_depth: dict[int, list[Op]] = {}
+        for op in self.ops:
+            depth = max((depth for depth, loop in enumerate(nest.loops, 1) if loop in op.symbols), default=0)
+            self.by_depth.setdefault(depth, []).append(op)
+
+    def is_vector(self, op: Op) -> bool:
+        return self.vector in op.symbols
+
+    def as_vector(self, op: Op) -> str:
+        return self.names[op] + "s" * (op in self.spread)
+
+    def lines(self) -> list[str]:
+        return block("", self.body(0, "1"))
+
+    def body(self, depth: int, count: str) -> list[str]:
+        """All that runs inside the first `depth` loops. `count` is the number of vector lanes in use."""
+        lines = [line for op in self.by_depth.get(depth, ()) for line in self.definition(op, count)]
+        if depth == len(self.nest.loops):
+            return lines + [line for store in self.nest.stores for line in self.innermost(store, count)]
+        if depth != len(self.nest.parallel):
+            return lines + self.loop(depth, count)
+        starts = [line for store in self.reductions for line in self.start(store)]
+        return [*lines, *starts, *self.loop(depth, count), *[self.finish(store, count) for store in self.reductions]]
+
+    def loop(self, depth: int, count: str) -> list[str]:
+        loop, lanes = self.nest.loops[depth], self.lanes
+        if loop != self.vector:
+            return block(self.kernel.loop_header(loop), self.body(depth + 1, count))
+        (start, stop), length, index = self.kernel.span(loop, SHARE_UNIT), extent(loop), loop.name
+        lines = [f"i64 {index} = {start}, end = {stop};"]
+        if expr.bounds(length)[1] >= lanes:
+            lines += block(f"for (; {index} + {lanes} <= end; {index} += {lanes})", self.body(depth + 1, str(lanes)))
+        rest = length % lanes if not is_ragged(length) else length
+        if rest != 0:
+            left = str(rest) if isinstance(rest, int) else f"int(end - {index})"
+            lines += block(f"if ({index} < end)", self.body(depth + 1, left))
+        return block("", lines)
+
+    def definition(self, op: Op, count: str) -> list[str]:
+        lanes, name, kind = self.lanes if self.is_vector(op) else 1, self.names[op], lane_type(op.dtype)
+        lines = [f"const V<{kind}, {lanes}> {name} = {self.value(op, lanes, count if self.is_vector(op) else '1')};"]
+        if op in self.spread:
+            lines.append(f"const V<{kind}, {self.lanes}> {name}s = splat<{kind}, {self.lanes}>({name}[0]);")
+        return lines
+
+    def value(self, op: Op, lanes: int, count: str) -> str:
+        kind = lane_type(op.dtype)
+        if op.name == "constant":
+            return f"splat<{kind}, 1>({scalars.literal(op.args[0], op.dtype)})"
+        if op.name not in ("load", "index"):
+            return scalars.operation(op, [self.as_vector(x) if self.is_vector(op) else self.names[x] for x in op.args], count)
+        position = op.args[-1]
+        step = stride_along(position, self.vector) if self.vector else 0
+        if op.name == "index":
+            if step is None:
+                return f"by_lane<{kind}, {lanes}>({count}, {self.by_lane(position)})"
+            start = f"splat<{kind}, {lanes}>({self.size(position)})"
+            return f"{start} + ramp<{kind}, {lanes}>() * {kind}({self.size(step)})" if step != 0 else start
+        base = self.kernel.name(op.args[0])
+        if step in (0, 1):
+            return f"load<{lanes}>({base} + ({self.size(position)}), {count})"
+        gather = "gather_rising" if self.rises_slowly(position) else "gather"
+        return f"{gather}<{lanes}>({base}, {count}, {self.by_lane(position)})"
+
+    def rises_slowly(self, position: Size) -> bool:
+        """Whether each step of the vector loop raises the position by at most one."""
+        parts = expr.split(position, lambda atom: self.vector in atom.symbols)
+        match [(atoms, factor) for atoms, factor in parts.items() if atoms]:
+            case [((Apply() as atom,), 1)]:
+                is_bound = atom.function != "floordiv" and self.vector not in expr.symbols(atom.right)
+                return is_bound and self.rises_slowly(atom.left)
+            case [((atom,), 1)]:
+                return atom == self.vector
+        return False
+
+    def size(self, size: Size, lane: bool = False) -> str:
+        lookups = [atom for atom in expr.atoms_in(size) if isinstance(atom, Lookup)]
+        special: dict[Atom, str] = {
+            atom: f"i64({self.names[atom.value]}[{'lane' if self.is_vector(atom.value) else 0}])" for atom in lookups
+        }
+        if lane and self.vector:
+            special[self.vector] = f"({self.vector.name} + lane)"
+        return self.kernel.size(size, special)
+
+    def by_lane(self, position: Size) -> str:
+        return f"[&](int lane) {{ return {self.size(position, lane=True)}; }}"
+
+    def write(self, store: Store, value: str, count: str) -> str:
+        base = self.kernel.name(store.buffer)
+        if self.vector is None or stride_along(store.address, self.vector) in (0, 1):
+            return f"store({base} + ({self.size(store.address)}), {value}, {count});"
+        return f"scatter({base}, {value}, {count}, {self.by_lane(store.address)});"
+
+    # Reductions.
+
+    def accumulators(self, store: Store) -> list[str]:
+        return [f"{self.reductions[store]}_{turn}" for turn in range(max(1, ACCUMULATORS // len(self.reductions)))]
+
+    def identity(self, store: Store) -> str:
+        assert store.reduction
+        dtype = store.value.dtype
+        return f"splat<{lane_type(dtype)}, {self.lanes}>({scalars.literal(int(start) if isinstance(start := scalars.identity(store.reduction, dtype), bool) else start, dtype)})"
+
+    def combined(self, store: Store, a: str, b: str) -> str:
+        assert store.reduction
+        return scalars.combine(COMBINE[store.reduction], store.value.dtype, [a, b])
+
+    def start(self, store: Store) -> list[str]:
+        return [f"auto {name} = {self.identity(store)};" for name in self.accumulators(store)]
+
+    def innermost(self, store: Store, count: str) -> list[str]:
+        value = self.as_vector(store.value)
+        if not store.reduction:
+            return [self.write(store, value, count)]
+        names = self.accumulators(store)
+        is_product = store.reduction == "sum" and store.value.name == "mul" and self.is_vector(store.value)
+        if count != str(self.lanes) and self.vector not in self.nest.parallel:
+            update = self.combined(store, names[0], f"where(first_lanes<{self.lanes}>({count}), {value}, {self.identity(store)})")
+        elif is_product and store.value.dtype.itemsize >= 4:
+            update = f"accumulate({names[0]}, {', '.join(map(self.as_vector, store.value.args))})"
+        else:
+            update = self.combined(store, names[0], value)
+        turn = " ".join(f"{name} = {following};" for name, following in zip(names, [*names[1:], "next"], strict=True))
+        return [f"{{ auto next = {update}; {turn} }}"]
+
+    def finish(self, store: Store, count: str) -> str:
+        totals = self.accumulators(store)
+        while len(totals) > 1:
+            totals = [*totals[2:], f"({self.combined(store, *totals[:2])})"]
+        if self.vector in self.nest.parallel:
+            return self.write(store, totals[0], count)
+        return self.write(store, f"across_lanes({totals[0]}, [](auto a, auto b) {{ return {self.combined(store, 'a', 'b')}; }})", "1")

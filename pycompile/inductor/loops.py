@@ -1,0 +1,260 @@
+"""Loops as data: what each element of a buffer is, as an expression of the loop indices."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.graph import Origin, TensorMeta
+from pycompile.symbolic import expr
+from pycompile.symbolic.expr import Atom, Expr, Size, Symbol
+
+Index = Sequence[Size]
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Buffer:
+    meta: TensorMeta
+    kind: str = "temporary"  # or "input", "constant", "result" of a call, "fresh" for one with storage of its own
+    value: Any = None  # a constant's tensor
+
+    def address(self, index: Index) -> Size:
+        return expr.recombine(expr.total(i * step for i, step in zip(index, self.meta.strides, strict=True)))
+
+
+class Op:
+    """A scalar expression. Equal expressions are one object, so they hash by identity and are computed once.
+
+    `name` is that of an elementwise primitive, or "load" (buffer, address), "constant" (number) or "index" (size).
+    """
+
+    __slots__ = ("__weakref__", "args", "dtype", "name", "serial", "symbols")
+    name: str
+    dtype: torch.dtype
+    args: tuple[Any, ...]
+    symbols: frozenset[Symbol]
+    serial: int
+
+    def __new__(cls, name: str, dtype: torch.dtype, *args: Any) -> Op:
+        key = (name, dtype, repr(args[0]) if name == "constant" else args)
+        self = _interned.get(key)
+        if self is None:
+            self = _interned[key] = super().__new__(cls)
+            self.name, self.dtype, self.args, self.serial = name, dtype, args, next(_serials)
+            self.symbols = frozenset().union(*[arg.symbols for arg in args if isinstance(arg, (Op, Expr))])
+        return self
+
+    def operands(self) -> Iterator[Op]:
+        for arg in self.args:
+            if isinstance(arg, Op):
+                yield arg
+            elif isinstance(arg, Expr):
+                yield from lookups_in(arg)
+
+
+_interned: weakref.WeakValueDictionary[Any, Op] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+class Lookup(Atom):
+    """An index that was read from a tensor, and is known to be below `limit`."""
+
+    __slots__ = ("value",)
+    limit: Size
+
+    def __init__(self, value: Op, limit: Size) -> None:
+        super().__init__(f"~{value.serial:020}", value.symbols, (0, expr.bounds(limit)[1] - 1), limit)
+        self.value = value
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> Size:
+        return Lookup(substituted([self.value], values)[0], self.limit).expr
+
+
+def lookups_in(size: Size) -> list[Op]:
+    return [atom.value for atom in expr.atoms_in(size) if isinstance(atom, Lookup)]
+
+
+def walk(roots: Iterable[Op]) -> list[Op]:
+    """Every expression once, operands first."""
+    order: dict[Op, None] = {}
+
+    def visit(op: Op) -> None:
+        if op not in order:
+            for operand in op.operands():
+                visit(operand)
+            order[op] = None
+
+    for root in roots:
+        visit(root)
+    return list(order)
+
+
+def rewritten(roots: Sequence[Op], rule: Callable[[Op], Op | None]) -> list[Op]:
+    """Replaces expressions from the leaves up. `rule` gives a replacement, or None to keep one."""
+    new: dict[Op, Op] = {}
+
+    def update(arg: Any) -> Any:
+        if isinstance(arg, Expr) and lookups_in(arg):
+            return expr.map_atoms(arg, update_atom)
+        return new[arg] if isinstance(arg, Op) else arg
+
+    def update_atom(atom: Atom) -> Size:
+        if isinstance(atom, expr.Apply):
+            return expr.FUNCTIONS[atom.function](update(atom.left), update(atom.right))
+        return Lookup(new[atom.value], atom.limit).expr if isinstance(atom, Lookup) else atom.expr
+
+    for op in walk(roots):
+        copy = Op(op.name, op.dtype, *map(update, op.args))
+        new[op] = rule(copy) or copy
+    return [new[root] for root in roots]
+
+
+def substituted(roots: Sequence[Op], values: Mapping[Symbol, Size]) -> list[Op]:
+    new: dict[Op, Op] = {}
+
+    def update(arg: Any) -> Any:
+        if isinstance(arg, Expr):
+            return expr.recombine(expr.substitute(arg, values))
+        if not isinstance(arg, Op) or arg.symbols.isdisjoint(values):
+            return arg
+        if arg not in new:
+            new[arg] = Op(arg.name, arg.dtype, *map(update, arg.args))
+        return new[arg]
+
+    return [update(root) for root in roots]
+
+
+class Store(NamedTuple):
+    buffer: Buffer
+    address: Size
+    value: Op
+    reduction: str | None = None  # the primitive that combines the values of the reduced loops
+
+
+class Nest(NamedTuple):
+    """Nested loops, outermost first. The last `reduced` of them are those that the reductions run over."""
+
+    loops: tuple[Symbol, ...]
+    reduced: int
+    stores: tuple[Store, ...]
+    vector: int | None = None  # which loop runs in vector lanes
+    origins: tuple[Origin, ...] = ()
+
+    @property
+    def parallel(self) -> tuple[Symbol, ...]:
+        return self.loops[: len(self.loops) - self.reduced]
+
+    def ops(self) -> list[Op]:
+        return walk(store.value for store in self.stores)
+
+    def loads(self) -> list[tuple[Buffer, Size]]:
+        return [op.args for op in self.ops() if op.name == "load"]
+
+    def addresses(self) -> list[Size]:
+        """Every expression of the loop indices."""
+        read = [op.args[-1] for op in self.ops() if op.name in ("load", "index")]
+        return read + [store.address for store in self.stores]
+
+    def reindexed(self, loops: Sequence[Symbol], values: Mapping[Symbol, Size], **changes: Any) -> Nest:
+        new_values = substituted([store.value for store in self.stores], values)
+        stores = tuple(
+            store._replace(address=expr.recombine(expr.substitute(store.address, values)), value=value)
+            for store, value in zip(self.stores, new_values, strict=True)
+        )
+        return self._replace(loops=tuple(loops), stores=stores, **changes)
+
+
+def extent(loop: Symbol) -> Size:
+    assert loop.limit is not None
+    return loop.limit
+
+
+def points(loops: Iterable[Symbol]) -> Size:
+    """How many iterations there are, at most: a last block may be shorter than the others."""
+    limits = [extent(loop) for loop in loops]
+    return expr.product(int(expr.bounds(n)[1]) if is_ragged(n) else n for n in limits)
+
+
+def is_ragged(size: Size) -> bool:
+    return any(symbol.limit is not None for symbol in expr.symbols(size))
+
+
+def new_axes(shape: Iterable[Size], prefix: str) -> tuple[list[Symbol], list[Size]]:
+    """The loops over a shape, and the index that they make. A dimension of size 1 needs no loop."""
+    axes = [None if size == 1 else Symbol(f"{prefix}{dim}", limit=size) for dim, size in enumerate(shape)]
+    return [axis for axis in axes if axis], [axis.expr if axis else 0 for axis in axes]
+
+
+def digits(flat: Size, shape: Sequence[Size]) -> list[Size]:
+    """The index of the `flat`-th element in row-major order."""
+    index: list[Size] = []
+    for dim, size in enumerate(shape):
+        above = flat // expr.product(shape[dim + 1 :])
+        index.append(0 if size == 1 else above % size if expr.product(shape[:dim]) != 1 else above)
+    return index
+
+
+def stride_along(address: Size, loop: Symbol) -> Size | None:
+    """How far one step of the loop moves the address, if that is always the same."""
+    parts = expr.split(address, lambda atom: loop in atom.symbols)
+    return parts.get((loop,), 0) if parts.keys() <= {(), (loop,)} else None
+
+
+def typical_stride(address: Size, loop: Symbol) -> float:
+    """A guess that looks through divisions and bounds. 0 if the loop does not move the address."""
+    steps = [
+        abs(expr.hint(step)) * (1 if atoms == (loop,) else _slope(atoms[0], loop))
+        for atoms, step in expr.split(address, lambda atom: loop in atom.symbols).items()
+        if atoms and not lookups_in(step)
+    ]
+    return min(steps, default=0)
+
+
+def _slope(atom: Atom, loop: Symbol) -> float:
+    if isinstance(atom, expr.Apply):
+        return max(typical_stride(atom.left, loop), 1)
+    return min((typical_stride(op.args[1], loop) for op in walk(lookups_in(atom.expr)) if op.name == "load"), default=1)
+
+
+class Kernel(NamedTuple):
+    """Nests that run one after another within each row, or a single nest. Threads divide up the loop `shared`."""
+
+    row: Symbol | None
+    nests: tuple[Nest, ...]
+    shared: Symbol | None
+    scratch: tuple[Buffer, ...] = ()  # each thread has its own, one row long
+
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for nest in self.nests for buffer, _ in nest.loads()))
+
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(store.buffer for nest in self.nests for store in nest.stores))
+
+
+class Strided(NamedTuple):
+    """A tensor that lies in a buffer."""
+
+    buffer: Buffer
+    meta: TensorMeta
+
+
+class Call(NamedTuple):
+    """A call outside generated code. `args` and `kwargs` hold `Strided` tensors, and `results` holds buffers."""
+
+    function: Any
+    args: Any
+    kwargs: Any
+    results: Any
+    operands: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+    def reads(self) -> list[Buffer]:
+        return list(self.operands)
+
+    def writes(self) -> list[Buffer]:
+        return list(self.outputs)

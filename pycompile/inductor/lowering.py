@@ -1,0 +1,339 @@
+"""Lowers primitives to loop nests, and decides which tensors are stored and which are computed where they are used."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.inductor import layout, scalars
+from pycompile.inductor.lazy import LOAD_COST, Lazy, Program, natural_order
+from pycompile.inductor.loops import Buffer, Call, Index, Nest, Op, Store, Strided, digits, new_axes
+from pycompile.prims import ops
+from pycompile.prims.core import Prim
+from pycompile.symbolic import expr
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import Size
+
+# Costs are in simple vector instructions.
+CHEAP = "add sub mul neg abs maximum minimum eq ne lt le where convert checked copysign floor ceil trunc round".split()
+COSTS = dict.fromkeys(CHEAP, 1) | {"div": 4, "sqrt": 4}
+FUNCTION_COST = 15
+WORTH_SHARING = 5  # a tensor that costs this much is stored, if it has several users
+WORTH_HOISTING = LOAD_COST + 2  # or this much, if each of its elements is read many times
+LONGEST_RECIPE = 120
+LARGEST_UNROLLED = 9
+COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+
+Rule = Callable[..., Any]
+RULES: dict[Prim | str, Rule] = {}
+
+
+def lowers(*prims: Prim | str) -> Callable[[Rule], Rule]:
+    """Registers a rule for primitives, or for a whole kind of them."""
+
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(prims, rule))
+        return rule
+
+    return register
+
+
+def lower(graph: Graph) -> Program:
+    """An output that is not pinned gets the layout that suits it, which is recorded in its `meta`."""
+    return Lowering(graph).program
+
+
+class Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.program, self.users, self.outputs = Program(), graph.users(), set(leaves(graph.outputs))
+        self.wanted = layout.wanted_orders(graph, self.users)
+        self.values: dict[Node, Any] = {}
+        self.handed_out: set[Buffer] = set()
+        self.uses: dict[Node, int] = {}
+        for node in reversed(graph.nodes):
+            through = [self.uses[user] if _is_view(user) else 1 for user in self.users[node]]
+            self.uses[node] = sum(through) + (node in self.outputs)
+        for node in graph.inputs:
+            self.program.inputs.append(Buffer(node.meta, "input") if isinstance(node.meta, TensorMeta) else node.meta)
+            self.values[node] = self.wrap(self.program.inputs[-1])
+        for node in graph.nodes:
+            self.values[node] = self.lower(node)
+        self.program.outputs = [self.output(x) if isinstance(x, Node) else x for x in graph.outputs]
+
+    @staticmethod
+    def wrap(value: Any) -> Any:
+        return Lazy.of(value) if isinstance(value, Buffer) else value
+
+    def lower(self, node: Node) -> Any:
+        args, kwargs = map_nodes(self.values.__getitem__, (node.args, node.kwargs))
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if not isinstance(node.target, Prim):
+            return self.call(node.target, args, kwargs, node.meta)
+        value = (RULES.get(node.target) or RULES[node.target.kind])(self, node, *args)
+        if node.target.kind in ("elementwise", "movement", "reduction"):
+            if node.origin:
+                value.origins[node.origin] = None
+            is_shared = self.uses[node] > 1 and (value.cost >= WORTH_SHARING or self.ends_up_stored(node))
+            if is_shared or value.length > LONGEST_RECIPE:
+                return self.program.realize(value, self.wanted.get(node))
+        return value
+
+    def ends_up_stored(self, node: Node) -> bool:
+        users = self.users[node]
+        return node in self.outputs or any(
+            self.ends_up_stored(user) if _is_view(user) else getattr(user.target, "kind", "") in ("layout", "product")
+            for user in users
+            if user.target is not ops.expand
+        )
+
+    def for_rereading(self, node: Node, position: int = 0) -> Lazy:
+        """An operand of which each element is read many times."""
+        operand = node.args[position]
+        if self.values[operand].cost >= WORTH_HOISTING:
+            self.values[operand] = self.program.realize(self.values[operand], self.wanted.get(operand))
+        return self.values[operand]  # type: ignore[no-any-return]
+
+    def strided(self, value: Lazy | Pinned, strides: Sequence[Size] | None = None) -> Strided:
+        """The tensor in memory: with these strides, or their dense counterpart if that takes a copy."""
+        if isinstance(value, Pinned):
+            return value.view
+        shape, view = value.meta.shape, value.in_memory()
+        if strides is None:
+            return view or self.strided(value, layouts.dense(shape, natural_order(value)))
+        for candidate in (tuple(strides), dense := layout.dense_counterpart(shape, strides)):
+            if view and layout.agree(shape, view.meta.strides, candidate):
+                return Strided(view.buffer, view.meta._replace(strides=candidate))
+        buffer = self.program.store(value, dense)
+        return Strided(buffer, buffer.meta)
+
+    def call(self, function: Any, args: Any, kwargs: Any, meta: Any, may_keep: bool | None = None) -> Any:
+        """`may_keep` says that the callee may hold on to an operand's memory, which then cannot be the arena's."""
+        if may_keep is None:
+            schema = getattr(function, "_schema", None)
+            may_keep = not schema or function.namespace != "aten" or any(r.alias_info for r in schema.returns)
+        operands: list[Buffer] = []
+
+        def operand(value: Any) -> Any:
+            if not isinstance(value, (Lazy, Pinned)):
+                return value
+            view = self.strided(value)
+            if may_keep and view.buffer.kind == "temporary":
+                view.buffer.kind = "fresh"
+            operands.append(view.buffer)
+            return Operand(view)
+
+        args, kwargs = map_leaves(operand, (args, kwargs))
+        results = map_leaves(lambda item: item and Buffer(item._replace(offset=0), "result"), meta)
+        outputs = tuple(buffer for buffer in leaves(results) if buffer)
+        if may_keep and getattr(function, "namespace", None) == "aten":  # a view
+            self.handed_out.update(operands, outputs)
+        self.program.steps.append(Call(function, args, kwargs, results, tuple(operands), outputs))
+        return map_leaves(self.wrap, results)
+
+    def output(self, node: Node) -> Strided | Size:
+        value = self.values[node]
+        if not isinstance(node.meta, TensorMeta):
+            return value  # type: ignore[no-any-return]
+        view = self.strided(value)
+        if view.buffer.kind == "temporary":
+            view.buffer.kind = "fresh"
+        node.meta = view.meta
+        return view
+
+
+class Operand:
+    """Keeps a view in one piece among nested arguments."""
+
+    def __init__(self, view: Strided) -> None:
+        self.view = view
+
+
+class Pinned(Lazy):
+    """A tensor in memory with exactly the strides that were asked for, also along dimensions of size 1."""
+
+    def __init__(self, view: Strided) -> None:
+        buffer, meta = view
+
+        def load(index: Index) -> Op:
+            address = meta.offset + expr.total(i * step for i, step in zip(index, meta.strides, strict=True))
+            return Op("load", meta.dtype, buffer, expr.recombine(address))
+
+        super().__init__(meta, load, cost=LOAD_COST)
+        self.view = view
+
+
+def _is_view(node: Node) -> bool:
+    return isinstance(node.target, Prim) and node.target.kind == "view"
+
+
+@lowers("elementwise")
+def elementwise(self: Lowering, node: Node, *args: Any) -> Lazy:
+    name, dtype, parts = node.target.name, node.meta.dtype, [arg for arg in args if isinstance(arg, Lazy)]
+
+    def element(index: Index) -> Op:
+        return scalars.apply(name, dtype, *[arg.at(index) if isinstance(arg, Lazy) else arg for arg in args])
+
+    cost = 1 if name.startswith("bitwise") else COSTS.get(name, FUNCTION_COST)
+    return Lazy(node.meta, element, list(dict.fromkeys(parts)), cost)
+
+
+@lowers(ops.full)
+def full(self: Lowering, node: Node, shape: Any, value: Any, dtype: torch.dtype, device: Any) -> Lazy:
+    element = scalars.constant(value, dtype)
+    return Lazy(node.meta, lambda index: element)
+
+
+@lowers(ops.iota)
+def iota(self: Lowering, node: Node, length: Size, dtype: torch.dtype, device: Any) -> Lazy:
+    return Lazy(node.meta, lambda index: scalars.index(index[0], dtype))
+
+
+@lowers(ops.constant)
+def constant(self: Lowering, node: Node, tensor: torch.Tensor) -> Lazy:
+    return Lazy.of(Buffer(node.meta, "constant", tensor))
+
+
+@lowers(ops.seed)
+def seed(self: Lowering, node: Node, device: torch.device) -> Any:
+    return self.call(ops.seed.meaning, (device,), {}, node.meta, may_keep=False)
+
+
+@lowers("view")
+def view(self: Lowering, node: Node, x: Lazy, *args: Any) -> Lazy:
+    repeats = 0 not in node.meta.shape and expr.hint(node.meta.numel) >= 2 * expr.hint(x.meta.numel)
+    x = self.for_rereading(node) if repeats else x
+    source = node.target.index_map(x.meta.shape, *args)[1]
+    result = Lazy(node.meta, lambda index: x.at(source(index)), [x])
+    if repeats and node.target is ops.expand:
+        result.cost = 0  # it stays in a register or in the cache
+    return result
+
+
+@lowers(ops.reshape)
+def reshape(self: Lowering, node: Node, x: Lazy, shape: Sequence[Size]) -> Lazy:
+    groups = _matching_groups(x.meta.shape, shape)
+
+    def source(index: Index) -> Index:
+        result: list[Size] = []
+        for old, new in groups:
+            flat = expr.total(i * step for i, step in zip(index[new], layouts.dense(shape[new]), strict=True))
+            result += digits(expr.recombine(flat), x.meta.shape[old])
+        return result
+
+    return Lazy(node.meta, lambda index: x.at(source(index)), [x])
+
+
+def _matching_groups(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[slice, slice]]:
+    """Cuts both shapes wherever the dimensions before the cut hold equally many elements."""
+    cuts = {expr.product(new[:stop]): stop for stop in range(1, len(new))}
+    stops = [(stop, cuts.pop(size)) for stop in range(1, len(old)) if (size := expr.product(old[:stop])) in cuts]
+    edges = [(0, 0), *stops, (len(old), len(new))]
+    return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in zip(edges, edges[1:], strict=False)]
+
+
+@lowers(ops.pin)
+def pin(self: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
+    plain = Lazy(x.meta, x.at, [x])
+    repeated = [dim for dim, step in enumerate(strides) if step == 0 and x.meta.shape[dim] != 1]
+    if not repeated or 0 in x.meta.shape or plain.in_memory():
+        return Pinned(self.strided(plain, strides))
+    # Eager's tensor is an expanded one, so one copy of its values will do.
+    shape = tuple(1 if dim in repeated else size for dim, size in enumerate(x.meta.shape))
+    buffer, meta = self.strided(Lazy(x.meta.like(shape), x.at, [x]), strides)
+    steps = tuple(0 if dim in repeated else step for dim, step in enumerate(meta.strides))
+    return Pinned(Strided(buffer, meta._replace(shape=x.meta.shape, strides=steps)))
+
+
+@lowers(ops.fresh)
+def fresh(self: Lowering, node: Node, x: Lazy) -> Lazy:
+    buffer, meta = self.strided(x)
+    is_whole = meta.offset == 0 and meta.numel == buffer.meta.numel
+    if not is_whole or buffer.kind in ("input", "constant") or buffer in self.handed_out:
+        buffer = self.program.store(x, layout.dense_counterpart(meta.shape, meta.strides))
+        meta = buffer.meta
+    self.handed_out.add(buffer)
+    return Pinned(Strided(buffer, meta))
+
+
+@lowers(ops.as_strided)
+def as_strided(self: Lowering, node: Node, x: Pinned, shape: Any, strides: Any, offset: Size) -> Lazy:
+    return Pinned(Strided(x.view.buffer, node.meta._replace(offset=x.view.meta.offset + offset)))
+
+
+@lowers(ops.cat)
+def cat(self: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
+    largest = max(pieces, key=lambda piece: expr.hint(piece.meta.numel))
+    buffer = Buffer(node.meta.like(node.meta.shape, order=self.wanted.get(node) or natural_order(largest)))
+    start: Size = 0
+    for piece in pieces:
+        self.program.write(piece, buffer, lambda i, start=start: ops.replaced(i, dim, i[dim] + start))  # type: ignore[misc]
+        start = start + piece.meta.shape[dim]
+    return Lazy.of(buffer)
+
+
+@lowers(ops.pad)
+def pad(self: Lowering, node: Node, x: Lazy, margins: Sequence[tuple[Size, Size]], value: Any) -> Lazy:
+    fill = scalars.constant(value, x.meta.dtype)
+
+    def element(index: Index) -> Op:
+        inside, nearest = scalars.constant(True, torch.bool), []
+        for position, size, (before, after) in zip(index, x.meta.shape, margins, strict=True):
+            position = position - before
+            for margin, low, high in ((before, 0, position), (after, position, size - 1)):
+                if margin != 0:
+                    holds = scalars.apply("le", torch.bool, scalars.index(low), scalars.index(high))
+                    inside = scalars.apply("bitwise_and", torch.bool, inside, holds)
+            position = expr.maximum(position, 0) if before != 0 else position
+            nearest.append(expr.minimum(position, size - 1) if after != 0 else position)
+        return scalars.apply("where", x.meta.dtype, inside, x.at(nearest), fill)
+
+    return Lazy(node.meta, element, [x], cost=1)
+
+
+@lowers(ops.take)
+def take(self: Lowering, node: Node, x: Lazy, shape: Any, picks: Sequence[Lazy | int]) -> Lazy:
+    x = self.for_rereading(node) if expr.hint(node.meta.numel) > expr.hint(x.meta.numel) else x
+
+    def element(index: Index) -> Op:
+        return x.at(
+            [
+                index[pick] if isinstance(pick, int) else scalars.as_position(pick.at(index), size)
+                for pick, size in zip(picks, x.meta.shape, strict=True)
+            ]
+        )
+
+    return Lazy(node.meta, element, [x, *[pick for pick in picks if isinstance(pick, Lazy)]])
+
+
+@lowers("reduction")
+def reduction(self: Lowering, node: Node, x: Lazy, dims: Sequence[int]) -> Lazy:
+    return reduce(self, node, node.target.name, x, dims)
+
+
+def reduce(self: Lowering, node: Node, name: str, x: Lazy, dims: Sequence[int]) -> Lazy:
+    kept, sizes = [dim for dim in range(x.meta.ndim) if dim not in dims], [x.meta.shape[dim] for dim in dims]
+    meta, count = x.meta.like(x.meta.shape[dim] for dim in kept), expr.product(sizes)
+
+    def source(index: Index, inner: Index) -> Op:
+        position = dict(zip((*kept, *dims), (*index, *inner), strict=True))
+        return x.at([position[dim] for dim in range(x.meta.ndim)])
+
+    if 0 in x.meta.shape:
+        return Lazy(meta, lambda index: scalars.constant(int(name == "prod"), meta.dtype))
+    if isinstance(count, int) and count <= LARGEST_UNROLLED and count * x.length <= LONGEST_RECIPE:
+        combine = functools.partial(scalars.apply, COMBINE[name], meta.dtype)
+        inners = [digits(flat, sizes) for flat in range(count)]
+        return Lazy(meta, lambda index: functools.reduce(combine, [source(index, i) for i in inners]), [x] * count, count)
+    (outer, index), (inner_loops, inner) = new_axes(meta.shape, "i"), new_axes(sizes, "k")
+    value = source(index, inner)
+    buffer = Buffer(meta.like(meta.shape, order=self.wanted.get(node) or layout.order_of_reads(value, index)))
+    store = Store(buffer, buffer.address(index), value, name if inner_loops else None)
+    origins = tuple(x.origins | ({node.origin: None} if node.origin else {}))
+    self.program.steps.append(Nest((*outer, *inner_loops), len(inner_loops), (store,), origins=origins))
+    return Lazy.of(buffer)

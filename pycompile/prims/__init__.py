@@ -1,0 +1,1 @@
+"""The primitive operators, and the decompositions of ATen into them."""

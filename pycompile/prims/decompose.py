@@ -1,0 +1,81 @@
+"""The pass from a functional ATen graph to primitives. What has no decomposition stays one ATen call."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.graph.ir import hashable
+from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
+from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values
+from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
+
+
+def find_decomposition(target: Any, tensors: list[TensorMeta]) -> Decomposition | None:
+    return DECOMPOSITIONS.get(target) if all(x.dtype in DTYPES for x in tensors) else None
+
+
+def decompose(graph: Graph, eager_random: bool = False) -> Graph:
+    result = Graph()
+    values: dict[Node, Any] = {}
+
+    def wrap(node: Any) -> Any:
+        return Value(node) if isinstance(node, Node) and isinstance(node.meta, TensorMeta) else node
+
+    def fetch(node: Node) -> Any:
+        """With eager's metadata, for the few decompositions that depend on strides."""
+        value = values[node]
+        return Value(value.node, node.meta) if isinstance(value, Value) else value
+
+    def pinned(node: Node) -> Any:
+        value = values[node]
+        return ops.pin(value, node.meta.strides).node if isinstance(value, Value) else value
+
+    def lower(node: Node) -> Any:
+        if node.target is operator.getitem:
+            return values[node.args[0]][node.args[1]]
+        entry = find_decomposition(node.target, tensors_in([node.meta, [x.meta for x in node.operands]]))
+        if entry is not None and not (eager_random and node.has_effect):
+            args = (node.meta.dtype, *node.args) if entry.pointwise else node.args
+            try:
+                lowered = entry.function(*map_nodes(fetch, args), **map_nodes(fetch, node.kwargs))
+                return ops.broadcast_to(lowered, node.meta.shape) if entry.pointwise else lowered
+            except Declined:
+                pass
+        call = result.add(node.target, map_nodes(pinned, node.args), map_nodes(pinned, node.kwargs), node.meta)
+        return map_leaves(wrap, result.unpack(call))
+
+    with building(result):
+        for node in graph.inputs:
+            values[node] = wrap(result.add_input(node.meta))
+        for node in graph.nodes:
+            result.origin = node.origin
+            values[node] = lower(node)
+        # `fresh` keeps an output from being an input or another output, once copies have been optimised away.
+        own = {
+            node: ops.fresh(wrap(pinned(node))) if node.target and isinstance(values[node], Value) else values[node]
+            for node in dict.fromkeys(leaves(graph.outputs))
+            if isinstance(node, Node)
+        }
+        result.outputs = map_values(lambda value: value.node, map_nodes(own.__getitem__, graph.outputs))
+    return share_common_nodes(result.remove_dead_nodes())
+
+
+def run_prim(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For the graph interpreter."""
+    return (node.target.meaning if isinstance(node.target, Prim) else node.target)(*args, **kwargs)
+
+
+def share_common_nodes(graph: Graph) -> Graph:
+    """Computes equal primitives once."""
+    first: dict[Any, Node] = {}
+    twins: dict[Node, Node] = {}
+    for node in graph.nodes:
+        node.args, node.kwargs = map_nodes(lambda x: twins.get(x, x), (node.args, node.kwargs))
+        if isinstance(node.target, Prim) and node.target not in (ops.fresh, ops.constant, ops.seed):
+            twins[node] = first.setdefault((node.target, hashable(node.args)), node)
+    graph.nodes = [node for node in graph.nodes if twins.get(node, node) is node]
+    graph.outputs = map_nodes(lambda x: twins.get(x, x), graph.outputs)
+    return graph

@@ -1,0 +1,31 @@
+"""Decompositions, by family. Only operators that gain from fusion have one."""
+
+from pycompile.prims.decompositions import (
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    losses,
+    movement,
+    norms,
+    pooling,
+    products,
+    random,
+    reductions,
+    views,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "creation",
+    "indexing",
+    "losses",
+    "movement",
+    "norms",
+    "pooling",
+    "products",
+    "random",
+    "reductions",
+    "views",
+]

@@ -1,0 +1,125 @@
+"""New tensors, and conversions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pycompile.graph import TensorMeta
+from pycompile.prims import ops
+from pycompile.prims.core import DTYPES, FLOATS, INTEGERS, Value, require
+from pycompile.prims.decompositions.helpers import aten
+from pycompile.prims.registry import decomposes, preserving
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import Expr, Size, ceildiv
+from pycompile.symbolic.scope import at_most, less, specialize
+
+
+def placement(options: dict[str, Any], dtype: torch.dtype, like: Value | None = None) -> tuple[Any, torch.device]:
+    """The dtype and device that a factory's keyword arguments ask for."""
+    require(options.get("layout") in (None, torch.strided) and not options.get("pin_memory"))
+    device = options.get("device") or (like.device if like else torch.device("cpu"))
+    require(device.type == "cpu" or device.index is not None)
+    dtype = options.get("dtype") or dtype
+    require(dtype in DTYPES)
+    return dtype, device
+
+
+def _dtype_of(value: Any) -> torch.dtype:
+    return torch.get_default_dtype() if isinstance(value, float) else torch.bool if isinstance(value, bool) else torch.int64
+
+
+def _fits(value: Any, dtype: torch.dtype) -> bool:
+    if isinstance(value, (Expr, complex)):
+        return isinstance(value, Expr)
+    if dtype in INTEGERS:
+        return bool(torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max)
+    return dtype not in FLOATS or not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
+
+
+def _full(shape: Sequence[Size], value: Any, dtype: torch.dtype, device: torch.device) -> Value:
+    require(_fits(value, dtype) and all(at_most(0, size) for size in shape))
+    return ops.full(tuple(shape), value, dtype, device)
+
+
+@decomposes(aten.full.default)
+def full(shape: Sequence[Size], value: Any, **options: Any) -> Value:
+    return _full(shape, value, *placement(options, _dtype_of(value)))
+
+
+@decomposes(aten.new_full)
+def new_full(x: Value, shape: Sequence[Size], value: Any, **options: Any) -> Value:
+    return _full(shape, value, *placement(options, x.dtype, x))
+
+
+@decomposes(aten.full_like, aten.fill, layout=preserving)
+def full_like(x: Value, value: Any, **options: Any) -> Value:
+    if isinstance(value, Value):
+        require(value.ndim == 0 and value.device == x.device)
+        return ops.broadcast_to(value.to(x.dtype), x.shape)
+    return new_full(x, x.shape, value, **options)
+
+
+def _strided(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
+    require(len(arguments["stride"]) == result.ndim and layouts.is_dense(result.shape, arguments["stride"]))
+    return result._replace(strides=tuple(arguments["stride"]))
+
+
+def _constant_factories(value: int, plain: Any, new: Any, like: Any) -> None:
+    @decomposes(plain)
+    def factory(shape: Sequence[Size], **options: Any) -> Value:
+        require(options.get("memory_format") in (None, torch.contiguous_format))
+        return full(shape, float(value), **options)
+
+    decomposes(new)(lambda x, shape, **options: new_full(x, shape, value, **options))
+    decomposes(like, layout=preserving)(lambda x, **options: full_like(x, value, **options))
+
+
+_constant_factories(0, aten.empty.memory_format, aten.new_empty, aten.empty_like)
+_constant_factories(0, aten.zeros.default, aten.new_zeros, aten.zeros_like)
+_constant_factories(1, aten.ones.default, aten.new_ones, aten.ones_like)
+decomposes(aten.empty_strided, layout=_strided)(lambda shape, strides, **options: full(shape, 0.0, **options))
+decomposes(aten.new_empty_strided, layout=_strided)(lambda x, shape, _, **options: new_full(x, shape, 0, **options))
+decomposes(aten.zero, layout=preserving)(lambda x: full_like(x, 0))
+decomposes(aten.lift_fresh_copy)(lambda t: ops.constant(t) if t.ndim else ops.full((), t.item(), t.dtype, t.device))
+
+
+@decomposes(aten.scalar_tensor)
+def scalar_tensor(value: Any, **options: Any) -> Value:
+    return _full((), value, *placement(options, torch.get_default_dtype()))
+
+
+@decomposes(aten.arange)
+def arange(*bounds: Any, **options: Any) -> Value:
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    whole = not any(isinstance(bound, float) for bound in bounds)
+    dtype, device = placement(options, torch.int64 if whole else torch.get_default_dtype())
+    require(step != 0 and dtype != torch.bool and (whole or dtype in FLOATS))
+    if whole:
+        span, stride = (end - start, step) if less(0, step) else (start - end, -step)
+        require(at_most(0, span))
+        steps = ops.iota(ceildiv(span, stride), torch.int64, device)
+    else:
+        start, end, step = (specialize(bound) if isinstance(bound, Expr) else bound for bound in (start, end, step))
+        require(0 <= (end - start) / step < math.inf)
+        steps = ops.iota(math.ceil((end - start) / step), torch.int64, device).to(torch.float64)
+    steps = steps if step == 1 else steps * step
+    return (steps if start == 0 else steps + start).to(dtype)
+
+
+@decomposes(aten.eye)
+def eye(rows: Size, columns: Size | None = None, **options: Any) -> Value:
+    dtype, device = placement(options, torch.get_default_dtype())
+    columns = rows if columns is None else columns
+    require(at_most(0, rows) and at_most(0, columns))
+    return ops.eq(ops.unsqueeze(ops.iota(rows, torch.int64, device), 1), ops.iota(columns, torch.int64, device)).to(dtype)
+
+
+@decomposes(aten._to_copy, layout=preserving)
+def to_copy(x: Value, **options: Any) -> Value:
+    dtype, device = placement(options, x.dtype, x)
+    require(device == x.device)
+    return x.to(dtype)

@@ -1,0 +1,94 @@
+"""Small compositions that several families of decompositions share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.prims import ops
+from pycompile.prims.core import FLOATS, Prim, Value, require
+from pycompile.symbolic.expr import Size, product
+from pycompile.symbolic.scope import at_most, less, specialize
+
+aten: Any = torch.ops.aten
+
+
+def wrap_dim(dim: Size, rank: int) -> int:
+    dim, rank = specialize(dim), max(rank, 1)
+    require(-rank <= dim < rank)
+    return dim % rank
+
+
+def wrap_dims(dims: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
+    """No dimensions means all of them."""
+    wrapped = [wrap_dim(dim, rank) for dim in ([dims] if isinstance(dims, int) else dims or range(rank))]
+    require(len(set(wrapped)) == len(wrapped))
+    return tuple(sorted(wrapped)) if rank else ()
+
+
+def wrap_position(position: Size, size: Size) -> Size:
+    position = position + size if less(position, 0) else position
+    require(at_most(0, position) and less(position, size))
+    return position
+
+
+def per_dimension(values: Sequence[Size], count: int) -> tuple[Size, ...]:
+    require(len(values) in (1, count))
+    return tuple(values) * (count // len(values))
+
+
+def filled(like: Value, value: Any, shape: Sequence[Size] | None = None) -> Value:
+    return ops.full(like.shape if shape is None else tuple(shape), value, like.dtype, like.device)
+
+
+def as_tensor(x: Any, like: Value) -> Value:
+    return x if isinstance(x, Value) else filled(like, x, ())
+
+
+def along(x: Value, dim: int, rank: int) -> Value:
+    """A vector, shaped to broadcast along one dimension."""
+    return ops.reshape(x, (*x.shape, *[1] * (rank - dim - 1))) if dim < rank - 1 else x
+
+
+def positions(like: Value, dim: int, dtype: torch.dtype = torch.int64) -> Value:
+    """Each element's index along one dimension."""
+    return along(ops.iota(like.shape[dim], dtype, like.device), dim, like.ndim)
+
+
+def keep_dims(x: Value, dims: Sequence[int]) -> Value:
+    for dim in dims:
+        x = ops.unsqueeze(x, dim)
+    return x
+
+
+def reduce(prim: Prim, x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
+    if not dims:
+        return x
+    return keep_dims(prim(x, tuple(dims)), dims) if keepdim else prim(x, tuple(dims))
+
+
+def count(x: Value, dims: Sequence[int]) -> Size:
+    return product(x.shape[dim] for dim in dims)
+
+
+def average(x: Value, dims: Sequence[int], keepdim: bool = True) -> Value:
+    return reduce(ops.sum, x, dims, keepdim) / count(x, dims)
+
+
+def isnan(x: Value) -> Value:
+    return ops.ne(x, x)
+
+
+def rsqrt(x: Value) -> Value:
+    return 1 / ops.sqrt(x)
+
+
+def lowest(dtype: torch.dtype) -> Any:
+    return -math.inf if dtype in FLOATS else False if dtype == torch.bool else torch.iinfo(dtype).min
+
+
+def is_float(x: Value) -> bool:
+    return x.dtype in FLOATS

@@ -1,0 +1,125 @@
+"""Pooling, as a reduction over sliding windows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.prims import ops
+from pycompile.prims.core import Value, require
+from pycompile.prims.decompositions.helpers import aten, filled, is_float, isnan, keep_dims, lowest, per_dimension
+from pycompile.prims.registry import decomposes, format_of
+from pycompile.symbolic.expr import Size, ceildiv, maximum, product
+from pycompile.symbolic.scope import at_most, equal, less
+
+Sizes = Sequence[Size]
+
+
+class Sweep(NamedTuple):
+    """How the windows move along one dimension."""
+
+    count: Size
+    size: Size
+    step: Size
+    dilation: Size
+    before: Size  # padding
+
+    def overhang(self, length: Size) -> Size:
+        return maximum((self.count - 1) * self.step + (self.size - 1) * self.dilation + 1 - self.before - length, 0)
+
+
+def sweeps(x: Value, rank: int, size: Sizes, step: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> list[Sweep]:
+    require(is_float(x) and x.ndim - rank in (1, 2) and less(0, x.meta.numel))
+    result = []
+    columns = [per_dimension(values, rank) for values in (size, step or size, padding, dilation)]
+    for length, k, s, p, d in zip(x.shape[-rank:], *columns, strict=True):
+        require(less(0, k) and less(0, s) and less(0, d) and at_most(0, p) and at_most(2 * p, k))
+        room = length + 2 * p - d * (k - 1) - 1
+        count = (ceildiv(room, s) if ceil else room // s) + 1
+        if ceil and at_most(length + p, (count - 1) * s):
+            count = count - 1
+        require(less(0, count))
+        result.append(Sweep(count, k, s, d, p))
+    return result
+
+
+def _padded(x: Value, margins: Sequence[tuple[Size, Size]], fill: Any) -> Value:
+    if all(margin == (0, 0) for margin in margins):
+        return x
+    return ops.pad(x, [*[(0, 0)] * (x.ndim - len(margins)), *margins], fill)
+
+
+def _windows(x: Value, plan: Sequence[Sweep], fill: Any) -> tuple[Value, tuple[int, ...]]:
+    """The windows, and the new dimensions that run through each."""
+    rank, first = x.ndim, x.ndim - len(plan)
+    x = _padded(x, [(s.before, s.overhang(length)) for s, length in zip(plan, x.shape[first:], strict=True)], fill)
+    for dim, sweep in enumerate(plan, first):
+        x = ops.windows(x, dim, *sweep[:4])
+    return x, tuple(range(rank, x.ndim))
+
+
+def _flat_positions(x: Value, rank: int) -> Value:
+    area = product(x.shape[-rank:])
+    require(less(area, 2**31 - 1))
+    return ops.reshape(ops.iota(area, torch.int32, x.device), x.shape[-rank:])
+
+
+def _max_pool(rank: int) -> Any:
+    def pool(
+        x: Value, size: Sizes, step: Sizes = (), padding: Sizes = (0,), dilation: Sizes = (1,), ceil: bool = False
+    ) -> tuple[Value, Value]:
+        plan = sweeps(x, rank, size, step, padding, dilation, ceil)
+        windows, dims = _windows(x, plan, lowest(x.dtype))
+        peak = ops.amax(windows, dims)
+        # Eager picks the last NaN if there is one, and otherwise the first maximum. NaNs rank as negative numbers.
+        outside = 2**31 - 1
+        places = _windows(_flat_positions(x, rank), plan, outside)[0]
+        ranks = ops.where(isnan(windows), ~places, ops.where(ops.eq(windows, keep_dims(peak, dims)), places, outside))
+        best = ops.amin(ranks, dims)
+        return peak, ops.where(best < 0, ~best, best).to(torch.int64)
+
+    return pool
+
+
+def _divisors(x: Value, plan: Sequence[Sweep], include_padding: bool, ceil: bool) -> Any:
+    if not ceil and (include_padding or all(sweep.before == 0 for sweep in plan)):
+        return product(sweep.size for sweep in plan)
+    lengths = x.shape[-len(plan) :]
+    if include_padding:
+        lengths = tuple(length + 2 * sweep.before for length, sweep in zip(lengths, plan, strict=True))
+        plan = [sweep._replace(before=0) for sweep in plan]
+    return ops.sum(*_windows(filled(x, 1, lengths), plan, 0))
+
+
+def _average_pool(rank: int) -> Any:
+    def pool(
+        x: Value,
+        size: Sizes,
+        step: Sizes = (),
+        padding: Sizes = (0,),
+        ceil: bool = False,
+        include_padding: bool = True,
+        divisor: int | None = None,
+    ) -> Value:
+        require(divisor != 0 and (rank == 2 or x.dtype == x.widened().dtype))
+        plan = sweeps(x, rank, size, step, padding, (1,), ceil)
+        require(rank == 2 or all(at_most(sweep.size, n) for sweep, n in zip(plan, x.shape[-rank:], strict=True)))
+        sums = ops.sum(*_windows(x.widened(), plan, 0))
+        return (sums / (divisor or _divisors(x.widened(), plan, include_padding, ceil))).to(x.dtype)
+
+    return pool
+
+
+decomposes(aten.max_pool2d_with_indices, layout=format_of("self"))(_max_pool(2))
+decomposes(aten.max_pool3d_with_indices, layout=format_of("self"))(_max_pool(3))
+decomposes(aten.avg_pool2d, layout=format_of("self"))(_average_pool(2))
+decomposes(aten.avg_pool3d)(_average_pool(3))
+
+
+@decomposes(aten._adaptive_avg_pool2d, layout=format_of("self"))
+def adaptive_average_pool(x: Value, sizes: Sizes) -> Value:
+    require(x.ndim >= 3 and len(sizes) == 2 and all(less(0, size) for size in sizes))
+    require(all(equal(length % size, 0) for length, size in zip(x.shape[-2:], sizes, strict=True)))
+    return _average_pool(2)(x, [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)])  # type: ignore[no-any-return]

@@ -1,0 +1,298 @@
+"""The primitives. Each stands here once, with its shape rule, the types it takes, and its meaning in torch.
+
+Operands of an elementwise primitive have one shape and one dtype: broadcasting and promotion are explicit.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.graph import TensorMeta
+from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, Prim, Value, require
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import Size, product, total
+from pycompile.symbolic.scope import equal, same_shape
+
+Shape = Sequence[Size]
+Index = Sequence[Size]
+NUMBERS, BITS = FLOATS | INTEGERS, INTEGERS | BOOL
+
+
+def broadcast_shapes(*shapes: Shape) -> tuple[Size, ...]:
+    result: list[Size] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            if equal(result[dim], 1):
+                result[dim] = 1 if equal(size, 1) else size
+            elif not equal(size, 1):
+                require(equal(size, result[dim]))
+                result[dim] = size if isinstance(size, int) else result[dim]
+    return tuple(result)
+
+
+def broadcast_to(x: Value, shape: Shape) -> Value:
+    return x if x.shape == tuple(shape) else expand(x, tuple(shape))
+
+
+def _aligned(*operands: Any, conditions: int = 0) -> tuple[Value, ...]:
+    """The operands as tensors of one shape. Numbers take the dtype of the last tensor."""
+    tensors = [x for x in operands if isinstance(x, Value)]
+    shape, like = broadcast_shapes(*[x.shape for x in tensors]), tensors[-1]
+    assert any(isinstance(x, Value) for x in operands[conditions:]), "no operand gives the dtype"
+    return tuple(
+        broadcast_to(x, shape) if isinstance(x, Value) else full(shape, x, like.dtype, like.device) for x in operands
+    )
+
+
+def _elementwise(
+    name: str, dtypes: frozenset[torch.dtype], result: torch.dtype | None = None, meaning: Any = None
+) -> Prim:
+    def infer(first: TensorMeta, *others: TensorMeta) -> TensorMeta:
+        require(first.dtype in dtypes and all(other.dtype == first.dtype for other in others))
+        return first.like(first.shape, result)
+
+    return Prim(name, "elementwise", infer, meaning or getattr(torch, name), _aligned)
+
+
+add, mul, maximum, minimum = (_elementwise(name, DTYPES) for name in ("add", "mul", "maximum", "minimum"))
+sub, neg, abs, fmod = (_elementwise(name, NUMBERS) for name in ("sub", "neg", "abs", "fmod"))
+eq, ne, lt, le = (_elementwise(name, DTYPES, torch.bool) for name in ("eq", "ne", "lt", "le"))
+quotient = _elementwise("quotient", INTEGERS, meaning=functools.partial(torch.div, rounding_mode="trunc"))
+bitwise_and, bitwise_or = _elementwise("bitwise_and", BITS), _elementwise("bitwise_or", BITS)
+bitwise_xor, bitwise_not = _elementwise("bitwise_xor", BITS), _elementwise("bitwise_not", BITS)
+bitwise_left_shift = _elementwise("bitwise_left_shift", INTEGERS)
+bitwise_right_shift = _elementwise("bitwise_right_shift", INTEGERS)
+div, pow, atan2, copysign = (_elementwise(name, FLOATS) for name in ("div", "pow", "atan2", "copysign"))
+floor, ceil, trunc, round = (_elementwise(name, FLOATS) for name in ("floor", "ceil", "trunc", "round"))
+sqrt, exp, log, tanh, erf = (_elementwise(name, FLOATS) for name in ("sqrt", "exp", "log", "tanh", "erf"))
+expm1, log1p, sin, cos = (_elementwise(name, FLOATS) for name in ("expm1", "log1p", "sin", "cos"))
+RARE_FUNCTIONS = [
+    _elementwise(name, FLOATS)
+    for name in "tan asin acos atan sinh cosh asinh acosh atanh exp2 log2 log10 erfc lgamma hypot".split()
+]
+
+
+def _where(condition: TensorMeta, a: TensorMeta, b: TensorMeta) -> TensorMeta:
+    require(condition.dtype == torch.bool and a.dtype == b.dtype)
+    return a.like(a.shape)
+
+
+def _checked(index: torch.Tensor, size: int) -> torch.Tensor:
+    if bool(((index < 0) | (index >= size)).any()):
+        raise IndexError("index out of range")
+    return index
+
+
+where = Prim("where", "elementwise", _where, torch.where, functools.partial(_aligned, conditions=1))
+convert = Prim("convert", "elementwise", lambda x, dtype: x.like(x.shape, dtype), torch.Tensor.to)
+checked = Prim("checked", "elementwise", lambda index, size: index.like(index.shape), _checked)
+
+
+# Tensors made from nothing.
+
+
+def _new(shape: Shape, dtype: torch.dtype, device: torch.device) -> TensorMeta:
+    require(dtype in DTYPES)
+    return TensorMeta(tuple(shape), dtype, device, layouts.dense(shape))
+
+
+def _full(shape: Shape, value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    exact = torch.float64 if isinstance(value, float) or dtype in FLOATS else torch.int64
+    return torch.tensor(value, dtype=exact, device=device).to(dtype).expand(list(shape))  # type: ignore[arg-type]
+
+
+full = Prim("full", "source", lambda shape, value, dtype, device: _new(shape, dtype, device), _full)
+iota = Prim("iota", "source", lambda n, dtype, device: _new((n,), dtype, device),
+            lambda n, dtype, device: torch.arange(n, dtype=dtype, device=device))  # fmt: skip
+constant = Prim("constant", "source", lambda t: _new(t.shape, t.dtype, t.device), lambda t: t)
+# Two random words from torch's generator. All other random numbers are a function of them and of their position.
+seed = Prim("seed", "random", lambda device: _new((2,), torch.int32, device),
+            lambda device: torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device))  # fmt: skip
+
+
+# Views. An index map takes the operand's shape and the other arguments. It gives the result's shape, and a function
+# from an index of the result to the index of the same element in the operand.
+
+IndexMap = tuple[Shape, Callable[[Index], Index]]
+
+
+def _view(index_map: Callable[..., IndexMap], meaning: Any = None) -> Prim:
+    def infer(x: TensorMeta, *args: Any) -> TensorMeta:
+        shape, source = index_map(x.shape, *args)
+
+        def address(axis: int | None) -> Size:
+            index = source([int(dim == axis) for dim in range(len(shape))])
+            return total(position * step for position, step in zip(index, x.strides, strict=True))
+
+        start = address(None)
+        strides = tuple(address(axis) - start for axis in range(len(shape)))
+        return TensorMeta(tuple(shape), x.dtype, x.device, strides, x.offset + start)
+
+    def strided(x: torch.Tensor, *args: Any) -> torch.Tensor:
+        view: Any = infer(TensorMeta(tuple(x.shape), x.dtype, x.device, x.stride(), x.storage_offset()), *args)
+        return x.as_strided(view.shape, view.strides, view.offset if view.numel else 0)
+
+    return Prim(index_map.__name__, "view", infer, meaning or strided, index_map=index_map)
+
+
+def replaced(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
+    return (*items[:dim], *new, *items[dim + 1 :])
+
+
+@_view
+def permute(shape: Shape, dims: Sequence[int]) -> IndexMap:
+    require(sorted(dims) == list(range(len(shape))))
+    return [shape[dim] for dim in dims], lambda index: [index[list(dims).index(dim)] for dim in range(len(shape))]
+
+
+@_view
+def expand(shape: Shape, wider: Shape) -> IndexMap:
+    added = len(wider) - len(shape)
+    require(added >= 0)
+    kept = [equal(size, wide) for size, wide in zip(shape, wider[added:], strict=True)]
+    require(all(same or equal(size, 1) for same, size in zip(kept, shape, strict=True)))
+    return wider, lambda index: [position if same else 0 for position, same in zip(index[added:], kept, strict=True)]
+
+
+@_view
+def narrow(shape: Shape, dim: int, start: Size, length: Size, step: Size) -> IndexMap:
+    return replaced(shape, dim, length), lambda index: replaced(index, dim, start + index[dim] * step)
+
+
+@_view
+def select(shape: Shape, dim: int, position: Size) -> IndexMap:
+    return replaced(shape, dim), lambda index: (*index[:dim], position, *index[dim:])
+
+
+@_view
+def unsqueeze(shape: Shape, dim: int) -> IndexMap:
+    return (*shape[:dim], 1, *shape[dim:]), lambda index: replaced(index, dim)
+
+
+@_view
+def windows(shape: Shape, dim: int, count: Size, size: Size, step: Size, dilation: Size) -> IndexMap:
+    """`count` sliding windows along `dim`; the position within a window is a new last dimension."""
+    return (*replaced(shape, dim, count), size), lambda i: replaced(i[:-1], dim, i[dim] * step + i[-1] * dilation)
+
+
+@_view
+def diagonal(shape: Shape, length: Size) -> IndexMap:
+    """Of the last two dimensions."""
+    return (*shape[:-2], length), lambda index: (*index, index[-1])
+
+
+@functools.partial(_view, meaning=torch.flip)
+def flip(shape: Shape, dims: Sequence[int]) -> IndexMap:
+    return shape, lambda index: [shape[dim] - 1 - i if dim in dims else i for dim, i in enumerate(index)]
+
+
+def _reshape(x: TensorMeta, shape: Shape) -> TensorMeta:
+    require(equal(x.numel, product(shape)))
+    return x.like(shape)._replace(offset=x.offset)
+
+
+reshape = Prim("reshape", "view", _reshape, torch.reshape)
+
+
+# Memory layout. It is the back end's to choose, except where `pin` fixes it.
+
+
+def _pin(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    if x.stride() == tuple(strides):
+        return x
+    return x.new_empty_strided(x.shape, layouts.preserved(x.shape, strides)).copy_(x)  # type: ignore[arg-type]
+
+
+def _as_strided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    return x.as_strided(shape, strides, x.storage_offset() + offset)
+
+
+# `pin` gives the strides asked for if they are dense or the operand has them already, else their dense counterpart.
+pin = Prim("pin", "layout", lambda x, strides: x._replace(strides=tuple(strides)), _pin)
+fresh = Prim("fresh", "layout", lambda x: x, lambda x: x.new_empty_strided(x.shape, x.stride()).copy_(x))
+as_strided = Prim(
+    "as_strided",
+    "layout",
+    lambda x, shape, strides, offset: TensorMeta(tuple(shape), x.dtype, x.device, tuple(strides), x.offset + offset),
+    _as_strided,
+)
+
+
+# Moving data.
+
+
+def _cat(pieces: Sequence[TensorMeta], dim: int) -> TensorMeta:
+    first = pieces[0]
+    require(all(same_shape(replaced(x.shape, dim), replaced(first.shape, dim)) for x in pieces))
+    require(all(x.dtype == first.dtype and x.ndim == first.ndim for x in pieces))
+    return first.like(replaced(first.shape, dim, total(x.shape[dim] for x in pieces)))
+
+
+def _pad(x: torch.Tensor, margins: Sequence[tuple[int, int]], value: Any) -> torch.Tensor:
+    return torch.constant_pad_nd(x, [n for pair in reversed(margins) for n in pair], value)
+
+
+def _take(x: torch.Tensor, shape: Sequence[int], picks: Sequence[Any]) -> torch.Tensor:
+    axes = torch.meshgrid([torch.arange(n, device=x.device) for n in shape], indexing="ij") if shape else ()
+    return x[tuple(axes[pick] if isinstance(pick, int) else pick for pick in picks)].expand(shape)
+
+
+cat = Prim("cat", "movement", _cat, torch.cat)
+pad = Prim("pad", "movement", lambda x, margins, value: x.like(map(total, zip(x.shape, *zip(*margins)))), _pad)
+# For each dimension of the operand, `picks` holds an axis of the result or a tensor of indices that are in range.
+take = Prim("take", "movement", lambda x, shape, picks: x.like(shape), _take)
+
+
+def _reduction(name: str, dtypes: frozenset[torch.dtype], meaning: Callable[..., torch.Tensor]) -> Prim:
+    def infer(x: TensorMeta, dims: Sequence[int]) -> TensorMeta:
+        require(x.dtype in dtypes)
+        return x.like(size for dim, size in enumerate(x.shape) if dim not in dims)
+
+    def one_by_one(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+        return functools.reduce(meaning, sorted(dims, reverse=True), x).to(x.dtype)
+
+    return Prim(name, "reduction", infer, one_by_one)
+
+
+sum, prod = _reduction("sum", NUMBERS, torch.sum), _reduction("prod", NUMBERS, torch.prod)
+amax, amin = _reduction("amax", DTYPES, torch.amax), _reduction("amin", DTYPES, torch.amin)
+
+
+# Products, for which a back end has a library or a template.
+
+
+def _matmul(a: TensorMeta, b: TensorMeta) -> TensorMeta:
+    require(a.dtype == b.dtype and a.dtype in NUMBERS and a.ndim == b.ndim)
+    require(equal(a.shape[-1], b.shape[-2]) and same_shape(a.shape[:-2], b.shape[:-2]))
+    return a.like((*a.shape[:-1], b.shape[-1]))
+
+
+def _convolution(
+    x: TensorMeta,
+    weight: TensorMeta,
+    bias: TensorMeta | None,
+    stride: Shape,
+    padding: Shape,
+    dilation: Shape,
+    transposed: bool,
+    output_padding: Shape,
+    groups: int,
+) -> TensorMeta:
+    channels_in, channels_out = weight.shape[1] * groups, weight.shape[0]
+    if transposed:
+        channels_in, channels_out = channels_out, channels_in
+    require(x.ndim == weight.ndim and x.dtype == weight.dtype and equal(x.shape[1], channels_in))
+    sizes = []
+    for n, k, s, p, d, extra in zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, output_padding, strict=True):
+        reach = d * (k - 1) + 1
+        sizes.append((n - 1) * s - 2 * p + reach + extra if transposed else (n + 2 * p - reach) // s + 1)
+    return x.like((x.shape[0], channels_out, *sizes))
+
+
+matmul = Prim("matmul", "product", _matmul, torch.matmul)
+convolution = Prim("convolution", "product", _convolution, torch.convolution)
+CONVOLUTIONS = (convolution,)

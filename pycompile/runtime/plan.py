@@ -1,0 +1,66 @@
+"""A plan: what a graph becomes. The extension runs it over two files of registers, integers and Python objects.
+
+A step is `(kind, slots, extra)`. A layout is the registers of a tensor's sizes and then of its strides.
+
+| kind     | slots                           | extra                   | effect                                      |
+|----------|---------------------------------|-------------------------|---------------------------------------------|
+| compute  |                                 | a size program          | integer arithmetic                          |
+| unbox    | integer, object                 |                         | reads an `int`                              |
+| box      | object, integer                 |                         | makes an `int`                              |
+| address  | integer, tensor                 |                         | reads a tensor's address                    |
+| reserve  | address, size                   |                         | checks out the arena                        |
+| allocate | tensor, dtype                   | layout                  | a tensor with storage of its own            |
+| wrap     | tensor, dtype, address          | layout                  | a tensor over arena memory                  |
+| view     | tensor, base, offset            | layout                  | a view                                      |
+| expect   | tensor, dtype                   | layout                  | checks a call's result, and mends its strides |
+| call     | result, function, arguments...  |                         | a Python call                               |
+| run      | amount of work                  | (source, arguments)...  | kernels, in one parallel region             |
+| release  | objects...                      |                         | drops references                            |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.runtime.extension import _C, dtype_code
+from pycompile.runtime.kernel_cache import load_kernels
+
+FAULT_ADDRESS, THREAD_COUNT = 0, 1  # integer registers that the extension fills in
+
+
+class Plan(NamedTuple):
+    integers: list[int]
+    objects: list[Any]  # the first are the inputs
+    input_count: int
+    steps: list[tuple[str, list[Any], list[Any]]]
+    outputs: list[int]
+
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(body for kind, _, launches in self.steps if kind == "run" for body, _ in launches))
+
+    def describe(self) -> str:
+        numbers = {body: number for number, body in enumerate(self.sources())}
+        lines = []
+        for kind, slots, extra in self.steps:
+            if kind == "run":
+                extra = [f"kernel {numbers[body]} {arguments}" for body, arguments in extra]
+            elif kind == "call":
+                extra = [getattr(self.objects[slots[1]], "__name__", self.objects[slots[1]])]
+            lines.append(f"{kind:9}{slots} {extra or ''}")
+        return "\n".join([*lines, f"return   {self.outputs}"])
+
+
+def load_plan(plan: Plan, prelude: str, consuming: bool) -> Callable[..., Any]:
+    addresses = load_kernels(plan.sources(), prelude)
+    steps = [
+        (
+            kind,
+            [dtype_code(slot) if isinstance(slot, torch.dtype) else slot for slot in slots],
+            [(addresses[body], arguments) for body, arguments in extra] if kind == "run" else extra,
+        )
+        for kind, slots, extra in plan.steps
+    ]
+    return _C.load_plan(plan.integers, plan.objects, plan.input_count, steps, plan.outputs, consuming)  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Integer algebra for sizes and indices, and the decisions taken about it."""

@@ -1,0 +1,401 @@
+"""Integer algebra with ranges, used for tensor sizes and for loop indices.
+
+A `Size` is a plain `int` or an `Expr`: a polynomial over atoms, kept in one canonical form so that `==` is structural.
+Division and remainder round as Python's do.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, Union
+
+Size: TypeAlias = Union[int, "Expr"]
+Monomial: TypeAlias = tuple["Atom", ...]
+Bounds: TypeAlias = tuple[float, float]
+
+
+class Atom:
+    """A factor that the polynomial does not look into. Equal keys mean equal atoms."""
+
+    __slots__ = ("bounds", "key", "limit", "symbols")
+
+    def __init__(self, key: str, symbols: frozenset[Symbol], bounds: Bounds, limit: Size | None = None) -> None:
+        self.key, self.symbols, self.bounds = key, symbols, bounds
+        self.limit = limit  # an exclusive upper bound, which unlike `bounds` may be symbolic
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.key < other.key
+
+    @property
+    def expr(self) -> Expr:
+        return Expr({(self,): 1})
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> Size:
+        raise NotImplementedError
+
+
+class Symbol(Atom):
+    """A size with an example value (`hint`), or a loop index that runs up to `limit`."""
+
+    __slots__ = ("hint", "name")
+
+    def __init__(self, name: str, *, low: float = 0, limit: Size | None = None, hint: int = 0) -> None:
+        high = math.inf if limit is None else bounds(limit)[1] - 1
+        self.name, self.hint = name, hint
+        super().__init__(f"{name}[{low}:{_key(limit)}={hint}]", frozenset(), (low, high), limit)
+        self.symbols = frozenset([self])
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> Size:
+        return values[self] if self in values else self.expr
+
+
+class Apply(Atom):
+    """`floordiv`, `mod`, `min` or `max` of two sizes."""
+
+    __slots__ = ("function", "left", "right")
+
+    def __init__(self, function: str, left: Size, right: Size, span: Bounds, limit: Size | None = None) -> None:
+        super().__init__(f"{function}({_key(left)},{_key(right)})", symbols(left) | symbols(right), span, limit)
+        self.function, self.left, self.right = function, left, right
+
+    def __repr__(self) -> str:
+        infix = {"floordiv": "//", "mod": "%"}.get(self.function)
+        if infix is None:
+            return f"{self.function}({self.left}, {self.right})"
+        left, right = (f"({side})" if " " in str(side) else side for side in (self.left, self.right))
+        return f"({left} {infix} {right})"
+
+    def substitute(self, values: Mapping[Symbol, Size]) -> Size:
+        return FUNCTIONS[self.function](substitute(self.left, values), substitute(self.right, values))
+
+
+class Expr:
+    __slots__ = ("key", "symbols", "terms")
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = dict(sorted(terms.items())) if len(terms) > 1 else dict(terms)
+        self.key = "+".join("*".join([str(c), *[a.key for a in atoms]]) for atoms, c in self.terms.items())
+        self.symbols: frozenset[Symbol] = frozenset().union(*[a.symbols for atoms in terms for a in atoms])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        return render(self, repr)
+
+    def __add__(self, other: Size) -> Size:
+        return self if other == 0 else total([self, other])
+
+    def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return self if other == 1 else _build({atoms: c * other for atoms, c in self.terms.items()})
+        result: dict[Monomial, int] = {}
+        for atoms, c in self.terms.items():
+            for more, d in other.terms.items():
+                joined = tuple(sorted(atoms + more))
+                result[joined] = result.get(joined, 0) + c * d
+        return _build(result)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floordiv(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floordiv(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return mod(self, other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return mod(other, self)
+
+
+def _key(size: Size | None) -> str:
+    return size.key if isinstance(size, Expr) else str(size)
+
+
+def _build(parts: Mapping[Monomial, int]) -> Size:
+    kept = {atoms: c for atoms, c in parts.items() if c}
+    return Expr(kept) if any(kept) else kept.get((), 0)
+
+
+def terms(size: Size) -> Mapping[Monomial, int]:
+    return size.terms if isinstance(size, Expr) else {(): size} if size else {}
+
+
+def symbols(size: Size) -> frozenset[Symbol]:
+    return size.symbols if isinstance(size, Expr) else frozenset()
+
+
+def as_atom(size: Size) -> Atom | None:
+    match list(terms(size).items()):
+        case [((atom,), 1)]:
+            return atom
+    return None
+
+
+def atoms_in(size: Size) -> Iterator[Atom]:
+    """Every atom, nested ones included."""
+    for atoms in terms(size):
+        for atom in atoms:
+            yield atom
+            if isinstance(atom, Apply):
+                yield from atoms_in(atom.left)
+                yield from atoms_in(atom.right)
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    result: dict[Monomial, int] = {}
+    for size in sizes:
+        for atoms, c in terms(size).items():
+            result[atoms] = result.get(atoms, 0) + c
+    return _build(result)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return functools.reduce(operator.mul, sizes, 1)
+
+
+def render(size: Size, show: Callable[[Any], str]) -> str:
+    parts = [
+        " * ".join([str(c)] * (c != 1 or not atoms) + [show(atom) for atom in atoms])
+        for atoms, c in sorted(terms(size).items(), key=lambda term: not term[0])
+    ]
+    return " + ".join(parts).replace("+ -1 * ", "- ").replace("+ -", "- ") or "0"
+
+
+def map_atoms(size: Size, replace: Callable[[Atom], Size]) -> Size:
+    return total(product(map(replace, atoms)) * c for atoms, c in terms(size).items())
+
+
+def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
+    if isinstance(size, int) or size.symbols.isdisjoint(values):
+        return size
+    return map_atoms(size, lambda atom: atom.expr if atom.symbols.isdisjoint(values) else atom.substitute(values))
+
+
+def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
+    result = substitute(size, values)
+    assert isinstance(result, int), f"{size} has unbound symbols"
+    return result
+
+
+def hint(size: Size) -> int:
+    """The value on the example inputs. It may steer a choice for speed, never one for correctness."""
+    return size if isinstance(size, int) else evaluate(size, {symbol: symbol.hint for symbol in size.symbols})
+
+
+def split(size: Size, wanted: Callable[[Atom], bool]) -> dict[Monomial, Size]:
+    """Groups terms by their wanted atoms, and gives each group's coefficient."""
+    groups: dict[Monomial, dict[Monomial, int]] = {}
+    for atoms, c in terms(size).items():
+        chosen = tuple(atom for atom in atoms if wanted(atom))
+        groups.setdefault(chosen, {})[tuple(atom for atom in atoms if atom not in chosen)] = c
+    return {chosen: _build(rest) for chosen, rest in groups.items()}
+
+
+def bounds(size: Size) -> Bounds:
+    low = high = 0.0
+    for atoms, c in terms(size).items():
+        span: Bounds = (c, c)
+        for atom in atoms:
+            corners = [a * b if a and b else 0 for a in span for b in atom.bounds]
+            span = (min(corners), max(corners))
+        low, high = low + span[0], high + span[1]
+    return low, high
+
+
+def known_le(a: Size, b: Size) -> bool:
+    """Whether `a <= b` follows from the ranges alone."""
+    gap = b - a
+    if isinstance(gap, int):
+        return gap >= 0
+    if bounds(gap)[0] >= 0:
+        return True
+    for atom in sorted({atom for atoms in gap.terms for atom in atoms}, key=lambda atom: atom.limit is None):
+        parts = split(gap, atom.__eq__)
+        slope = parts.get((atom,))
+        if slope is None or not parts.keys() <= {(), (atom,)}:
+            continue
+        if atom.limit is not None and bounds(slope)[1] <= 0:
+            return known_le(0, parts.get((), 0) + slope * (atom.limit - 1))
+        if atom.bounds[0] > -math.inf and known_le(0, slope):
+            return known_le(0, parts.get((), 0) + slope * int(atom.bounds[0]))
+    return False
+
+
+def exact_quotient(a: Size, b: Size) -> Size | None:
+    """`a / b` if `b` divides `a` as a polynomial."""
+    if b == 0:
+        return None
+    if isinstance(a, int) and isinstance(b, int):
+        return None if a % b else a // b
+    lead_atoms, lead = _leading(b)
+    quotient: Size = 0
+    while a != 0:
+        atoms, c = _leading(a)
+        rest = list(atoms)
+        for atom in lead_atoms:
+            if atom not in rest:
+                return None
+            rest.remove(atom)
+        if c % lead:
+            return None
+        step = _build({tuple(rest): c // lead})
+        quotient, a = quotient + step, a - step * b
+    return quotient
+
+
+def _leading(size: Size) -> tuple[Monomial, int]:
+    return max(terms(size).items(), key=lambda term: (len(term[0]), term[0]))
+
+
+def gcd(a: Size, b: Size) -> Size:
+    """A common divisor: the greatest, for integers and for products of symbols."""
+    if isinstance(a, int) and isinstance(b, int):
+        return math.gcd(a, b)
+    if exact_quotient(a, b) is not None:
+        return b
+    if exact_quotient(b, a) is not None:
+        return a
+    everything = [*terms(a).items(), *terms(b).items()]
+    shared = set.intersection(*[set(atoms) for atoms, _ in everything])
+    return _build({tuple(sorted(shared)): math.gcd(*[c for _, c in everything])})
+
+
+def is_index(atom: Atom) -> bool:
+    """Whether the atom varies inside a loop, rather than being a size."""
+    return not atom.symbols or any(symbol.limit is not None for symbol in atom.symbols)
+
+
+def _divide(a: Size, b: Size) -> tuple[Size, Size]:
+    """`q` and `r` with `a == q * b + r`, where `q` takes the terms that `b` divides."""
+    quotient: Size = 0
+    for atoms, coefficient in split(a, is_index).items():
+        if (whole := exact_quotient(coefficient, b)) is None:
+            whole = total(exact_quotient(_build({m: c}), b) or 0 for m, c in terms(coefficient).items())
+        quotient += _build({atoms: 1}) * whole
+    rest = a - quotient * b
+    if isinstance(b, int) and (carry := terms(rest).get((), 0) // b):
+        quotient, rest = quotient + carry, rest - carry * b
+    return quotient, rest
+
+
+def _within(size: Size, limit: Size) -> bool:
+    return known_le(0, size) and known_le(size + 1, limit)
+
+
+def _factor_out(a: Size, b: Size) -> tuple[Size, Size, Size] | None:
+    """A divisor `g` of `b`, with `a == q * g + r` and `0 <= r < g`."""
+    for coefficient in split(a, is_index).values():
+        common = gcd(coefficient, b)
+        if common not in (1, b) and bounds(common)[0] > 0:
+            quotient, rest = _divide(a, common)
+            if _within(rest, common):
+                return common, quotient, rest
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def floordiv(a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    if (whole := exact_quotient(a, b)) is not None:
+        return whole
+    if bounds(b)[0] < 0:
+        return Apply("floordiv", a, b, (-math.inf, math.inf)).expr
+    quotient, rest = _divide(a, b)
+    if _within(rest, b):
+        return quotient
+    if factored := _factor_out(rest, b):
+        return quotient + floordiv(factored[1], b // factored[0])
+    inner = as_atom(rest)
+    if isinstance(inner, Apply) and inner.function == "floordiv" and bounds(inner.right)[0] >= 0:
+        return quotient + floordiv(inner.left, inner.right * b)
+    (low, high), (small, large) = bounds(rest), bounds(b)
+    small = max(small, 1)
+    low = low if math.isinf(low) else low // small if low < 0 else 0 if math.isinf(large) else low // large
+    limit = exact_quotient(inner.limit, b) if inner and inner.limit is not None else None
+    return quotient + Apply("floordiv", rest, b, (low, high if math.isinf(high) else max(high, 0) // small), limit).expr
+
+
+@functools.lru_cache(maxsize=4096)
+def mod(a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return a % b
+    if bounds(b)[0] < 0:
+        return Apply("mod", a, b, (-math.inf, math.inf)).expr
+    rest = _divide(a, b)[1]
+    if rest == 0 or _within(rest, b):
+        return rest
+    if factored := _factor_out(rest, b):
+        common, quotient, low_part = factored
+        return mod(quotient, b // common) * common + low_part
+    inner = as_atom(rest)
+    if isinstance(inner, Apply) and inner.function == "mod" and exact_quotient(inner.right, b) is not None:
+        return mod(inner.left, b)
+    return Apply("mod", rest, b, (0, bounds(b)[1] - 1), b).expr
+
+
+def minimum(a: Size, b: Size) -> Size:
+    if known_le(a, b):
+        return a
+    if known_le(b, a):
+        return b
+    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+    return Apply("min", a, b, (min(a_low, b_low), min(a_high, b_high)), b + 1).expr
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if known_le(a, b):
+        return b
+    if known_le(b, a):
+        return a
+    (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
+    return Apply("max", a, b, (max(a_low, b_low), max(a_high, b_high))).expr
+
+
+def ceildiv(a: Size, b: Size) -> Size:
+    return (a + b - 1) // b
+
+
+def recombine(size: Size) -> Size:
+    """Undoes the splitting of an index into digits, where the digits are summed up again."""
+
+    def by_division(atom: Atom) -> Size:
+        if isinstance(atom, Apply) and atom.function == "mod":
+            return atom.left - atom.right * (atom.left // atom.right)
+        return atom.expr
+
+    def divisions(candidate: Size) -> int:
+        return sum(isinstance(atom, Apply) for atom in atoms_in(candidate))
+
+    return min(size, map_atoms(size, by_division), key=divisions) if divisions(size) > 1 else size
+
+
+FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {"floordiv": floordiv, "mod": mod, "min": minimum, "max": maximum}

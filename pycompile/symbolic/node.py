@@ -1,0 +1,190 @@
+"""The node behind `torch.SymInt` and `torch.SymBool`, through which torch's own code computes with our sizes.
+
+The method names are the ones that torch calls, from Python and from C++.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.symbolic import expr, strides
+from pycompile.symbolic.expr import Expr, Size
+from pycompile.symbolic.scope import Condition, decide, equal, specialize
+
+
+class _Node:
+    def is_int(self) -> bool:
+        return isinstance(self, IntNode)
+
+    def is_bool(self) -> bool:
+        return isinstance(self, BoolNode)
+
+    def is_float(self) -> bool:
+        return isinstance(self, FloatNode)
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def is_constant(self) -> bool:
+        return False
+
+    def is_symbolic(self) -> bool:
+        return True
+
+    def has_hint(self) -> bool:
+        return True
+
+    def clone(self) -> _Node:
+        return self
+
+    def wrap_int(self, value: int) -> IntNode:
+        return IntNode(value)
+
+    def wrap_float(self, value: float) -> FloatNode:
+        return FloatNode(value)
+
+    def wrap_bool(self, value: bool) -> BoolNode:
+        return BoolNode(lambda: value, known=value)
+
+    def _graph_repr(self) -> Any:
+        return repr(self)
+
+    str = _graph_repr
+
+
+def _arithmetic(function: Callable[[Size, Size], Size]) -> Callable[[IntNode, IntNode], IntNode]:
+    return lambda self, other: IntNode(function(self.size, other.size))
+
+
+def _division(function: Callable[[Size, Size], Size]) -> Callable[[IntNode, IntNode], IntNode]:
+    def divide(self: IntNode, other: IntNode) -> IntNode:
+        if equal(other.size, 0):
+            raise ZeroDivisionError("integer division or modulo by zero")
+        return IntNode(function(self.size, other.size))
+
+    return divide
+
+
+def _comparison(relation: str, sign: int, margin: int) -> Callable[[IntNode, IntNode], BoolNode]:
+    def compare(self: IntNode, other: IntNode) -> BoolNode:
+        condition = Condition((self.size - other.size) * sign - margin, relation)
+        known = True if condition.is_known() else False if condition.negated().is_known() else None
+        return BoolNode(lambda: decide(condition), known)
+
+    return compare
+
+
+def _layout_test(test: Callable[[Sequence[Size], Sequence[Size]], bool]) -> Callable[..., BoolNode]:
+    def node(self: IntNode, sizes: Sequence[IntNode], steps: Sequence[IntNode]) -> BoolNode:
+        return BoolNode(lambda: test([n.size for n in sizes], [n.size for n in steps]))
+
+    return node
+
+
+class IntNode(_Node):
+    def __init__(self, size: Size) -> None:
+        self.size = size
+
+    def __repr__(self) -> str:
+        return str(self.size)
+
+    def is_constant(self) -> bool:
+        return isinstance(self.size, int)
+
+    def maybe_as_int(self) -> int | None:
+        return self.size if isinstance(self.size, int) else None
+
+    def guard_int(self, *where: object) -> int:
+        return specialize(self.size)
+
+    int_ = guard_int
+
+    def neg(self) -> IntNode:
+        return IntNode(-self.size)
+
+    def sym_float(self) -> FloatNode:
+        return FloatNode(float(self.guard_int()))
+
+    def int_truediv(self, other: IntNode) -> FloatNode:
+        return FloatNode(self.guard_int() / other.guard_int())
+
+    def pow_by_natural(self, other: IntNode) -> IntNode:
+        return IntNode(expr.product([self.size] * other.guard_int()))
+
+    add, sub, mul = map(_arithmetic, (operator.add, operator.sub, operator.mul))
+    sym_min, sym_max = map(_arithmetic, (expr.minimum, expr.maximum))
+    floordiv, int_floordiv, mod = map(_division, (expr.floordiv, expr.floordiv, expr.mod))
+    eq, ne = _comparison("==", 1, 0), _comparison("!=", 1, 0)
+    ge, gt, le, lt = (_comparison(">=", sign, margin) for sign in (1, -1) for margin in (0, 1))
+    is_contiguous = _layout_test(strides.is_contiguous)
+    is_non_overlapping_and_dense = _layout_test(strides.is_dense)
+    is_channels_last_contiguous_2d = is_channels_last_contiguous_3d = _layout_test(strides.is_channels_last)
+    is_channels_last_strides_2d = is_channels_last_strides_3d = _layout_test(strides.resembles_channels_last)
+
+
+class BoolNode(_Node):
+    """A question about sizes. It costs a guard only once something asks for the answer."""
+
+    def __init__(self, answer: Callable[[], bool], known: bool | None = None) -> None:
+        self.answer, self.known = answer, known
+
+    def is_constant(self) -> bool:
+        return self.known is not None
+
+    def maybe_as_bool(self) -> bool | None:
+        return self.known
+
+    def guard_bool(self, *where: object) -> bool:
+        return self.answer()
+
+    bool_ = expect_true = guard_size_oblivious = guard_or_false = guard_or_true = guard_bool
+
+    def statically_known_true(self, *where: object) -> bool:
+        return self.known is True
+
+    def sym_not(self) -> BoolNode:
+        return BoolNode(lambda: not self.answer(), None if self.known is None else not self.known)
+
+    def sym_and(self, other: BoolNode) -> BoolNode:
+        if self.known is False or other.known is True:
+            return self
+        return other if self.known or other.known is False else BoolNode(lambda: self.answer() and other.answer())
+
+    def sym_or(self, other: BoolNode) -> BoolNode:
+        return self.sym_not().sym_and(other.sym_not()).sym_not()
+
+    and_, or_ = sym_and, sym_or
+
+    def sym_ite(self, then: _Node, otherwise: _Node) -> _Node:
+        return then if self.answer() else otherwise
+
+
+class FloatNode(_Node):
+    """A constant: sizes that take part in floating-point arithmetic are specialized."""
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def guard_float(self, *where: object) -> float:
+        return self.value
+
+
+def to_torch(size: Size) -> Any:
+    return torch.SymInt(IntNode(size)) if isinstance(size, Expr) else size
+
+
+def from_torch(value: Any) -> Any:
+    """A size for a `SymInt`, the value for a `SymBool` or `SymFloat`, and anything else unchanged."""
+    if isinstance(value, torch.SymInt):
+        node: Any = value.node
+        return node.size if isinstance(node, IntNode) else int(value)
+    if isinstance(value, torch.SymBool):
+        return bool(value)
+    return value.node.guard_float("", 0) if isinstance(value, torch.SymFloat) else value

@@ -1,0 +1,51 @@
+"""Size expressions as straight-line code over integer registers, which the extension runs for guards and plans."""
+
+from __future__ import annotations
+
+import functools
+
+from pycompile.symbolic.expr import Apply, Atom, Size, Symbol, terms
+
+
+class SizeProgram:
+    def __init__(self) -> None:
+        self.initial: list[int] = []
+        self.pending: list[tuple[str, int, int, int]] = []  # function, result, left, right
+        self._registers: dict[object, int] = {}
+
+    def new_register(self, value: int = 0) -> int:
+        self.initial.append(value)
+        return len(self.initial) - 1
+
+    def bind(self, symbol: Symbol) -> int:
+        """The register that the caller must fill with the symbol's value."""
+        self._registers[symbol] = self.new_register()
+        return self._registers[symbol]
+
+    def apply(self, function: str, left: int, right: int) -> int:
+        key = (function, left, right)
+        if key not in self._registers:
+            self._registers[key] = self.new_register()
+            self.pending.append((function, self._registers[key], left, right))
+        return self._registers[key]
+
+    def register(self, size: Size) -> int:
+        if size not in self._registers:
+            self._registers[size] = self.new_register(size) if isinstance(size, int) else self._polynomial(size)
+        return self._registers[size]
+
+    def take_pending(self) -> list[tuple[str, int, int, int]]:
+        pending, self.pending = self.pending, []
+        return pending
+
+    def _polynomial(self, size: Size) -> int:
+        products = [
+            functools.reduce(functools.partial(self.apply, "mul"), map(self._atom, atoms), self.register(c))
+            for atoms, c in terms(size).items()
+        ]
+        return functools.reduce(functools.partial(self.apply, "add"), products)
+
+    def _atom(self, atom: Atom) -> int:
+        if isinstance(atom, Apply):
+            return self.apply(atom.function, self.register(atom.left), self.register(atom.right))
+        return self._registers[atom]

@@ -1,0 +1,117 @@
+"""Decisions about symbolic sizes. Each follows the example inputs and is recorded, to become a guard."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pycompile.symbolic.expr import Expr, Size, Symbol, as_atom, hint, known_le, split, substitute, symbols
+
+RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
+
+
+class Condition(NamedTuple):
+    """`size <relation> 0`."""
+
+    size: Size
+    relation: str
+
+    def negated(self) -> Condition:
+        if self.relation == ">=":
+            return Condition(-self.size - 1, ">=")
+        return Condition(self.size, "!=" if self.relation == "==" else "==")
+
+    def is_known(self) -> bool:
+        if self.relation == ">=":
+            return known_le(0, self.size)
+        return self.size == 0 if self.relation == "==" else known_le(1, self.size) or known_le(self.size, -1)
+
+    def __repr__(self) -> str:
+        return f"{self.size} {self.relation} 0"
+
+
+class Scope:
+    """The symbols of one compilation, and what has been assumed of them."""
+
+    def __init__(self) -> None:
+        self.symbols: list[Symbol] = []
+        self.conditions: dict[Condition, None] = {}
+        self.solved: dict[Symbol, Size] = {}
+        self.memo: dict[Any, Any] = {}  # results that hold only under this scope's conditions
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[Scope]:
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    def new_symbol(self, example: int, low: float) -> Symbol:
+        self.symbols.append(Symbol(f"s{len(self.symbols)}", low=low, hint=example))
+        return self.symbols[-1]
+
+    def simplify(self, size: Size) -> Size:
+        return substitute(size, self.solved)
+
+    def decide(self, condition: Condition) -> bool:
+        condition = Condition(self.simplify(condition.size), condition.relation)
+        outcome = bool(RELATIONS[condition.relation](hint(condition.size), 0))
+        assumed = condition if outcome else condition.negated()
+        if assumed not in self.conditions and not assumed.is_known():
+            self.conditions[assumed] = None
+            if assumed.relation == "==":
+                self._solve(assumed.size)
+        return outcome
+
+    def _solve(self, zero: Size) -> None:
+        """Eliminates the newest symbol that `zero == 0` determines."""
+        for symbol in sorted(symbols(zero), key=self.symbols.index, reverse=True):
+            parts = split(zero, lambda atom: symbol in atom.symbols)  # noqa: B023
+            slope, rest = parts.get((symbol,)), parts.get((), 0)
+            if not isinstance(slope, int) or not parts.keys() <= {(), (symbol,)}:
+                continue
+            value = -rest // slope
+            if value * slope == -rest and (isinstance(value, int) or as_atom(value) or known_le(0, value)):
+                self.solved = {old: substitute(size, {symbol: value}) for old, size in self.solved.items()}
+                self.solved[symbol] = value
+                return
+
+
+_current: contextvars.ContextVar[Scope] = contextvars.ContextVar("scope")
+
+
+def current_scope() -> Scope:
+    return _current.get()
+
+
+def decide(condition: Condition) -> bool:
+    if isinstance(condition.size, int):
+        return bool(RELATIONS[condition.relation](condition.size, 0))
+    return current_scope().decide(condition)
+
+
+def equal(a: Size, b: Size) -> bool:
+    return a == b or decide(Condition(a - b, "=="))
+
+
+def at_most(a: Size, b: Size) -> bool:
+    return decide(Condition(b - a, ">="))
+
+
+def less(a: Size, b: Size) -> bool:
+    return at_most(a + 1, b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def specialize(size: Size) -> int:
+    """The size's present value, which the compiled code then depends on."""
+    if isinstance(size, Expr):
+        equal(size, hint(size))
+    return hint(size)

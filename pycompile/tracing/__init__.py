@@ -1,0 +1,1 @@
+"""Data-less stand-in tensors, and the shape rules that let torch compute with them."""

@@ -1,0 +1,111 @@
+"""What an ATen operator's schema says about aliasing and mutation."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pycompile.graph import map_leaves
+
+aten: Any = torch.ops.aten
+Operator = torch._ops.OpOverload
+
+OUT_OF_PLACE = {
+    aten.native_batch_norm.default: aten._native_batch_norm_legit_functional.default,
+    aten.bernoulli_.float: aten.bernoulli.p,
+    aten.transpose_.default: aten.transpose.int,
+}
+
+
+@functools.cache
+def argument_names(op: Operator) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def named_arguments(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
+
+
+def with_defaults(op: Operator, args: Sequence[Any]) -> tuple[Any, ...]:
+    """The dispatcher leaves out trailing arguments that have their default values."""
+    return (*args, *[a.default_value for a in op._schema.arguments[len(args) :] if not a.kwarg_only])
+
+
+@functools.cache
+def is_view(op: Operator) -> bool:
+    """Whether the results share memory with the first argument, without writing to it."""
+    return any(result.alias_info and not result.alias_info.is_write for result in op._schema.returns)
+
+
+@functools.cache
+def _declared_writes(op: Operator) -> tuple[str, ...]:
+    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+
+
+def written_names(op: Operator, args: Sequence[Any]) -> tuple[str, ...]:
+    if op is aten.native_batch_norm.default:  # its schema keeps quiet about the running statistics
+        return ("running_mean", "running_var") if args[5] and args[3] is not None else ()
+    return _declared_writes(op)
+
+
+@functools.cache
+def returned_arguments(op: Operator) -> tuple[str | None, ...]:
+    """For each result, the written argument that it is, if any."""
+    by_alias = {frozenset(a.alias_info.before_set): a.name for a in op._schema.arguments if a.alias_info}
+    return tuple(
+        by_alias[frozenset(result.alias_info.before_set)] if result.alias_info and result.alias_info.is_write else None
+        for result in op._schema.returns
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class OnCopies:
+    """Runs a mutating operator on copies. It returns the operator's new results, then the copies."""
+
+    op: Operator
+
+    def __str__(self) -> str:
+        return f"{self.op}"
+
+    @property
+    def has_effect(self) -> bool:
+        return self.op.namespace != "aten" or torch.Tag.nondeterministic_seeded in self.op.tags
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        arguments = named_arguments(self.op, args, kwargs)
+        written = _declared_writes(self.op)
+        copies = {name: map_leaves(lambda t: t if t is None else t.clone(), arguments.get(name)) for name in written}
+        results = self.op(**(arguments | copies))
+        results = [results] if len(self.op._schema.returns) == 1 else results or ()
+        new = [result for result, name in zip(results, returned_arguments(self.op), strict=True) if name is None]
+        return (*new, *copies.values())
+
+
+def _signature(op: Operator) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out]
+
+
+@functools.cache
+def out_of_place(op: Operator) -> Operator | OnCopies:
+    """The counterpart of a mutating operator: it returns the new results, then the written arguments' new values."""
+    if op in OUT_OF_PLACE:
+        return OUT_OF_PLACE[op]  # type: ignore[no-any-return]
+    stem = op._schema.name.partition("::")[2].removesuffix("_")
+    if op.namespace == "aten" and len(_declared_writes(op)) == len(op._schema.returns) == 1:
+        for name in (stem, f"{stem}_functional"):
+            for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
+                twin: Operator = getattr(getattr(aten, name), schema.overload_name or "default")
+                if not schema.is_mutable and _signature(twin) == _signature(op):
+                    return twin
+    return OnCopies(op)
+
+
+def out_of_place_call(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    twin = out_of_place(op)
+    if isinstance(twin, OnCopies):
+        return twin, args, kwargs
+    return twin, with_defaults(op, args), {name: value for name, value in kwargs.items() if name in argument_names(twin)}

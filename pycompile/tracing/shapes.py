@@ -1,0 +1,134 @@
+"""The shapes, dtypes and strides of an ATen operator's results, as eager would give them.
+
+A failure here means that eager would raise, or that the answer depends on data. Either way the call stays out of the
+graph and eager has the last word, so these rules need not imitate its messages.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph.ir import hashable
+from pycompile.prims import ops
+from pycompile.prims.core import Declined, Value, building
+from pycompile.prims.decompose import find_decomposition
+from pycompile.prims.registry import Decomposition, Layout, tensors_in
+from pycompile.symbolic.expr import Expr, hint
+from pycompile.symbolic.scope import current_scope, specialize
+from pycompile.tracing.library_shapes import RULES
+from pycompile.tracing.schemas import OnCopies, aten, is_view, named_arguments, with_defaults
+
+DATA_DEPENDENT = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+UNTAGGED_DATA_DEPENDENT = (aten._pack_padded_sequence, aten._linalg_eigvals, aten.histogramdd, aten.linalg_lstsq)
+MEMO_LIMIT = 20_000
+
+_static_memo: dict[Any, Any] = {}
+
+
+def infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Tensors are given and returned as `TensorMeta`."""
+    arguments = list(leaves((args, kwargs)))
+    if any(isinstance(leaf, (torch.Tensor, torch.Generator)) for leaf in arguments):
+        return _infer(op, args, kwargs)
+    sizes = (n for x in arguments for n in ((*x.shape, *x.strides, x.offset) if isinstance(x, TensorMeta) else (x,)))
+    is_static = not any(isinstance(size, Expr) for size in sizes) and _underlying(op).namespace == "aten"
+    memo = _static_memo if is_static else current_scope().memo
+    key = (op, hashable(args), hashable(kwargs), torch.get_default_dtype())
+    if key not in memo:
+        if len(memo) > MEMO_LIMIT:
+            memo.clear()
+        memo[key] = _infer(op, args, kwargs)
+    return memo[key]
+
+
+def _underlying(op: Any) -> Any:
+    return op.op if isinstance(op, OnCopies) else op
+
+
+def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    with contextlib.suppress(Declined):
+        if entry := find_decomposition(op, tensors_in((args, kwargs))):
+            return (_pointwise if entry.pointwise else _decomposed)(entry, op, args, kwargs)
+    with contextlib.suppress(Declined):
+        if op in RULES:
+            return RULES[op](*args, **kwargs)
+    source = _underlying(op)
+    masks = [x for x in tensors_in((args[1:], kwargs)) if x.dtype in (torch.bool, torch.uint8)]
+    depends = bool(masks) if op is aten.index.Tensor else any(tag in source.tags for tag in DATA_DEPENDENT)
+    if depends or source.overloadpacket in UNTAGGED_DATA_DEPENDENT:
+        raise Unsupported(
+            f"the result of {source} depends on a tensor's values",
+            "Keep the value in a tensor, for example with torch.where.",
+        )
+    if source.namespace == "aten":
+        with contextlib.suppress(RuntimeError, IndexError):  # zeros are not valid for every operator
+            return _rehearse(op, args, kwargs, on_meta=False)
+    return _rehearse(op, args, kwargs, on_meta=True)
+
+
+def _with_layout(layout: Layout, results: Any, arguments: dict[str, Any]) -> Any:
+    def finish(result: Any) -> Any:
+        return layout(result.meta if isinstance(result, Value) else result, arguments) if result else None
+
+    return map_leaves(finish, results)
+
+
+def _decomposed(entry: Decomposition, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def wrap(leaf: Any) -> Any:
+        return Value(Node(None, (), {}, leaf)) if isinstance(leaf, TensorMeta) else leaf
+
+    with building(Graph()):
+        results = entry.function(*map_leaves(wrap, args), **map_leaves(wrap, kwargs))
+    results = _with_layout(entry.layout, results, named_arguments(op, with_defaults(op, args), kwargs))
+    return results if is_view(op) else map_leaves(lambda meta: meta and meta._replace(offset=0), results)
+
+
+def _pointwise(entry: Decomposition, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Eager itself says what the dtype is, and whether the call is allowed, on one element of each operand."""
+
+    def shrink(leaf: Any) -> Any:
+        if isinstance(leaf, TensorMeta):
+            return torch.ones((1,) * leaf.ndim, dtype=leaf.dtype, device=leaf.device)
+        return hint(leaf) if isinstance(leaf, Expr) else leaf
+
+    probe = op(*map_leaves(shrink, args), **map_leaves(shrink, kwargs))
+    shape = ops.broadcast_shapes(*[x.shape for x in tensors_in((args, kwargs))])
+    result = TensorMeta((), probe.dtype, probe.device, ()).like(shape)
+    return entry.layout(result, named_arguments(op, with_defaults(op, args), kwargs))
+
+
+def _rehearse(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], on_meta: bool) -> Any:
+    """Runs the operator on zeros, which is exact, or on the meta device. Sizes are specialized."""
+    device = kwargs.get("device") or next((x.device for x in tensors_in((args, kwargs))), torch.device("cpu"))
+
+    def example(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Generator):
+            return None
+        if not isinstance(leaf, TensorMeta):
+            return specialize(leaf) if isinstance(leaf, Expr) else leaf
+        shape, strides = [specialize(n) for n in leaf.shape], [specialize(n) for n in leaf.strides]
+        extent = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+        block = torch.zeros(extent, dtype=leaf.dtype, device="meta" if on_meta else leaf.device)
+        return block.as_strided(shape, strides)
+
+    def describe(result: Any) -> Any:
+        if result is None:
+            return None
+        if type(result) is not torch.Tensor or result.layout != torch.strided or result.is_quantized:
+            raise Unsupported(f"{op} returns something other than dense tensors")
+        if result.is_conj() or result.is_neg():
+            raise Unsupported(f"{op} returns a lazily conjugated or negated tensor")
+        offset = 0
+        if not isinstance(op, OnCopies) and is_view(op):  # type: ignore[arg-type]
+            offset = result.storage_offset() + args[0].offset * args[0].dtype.itemsize // result.itemsize
+        return TensorMeta(tuple(result.shape), result.dtype, device if on_meta else result.device, result.stride(), offset)
+
+    options = map_leaves(example, kwargs) | ({"device": "meta"} if on_meta and "device" in kwargs else {})
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        return map_leaves(describe, op(*map_leaves(example, args), **options))

@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from pycompile.errors import Unsupported
+from pycompile.graph import Node, TensorMeta
+from pycompile.graph.printer import describe
+from pycompile.symbolic.node import from_torch, to_torch
+
+
+@dataclasses.dataclass(eq=False)
+class Memory:
+    """What a tensor and its views share."""
+
+    base: StandIn
+    layout: TensorMeta  # as first created
+    is_input: bool = False
+    writes: int = 0
+    addressed: bool = False  # whether a result has depended on where in its storage the base starts
+
+
+class StandIn(torch.Tensor):
+    """A tensor with everything but data. Its own fields are underscored to stay clear of `Tensor`'s."""
+
+    _meta: TensorMeta
+    _memory: Memory
+    _node: Node | None  # in the graph being recorded
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, meta: TensorMeta, memory: Memory | None = None) -> StandIn:  # type: ignore[no-untyped-def]
+        sizes, strides = [to_torch(size) for size in meta.shape], [to_torch(step) for step in meta.strides]
+        self: StandIn = torch.Tensor._make_wrapper_subclass(
+            cls, sizes, strides, to_torch(meta.offset), dtype=meta.dtype, device=meta.device
+        )
+        self._meta, self._memory, self._node = meta, memory or Memory(self, meta), None
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"StandIn({describe(self._meta)})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise Unsupported(f"{func} was called on a tensor that has no data")
+
+    def _restride(self, meta: TensorMeta) -> None:
+        """For `squeeze_` and its kin, which change the tensor object itself."""
+        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+            self.data = StandIn(meta)
+        self._meta = meta
+
+
+def input_stand_in(meta: TensorMeta, requires_grad: bool, is_leaf: bool = True) -> StandIn:
+    tensor = StandIn(meta).requires_grad_(requires_grad)
+    if requires_grad and not is_leaf:
+        with torch.enable_grad():
+            tensor = _Computed.apply(tensor)  # type: ignore[no-untyped-call]
+    tensor._memory.is_input = True
+    return tensor
+
+
+class _Computed(torch.autograd.Function):
+    """Gives an input a history, so that it may be written to."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: StandIn) -> StandIn:
+        ctx.set_materialize_grads(False)
+        return StandIn(leaf._meta)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads
+
+
+def meta_of(tensor: torch.Tensor) -> TensorMeta:
+    if isinstance(tensor, StandIn):
+        return tensor._meta
+    return TensorMeta(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.stride())
+
+
+def describe_value(value: Any) -> Any:
+    """What a node's `meta` holds for this value."""
+    return meta_of(value) if isinstance(value, torch.Tensor) else from_torch(value)

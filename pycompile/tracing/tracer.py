@@ -1,0 +1,152 @@
+"""The dispatch mode under which torch's own code runs on stand-ins, and which can record the ATen calls it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph.ir import is_sequence
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import Size, total
+from pycompile.symbolic.node import from_torch
+from pycompile.symbolic.scope import at_most, less, same_shape
+from pycompile.tracing import schemas
+from pycompile.tracing.schemas import Operator, aten
+from pycompile.tracing.shapes import infer
+from pycompile.tracing.standin import Memory, StandIn
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, graph: Graph | None = None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.graph = graph
+        self.touched: list[Memory] = []  # what was written to or addressed, for the caller to look through
+        self.had_effect = False
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import Dynamo to do the skipping
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
+            return self._adopt(args[0])
+        args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
+        if torch.Tag.inplace_view in func.tags:
+            return self._restride(func, args, kwargs)
+        if written := schemas.written_names(func, args):
+            return self._write(func, args, kwargs, written)
+        meta = infer(func, *_metas((args, kwargs)))
+        if func is aten.as_strided.default:
+            self._address(args[0]._memory, meta)
+        return self._results(self._record(func, args, kwargs, meta), meta, args[0] if schemas.is_view(func) else None)
+
+    def _adopt(self, leaf: Any) -> Any:
+        """A real tensor can only be a literal, made by the very call that is being traced."""
+        if isinstance(leaf, StandIn) or not isinstance(leaf, torch.Tensor):
+            return from_torch(leaf)
+        if leaf.layout != torch.strided or leaf.requires_grad:
+            raise Unsupported("a call made a tensor that cannot be a constant")
+        meta = TensorMeta((), leaf.dtype, leaf.device, ()).like(leaf.shape)
+        return self._results(self._record(aten.lift_fresh_copy.default, (leaf.contiguous(),), {}, meta), meta, None)
+
+    def _record(self, op: Operator, args: Any, kwargs: Any, meta: Any) -> Any:
+        self.had_effect |= meta is None or torch.Tag.nondeterministic_seeded in op.tags
+        if self.graph is None:
+            return None
+        nodes = map_leaves(lambda leaf: leaf._node if isinstance(leaf, StandIn) else leaf, (args, kwargs))
+        return self.graph.unpack(self.graph.add(op, *nodes, meta))
+
+    def _results(self, node: Any, meta: Any, viewed: StandIn | None) -> Any:
+        if is_sequence(meta):
+            results = [self._results(node and node[index], item, viewed) for index, item in enumerate(meta)]
+            return results if isinstance(meta, list) else tuple(results)
+        if meta is None:
+            return None
+        tensor = StandIn(meta, None if viewed is None else viewed._memory)
+        tensor._node = node
+        return tensor
+
+    def _address(self, memory: Memory, view: TensorMeta) -> None:
+        if view.dtype != memory.layout.dtype or not at_most(_extent(view), _extent(memory.layout)):
+            raise Unsupported("as_strided reaches outside the tensor it is given")
+        if not layouts.is_dense(memory.layout.shape, memory.layout.strides):
+            raise Unsupported("as_strided on a tensor with gaps or overlaps")
+        memory.addressed = True
+        self.touched.append(memory)
+
+    def _restride(self, op: Operator, args: Any, kwargs: Any) -> StandIn:
+        tensor: StandIn = args[0]
+        twin = schemas.out_of_place(op)
+        if op is aten.detach_.default and not tensor.requires_grad:
+            return tensor
+        if isinstance(twin, schemas.OnCopies) or not schemas.is_view(twin):
+            raise Unsupported(f"{op} changes a tensor's storage")
+        if tensor._memory.is_input and tensor is tensor._memory.base:
+            raise Unsupported(f"{op} changes the shape of an input in place")
+        view = self.__torch_dispatch__(twin, (), args, kwargs)
+        tensor._restride(view._meta)
+        tensor._node = view._node
+        return tensor
+
+    def _write(self, op: Operator, args: Any, kwargs: Any, written: Sequence[str]) -> Any:
+        arguments = schemas.named_arguments(op, args, kwargs)
+        twin, twin_args, twin_kwargs = schemas.out_of_place_call(op, args, kwargs)
+        results = infer(twin, *_metas((twin_args, twin_kwargs)))
+        results = tuple(results) if isinstance(results, tuple) and is_sequence(results) else (results,)
+        new, updates = results[: -len(written)], results[-len(written) :]
+        operands = [leaf for leaf in leaves(arguments) if isinstance(leaf, StandIn)]
+        for name, update in zip(written, updates, strict=True):
+            for target, meta in zip(leaves(arguments.get(name)), leaves(update), strict=True):
+                if target is not None:
+                    _check_write(op, target, meta, operands, exact_dtype=name != "self")
+                    target._memory.writes += 1
+                    self.touched.append(target._memory)
+        self.had_effect = True
+        fresh = iter(self._results(self._record(op, args, kwargs, new), new, None))
+        returned = [next(fresh) if name is None else arguments[name] for name in schemas.returned_arguments(op)]
+        return tuple(returned) if len(returned) > 1 else returned[0] if returned else None
+
+
+def _metas(arguments: Any) -> Any:
+    return map_leaves(lambda leaf: leaf._meta if isinstance(leaf, StandIn) else leaf, arguments)
+
+
+def _extent(meta: TensorMeta) -> Size:
+    """One past the last element's position."""
+    reach = total((size - 1) * step for size, step in zip(meta.shape, meta.strides, strict=True))
+    return 0 if 0 in meta.shape else meta.offset + reach + 1
+
+
+def _check_write(op: Operator, target: StandIn, new: TensorMeta, operands: Sequence[StandIn], exact_dtype: bool) -> None:
+    old = target._meta
+    fits = new.dtype == old.dtype or (not exact_dtype and torch.can_cast(new.dtype, old.dtype))
+    if not fits or not same_shape(old.shape, new.shape) or old.dtype != target._memory.layout.dtype:
+        raise Unsupported(f"the result of {op} does not fit the tensor it is written to")
+    if any(layouts.may_overlap(meta.shape, meta.strides) for meta in (old, target._memory.layout)):
+        raise Unsupported(f"{op} writes to a tensor whose elements share memory")
+    for other in (operand._meta for operand in operands if operand._memory is target._memory):
+        if other != old and less(other.offset, _extent(old)) and less(old.offset, _extent(other)):
+            if not _interleaved(old, other):
+                raise Unsupported(f"{op} reads memory that it also writes")
+
+
+def _interleaved(a: TensorMeta, b: TensorMeta) -> bool:
+    """Whether two views, such as columns of one matrix, keep to separate parts of every row."""
+    for period in {step for size, step in zip(a.shape, a.strides, strict=True) if size != 1}:
+        spans = []
+        for view in (a, b):
+            inner = [(n - 1) * step for n, step in zip(view.shape, view.strides, strict=True) if step % period != 0]
+            spans.append((view.offset % period, view.offset % period + total(inner)))
+        (a_first, a_last), (b_first, b_last) = spans
+        if less(a_last, period) and less(b_last, period) and (less(a_last, b_first) or less(b_last, a_first)):
+            return True
+    return False
+
+
+def node_of(value: Any) -> Node | Any:
+    return value._node if isinstance(value, StandIn) else from_torch(value)
