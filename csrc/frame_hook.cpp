@@ -39,7 +39,8 @@ class Variants {
       for (size_t slot = 0; slot < count; ++slot) registers[slot + 1] = Py_NewRef(values[slot]);
       if (guards.check(registers) >= 0) continue;
       Scratch<PyObject*> arguments(guards.results().size());
-      std::transform(guards.results().begin(), guards.results().end(), arguments.begin(), [&](int slot) { return registers[slot]; });
+      std::transform(guards.results().begin(), guards.results().end(), arguments.begin(),
+                     [&](int slot) { return registers[slot]; });
       return own(PyObject_Vectorcall(variant.run.ptr(), arguments.begin(), guards.results().size(), nullptr));
     }
     return py::object();
@@ -130,7 +131,8 @@ PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   }
   if (forced_eager) return PyObject_Call(arguments[1], arguments[2], arguments[3]);
   PyThreadState* thread = PyThreadState_Get();
-  _PyFrameEvalFunction previous = waiting ? waiting->previous_hook : _PyInterpreterState_GetEvalFrameFunc(thread->interp);
+  _PyFrameEvalFunction previous =
+      waiting ? waiting->previous_hook : _PyInterpreterState_GetEvalFrameFunc(thread->interp);
   Request request{arguments[0], arguments[1], thread, previous, waiting};
   waiting = &request;
   _PyInterpreterState_SetEvalFrameFunc(thread->interp, hook);

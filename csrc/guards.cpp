@@ -41,8 +41,9 @@ bool fits(const std::vector<int64_t>& wanted, const int64_t* actual) {
 
 bool answers(const py::object& getter, PyObject* tensor, bool expected) {
   PyObject* descriptor = getter.ptr();
-  py::object answer = own(PyCallable_Check(descriptor) ? PyObject_CallOneArg(descriptor, tensor)
-                                                       : Py_TYPE(descriptor)->tp_descr_get(descriptor, tensor, nullptr));
+  py::object answer =
+      own(PyCallable_Check(descriptor) ? PyObject_CallOneArg(descriptor, tensor)
+                                       : Py_TYPE(descriptor)->tp_descr_get(descriptor, tensor, nullptr));
   return (answer.ptr() == Py_True) == expected;
 }
 
@@ -55,9 +56,10 @@ Guards::Guards(size_t roots, const Source& source, std::vector<int> results, py:
   is_neg_ = tensor_base.attr("is_neg");
   is_conj_ = tensor_base.attr("is_conj");
   for (const auto& [name, inputs, operand] : source) {
-    Kind kind = parse_name<Kind>(name, {"constant", "referent", "attribute", "instance_dict", "class_lookup", "type",
-                                        "entry", "item", "contents", "call", "is", "is_referent", "has_type", "equals",
-                                        "length", "present", "same", "distinct", "tensor", "sizes"});
+    Kind kind = parse_name<Kind>(
+        name, {"constant", "referent", "attribute", "instance_dict", "class_lookup", "type",   "entry",  "item",
+               "contents", "call",     "is",        "is_referent",   "has_type",     "equals", "length", "present",
+               "same",     "distinct", "tensor",    "sizes"});
     Operation operation{kind, inputs.empty() ? 0 : inputs[0], operand, 0, inputs};
     if (kind == Item || kind == Length) operation.number = operand.cast<Py_ssize_t>();
     if (kind == TensorLike) {
@@ -84,7 +86,8 @@ int Guards::check(Registers& registers) const {
   int index = 0;
   try {
     for (const Operation& operation : operations_) {
-      if (operation.kind < Is ? !(registers[next++] = fetch(operation, registers)) : !holds(operation, registers)) break;
+      if (operation.kind < Is ? !(registers[next++] = fetch(operation, registers)) : !holds(operation, registers))
+        break;
       ++index;
     }
   } catch (py::error_already_set& error) {
@@ -119,7 +122,8 @@ PyObject* Guards::fetch(const Operation& operation, Registers& registers) const 
       return Py_NewRef(Py_TYPE(base));
     case Entry: {
       if (!PyDict_Check(base)) return nullptr;
-      PyObject* value = PyDict_GetItemWithError(base, operation.inputs.size() > 1 ? registers[operation.inputs[1]] : operand);
+      PyObject* value =
+          PyDict_GetItemWithError(base, operation.inputs.size() > 1 ? registers[operation.inputs[1]] : operand);
       return !value && PyErr_Occurred() ? nullptr : or_missing(value);
     }
     case Item:
@@ -129,7 +133,8 @@ PyObject* Guards::fetch(const Operation& operation, Registers& registers) const 
       return PyCell_Check(base) ? or_missing(PyCell_GET(base)) : nullptr;
     default: {
       Scratch<PyObject*, 8> arguments(operation.inputs.size());
-      for (size_t index = 0; index < operation.inputs.size(); ++index) arguments[index] = registers[operation.inputs[index]];
+      for (size_t index = 0; index < operation.inputs.size(); ++index)
+        arguments[index] = registers[operation.inputs[index]];
       return PyObject_Vectorcall(operand, arguments.begin(), operation.inputs.size(), nullptr);
     }
   }
@@ -154,7 +159,8 @@ bool Guards::holds(const Operation& operation, Registers& registers) const {
       return value == registers[operation.inputs[1]];
     case Distinct: {
       Scratch<PyObject*> objects(operation.inputs.size());
-      std::transform(operation.inputs.begin(), operation.inputs.end(), objects.begin(), [&](int slot) { return registers[slot]; });
+      std::transform(operation.inputs.begin(), operation.inputs.end(), objects.begin(),
+                     [&](int slot) { return registers[slot]; });
       std::sort(objects.begin(), objects.end());
       return std::adjacent_find(objects.begin(), objects.end()) == objects.end();
     }

@@ -119,8 +119,9 @@ class Plan {
 
   static Step parse(const py::tuple& source) {
     Step step;
-    step.kind = parse_name<Step::Kind>(source[0].cast<std::string>(), {"compute", "unbox", "box", "address", "reserve",
-                                        "allocate", "wrap", "view", "expect", "call", "run", "release"});
+    step.kind = parse_name<Step::Kind>(source[0].cast<std::string>(),
+                                       {"compute", "unbox", "box", "address", "reserve", "allocate", "wrap", "view",
+                                        "expect", "call", "run", "release"});
     step.slots = source[1].cast<std::vector<int>>();
     if (step.kind == Step::Compute) {
       step.program = SizeProgram(source[2].cast<SizeProgram::Source>());
@@ -174,7 +175,8 @@ class Plan {
       case Step::Call: {
         Scratch<PyObject*, 16> arguments(slots.size() - 2);
         for (size_t index = 2; index < slots.size(); ++index) arguments[index - 2] = objects[slots[index]];
-        objects.set(slots[0], own(PyObject_Vectorcall(objects[slots[1]], arguments.begin(), slots.size() - 2, nullptr)));
+        objects.set(slots[0],
+                    own(PyObject_Vectorcall(objects[slots[1]], arguments.begin(), slots.size() - 2, nullptr)));
         break;
       }
       case Step::Run:
@@ -191,7 +193,8 @@ class Plan {
   static int64_t address_of(PyObject* object) {
     Tensor tensor(object);
     char* data = tensor.data();
-    if (Layout layout = data ? Layout{} : tensor.layout(); !data && !std::count(layout.sizes, layout.sizes + layout.rank, 0))
+    if (Layout layout = data ? Layout{} : tensor.layout();
+        !data && !std::count(layout.sizes, layout.sizes + layout.rank, 0))
       throw std::runtime_error("a tensor has no memory");
     return reinterpret_cast<int64_t>(data);
   }
@@ -201,7 +204,8 @@ class Plan {
     if (object == Py_None) throw std::runtime_error("an operator returned None in place of a tensor");
     Tensor tensor(object);
     Layout actual = tensor.layout();
-    if (tensor.dtype() != dtype || !std::equal(actual.sizes, actual.sizes + actual.rank, promised.sizes, promised.sizes + promised.rank))
+    if (tensor.dtype() != dtype ||
+        !std::equal(actual.sizes, actual.sizes + actual.rank, promised.sizes, promised.sizes + promised.rank))
       throw std::runtime_error("an operator's result does not have the shape or dtype that its rule promised");
     for (int64_t dim = 0; dim < actual.rank; ++dim)
       if (actual.sizes[dim] > 1 && actual.strides[dim] != promised.strides[dim]) return false;
@@ -242,7 +246,8 @@ PyObject* consume(PyObject* self, PyObject* inputs) {
   });
 }
 
-PyMethodDef run_definition = {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run)), METH_FASTCALL, nullptr};
+PyMethodDef run_definition = {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run)), METH_FASTCALL,
+                              nullptr};
 PyMethodDef consume_definition = {"consume", consume, METH_O, nullptr};
 
 }  // namespace

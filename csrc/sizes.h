@@ -24,7 +24,8 @@ class SizeProgram {
   SizeProgram() = default;
   explicit SizeProgram(const Source& source) {
     for (const auto& [name, result, left, right] : source)
-      steps_.push_back({parse_name<Function>(name, {"add", "mul", "floordiv", "mod", "min", "max"}), result, left, right});
+      steps_.push_back(
+          {parse_name<Function>(name, {"add", "mul", "floordiv", "mod", "min", "max"}), result, left, right});
   }
 
   // False on overflow or division by zero.

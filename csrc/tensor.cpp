@@ -110,7 +110,8 @@ bool overlap(size_t written, const py::args& tensors) {
     if (std::count(sizes, sizes + rank, 0)) continue;
     int64_t elements = 1;
     for (int64_t dim = 0; dim < rank; ++dim) elements += (sizes[dim] - 1) * strides[dim];
-    spans.push_back({tensor.data(), tensor.data() + elements * shim.dtype_element_size(tensor.dtype()), index < written});
+    spans.push_back(
+        {tensor.data(), tensor.data() + elements * shim.dtype_element_size(tensor.dtype()), index < written});
   }
   std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return a.first < b.first; });
   char *any_end = nullptr, *written_end = nullptr;

@@ -44,7 +44,9 @@ def _through_prims(forward: Callable[[Graph], Compiled], backward: Callable[[Gra
 
 def _through_aten(forward: Callable[[Graph], Compiled], backward: Callable[[Graph], Compiled]) -> Backend:
     compilers = Compilers(lambda graph: graph, dialects.ATEN, _untracked(forward), _listed(backward))
-    return Backend(lambda graph, examples, options: compile_calls(graph, examples, compilers, options), commits_last=True)
+    return Backend(
+        lambda graph, examples, options: compile_calls(graph, examples, compilers, options), commits_last=True
+    )
 
 
 def _untracked(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compiled]:
@@ -52,7 +54,9 @@ def _untracked(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compil
 
     def wrapped(graph: Graph) -> Compiled:
         function = torch.no_grad()(compile(graph))
-        return lambda *inputs: [x.data if isinstance(x, torch.Tensor) and x._is_view() else x for x in function(*inputs)]
+        return lambda *inputs: [
+            x.data if isinstance(x, torch.Tensor) and x._is_view() else x for x in function(*inputs)
+        ]
 
     return wrapped
 
@@ -95,8 +99,12 @@ def _zeros(meta: Any) -> Any:
 def from_fx_compiler(compiler: FxCompiler) -> Backend:
     def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Compiled:
         # The backend may run the graph, which may write to its inputs.
-        copies = [x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in examples]
-        copies = [copy if getattr(x, "is_leaf", True) else copy.clone() for copy, x in zip(copies, examples, strict=True)]
+        copies = [
+            x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in examples
+        ]
+        copies = [
+            copy if getattr(x, "is_leaf", True) else copy.clone() for copy, x in zip(copies, examples, strict=True)
+        ]
         with torch.random.fork_rng([]):
             return compiler(to_fx(graph, _stand_in), copies)
 

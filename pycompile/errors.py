@@ -1,3 +1,6 @@
+from typing import Any
+
+
 class CompileError(RuntimeError):
     """Raised under `fullgraph=True` when a program cannot be compiled whole."""
 
@@ -12,7 +15,7 @@ class Unsupported(Exception):
     def __init__(self, cause: str, remedy: str = "Move this out of the compiled code.") -> None:
         super().__init__(cause)
         self.cause, self.remedy = cause, remedy
-        self.origin: object = None  # the user's line
+        self.origin: Any = None  # the user's line
         self.eager_raises = False
 
 

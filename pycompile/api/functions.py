@@ -57,7 +57,9 @@ def compiled_function(function: Callable[..., Any], cache: Cache) -> Callable[..
 def compile_callable(target: Any, settings: Settings) -> Any:
     if isinstance(target, types.MethodType) and isinstance(target.__func__, types.FunctionType):
         cache = cache_for(type(target.__self__), _innermost(target.__func__).__code__.co_qualname, settings)
-        return types.MethodType(functools.wraps(target.__func__)(compiled_function(target.__func__, cache)), target.__self__)
+        return types.MethodType(
+            functools.wraps(target.__func__)(compiled_function(target.__func__, cache)), target.__self__
+        )
     if isinstance(target, types.FunctionType):
         return functools.wraps(target)(compiled_function(target, cache_for(_innermost(target).__code__, "", settings)))
 

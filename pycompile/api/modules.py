@@ -20,7 +20,7 @@ _bases: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def compile_module(module: torch.nn.Module, settings: Settings) -> Any:
-    compiled = object.__new__(_subclass(type(module), settings))
+    compiled: Any = object.__new__(_subclass(type(module), settings))
     object.__setattr__(compiled, "__dict__", module.__dict__)
     return compiled
 
@@ -40,7 +40,9 @@ def _make_subclass(cls: Any, settings: Settings) -> type:
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return getattr(cls, name)(self, *args, **kwargs)
 
-        return functools.wraps(getattr(cls, name), updated=())(compiled_function(method, cache_for(cls, name, settings)))
+        return functools.wraps(getattr(cls, name), updated=())(
+            compiled_function(method, cache_for(cls, name, settings))
+        )
 
     def reduce(self: Any, protocol: Any) -> Any:
         function, args, *rest = cls.__reduce_ex__(self, protocol)
@@ -66,6 +68,8 @@ FORMAT = 1
 def restore_module(version: int, cls: type, backend: Any, options: dict[str, Any], *args: Any) -> Any:
     """Pickles name this function and hold its arguments, so both stay as they are."""
     if version > FORMAT:
-        raise ValueError(f"this module was saved by a newer pycompile (format {version}; this one reads up to {FORMAT})")
+        raise ValueError(
+            f"this module was saved by a newer pycompile (format {version}; this one reads up to {FORMAT})"
+        )
     subclass: Any = _subclass(cls, Settings(backend, Options(**options)))
     return subclass.__new__(subclass, *args)

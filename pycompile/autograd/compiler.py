@@ -16,11 +16,12 @@ from pycompile.autograd.results import Results, without_autocast
 from pycompile.autograd.segments import compile_segments, find_cuts
 from pycompile.diagnostics import log
 from pycompile.errors import FinalFailure
-from pycompile.graph import Graph, Modes, TensorMeta
+from pycompile.graph import Graph, TensorMeta
 from pycompile.graph.checker import check_graph
 from pycompile.graph.printer import print_graph
 from pycompile.options import Options
 from pycompile.symbolic.scope import current_scope
+from pycompile.tracing.modes import tracing_state
 
 Compiled = Callable[..., Sequence[Any]]
 
@@ -37,18 +38,24 @@ class Compilers(NamedTuple):
 
 def compile_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, options: Options) -> Compiled:
     autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
-    with Modes.restored(), torch.inference_mode(False):
+    with tracing_state():
         forward = Forward(graph, autograd)
-        if cuts := find_cuts(graph, forward):
-            run = compile_segments(graph, forward, cuts, lambda g, flags: _compile(g, Forward(g, flags), compilers, options))
+        with forward.tracer:  # a view's `grad_fn` is brought up to date by taking the view again
+            cuts = find_cuts(graph, forward)
+        if cuts:
+            run = compile_segments(
+                graph, forward, cuts, lambda g, flags: _compile(g, Forward(g, flags), compilers, options)
+            )
         else:
             run = _compile(graph, forward, compilers, options)
-        torch.clear_autocast_cache()
     return _keeping_random_state(run) if _is_random(forward) else without_autocast(run)
 
 
 def _is_random(forward: Forward) -> bool:
-    return any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in str(node.target) for node in forward.aten.nodes)
+    return any(
+        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in str(node.target)
+        for node in forward.aten.nodes
+    )
 
 
 def _keeping_random_state(function: Compiled) -> Compiled:
@@ -73,14 +80,17 @@ def _lowered(graph: Graph, compilers: Compilers) -> Graph:
 
 
 def _compile(calls: Graph, forward: Forward, compilers: Compilers, options: Options) -> Compiled:
-    results = Results(forward)
+    with forward.tracer:
+        results = Results(forward)
     if any(result.differentiable for result in results.results):
         return results.finish(_compile_training(calls, forward, results, compilers, options))
     graph = functional_forward(forward, results.results).graph.remove_dead_nodes()
     return results.finish(compilers.forward(_lowered(graph, compilers)))
 
 
-def _compile_training(calls: Graph, forward: Forward, results: Results, compilers: Compilers, options: Options) -> Compiled:
+def _compile_training(
+    calls: Graph, forward: Forward, results: Results, compilers: Compilers, options: Options
+) -> Compiled:
     is_random, scope = _is_random(forward), current_scope()
     written = [result.position for result in results.results if result.kind == "input"]
     joint = trace_joint(forward, results.results)
@@ -88,7 +98,9 @@ def _compile_training(calls: Graph, forward: Forward, results: Results, compiler
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     run_forward = compilers.forward(halves.forward)
     sizes = [position for position, node in enumerate(halves.forward.inputs) if not isinstance(node.meta, TensorMeta)]
-    for kept, received in zip(halves.forward.outputs[joint.result_count :], halves.backward.inputs[len(sizes) :], strict=False):
+    for kept, received in zip(
+        halves.forward.outputs[joint.result_count :], halves.backward.inputs[len(sizes) :], strict=False
+    ):
         received.meta = kept.meta._replace(offset=0)
     backward = halves.backward
 

@@ -16,7 +16,8 @@ from pycompile.tracing.schemas import aten
 
 class Dialect(NamedTuple):
     is_view: Callable[[Node], bool]
-    is_cheap: Callable[[Node], bool]  # it fuses, so computing it again costs less than keeping it
+    is_cheap: Callable[[Node], bool]  # computing it again costs less than keeping it
+    fuses: Callable[[Node], bool]  # neither its operands nor its result have to be in memory
     is_sum: Callable[[Node], bool]  # of its two operands
     copy: Any  # an operator whose result shares memory with no input or earlier output
     zeros: Callable[[Graph, TensorMeta], Node]
@@ -26,17 +27,25 @@ def _kind(node: Node) -> str | None:
     return getattr(node.target, "kind", None)
 
 
-PRIMS = Dialect(
+PRIMS: Dialect = Dialect(
     is_view=lambda node: _kind(node) in ("view", "layout"),
-    is_cheap=lambda node: _kind(node) in ("view", "layout", "elementwise", "source") or node.target in (ops.pad, ops.take),
+    is_cheap=lambda node: (
+        _kind(node) in ("view", "layout", "elementwise", "source") or node.target in (ops.pad, ops.take)
+    ),
+    fuses=lambda node: PRIMS.is_cheap(node) or _kind(node) == "reduction",
     is_sum=lambda node: node.target is ops.add,
     copy=ops.fresh,
     zeros=lambda graph, meta: graph.add(ops.full, (meta.shape, 0, meta.dtype, meta.device), None, meta),
 )
-ATEN = Dialect(
+ATEN: Dialect = Dialect(
     is_view=lambda node: is_view_call(node) or node.target is aten._unsafe_view.default,
-    is_cheap=lambda node: ATEN.is_view(node) or (node.target in DECOMPOSITIONS and DECOMPOSITIONS[node.target].pointwise),
-    is_sum=lambda node: node.target is aten.add.Tensor and not node.kwargs and len({x.meta for x in (node, *node.operands)}) == 1,
+    is_cheap=lambda node: (
+        ATEN.is_view(node) or (node.target in DECOMPOSITIONS and DECOMPOSITIONS[node.target].pointwise)
+    ),
+    fuses=lambda node: ATEN.is_cheap(node),
+    is_sum=lambda node: (
+        node.target is aten.add.Tensor and not node.kwargs and len({x.meta for x in (node, *node.operands)}) == 1
+    ),
     copy=aten.clone.default,
     zeros=lambda graph, meta: graph.add(
         torch.ops.aten.zeros.default, (meta.shape,), {"dtype": meta.dtype, "device": meta.device}, meta

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph import Graph, Node, Origin, TensorMeta, leaves, map_leaves
 from pycompile.graph.interpreter import Interpreter
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.scope import current_scope
@@ -24,7 +24,9 @@ def simplified(meta: Any) -> Any:
     """With what capture has learnt about its sizes."""
     simplify = current_scope().simplify
     if isinstance(meta, TensorMeta):
-        return meta._replace(shape=map_leaves(simplify, meta.shape), strides=map_leaves(simplify, meta.strides), offset=0)
+        return meta._replace(
+            shape=map_leaves(simplify, meta.shape), strides=map_leaves(simplify, meta.strides), offset=0
+        )
     return simplify(meta)
 
 
@@ -32,11 +34,16 @@ class Forward:
     def __init__(self, graph: Graph, autograd: Sequence[Autograd]) -> None:
         self.aten = Graph()
         self.tracer = Tracer(self.aten)
-        self.inputs = [self.new_input(simplified(node.meta), *flags) for node, flags in zip(graph.inputs, autograd, strict=True)]
+        self.inputs = [
+            self.new_input(simplified(node.meta), *flags) for node, flags in zip(graph.inputs, autograd, strict=True)
+        ]
         # What to differentiate with respect to. A write to an input replaces its `grad_fn`.
-        self.histories = [x.grad_fn if isinstance(x, StandIn) else None for x in self.inputs]
+        self.histories: list[Any] = [x.grad_fn if isinstance(x, StandIn) else None for x in self.inputs]
         self.values: dict[Node, Any] = dict(zip(graph.inputs, self.inputs, strict=True))
+        self.origins: dict[Any, Origin | None] = {}  # of the nodes of the autograd graph
         self.last_write: dict[Memory, Node] = {}
+        self.first_tracked_write: dict[Memory, Node] = {}  # to an input, which then has a history
+        self.autograd = dict(zip(graph.inputs, autograd, strict=True))
         with self.tracer:
             self.outputs = Interpreter(graph, self._call)(*self.inputs)
 
@@ -52,8 +59,11 @@ class Forward:
         self.aten.origin = node.origin
         self.values[node] = result = node.target(*args, **kwargs)
         self.last_write.update(dict.fromkeys(self.tracer.touched, node))
+        for memory in self.tracer.touched:
+            if memory.is_input and memory.base.grad_fn not in self.histories:
+                self.first_tracked_write.setdefault(memory, node)
         self.tracer.touched.clear()
         for tensor in leaves(result):
             if isinstance(tensor, StandIn) and tensor.grad_fn is not None:
-                tensor.grad_fn.metadata.setdefault("origin", node.origin)
+                self.origins.setdefault(tensor.grad_fn, node.origin)
         return result

@@ -38,7 +38,7 @@ class Training:
         computed: list[bool] = []
         try:
             with torch.enable_grad():  # the graph may turn gradients on by itself
-                return CompiledFunction.apply((self, computed), *inputs)  # type: ignore[no-any-return, no-untyped-call]
+                return CompiledFunction.apply((self, computed), *inputs)
         except Exception as error:
             if computed:  # so it came from a hook on saved tensors
                 raise FinalFailure from error
@@ -65,7 +65,11 @@ class CompiledFunction(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Training, list[bool]], *inputs: Any) -> tuple[Any, ...]:
         training, computed = call
         ctx.training, ctx.random_state = training, torch.get_rng_state() if training.is_random else None
-        ctx.inputs = [x.clone() if position in training.written else x for position, x in enumerate(inputs)] if training.written else inputs
+        ctx.inputs = (
+            [x.clone() if position in training.written else x for position, x in enumerate(inputs)]
+            if training.written
+            else inputs
+        )
         ctx.versions = [x._version if isinstance(x, torch.Tensor) and not x.is_inference() else 0 for x in ctx.inputs]
         outputs = training.forward(*inputs)
         computed.append(True)
@@ -74,7 +78,9 @@ class CompiledFunction(torch.autograd.Function):
         ctx.kept_count = len(kept)
         ctx.save_for_backward(*kept, *checked)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[x for x, wanted in zip(results, training.differentiable, strict=True) if not wanted])
+        ctx.mark_non_differentiable(
+            *[x for x, wanted in zip(results, training.differentiable, strict=True) if not wanted]
+        )
         return tuple(results)
 
     @staticmethod
@@ -102,15 +108,34 @@ def _is_unusual(tangent: torch.Tensor | None) -> bool:
     if tangent is None:
         return False
     is_dense = type(tangent) in (torch.Tensor, torch.nn.Parameter) and tangent.layout == torch.strided
-    return not is_dense or not torch._C._has_storage(tangent) or tangent._is_zerotensor() or tangent.is_neg() or tangent.is_conj()
+    return (
+        not is_dense
+        or not torch._C._has_storage(tangent)
+        or tangent._is_zerotensor()
+        or tangent.is_neg()
+        or tangent.is_conj()
+    )
 
 
 def _replay(ctx: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
     training: Training = ctx.training
-    if any(isinstance(x, torch.Tensor) and not x.is_inference() and x._version != old for x, old in zip(inputs, ctx.versions, strict=True)):
-        raise RuntimeError("an input of compiled code was modified by an inplace operation before a backward that must run it again")
+    if any(
+        isinstance(x, torch.Tensor) and not x.is_inference() and x._version != old
+        for x, old in zip(inputs, ctx.versions, strict=True)
+    ):
+        raise RuntimeError(
+            "an input of compiled code was modified by an inplace operation before a backward that must run it again"
+        )
     if any(ctx.needs_input_grad[1 + position] for position in training.written):
-        raise RuntimeError("compiled code that writes to an input that requires gradients cannot be differentiated twice")
+        raise RuntimeError(
+            "compiled code that writes to an input that requires gradients cannot be differentiated twice"
+        )
     return gradients_by_replay(
-        training.calls, inputs, training.written, training.places, tangents, ctx.random_state, training.kernel_randomness
+        training.calls,
+        inputs,
+        training.written,
+        training.places,
+        tangents,
+        ctx.random_state,
+        training.kernel_randomness,
     )

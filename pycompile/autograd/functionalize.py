@@ -45,7 +45,7 @@ class Functionalizer:
         elif isinstance(node.target, torch._ops.OpOverload) and schemas.written_names(node.target, node.args):
             self._values[node] = self._mutate(node)
         else:
-            self._values[node] = self._add(node.target, *map_nodes(self.read, (node.args, node.kwargs)), node.meta)
+            self._values[node] = self.graph.unpack(self.graph.add_like(node, self.read))
 
     def read(self, node: Node) -> Node:
         stale = []
@@ -58,7 +58,7 @@ class Functionalizer:
                 self._taken_from[child] = parent
                 self._values[child] = self._take(view, parent, child.meta)
             node = child
-        return self._values[node]  # type: ignore[no-any-return]
+        return self._values[node]
 
     def _add(self, target: Any, args: Any, kwargs: Any, meta: Any) -> Any:
         return self.graph.unpack(self.graph.add(target, args, kwargs, meta))
@@ -72,8 +72,8 @@ class Functionalizer:
         if parent.meta == view.parent.meta:
             return self.graph.add(view.op, (parent, *view.args), view.kwargs, meta)
         if view.op is aten._reshape_alias.default:
-            return self._call(aten.view.default, parent, meta.shape)  # type: ignore[no-any-return]
-        return self._call(view.op, parent, *view.args, **view.kwargs)  # type: ignore[no-any-return]
+            return self._call(aten.view.default, parent, meta.shape)
+        return self._call(view.op, parent, *view.args, **view.kwargs)
 
     def _mutate(self, node: Node) -> tuple[Any, ...]:
         written = schemas.written_names(node.target, node.args)
@@ -91,7 +91,9 @@ class Functionalizer:
 
     def _write(self, target: Node, value: Node) -> None:
         while view := self._views.get(target):
-            if view.op in INVERSES and (view.op is not aten.expand.default or equal(target.meta.numel, view.parent.meta.numel)):
+            if view.op in INVERSES and (
+                view.op is not aten.expand.default or equal(target.meta.numel, view.parent.meta.numel)
+            ):
                 value = self._call(*INVERSES[view.op](self.read(view.parent), value, *view.args, **view.kwargs))
                 target = view.parent
             else:
@@ -109,4 +111,6 @@ class Functionalizer:
         base = self._values[target]
         if not layouts.is_dense(target.meta.shape, target.meta.strides):
             raise Unsupported("a write through an unusual view of a tensor with gaps")
-        return target, self.graph.add(write_strided, (base, value, meta.shape, meta.strides, meta.offset), None, base.meta)
+        return target, self.graph.add(
+            write_strided, (base, value, meta.shape, meta.strides, meta.offset), None, base.meta
+        )

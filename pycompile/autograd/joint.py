@@ -50,7 +50,9 @@ def functional_forward(forward: Forward, results: Sequence[Result]) -> Functiona
     for result in results:
         value, meta = functional.read(result.node), result.node.meta
         is_dense = layouts.is_dense(meta.shape, meta.strides)
-        functional.graph.outputs.append(_densely(functional, value, meta.strides if is_dense else layouts.dense(meta.shape)))
+        functional.graph.outputs.append(
+            _densely(functional, value, meta.strides if is_dense else layouts.dense(meta.shape))
+        )
     return functional
 
 
@@ -66,21 +68,32 @@ def trace_joint(forward: Forward, results: Sequence[Result]) -> Joint:
     if writes != [x._memory.writes for x in forward.inputs if isinstance(x, StandIn)]:
         raise Unsupported("the backward writes to an input")
 
-    kept = {base_of(x) for node in forward.aten.nodes[forward_length:] for x in node.operands if isinstance(x.meta, TensorMeta)}
+    kept = {
+        base_of(x)
+        for node in forward.aten.nodes[forward_length:]
+        for x in node.operands
+        if isinstance(x.meta, TensorMeta)
+    }
     kept &= {*forward.aten.nodes[:forward_length], *forward.aten.inputs[:input_count]}
     for node in forward.aten.nodes[forward_length:]:
         functional.feed(node)
     graph.origin = UNKNOWN_ORIGIN._replace(backward=True)
     for node, gradient in zip(forward.aten.inputs, gradients, strict=False):
         # With the input's own strides, autograd can keep the gradient instead of copying it.
-        strides = gradient is not None and layouts.preserved(node.meta.shape, node.meta.strides)
-        graph.outputs.append(None if gradient is None else _densely(functional, functional.read(gradient._node), strides))  # type: ignore[arg-type]
+        value = None if gradient is None else functional.read(gradient._node)
+        graph.outputs.append(
+            value and _densely(functional, value, layouts.preserved(node.meta.shape, node.meta.strides))
+        )
     return Joint(
         graph.remove_dead_nodes(),
         input_count,
         len(results),
         frozenset(position for position, node in enumerate(forward.aten.inputs) if node in kept),
-        frozenset(position for position, result in enumerate(results) if base_of(result.node) in kept and result.kind != "input"),
+        frozenset(
+            position
+            for position, result in enumerate(results)
+            if base_of(result.node) in kept and result.kind != "input"
+        ),
         sum(hint(node.meta.numel) * node.meta.dtype.itemsize for node in kept if node.target),
     )
 
@@ -92,24 +105,36 @@ def _run_backward(forward: Forward, roots: Sequence[StandIn], tangents: Sequence
         if isinstance(tensor, StandIn) and (history or (tensor.requires_grad and tensor.is_leaf))
     }
     forward.aten.origin = UNKNOWN_ORIGIN._replace(backward=True)
-    _label_backward_nodes(forward.aten, roots)
+    _label_backward_nodes(forward, roots)
     with forward.tracer, torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
         # `torch.autograd.grad` would import sympy to check the shapes.
-        found = torch.autograd.Variable._execution_engine.run_backward(
-            tuple(roots), tuple(tangents), False, False, tuple(targets.values()), allow_unreachable=True, accumulate_grad=False
-        )
+        try:
+            found = torch.autograd.Variable._execution_engine.run_backward(
+                tuple(roots),
+                tuple(tangents),
+                False,
+                False,
+                tuple(targets.values()),
+                allow_unreachable=True,
+                accumulate_grad=False,
+            )
+        except RuntimeError as error:  # eager would fail too, but only if this backward is ever run
+            unsupported = Unsupported(f"its backward fails: {error}")
+            unsupported.origin = forward.aten.origin
+            raise unsupported from error
     gradients = dict(zip(targets, found, strict=True))
     return [gradients.get(position) for position in range(len(forward.inputs))]
 
 
-def _label_backward_nodes(graph: Graph, roots: Sequence[StandIn]) -> None:
+def _label_backward_nodes(forward: Forward, roots: Sequence[StandIn]) -> None:
     """Gives the backward's operators the line of the forward call that they differentiate."""
-    pending, seen = [root.grad_fn for root in roots], set()
+    pending = [(root.grad_fn, UNKNOWN_ORIGIN) for root in roots]
+    seen = set()
     while pending:
-        function = pending.pop()
+        function, origin = pending.pop()
         if function is not None and function not in seen:
             seen.add(function)
-            pending += [following for following, _ in function.next_functions]
-            if origin := function.metadata.get("origin"):
-                label = origin._replace(backward=True, checkpoint=0)
-                function.register_prehook(lambda _, label=label: setattr(graph, "origin", label))
+            # A call may make several nodes, of which only the last is known by its result.
+            origin = (forward.origins.get(function) or origin)._replace(backward=True, checkpoint=0)
+            pending += [(following, origin) for following, _ in function.next_functions]
+            function.register_prehook(lambda _, origin=origin: setattr(forward.aten, "origin", origin))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Hashable
 
@@ -36,13 +37,15 @@ class Network:
         path = [source]
         while path and path[-1] != sink:
             choices = onward[path[-1]]
-            while choices and not (self.room[path[-1]][choices[-1]] > 0 and (choices[-1] == sink or onward[choices[-1]])):
+            while choices and not (
+                self.room[path[-1]][choices[-1]] > 0 and (choices[-1] == sink or onward[choices[-1]])
+            ):
                 choices.pop()
             if choices:
                 path.append(choices[-1])
             else:
                 path.pop()
-        edges = list(zip(path, path[1:], strict=False))
+        edges = list(itertools.pairwise(path))
         flow = min((self.room[start][end] for start, end in edges), default=0)
         for start, end in edges:
             self.room[start][end] -= flow

@@ -24,7 +24,7 @@ class Partition(NamedTuple):
 
 
 def _bytes(node: Node) -> int:
-    return hint(node.meta.numel) * node.meta.dtype.itemsize  # type: ignore[no-any-return]
+    return hint(node.meta.numel) * node.meta.dtype.itemsize
 
 
 def _ancestors(roots: Iterable[Node], stop: Iterable[Node] = ()) -> set[Node]:
@@ -40,13 +40,19 @@ class Partitioner:
     def __init__(self, joint: Joint, dialect: Dialect) -> None:
         self.joint, self.graph, self.dialect = joint, joint.graph, dialect
         self.inputs, self.tangents = self.graph.inputs[: joint.input_count], self.graph.inputs[joint.input_count :]
-        self.results, self.gradients = self.graph.outputs[: joint.result_count], self.graph.outputs[joint.result_count :]
+        self.results, self.gradients = (
+            self.graph.outputs[: joint.result_count],
+            self.graph.outputs[joint.result_count :],
+        )
         self.users = self.graph.users()
         self.late = set(self.tangents)  # what can only run in the backward
         for node in self.graph.nodes:
             if (node.has_effect and self.is_backward(node)) or not self.late.isdisjoint(node.operands):
                 self.late.add(node)
-        self.wanted = [*filter(None, self.gradients), *[node for node in self.graph.nodes if node.has_effect and node in self.late]]
+        self.wanted = [
+            *filter(None, self.gradients),
+            *[node for node in self.graph.nodes if node.has_effect and node in self.late],
+        ]
         needed = _ancestors(self.wanted)
         self.early = [node for node in (*self.inputs, *self.graph.nodes) if node in needed and node not in self.late]
         # The user may change these before the backward without eager minding, so only copies of them can be kept.
@@ -54,7 +60,7 @@ class Partitioner:
         self.exposed |= {self.base(node) for at, node in enumerate(self.results) if at not in joint.kept_results}
         self.in_memory = {False: set[Node](), True: set[Node]()}  # by pass: what is stored there in any case
         for node in self.graph.nodes:
-            if not dialect.is_cheap(node) and getattr(node.target, "kind", None) != "reduction":
+            if not dialect.fuses(node):
                 self.in_memory[self.is_backward(node)].update(map(self.base, node.operands))
         self.in_memory[False].update(self.inputs, map(self.base, self.results))
 
@@ -70,10 +76,20 @@ class Partitioner:
     def is_checkpointed(self, node: Node) -> bool:
         """Inside a `checkpoint`, and not one of its outputs."""
         region = node.origin and node.origin.checkpoint
-        if not region or node.has_effect or node in self.results or (node.target is operator.getitem and node.args[0].has_effect):
+        if (
+            not region
+            or node.has_effect
+            or node in self.results
+            or (node.target is operator.getitem and node.args[0].has_effect)
+        ):
             return False
         later = [user for user in self.users[node] if not self.is_backward(user)]
-        return all(user.origin and user.origin.checkpoint == region and (not self.dialect.is_view(user) or self.is_checkpointed(user)) for user in later)
+        return all(
+            user.origin
+            and user.origin.checkpoint == region
+            and (not self.dialect.is_view(user) or self.is_checkpointed(user))
+            for user in later
+        )
 
     def is_costly(self, node: Node) -> bool:
         """Whether keeping it is better than computing it again, memory permitting."""
@@ -82,11 +98,15 @@ class Partitioner:
         return not self.dialect.is_cheap(node) or (node in self.in_memory[False] and node in self.in_memory[True])
 
     def cost(self, node: Node, by_traffic: bool) -> float:
-        if not isinstance(node.meta, TensorMeta) or (node.target and self.dialect.is_view(node)) or self.is_checkpointed(node):
+        if (
+            not isinstance(node.meta, TensorMeta)
+            or (node.target and self.dialect.is_view(node))
+            or self.is_checkpointed(node)
+        ):
             return math.inf
         if node.target is None and node not in self.exposed:
             return 1  # eager keeps it, and so do we
-        is_stored = node not in self.exposed and (node in self.in_memory[False] or not self.dialect.is_cheap(node))
+        is_stored = node not in self.exposed and (node in self.in_memory[False] or not self.dialect.fuses(node))
         return 1 + _bytes(node) * (1 if is_stored or not by_traffic else 2)
 
     def cut(self, costly: Sequence[Node], by_traffic: bool) -> list[Node]:
@@ -113,10 +133,17 @@ class Partitioner:
         if budget == 1 and self.memory(kept) <= self.joint.kept_bytes:
             return kept
         # Gives up keeping more and more of the costly tensors: those that fuse first, and then the largest.
-        costly.sort(key=lambda node: (not self.dialect.is_cheap(node), -_bytes(node) if isinstance(node.meta, TensorMeta) else 0))
+        costly.sort(
+            key=lambda node: (
+                not self.dialect.is_cheap(node),
+                -_bytes(node) if isinstance(node.meta, TensorMeta) else 0,
+            )
+        )
         least = self.memory(self.cut([], by_traffic=False))
         allowed = least + budget * (min(self.memory(kept), max(self.joint.kept_bytes, least)) - least)
-        count = bisect.bisect_left(range(len(costly)), True, key=lambda n: self.memory(self.cut(costly[n:], False)) <= allowed)
+        count = bisect.bisect_left(
+            range(len(costly)), True, key=lambda n: self.memory(self.cut(costly[n:], False)) <= allowed
+        )
         return self.cut(costly[count:], by_traffic=False)
 
     def split(self, kept: Sequence[Node], written: Sequence[Node]) -> Partition:
@@ -124,27 +151,25 @@ class Partitioner:
         forward = _extract(self.graph, self.inputs, [*self.results, *kept], effects)
         for position, node in enumerate(kept, len(self.results)):
             if node in self.exposed or node in written:
-                forward.outputs[position] = forward.add(self.dialect.copy, (forward.outputs[position],), None, node.meta)
+                forward.outputs[position] = forward.add(
+                    self.dialect.copy, (forward.outputs[position],), None, node.meta
+                )
         sizes = [node for node in self.inputs if not isinstance(node.meta, TensorMeta)]
         return Partition(forward, _extract(self.graph, [*sizes, *kept, *self.tangents], self.gradients, self.wanted))
 
 
 def _extract(source: Graph, inputs: Sequence[Node], outputs: Sequence[Node | None], also: Sequence[Node]) -> Graph:
-    """The part that computes `outputs` from `inputs`. What does not depend on a gradient is put off until it is needed."""
+    """The part that computes `outputs` from `inputs`. A backward recomputes each value as late as it can."""
     graph = Graph()
     new = {node: graph.add_input(node.meta) for node in inputs}
     needed = _ancestors([*filter(None, outputs), *also], inputs)
     is_backward = any(node.origin and node.origin.backward for node in needed if node not in new and node in outputs)
     position = {node: at for at, node in enumerate(source.nodes)}
 
-    def add(node: Node) -> None:
-        graph.origin = node.origin
-        new[node] = graph.add(node.target, *map_nodes(new.__getitem__, (node.args, node.kwargs)), node.meta)
-
     for node in source.nodes:
         if node in needed and node not in new and (not is_backward or Partitioner.is_backward(node) or node in outputs):
             for missing in sorted(_missing(node, new), key=position.__getitem__):
-                add(missing)
+                new[missing] = graph.add_like(missing, new.__getitem__)
     graph.outputs = map_nodes(new.__getitem__, list(outputs))
     return graph
 
@@ -181,7 +206,6 @@ def pruned(backward: Graph, absent: Sequence[bool], dialect: Dialect) -> Graph:
         if any(states) and dialect.is_sum(node):
             new[node] = next(new[operand] for operand in node.operands if not is_zero.get(operand))
             continue
-        arguments = map_nodes(lambda x: new.get(x) or dialect.zeros(graph, x.meta), (node.args, node.kwargs))
-        new[node] = graph.add(node.target, *arguments, node.meta)
+        new[node] = graph.add_like(node, lambda x: new.get(x) or dialect.zeros(graph, x.meta))
     graph.outputs = [None if output is None else new.get(output) for output in backward.outputs]
     return graph.remove_dead_nodes()

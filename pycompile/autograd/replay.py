@@ -34,7 +34,9 @@ class KernelRandomness(TorchDispatchMode):
         graph, tensors = Graph(), [arg for arg in args if isinstance(arg, torch.Tensor)]
         nodes = [graph.add_input(describe_value(arg)) if isinstance(arg, torch.Tensor) else arg for arg in args]
         with Scope().entered():
-            results = graph.unpack(graph.add(twin, nodes, kwargs, infer(twin, map_leaves(describe_value, args), kwargs)))
+            results = graph.unpack(
+                graph.add(twin, nodes, kwargs, infer(twin, map_leaves(describe_value, args), kwargs))
+            )
             graph.outputs = list(results) if isinstance(results, tuple) else [results]
             values = Interpreter(decompose(graph), run_prim)(*tensors)
         return args[0].copy_(values[0]) if writes else tuple(values) if isinstance(results, tuple) else values[0]
@@ -57,10 +59,12 @@ def gradients_by_replay(
         arguments = [x.clone() if position in written else x for position, x in enumerate(aliases)]
         if random_state is not None:
             torch.set_rng_state(random_state)
-        with KernelRandomness() if kernel_randomness and random_state is not None else torch.enable_grad():  # type: ignore[no-untyped-call]
+        with KernelRandomness() if kernel_randomness and random_state is not None else torch.enable_grad():
             outputs = Interpreter(graph)(*arguments)
         found = [(arguments if kind == "input" else outputs)[position] for kind, position in places]
-        found = [x._base if kind == "base" and x._base is not None else x for x, (kind, _) in zip(found, places, strict=True)]
+        found = [
+            x._base if kind == "base" and x._base is not None else x for x, (kind, _) in zip(found, places, strict=True)
+        ]
     pairs = [(result, tangent) for result, tangent in zip(found, tangents, strict=True) if tangent is not None]
     targets = [x for x, original in zip(aliases, inputs, strict=True) if x is not original]
     if not pairs:

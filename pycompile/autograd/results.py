@@ -60,7 +60,8 @@ class Results:
                 else:
                     untracked.append(pair)
         if untracked:
-            self.epilogue.add(_with_grad(torch._foreach_copy_, False), [*map(list, zip(*untracked))], None, None)
+            targets, values = map(list, zip(*untracked, strict=True))
+            self.epilogue.add(_with_grad(torch._foreach_copy_, False), (targets, values), None, None)
 
     def _output(self, position: int, output: StandIn, is_alone: bool) -> Node:
         node, memory, meta = output._node, output._memory, output._meta
@@ -81,7 +82,10 @@ class Results:
 
     def finish(self, compute: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
         """The whole function, given the one that computes the results."""
-        if not self.epilogue.nodes and self.epilogue.outputs == self.epilogue.inputs[len(self.epilogue.inputs) - len(self.results) :]:
+        if (
+            not self.epilogue.nodes
+            and self.epilogue.outputs == self.epilogue.inputs[len(self.epilogue.inputs) - len(self.results) :]
+        ):
             return compute
         epilogue = Interpreter(self.epilogue)
         return lambda *inputs: epilogue(*inputs, *compute(*inputs))

@@ -12,7 +12,7 @@ from typing import Any
 
 from pycompile.autograd.forward import Autograd, Forward
 from pycompile.errors import FinalFailure
-from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes
+from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.tracing.standin import StandIn
 
 Compile = Callable[[Graph, Sequence[Autograd]], Callable[..., Sequence[Any]]]
@@ -31,7 +31,8 @@ def find_cuts(graph: Graph, forward: Forward) -> list[int]:
         return max([position.get(node, -1), *[position[writer] for writer in writers if writer]])
 
     cuts = set()
-    for output in filter(is_differentiable, graph.outputs):
+    written = [x for x in graph.inputs if getattr(forward.values[x], "_memory", None) in forward.first_tracked_write]
+    for output in filter(is_differentiable, (*graph.outputs, *written)):
         cut = settled(output) + 1
         while cut < len(graph.nodes) and graph.nodes[cut].target is operator.getitem:
             cut += 1
@@ -42,26 +43,37 @@ def find_cuts(graph: Graph, forward: Forward) -> list[int]:
     return sorted(cuts)
 
 
-def compile_segments(graph: Graph, forward: Forward, cuts: Sequence[int], compile: Compile) -> Callable[..., Sequence[Any]]:
+def compile_segments(
+    graph: Graph, forward: Forward, cuts: Sequence[int], compile: Compile
+) -> Callable[..., Sequence[Any]]:
     sizes = [node for node in graph.inputs if not isinstance(node.meta, TensorMeta)]
-    users, stages = graph.users(), []
+    users, position, stages = graph.users(), {node: at for at, node in enumerate(graph.nodes)}, []
+
+    def place_in_autograd(node: Node, start: int) -> Autograd:
+        if node not in forward.autograd:
+            return Autograd(forward.values[node].requires_grad, is_leaf=False)
+        write = forward.first_tracked_write.get(getattr(forward.values[node], "_memory", None))  # type: ignore[arg-type]
+        return Autograd(True, is_leaf=False) if write and position[write] < start else forward.autograd[node]
+
     for start, stop in zip((0, *cuts), (*cuts, len(graph.nodes)), strict=True):
         nodes = dict.fromkeys(graph.nodes[start:stop])
         inputs = [*sizes, *dict.fromkeys(x for node in nodes for x in node.operands if x not in nodes)]
         outputs = [node for node in nodes if node in graph.outputs or not nodes.keys() >= set(users[node])]
         segment = Graph()
-        new = {node: segment.add_input(forward.values[node]._meta if node not in sizes else node.meta) for node in inputs}
+        new = {
+            node: segment.add_input(forward.values[node]._meta if node not in sizes else node.meta) for node in inputs
+        }
         for node in nodes:
-            segment.origin = node.origin
-            new[node] = segment.add(node.target, *map_nodes(new.__getitem__, (node.args, node.kwargs)), node.meta)
-            new[node].modes = node.modes
+            new[node] = segment.add_like(node, new.__getitem__)
         segment.outputs = [new[node] for node in outputs]
-        values = [forward.values[node] for node in inputs]
-        autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, StandIn) else Autograd() for x in values]
+        autograd = [place_in_autograd(node, start) for node in inputs]
         stages.append((compile(segment, autograd), inputs, outputs))
-    last_use = {node: stage for stage, (_, inputs, _) in enumerate(stages) for node in inputs if node not in graph.outputs}
-    position = {node: at for at, node in enumerate(graph.nodes)}
-    first_write = min((position[node] for memory, node in forward.last_write.items() if memory.is_input), default=len(position))
+    last_use = {
+        node: stage for stage, (_, inputs, _) in enumerate(stages) for node in inputs if node not in graph.outputs
+    }
+    first_write = min(
+        (position[node] for memory, node in forward.last_write.items() if memory.is_input), default=len(position)
+    )
     committed = [start > first_write for start in (0, *cuts)]
 
     def run(*arguments: Any) -> list[Any]:

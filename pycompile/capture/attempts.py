@@ -28,14 +28,16 @@ from pycompile.capture.trace import Trace
 from pycompile.capture.values import Raised, Unread, is_a
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
+from pycompile.tracing.modes import tracing_state
 
 # Code that mentions one of these may look at its locals by name, so none of them is ever dead.
 INTROSPECTION = frozenset("locals vars dir eval exec breakpoint _getframe currentframe f_locals set_trace".split())
 HOST_FRAMES_PER_CALL = 12
 
 
-class Entry(NamedTuple):
-    """Where tracing starts. Its values are the arguments or, after a break, the slots and the stack that are present."""
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """Where tracing starts. Its values are the arguments or, after a break, those in the slots and on the stack."""
 
     index: int = 0
     present: tuple[bool, ...] | None = None
@@ -44,7 +46,7 @@ class Entry(NamedTuple):
 class Suspended(NamedTuple):
     """What is fixed about a frame at a break. Its values come with each call."""
 
-    index: int
+    instruction: int
     step: int
     slot_count: int
 
@@ -66,9 +68,11 @@ class Captured:
     reason: Unsupported | None = None  # why it breaks, or runs in eager other than by design
 
 
-def capture(function: Any, entry: Entry, values: Sequence[Any], dynamism: Dynamism) -> Captured:
-    stop_at: int | None = None
-    reason: Unsupported | None = None
+def capture(
+    function: Any, entry: Entry, values: Sequence[Any], dynamism: Dynamism, refusal: Unsupported | None = None
+) -> Captured:
+    """`refusal` comes from a later stage, and names a call that must stay out of the graph."""
+    stop_at, reason = refusal.origin.moment if refusal else None, refusal
     may_write_inputs = True
     while True:
         t = Trace(_root_names(function, entry, values), dynamism, stop_at, may_write_inputs)
@@ -78,7 +82,7 @@ def capture(function: Any, entry: Entry, values: Sequence[Any], dynamism: Dynami
             captured.reason = reason if captured.is_break else None
             return captured
         except OverlappingInputs:
-            may_write_inputs, stop_at, reason = False, None, None
+            may_write_inputs = False
             continue
         except Unsupported as unsupported:
             point, reason = t.point, unsupported
@@ -103,18 +107,13 @@ def _root_names(function: types.FunctionType, entry: Entry, values: Sequence[Any
 
 
 @contextlib.contextmanager
-def _tracing_state() -> Iterator[None]:
-    modes, caches_casts, limit = Modes.current(), torch.is_autocast_cache_enabled(), sys.getrecursionlimit()
+def _room_to_recurse() -> Iterator[None]:
+    limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + MOST_FRAMES * HOST_FRAMES_PER_CALL)
     try:
-        with torch.inference_mode(False):  # or composite operators would reach the tracer whole
-            modes.apply()
-            yield
+        yield
     finally:
         sys.setrecursionlimit(limit)
-        modes.apply()
-        torch.set_autocast_cache_enabled(caches_casts)
-        torch.clear_autocast_cache()
 
 
 def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reason: Unsupported | None) -> Captured:
@@ -123,7 +122,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
         return Captured(t, builder, None)
     roots = [t.heap.root(source, value) for source, value in zip(t.guards.roots, (function, *values), strict=True)]
     modes, caches_casts = Modes.current(), torch.is_autocast_cache_enabled()
-    with _tracing_state():
+    with tracing_state(), _room_to_recurse():
         frame = _first_frame(t, t.force(roots[0]), entry, roots[1:])
         try:
             outcome: Any = run_frame(t, frame).value

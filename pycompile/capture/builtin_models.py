@@ -35,7 +35,9 @@ PURE = (
     *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast),
 )
 for _function in PURE:
-    model(_function)(functools.partial(lambda function, t, /, *args, **kwargs: t.pure(function, *args, **kwargs), _function))
+    model(_function)(
+        functools.partial(lambda function, t, /, *args, **kwargs: t.pure(function, *args, **kwargs), _function)
+    )
 
 
 def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -43,13 +45,25 @@ def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str,
     owner, name = getattr(function, "__objclass__", None) or getattr(function, "__self__", None), function.__name__
     if name == "__new__" and isinstance(owner, type) and args:
         return objects.create(t, owner, *args, **kwargs)
-    if isinstance(owner, type) and issubclass(owner, BaseException) and not t.heap.is_external(error := t.force(args[0])):
+    if (
+        isinstance(owner, type)
+        and issubclass(owner, BaseException)
+        and not t.heap.is_external(error := t.force(args[0]))
+    ):
         if name == "__init__":
             return t.native(function, error, *map(t.force, args[1:]), **kwargs)
-        return error if name == "with_traceback" else t.native(function, error) if t.is_plain(error.args) else t.plain(error)
+        return (
+            error
+            if name == "with_traceback"
+            else t.native(function, error)
+            if t.is_plain(error.args)
+            else t.plain(error)
+        )
     if owner is re.Match and not t.heap.is_external(match := t.force(args[0])):
         return t.native(function, match, *t.plain(args[1:]), **t.plain(kwargs))
-    if (isinstance(owner, type) and owner in SCALARS) or (is_a(owner, types.ModuleType) and owner.__name__ in PURE_MODULES):
+    if (isinstance(owner, type) and owner in SCALARS) or (
+        isinstance(owner, types.ModuleType) and owner.__name__ in PURE_MODULES
+    ):
         return t.pure(function, *args, **kwargs)
     if args and is_scalar(t.heap.real(args[0])) and isinstance(owner, type) and isinstance(t.heap.real(args[0]), owner):
         return t.pure(function, *args, **kwargs)
@@ -118,7 +132,8 @@ model(max)(functools.partial(_extreme, operator.gt, torch.sym_max))
 model(min)(functools.partial(_extreme, operator.lt, torch.sym_min))
 
 
-# Lazy iterators are the real ones. Each argument is an iterable (i), plain (p), a value (v), a function (f) or a test (t).
+# Lazy iterators are the real ones.
+# Each argument is an iterable (i), plain (p), a value (v), a function (f) or a test (t).
 ITERATORS = {
     enumerate: "ip",
     zip: "i*",
@@ -234,7 +249,9 @@ def _getter(t: Trace, kind: Any, getter: Any, value: Any) -> Any:
 for _kind in (operator.itemgetter, operator.attrgetter):
     model(_kind)(lambda t, *keys, kind=_kind: t.pure(kind, *keys))
     model(_kind.__call__)(lambda t, getter, value, kind=_kind: _getter(t, kind, getter, value))
-model(staticmethod.__call__)(lambda t, method, /, *args, **kw: Forward(t.heap.field(t.force(method), "__func__"), args, kw))
+model(staticmethod.__call__)(
+    lambda t, method, /, *args, **kw: Forward(t.heap.field(t.force(method), "__func__"), args, kw)
+)
 model(weakref.ref.__call__)(lambda t, reference: t.heap.observe(operator.call, reference))
 
 
@@ -267,7 +284,13 @@ def _current(variable: contextvars.ContextVar[Any]) -> Any:
 def get_variable(t: Trace, variable: Any, *default: Any) -> Any:
     variable = t.force(variable)
     token = t.context_changes.get(id(variable))
-    value = token[-1][1] if token else t.heap.observe(contextvars.ContextVar.get, variable, MISSING) if default else t.heap.observe(_current, variable)
+    value = (
+        token[-1][1]
+        if token
+        else t.heap.observe(contextvars.ContextVar.get, variable, MISSING)
+        if default
+        else t.heap.observe(_current, variable)
+    )
     if value is MISSING and not default:
         raise Raised(LookupError(variable.name))
     return default[0] if value is MISSING else value
@@ -278,7 +301,7 @@ def set_variable(t: Trace, variable: Any, value: Any) -> Token:
     token = t.born(Token())
     t.heap.compare_identity(t.force(variable))
     t.context_changes.setdefault(id(t.force(variable)), []).append((token, value))
-    return token  # type: ignore[no-any-return]
+    return token
 
 
 @model(contextvars.ContextVar.reset)

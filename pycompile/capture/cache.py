@@ -68,7 +68,7 @@ class Cache:
         return variants.dispatch(function, values, variants.missed)
 
 
-class Variants(_C.Variants):  # type: ignore[misc]
+class Variants(_C.Variants):
     """The variants of one frame, from one entry point. The extension picks among them."""
 
     def __init__(self, cache: Cache, entry: Entry) -> None:
@@ -86,22 +86,19 @@ class Variants(_C.Variants):  # type: ignore[misc]
         if self.gave_up or is_compiling() or function.__code__.co_flags & (inspect.CO_GENERATOR | ASYNCHRONOUS):
             return _C.RUN_IN_EAGER
         if stance.name == "fail_on_recompile" and self.trees:
-            raise CompileError(f"{function.__qualname__} must be compiled again, as this guard fails: {self._failed_guard(function, values)}")
+            guard = self._failed_guard(function, values)
+            raise CompileError(f"{function.__qualname__} must be compiled again, as this guard fails: {guard}")
         if stance.name == "eager_on_recompile" and self.trees:
             return _C.RUN_IN_EAGER
         known = len(self.trees)
         with _lock:
             if len(self.trees) == known and not self.gave_up:  # or another thread has just compiled something
                 self._compile_or_give_up(function, values)
-                return self.dispatch(function, values, self._unstable)
+        # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
         return self.dispatch(function, values, self.missed)
 
     def _failed_guard(self, function: Any, values: tuple[Any, ...]) -> str:
         return self.trees[-1].explain(self.trees[-1].first_failure((function, *values)))
-
-    def _unstable(self, function: Any, values: tuple[Any, ...]) -> Any:
-        """Nothing fits even now: compiling failed, or the state that the guards read has already changed."""
-        return _C.RUN_IN_EAGER
 
     def _compile_or_give_up(self, function: Any, values: tuple[Any, ...]) -> None:
         code, options = function.__code__, self.cache.options
@@ -113,7 +110,7 @@ class Variants(_C.Variants):  # type: ignore[misc]
                 log.stage("recompiles", lambda: f"{where}: it no longer holds that {cause}")
                 if len(self.trees) >= options.recompile_limit:
                     if self.has_graph:
-                        raise TooLong(f"it has been compiled {len(self.trees)} times (recompile_limit), last because this guard failed: {cause}")
+                        raise TooLong(f"recompile_limit is reached, and this guard keeps failing: {cause}")
                     self.gave_up = True  # there was only Python to run here
                     return
             self._compile(function, values)
@@ -127,20 +124,32 @@ class Variants(_C.Variants):  # type: ignore[misc]
                 raise CompileError(f"{where} cannot be compiled: {cause}") from error
             self.gave_up = True
             counters.eager_frames += 1
-            log.warn_once("toolchain" if isinstance(error, ToolchainError) else where, f"pycompile runs {where} in eager: {cause}")
+            log.warn_once(
+                "toolchain" if isinstance(error, ToolchainError) else where, f"pycompile runs {where} in eager: {cause}"
+            )
         finally:
             _thread.compiling = False
 
     def _compile(self, function: Any, values: tuple[Any, ...]) -> None:
         counters.traces += 1
-        captured = capture(function, self.entry, values, self.dynamism)
-        if reason := captured.reason:
-            message = f"{reason.origin or function.__qualname__}: {reason.cause}. {reason.remedy}"
-            if self.cache.options.fullgraph and not reason.eager_raises:
+        refusal = None
+        while True:
+            captured = capture(function, self.entry, values, self.dynamism, refusal)
+            reason = captured.reason
+            message = reason and f"{reason.origin or function.__qualname__}: {reason.cause}. {reason.remedy}"
+            if reason and self.cache.options.fullgraph and not reason.eager_raises:
                 raise CompileError(f"graph break at {message}") from None
+            try:
+                run = self._assemble(captured)
+                break
+            except Unsupported as unsupported:
+                moment = unsupported.origin and unsupported.origin.moment
+                if not moment or (captured.trace.stop_at or moment + 1) <= moment:
+                    raise
+                refusal = unsupported
+        if message:
             log.stage("breaks", lambda: message)
             counters.graph_breaks += 1
-        run = self._assemble(captured)
         captured.trace.inputs.finish()
         tree = captured.trace.guards.finish(captured.builder.parameters)
         log.stage("guards", tree.describe)
@@ -157,11 +166,15 @@ class Variants(_C.Variants):  # type: ignore[misc]
         if recorder.graph.nodes:
             log.stage("capture", lambda: print_graph(recorder.graph))
             with captured.trace.scope.entered():
-                compiled = self.cache.backend.compile(recorder.graph, [value for _, value in captured.inputs], self.cache.options)
+                compiled = self.cache.backend.compile(
+                    recorder.graph, [value for _, value in captured.inputs], self.cache.options
+                )
             counters.graphs += 1
             counters.recompiles += self.has_graph
             self.has_graph = True
-        failed = Recovery(recorder.graph, captured.trace.inputs.written(recorder.graph), self.cache.backend.commits_last)
+        failed = Recovery(
+            recorder.graph, captured.trace.inputs.written(recorder.graph), self.cache.backend.commits_last
+        )
         run, source = builder.function(result, [source for source, _ in captured.inputs], compiled, failed)
         log.stage("capture", lambda: source)
         return run

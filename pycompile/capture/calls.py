@@ -75,10 +75,16 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
         if (result := t.recorder.call(function, args, kwargs)) is not NOT_RECORDED:
             return result
     if kind is types.FunctionType:
-        return _marked(t, function, args, kwargs) if any(map(vars(function).get, MARKERS)) else inline(t, function, args, kwargs, tail)
+        return (
+            _marked(t, function, args, kwargs)
+            if any(map(vars(function).get, MARKERS))
+            else inline(t, function, args, kwargs, tail)
+        )
     if is_bound_builtin(function):
         owner, name = (t.force(t.heap.field(function, field)) for field in ("__self__", "__name__"))
-        method = next((vars(base)[name] for base in t.type_of(owner).__mro__ if is_a(vars(base).get(name), C_CALLABLES)), None)
+        method = next(
+            (vars(base)[name] for base in t.type_of(owner).__mro__ if is_a(vars(base).get(name), C_CALLABLES)), None
+        )
         if method is not None:
             return Forward(method, (owner, *args), kwargs)
     if is_a(function, (*C_CALLABLES, types.MethodWrapperType)):

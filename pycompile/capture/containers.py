@@ -29,7 +29,13 @@ SEQUENCES, MAPPINGS, SETS = (list, tuple, torch.Size, deque), (dict, OrderedDict
 
 # How a method takes each argument: as it is (v), as plain data (p), as a key (k), as a list of items (i), as a list of
 # keys (s), or as a container of the receiver's own kind (c). Then whether it reads (r), changes (w), or only adds (a).
-_SHARED = {"__len__": ("", "r"), "__iter__": ("", "r"), "__reversed__": ("", "r"), "copy": ("", "r"), "clear": ("", "w")}
+_SHARED = {
+    "__len__": ("", "r"),
+    "__iter__": ("", "r"),
+    "__reversed__": ("", "r"),
+    "copy": ("", "r"),
+    "clear": ("", "w"),
+}
 SEQUENCE_METHODS = _SHARED | {
     "__getitem__": ("p", "r"),
     "__add__": ("c", "r"),
@@ -57,9 +63,13 @@ SET_METHODS = _SHARED | {
     "discard": ("k", "a"),
     "remove": ("k", "w"),
     "__contains__": ("k", "r"),
-    **dict.fromkeys("union intersection difference symmetric_difference issubset issuperset isdisjoint".split(), ("sss", "r")),
+    **dict.fromkeys(
+        "union intersection difference symmetric_difference issubset issuperset isdisjoint".split(), ("sss", "r")
+    ),
     **dict.fromkeys("update intersection_update difference_update".split(), ("sss", "a")),
-    **dict.fromkeys([f"__{name}__" for name in "or and sub xor ror rand rsub rxor eq ne lt le gt ge".split()], ("c", "r")),
+    **dict.fromkeys(
+        [f"__{name}__" for name in "or and sub xor ror rand rsub rxor eq ne lt le gt ge".split()], ("c", "r")
+    ),
 }
 
 
@@ -74,16 +84,20 @@ def _keys(t: Trace, items: Any) -> list[Any]:
 def _argument(t: Trace, form: str, value: Any) -> Any:
     if form == "c":
         return t.heap.contents(t.force(value))
-    return {"v": lambda t, v: v, "p": type(t).plain, "k": lambda t, v: t.heap.key(v), "i": items_of, "s": _keys}[form](t, value)
+    return {"v": lambda t, v: v, "p": type(t).plain, "k": lambda t, v: t.heap.key(v), "i": items_of, "s": _keys}[form](
+        t, value
+    )
 
 
 def _method(method: Any, forms: str, access: str, t: Trace, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     receiver = t.force(receiver)
     if len(args) > len(forms):
         raise Unsupported(f"{method.__qualname__} is called with unusual arguments")
-    if forms == "c" and not is_a(t.force(args[0]), (*SETS, *VIEWS) if is_a(receiver, SETS) else container_kind(receiver)):
+    if forms == "c" and not is_a(
+        t.force(args[0]), (*SETS, *VIEWS) if is_a(receiver, SETS) else container_kind(receiver)
+    ):
         return NotImplemented
-    if method.__name__ in ("__mul__", "__rmul__") and t.type_of(args[0]) is not int:
+    if method.__name__ in ("__mul__", "__rmul__") and t.type_of(args[0]) not in (int, bool):
         return NotImplemented
     values = [*[_argument(t, form, arg) for form, arg in zip(forms, args, strict=False)], *t.plain(kwargs).values()]
     if method.__name__ == "__iter__" and is_a(receiver, SETS) and t.heap.is_external(receiver):
@@ -99,6 +113,7 @@ def _method(method: Any, forms: str, access: str, t: Trace, receiver: Any, /, *a
     return t.born(t.native(method, contents, *values))
 
 
+_kinds: Sequence[type]
 for _kinds, _table in ((SEQUENCES, SEQUENCE_METHODS), (MAPPINGS[:2], MAPPING_METHODS), (SETS, SET_METHODS)):
     for _name, (_forms, _access) in _table.items():
         for _descriptor in _own_methods(_kinds, _name):
@@ -151,13 +166,19 @@ def _searching(fallback: Any, name: str, t: Trace, container: Any, wanted: Any) 
     return Forward(fallback, (items, wanted))
 
 
-for _name, _fallback in {"__contains__": polyfills.contains, "count": polyfills.count, "index": polyfills.index}.items():
+for _name, _fallback in {
+    "__contains__": polyfills.contains,
+    "count": polyfills.count,
+    "index": polyfills.index,
+}.items():
     model(*_own_methods(SEQUENCES, _name))(functools.partial(_searching, _fallback, _name))
 
 
 @model(*_own_methods(SEQUENCES, "remove"))
 def remove(t: Trace, sequence: Any, wanted: Any) -> Any:
-    return t.call(container_kind(t.force(sequence)).__delitem__, sequence, t.call(list.index, _stored(t, sequence), wanted))
+    return t.call(
+        container_kind(t.force(sequence)).__delitem__, sequence, t.call(list.index, _stored(t, sequence), wanted)
+    )
 
 
 def _compare(compare: Any, t: Trace, a: Any, b: Any) -> Any:
@@ -190,7 +211,9 @@ model(torch.Size.numel)(lambda t, shape: functools.reduce(functools.partial(t.ca
 model(set)(lambda t, items=(): set(_keys(t, items)))
 model(frozenset)(lambda t, items=(): frozenset(_keys(t, items)))
 model(set.__init__)(lambda t, self, items=(): t.call(set.update, self, items))
-model(deque.__init__)(lambda t, self, iterable=(), maxlen=None: deque.__init__(t.force(self), items_of(t, iterable), t.plain(maxlen)))
+model(deque.__init__)(
+    lambda t, self, iterable=(), maxlen=None: deque.__init__(t.force(self), items_of(t, iterable), t.plain(maxlen))
+)
 model(instructions.build_set)(lambda t, *items: set(_keys(t, items)))
 model(instructions.build_dict)(lambda t, *flat: dict(zip(map(t.heap.key, flat[::2]), flat[1::2], strict=True)))
 model(instructions.build_dict_with_keys)(lambda t, *flat: dict(zip(t.plain(flat[-1]), flat[:-1], strict=True)))
@@ -217,7 +240,11 @@ def call_unpacked(t: Trace, function: Any, args: Any, kwargs: Any = None) -> For
 @model(dict.get, types.MappingProxyType.get)
 def get(t: Trace, mapping: Any, key: Any, default: Any = None) -> Any:
     mapping, key = t.force(mapping), t.heap.key(key)
-    value = t.heap.observe(types.MappingProxyType.get, mapping, key, MISSING) if not is_a(mapping, dict) else t.heap.entry(mapping, key)
+    value = (
+        t.heap.observe(types.MappingProxyType.get, mapping, key, MISSING)
+        if not is_a(mapping, dict)
+        else t.heap.entry(mapping, key)
+    )
     return default if value is MISSING else value
 
 
@@ -300,7 +327,9 @@ def equal_mappings(t: Trace, a: Any, b: Any) -> Any:
 
 model(dict.__ne__, OrderedDict.__ne__)(lambda t, a, b: Forward(object.__ne__, (a, b)))
 model(dict)(lambda t, other=(), /, **more: dict(mapping_items(t, other)) | more)
-model(dict.__or__)(lambda t, a, b: dict(mapping_items(t, a) + mapping_items(t, b)) if is_a(t.force(b), dict) else NotImplemented)
+model(dict.__or__)(
+    lambda t, a, b: dict(mapping_items(t, a) + mapping_items(t, b)) if is_a(t.force(b), dict) else NotImplemented
+)
 model(vars(dict)["fromkeys"])(lambda t, cls, keys, value=None: t.call(cls, dict.fromkeys(_keys(t, keys), value)))
 model(types.SimpleNamespace.__init__)(lambda t, self, /, **fields: vars(t.force(self)).update(fields))
 
@@ -313,10 +342,14 @@ def _view(t: Trace, view: Any) -> Any:
 model(*_own_methods((*VIEWS, types.MappingProxyType), "__iter__"))(lambda t, view: iter(_view(t, view)))
 model(*_own_methods(VIEWS, "__reversed__"))(lambda t, view: reversed(_view(t, view)))
 model(*_own_methods((*VIEWS, types.MappingProxyType), "__len__"))(lambda t, view: len(_view(t, view)))
-model(*_own_methods(VIEWS, "__contains__"))(lambda t, view, item: Forward(list.__contains__, (list(_view(t, view)), item)))
+model(*_own_methods(VIEWS, "__contains__"))(
+    lambda t, view, item: Forward(list.__contains__, (list(_view(t, view)), item))
+)
 for _name in "or and sub xor ror rand rsub rxor eq ne lt le gt ge".split():
     model(*_own_methods(VIEWS, f"__{_name}__"))(
-        lambda t, view, other, name=_name: t.native(getattr(set, f"__{name}__"), set(_keys(t, view)), set(_keys(t, other)))
+        lambda t, view, other, name=_name: t.native(
+            getattr(set, f"__{name}__"), set(_keys(t, view)), set(_keys(t, other))
+        )
     )
 for _name in ("keys", "values", "items"):
     model(getattr(types.MappingProxyType, _name))(

@@ -208,7 +208,9 @@ def _decode(code: types.CodeType, identity: int) -> Program:
         last = group[-1]
         while entry and entry.end <= last.offset:
             entry = next(entries, None)
-        handler = Handler(index_of[entry.target], entry.depth, entry.lasti) if entry and entry.start <= last.offset else None
+        handler = (
+            Handler(index_of[entry.target], entry.depth, entry.lasti) if entry and entry.start <= last.offset else None
+        )
         if handler and groups[handler.target][-1].argrepr == "INTRINSIC_STOPITERATION_ERROR":
             handler = None  # generators do this conversion themselves, as before 3.12
         if last.opname == "CALL":

@@ -57,7 +57,9 @@ def _with_prologue(
         prologue += [ConcreteInstr("CACHE", 0, lineno=instruction.line)] * prologue[-1].use_cache_opcodes()
     shift = sum(step.size for step in prologue) // 2
     table = [
-        ExceptionTableEntry(entry.start // 2 + shift, entry.end // 2 - 1 + shift, entry.target // 2 + shift, entry.depth, entry.lasti)
+        ExceptionTableEntry(
+            entry.start // 2 + shift, entry.end // 2 - 1 + shift, entry.target // 2 + shift, entry.depth, entry.lasti
+        )
         for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     ]
     if raises and (handler := instruction.handler):

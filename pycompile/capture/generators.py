@@ -5,6 +5,7 @@ So `zip`, `enumerate` and `itertools` need no models of their own.
 
 from __future__ import annotations
 
+import operator
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,10 @@ from pycompile.errors import Unsupported
 
 if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
+
+
+MATCHING = ("enter_handler", "leave_handler", "load_global", "collect", "copy", "swap", "apply", "jump_if")
+CATCH_ALL = ("BaseException", "GeneratorExit")
 
 
 class Generator:
@@ -34,8 +39,19 @@ class Generator:
 
     @property
     def needs_closing(self) -> bool:
-        """Whether dropping it would run some of its code."""
-        return self.state == "suspended" and self.frame.instruction.handler is not None
+        """Whether dropping it would run some of its code: a `finally`, a `with`, or a handler for `GeneratorExit`."""
+        instructions = self.frame.program.instructions
+        handler = self.frame.instruction.handler if self.state == "suspended" else None
+        while handler:
+            index = handler.target
+            while (steps := instructions[index].steps) != (("reraise",),):
+                if any(step[0] not in MATCHING or step[-1] in CATCH_ALL for step in steps):
+                    return True
+                if any(step[0] == "apply" and step[1] not in (isinstance, operator.truth) for step in steps):
+                    return True
+                index = steps[-1][2] if steps and steps[-1][0] == "jump_if" else index + 1  # no clause matches
+            handler = instructions[index].handler
+        return False
 
     def resume(self, sent: Any = None, thrown: BaseException | None = None) -> Any:
         t, frame = self.trace, self.frame
@@ -47,7 +63,11 @@ class Generator:
         if self.state == "suspended" and thrown is None:
             frame.stack.append(sent)
             frame.index += 1
-        elif thrown and frame.program.instructions[frame.index - 1].steps[:1] and frame.program.instructions[frame.index - 1].steps[0][0] == "send":
+        elif (
+            thrown
+            and frame.program.instructions[frame.index - 1].steps[:1]
+            and frame.program.instructions[frame.index - 1].steps[0][0] == "send"
+        ):
             raise Unsupported("an exception is thrown into `yield from`")
         outer, self.state = t.handled, "running"
         t.handled = self.handled or outer

@@ -61,7 +61,8 @@ def _sizes_hold(*values: Any) -> bool:
 
 
 def stored_length(value: Any) -> int:
-    return next((base.__len__(value) for base in (dict, list, tuple, set, frozenset) if isinstance(value, base)), -1)  # type: ignore[attr-defined]
+    bases: tuple[Any, ...] = (dict, list, tuple, set, frozenset)
+    return next((base.__len__(value) for base in bases if isinstance(value, base)), -1)
 
 
 CHECKS: dict[str, Callable[..., bool]] = {
@@ -104,7 +105,9 @@ class GuardSet:
 
     def add(self, kind: str, *inputs: Source, operand: Any = None) -> None:
         if (kind, inputs) not in self.guards:
-            self.guards[kind, inputs] = Guard(kind, inputs, Identity(operand) if kind in ("is", "has_type") else operand)
+            self.guards[kind, inputs] = Guard(
+                kind, inputs, Identity(operand) if kind in ("is", "has_type") else operand
+            )
 
     def finish(self, results: Iterable[Source]) -> GuardTree:
         steps: list[Source | Guard] = []
@@ -118,7 +121,9 @@ class GuardSet:
                 steps.append(source)
             return source
 
-        checked = {guard.inputs[0] for guard in self.guards.values() if guard.kind in ("is", "has_type", "equals", "same")}
+        checked = {
+            guard.inputs[0] for guard in self.guards.values() if guard.kind in ("is", "has_type", "equals", "same")
+        }
         for guard in self.guards.values():
             if guard.kind == "present" and guard.inputs[0] in checked:
                 continue

@@ -12,7 +12,7 @@ import torch
 
 from pycompile.capture.guards import GuardSet
 from pycompile.capture.sources import FETCHES, MISSING, Identity, Source
-from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Unread, is_a, is_bound_builtin, is_scalar
+from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, Unread, is_a, is_bound_builtin, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
 
@@ -152,9 +152,13 @@ class Heap:
         if kind in (tuple, torch.Size):
             self.guards.add("length", source, operand=len(value))
             items = tuple(self.fetch("item", unread, operand=index) for index in range(self._checked_length(value)))
-            return self._proxy(items if kind is tuple else torch.Size(map(self.force, items)), source) if items else kind()
+            return (
+                self._proxy(items if kind is tuple else torch.Size(map(self.force, items)), source) if items else kind()
+            )
         if kind is slice:
-            return self._proxy(slice(*[self.fetch("attribute", unread, operand=n) for n in ("start", "stop", "step")]), source)
+            return self._proxy(
+                slice(*[self.fetch("attribute", unread, operand=n) for n in ("start", "stop", "step")]), source
+            )
         self._external[id(value)] = value, source
         if kind is types.FunctionType:
             self.force(self.field(value, "__code__"))
@@ -207,8 +211,8 @@ class Heap:
 
     def instance_dict(self, base: Any) -> dict[str, Any]:
         if not self.source_of(base):
-            return FETCHES["instance_dict"](base, None)  # type: ignore[no-any-return]
-        return self.force(self.fetch("instance_dict", base))  # type: ignore[no-any-return]
+            return FETCHES["instance_dict"](base, None)
+        return self.force(self.fetch("instance_dict", base))
 
     def cell(self, cell: types.CellType) -> Any:
         if not self.is_external(cell):
@@ -216,6 +220,10 @@ class Heap:
         return self._read(cell, None, lambda: self.fetch("contents", cell))
 
     def entry(self, mapping: dict[Any, Any], key: Any) -> Any:
+        if type(key) is Address and self.is_untouched(mapping) and self.source_of(key.target):
+            return self._read(mapping, key, lambda: self.fetch("entry", mapping, self.observe(id, key.target)))
+        if type(key) is Address and any(type(other) is int for other in dict.keys(self.contents(mapping))):
+            raise Unsupported("the id of an object is looked up among numbers")
         if not self.is_external(mapping) or id(mapping) in self._shadows:
             return dict.get(self._shadows.get(id(mapping), mapping), key, MISSING)
         if is_scalar(key):
@@ -243,7 +251,7 @@ class Heap:
 
     def items(self, container: Any) -> tuple[Any, ...]:
         """An external container's items as the trace found them, in its own order."""
-        return self.force(self.observe(stored_items, container))  # type: ignore[no-any-return]
+        return self.force(self.observe(stored_items, container))
 
     def _copy(self, container: Any) -> Any:
         kind = container_kind(container)
@@ -273,13 +281,19 @@ class Heap:
             return int(value)
         if type(value) in (tuple, torch.Size):
             return type(value)([self.key(item) for item in value])
-        hashes_by_identity = self.force(self.lookup(type(value), "__hash__")) is object.__hash__ or type(value) is StandIn
-        if not hashes_by_identity or (type(value) is not StandIn and self.force(self.lookup(type(value), "__eq__")) is not object.__eq__):
+        hashes_by_identity = (
+            self.force(self.lookup(type(value), "__hash__")) is object.__hash__ or type(value) is StandIn
+        )
+        if not hashes_by_identity or (
+            type(value) is not StandIn and self.force(self.lookup(type(value), "__eq__")) is not object.__eq__
+        ):
             raise Unsupported(f"a {type(value).__name__} object is used as a key")
         self.compare_identity(value)
         return value
 
-    def write(self, target: Any, function: Callable[..., Any], *args: Any, key: Any = MISSING, value: Any = MISSING) -> Any:
+    def write(
+        self, target: Any, function: Callable[..., Any], *args: Any, key: Any = MISSING, value: Any = MISSING
+    ) -> Any:
         """Does `function(target, *args)`. If that only sets one entry or field, `key` and `value` say which."""
         if not self.is_external(target):
             return function(target, *args)
@@ -297,7 +311,9 @@ class Heap:
     def finish(self) -> None:
         """Guards against aliasing that the trace did not see, and would have been changed by."""
         for kind in dict.fromkeys(container_kind(target) or type(target) for target in self._written.values()):
-            peers = [source for value, source in self._external.values() if (container_kind(value) or type(value)) is kind]
+            peers = [
+                source for value, source in self._external.values() if (container_kind(value) or type(value)) is kind
+            ]
             if len(peers) > 1:
                 self.guards.add("distinct", *peers)
         if len(self._compared) > 1:

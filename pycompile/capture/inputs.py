@@ -57,8 +57,10 @@ class Inputs:
             cls.__torch_function__ is torch._C._disabled_torch_function_impl
             and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         )
-        return is_plain and value.layout == torch.strided and not (
-            value.is_nested or value.is_quantized or value.is_neg() or value.is_conj() or value.is_meta
+        return (
+            is_plain
+            and value.layout == torch.strided
+            and not (value.is_nested or value.is_quantized or value.is_neg() or value.is_conj() or value.is_meta)
         )
 
     def source_of(self, value: Any) -> Source | None:
@@ -87,8 +89,10 @@ class Inputs:
             self.guards.add("same", source, self._tensors[id(known)][1])
             return known
         meta = self._meta(source, real)
-        numbers = [tuple(n if isinstance(n, int) else -1 for n in part) for part in (meta.shape, meta.strides)]
-        self.guards.add("tensor", source, operand=TensorPattern(real.dtype, real.device, *numbers, real.requires_grad))  # type: ignore[call-arg]
+        sizes, strides = (tuple(n if isinstance(n, int) else -1 for n in part) for part in (meta.shape, meta.strides))
+        self.guards.add(
+            "tensor", source, operand=TensorPattern(real.dtype, real.device, sizes, strides, real.requires_grad)
+        )
         tensor = input_stand_in(meta, real.requires_grad, real.is_leaf)
         tensor._node = Node(None, (), {}, meta)
         self._tensors[id(tensor)], self._stand_ins[id(real)] = (tensor, source, real), tensor
@@ -158,7 +162,9 @@ class Inputs:
 
     def may_write(self, base: StandIn) -> bool:
         real = self.real(base)
-        return not real.is_inference() and not (torch.is_grad_enabled() and real.requires_grad and _is_leaf_or_its_view(real))
+        return not real.is_inference() and not (
+            torch.is_grad_enabled() and real.requires_grad and _is_leaf_or_its_view(real)
+        )
 
     def finish(self) -> None:
         if self.symbols:
@@ -168,7 +174,7 @@ class Inputs:
 
 def overlap_of(written_count: int, *tensors: torch.Tensor) -> bool:
     """Whether one of the first tensors shares memory with any other."""
-    return _C.overlap(written_count, *tensors)  # type: ignore[no-any-return]
+    return _C.overlap(written_count, *tensors)
 
 
 def _is_leaf_or_its_view(tensor: torch.Tensor) -> bool:

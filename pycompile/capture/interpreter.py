@@ -81,7 +81,7 @@ def _run(t: Trace, frame: Frame) -> Exit:
                 _stop(t, frame)
         if t.steps > MOST_STEPS:
             raise TooLong(f"it runs more than {MOST_STEPS} Python instructions")
-        for frame.step, step in enumerate(steps):  # noqa: B020
+        for frame.step, step in enumerate(steps):
             move = MOVES.get(step[0])
             outcome = move(frame, *step[1:]) if move else STEPS[step[0]](t, frame, *step[1:])
             if outcome is JUMPED:
@@ -97,7 +97,9 @@ def _stop(t: Trace, frame: Frame) -> None:
     stack, slots = list(frame.stack), list(frame.slots)
     for frame.step, (name, *arguments) in enumerate(frame.instruction.steps):  # noqa: B020
         if name in ("apply", "call"):
-            call = (arguments[0], frame.pop_many(arguments[1]), {}) if name == "apply" else _pop_call(t, frame, *arguments)
+            call = (
+                (arguments[0], frame.pop_many(arguments[1]), {}) if name == "apply" else _pop_call(t, frame, *arguments)
+            )
             callee = call[0].value if type(call[0]) is Unread else call[0]
             if not any(callee is inspector for inspector in FRAME_INSPECTORS):
                 raise Stop(list(t.frames), call)
@@ -169,7 +171,9 @@ def _yield(t: Trace, frame: Frame) -> Exit:
 def _send(t: Trace, frame: Frame, target: int, drops_receiver: bool) -> object:
     value, receiver = t.force(frame.stack.pop()), frame.stack[-1]
     try:
-        frame.stack.append(t.call(next, receiver) if value is None else t.call(t.call(getattr, receiver, "send"), value))
+        frame.stack.append(
+            t.call(next, receiver) if value is None else t.call(t.call(getattr, receiver, "send"), value)
+        )
         return None
     except Raised as raised:
         if not isinstance(raised.exception, StopIteration):
@@ -213,7 +217,7 @@ def _scope(t: Trace, frame: Frame, name: str) -> dict[str, Any]:
     frame.scopes = frame.scopes or {}
     if name not in frame.scopes:
         frame.scopes[name] = t.force(t.heap.field(frame.function, name))
-    return frame.scopes[name]  # type: ignore[no-any-return]
+    return frame.scopes[name]
 
 
 @step("globals")
@@ -241,7 +245,9 @@ def _make_function(t: Trace, frame: Frame) -> None:
 def _set_function_part(t: Trace, frame: Frame, part: str) -> None:
     function, value = t.force(frame.stack.pop()), t.heap.contents(t.force(frame.stack.pop()))
     if part == "closure":
-        function = t.born(types.FunctionType(function.__code__, function.__globals__, closure=tuple(map(t.force, value))))
+        function = t.born(
+            types.FunctionType(function.__code__, function.__globals__, closure=tuple(map(t.force, value)))
+        )
     elif part == "__annotations__":
         function.__annotations__ = dict(zip(map(t.force, value[::2]), value[1::2], strict=True))
     else:
@@ -285,7 +291,7 @@ def exception_from(t: Trace, value: Any) -> BaseException:
     value = t.call(value) if is_a(value, type) else value
     if not is_a(value, BaseException) or t.heap.is_external(value):
         raise Unsupported("raising something other than a new exception")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 @model(instructions.throw)
@@ -294,5 +300,3 @@ def throw(t: Trace, exception: Any, *cause: Any) -> None:
     if cause:
         error.__cause__ = None if t.force(cause[0]) is None else exception_from(t, cause[0])
     raise Raised(error)
-
-

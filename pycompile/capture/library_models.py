@@ -38,7 +38,12 @@ OBSERVED = (
 )
 # They do not change while a process runs.
 FIXED = (
-    *(torch.cuda.is_available, torch.cuda.device_count, torch.backends.mps.is_available, torch.distributed.is_available),
+    *(
+        torch.cuda.is_available,
+        torch.cuda.device_count,
+        torch.backends.mps.is_available,
+        torch.distributed.is_available,
+    ),
     *(C._get_privateuse1_backend_name, C._is_autocast_available, C._autocast_supported_devices, C._get_accelerator),
 )
 ANSWERS = {

@@ -23,9 +23,19 @@ if TYPE_CHECKING:
 FUNCTIONS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, functools._lru_cache_wrapper)
 # Modules whose types in C look attributes up as `object` does, apart from those in `OWN_LOOKUP`.
 ORDINARY_MODULES = ("builtins", "collections", "functools", "itertools", "types", "_contextvars", "operator")
+NAMESPACES = (types.ModuleType, torch._ops.OpOverloadPacket)
 OWN_LOOKUP = (types.MethodType, types.GenericAlias, types.UnionType)
 # The classes in C whose instances capture can create, and rebuild afterwards.
-CREATABLE = (object, dict, list, set, types.SimpleNamespace, collections.OrderedDict, collections.deque, collections.defaultdict)
+CREATABLE = (
+    object,
+    dict,
+    list,
+    set,
+    types.SimpleNamespace,
+    collections.OrderedDict,
+    collections.deque,
+    collections.defaultdict,
+)
 
 
 def _no_attribute(t: Trace, value: Any, name: str) -> Raised:
@@ -41,7 +51,9 @@ def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
     if kind is staticmethod:
         return t.heap.field(attribute, "__func__")
     if kind in (classmethod, types.ClassMethodDescriptorType):
-        return types.MethodType(t.force(t.heap.field(attribute, "__func__")) if kind is classmethod else attribute, owner)
+        return types.MethodType(
+            t.force(t.heap.field(attribute, "__func__")) if kind is classmethod else attribute, owner
+        )
     if kind in (*FUNCTIONS, *C_FIELDS, property, polyfills.TUPLE_FIELD) and instance is MISSING:
         return attribute
     if kind in FUNCTIONS:
@@ -63,7 +75,13 @@ def _field(t: Trace, instance: Any, name: str) -> Any:
         return t.recorder.attribute(instance, name)
     if name == "__dict__" and not is_a(instance, type):
         return t.heap.instance_dict(instance)
-    instance = int(instance) if type(instance) is torch.SymInt else t.heap.adopt(instance) if is_a(instance, type) else instance
+    instance = (
+        int(instance)
+        if type(instance) is torch.SymInt
+        else t.heap.adopt(instance)
+        if is_a(instance, type)
+        else instance
+    )
     if is_a(instance, torch.Tensor) or type(instance) is not t.type_of(instance):
         raise Unsupported(f"the attribute {name} of a {t.type_of(instance).__name__}")
     if (value := t.heap.field(instance, name)) is MISSING:
@@ -96,11 +114,12 @@ def _generic(t: Trace, value: Any, name: str) -> Any:
     return inherited if inherited is MISSING else bind(t, inherited, value, cls)
 
 
-def _of_module(t: Trace, module: Any, name: str) -> Any:
-    if (value := _generic(t, module, name)) is not MISSING:
-        return value
-    fallback = t.heap.entry(t.heap.instance_dict(module), "__getattr__")
-    return fallback if fallback is MISSING else t.force(t.heap.observe(_attribute_or_missing, module, name))
+def _lazily(t: Trace, value: Any, name: str) -> Any:
+    """For namespaces that fill themselves in, once. That is done for real."""
+    _attribute_or_missing(value, name)
+    found = _generic(t, t.heap.adopt(value), name)
+    is_computed = found is MISSING and ("__getattr__" in vars(value) or hasattr(type(value), "__getattr__"))
+    return t.heap.observe(_attribute_or_missing, value, name) if is_computed else found
 
 
 def _attribute_or_missing(value: Any, name: str) -> Any:
@@ -108,7 +127,9 @@ def _attribute_or_missing(value: Any, name: str) -> Any:
 
 
 def _of_super(t: Trace, proxy: Any, name: str) -> Any:
-    start, instance, owner = (t.force(t.heap.field(proxy, field)) for field in ("__thisclass__", "__self__", "__self_class__"))
+    start, instance, owner = (
+        t.force(t.heap.field(proxy, field)) for field in ("__thisclass__", "__self__", "__self_class__")
+    )
     for base in owner.__mro__[owner.__mro__.index(start) + 1 :]:
         # The lookup on each base guards against that base gaining the name.
         found = t.heap.lookup(base, name)
@@ -125,8 +146,8 @@ def _find(t: Trace, value: Any, name: str) -> Any:
     owner = lookup.__objclass__
     if owner is super:
         return _of_super(t, value, name)
-    if owner is types.ModuleType:
-        return _of_module(t, t.heap.adopt(value), name)
+    if is_a(value, NAMESPACES):
+        return _lazily(t, value, name)
     if owner is types.MethodType:
         own = _generic(t, value, name)
         return _attribute(t, t.force(t.heap.field(value, "__func__")), name) if own is MISSING else own
@@ -146,8 +167,8 @@ def _attribute(t: Trace, value: Any, name: str, tail: bool = False) -> Any:
         found = MISSING
     if found is not MISSING or (fallback := t.special(value, "__getattr__")) is MISSING:
         return found
-    if is_a(value, (types.ModuleType, torch._ops.OpOverloadPacket)):  # these fill themselves in lazily, once
-        return t.heap.observe(_attribute_or_missing, value, name)
+    if is_a(value, NAMESPACES):
+        return found
     return Forward(fallback, (value, name)) if tail else t.call(fallback, value, name)
 
 
@@ -170,7 +191,9 @@ def has_attribute(t: Trace, value: Any, name: Any) -> bool:
     return get_attribute(t, value, name, MISSING) is not MISSING
 
 
-@model(object.__getattribute__, type.__getattribute__, dict.__getattribute__, tuple.__getattribute__, list.__getattribute__)
+@model(
+    object.__getattribute__, type.__getattribute__, dict.__getattribute__, tuple.__getattribute__, list.__getattribute__
+)
 def generic_attribute(t: Trace, value: Any, name: Any) -> Any:
     if (found := _generic(t, t.force(value), t.plain(name))) is MISSING:
         raise _no_attribute(t, value, t.plain(name))
@@ -188,11 +211,19 @@ model(setattr)(lambda t, value, name, new: Forward(t.special(value, "__setattr__
 model(delattr)(lambda t, value, name: Forward(t.special(value, "__delattr__"), (value, name)))
 model(vars)(lambda t, value: Forward(getattr, (value, "__dict__")))
 model(callable)(lambda t, value: t.heap.lookup(t.type_of(value), "__call__") is not MISSING)
-model(types.FunctionType.__get__)(lambda t, f, instance, owner=None: f if t.force(instance) is None else types.MethodType(t.force(f), instance))
+model(types.FunctionType.__get__)(
+    lambda t, f, instance, owner=None: f if t.force(instance) is None else types.MethodType(t.force(f), instance)
+)
 model(types.MethodType)(lambda t, function, instance: types.MethodType(t.force(function), t.force(instance)))
 
 
-@model(object.__setattr__, object.__delattr__, BaseException.__setattr__, types.SimpleNamespace.__setattr__, types.ModuleType.__setattr__)
+@model(
+    object.__setattr__,
+    object.__delattr__,
+    BaseException.__setattr__,
+    types.SimpleNamespace.__setattr__,
+    types.ModuleType.__setattr__,
+)
 def set_attribute(t: Trace, value: Any, name: Any, new: Any = MISSING) -> Any:
     value, name, cls = t.force(value), t.plain(name), t.type_of(value)
     if is_a(value, torch.Tensor):
@@ -203,7 +234,9 @@ def set_attribute(t: Trace, value: Any, name: Any, new: Any = MISSING) -> Any:
     fields = _instance_dict(t, value, cls)
     if fields is None or (new is MISSING and t.heap.entry(fields, name) is MISSING):
         raise Unsupported(f"a {cls.__name__} has no attribute {name} to change")
-    return t.heap.write(fields, dict.__delitem__ if new is MISSING else dict.__setitem__, name, *arguments, key=name, value=new)
+    return t.heap.write(
+        fields, dict.__delitem__ if new is MISSING else dict.__setitem__, name, *arguments, key=name, value=new
+    )
 
 
 def _set_through(t: Trace, descriptor: Any, value: Any, name: str, arguments: tuple[Any, ...]) -> Any:
@@ -211,7 +244,9 @@ def _set_through(t: Trace, descriptor: Any, value: Any, name: str, arguments: tu
         return Forward(t.heap.field(descriptor, "fset" if arguments else "fdel"), (value, *arguments))
     if not is_a(descriptor, C_FIELDS):
         return Forward(t.special(descriptor, "__set__" if arguments else "__delete__"), (descriptor, value, *arguments))
-    is_slot = not descriptor.__objclass__.__flags__ & IMMUTABLE_TYPE_FLAG and type(descriptor) is types.MemberDescriptorType
+    is_slot = (
+        not descriptor.__objclass__.__flags__ & IMMUTABLE_TYPE_FLAG and type(descriptor) is types.MemberDescriptorType
+    )
     if not arguments or name == "__class__" or (t.heap.is_external(value) and not is_slot):
         raise Unsupported(f"changing the attribute {name} of a {t.type_of(value).__name__}")
     new = arguments[0] if is_slot else t.force(arguments[0])
@@ -243,8 +278,8 @@ def _is_subclass(t: Trace, cls: type, base: Any, check: str, subject: Any) -> bo
     if method is vars(type)[check]:
         return type.__subclasscheck__(base, cls)
     if method is vars(abc.ABCMeta)[check] or (type(base).__module__ == "typing" and not is_a(base, type)):
-        return t.force(t.heap.observe(issubclass, cls, base))  # type: ignore[no-any-return]
-    return t.call(bool, t.call(method, base, subject))  # type: ignore[no-any-return]
+        return t.force(t.heap.observe(issubclass, cls, base))
+    return t.call(bool, t.call(method, base, subject))
 
 
 @model(isinstance)
@@ -273,8 +308,19 @@ def instantiate(t: Trace, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @model(object.__init__)
 def initialise(t: Trace, instance: Any, /, *args: Any, **kwargs: Any) -> None:
-    if (args or kwargs) and (t.special(instance, "__init__") is not object.__init__ or t.special(instance, "__new__") is object.__new__):
+    if (args or kwargs) and (
+        t.special(instance, "__init__") is not object.__init__ or t.special(instance, "__new__") is object.__new__
+    ):
         raise Unsupported(f"{t.type_of(instance).__name__}() takes no arguments")
+
+
+@model(object.__reduce_ex__)
+def reduce_instance(t: Trace, instance: Any, protocol: Any) -> Any:
+    cls = t.type_of(instance)
+    base = next(base for base in cls.__mro__ if base.__flags__ & IMMUTABLE_TYPE_FLAG)
+    if base not in (object, dict, list, tuple) or t.heap.lookup(cls, "__getnewargs_ex__") is not MISSING:
+        raise Unsupported(f"copying a {cls.__name__} object")
+    return Forward(polyfills.reduce_instance, (instance,))
 
 
 def create(t: Trace, base: type, cls: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from pycompile.capture.guards import stored_length
 from pycompile.capture.heap import container_kind
 from pycompile.capture.models import Forward, model
 from pycompile.capture.sources import MISSING
-from pycompile.capture.values import C_CALLABLES, Raised, Unread, is_a, is_scalar
+from pycompile.capture.values import C_CALLABLES, Address, Raised, Unread, is_a, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.symbolic.node import from_torch, to_torch
 
@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 UNARY = {
     **{getattr(operator, name): f"__{name}__" for name in ("neg", "pos", "invert", "abs", "index")},
-    **{function: f"__{function.__name__}__" for function in (abs, int, float, round, math.floor, math.ceil, math.trunc)},
+    **{
+        function: f"__{function.__name__}__" for function in (abs, int, float, round, math.floor, math.ceil, math.trunc)
+    },
 }
 ON_SIZES = {"add", "sub", "mul", "floordiv", "mod", *MIRRORED}
 
@@ -49,6 +51,8 @@ def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) 
     a, b = t.force(a), t.force(b)
     if _is_number(a) and _is_number(b):
         return _on_numbers(t, name, function, a, b)
+    if (type(a) is Address) != (type(b) is Address) and a is not None and b is not None:
+        raise Unsupported("the id of an object is used as a number")
     if type(a) in (str, bytes) and name == "mod":
         return t.pure(function, a, b)
     reflected = f"__{MIRRORED[name]}__" if name in MIRRORED else f"__r{name}__"
@@ -82,7 +86,11 @@ model(pow)(lambda t, *args: Forward(operator.pow, args) if len(args) == 2 else t
 
 def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
     value = t.force(value)
-    if type(value) is torch.SymInt and not more and function in (int, operator.index, operator.pos, round, operator.neg):
+    if (
+        type(value) is torch.SymInt
+        and not more
+        and function in (int, operator.index, operator.pos, round, operator.neg)
+    ):
         return -value if function is operator.neg else value
     if not _is_number(value) and (special := t.special(value, method)) is not MISSING:
         return Forward(special, (value, *more))
@@ -109,9 +117,9 @@ def identical(t: Trace, a: Any, b: Any) -> bool:
 
 
 model(operator.is_not)(lambda t, a, b: not identical(t, a, b))
-model(operator.not_)(lambda t, value: not truth(t, value))
+model(operator.not_)(lambda t, value: not t.call(bool, value))
 model(object.__eq__)(lambda t, a, b: identical(t, a, b) or NotImplemented)
-model(object.__lt__, object.__le__, object.__gt__, object.__ge__)(lambda t, a, b: NotImplemented)
+model(*[vars(object)[f"__{name}__"] for name in ("lt", "le", "gt", "ge")])(lambda t, a, b: NotImplemented)
 
 
 @model(object.__ne__)
@@ -120,36 +128,31 @@ def not_equal(t: Trace, a: Any, b: Any) -> Any:
     return equal if equal is NotImplemented else not truth(t, equal)
 
 
-class Address:
-    """The `id` of an object: good for a key or a comparison, though its number is not known."""
-
-    def __init__(self, target: Any) -> None:
-        self.target = target
-
-
 @model(id)
 def identity(t: Trace, value: Any) -> Any:
     value = t.force(value)
     t.heap.compare_identity(value)
-    return t.addresses.setdefault(id(value), t.born(Address(value)))
+    return t.addresses.setdefault(id(value), Address(value))
 
 
 @model(operator.truth, bool)
 def truth(t: Trace, value: Any = False) -> bool:
     if type(value) is Unread and type(value.value) in (int, float, str) and value.traced is MISSING:
         t.type_of(value)  # only its truth matters, so it is free to change
-        return t.force(t.heap.observe(bool, value))  # type: ignore[no-any-return]
+        return t.force(t.heap.observe(bool, value))
     value = t.force(value)
     if _is_number(value):
         return bool(value)
     if is_a(value, torch.Tensor):
-        raise Unsupported("a branch on a tensor's value", "Use torch.where, or move the branch out of the compiled code.")
+        raise Unsupported(
+            "a branch on a tensor's value", "Use torch.where, or move the branch out of the compiled code."
+        )
     if (method := t.special(value, "__bool__")) is not MISSING:
         return truth(t, t.call(method, value))
     if (method := t.special(value, "__len__")) is MISSING:
         return True
     if is_a(method, C_CALLABLES) and t.heap.is_untouched(value) and stored_length(value) > 0:
-        return t.force(t.heap.observe(bool, value))  # type: ignore[no-any-return]
+        return t.force(t.heap.observe(bool, value))
     return truth(t, t.call(method, value))
 
 
@@ -163,7 +166,12 @@ def _through(name: str, t: Trace, value: Any, *args: Any) -> Any:
     return Forward(method, (value, *args))
 
 
-for _function, _method in {len: "__len__", operator.getitem: "__getitem__", operator.setitem: "__setitem__", operator.delitem: "__delitem__"}.items():
+for _function, _method in {
+    len: "__len__",
+    operator.getitem: "__getitem__",
+    operator.setitem: "__setitem__",
+    operator.delitem: "__delitem__",
+}.items():
     model(_function)(functools.partial(_through, _method))
 
 
@@ -211,16 +219,23 @@ def iterate(t: Trace, value: Any) -> Iterator[Any]:
 
 
 def items_of(t: Trace, value: Any) -> list[Any]:
-    return t.native(list, iterate(t, value))  # type: ignore[no-any-return]
+    return t.native(list, iterate(t, value))
 
 
 def mapping_items(t: Trace, mapping: Any) -> list[tuple[Any, Any]]:
     """As `dict(mapping)` reads them."""
     mapping = t.force(mapping)
     kind = container_kind(mapping)
-    if is_a(mapping, dict) and t.special(mapping, "__iter__") is kind.__iter__ and (kind is dict or type(mapping) is kind):
+    if (
+        is_a(mapping, dict)
+        and t.special(mapping, "__iter__") is kind.__iter__
+        and (kind is dict or type(mapping) is kind)
+    ):
         return list(kind.items(t.heap.contents(mapping)))
     if not t.call(hasattr, mapping, "keys"):
-        return [(t.heap.key(key), value) for key, value in (t.call(instructions.unpack, pair, 2) for pair in iterate(t, mapping))]
+        return [
+            (t.heap.key(key), value)
+            for key, value in (t.call(instructions.unpack, pair, 2) for pair in iterate(t, mapping))
+        ]
     keys = items_of(t, t.call(t.call(getattr, mapping, "keys")))
     return [(t.heap.key(key), t.call(operator.getitem, mapping, key)) for key in keys]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copyreg
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -109,3 +110,40 @@ def compare_sequences(compare: Callable[[Any, Any], Any], a: list[Any], b: list[
 
 def equal_mappings(a: dict[Any, Any], b: dict[Any, Any]) -> bool:
     return len(a) == len(b) and all(key in b and same_or_equal(value, b[key]) for key, value in a.items())
+
+
+@polyfill(object.__getstate__)
+def state_of(instance: Any) -> Any:
+    slots = {
+        name: getattr(instance, name)
+        for base in type(instance).__mro__
+        for name in vars(base).get("__slots__", ())
+        if name not in ("__dict__", "__weakref__") and hasattr(instance, name)
+    }
+    fields = getattr(instance, "__dict__", None) or None
+    return (fields, slots) if slots else fields
+
+
+def reduce_instance(instance: Any) -> Any:
+    """`object.__reduce_ex__`, which `copy` relies on."""
+    cls = type(instance)
+    if cls.__reduce__ is not object.__reduce__:
+        return instance.__reduce__()
+    arguments = instance.__getnewargs__() if hasattr(cls, "__getnewargs__") else ()
+    items = iter(instance) if isinstance(instance, list) else None
+    entries = iter(instance.items()) if isinstance(instance, dict) else None
+    return copyreg.__newobj__, (cls, *arguments), instance.__getstate__(), items, entries  # type: ignore[attr-defined]
+
+
+@polyfill(collections._count_elements)  # type: ignore[attr-defined]
+def count_elements(counts: dict[Any, int], items: Iterable[Any]) -> None:
+    for item in items:
+        counts[item] = counts.get(item, 0) + 1
+
+
+@polyfill(functools.cached_property.__get__)
+def cached_value(descriptor: Any, instance: Any, owner: Any = None) -> Any:
+    """As from Python 3.12 on, without a lock."""
+    if instance is not None and descriptor.attrname not in vars(instance):
+        vars(instance)[descriptor.attrname] = descriptor.func(instance)
+    return descriptor if instance is None else vars(instance)[descriptor.attrname]

@@ -16,7 +16,7 @@ from pycompile.capture.generators import ObjectIterator
 from pycompile.capture.heap import container_kind, set_cell, stored_items
 from pycompile.capture.instructions import EXHAUSTED, NULL
 from pycompile.capture.sources import FETCHES, MISSING, Source
-from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, is_a, is_scalar
+from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, is_a, is_scalar
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Symbol
 from pycompile.symbolic.node import from_torch
@@ -26,14 +26,22 @@ if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
 
 # Iterators whose `__reduce__` describes them.
-_SAMPLES: list[Iterable[Any]] = [[], (), "", "é", range(1), set(), collections.deque(), collections.OrderedDict()]
+_SAMPLES: list[Any] = [[], (), "", "é", range(1), set(), collections.deque(), collections.OrderedDict()]
 _MAPPING_VIEWS: list[Any] = [{}, {}.values(), {}.items()]
 ITERATORS = {
     *[type(iter(sample)) for sample in (*_SAMPLES, *_MAPPING_VIEWS)],
-    *[type(reversed(sample)) for sample in ([], (), *_MAPPING_VIEWS)],
+    *[type(reversed(sample)) for sample in (*_SAMPLES[:2], *_MAPPING_VIEWS)],
     *(enumerate, zip),
 }
-FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__annotations__", "__name__", "__qualname__", "__module__", "__doc__")
+FUNCTION_FIELDS = (
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+)
 
 
 class CannotRebuild(Exception):
@@ -87,6 +95,8 @@ class Builder:
             return self._named(value, f"outputs[{len(outputs) - 1}]")
         if type(value) is torch.SymInt:
             return f"({self._size(from_torch(value))})"
+        if type(value) is Address:
+            return self.call(id, value.target)
         if type(value) is ObjectIterator:
             return self.value(value.target)
         return self._immutable(value) or self._mutable(value)
@@ -104,7 +114,11 @@ class Builder:
         kind = type(value)
         if kind is tuple:
             return self._named(value, f"({self.values(value)})")
-        if kind is frozenset or (is_a(value, tuple) and kind.__flags__ & IMMUTABLE_TYPE_FLAG) or kind.__module__ == "torch.return_types":
+        if (
+            kind is frozenset
+            or (is_a(value, tuple) and kind.__flags__ & IMMUTABLE_TYPE_FLAG)
+            or kind.__module__ == "torch.return_types"
+        ):
             return self._named(value, self.call(kind, tuple(value)))
         if kind is slice:
             return self._named(value, self.call(slice, value.start, value.stop, value.step))
@@ -132,7 +146,7 @@ class Builder:
             return self._function(value) if id(value) in self.trace.births else self.constant(value)  # or it is ours
         if kind is functools.partial:
             name = self._named(value, self.call(kind, print))
-            self.do(kind.__setstate__, value, (value.func, value.args, value.keywords, vars(value)))  # type: ignore[attr-defined]
+            self.do(kind.__setstate__, value, (value.func, value.args, value.keywords, vars(value)))
             return name
         base = next(base for base in kind.__mro__ if base.__flags__ & IMMUTABLE_TYPE_FLAG)
         if base not in (*objects.CREATABLE, tuple) or kind.__module__.startswith("pycompile."):
@@ -169,7 +183,9 @@ class Builder:
         new = [cell for cell in cells if id(cell) not in self._built and not self.trace.heap.source_of(cell)]
         for cell in new:  # a function may be in its own closure
             self._named(cell, self.call(types.CellType))
-        name = self._named(function, self.call(types.FunctionType, function.__code__, function.__globals__, None, None, cells))
+        name = self._named(
+            function, self.call(types.FunctionType, function.__code__, function.__globals__, None, None, cells)
+        )
         for cell in new:
             if (contents := FETCHES["contents"](cell)) is not MISSING:
                 self.do(set_cell, cell, contents)
@@ -178,12 +194,17 @@ class Builder:
                 self.do(setattr, function, field, item)
         return name
 
-    def function(self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Any) -> tuple[Callable[..., Any], str]:
+    def function(
+        self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Any
+    ) -> tuple[Callable[..., Any], str]:
         """The function of the values of `parameters`, and its source. `failed` takes the graph's error and inputs."""
         body = [*self.lines, f"return {result}"]
         if graph is not None:
             inputs = ", ".join(map(self.parameter, graph_inputs))
-            call, recover = f"outputs = {self.constant(graph)}({inputs})", f"return {self.constant(failed)}(error, {inputs})"
+            call, recover = (
+                f"outputs = {self.constant(graph)}({inputs})",
+                f"return {self.constant(failed)}(error, {inputs})",
+            )
             body[:0] = ["try:", f"    {call}", "except Exception as error:", f"    {recover}"]
         source = "\n    ".join([f"def compiled_frame({', '.join(self.parameters.values())}):", *body])
         exec(compile(source, "<pycompile>", "exec"), self.namespace)

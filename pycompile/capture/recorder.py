@@ -51,7 +51,11 @@ def is_torch_call(function: Any) -> bool:
         return (module in PYTHON_MODULES and function.__name__ not in INTERPRETED) or _is_wrapped_method(function)
     if is_a(function, C_CALLABLES):
         is_operator = function.__qualname__.startswith("_VariableFunctionsClass.")
-        return is_operator or getattr(function, "__objclass__", None) is torch._C.TensorBase or getattr(function, "__module__", None) in C_MODULES
+        return (
+            is_operator
+            or getattr(function, "__objclass__", None) is torch._C.TensorBase
+            or getattr(function, "__module__", None) in C_MODULES
+        )
     return is_a(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
 
 
@@ -109,8 +113,12 @@ class Recorder:
         if tracer.had_effect or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self._add(function, nodes, result)
         elif not tensors and name not in QUERIES and result is not NotImplemented:
+            if type(function) is types.FunctionType and not must:
+                return NOT_RECORDED
             raise Unsupported(f"{name_of(function)} needs a real tensor")
-        return result if tensors or type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
+        return (
+            result if tensors or type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
+        )
 
     def _run(self, tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
@@ -123,11 +131,14 @@ class Recorder:
             unsupported.eager_raises = True
             raise unsupported from error
 
-    def _check(self, tracer: Tracer, name: str, results: list[Any], operands: list[StandIn], wanted_grad: list[bool]) -> None:
+    def _check(
+        self, tracer: Tracer, name: str, results: list[Any], operands: list[StandIn], wanted_grad: list[bool]
+    ) -> None:
         if any(type(tensor) is not StandIn for tensor in results):
             raise Unsupported(f"{name} returns a tensor that cannot be traced")
-        new_leaves = [x for x in results if x._node is None and x.requires_grad and x.is_leaf and not x._is_view()]
-        if new_leaves or any(x.requires_grad != before and x.is_leaf for x, before in zip(operands, wanted_grad, strict=True)):
+        new_leaves = [x for x in results if x._node is None and x.requires_grad and not x._is_view() and x.is_leaf]
+        changed = [x for x, before in zip(operands, wanted_grad, strict=True) if x.requires_grad != before]
+        if new_leaves or any(not x._is_view() and x.is_leaf for x in changed):
             raise Unsupported(f"{name} makes a tensor a new leaf of the autograd graph, or detaches it in place")
         self.writes |= {memory: memory.writes for memory in tracer.touched if memory.writes}
         if not self.watched.isdisjoint(tracer.touched):
@@ -136,15 +147,23 @@ class Recorder:
             if memory.addressed:
                 self.trace.inputs.check_addressed(memory.base)
             if memory.writes and not (self.may_write_inputs and self.trace.inputs.may_write(memory.base)):
-                raise Unsupported(f"{name} writes to an input that shares memory with another, or that autograd protects")
+                raise Unsupported(
+                    f"{name} writes to an input that shares memory with another, or that autograd protects"
+                )
 
     def _add(self, function: Any, arguments: Any, result: Any) -> None:
         if len(self.graph.nodes) >= MOST_NODES:
             raise TooLong(f"it makes more than {MOST_NODES} torch calls")
-        self.graph.origin = (origin := self.trace.origin()) and origin._replace(checkpoint=self.checkpoint)
-        node = self.graph.add(function, *arguments, map_leaves(describe_value, result))
+        self.graph.origin = (origin := self.trace.origin()) and origin._replace(
+            moment=self.trace.point, checkpoint=self.checkpoint
+        )
+        node = self.graph.add(function, arguments[0], arguments[1], map_leaves(describe_value, result))
         node.modes = Modes.current()
-        for part, value in zip(leaves(self.graph.unpack(node)), leaves(result), strict=True) if is_sequence(result) else [(node, result)]:
+        for part, value in (
+            zip(leaves(self.graph.unpack(node)), leaves(result), strict=True)
+            if is_sequence(result)
+            else [(node, result)]
+        ):
             if type(value) is StandIn and value._node is None:
                 value._node, self.stand_ins[part] = part, value
 

@@ -35,12 +35,19 @@ class Recovery:
         return _C.RUN_IN_EAGER
 
     def _eager_succeeds(self, inputs: Sequence[Any]) -> bool:
-        """Tells the compiler's faults from the program's. An operator that is not ATen's may not be run an extra time."""
-        if any(getattr(node.target, "_qualified_op_name", getattr(node.target, "_name", "aten::")).partition("::")[0] != "aten" for node in self.graph.nodes):
+        """Tells the compiler's faults from the program's. A custom operator may not be run an extra time."""
+        if any(_is_custom_operator(node.target) for node in self.graph.nodes):
             return False
         try:
             with torch.random.fork_rng([]):
-                Interpreter(self.graph)(*[x.clone() if writes else x for x, writes in zip(inputs, self.written, strict=True)])
+                Interpreter(self.graph)(
+                    *[x.clone() if writes else x for x, writes in zip(inputs, self.written, strict=True)]
+                )
         except Exception:
             return False
         return True
+
+
+def _is_custom_operator(target: Any) -> bool:
+    is_operator = isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return is_operator and not str(target).startswith("aten.")

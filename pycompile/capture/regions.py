@@ -58,7 +58,9 @@ def _region(t: Trace) -> Iterator[list[Node]]:
         yield nodes
     nodes += t.recorder.graph.nodes[start:]
     del t.recorder.graph.nodes[start:]
-    is_older = (memory.base._node not in nodes for memory, count in t.recorder.writes.items() if writes.get(memory) != count)
+    is_older = (
+        memory.base._node not in nodes for memory, count in t.recorder.writes.items() if writes.get(memory) != count
+    )
     if len(t.heap.effects) != effects or any(is_older):
         raise Unsupported("a custom autograd Function has side effects")
 
@@ -67,9 +69,7 @@ def _subgraph(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[N
     graph = Graph()
     new = {node: graph.add_input(node.meta) for node in inputs}
     for node in nodes:
-        graph.origin = node.origin
-        new[node] = graph.add(node.target, *map_nodes(new.__getitem__, (node.args, node.kwargs)), node.meta)
-        new[node].modes = node.modes
+        new[node] = graph.add_like(node, new.__getitem__)
     graph.outputs = map_nodes(new.__getitem__, list(outputs))
     return graph
 
@@ -111,7 +111,9 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
         return result
     outputs = _tensors(t, result)
     constant = {id(t.force(x)) for x in t.force(context._non_differentiable)}
-    differentiable = [x is not None and id(x) not in constant and (x.is_floating_point() or x.is_complex()) for x in outputs]
+    differentiable = [
+        x is not None and id(x) not in constant and (x.is_floating_point() or x.is_complex()) for x in outputs
+    ]
     backwards = dict(_trace_backwards(t, cls, context, outputs, args))
 
     # The backward gets what it uses from the forward, which passes on whatever came from further outside.
@@ -130,19 +132,24 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
         argument_count=len(given),
         size_count=len(sizes),
     )
-    tensors = [t.recorder.stand_ins[node] for node in operands]  # type: ignore[index]
+    tensors = [t.recorder.stand_ins[node] for node in operands]
     results = t.recorder.call(function, [*tensors, *[to_torch(node.meta) for node in sizes]], {})
     return tuple(results) if isinstance(t.force(result), tuple) else results[0]
 
 
-def _trace_backwards(t: Trace, cls: Any, context: Context, outputs: Sequence[Any], args: Sequence[Any]) -> Iterator[Any]:
+def _trace_backwards(
+    t: Trace, cls: Any, context: Context, outputs: Sequence[Any], args: Sequence[Any]
+) -> Iterator[Any]:
     """For each pattern of absent gradients that the backward can take: its inputs, nodes and outputs."""
     choices = [[True] if x is None else [False] if t.plain(context._materializes) else [False, True] for x in outputs]
     if sum(len(choice) > 1 for choice in choices) > MOST_OPTIONAL_GRADIENTS:
         raise Unsupported("a custom autograd Function has too many optional gradients")
     fields = dict(vars(context))
     for absent in itertools.product(*choices):
-        tangents = [None if missing else t.recorder.placeholder(x._meta.like(x._meta.shape)) for x, missing in zip(outputs, absent, strict=True)]
+        tangents = [
+            None if missing else t.recorder.placeholder(x._meta.like(x._meta.shape))
+            for x, missing in zip(outputs, absent, strict=True)
+        ]
         context.__dict__ = dict(fields)
         start = len(t.recorder.graph.nodes)
         try:
@@ -166,7 +173,9 @@ def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None
         kwargs.pop(option, None)
     if "context_fn" in kwargs or t.plain(use_reentrant) is None:
         raise Unsupported("checkpoint with context_fn, or without use_reentrant")
-    needs_grad = (t.call(getattr, arg, "requires_grad", False) for arg in args if issubclass(t.type_of(arg), torch.Tensor))
+    needs_grad = (
+        t.call(getattr, arg, "requires_grad", False) for arg in args if issubclass(t.type_of(arg), torch.Tensor)
+    )
     if t.plain(use_reentrant) and not any(needs_grad):
         raise Unsupported("a reentrant checkpoint none of whose inputs requires gradients")
     outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.steps

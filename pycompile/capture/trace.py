@@ -21,7 +21,9 @@ from pycompile.tracing.standin import StandIn
 
 
 class Trace:
-    def __init__(self, root_names: Sequence[str], dynamism: Dynamism, stop_at: int | None, may_write_inputs: bool) -> None:
+    def __init__(
+        self, root_names: Sequence[str], dynamism: Dynamism, stop_at: int | None, may_write_inputs: bool
+    ) -> None:
         self.guards, self.scope = GuardSet(root_names), Scope()
         self.inputs = Inputs(self.guards, self.scope, dynamism)
         self.heap = Heap(self.guards, self.inputs)

@@ -72,7 +72,9 @@ def resume(compiled: Continue, outcome: Any) -> Any:
                 elif type(outcome) is Break:
                     stopped, outcome = outcome, None
                     for (index, step, count), function, values in stopped.frames:
-                        frames.append(Frame(function, decode(function.__code__), values[:count], values[count:], index, step))
+                        frames.append(
+                            Frame(function, decode(function.__code__), values[:count], values[count:], index, step)
+                        )
                     outcome = _call_from(frames[-1], *stopped.call) if stopped.call else _in_eager(frames.pop())
                 else:
                     _finish_instruction(frames[-1], outcome)

@@ -43,6 +43,13 @@ class Unread:
         self.source, self.value, self.traced = source, value, MISSING
 
 
+class Address:
+    """The `id` of an object. It serves as a key and in comparisons with its like, though its number is not known."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+
 class Raised(BaseException):
     """Carries an exception of the traced program through the interpreter's own frames."""
 
@@ -60,7 +67,12 @@ def is_bound_builtin(value: Any) -> bool:
     if type(value) is types.MethodWrapperType:
         return True
     owner = value.__self__ if type(value) is types.BuiltinFunctionType else None
-    return not (owner is None or isinstance(owner, (type, types.ModuleType)) or "pybind11" in repr(type(owner)) or type(owner).__name__ == "PyCapsule")
+    return not (
+        owner is None
+        or isinstance(owner, (type, types.ModuleType))
+        or "pybind11" in repr(type(owner))
+        or type(owner).__name__ == "PyCapsule"
+    )
 
 
 def is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:

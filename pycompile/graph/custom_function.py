@@ -18,7 +18,9 @@ class CustomFunction:
 
     name: str
     forward: Graph  # gives the outputs, then the tensors that the backward uses
-    backwards: dict[tuple[bool, ...], Graph]  # by which gradients are absent. They take the others, those tensors and the sizes.
+    backwards: dict[
+        tuple[bool, ...], Graph
+    ]  # by which gradients are absent. They take the others, those tensors and the sizes.
     differentiable: Sequence[bool]
     materializes: bool
     argument_count: int
@@ -31,7 +33,7 @@ class CustomFunction:
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         # Only the arguments get gradients: autograd never saw the other tensors.
-        return _Apply.apply(self, inputs[self.argument_count :], *inputs[: self.argument_count])  # type: ignore[no-any-return, no-untyped-call]
+        return _Apply.apply(self, inputs[self.argument_count :], *inputs[: self.argument_count])
 
 
 class _Apply(torch.autograd.Function):
@@ -42,7 +44,9 @@ class _Apply(torch.autograd.Function):
         ctx.function, ctx.sizes = function, rest[len(rest) - function.size_count :]
         ctx.save_for_backward(*values[len(outputs) :])
         ctx.set_materialize_grads(function.materializes)
-        ctx.mark_non_differentiable(*[x for x, wanted in zip(outputs, function.differentiable, strict=True) if x is not None and not wanted])
+        ctx.mark_non_differentiable(
+            *[x for x, wanted in zip(outputs, function.differentiable, strict=True) if x is not None and not wanted]
+        )
         return tuple(outputs)
 
     @staticmethod

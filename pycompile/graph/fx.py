@@ -65,7 +65,9 @@ def to_fx(graph: Graph, example_value: Callable[[Any], Any]) -> torch.fx.GraphMo
         args, kwargs = map_leaves(convert, node.args), map_leaves(convert, node.kwargs)
         name = getattr(node.target, "__name__", "")
         is_method = getattr(torch.Tensor, name, None) is node.target
-        converted[node] = fx.call_method(name, args, kwargs) if is_method else fx.call_function(node.target, args, kwargs)
+        converted[node] = (
+            fx.call_method(name, args, kwargs) if is_method else fx.call_function(node.target, args, kwargs)
+        )
     switch(modes, outside)
     fx.output(tuple(map(convert, graph.outputs)))
     for node in (*graph.inputs, *graph.nodes):

@@ -43,6 +43,7 @@ class Origin(NamedTuple):
     file: str
     line: int
     function: str
+    moment: int = 0  # where capture must stop to leave this call out of the graph
     checkpoint: int = 0  # numbers the `checkpoint` call that it is inside, if any
     backward: bool = False
 
@@ -92,6 +93,12 @@ class Graph:
 
     def add(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any] | None, meta: Any) -> Node:
         self.nodes.append(Node(target, tuple(args), kwargs or {}, meta, self.origin))
+        return self.nodes[-1]
+
+    def add_like(self, node: Node, operand: Callable[[Node], Any]) -> Node:
+        """A copy of another graph's node. `operand` gives the counterpart of each node that it uses."""
+        args, kwargs = map_nodes(operand, (node.args, node.kwargs))
+        self.nodes.append(Node(node.target, args, kwargs, node.meta, node.origin, node.modes))
         return self.nodes[-1]
 
     def unpack(self, node: Node) -> Any:

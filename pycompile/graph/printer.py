@@ -38,9 +38,8 @@ def print_graph(graph: Graph, name: str = "graph") -> str:
     lines = [f"def {name}(", *[f"    {names[node]},  # {describe(node.meta)}" for node in graph.inputs], "):"]
     origin = None
     for node in graph.nodes:
-        if node.origin not in (origin, None):
+        if node.origin and (origin is None or node.origin[:2] != origin[:2]):
             origin = node.origin
-            assert origin is not None
             lines.append(f"    # {origin}: {linecache.getline(origin.file, origin.line).strip()}")
         arguments = [*map(show, node.args), *[f"{key}={show(value)}" for key, value in node.kwargs.items()]]
         call = f"{target_name(node.target)}({', '.join(arguments)})"

@@ -9,7 +9,7 @@ from typing import Any
 
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
-from pycompile.graph import Graph
+from pycompile.graph import Graph, Origin
 from pycompile.graph.printer import target_name
 from pycompile.inductor import products  # noqa: F401  (registers its lowerings)
 from pycompile.inductor.cpp.printer import print_kernel
@@ -43,7 +43,7 @@ def compile_prims(graph: Graph, consuming: bool = False) -> Callable[..., Any]:
 
 
 def _sources(kernel: Kernel) -> str:
-    origins = dict.fromkeys(origin for nest in kernel.nests for origin in nest.origins)
+    origins = dict.fromkeys(Origin(*origin[:3]) for nest in kernel.nests for origin in nest.origins)
     return "".join(f"// {origin}: {linecache.getline(origin.file, origin.line).strip()}\n" for origin in origins)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from pycompile.inductor import tiling
 from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Buffer, Call, Kernel, Nest, Op, extent, points, rewritten
+from pycompile.inductor.loops import Buffer, Call, Kernel, Nest, Op, Store, extent, points, rewritten
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
@@ -25,7 +25,7 @@ ENOUGH_TO_SHARE = 32  # rows, for threads to get nearly equal parts
 @dataclasses.dataclass(eq=False)
 class Group:
     position: int
-    call: Call | None = None
+    whole: Kernel | Call | None = None  # a step that nothing can join
     nests: list[Nest] = dataclasses.field(default_factory=list)
     row: Symbol | None = None  # None while the nests have the same loops, and so can become one
     rows: list[Nest] = dataclasses.field(default_factory=list)  # the nests, cut to one row
@@ -39,7 +39,11 @@ def fuse(program: Program) -> list[Kernel | Call]:
     readers: dict[Buffer, set[Group]] = {}
     for position, step in enumerate(_normalised_steps(program)):
         reads, writes = _accesses(step)
-        producers = {group: None for buffer in reads for group in writers.get(buffer, ())}
+        producers = {
+            group: None
+            for buffer in (*reads, *(() if isinstance(step, Nest) else writes))
+            for group in writers.get(buffer, ())
+        }
         home = None
         if isinstance(step, Nest):
             large = [buffer for buffer in reads if hint(buffer.meta.numel) * 2 >= hint(points(step.loops))]
@@ -47,7 +51,7 @@ def fuse(program: Program) -> list[Kernel | Call]:
             candidates = sorted({*producers, *siblings}, key=lambda group: -group.position)
             home = next((group for group in candidates if _join(group, step, list(producers), position)), None)
         if home is None:
-            home = Group(position, step, []) if isinstance(step, Call) else Group(position, None, [step])
+            home = Group(position, None, [step]) if isinstance(step, Nest) else Group(position, step)
             groups.append(home)
         for group in producers:
             group.needed_later |= group is not home
@@ -61,18 +65,18 @@ def fuse(program: Program) -> list[Kernel | Call]:
         return buffer.kind == "temporary" and {*writers[buffer], *readers.get(buffer, ())} == {group}
 
     return [
-        group.call or _kernel(group, {s.buffer for n in group.nests for s in n.stores if is_private(s.buffer, group)})
+        group.whole or _kernel(group, {s.buffer for n in group.nests for s in n.stores if is_private(s.buffer, group)})
         for group in sorted(groups, key=lambda group: group.position)
     ]
 
 
-def _accesses(step: Nest | Call) -> tuple[list[Buffer], list[Buffer]]:
-    if isinstance(step, Call):
+def _accesses(step: Nest | Kernel | Call) -> tuple[list[Buffer], list[Buffer]]:
+    if not isinstance(step, Nest):
         return step.reads(), step.writes()
     return list(dict.fromkeys(buffer for buffer, _ in step.loads())), [store.buffer for store in step.stores]
 
 
-def _normalised_steps(program: Program) -> Iterator[Nest | Call]:
+def _normalised_steps(program: Program) -> Iterator[Nest | Kernel | Call]:
     live: set[Buffer] = set()
     kept = []
     for step in reversed(program.steps):
@@ -87,7 +91,7 @@ def _normalised_steps(program: Program) -> Iterator[Nest | Call]:
 def _join(group: Group, nest: Nest, producers: Sequence[Group], position: int) -> bool:
     """Adds the nest to the group if that is legal and pays. A group that nothing has used yet can move later."""
     must_move = any(producer.position > group.position for producer in producers)
-    if group.call or len(group.nests) >= MOST_NESTS or (must_move and group.needed_later):
+    if group.whole or len(group.nests) >= MOST_NESTS or (must_move and group.needed_later):
         return False
     if group.row is not None or not _can_merge(group.nests, nest):
         for count in _row_counts(group, nest):
@@ -162,7 +166,9 @@ def _can_merge(earlier: Sequence[Nest], nest: Nest) -> bool:
 
 def _merge(first: Nest, second: Nest) -> Nest:
     known = {(store.buffer, store.address): store.value for store in first.stores}
-    values = rewritten([store.value for store in second.stores], lambda op: known.get(op.args) if op.name == "load" else None)
+    values = rewritten(
+        [store.value for store in second.stores], lambda op: known.get(op.args) if op.name == "load" else None
+    )
     stores = [store._replace(value=value) for store, value in zip(second.stores, values, strict=True)]
     origins = tuple(dict.fromkeys(first.origins + second.origins))
     return first._replace(reduced=max(first.reduced, second.reduced), stores=(*first.stores, *stores), origins=origins)
@@ -175,7 +181,10 @@ def _kernel(group: Group, private: set[Buffer]) -> Kernel:
             nest = _merge(nests.pop(), nest)
         nests.append(nest)
     read = {buffer for nest in nests for buffer, _ in nest.loads()}
-    nests = [nest._replace(stores=tuple(s for s in nest.stores if s.buffer in read or s.buffer not in private)) for nest in nests]
+    nests = [
+        nest._replace(stores=tuple(s for s in nest.stores if s.buffer in read or s.buffer not in private))
+        for nest in nests
+    ]
     if group.row is None:
         return _alone(nests[0])
     row = group.row
@@ -194,7 +203,7 @@ def _kernel(group: Group, private: set[Buffer]) -> Kernel:
             [store.value for store in nest.stores],
             lambda op: Op("load", op.dtype, *place(*op.args)) if op.name == "load" else None,
         )
-        stores = [type(s)(*place(s.buffer, s.address), v, s.reduction) for s, v in zip(nest.stores, values, strict=True)]
+        stores = [Store(*place(s.buffer, s.address), v, s.reduction) for s, v in zip(nest.stores, values, strict=True)]
         return nest._replace(stores=tuple(stores))
 
     return Kernel(row, tuple(localised(nest) for nest in nests if nest.stores), row, tuple(scratch.values()))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from pycompile.graph import Origin, TensorMeta
 from pycompile.inductor import layout
-from pycompile.inductor.loops import Buffer, Call, Index, Nest, Op, Store, Strided, new_axes, stride_along
+from pycompile.inductor.loops import Buffer, Call, Index, Kernel, Nest, Op, Store, Strided, new_axes, stride_along
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size
 
@@ -27,13 +27,15 @@ class Lazy:
 
     @classmethod
     def of(cls, buffer: Buffer) -> Lazy:
-        return cls(buffer.meta, lambda index: Op("load", buffer.meta.dtype, buffer, buffer.address(index)), cost=LOAD_COST)
+        return cls(
+            buffer.meta, lambda index: Op("load", buffer.meta.dtype, buffer, buffer.address(index)), cost=LOAD_COST
+        )
 
     def at(self, index: Index) -> Op:
         key = tuple(index)
         if key not in self._elements:
             self._elements[key] = self._recipe(key)
-        return self._elements[key]  # type: ignore[no-any-return]
+        return self._elements[key]
 
     def in_memory(self) -> Strided | None:
         """The view of a buffer that this tensor is, if it is one."""
@@ -57,7 +59,7 @@ class Program:
 
     def __init__(self) -> None:
         self.inputs: list[Buffer | Size] = []
-        self.steps: list[Nest | Call] = []
+        self.steps: list[Nest | Kernel | Call] = []
         self.outputs: list[Strided | Size | None] = []
 
     def write(self, value: Lazy, buffer: Buffer, place: Callable[[Index], Index] = lambda index: index) -> None:
@@ -75,7 +77,9 @@ class Program:
         """Computes the tensor into memory, unless it is there. By default it is laid out like what it reads."""
         if value.in_memory():
             return value
-        return Lazy.of(self.store(value, value.meta.like(value.meta.shape, order=order or natural_order(value)).strides))
+        return Lazy.of(
+            self.store(value, value.meta.like(value.meta.shape, order=order or natural_order(value)).strides)
+        )
 
 
 def natural_order(value: Lazy) -> list[int]:

@@ -134,6 +134,7 @@ class Store(NamedTuple):
     address: Size
     value: Op
     reduction: str | None = None  # the primitive that combines the values of the reduced loops
+    accumulates: bool = False  # whether it adds to what is there
 
 
 class Nest(NamedTuple):
@@ -150,7 +151,7 @@ class Nest(NamedTuple):
         return self.loops[: len(self.loops) - self.reduced]
 
     def ops(self) -> list[Op]:
-        return walk(store.value for store in self.stores)
+        return walk(op for store in self.stores for op in (*lookups_in(store.address), store.value))
 
     def loads(self) -> list[tuple[Buffer, Size]]:
         return [op.args for op in self.ops() if op.name == "load"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,9 +13,21 @@ import torch
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.inductor import layout, scalars
 from pycompile.inductor.lazy import LOAD_COST, Lazy, Program, natural_order
-from pycompile.inductor.loops import Buffer, Call, Index, Nest, Op, Store, Strided, digits, new_axes
+from pycompile.inductor.loops import (
+    Buffer,
+    Call,
+    Index,
+    Kernel,
+    Nest,
+    Op,
+    Store,
+    Strided,
+    digits,
+    new_axes,
+    stride_along,
+)
 from pycompile.prims import ops
-from pycompile.prims.core import Prim
+from pycompile.prims.core import DTYPES, Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
@@ -97,7 +110,7 @@ class Lowering:
         operand = node.args[position]
         if self.values[operand].cost >= WORTH_HOISTING:
             self.values[operand] = self.program.realize(self.values[operand], self.wanted.get(operand))
-        return self.values[operand]  # type: ignore[no-any-return]
+        return self.values[operand]
 
     def strided(self, value: Lazy | Pinned, strides: Sequence[Size] | None = None) -> Strided:
         """The tensor in memory: with these strides, or their dense counterpart if that takes a copy."""
@@ -109,8 +122,14 @@ class Lowering:
         for candidate in (tuple(strides), dense := layout.dense_counterpart(shape, strides)):
             if view and layout.agree(shape, view.meta.strides, candidate):
                 return Strided(view.buffer, view.meta._replace(strides=candidate))
-        buffer = self.program.store(value, dense)
-        return Strided(buffer, buffer.meta)
+        return self.copy(value, dense)
+
+    def copy(self, value: Lazy, strides: Sequence[Size]) -> Strided:
+        if value.meta.dtype in DTYPES:
+            buffer = self.program.store(value, strides)
+            return Strided(buffer, buffer.meta)
+        meta = value.meta._replace(strides=tuple(strides))  # kernels cannot even move this dtype
+        return self.strided(self.call(ops.copy_with_strides, (value, meta.strides), {}, meta, may_keep=False))
 
     def call(self, function: Any, args: Any, kwargs: Any, meta: Any, may_keep: bool | None = None) -> Any:
         """`may_keep` says that the callee may hold on to an operand's memory, which then cannot be the arena's."""
@@ -139,7 +158,7 @@ class Lowering:
     def output(self, node: Node) -> Strided | Size:
         value = self.values[node]
         if not isinstance(node.meta, TensorMeta):
-            return value  # type: ignore[no-any-return]
+            return value
         view = self.strided(value)
         if view.buffer.kind == "temporary":
             view.buffer.kind = "fresh"
@@ -234,7 +253,7 @@ def _matching_groups(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[sli
     cuts = {expr.product(new[:stop]): stop for stop in range(1, len(new))}
     stops = [(stop, cuts.pop(size)) for stop in range(1, len(old)) if (size := expr.product(old[:stop])) in cuts]
     edges = [(0, 0), *stops, (len(old), len(new))]
-    return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in zip(edges, edges[1:], strict=False)]
+    return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in itertools.pairwise(edges)]
 
 
 @lowers(ops.pin)
@@ -255,8 +274,7 @@ def fresh(self: Lowering, node: Node, x: Lazy) -> Lazy:
     buffer, meta = self.strided(x)
     is_whole = meta.offset == 0 and meta.numel == buffer.meta.numel
     if not is_whole or buffer.kind in ("input", "constant") or buffer in self.handed_out:
-        buffer = self.program.store(x, layout.dense_counterpart(meta.shape, meta.strides))
-        meta = buffer.meta
+        buffer, meta = self.copy(x, layout.dense_counterpart(meta.shape, meta.strides))
     self.handed_out.add(buffer)
     return Pinned(Strided(buffer, meta))
 
@@ -300,15 +318,29 @@ def pad(self: Lowering, node: Node, x: Lazy, margins: Sequence[tuple[Size, Size]
 def take(self: Lowering, node: Node, x: Lazy, shape: Any, picks: Sequence[Lazy | int]) -> Lazy:
     x = self.for_rereading(node) if expr.hint(node.meta.numel) > expr.hint(x.meta.numel) else x
 
-    def element(index: Index) -> Op:
-        return x.at(
-            [
-                index[pick] if isinstance(pick, int) else scalars.as_position(pick.at(index), size)
-                for pick, size in zip(picks, x.meta.shape, strict=True)
-            ]
-        )
+    parts = [x, *[pick for pick in picks if isinstance(pick, Lazy)]]
+    return Lazy(node.meta, lambda index: x.at(_picked(picks, index, x.meta.shape)), parts)
 
-    return Lazy(node.meta, element, [x, *[pick for pick in picks if isinstance(pick, Lazy)]])
+
+def _picked(picks: Sequence[Lazy | int], index: Index, shape: Sequence[Size]) -> Index:
+    return [
+        index[pick] if isinstance(pick, int) else scalars.as_position(pick.at(index), size)
+        for pick, size in zip(picks, shape, strict=True)
+    ]
+
+
+@lowers(ops.put)
+def put(self: Lowering, node: Node, x: Lazy, picks: Sequence[Lazy | int], values: Lazy, accumulate: bool) -> Lazy:
+    """Threads and lanes divide only an axis that is also one of the target's, so no two can meet at an element."""
+    buffer = self.program.store(x, layouts.dense(x.meta.shape, self.wanted.get(node)))
+    loops, index = new_axes(values.meta.shape, "j")
+    address = buffer.address(_picked(picks, index, x.meta.shape))
+    apart = [loop for loop in loops if loop.expr in [index[pick] for pick in picks if isinstance(pick, int)]]
+    in_lanes = bool(apart) and apart[-1] is loops[-1] and stride_along(address, loops[-1]) == 1
+    store = Store(buffer, address, values.at(index), accumulates=accumulate)
+    nest = Nest(tuple(loops), 0, (store,), len(loops) - 1 if in_lanes else None, tuple(values.origins))
+    self.program.steps.append(Kernel(None, (nest,), apart[0] if apart else None))
+    return Lazy.of(buffer)
 
 
 @lowers("reduction")
@@ -329,7 +361,9 @@ def reduce(self: Lowering, node: Node, name: str, x: Lazy, dims: Sequence[int]) 
     if isinstance(count, int) and count <= LARGEST_UNROLLED and count * x.length <= LONGEST_RECIPE:
         combine = functools.partial(scalars.apply, COMBINE[name], meta.dtype)
         inners = [digits(flat, sizes) for flat in range(count)]
-        return Lazy(meta, lambda index: functools.reduce(combine, [source(index, i) for i in inners]), [x] * count, count)
+        return Lazy(
+            meta, lambda index: functools.reduce(combine, [source(index, i) for i in inners]), [x] * count, count
+        )
     (outer, index), (inner_loops, inner) = new_axes(meta.shape, "i"), new_axes(sizes, "k")
     value = source(index, inner)
     buffer = Buffer(meta.like(meta.shape, order=self.wanted.get(node) or layout.order_of_reads(value, index)))

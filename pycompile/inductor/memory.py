@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from pycompile.symbolic.expr import Size, hint
 
 
 class Block(NamedTuple):
-    key: Hashable
+    key: Any
     size: Size
     first: int  # steps
     last: int
@@ -34,6 +34,13 @@ def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
         for step in steps:
             live.setdefault(step, []).append(placed[-1])
     return [
-        (block, list({b.key: b for step in range(block.first, block.last + 1) for low, _, b in live[step] if low < start}.values()))
+        (
+            block,
+            list(
+                {
+                    b.key: b for step in range(block.first, block.last + 1) for low, _, b in live[step] if low < start
+                }.values()
+            ),
+        )
         for start, _, block in sorted(placed, key=lambda entry: entry[0])
     ]

@@ -50,14 +50,17 @@ def make_plan(program: Program, steps: Sequence[Kernel | Call], printed: Sequenc
 def work(kernel: Kernel) -> Size:
     """Roughly the number of simple instructions, if there were no vectors."""
     costs = [
-        points(nest.loops) * sum(COSTS.get(op.name, 1 if op.name in ("load", "index", "constant") else FUNCTION_COST) for op in nest.ops())
+        points(nest.loops)
+        * sum(COSTS.get(op.name, 1 if op.name in ("load", "index", "constant") else FUNCTION_COST) for op in nest.ops())
         for nest in kernel.nests
     ]
     return expr.total(costs) * (extent(kernel.row) if kernel.row else 1)
 
 
 class Planner:
-    def __init__(self, program: Program, steps: Sequence[Kernel | Call], printed: Sequence[Printed], check_inputs: bool) -> None:
+    def __init__(
+        self, program: Program, steps: Sequence[Kernel | Call], printed: Sequence[Printed], check_inputs: bool
+    ) -> None:
         self.sizes = SizeProgram()
         assert (self.sizes.new_register(), self.sizes.new_register()) == (FAULT_ADDRESS, THREAD_COUNT)
         self.plan = Plan(self.sizes.initial, [None] * len(program.inputs), len(program.inputs), [], [])
@@ -109,7 +112,8 @@ class Planner:
                     spans[buffer] = (spans.get(buffer, (position,))[0], position)
         if not spans:
             return
-        sizes, starts, ends = self.sizes, {}, {}  # type: ignore[var-annotated]
+        sizes, starts = self.sizes, {}
+        ends: dict[Buffer, Size | Register] = {}
 
         def highest(values: Sequence[Size | Register]) -> Size | Register:
             if all(isinstance(value, int) for value in values):
@@ -122,11 +126,15 @@ class Planner:
         def register(value: Size | Register) -> int:
             return value.number if isinstance(value, Register) else sizes.register(value)
 
-        blocks = [Block(buffer, scratch_bytes(buffer), *span) for buffer, span in spans.items() if buffer not in scratch]
+        blocks = [
+            Block(buffer, scratch_bytes(buffer), *span) for buffer, span in spans.items() if buffer not in scratch
+        ]
         for block, below in stack_blocks(blocks):
             start = starts[block.key] = highest([ends[other.key] for other in below])
-            is_static = isinstance(start, int) and isinstance(block.size, int)
-            ends[block.key] = start + block.size if is_static else Register(sizes.apply("add", register(start), register(block.size)))  # type: ignore[operator]
+            if isinstance(start, int) and isinstance(block.size, int):
+                ends[block.key] = start + block.size
+            else:
+                ends[block.key] = Register(sizes.apply("add", register(start), register(block.size)))
         # Scratch lies on top, because its size depends on the number of threads. Only one kernel's is live at a time.
         floor = register(highest(list(ends.values())))
         offsets, tops = {buffer: register(start) for buffer, start in starts.items()}, [Register(floor)]
@@ -166,7 +174,9 @@ class Planner:
             return self.tensor(buffer)
         slot = self.new_object()
         if buffer.kind == "temporary":
-            start = self.sizes.apply("add", self.address(buffer), self.sizes.register(meta.offset * meta.dtype.itemsize))
+            start = self.sizes.apply(
+                "add", self.address(buffer), self.sizes.register(meta.offset * meta.dtype.itemsize)
+            )
             self.emit("wrap", [slot, meta.dtype, start], self.layout(meta))  # type: ignore[list-item]
         else:
             self.emit("view", [slot, self.tensor(buffer), self.sizes.register(meta.offset)], self.layout(meta))
@@ -174,7 +184,16 @@ class Planner:
 
     def launch(self, kernels: Sequence[tuple[Kernel, Printed]]) -> None:
         launches = [
-            (code.body, [FAULT_ADDRESS, *[self.address(x) if isinstance(x, Buffer) else self.sizes.register(x.expr) for x in code.arguments]])
+            (
+                code.body,
+                [
+                    FAULT_ADDRESS,
+                    *[
+                        self.address(x) if isinstance(x, Buffer) else self.sizes.register(x.expr)
+                        for x in code.arguments
+                    ],
+                ],
+            )
             for _, code in kernels
         ]
         self.emit("run", [self.sizes.register(expr.total(work(kernel) for kernel, _ in kernels))], launches)
@@ -189,9 +208,14 @@ class Planner:
             return Hole(len(slots) - 1)
 
         args, kwargs = map_leaves(hole, call.args), map_leaves(hole, call.kwargs)
-        is_direct = not kwargs and not any(type(leaf) is Hole for arg in args if type(arg) is not Hole for leaf in _nested(arg))
+        is_direct = not kwargs and not any(
+            type(leaf) is Hole for arg in args if type(arg) is not Hole for leaf in _nested(arg)
+        )
         if is_direct:
-            function, operands = call.function, [slots[x.position] if type(x) is Hole else self.new_object(x) for x in args]
+            function, operands = (
+                call.function,
+                [slots[x.position] if type(x) is Hole else self.new_object(x) for x in args],
+            )
         else:
             function, operands = CallTemplate(call.function, args, kwargs), slots
         result = self.new_object()

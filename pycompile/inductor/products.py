@@ -14,6 +14,7 @@ from pycompile.inductor.lowering import Lowering, Pinned, lowers, reduce
 from pycompile.prims import ops
 from pycompile.prims.core import compute_dtype
 from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import hint
 
 SMALL_PRODUCT = 8192  # multiplications that take less time than a library call
 
@@ -55,3 +56,22 @@ def convolution(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any
     order = layout.convolution_order(x.meta.ndim)
     operands = _in_order(self, x, order), _in_order(self, weight, order)
     return self.call(torch.convolution, (*operands, *options), {}, node.meta.like(node.meta.shape, order=order), False)
+
+
+@lowers(ops.input_gradient, ops.weight_gradient)
+def convolution_gradient(
+    self: Lowering, node: Node, grad: Lazy, other: Lazy, shape: Any, stride: Any, *options: Any
+) -> Any:
+    order = layout.convolution_order(grad.meta.ndim)
+    # oneDNN corrupts memory in the weight gradient of a strided 1x1 convolution of few channels, if they are last.
+    if (
+        node.target is ops.weight_gradient
+        and set(shape[2:]) == {1}
+        and set(stride) != {1}
+        and min(map(hint, shape[:2])) < 16
+    ):
+        order = range(grad.meta.ndim)
+    operands = _in_order(self, grad, order), _in_order(self, other, order)
+    return self.call(
+        node.target.meaning, (*operands, shape, stride, *options), {}, node.meta.like(shape, order=order), False
+    )

@@ -20,9 +20,12 @@ INDEX_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "minimum": expr.minimum,
     "maximum": expr.maximum,
 }
+INDEX_DIVISIONS = {"quotient": expr.floordiv, "fmod": expr.mod}  # for operands that are not negative
 # For a comparison of `a` with `b`, the condition on `b - a`.
 INDEX_COMPARISONS = {"lt": (1, ">="), "le": (0, ">="), "eq": (0, "=="), "ne": (0, "!=")}
 INDEX_BITS = {torch.int32: 31, torch.int64: 63}
+
+LOSSLESS = {(torch.int32, torch.int64), (torch.bfloat16, torch.float32), (torch.float16, torch.float32)}
 
 
 def constant(value: Any, dtype: torch.dtype) -> Op:
@@ -52,12 +55,17 @@ def as_position(op: Op, limit: Size) -> Size:
 
 def _fits(size: Size, dtype: torch.dtype) -> bool:
     """Tensor sizes have no upper bound in their range, but always fit in 64 bits."""
-    return all(abs(bound) < 2 ** INDEX_BITS[dtype] or (dtype == torch.int64 and abs(bound) == float("inf")) for bound in expr.bounds(size))
+    return all(
+        abs(bound) < 2 ** INDEX_BITS[dtype] or (dtype == torch.int64 and abs(bound) == float("inf"))
+        for bound in expr.bounds(size)
+    )
 
 
 def _on_indices(name: str, dtype: torch.dtype, sizes: list[Any], rest: tuple[Any, ...]) -> Op | None:
     if name in INDEX_ARITHMETIC and _fits(result := INDEX_ARITHMETIC[name](*sizes), dtype):
         return index(result, dtype)
+    if name in INDEX_DIVISIONS and expr.known_le(0, sizes[0]) and expr.known_le(1, sizes[1]):
+        return index(INDEX_DIVISIONS[name](*sizes), dtype)
     if name == "convert" and dtype in INDEX_BITS and _fits(sizes[0], dtype):
         return index(sizes[0], dtype)
     if name == "convert" and dtype.is_floating_point and _fits(sizes[0], torch.int32):
@@ -79,7 +87,13 @@ def apply(name: str, dtype: torch.dtype, *args: Any) -> Op:
     first = operands[0]
     if name == "convert" and first.dtype == dtype:
         return first
-    if name == "convert" and first.name == "constant" and (dtype.is_floating_point or not first.dtype.is_floating_point):
+    if name == first.name == "convert" and first.args[0].dtype == dtype and (dtype, first.dtype) in LOSSLESS:
+        return first.args[0]
+    if (
+        name == "convert"
+        and first.name == "constant"
+        and (dtype.is_floating_point or not first.dtype.is_floating_point)
+    ):
         return constant(first.args[0], dtype)
     if name == "where" and first.name == "constant":
         return operands[1] if first.args[0] else operands[2]

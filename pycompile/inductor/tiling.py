@@ -165,7 +165,11 @@ def in_rows(nest: Nest, row: Symbol) -> Nest | None:
     if inner is None or any(is_ragged(extent(loop)) for loop in parallel[:taken]):
         return None
     takes_vector = nest.vector is not None and nest.vector < taken
-    if takes_vector and inner != 1 and (hint(inner) < SHORTEST_VECTOR_LOOP or expr.exact_quotient(extent(parallel[taken - 1]), inner) is None):
+    if (
+        takes_vector
+        and inner != 1
+        and (hint(inner) < SHORTEST_VECTOR_LOOP or expr.exact_quotient(extent(parallel[taken - 1]), inner) is None)
+    ):
         return None
     if takes_vector and inner == 1 and nest.reduced:
         return None

@@ -133,7 +133,7 @@ def _view(index_map: Callable[..., IndexMap], meaning: Any = None) -> Prim:
         return TensorMeta(tuple(shape), x.dtype, x.device, strides, x.offset + start)
 
     def strided(x: torch.Tensor, *args: Any) -> torch.Tensor:
-        view: Any = infer(TensorMeta(tuple(x.shape), x.dtype, x.device, x.stride(), x.storage_offset()), *args)
+        view: Any = infer(TensorMeta(tuple(x.shape), x.dtype, x.device, x.stride(), int(x.storage_offset())), *args)
         return x.as_strided(view.shape, view.strides, view.offset if view.numel else 0)
 
     return Prim(index_map.__name__, "view", infer, meaning or strided, index_map=index_map)
@@ -201,10 +201,12 @@ reshape = Prim("reshape", "view", _reshape, torch.reshape)
 # Memory layout. It is the back end's to choose, except where `pin` fixes it.
 
 
-def _pin(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    if x.stride() == tuple(strides):
-        return x
+def copy_with_strides(x: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
     return x.new_empty_strided(x.shape, layouts.preserved(x.shape, strides)).copy_(x)  # type: ignore[arg-type]
+
+
+def _pin(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    return x if x.stride() == tuple(strides) else copy_with_strides(x, strides)
 
 
 def _as_strided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
@@ -213,7 +215,7 @@ def _as_strided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], o
 
 # `pin` gives the strides asked for if they are dense or the operand has them already, else their dense counterpart.
 pin = Prim("pin", "layout", lambda x, strides: x._replace(strides=tuple(strides)), _pin)
-fresh = Prim("fresh", "layout", lambda x: x, lambda x: x.new_empty_strided(x.shape, x.stride()).copy_(x))
+fresh = Prim("fresh", "layout", lambda x: x, lambda x: copy_with_strides(x, x.stride()))
 as_strided = Prim(
     "as_strided",
     "layout",
@@ -232,19 +234,33 @@ def _cat(pieces: Sequence[TensorMeta], dim: int) -> TensorMeta:
     return first.like(replaced(first.shape, dim, total(x.shape[dim] for x in pieces)))
 
 
+def _padded(x: TensorMeta, margins: Sequence[tuple[Size, Size]], value: Any) -> TensorMeta:
+    return x.like(before + size + after for size, (before, after) in zip(x.shape, margins, strict=True))
+
+
 def _pad(x: torch.Tensor, margins: Sequence[tuple[int, int]], value: Any) -> torch.Tensor:
     return torch.constant_pad_nd(x, [n for pair in reversed(margins) for n in pair], value)
 
 
-def _take(x: torch.Tensor, shape: Sequence[int], picks: Sequence[Any]) -> torch.Tensor:
+def _positions(x: torch.Tensor, shape: Sequence[int], picks: Sequence[Any]) -> tuple[torch.Tensor, ...]:
     axes = torch.meshgrid([torch.arange(n, device=x.device) for n in shape], indexing="ij") if shape else ()
-    return x[tuple(axes[pick] if isinstance(pick, int) else pick for pick in picks)].expand(shape)
+    return tuple(axes[pick] if isinstance(pick, int) else pick for pick in picks)
+
+
+def _take(x: torch.Tensor, shape: Sequence[int], picks: Sequence[Any]) -> torch.Tensor:
+    return x[_positions(x, shape, picks)].expand(shape)
+
+
+def _put(x: torch.Tensor, picks: Sequence[Any], values: torch.Tensor, accumulate: bool) -> torch.Tensor:
+    return x.contiguous().index_put(_positions(x, values.shape, picks), values, accumulate)
 
 
 cat = Prim("cat", "movement", _cat, torch.cat)
-pad = Prim("pad", "movement", lambda x, margins, value: x.like(map(total, zip(x.shape, *zip(*margins)))), _pad)
+pad = Prim("pad", "movement", _padded, _pad)
 # For each dimension of the operand, `picks` holds an axis of the result or a tensor of indices that are in range.
 take = Prim("take", "movement", lambda x, shape, picks: x.like(shape), _take)
+# The reverse of `take`: a copy of the operand, with the values written or added, in order, where `picks` says.
+put = Prim("put", "movement", lambda x, picks, values, accumulate: x.like(x.shape), _put)
 
 
 def _reduction(name: str, dtypes: frozenset[torch.dtype], meaning: Callable[..., torch.Tensor]) -> Prim:
@@ -287,7 +303,9 @@ def _convolution(
         channels_in, channels_out = channels_out, channels_in
     require(x.ndim == weight.ndim and x.dtype == weight.dtype and equal(x.shape[1], channels_in))
     sizes = []
-    for n, k, s, p, d, extra in zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, output_padding, strict=True):
+    for n, k, s, p, d, extra in zip(
+        x.shape[2:], weight.shape[2:], stride, padding, dilation, output_padding, strict=True
+    ):
         reach = d * (k - 1) + 1
         sizes.append((n - 1) * s - 2 * p + reach + extra if transposed else (n + 2 * p - reach) // s + 1)
     return x.like((x.shape[0], channels_out, *sizes))
@@ -295,4 +313,23 @@ def _convolution(
 
 matmul = Prim("matmul", "product", _matmul, torch.matmul)
 convolution = Prim("convolution", "product", _convolution, torch.convolution)
-CONVOLUTIONS = (convolution,)
+
+
+def _convolution_gradient(name: str, position: int) -> Prim:
+    """Of the input or of the weight. It takes the other of the two, then the shape of its result."""
+
+    def meaning(grad: torch.Tensor, other: torch.Tensor, shape: Sequence[int], *options: Any) -> torch.Tensor:
+        layout = layouts.dense(shape, layouts.order_of(other.stride())) if len(shape) > 3 else layouts.dense(shape)
+        unread = other.new_empty_strided(shape, layout)  # type: ignore[arg-type]
+        x, weight = (other, unread) if position else (unread, other)
+        mask = [position == 0, position == 1, False]
+        return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *options, mask)[position]
+
+    return Prim(name, "product", lambda grad, other, shape, *options: other.like(shape), meaning)
+
+
+input_gradient, weight_gradient = (
+    _convolution_gradient("input_gradient", 0),
+    _convolution_gradient("weight_gradient", 1),
+)
+CONVOLUTIONS = (convolution, input_gradient, weight_gradient)

@@ -105,8 +105,8 @@ def decomposes(*operators: Any, layout: Layout = contiguous) -> Callable[[Functi
 def common_dtype(*operands: Any) -> torch.dtype:
     """Eager's type promotion: a number or a tensor without dimensions counts only if it is of a higher kind."""
     if all(isinstance(x, Value) and x.dtype == operands[0].dtype for x in operands):
-        return operands[0].dtype  # type: ignore[no-any-return]
-    probes = [
+        return operands[0].dtype
+    probes: list[Any] = [
         torch.empty((1,) * min(x.ndim, 1), dtype=x.dtype) if isinstance(x, Value) else 1 if isinstance(x, Expr) else x
         for x in operands
     ]

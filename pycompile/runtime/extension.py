@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from pycompile import _C
+import pycompile._C as _C
 
 __all__ = ["_C", "device_code", "dtype_code"]
 
@@ -21,9 +21,9 @@ if _C.describe(_probe)[2] != _probe.data_ptr():
 
 @functools.cache
 def dtype_code(dtype: torch.dtype) -> int:
-    return _C.describe(torch.empty(0, dtype=dtype, device="cpu"))[0]  # type: ignore[no-any-return]
+    return _C.describe(torch.empty(0, dtype=dtype, device="cpu"))[0]
 
 
 @functools.cache
 def device_code(device: torch.device) -> int:
-    return _C.describe(torch.empty(0, device=device))[1]  # type: ignore[no-any-return]
+    return _C.describe(torch.empty(0, device=device))[1]

@@ -33,7 +33,9 @@ def forget_loaded() -> None:
 
 def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
     """The address of each function, by its body."""
-    setting = hashlib.sha256(repr((prelude, toolchain.flags(), platform.machine(), platform.system())).encode()).digest()
+    setting = hashlib.sha256(
+        repr((prelude, toolchain.flags(), platform.machine(), platform.system())).encode()
+    ).digest()
     names = {body: f"kernel_{hashlib.sha256(setting + body.encode()).hexdigest()[:32]}" for body in bodies}
     new = {name: body for body, name in names.items() if name not in _loaded}
     folder = cache_directory() / "kernels"
@@ -68,7 +70,8 @@ def _balanced(kernels: Mapping[str, str], most: int) -> list[dict[str, str]]:
 def _build(folder: Path, kernels: Mapping[str, str], prelude: str) -> None:
     """Other processes see a library, and then a link, only once it is whole."""
     functions = [
-        f'extern "C" void {name}(const i64* arguments, i64 thread, i64 count) {{\n{body}\n}}\n' for name, body in kernels.items()
+        f'extern "C" void {name}(const i64* arguments, i64 thread, i64 count) {{\n{body}\n}}\n'
+        for name, body in kernels.items()
     ]
     with tempfile.TemporaryDirectory(dir=folder) as staging:
         built = Path(staging) / f"{Path(staging).name}.so"

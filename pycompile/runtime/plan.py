@@ -63,4 +63,4 @@ def load_plan(plan: Plan, prelude: str, consuming: bool) -> Callable[..., Any]:
         )
         for kind, slots, extra in plan.steps
     ]
-    return _C.load_plan(plan.integers, plan.objects, plan.input_count, steps, plan.outputs, consuming)  # type: ignore[no-any-return]
+    return _C.load_plan(plan.integers, plan.objects, plan.input_count, steps, plan.outputs, consuming)

@@ -54,11 +54,14 @@ class Symbol(Atom):
         super().__init__(f"{name}[{low}:{_key(limit)}={hint}]", frozenset(), (low, high), limit)
         self.symbols = frozenset([self])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Symbol, low=self.bounds[0], limit=self.limit, hint=self.hint), (self.name,)
+
     def __repr__(self) -> str:
         return self.name
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
-        return values[self] if self in values else self.expr
+        return values.get(self, self.expr)
 
 
 class Apply(Atom):
@@ -69,6 +72,9 @@ class Apply(Atom):
     def __init__(self, function: str, left: Size, right: Size, span: Bounds, limit: Size | None = None) -> None:
         super().__init__(f"{function}({_key(left)},{_key(right)})", symbols(left) | symbols(right), span, limit)
         self.function, self.left, self.right = function, left, right
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Apply, (self.function, self.left, self.right, self.bounds, self.limit)
 
     def __repr__(self) -> str:
         infix = {"floordiv": "//", "mod": "%"}.get(self.function)

@@ -5,6 +5,7 @@ The method names are the ones that torch calls, from Python and from C++.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -163,6 +164,14 @@ class BoolNode(_Node):
         return then if self.answer() else otherwise
 
 
+def _on_floats(function: Any) -> Callable[[FloatNode, FloatNode], _Node]:
+    def apply(self: FloatNode, other: FloatNode) -> _Node:
+        result = function(self.value, other.value)
+        return self.wrap_bool(result) if isinstance(result, bool) else FloatNode(result)
+
+    return apply
+
+
 class FloatNode(_Node):
     """A constant: sizes that take part in floating-point arithmetic are specialized."""
 
@@ -175,9 +184,28 @@ class FloatNode(_Node):
     def guard_float(self, *where: object) -> float:
         return self.value
 
+    def neg(self) -> FloatNode:
+        return FloatNode(-self.value)
+
+    def sym_float(self) -> FloatNode:
+        return self
+
+    def floor(self) -> IntNode:
+        return IntNode(math.floor(self.value))
+
+    def ceil(self) -> IntNode:
+        return IntNode(math.ceil(self.value))
+
+    def trunc(self) -> IntNode:
+        return IntNode(math.trunc(self.value))
+
+    add, sub, mul, sym_min, sym_max = map(_on_floats, (operator.add, operator.sub, operator.mul, min, max))
+    truediv, float_truediv, pow, float_pow = map(_on_floats, (operator.truediv,) * 2 + (operator.pow,) * 2)
+    eq, ne, ge, gt, le, lt = (_on_floats(getattr(operator, name)) for name in ("eq", "ne", "ge", "gt", "le", "lt"))
+
 
 def to_torch(size: Size) -> Any:
-    return torch.SymInt(IntNode(size)) if isinstance(size, Expr) else size
+    return torch.SymInt(IntNode(size)) if isinstance(size, Expr) else size  # type: ignore[arg-type]
 
 
 def from_torch(value: Any) -> Any:

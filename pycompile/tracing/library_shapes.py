@@ -7,7 +7,6 @@ from typing import Any
 
 from pycompile.graph import TensorMeta
 from pycompile.prims.core import compute_dtype
-from pycompile.prims.decompositions.products import convolved
 from pycompile.symbolic import strides as layouts
 from pycompile.tracing.schemas import aten
 
@@ -31,10 +30,3 @@ def attention(query: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta,
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def attention_backward(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, ...]:
     return tuple(x.like(x.shape, order=(0, 2, 1, 3)) for x in args[:3])
-
-
-@rule(aten.convolution_backward.default)
-def convolution_backward(grad: TensorMeta, x: TensorMeta, weight: TensorMeta, *args: Any) -> tuple[Any, ...]:
-    operands = {"input": x, "weight": weight}
-    gradients = convolved(x, operands), convolved(weight, operands), grad.like(grad.shape[1:2])
-    return tuple(meta if wanted else None for meta, wanted in zip(gradients, args[-1], strict=True))

@@ -1,14 +1,39 @@
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from pycompile.graph import Modes
+
 C: Any = torch._C
 
 # Under any of these, torch calls mean something that a graph of ours would not do.
-FOREIGN_MODES = (C._len_torch_dispatch_stack, C._len_torch_function_stack, C._are_functorch_transforms_active, C._is_tracing)
+FOREIGN_MODES = (
+    C._len_torch_dispatch_stack,
+    C._len_torch_function_stack,
+    C._are_functorch_transforms_active,
+    C._is_tracing,
+)
 
 
 def is_foreign_mode_active() -> bool:
     return any(query() for query in FOREIGN_MODES)
+
+
+@contextlib.contextmanager
+def tracing_state() -> Iterator[None]:
+    """Keeps the caller's state away from stand-ins, and what tracing does to that state away from the caller."""
+    modes, caches_casts = Modes.current(), torch.is_autocast_cache_enabled()
+    was_tracing = C._autograd._saved_tensors_hooks_set_tracing(True)  # hooks on saved tensors wait for real ones
+    try:
+        with torch.inference_mode(False):  # or composite operators would reach the tracer whole
+            modes.apply()
+            yield
+    finally:
+        C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+        modes.apply()
+        torch.set_autocast_cache_enabled(caches_casts)
+        torch.clear_autocast_cache()

@@ -93,7 +93,7 @@ def _signature(op: Operator) -> list[tuple[str, str]]:
 def out_of_place(op: Operator) -> Operator | OnCopies:
     """The counterpart of a mutating operator: it returns the new results, then the written arguments' new values."""
     if op in OUT_OF_PLACE:
-        return OUT_OF_PLACE[op]  # type: ignore[no-any-return]
+        return OUT_OF_PLACE[op]
     stem = op._schema.name.partition("::")[2].removesuffix("_")
     if op.namespace == "aten" and len(_declared_writes(op)) == len(op._schema.returns) == 1:
         for name in (stem, f"{stem}_functional"):
@@ -108,4 +108,8 @@ def out_of_place_call(op: Operator, args: Sequence[Any], kwargs: dict[str, Any])
     twin = out_of_place(op)
     if isinstance(twin, OnCopies):
         return twin, args, kwargs
-    return twin, with_defaults(op, args), {name: value for name, value in kwargs.items() if name in argument_names(twin)}
+    return (
+        twin,
+        with_defaults(op, args),
+        {name: value for name, value in kwargs.items() if name in argument_names(twin)},
+    )

@@ -125,9 +125,11 @@ def _rehearse(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any
         if result.is_conj() or result.is_neg():
             raise Unsupported(f"{op} returns a lazily conjugated or negated tensor")
         offset = 0
-        if not isinstance(op, OnCopies) and is_view(op):  # type: ignore[arg-type]
+        if not isinstance(op, OnCopies) and is_view(op):
             offset = result.storage_offset() + args[0].offset * args[0].dtype.itemsize // result.itemsize
-        return TensorMeta(tuple(result.shape), result.dtype, device if on_meta else result.device, result.stride(), offset)
+        return TensorMeta(
+            tuple(result.shape), result.dtype, device if on_meta else result.device, result.stride(), offset
+        )
 
     options = map_leaves(example, kwargs) | ({"device": "meta"} if on_meta and "device" in kwargs else {})
     with torch.random.fork_rng([device] if device.type == "cuda" else []):

@@ -32,7 +32,7 @@ class StandIn(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, meta: TensorMeta, memory: Memory | None = None) -> StandIn:  # type: ignore[no-untyped-def]
+    def __new__(cls, meta: TensorMeta, memory: Memory | None = None) -> StandIn:
         sizes, strides = [to_torch(size) for size in meta.shape], [to_torch(step) for step in meta.strides]
         self: StandIn = torch.Tensor._make_wrapper_subclass(
             cls, sizes, strides, to_torch(meta.offset), dtype=meta.dtype, device=meta.device
@@ -40,7 +40,7 @@ class StandIn(torch.Tensor):
         self._meta, self._memory, self._node = meta, memory or Memory(self, meta), None
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"StandIn({describe(self._meta)})"
 
     @classmethod
@@ -55,10 +55,10 @@ class StandIn(torch.Tensor):
 
 
 def input_stand_in(meta: TensorMeta, requires_grad: bool, is_leaf: bool = True) -> StandIn:
-    tensor = StandIn(meta).requires_grad_(requires_grad)
+    tensor: Any = StandIn(meta).requires_grad_(requires_grad)
     if requires_grad and not is_leaf:
         with torch.enable_grad():
-            tensor = _Computed.apply(tensor)  # type: ignore[no-untyped-call]
+            tensor = _Computed.apply(tensor)
     tensor._memory.is_input = True
     return tensor
 

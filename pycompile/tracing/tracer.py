@@ -23,7 +23,7 @@ from pycompile.tracing.standin import Memory, StandIn
 
 class Tracer(TorchDispatchMode):
     def __init__(self, graph: Graph | None = None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.graph = graph
         self.touched: list[Memory] = []  # what was written to or addressed, for the caller to look through
         self.had_effect = False
@@ -33,6 +33,13 @@ class Tracer(TorchDispatchMode):
         return False  # or torch would import Dynamo to do the skipping
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._dispatch(func, args, kwargs)
+        except Unsupported as unsupported:
+            unsupported.origin = self.graph and self.graph.origin
+            raise
+
+    def _dispatch(self, func: Operator, args: Any, kwargs: Any) -> Any:
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
@@ -58,8 +65,7 @@ class Tracer(TorchDispatchMode):
         self.had_effect |= meta is None or torch.Tag.nondeterministic_seeded in op.tags
         if self.graph is None:
             return None
-        nodes = map_leaves(lambda leaf: leaf._node if isinstance(leaf, StandIn) else leaf, (args, kwargs))
-        return self.graph.unpack(self.graph.add(op, *nodes, meta))
+        return self.graph.unpack(self.graph.add(op, map_leaves(node_of, args), map_leaves(node_of, kwargs), meta))
 
     def _results(self, node: Any, meta: Any, viewed: StandIn | None) -> Any:
         if is_sequence(meta):
@@ -88,7 +94,7 @@ class Tracer(TorchDispatchMode):
             raise Unsupported(f"{op} changes a tensor's storage")
         if tensor._memory.is_input and tensor is tensor._memory.base:
             raise Unsupported(f"{op} changes the shape of an input in place")
-        view = self.__torch_dispatch__(twin, (), args, kwargs)
+        view = self._dispatch(twin, args, kwargs)
         tensor._restride(view._meta)
         tensor._node = view._node
         return tensor
@@ -122,7 +128,9 @@ def _extent(meta: TensorMeta) -> Size:
     return 0 if 0 in meta.shape else meta.offset + reach + 1
 
 
-def _check_write(op: Operator, target: StandIn, new: TensorMeta, operands: Sequence[StandIn], exact_dtype: bool) -> None:
+def _check_write(
+    op: Operator, target: StandIn, new: TensorMeta, operands: Sequence[StandIn], exact_dtype: bool
+) -> None:
     old = target._meta
     fits = new.dtype == old.dtype or (not exact_dtype and torch.can_cast(new.dtype, old.dtype))
     if not fits or not same_shape(old.shape, new.shape) or old.dtype != target._memory.layout.dtype:
@@ -130,9 +138,9 @@ def _check_write(op: Operator, target: StandIn, new: TensorMeta, operands: Seque
     if any(layouts.may_overlap(meta.shape, meta.strides) for meta in (old, target._memory.layout)):
         raise Unsupported(f"{op} writes to a tensor whose elements share memory")
     for other in (operand._meta for operand in operands if operand._memory is target._memory):
-        if other != old and less(other.offset, _extent(old)) and less(old.offset, _extent(other)):
-            if not _interleaved(old, other):
-                raise Unsupported(f"{op} reads memory that it also writes")
+        meets = other != old and less(other.offset, _extent(old)) and less(old.offset, _extent(other))
+        if meets and not _interleaved(old, other):
+            raise Unsupported(f"{op} reads memory that it also writes")
 
 
 def _interleaved(a: TensorMeta, b: TensorMeta) -> bool:

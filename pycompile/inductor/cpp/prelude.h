@@ -1,7 +1,7 @@
 // What generated kernels are written in. It includes no headers, so that it parses in a few milliseconds.
 //
-// Every value is a vector of N lanes, and a scalar is the case N = 1. Lanes are float, double, int or long: 16-bit floats
-// are held as float, narrow integers as int, and booleans as int masks of 0 or -1.
+// Every value is a vector of N lanes, and a scalar is the case N = 1. Lanes are float, double, int or long: 16-bit
+// floats are held as float, narrow integers as int, and booleans as int masks of 0 or -1.
 #define INLINE static inline __attribute__((always_inline))
 #define EACH_LANE(count) _Pragma("GCC unroll 1") for (int lane = 0; lane < (count); ++lane)
 
@@ -44,10 +44,10 @@ constexpr bool in_register = sizeof(X) >= 16;
 template <class X>
 constexpr bool in_register = false;
 #endif
-#define PACKED(name, operands, ...)     \
-  if constexpr (sizeof(Lane<X>) == 4)   \
+#define PACKED(name, operands, ...)      \
+  if constexpr (sizeof(Lane<X>) == 4)    \
     asm(name "s " operands __VA_ARGS__); \
-  else                                  \
+  else                                   \
     asm(name "d " operands __VA_ARGS__)
 
 // Indices.
@@ -389,16 +389,16 @@ INLINE V<Lane<X>, 1> across_lanes(X x, Combine combine) {
 }
 
 // Functions from the C library, one lane at a time.
-#define LIBM(name, builtin)                                        \
-  template <class X, class... More>                                \
-  INLINE X name(X x, More... more) {                               \
-    EACH_LANE(lanes<X>) {                                          \
-      if constexpr (sizeof(Lane<X>) == 4)                          \
-        x[lane] = __builtin_##builtin##f(x[lane], more[lane]...);  \
-      else                                                         \
-        x[lane] = __builtin_##builtin(x[lane], more[lane]...);     \
-    }                                                              \
-    return x;                                                      \
+#define LIBM(name, builtin)                                       \
+  template <class X, class... More>                               \
+  INLINE X name(X x, More... more) {                              \
+    EACH_LANE(lanes<X>) {                                         \
+      if constexpr (sizeof(Lane<X>) == 4)                         \
+        x[lane] = __builtin_##builtin##f(x[lane], more[lane]...); \
+      else                                                        \
+        x[lane] = __builtin_##builtin(x[lane], more[lane]...);    \
+    }                                                             \
+    return x;                                                     \
   }
 
 // Functions that x86 has an instruction for.
@@ -491,22 +491,24 @@ template <class X>
 INLINE X float_erf(X x) {
   x = within(x, -3.92f, 3.92f);
   X square = x * x;
-  X above = polynomial(square, 2.05392203e-6f, 0.000284338203f, 0.00374273154f, 0.0526789733f, 0.189876818f, 1.12837917f);
+  X above =
+      polynomial(square, 2.05392203e-6f, 0.000284338203f, 0.00374273154f, 0.0526789733f, 0.189876818f, 1.12837917f);
   X below = polynomial(square, 3.81026263e-5f, 0.00115690856f, 0.0149237862f, 0.113890284f, 0.501606891f, 1.f);
   return within(x * above / below, -1.f, 1.f);
 }
 
-// A single lane goes through the same instructions as a vector, so that an element's value does not depend on its place.
-#define INLINE_FOR_FLOAT(name)                                \
-  LIBM(libm_##name, name)                                     \
-  template <class X>                                          \
-  INLINE X name(X x) {                                        \
-    if constexpr (sizeof(Lane<X>) == 8)                       \
-      return libm_##name(x);                                  \
-    else if constexpr (lanes<X> == 1)                         \
-      return X{float_##name(splat<float, 4>(x[0]))[0]};       \
-    else                                                      \
-      return float_##name(x);                                 \
+// A single lane goes through the same instructions as a vector, so that an element's value does not depend on its
+// place.
+#define INLINE_FOR_FLOAT(name)                          \
+  LIBM(libm_##name, name)                               \
+  template <class X>                                    \
+  INLINE X name(X x) {                                  \
+    if constexpr (sizeof(Lane<X>) == 8)                 \
+      return libm_##name(x);                            \
+    else if constexpr (lanes<X> == 1)                   \
+      return X{float_##name(splat<float, 4>(x[0]))[0]}; \
+    else                                                \
+      return float_##name(x);                           \
   }
 INLINE_FOR_FLOAT(exp)
 INLINE_FOR_FLOAT(expm1)
@@ -516,6 +518,9 @@ INLINE_FOR_FLOAT(tanh)
 INLINE_FOR_FLOAT(erf)
 
 #define PLAIN_LIBM(name) LIBM(name, name)
-PLAIN_LIBM(sin) PLAIN_LIBM(cos) PLAIN_LIBM(tan) PLAIN_LIBM(asin) PLAIN_LIBM(acos) PLAIN_LIBM(atan) PLAIN_LIBM(atan2)
-PLAIN_LIBM(sinh) PLAIN_LIBM(cosh) PLAIN_LIBM(asinh) PLAIN_LIBM(acosh) PLAIN_LIBM(atanh) PLAIN_LIBM(hypot)
-PLAIN_LIBM(exp2) PLAIN_LIBM(log2) PLAIN_LIBM(log10) PLAIN_LIBM(erfc) PLAIN_LIBM(lgamma) PLAIN_LIBM(pow) PLAIN_LIBM(fmod)
+PLAIN_LIBM(sin)
+PLAIN_LIBM(cos)
+PLAIN_LIBM(tan)
+PLAIN_LIBM(asin) PLAIN_LIBM(acos) PLAIN_LIBM(atan) PLAIN_LIBM(atan2) PLAIN_LIBM(sinh) PLAIN_LIBM(cosh) PLAIN_LIBM(asinh)
+    PLAIN_LIBM(acosh) PLAIN_LIBM(atanh) PLAIN_LIBM(hypot) PLAIN_LIBM(exp2) PLAIN_LIBM(log2) PLAIN_LIBM(log10)
+        PLAIN_LIBM(erfc) PLAIN_LIBM(lgamma) PLAIN_LIBM(pow) PLAIN_LIBM(fmod)

@@ -38,7 +38,9 @@ def print_kernel(kernel: Kernel, vector_bytes: int) -> Printed:
         body = ["if (thread != 0) return;", *body]
     declarations = [printer.declaration(buffer) for buffer in list(printer.names) if isinstance(buffer, Buffer)]
     arguments = list(printer.names)
-    sizes = [f"const i64 {printer.names[x]} = arguments[{at}];" for at, x in enumerate(arguments, 1) if isinstance(x, Symbol)]
+    sizes = [
+        f"const i64 {printer.names[x]} = arguments[{at}];" for at, x in enumerate(arguments, 1) if isinstance(x, Symbol)
+    ]
     return Printed("\n".join(indented(["i64* fault = (i64*)arguments[0];", *sizes, *declarations, *body])), arguments)
 
 
@@ -77,8 +79,11 @@ class KernelPrinter:
             if isinstance(atom, Symbol):
                 return self.name(atom)
             assert isinstance(atom, Apply)
-            unsigned = atom.function in ("floordiv", "mod") and all(expr.bounds(x)[0] >= 0 for x in (atom.left, atom.right))
-            return f"{'unsigned_' * unsigned}{atom.function}({self.size(atom.left, special)}, {self.size(atom.right, special)})"
+            unsigned = atom.function in ("floordiv", "mod") and all(
+                expr.bounds(x)[0] >= 0 for x in (atom.left, atom.right)
+            )
+            operands = ", ".join(self.size(side, special) for side in (atom.left, atom.right))
+            return f"{'unsigned_' * unsigned}{atom.function}({operands})"
 
         return expr.render(size, show)
 
@@ -90,7 +95,9 @@ class KernelPrinter:
 
     def loop_header(self, loop: Symbol) -> str:
         start, stop = self.span(loop, 1)
-        return f"for (i64 {loop.name} = {start}, {loop.name}_end = {stop}; {loop.name} < {loop.name}_end; ++{loop.name})"
+        return (
+            f"for (i64 {loop.name} = {start}, {loop.name}_end = {stop}; {loop.name} < {loop.name}_end; ++{loop.name})"
+        )
 
 
 class NestPrinter:
@@ -157,7 +164,9 @@ class NestPrinter:
         if op.name == "constant":
             return f"splat<{kind}, 1>({scalars.literal(op.args[0], op.dtype)})"
         if op.name not in ("load", "index"):
-            return scalars.operation(op, [self.as_vector(x) if self.is_vector(op) else self.names[x] for x in op.args], count)
+            return scalars.operation(
+                op, [self.as_vector(x) if self.is_vector(op) else self.names[x] for x in op.args], count
+            )
         position = op.args[-1]
         step = stride_along(position, self.vector) if self.vector else 0
         if op.name == "index":
@@ -196,6 +205,9 @@ class NestPrinter:
 
     def write(self, store: Store, value: str, count: str) -> str:
         base = self.kernel.name(store.buffer)
+        if store.accumulates:
+            old = f"load<{self.lanes}>({base} + ({self.size(store.address)}), {count})"
+            value = scalars.narrowed(scalars.combine("add", store.value.dtype, [old, value]), store.value.dtype)
         if self.vector is None or stride_along(store.address, self.vector) in (0, 1):
             return f"store({base} + ({self.size(store.address)}), {value}, {count});"
         return f"scatter({base}, {value}, {count}, {self.by_lane(store.address)});"
@@ -208,7 +220,7 @@ class NestPrinter:
     def identity(self, store: Store) -> str:
         assert store.reduction
         dtype = store.value.dtype
-        return f"splat<{lane_type(dtype)}, {self.lanes}>({scalars.literal(int(start) if isinstance(start := scalars.identity(store.reduction, dtype), bool) else start, dtype)})"
+        return f"splat<{lane_type(dtype)}, {self.lanes}>({scalars.identity(store.reduction, dtype)})"
 
     def combined(self, store: Store, a: str, b: str) -> str:
         assert store.reduction
@@ -224,7 +236,9 @@ class NestPrinter:
         names = self.accumulators(store)
         is_product = store.reduction == "sum" and store.value.name == "mul" and self.is_vector(store.value)
         if count != str(self.lanes) and self.vector not in self.nest.parallel:
-            update = self.combined(store, names[0], f"where(first_lanes<{self.lanes}>({count}), {value}, {self.identity(store)})")
+            update = self.combined(
+                store, names[0], f"where(first_lanes<{self.lanes}>({count}), {value}, {self.identity(store)})"
+            )
         elif is_product and store.value.dtype.itemsize >= 4:
             update = f"accumulate({names[0]}, {', '.join(map(self.as_vector, store.value.args))})"
         else:
@@ -238,4 +252,6 @@ class NestPrinter:
             totals = [*totals[2:], f"({self.combined(store, *totals[:2])})"]
         if self.vector in self.nest.parallel:
             return self.write(store, totals[0], count)
-        return self.write(store, f"across_lanes({totals[0]}, [](auto a, auto b) {{ return {self.combined(store, 'a', 'b')}; }})", "1")
+        return self.write(
+            store, f"across_lanes({totals[0]}, [](auto a, auto b) {{ return {self.combined(store, 'a', 'b')}; }})", "1"
+        )

@@ -69,14 +69,15 @@ def literal(value: Any, dtype: torch.dtype) -> str:
     return '__builtin_nan("")' if math.isnan(value) else "-__builtin_inf()" if value < 0 else "__builtin_inf()"
 
 
-def identity(reduction: str, dtype: torch.dtype) -> Any:
+def identity(reduction: str, dtype: torch.dtype) -> str:
     if reduction in ("sum", "prod") or dtype == torch.bool:
-        return reduction in ("prod", "amin")
-    lowest, highest = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return lowest if reduction == "amax" else highest
+        return literal(int(reduction in ("prod", "amin")), dtype)
+    if dtype.is_floating_point:
+        return literal(-math.inf if reduction == "amax" else math.inf, dtype)
+    return literal(torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max, dtype)
 
 
-def _narrowed(code: str, dtype: torch.dtype) -> str:
+def narrowed(code: str, dtype: torch.dtype) -> str:
     return f"narrowed<{TYPES[dtype][0]}>({code})" if dtype != torch.bool and dtype.itemsize < 4 else code
 
 
@@ -84,7 +85,7 @@ def _converted(code: str, source: torch.dtype, target: torch.dtype) -> str:
     if target == torch.bool:
         return f"cast<int>({code} != 0)"
     code = f"-{code}" if source == torch.bool else code
-    return _narrowed(code if lane_type(source) == lane_type(target) else f"cast<{lane_type(target)}>({code})", target)
+    return narrowed(code if lane_type(source) == lane_type(target) else f"cast<{lane_type(target)}>({code})", target)
 
 
 def combine(name: str, dtype: torch.dtype, operands: Sequence[str], count: str = "") -> str:
@@ -100,7 +101,12 @@ def operation(op: Op, operands: Sequence[str], count: str) -> str:
     last = op.args[-1]
     if op.name == "convert":
         return _converted(operands[0], last.dtype, op.dtype)
-    if op.name in WITH_CONSTANT_BOUND and op.dtype != torch.bool and last.name == "constant" and last.args[0] == last.args[0]:
+    if (
+        op.name in WITH_CONSTANT_BOUND
+        and op.dtype != torch.bool
+        and last.name == "constant"
+        and last.args[0] == last.args[0]
+    ):
         return WITH_CONSTANT_BOUND[op.name].format(*operands)
     code = combine(op.name, last.dtype, operands, count)
-    return code if op.name in KEEPS_RANGE else _narrowed(code, op.dtype)
+    return code if op.name in KEEPS_RANGE else narrowed(code, op.dtype)

@@ -42,7 +42,6 @@ pointwise(aten._prelu_kernel)(lambda x, weight: ops.where(x > 0, x, x * weight))
 pointwise(aten.silu)(lambda x: x / (1 + ops.exp(-x)))
 pointwise(aten.silu_backward)(lambda grad, x: grad * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
 pointwise(aten.mish)(lambda x: x * ops.tanh(ops.log1p(ops.exp(x))))
-pointwise(aten.celu)(lambda x, alpha=1.0: elu(x, alpha, 1, 1 / alpha))
 
 
 def _gelu_tanh(x: Value) -> Value:
@@ -68,6 +67,9 @@ def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
     return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
 
 
+pointwise(aten.celu)(lambda x, alpha=1.0: elu(x, alpha, 1, 1 / alpha))
+
+
 @pointwise(aten.elu_backward)
 def elu_backward(grad: Value, alpha: float, scale: float, input_scale: float, is_result: bool, x: Value) -> Value:
     below = x + alpha * scale if is_result else ops.exp(x * input_scale) * (alpha * scale)
@@ -91,6 +93,14 @@ def glu(x: Value, dim: int = -1) -> Value:
     half = x.shape[dim] // 2
     value, gate = (ops.narrow(x.widened(), dim, start, half, 1) for start in (0, half))
     return (value * sigmoid(gate)).to(x.dtype)
+
+
+@decomposes(aten.glu_backward)
+def glu_backward(grad: Value, x: Value, dim: int) -> Value:
+    dim = wrap_dim(dim, x.ndim)
+    value, gate = (ops.narrow(x.widened(), dim, start, grad.shape[dim], 1) for start in (0, grad.shape[dim]))
+    through = grad.widened() * sigmoid(gate)
+    return ops.cat([through.to(x.dtype), (through * value * (1 - sigmoid(gate))).to(x.dtype)], dim)
 
 
 def _half_of(arguments: dict[str, Any], result: TensorMeta) -> TensorMeta:

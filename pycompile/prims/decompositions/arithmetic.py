@@ -116,6 +116,7 @@ def divide_and_round(a: Value, b: Any, rounding_mode: str | None = None) -> Valu
     return floor_divide(a, b) if rounding_mode else a / b
 
 
+@pointwise(aten.pow.Scalar, layout=contiguous)
 @pointwise(aten.pow)
 def power(base: Any, exponent: Any) -> Value:
     if isinstance(exponent, Expr):
@@ -126,7 +127,7 @@ def power(base: Any, exponent: Any) -> Value:
         result = base if exponent else filled(base, 1)
         for _ in range(int(exponent) - 1):
             result = result * base
-        return result  # type: ignore[no-any-return]
+        return result
     if exponent in (-1, -2):
         return 1 / power(base, -exponent)
     return ops.sqrt(base) if exponent == 0.5 else rsqrt(base) if exponent == -0.5 else ops.pow(base, exponent)

@@ -29,7 +29,13 @@ def placement(options: dict[str, Any], dtype: torch.dtype, like: Value | None = 
 
 
 def _dtype_of(value: Any) -> torch.dtype:
-    return torch.get_default_dtype() if isinstance(value, float) else torch.bool if isinstance(value, bool) else torch.int64
+    return (
+        torch.get_default_dtype()
+        if isinstance(value, float)
+        else torch.bool
+        if isinstance(value, bool)
+        else torch.int64
+    )
 
 
 def _fits(value: Any, dtype: torch.dtype) -> bool:
@@ -115,7 +121,9 @@ def eye(rows: Size, columns: Size | None = None, **options: Any) -> Value:
     dtype, device = placement(options, torch.get_default_dtype())
     columns = rows if columns is None else columns
     require(at_most(0, rows) and at_most(0, columns))
-    return ops.eq(ops.unsqueeze(ops.iota(rows, torch.int64, device), 1), ops.iota(columns, torch.int64, device)).to(dtype)
+    return ops.eq(ops.unsqueeze(ops.iota(rows, torch.int64, device), 1), ops.iota(columns, torch.int64, device)).to(
+        dtype
+    )
 
 
 @decomposes(aten._to_copy, layout=preserving)

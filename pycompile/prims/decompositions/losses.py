@@ -43,7 +43,9 @@ def nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, igno
     losses, total_weight = ops.where(counts, -picked * weights, 0), _total(ops.where(counts, weights, 0))
     if reduction == NONE:
         return losses.to(x.dtype), filled(x, 0, ())
-    return (_total(losses) / total_weight if reduction == MEAN else _total(losses)).to(x.dtype), total_weight.to(x.dtype)
+    return (_total(losses) / total_weight if reduction == MEAN else _total(losses)).to(x.dtype), total_weight.to(
+        x.dtype
+    )
 
 
 @decomposes(aten.nll_loss_backward, aten.nll_loss2d_backward)

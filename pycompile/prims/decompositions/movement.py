@@ -45,9 +45,16 @@ def stack(pieces: Sequence[Value], dim: int = 0) -> Value:
     return cat([unsqueeze(piece, dim) for piece in pieces], dim)
 
 
-@decomposes(aten.constant_pad_nd, layout=format_of("self"))
+def _padded(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
+    """If nothing is added, eager copies what is left."""
+    if any(less(0, amount) for amount in arguments["pad"]):
+        return format_of("self")(result, arguments)
+    return preserving(result, {"self": result._replace(strides=arguments["self"].strides)})
+
+
+@decomposes(aten.constant_pad_nd, layout=_padded)
 def constant_pad(x: Value, amounts: Sequence[Size], value: Any = 0) -> Value:
-    require(len(amounts) % 2 == 0 and len(amounts) <= 2 * x.ndim and any(less(0, amount) for amount in amounts))
+    require(len(amounts) % 2 == 0 and len(amounts) <= 2 * x.ndim)
     margins: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
     for dim, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False):
         cut_before, cut_after = (-amount if less(amount, 0) else 0 for amount in (before, after))

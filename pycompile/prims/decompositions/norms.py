@@ -9,7 +9,17 @@ import torch
 
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
-from pycompile.prims.decompositions.helpers import along, aten, average, count, filled, is_float, keep_dims, reduce, rsqrt
+from pycompile.prims.decompositions.helpers import (
+    along,
+    aten,
+    average,
+    count,
+    filled,
+    is_float,
+    keep_dims,
+    reduce,
+    rsqrt,
+)
 from pycompile.prims.registry import decomposes, format_of
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.scope import less, same_shape
@@ -42,7 +52,9 @@ def _input_gradient(grad: Value, normalised: Value, rstd: Value, dims: Sequence[
 
 
 def _wanted(mask: Sequence[bool], gradients: Sequence[Value], dtypes: Sequence[torch.dtype]) -> tuple[Optional, ...]:
-    return tuple(grad.to(dtype) if wanted else None for wanted, grad, dtype in zip(mask, gradients, dtypes, strict=True))
+    return tuple(
+        grad.to(dtype) if wanted else None for wanted, grad, dtype in zip(mask, gradients, dtypes, strict=True)
+    )
 
 
 @decomposes(aten.native_layer_norm)

@@ -2,32 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
-from pycompile.prims.decompositions.helpers import aten, filled, is_float, isnan, keep_dims, lowest, per_dimension
+from pycompile.prims.decompositions.helpers import (
+    along,
+    aten,
+    filled,
+    is_float,
+    isnan,
+    keep_dims,
+    lowest,
+    per_dimension,
+)
+from pycompile.prims.decompositions.indexing import take_along
 from pycompile.prims.registry import decomposes, format_of
 from pycompile.symbolic.expr import Size, ceildiv, maximum, product
-from pycompile.symbolic.scope import at_most, equal, less
+from pycompile.symbolic.scope import at_most, equal, less, specialize
 
 Sizes = Sequence[Size]
+MOST_OVERLAPS = 9  # windows that share an element; beyond this, a gradient is better left to ATen
 
 
 class Sweep(NamedTuple):
     """How the windows move along one dimension."""
 
-    count: Size
+    windows: Size
     size: Size
     step: Size
     dilation: Size
     before: Size  # padding
 
     def overhang(self, length: Size) -> Size:
-        return maximum((self.count - 1) * self.step + (self.size - 1) * self.dilation + 1 - self.before - length, 0)
+        return maximum((self.windows - 1) * self.step + (self.size - 1) * self.dilation + 1 - self.before - length, 0)
 
 
 def sweeps(x: Value, rank: int, size: Sizes, step: Sizes, padding: Sizes, dilation: Sizes, ceil: bool) -> list[Sweep]:
@@ -118,8 +133,66 @@ decomposes(aten.avg_pool2d, layout=format_of("self"))(_average_pool(2))
 decomposes(aten.avg_pool3d)(_average_pool(3))
 
 
-@decomposes(aten._adaptive_avg_pool2d, layout=format_of("self"))
-def adaptive_average_pool(x: Value, sizes: Sizes) -> Value:
+def _covering(x: Value, plan: Sequence[Sweep]) -> Iterator[tuple[Callable[[Value], Value], Value]]:
+    """For each window that can hold an element of `x`: how to fetch that window's result, and whether it does."""
+    choices = []
+    for dim, (count, size, step, dilation, before) in enumerate(plan, x.ndim - len(plan)):
+        reach, here = (size - 1) * dilation + 1, ops.iota(x.shape[dim], torch.int64, x.device) + before
+        last = ops.quotient(here, step)
+        windows = [last - back for back in range(specialize(ceildiv(reach, step)))]
+        inside = [(window >= 0) & (window < count) & (here - window * step < reach) for window in windows]
+        nearest = [ops.minimum(ops.maximum(window, 0), count - 1) for window in windows]
+        choices.append([(dim, index, along(holds, dim, x.ndim)) for index, holds in zip(nearest, inside, strict=True)])
+    require(math.prod(map(len, choices)) <= MOST_OVERLAPS)
+
+    def fetch(choice: Sequence[tuple[int, Value, Value]], results: Value) -> Value:
+        for dim, index, _ in choice:
+            results = take_along(results, {dim: index}, dim)
+        return results
+
+    for choice in itertools.product(*choices):
+        yield functools.partial(fetch, choice), functools.reduce(operator.and_, [holds for _, _, holds in choice])
+
+
+@decomposes(aten.max_pool2d_with_indices_backward, layout=format_of("self"))
+def max_pool_backward(
+    grad: Value, x: Value, size: Sizes, step: Sizes, padding: Sizes, dilation: Sizes, ceil: bool, indices: Value
+) -> Value:
+    here, plan = _flat_positions(x, 2), sweeps(x, 2, size, step, padding, dilation, ceil)
+    shares = [
+        ops.where(holds & ops.eq(fetch(indices.to(torch.int32)), here), fetch(grad).widened(), 0)
+        for fetch, holds in _covering(x, plan)
+    ]
+    return functools.reduce(ops.add, shares).to(x.dtype)
+
+
+@decomposes(aten.avg_pool2d_backward, layout=format_of("self"))
+def average_pool_backward(
+    grad: Value,
+    x: Value,
+    size: Sizes,
+    step: Sizes,
+    padding: Sizes,
+    ceil: bool,
+    include_padding: bool,
+    divisor: int | None,
+) -> Value:
+    plan = sweeps(x, 2, size, step, padding, (1,), ceil)
+    share = grad.widened() / (divisor or _divisors(x.widened(), plan, include_padding, ceil))
+    return functools.reduce(ops.add, [ops.where(holds, fetch(share), 0) for fetch, holds in _covering(x, plan)]).to(
+        x.dtype
+    )
+
+
+def _even_windows(x: Value, sizes: Sizes) -> list[Size]:
     require(x.ndim >= 3 and len(sizes) == 2 and all(less(0, size) for size in sizes))
     require(all(equal(length % size, 0) for length, size in zip(x.shape[-2:], sizes, strict=True)))
-    return _average_pool(2)(x, [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)])  # type: ignore[no-any-return]
+    return [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)]
+
+
+decomposes(aten._adaptive_avg_pool2d, layout=format_of("self"))(
+    lambda x, sizes: _average_pool(2)(x, _even_windows(x, sizes))
+)
+decomposes(aten._adaptive_avg_pool2d_backward, layout=format_of("self"))(
+    lambda grad, x: average_pool_backward(grad, x, _even_windows(x, grad.shape[-2:]), (), (0,), False, True, None)
+)

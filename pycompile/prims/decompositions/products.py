@@ -76,3 +76,19 @@ def convolution(
     require(all(less(0, size) for size in result.shape))
     require(bias is None or (bias.dtype == x.dtype and same_shape(bias.shape, result.shape[1:2])))
     return result if bias is inside or bias is None else result + along(bias, 1, x.ndim)
+
+
+@decomposes(aten.convolution_backward, layout=convolved)
+def convolution_backward(
+    grad: Value, x: Value, weight: Value, bias_shape: Any, *options: Any
+) -> tuple[Value | None, ...]:
+    require(is_float(x) and 0 not in x.shape)
+    stride, padding, dilation, transposed, output_padding, groups, mask = options
+    spatial = [per_dimension(values, x.ndim - 2) for values in (stride, padding, dilation, output_padding)]
+    options = (*spatial[:3], transposed, spatial[3], groups)
+    gradients = (
+        ops.input_gradient(grad, weight, x.shape, *options),
+        ops.weight_gradient(grad, x, weight.shape, *options),
+        ops.sum(grad.widened(), (0, *range(2, x.ndim))).to(grad.dtype),
+    )
+    return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, mask, strict=True))

@@ -26,7 +26,9 @@ def _viewed(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
 
 def _unsqueezed(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     x, dim = arguments["self"], wrap_dim(arguments["dim"], result.ndim)
-    return result._replace(strides=ops.replaced(result.strides, dim, x.shape[dim] * x.strides[dim] if dim < x.ndim else 1))
+    return result._replace(
+        strides=ops.replaced(result.strides, dim, x.shape[dim] * x.strides[dim] if dim < x.ndim else 1)
+    )
 
 
 def _expanded(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
@@ -168,16 +170,20 @@ def as_strided(x: Value, shape: Sequence[Size], strides: Sequence[Size], offset:
 def slice_scatter(
     base: Value, piece: Value, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
 ) -> Value:
-    require(base.ndim and step == 1)
+    require(base.ndim)
     dim = wrap_dim(dim, base.ndim)
     first, length = _slice_range(base.shape[dim], start, end, step)
     require(same_shape(piece.shape, ops.replaced(base.shape, dim, length)))
-    after = base.shape[dim] - first - length
-    if length == 0 or first == after == 0:
+    if length in (0, base.shape[dim]):
         return base if length == 0 else piece.to(base.dtype)
-    here = positions(base, dim)
-    padded = ops.pad(piece.to(base.dtype), ops.replaced([(0, 0)] * base.ndim, dim, (first, after)), 0)
-    return ops.where((here >= first) & (here < first + length), padded, base)
+    here, span = positions(base, dim), (length - 1) * step + 1
+    inside = (here >= first) & (here < first + span)
+    if step != 1:
+        inside = inside & ops.eq(ops.fmod(here, step), first % step)
+        repeated = ops.expand(ops.unsqueeze(piece, dim + 1), ops.replaced(piece.shape, dim, length, step))
+        piece = ops.narrow(ops.reshape(repeated, ops.replaced(piece.shape, dim, length * step)), dim, 0, span, 1)
+    margins = ops.replaced([(0, 0)] * base.ndim, dim, (first, base.shape[dim] - first - span))
+    return ops.where(inside, ops.pad(piece.to(base.dtype), margins, 0), base)
 
 
 @decomposes(aten.select_scatter, layout=preserving)
@@ -190,10 +196,7 @@ def select_scatter(base: Value, piece: Value, dim: int, position: Size) -> Value
 
 @decomposes(aten.slice_backward)
 def slice_backward(grad: Value, shape: Sequence[Size], dim: int, start: Size, end: Size, step: Size) -> Value:
-    require(step == 1 and 0 not in grad.shape)
-    dim = wrap_dim(dim, grad.ndim)
-    first, length = _slice_range(shape[dim], start, end, step)
-    return ops.pad(grad, ops.replaced([(0, 0)] * grad.ndim, dim, (first, shape[dim] - first - length)), 0)
+    return slice_scatter(filled(grad, 0, shape), grad, dim, start, end, step)
 
 
 @decomposes(aten.select_backward)

@@ -1,0 +1,71 @@
+import pytest
+import torch
+from helpers import check, check_story, leaf
+
+VIEWS = {
+    "slice": lambda x: x[1:3, ::2],
+    "select": lambda x: x[:, -1],
+    "transpose": lambda x: x.t()[2:],
+    "reshape": lambda x: x.view(2, 2, 6).permute(2, 0, 1)[1],
+    "split": lambda x: x.detach().split([1, 5], 1)[1].unbind(0)[2],
+    "squeeze": lambda x: x[None, :, None].squeeze(),
+    "diagonal": lambda x: x.diagonal(1),
+    "unfold": lambda x: x.unfold(1, 2, 3),
+    "as_strided": lambda x: x.as_strided((2, 2), (7, 2), 3),
+}
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("name", VIEWS)
+def test_writes_through_views(name, backend):
+    def function(x, y):
+        made, before = y * 2, x.sum()
+        older = made[0]
+        VIEWS[name](made).mul_(3).relu_()
+        VIEWS[name](x).add_(VIEWS[name](made).detach())
+        return before, older + 1, made, VIEWS[name](x)
+
+    check(function, torch.randn(4, 6), leaf(4, 6), backend=backend, fallbacks=None)
+
+
+def test_outputs_alias_as_in_eager():
+    def story(compile):
+        def function(x):
+            made = x + 1
+            return made, made[1], x.t(), x.clone(), x.detach(), made.clone(), x.contiguous()
+
+        x = torch.randn(3, 3)
+        results = compile(function)(x)
+        for factor, result in enumerate(results, 2):
+            result.mul_(factor)
+        return x, results, results[-1] is x
+
+    check_story(story, graphs=1, breaks=0)
+
+
+def test_a_tensor_overwritten_with_a_rearrangement_of_itself():
+    check(lambda x: x.copy_(x.t() + x.flip(0).roll(1, 1)).sum(), torch.randn(90, 90))
+
+
+def test_other_forms_of_mutation():
+    def function(x, counts):
+        y = torch.empty_like(x)
+        torch.mul(x, 2, out=y)
+        y[x > 0] = 5
+        y[0] = x[1]
+        y.unsqueeze_(0).transpose_(1, 2)
+        counts += 1
+        counts.masked_fill_(x[0] > 0, 0)
+        return y.half().add_(x.t())
+
+    check(function, torch.randn(3, 4), torch.arange(4))
+
+
+def test_a_write_to_an_input_that_requires_gradients():
+    def story(compile):
+        source = leaf(5)
+        x = source * 2
+        y = compile(lambda x: x.mul_(x.detach().sin()).cos())(x)
+        return x, y, torch.autograd.grad((x + y).sum(), source)
+
+    check_story(story, graphs=1, breaks=0)

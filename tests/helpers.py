@@ -1,0 +1,99 @@
+"""Comparisons with eager that also fail when nothing was compiled."""
+
+import copy
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import pycompile
+
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def significant_strides(tensor):
+    return [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and tensor.numel()]
+
+
+def assert_same(got, want, strides=True):
+    if isinstance(want, torch.Tensor):
+        tolerance = TOLERANCES.get(want.dtype, 1e-4 if want.is_complex() else 0)
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+        assert got.requires_grad == want.requires_grad
+        assert not strides or significant_strides(got) == significant_strides(want)
+        return
+    assert type(got) is type(want), (got, want)
+    if isinstance(want, dict):
+        assert_same(list(got.items()), list(want.items()), strides)
+    elif isinstance(want, (list, tuple)):
+        assert len(got) == len(want), (got, want)
+        for pair in zip(got, want, strict=False):
+            assert_same(*pair, strides)
+    else:
+        assert got == want or (got != got and want != want), (got, want)
+
+
+def assert_compiled(graphs=1, breaks=0, kernels=None, fallbacks=0):
+    """None allows any number above zero for graphs and kernels, and any number at all otherwise."""
+    stats = pycompile.stats()
+    assert stats.eager_frames == 0, stats
+    assert stats.graphs == graphs if graphs is not None else stats.graphs > 0, stats
+    assert breaks is None or stats.graph_breaks == breaks, stats
+    assert kernels is None or stats.kernels == kernels, stats
+    assert fallbacks is None or sum(stats.fallbacks.values()) == fallbacks, stats
+
+
+def fresh_copy(value):
+    """Unlike `deepcopy`, it keeps gaps and offsets, and takes tensors that have a history."""
+    if not isinstance(value, torch.Tensor):
+        return type(value)(map(fresh_copy, value)) if type(value) in (list, tuple) else copy.deepcopy(value)
+    return copy.deepcopy(value.detach()).requires_grad_(value.requires_grad)
+
+
+def gradients(outputs, inputs):
+    roots = [x for x in tree_leaves(outputs) if isinstance(x, torch.Tensor) and x.requires_grad]
+    leaves = [x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.requires_grad]
+    if not roots or not leaves:
+        return None
+    seeds = [torch.linspace(-1, 2, x.numel()).view(x.shape).to(x.dtype) for x in roots]
+    return torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+
+
+def compare(function, compiled, *inputs):
+    """Results, their strides, the inputs afterwards, and gradients."""
+    observed = []
+    for run in (compiled, function):
+        arguments = fresh_copy(inputs)
+        result = run(*arguments)
+        parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
+        observed.append((result, arguments, gradients(result, [arguments, parameters])))
+    (*got, got_gradients), (*want, wanted_gradients) = observed
+    assert_same(got, want)
+    assert_same(got_gradients, wanted_gradients, strides=False)
+
+
+def check(function, *inputs, graphs=1, breaks=0, kernels=None, fallbacks=0, **options):
+    pycompile.reset()
+    compiled = pycompile.compile(function, **options)
+    compare(function, compiled, *inputs)
+    assert_compiled(graphs, breaks, kernels, fallbacks)
+    return compiled
+
+
+def check_story(story, graphs=None, breaks=None, fallbacks=None, **options):
+    """Runs `story(compile)` with and without the compiler. All that it returns must agree."""
+    torch.manual_seed(0)
+    want = story(lambda function, **_: function)
+    torch.manual_seed(0)
+    assert_same(story(lambda function, **more: pycompile.compile(function, **options, **more)), want, strides=False)
+    assert_compiled(graphs, breaks, None, fallbacks)
+
+
+def outcome(function, *args):
+    try:
+        return function(*args)
+    except Exception as error:
+        return type(error).__name__, str(error)
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)

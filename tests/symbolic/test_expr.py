@@ -1,0 +1,82 @@
+import itertools
+import operator
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pycompile.symbolic import expr, strides
+from pycompile.symbolic.expr import Symbol
+from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.symbolic.scope import Condition, Scope
+
+N = Symbol("n", low=2, hint=5)
+I, J = Symbol("i", limit=6), Symbol("j", limit=N.expr)  # noqa: E741
+EXACT = {operator.add: operator.add, operator.sub: operator.sub, operator.mul: operator.mul}
+EXACT |= {expr.minimum: min, expr.maximum: max}
+leaves = st.sampled_from([N, I, J]) | st.integers(-4, 12)
+divisors = st.sampled_from([N, 1, 2, 3, 4, 6, 12, -2])
+trees = st.recursive(
+    leaves,
+    lambda inner: (
+        st.tuples(st.sampled_from(list(EXACT)), inner, inner)
+        | st.tuples(st.sampled_from([operator.floordiv, operator.mod]), inner, divisors)
+    ),
+    max_leaves=8,
+)
+
+
+def fold(tree, values=None):
+    if isinstance(tree, tuple):
+        function, left, right = tree
+        return (EXACT.get(function, function) if values else function)(fold(left, values), fold(right, values))
+    return tree if isinstance(tree, int) else values[tree] if values else tree.expr
+
+
+@settings(max_examples=600)
+@given(trees)
+def test_simplification_and_bounds_agree_with_python(tree):
+    size = fold(tree)
+    low, high = expr.bounds(size)
+    for n, i in itertools.product((2, 3, 7), (0, 1, 5)):
+        for j in (0, n - 1):
+            values = {N: n, I: i, J: j}
+            exact = fold(tree, values)
+            assert expr.evaluate(size, values) == expr.evaluate(expr.recombine(size), values) == exact
+            assert low <= exact <= high
+            assert exact >= 0 or not expr.known_le(0, size)
+
+
+def test_index_arithmetic_of_a_reshape_cancels():
+    flat = I.expr * N.expr + J.expr
+    assert (flat // N.expr, flat % N.expr) == (I.expr, J.expr)
+    row = Symbol("row", limit=24).expr
+    assert expr.recombine(row // 12 * 12 + row // 4 % 3 * 4 + row % 4) == row
+
+
+def test_decisions_on_symints_become_conditions():
+    with Scope().entered() as scope:
+        a, b = (to_torch(scope.new_symbol(6, low=2).expr) for _ in range(2))
+        assert a + 1 > 2 and not scope.conditions
+        assert a == b and a * 2 > 10
+        assert scope.simplify(from_torch(a - b)) == 0
+        assert Condition(from_torch(a * 2 - 11), ">=") in scope.conditions
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (1, 3, 1, 2), (2, 1, 3, 3)])
+def test_stride_rules_are_eagers(shape, order):
+    x = torch.empty([shape[dim] for dim in order]).permute([order.index(dim) for dim in range(4)])
+    for other in (x, torch.empty(shape), torch.empty(shape[-1:]), torch.empty(shape[1], 1, 1)):
+        operands = [(tuple(t.shape), t.stride()) for t in (x, other)]
+        assert strides.elementwise(shape, operands) == (x + other).stride()
+    gapped = x[..., ::2]
+    assert strides.preserved(gapped.shape, gapped.stride()) == gapped.clone().stride()
+    for new_shape in ((x.numel(),), (shape[0] * shape[1], 1, shape[2] * shape[3])):
+        viewed = strides.viewed(shape, x.stride(), new_shape)
+        if viewed is None:
+            with pytest.raises(RuntimeError):
+                x.view(new_shape)
+        else:
+            assert viewed == x.view(new_shape).stride()

@@ -1,0 +1,54 @@
+"""Real architectures, unmodified, each as one graph."""
+
+import pytest
+import torch
+from helpers import assert_compiled, gradients
+
+import pycompile
+
+SMALL = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, vocab_size=100)
+
+
+def language_model(family, **config):
+    transformers = pytest.importorskip("transformers")
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **SMALL, **config))
+    mask = torch.ones(2, 9, dtype=torch.long)
+    mask[1, 6:] = 0
+    return model, lambda run: run(input_ids=IDS, attention_mask=mask).last_hidden_state
+
+
+def image_model(name):
+    model, x = pytest.importorskip("torchvision").models.get_model(name), torch.randn(2, 3, 64, 64)
+    return model, lambda run: run(x)
+
+
+IDS = torch.arange(18).view(2, 9) + 5
+MODELS = {
+    "bert": lambda: language_model("bert", intermediate_size=48),
+    "gpt2": lambda: language_model("gpt2"),
+    "llama": lambda: language_model("llama", intermediate_size=48, num_key_value_heads=2),
+    "resnet50": lambda: image_model("resnet50"),
+    "mobilenet": lambda: image_model("mobilenet_v3_small"),
+}
+
+
+def relative_error(got, want):
+    got, want = (torch.cat([x.flatten() for x in side if x is not None]) for side in (got, want))
+    return (got - want).norm() / want.norm()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_inference(name):
+    model, call = MODELS[name]()
+    with torch.no_grad():
+        assert relative_error([call(pycompile.compile(model.eval()))], [call(model)]) < 1e-4
+    assert_compiled(fallbacks=None)
+    assert pycompile.stats().kernels > 0 and sum(pycompile.stats().fallbacks.values()) <= 1
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients(name):
+    model, call = MODELS[name]()
+    got, want = (gradients(call(run), list(model.parameters())) for run in (pycompile.compile(model.eval()), model))
+    assert [x is None for x in got] == [x is None for x in want] and relative_error(got, want) < 1e-2
+    assert_compiled(fallbacks=None)
