@@ -25,3 +25,7 @@ class ToolchainError(Exception):
 
 class FinalFailure(Exception):
     """Compiled code failed when it had already had an effect, so it cannot be run again. The cause is the error."""
+
+
+class AssumptionFailed(Exception):
+    """A size that depends on data came out as compiled code had not expected, for example as zero."""

@@ -12,6 +12,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported, by us or by torch
     fresh = config.getoption("--fuzz")
     hypothesis.settings.register_profile(
         "pycompile",

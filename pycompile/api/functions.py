@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pycompile.backends import find_backend
-from pycompile.capture.cache import Cache, stance
+from pycompile.capture.cache import Cache, describe_code, stance
+from pycompile.capture.values import name_of
 from pycompile.options import Options, unknown
 from pycompile.runtime.extension import _C
 
@@ -35,7 +36,8 @@ def cache_for(owner: Any, role: str, settings: Settings) -> Cache:
     key = (role, settings.backend if isinstance(settings.backend, str) else id(settings.backend), settings.options)
     caches = _by_owner[id(owner)]
     if key not in caches:
-        caches[key] = Cache(find_backend(settings.backend), settings.options)
+        name = f"{owner.__qualname__}.{role.rpartition('.')[2]}" if isinstance(owner, type) else describe_code(owner)
+        caches[key] = Cache(name, find_backend(settings.backend), settings.options)
         _all_caches.add(caches[key])
     return caches[key]
 
@@ -66,7 +68,7 @@ def compile_callable(target: Any, settings: Settings) -> Any:
     def call_object(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
-    cache = Cache(find_backend(settings.backend), settings.options)
+    cache = Cache(name_of(target), find_backend(settings.backend), settings.options)
     _all_caches.add(cache)
     return functools.wraps(target, updated=())(compiled_function(call_object, cache))
 

@@ -16,7 +16,7 @@ from pycompile.autograd.results import Results, without_autocast
 from pycompile.autograd.segments import compile_segments, find_cuts
 from pycompile.diagnostics import log
 from pycompile.errors import FinalFailure
-from pycompile.graph import Graph, TensorMeta
+from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.graph.checker import check_graph
 from pycompile.graph.printer import print_graph
 from pycompile.options import Options
@@ -101,7 +101,7 @@ def _compile_training(
     for kept, received in zip(
         halves.forward.outputs[joint.result_count :], halves.backward.inputs[len(sizes) :], strict=False
     ):
-        received.meta = kept.meta._replace(offset=0)
+        received.meta = kept.meta._replace(offset=0) if isinstance(kept, Node) else kept
     backward = halves.backward
 
     def make_backward(absent: tuple[bool, ...]) -> Compiled:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pycompile.graph import Graph, Node, Origin, TensorMeta, leaves, map_leaves
+from pycompile.graph.assumptions import add_checks
 from pycompile.graph.interpreter import Interpreter
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.scope import current_scope
@@ -58,6 +59,7 @@ class Forward:
     def _call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.aten.origin = node.origin
         self.values[node] = result = node.target(*args, **kwargs)
+        add_checks(self.aten)
         self.last_write.update(dict.fromkeys(self.tracer.touched, node))
         for memory in self.tracer.touched:
             if memory.is_input and memory.base.grad_fn not in self.histories:

@@ -75,7 +75,8 @@ class CompiledFunction(torch.autograd.Function):
         computed.append(True)
         results, kept = outputs[: len(training.places)], outputs[len(training.places) :]
         checked = [inputs[at] for at in training.checked_inputs] + [results[at] for at in training.checked_results]
-        ctx.kept_count = len(kept)
+        ctx.kept_count = sum(isinstance(value, torch.Tensor) for value in kept)
+        kept, ctx.learnt_sizes = kept[: ctx.kept_count], kept[ctx.kept_count :]
         ctx.save_for_backward(*kept, *checked)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -97,7 +98,12 @@ class CompiledFunction(torch.autograd.Function):
         backward = training.backward_for(tuple(tangent is None for tangent in present)) if is_plain else None
         if backward is None:
             return None, *_replay(ctx, inputs, tangents)
-        arguments = [*[inputs[at] for at in training.sizes], *arguments, *[x for x in present if x is not None]]
+        arguments = [
+            *[inputs[at] for at in training.sizes],
+            *arguments,
+            *ctx.learnt_sizes,
+            *[x for x in present if x is not None],
+        ]
         del inputs
         ctx.maybe_clear_saved_tensors()
         with torch._C._DisableAutocast():

@@ -12,12 +12,13 @@ from pycompile.autograd.dialects import Dialect
 from pycompile.autograd.joint import Joint
 from pycompile.autograd.mincut import Network
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
-from pycompile.symbolic.expr import hint
+from pycompile.graph.assumptions import symbols_in
+from pycompile.symbolic.expr import DataSymbol, hint
 
 
 class Partition(NamedTuple):
-    """`forward` gives the results, then the tensors that the backward needs. The backward takes the size inputs,
-    those tensors and the results' gradients."""
+    """`forward` gives the results, then the tensors and sizes that the backward needs. The backward takes the size
+    inputs, those, and the results' gradients."""
 
     forward: Graph
     backward: Graph
@@ -155,7 +156,12 @@ class Partitioner:
                     self.dialect.copy, (forward.outputs[position],), None, node.meta
                 )
         sizes = [node for node in self.inputs if not isinstance(node.meta, TensorMeta)]
-        return Partition(forward, _extract(self.graph, [*sizes, *kept, *self.tangents], self.gradients, self.wanted))
+        learnt = [
+            symbol.expr for node in effects for symbol, _, _ in symbols_in(node.meta) if isinstance(symbol, DataSymbol)
+        ]
+        forward.outputs += learnt
+        inputs = [*sizes, *kept, *[Node(None, (), {}, size) for size in learnt], *self.tangents]
+        return Partition(forward, _extract(self.graph, inputs, self.gradients, self.wanted))
 
 
 def _extract(source: Graph, inputs: Sequence[Node], outputs: Sequence[Node | None], also: Sequence[Node]) -> Graph:

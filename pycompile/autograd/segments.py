@@ -13,6 +13,7 @@ from typing import Any
 from pycompile.autograd.forward import Autograd, Forward
 from pycompile.errors import FinalFailure
 from pycompile.graph import Graph, Node, TensorMeta, leaves
+from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.standin import StandIn
 
 Compile = Callable[[Graph, Sequence[Autograd]], Callable[..., Sequence[Any]]]
@@ -20,6 +21,8 @@ Compile = Callable[[Graph, Sequence[Autograd]], Callable[..., Sequence[Any]]]
 
 def find_cuts(graph: Graph, forward: Forward) -> list[int]:
     """The positions of the nodes that start a new segment."""
+    if current_scope().data_symbols:  # a later segment could not see them
+        return []
     position, users = {node: at for at, node in enumerate(graph.nodes)}, graph.users()
 
     def is_differentiable(node: Node) -> bool:

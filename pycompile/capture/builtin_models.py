@@ -20,6 +20,7 @@ import torch
 
 from pycompile.capture import instructions, objects, polyfills
 from pycompile.capture.models import Forward, model
+from pycompile.capture.numbers import is_number, look
 from pycompile.capture.operators import items_of, iterate, mapping_items
 from pycompile.capture.sources import MISSING
 from pycompile.capture.values import SCALARS, Raised, is_a, is_scalar, name_of
@@ -86,7 +87,7 @@ model(importlib.import_module)(lambda t, *args: t.heap.adopt(t.pure(importlib.im
 
 
 def _text(function: Any, methods: Sequence[str], t: Trace, value: Any = "", *more: Any) -> Any:
-    value = t.force(value)
+    value = look(t, value)
     for name in methods:
         if type(method := t.special(value, name)) is types.FunctionType and not is_a(value, torch.Tensor):
             return Forward(method, (value, *(more or [""]) * (name == "__format__")))
@@ -107,7 +108,7 @@ def hash_of(t: Trace, value: Any) -> Any:
 
 
 def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, start: Any = MISSING) -> Any:
-    values, start = [t.force(item) for item in items_of(t, items)], neutral if start is MISSING else t.force(start)
+    values, start = [look(t, item) for item in items_of(t, items)], neutral if start is MISSING else t.force(start)
     if all(map(is_scalar, (start, *values))):
         return t.pure(function, values, start=start)
     return Forward(polyfills.fold, (combine, values, start))
@@ -118,13 +119,15 @@ model(math.prod)(functools.partial(_total, math.prod, operator.mul, 1))
 
 
 def _extreme(beats: Any, on_sizes: Any, t: Trace, /, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
-    items = [t.force(item) for item in (items_of(t, args[0]) if len(args) == 1 else args)]
+    items = [look(t, item) for item in (items_of(t, args[0]) if len(args) == 1 else args)]
     if not items:
         if default is MISSING:
             raise Raised(ValueError("the iterable argument is empty"))
         return default
     if t.force(key) is None and {type(item) for item in items} <= {int, torch.SymInt}:
         return functools.reduce(on_sizes, items)
+    if t.force(key) is None and len(items) > 1 and all(map(is_number, items)):
+        return t.pure(max if beats is operator.gt else min, *items)
     return Forward(polyfills.extreme, (beats, items, key))
 
 

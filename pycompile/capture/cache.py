@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 import traceback
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,10 @@ def is_compiling() -> bool:
     return getattr(_thread, "compiling", False)
 
 
+def describe_code(code: types.CodeType) -> str:
+    return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
+
+
 class Stance:
     name = "default"
 
@@ -53,8 +58,8 @@ stance = Stance()
 class Cache:
     """All that has been compiled for one function or module class, under one set of options."""
 
-    def __init__(self, backend: Backend, options: Options) -> None:
-        self.backend, self.options = backend, options
+    def __init__(self, name: str, backend: Backend, options: Options) -> None:
+        self.name, self.backend, self.options = options.name or name, backend, options
         self.entry = Variants(self, Entry())
         self.continuations: dict[tuple[Any, Entry], Variants] = {}
 
@@ -87,7 +92,7 @@ class Variants(_C.Variants):
             return _C.RUN_IN_EAGER
         if stance.name == "fail_on_recompile" and self.trees:
             guard = self._failed_guard(function, values)
-            raise CompileError(f"{function.__qualname__} must be compiled again, as this guard fails: {guard}")
+            raise CompileError(f"{self.cache.name} must be compiled again, as this guard fails: {guard}")
         if stance.name == "eager_on_recompile" and self.trees:
             return _C.RUN_IN_EAGER
         known = len(self.trees)
@@ -97,12 +102,19 @@ class Variants(_C.Variants):
         # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
         return self.dispatch(function, values, self.missed)
 
+    def _distrust_data(self) -> None:
+        """From now on the graph breaks at sizes that depend on data, where guards can tell the cases apart."""
+        if self.dynamism.trusts_data and not self.cache.options.fullgraph:
+            self.dynamism.trusts_data = False
+            self.clear()
+            self.trees = []
+
     def _failed_guard(self, function: Any, values: tuple[Any, ...]) -> str:
         return self.trees[-1].explain(self.trees[-1].first_failure((function, *values)))
 
     def _compile_or_give_up(self, function: Any, values: tuple[Any, ...]) -> None:
         code, options = function.__code__, self.cache.options
-        where = f"{options.name or code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
+        where = self.cache.name if self.entry.present is None else f"the rest of {describe_code(code)}"
         _thread.compiling = True
         try:
             if self.trees:
@@ -136,7 +148,7 @@ class Variants(_C.Variants):
         while True:
             captured = capture(function, self.entry, values, self.dynamism, refusal)
             reason = captured.reason
-            message = reason and f"{reason.origin or function.__qualname__}: {reason.cause}. {reason.remedy}"
+            message = reason and f"{reason.origin or self.cache.name}: {reason.cause}. {reason.remedy}"
             if reason and self.cache.options.fullgraph and not reason.eager_raises:
                 raise CompileError(f"graph break at {message}") from None
             try:
@@ -173,7 +185,10 @@ class Variants(_C.Variants):
             counters.recompiles += self.has_graph
             self.has_graph = True
         failed = Recovery(
-            recorder.graph, captured.trace.inputs.written(recorder.graph), self.cache.backend.commits_last
+            recorder.graph,
+            captured.trace.inputs.written(recorder.graph),
+            self.cache.backend.commits_last,
+            self._distrust_data,
         )
         run, source = builder.function(result, [source for source, _ in captured.inputs], compiled, failed)
         log.stage("capture", lambda: source)

@@ -115,8 +115,7 @@ class Heap:
         return self.fetch("call", *args, operand=function)
 
     def root(self, source: Source, value: Any) -> Unread:
-        self._unread[source] = Unread(source, value)
-        return self._unread[source]
+        return self._unread.setdefault(source, Unread(source, value))
 
     def type_of_unread(self, unread: Unread) -> type:
         self.guards.add("has_type", unread.source, operand=type(unread.value))
@@ -138,6 +137,7 @@ class Heap:
         if kind is int:
             return self.inputs.integer(source, value)
         if is_scalar(value):
+            self.inputs.varies(unread)  # notes the value, to see later whether it changes
             self.guards.add("equals", source, operand=value)
             return value
         if known := self._external.get(id(value)):

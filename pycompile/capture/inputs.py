@@ -9,16 +9,19 @@ from typing import Any
 import torch
 
 from pycompile.capture.guards import GuardSet, SizeConditions, TensorPattern
-from pycompile.capture.sources import Source
+from pycompile.capture.sources import MISSING, Source
+from pycompile.capture.values import Unread
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.expr import Size, Symbol, hint
 from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.real import Real, to_bits
 from pycompile.symbolic.scope import Condition, Scope
 from pycompile.tracing.standin import StandIn, input_stand_in
 
 LARGEST_SYMBOL = 2**62
+LARGEST_HALF = 65504  # beyond it, whether eager reports an overflow depends on the value
 
 
 @dataclasses.dataclass
@@ -26,9 +29,10 @@ class Dynamism:
     """Decides which numbers are symbolic. It lasts across the traces of one frame, to see what changes."""
 
     setting: bool | None
-    seen: dict[tuple[str, int, int], int | None] = dataclasses.field(default_factory=dict)
+    trusts_data: bool = True  # until an assumption about a size that depends on data has failed
+    seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
 
-    def varies(self, source: Source, value: int, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
+    def varies(self, source: Source, value: Any, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
         key = (source.name, dim, rank)
         if self.seen.setdefault(key, value) != value:
             self.seen[key] = None
@@ -45,6 +49,7 @@ class Inputs:
         self.symbols: dict[Symbol, tuple[Source, int]] = {}
         self._tensors: dict[int, tuple[StandIn, Source, torch.Tensor]] = {}  # by the stand-in's id
         self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
+        self.derived: set[Source] = set()  # computed from numbers that vary
         self._size_guards: list[Condition] = []
 
     @staticmethod
@@ -77,12 +82,35 @@ class Inputs:
         return symbol.expr
 
     def integer(self, source: Source, value: int) -> Any:
-        varies = self.dynamism.varies(source, value, from_start=source.is_argument)
+        varies = source in self.derived or self.dynamism.varies(source, value, from_start=source.is_argument)
         if not varies or value in (0, 1) or abs(value) > LARGEST_SYMBOL:
             self.guards.add("equals", source, operand=value)
             return value
         self.guards.add("has_type", source, operand=int)
         return to_torch(self._symbol(source, value))
+
+    def varies(self, unread: Unread) -> bool:
+        """For floats, and strings made from them."""
+        if type(unread.value) not in (float, str) or unread.traced is not MISSING:
+            return False
+        is_float = type(unread.value) is float
+        return unread.source in self.derived or (
+            is_float and self.dynamism.varies(unread.source, unread.value, from_start=False)
+        )
+
+    def real_number(self, unread: Unread) -> Any:
+        """A float as an input of the graph. 0 and 1 stay constants, since decompositions take short cuts for them."""
+        special = self.guards.source("call", unread.source, operand=_is_special)
+        self.guards.add("has_type", unread.source, operand=float)
+        self.guards.add("equals", special, operand=_is_special(unread.value))
+        if _is_special(unread.value):
+            self.guards.add("equals", unread.source, operand=unread.value)
+            return unread.value
+        source, bits = self.guards.source("call", unread.source, operand=to_bits), to_bits(unread.value)
+        symbol = next((symbol for symbol, entry in self.symbols.items() if entry[0] is source), None)
+        symbol = symbol or self.scope.new_symbol(bits, low=-math.inf)
+        self.symbols[symbol] = source, bits
+        return to_torch(Real(symbol.expr))
 
     def tensor(self, source: Source, real: torch.Tensor) -> StandIn:
         if (known := self._stand_ins.get(id(real))) is not None:
@@ -179,3 +207,7 @@ def overlap_of(written_count: int, *tensors: torch.Tensor) -> bool:
 
 def _is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
     return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+
+
+def _is_special(value: float) -> bool:
+    return value in (0, 1) or not abs(value) < LARGEST_HALF

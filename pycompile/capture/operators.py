@@ -17,10 +17,12 @@ from pycompile.capture.generators import ObjectIterator
 from pycompile.capture.guards import stored_length
 from pycompile.capture.heap import container_kind
 from pycompile.capture.models import Forward, model
+from pycompile.capture.numbers import SYMBOLIC, is_number, look
 from pycompile.capture.sources import MISSING
-from pycompile.capture.values import C_CALLABLES, Address, Raised, Unread, is_a, is_scalar
+from pycompile.capture.values import C_CALLABLES, Address, Raised, Unread, is_a
 from pycompile.errors import Unsupported
 from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.tracing.standin import StandIn
 
 if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
@@ -35,21 +37,24 @@ UNARY = {
 ON_SIZES = {"add", "sub", "mul", "floordiv", "mod", *MIRRORED}
 
 
-def _is_number(value: Any) -> bool:
-    return is_scalar(value) or type(value) is torch.SymInt
+def _settled(result: Any) -> Any:
+    """A comparison is decided at once. Unlike a shape rule, Python may not go by a guess."""
+    if getattr(getattr(result, "node", None), "on_data", None):
+        raise Unsupported("Python compares a number that depends on a tensor's values", "Keep it in a tensor.")
+    return to_torch(from_torch(result))
 
 
 def _on_numbers(t: Trace, name: str, function: Any, a: Any, b: Any) -> Any:
     if name in ON_SIZES and {type(a), type(b)} <= {int, torch.SymInt}:
-        return to_torch(from_torch(t.native(function, a, b)))
+        return _settled(t.native(function, a, b))
     if name in ("eq", "ne") and (a is None or b is None):
         return (a is b) == (name == "eq")
     return t.pure(function, a, b)
 
 
 def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) -> Any:
-    a, b = t.force(a), t.force(b)
-    if _is_number(a) and _is_number(b):
+    a, b = look(t, a), look(t, b)
+    if is_number(a) and is_number(b):
         return _on_numbers(t, name, function, a, b)
     if (type(a) is Address) != (type(b) is Address) and a is not None and b is not None:
         raise Unsupported("the id of an object is used as a number")
@@ -66,7 +71,7 @@ def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) 
     if in_place:
         attempts.insert(0, (t.special(a, f"__i{name}__"), a, b))
     for method, receiver, operand in attempts:
-        if method is MISSING or (_is_number(receiver) and not is_a(operand, (int, float, str))):
+        if method is MISSING or (is_number(receiver) and not issubclass(t.type_of(operand), (int, float, str))):
             continue
         if (result := t.call(method, receiver, operand)) is not NotImplemented:
             return result
@@ -85,14 +90,18 @@ model(pow)(lambda t, *args: Forward(operator.pow, args) if len(args) == 2 else t
 
 
 def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
-    value = t.force(value)
+    value = look(t, value)
+    if type(value) is StandIn and function in (int, float, operator.index) and not more:
+        if function is operator.index and value.dtype.is_floating_point:
+            raise Unsupported("a floating-point tensor is used as an index")
+        return t.call(function, t.call(torch.Tensor.item, value))
     if (
         type(value) is torch.SymInt
         and not more
         and function in (int, operator.index, operator.pos, round, operator.neg)
     ):
         return -value if function is operator.neg else value
-    if not _is_number(value) and (special := t.special(value, method)) is not MISSING:
+    if not is_number(value) and (special := t.special(value, method)) is not MISSING:
         return Forward(special, (value, *more))
     return t.pure(function, value, *more)
 
@@ -106,7 +115,7 @@ def identical(t: Trace, a: Any, b: Any) -> bool:
     if t.type_of(a) is not t.type_of(b):
         return False
     a, b = t.force(a), t.force(b)
-    if type(a) in (int, float, str, bytes, torch.SymInt, tuple) and a is not b:
+    if type(a) in (int, float, str, bytes, tuple, *SYMBOLIC) and a is not b:
         if type(a) is tuple or t.call(operator.eq, a, b):
             raise Unsupported("`is` between equal values that may or may not be one object")
         return False
@@ -141,7 +150,9 @@ def truth(t: Trace, value: Any = False) -> bool:
         t.type_of(value)  # only its truth matters, so it is free to change
         return t.force(t.heap.observe(bool, value))
     value = t.force(value)
-    if _is_number(value):
+    if type(value) in SYMBOLIC:
+        return t.force(t.call(operator.ne, value, 0))
+    if is_number(value):
         return bool(value)
     if is_a(value, torch.Tensor):
         raise Unsupported(

@@ -20,6 +20,7 @@ from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, is_
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Symbol
 from pycompile.symbolic.node import from_torch
+from pycompile.symbolic.scope import depends_on_data
 from pycompile.tracing.standin import StandIn
 
 if TYPE_CHECKING:
@@ -93,6 +94,9 @@ class Builder:
             outputs = self.trace.recorder.graph.outputs
             outputs.append(value._node)
             return self._named(value, f"outputs[{len(outputs) - 1}]")
+        if type(value) is torch.SymFloat or (type(value) is torch.SymInt and depends_on_data(from_torch(value))):
+            dtype = torch.float64 if type(value) is torch.SymFloat else torch.int64
+            return f"{self.value(self.trace.recorder.call(torch.scalar_tensor, [value], {'dtype': dtype}))}.item()"
         if type(value) is torch.SymInt:
             return f"({self._size(from_torch(value))})"
         if type(value) is Address:

@@ -11,9 +11,10 @@ import torch
 from pycompile.capture.heap import container_kind
 from pycompile.capture.interpreter import TooLong
 from pycompile.capture.sources import MISSING
-from pycompile.capture.values import C_CALLABLES, is_a, is_scalar, name_of
+from pycompile.capture.values import C_CALLABLES, Unread, is_a, is_scalar, name_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.ir import is_sequence
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.standin import Memory, StandIn, describe_value
@@ -77,8 +78,10 @@ class Recorder:
         self.autocast_depth = 0
 
     def _argument(self, value: Any) -> Any:
+        if type(value) is Unread and type(value.value) is float and self.trace.inputs.varies(value):
+            return self.trace.inputs.real_number(value)
         value = self.trace.force(value)
-        if type(value) in (StandIn, torch.SymInt, torch.Size):
+        if type(value) in (StandIn, torch.SymInt, torch.SymFloat, torch.Size):
             return value
         if is_scalar(value):
             return value.item() if type(value).__module__ == "numpy" else value
@@ -107,7 +110,13 @@ class Recorder:
         self.stand_ins |= {operand._node: operand for operand in operands}
         wanted_grad = [operand.requires_grad for operand in operands]
         nodes = map_leaves(node_of, (args, kwargs))
+        known = len(self.trace.scope.data_symbols)
         result = self._run(tracer, function, args, kwargs)
+        revealed = {symbol for symbol, _, _ in symbols_in(map_leaves(describe_value, result))}
+        if not revealed.issuperset(self.trace.scope.data_symbols[known:]):
+            raise Unsupported(
+                f"{name_of(function)} uses a number that depends on a tensor's values", "Keep it in a tensor."
+            )
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
         self._check(tracer, name, tensors, operands, wanted_grad)
         if tracer.had_effect or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
@@ -116,6 +125,7 @@ class Recorder:
             if type(function) is types.FunctionType and not must:
                 return NOT_RECORDED
             raise Unsupported(f"{name_of(function)} needs a real tensor")
+        add_checks(self.graph)
         return (
             result if tensors or type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
         )

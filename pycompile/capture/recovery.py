@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
-from pycompile.errors import FinalFailure
+from pycompile.errors import AssumptionFailed, FinalFailure
 from pycompile.graph import Graph
 from pycompile.graph.interpreter import Interpreter
 from pycompile.runtime.extension import _C
@@ -19,7 +19,10 @@ from pycompile.runtime.extension import _C
 class Recovery:
     """Nothing has been changed yet, so the frame runs again in eager, and raises or handles eager's own exception."""
 
-    def __init__(self, graph: Graph, written: Sequence[bool], commits_last: bool) -> None:
+    def __init__(
+        self, graph: Graph, written: Sequence[bool], commits_last: bool, distrust_data: Callable[[], None]
+    ) -> None:
+        self.distrust_data = distrust_data
         self.graph, self.written, self.commits_last = graph, written, commits_last
 
     def __call__(self, error: Exception, *inputs: Any) -> Any:
@@ -28,7 +31,9 @@ class Recovery:
         log.stage("failures", traceback.format_exc)
         if any(self.written) and not self.commits_last:
             raise error
-        if self._eager_succeeds(inputs):
+        if isinstance(error, AssumptionFailed):
+            self.distrust_data()
+        elif self._eager_succeeds(inputs):
             counters.eager_frames += 1
             where = str(self.graph.nodes[0].origin)
             log.warn_once(where, f"pycompile runs {where} in eager: its compiled code failed with {error!r}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pycompile.capture import calls
+from pycompile.capture import calls, numbers
 from pycompile.capture.frames import Frame
 from pycompile.capture.guards import GuardSet
 from pycompile.capture.heap import Heap, container_kind
@@ -24,7 +24,7 @@ class Trace:
     def __init__(
         self, root_names: Sequence[str], dynamism: Dynamism, stop_at: int | None, may_write_inputs: bool
     ) -> None:
-        self.guards, self.scope = GuardSet(root_names), Scope()
+        self.guards, self.scope = GuardSet(root_names), Scope(dynamism.trusts_data)
         self.inputs = Inputs(self.guards, self.scope, dynamism)
         self.heap = Heap(self.guards, self.inputs)
         self.force = self.heap.force
@@ -68,7 +68,8 @@ class Trace:
             cls = type(self.inputs.real(value)) if self.inputs.source_of(value) else torch.Tensor
         elif (disguise := vars(cls).get("stands_for")) is not None and cls.__module__.startswith("pycompile."):
             cls = disguise
-        return int if cls is torch.SymInt else cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.heap.adopt(cls)
+        cls = {torch.SymInt: int, torch.SymFloat: float}.get(cls, cls)
+        return cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.heap.adopt(cls)
 
     def special(self, value: Any, name: str) -> Any:
         """A special method, unbound."""
@@ -80,8 +81,8 @@ class Trace:
         kind = type(value)
         if is_scalar(value) or is_a(value, SINGULAR):
             return value
-        if kind is torch.SymInt:
-            return int(value)
+        if kind in numbers.SYMBOLIC:
+            return self.type_of(value)(value)
         if kind is slice:
             return slice(*map(self.plain, (value.start, value.stop, value.step)))
         if kind is torch.Size or container_kind(value) is kind:
@@ -111,5 +112,7 @@ class Trace:
             raise Unsupported(f"{type(error).__name__}: {error}") from None
 
     def pure(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (derived := numbers.derive(self, function, args)) is not numbers.NOT_DERIVED:
+            return derived
         result = self.native(function, *self.plain(args), **self.plain(kwargs))
         return result if is_scalar(result) else self.born(result)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.ir import Graph, Node, TensorMeta, leaves
 from pycompile.graph.printer import target_name
 from pycompile.symbolic.expr import Expr
@@ -14,7 +15,7 @@ class InvalidGraph(Exception):
 def check_graph(graph: Graph) -> Graph:
     """Every operand is defined before its use, and every size symbol by an input."""
     defined = set(graph.inputs)
-    bound = {symbol for node in graph.inputs if isinstance(node.meta, Expr) for symbol in node.meta.symbols}
+    bound = {symbol for node in graph.inputs for symbol, _, _ in symbols_in(node.meta)}
 
     def check(value: object, where: str) -> None:
         for leaf in leaves(value):
@@ -28,6 +29,8 @@ def check_graph(graph: Graph) -> Graph:
                 check([size for size in leaf.shape if isinstance(size, Expr)], where)
 
     for node in graph.nodes:
+        if node.has_effect:
+            bound.update(symbol for symbol, _, _ in symbols_in(node.meta))
         check((node.args, node.kwargs, node.meta), target_name(node.target))
         defined.add(node)
     check(graph.outputs, "the result")

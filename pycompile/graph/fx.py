@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from pycompile.graph.assumptions import read_symbol, symbols_in
 from pycompile.graph.ir import Graph, Node, map_leaves
 from pycompile.graph.modes import AUTOCAST_DEVICES, Modes
 from pycompile.symbolic.expr import Apply, Atom, Expr, as_atom, terms
+from pycompile.symbolic.real import Real, from_bits
 
 SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": operator.floordiv,
@@ -25,9 +27,15 @@ def to_fx(graph: Graph, example_value: Callable[[Any], Any]) -> torch.fx.GraphMo
     fx, root = torch.fx.Graph(), torch.nn.Module()
     converted: dict[Node | Atom | None, Any] = {}
 
+    nodes = reversed((*graph.inputs, *graph.nodes))
+    revealed: dict[Atom, Any] = {symbol: (node, *where) for node in nodes for symbol, *where in symbols_in(node.meta)}
+
     def size_atom(atom: Atom) -> Any:
         if isinstance(atom, Apply):
             return fx.call_function(SIZE_FUNCTIONS[atom.function], (convert(atom.left), convert(atom.right)))
+        if atom not in converted:
+            node, place, dim = revealed[atom]
+            converted[atom] = fx.call_function(read_symbol, (place, dim, converted[node]))
         return converted[atom]
 
     def convert(leaf: Any) -> Any:
@@ -35,6 +43,8 @@ def to_fx(graph: Graph, example_value: Callable[[Any], Any]) -> torch.fx.GraphMo
             name = f"constant_{len(root._buffers)}"
             root.register_buffer(name, leaf)
             return fx.get_attr(name)
+        if isinstance(leaf, Real):
+            return fx.call_function(from_bits, (convert(leaf.bits),))
         if not isinstance(leaf, Expr):
             return converted[leaf] if isinstance(leaf, Node) else leaf
         result: Any = 0

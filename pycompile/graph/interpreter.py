@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from pycompile.graph.assumptions import read_symbol, symbols_in
 from pycompile.graph.ir import Graph, Node, map_leaves
 from pycompile.graph.modes import Modes
-from pycompile.symbolic.expr import Expr, Size, Symbol, as_atom, substitute
-from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.symbolic.expr import Expr, Size, Symbol, substitute
+from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.real import Real, from_bits
 
 Call = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
 
@@ -21,6 +23,14 @@ class Interpreter:
     def __init__(self, graph: Graph, call: Call = call_target) -> None:
         self.graph, self.call = graph, call
         last_user = {operand: node for node in graph.nodes for operand in (node, *node.operands)}
+        firsts = {
+            entry[0]: (node, entry)
+            for node in reversed((*graph.inputs, *graph.nodes))
+            for entry in symbols_in(node.meta)
+        }
+        self.binds: dict[Node, list[Any]] = {}
+        for node, entry in firsts.values():
+            self.binds.setdefault(node, []).append(entry)
         self.freed_after: dict[Node, list[Node]] = {}
         outputs = {output for output in graph.outputs if isinstance(output, Node)}
         for operand, node in last_user.items():
@@ -30,15 +40,20 @@ class Interpreter:
     def __call__(self, *inputs: Any) -> list[Any]:
         values = dict(zip(self.graph.inputs, inputs, strict=True))
         sizes: dict[Symbol, Size] = {}
-        for node, value in values.items():
-            if isinstance(node.meta, Expr) and isinstance(symbol := as_atom(node.meta), Symbol):
-                sizes[symbol] = from_torch(value)
+
+        def bind(node: Node) -> None:
+            for symbol, place, dim in self.binds.get(node, ()):
+                sizes[symbol] = read_symbol(place, dim, values[node])
 
         def fetch(leaf: Any) -> Any:
             if isinstance(leaf, Node):
                 return values[leaf]
+            if isinstance(leaf, Real):
+                return to_torch(from_bits(substitute(leaf.bits, sizes)))
             return to_torch(substitute(leaf, sizes)) if isinstance(leaf, Expr) else leaf
 
+        for node in self.graph.inputs:
+            bind(node)
         with Modes.restored():
             modes = None
             for node in self.graph.nodes:
@@ -46,6 +61,7 @@ class Interpreter:
                     modes = node.modes
                     modes.apply()
                 values[node] = self.call(node, map_leaves(fetch, node.args), map_leaves(fetch, node.kwargs))
+                bind(node)
                 for dead in self.freed_after.get(node, ()):
                     del values[dead]
         return [fetch(output) for output in self.graph.outputs]

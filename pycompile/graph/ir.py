@@ -10,6 +10,9 @@ import torch
 from pycompile.graph.modes import Modes
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, product
+from pycompile.symbolic.scope import depends_on_data
+
+DATA_DEPENDENT = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
 class TensorMeta(NamedTuple):
@@ -71,15 +74,23 @@ class Node:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Node)]
 
     @property
+    def reveals_size(self) -> bool:
+        """Whether it is where a size that depends on data becomes known."""
+        if not any(tag in DATA_DEPENDENT for tag in self.target.tags) or self.target is torch.ops.aten.index.Tensor:
+            return False
+        sizes = [x.shape if isinstance(x, TensorMeta) else getattr(x, "bits", x) for x in leaves(self.meta)]
+        return any(map(depends_on_data, leaves(sizes)))
+
+    @property
     def has_effect(self) -> bool:
         """Whether the node must run even if nothing uses its result."""
         if isinstance(self.target, torch._ops.OpOverload):
-            return self.meta is None or torch.Tag.nondeterministic_seeded in self.target.tags
+            return self.meta is None or torch.Tag.nondeterministic_seeded in self.target.tags or self.reveals_size
         return bool(getattr(self.target, "has_effect", False))
 
 
 class Graph:
-    """Nodes in execution order. Every size symbol is bound by an input whose `meta` is that symbol."""
+    """Nodes in execution order. Each symbol is revealed by the `meta` of an input, or of an earlier node."""
 
     def __init__(self) -> None:
         self.inputs: list[Node] = []

@@ -37,6 +37,7 @@ def fuse(program: Program) -> list[Kernel | Call]:
     writers: dict[Buffer, list[Group]] = {}
     last_reader: dict[Buffer, Group] = {}
     readers: dict[Buffer, set[Group]] = {}
+    barrier = -1  # nothing may run before a call that reveals or checks a size that it could depend on
     for position, step in enumerate(_normalised_steps(program)):
         reads, writes = _accesses(step)
         producers = {
@@ -48,11 +49,13 @@ def fuse(program: Program) -> list[Kernel | Call]:
         if isinstance(step, Nest):
             large = [buffer for buffer in reads if hint(buffer.meta.numel) * 2 >= hint(points(step.loops))]
             siblings = [last_reader[b] for b in large if b in last_reader] + writers.get(writes[0], [])
-            candidates = sorted({*producers, *siblings}, key=lambda group: -group.position)
+            candidates = sorted((g for g in {*producers, *siblings} if g.position > barrier), key=lambda g: -g.position)
             home = next((group for group in candidates if _join(group, step, list(producers), position)), None)
         if home is None:
             home = Group(position, None, [step]) if isinstance(step, Nest) else Group(position, step)
             groups.append(home)
+        if isinstance(step, Call) and step.concerns_sizes:
+            barrier = position
         for group in producers:
             group.needed_later |= group is not home
         for buffer in writes:
@@ -62,7 +65,7 @@ def fuse(program: Program) -> list[Kernel | Call]:
             readers.setdefault(buffer, set()).add(home)
 
     def is_private(buffer: Buffer, group: Group) -> bool:
-        return buffer.kind == "temporary" and {*writers[buffer], *readers.get(buffer, ())} == {group}
+        return buffer.in_arena and {*writers[buffer], *readers.get(buffer, ())} == {group}
 
     return [
         group.whole or _kernel(group, {s.buffer for n in group.nests for s in n.stores if is_private(s.buffer, group)})
@@ -76,7 +79,7 @@ def _accesses(step: Nest | Kernel | Call) -> tuple[list[Buffer], list[Buffer]]:
     return list(dict.fromkeys(buffer for buffer, _ in step.loads())), [store.buffer for store in step.stores]
 
 
-def _normalised_steps(program: Program) -> Iterator[Nest | Kernel | Call]:
+def live_steps(program: Program) -> list[Nest | Kernel | Call]:
     live: set[Buffer] = set()
     kept = []
     for step in reversed(program.steps):
@@ -84,7 +87,11 @@ def _normalised_steps(program: Program) -> Iterator[Nest | Kernel | Call]:
         if isinstance(step, Call) or writes[0] in live or writes[0].kind != "temporary":
             live.update(reads)
             kept.append(step)
-    for step in reversed(kept):
+    return kept[::-1]
+
+
+def _normalised_steps(program: Program) -> Iterator[Nest | Kernel | Call]:
+    for step in live_steps(program):
         yield from tiling.normalised(step) if isinstance(step, Nest) else [step]
 
 

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycompile.graph import Origin, TensorMeta
+from pycompile.graph import Origin, TensorMeta, map_leaves
+from pycompile.graph.assumptions import check_size, symbols_in
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Atom, Expr, Size, Symbol
+from pycompile.symbolic.scope import depends_on_data
 
 Index = Sequence[Size]
 
@@ -22,6 +24,11 @@ class Buffer:
     meta: TensorMeta
     kind: str = "temporary"  # or "input", "constant", "result" of a call, "fresh" for one with storage of its own
     value: Any = None  # a constant's tensor
+
+    @property
+    def in_arena(self) -> bool:
+        """The arena is laid out before any size that depends on data is known."""
+        return self.kind == "temporary" and not depends_on_data(self.meta.numel)
 
     def address(self, index: Index) -> Size:
         return expr.recombine(expr.total(i * step for i, step in zip(index, self.meta.strides, strict=True)))
@@ -253,6 +260,11 @@ class Call(NamedTuple):
     results: Any
     operands: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
+
+    @property
+    def concerns_sizes(self) -> bool:
+        metas = map_leaves(lambda x: x.meta if isinstance(x, Buffer) else x, self.results)
+        return self.function is check_size or any(depends_on_data(symbol.expr) for symbol, _, _ in symbols_in(metas))
 
     def reads(self) -> list[Buffer]:
         return list(self.operands)

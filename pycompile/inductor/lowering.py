@@ -148,8 +148,8 @@ class Lowering:
             return Operand(view)
 
         args, kwargs = map_leaves(operand, (args, kwargs))
-        results = map_leaves(lambda item: item and Buffer(item._replace(offset=0), "result"), meta)
-        outputs = tuple(buffer for buffer in leaves(results) if buffer)
+        results = map_leaves(lambda x: Buffer(x._replace(offset=0), "result") if isinstance(x, TensorMeta) else x, meta)
+        outputs = tuple(buffer for buffer in leaves(results) if isinstance(buffer, Buffer))
         if may_keep and getattr(function, "namespace", None) == "aten":  # a view
             self.handed_out.update(operands, outputs)
         self.program.steps.append(Call(function, args, kwargs, results, tuple(operands), outputs))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pycompile.graph import TensorMeta, leaves, map_leaves
+from pycompile.graph.assumptions import read_symbol, symbols_in
 from pycompile.graph.ir import is_sequence
 from pycompile.inductor.cpp.printer import Printed, scratch_bytes
 from pycompile.inductor.lazy import Program
@@ -108,7 +110,7 @@ class Planner:
         spans: dict[Buffer, tuple[int, int]] = {}
         for position, buffers in enumerate(accesses):
             for buffer in buffers:
-                if buffer.kind == "temporary":
+                if buffer.in_arena:
                     spans[buffer] = (spans.get(buffer, (position,))[0], position)
         if not spans:
             return
@@ -151,7 +153,7 @@ class Planner:
     def tensor(self, buffer: Buffer) -> int:
         if buffer not in self.tensors:
             self.tensors[buffer] = self.new_object(buffer.value)
-            if buffer.kind == "fresh":
+            if buffer.kind in ("fresh", "temporary"):
                 self.emit("allocate", [self.tensors[buffer], buffer.meta.dtype], self.layout(buffer.meta))  # type: ignore[list-item]
         return self.tensors[buffer]
 
@@ -170,10 +172,10 @@ class Planner:
         if not isinstance(value, Strided):
             return self.new_object(value)
         buffer, meta = value
-        if buffer.kind != "temporary" and meta == buffer.meta:
+        if not buffer.in_arena and meta == buffer.meta:
             return self.tensor(buffer)
         slot = self.new_object()
-        if buffer.kind == "temporary":
+        if buffer.in_arena:
             start = self.sizes.apply(
                 "add", self.address(buffer), self.sizes.register(meta.offset * meta.dtype.itemsize)
             )
@@ -222,6 +224,12 @@ class Planner:
         self.emit("call", [result, self.new_object(function), *operands])
         views = set(slots) - {self.tensors.get(buffer) for buffer in call.operands}
         self.emit("release", sorted(views))
+        metas = map_leaves(lambda x: x.meta if isinstance(x, Buffer) else x, call.results)
+        for symbol, place, dim in symbols_in(metas):
+            if not self.sizes.is_bound(symbol):
+                number = self.new_object()
+                self.emit("call", [number, self.new_object(functools.partial(read_symbol, place, dim)), result])
+                self.emit("unbox", [self.sizes.bind(symbol), number])
         self.receive(result, call.results)
 
     def receive(self, slot: int, results: Any) -> None:
@@ -229,7 +237,7 @@ class Planner:
             self.tensors[results] = slot
             self.emit("expect", [slot, results.meta.dtype], self.layout(results.meta))  # type: ignore[list-item]
             return
-        for position, item in enumerate(results or ()):
+        for position, item in enumerate(results if is_sequence(results) else ()):
             if any(leaves(item)):
                 part = self.new_object()
                 self.emit("call", [part, self.new_object(operator.itemgetter(position)), slot])

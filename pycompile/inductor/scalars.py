@@ -11,6 +11,7 @@ import torch
 from pycompile.inductor.loops import Lookup, Op
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Expr, Size
+from pycompile.symbolic.real import Real
 from pycompile.symbolic.scope import Condition
 
 INDEX_ARITHMETIC: dict[str, Callable[..., Size]] = {
@@ -29,6 +30,8 @@ LOSSLESS = {(torch.int32, torch.int64), (torch.bfloat16, torch.float32), (torch.
 
 
 def constant(value: Any, dtype: torch.dtype) -> Op:
+    if isinstance(value, Real):
+        return apply("convert", dtype, Op("from_bits", torch.float64, index(value.bits)))
     if isinstance(value, Expr):
         return apply("convert", dtype, index(value))
     if dtype.is_floating_point:

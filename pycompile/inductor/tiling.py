@@ -37,9 +37,13 @@ def renumbered(nest: Nest) -> Nest:
     return nest if tuple(loops) == nest.loops else nest.reindexed(loops, values)
 
 
+def simplified(nest: Nest) -> Nest:
+    return _merged(_ordered(_without_divisions(nest)))
+
+
 def normalised(nest: Nest) -> list[Nest]:
     """One nest, or several where a long reduction is done in blocks."""
-    nest = _with_vector_loop(_merged(_ordered(_without_divisions(nest))))
+    nest = _with_vector_loop(simplified(nest))
     blocks = _in_blocks(nest)
     return [renumbered(nest)] if blocks is None else [renumbered(blocks[0]), *normalised(blocks[1])]
 

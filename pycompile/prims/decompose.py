@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.graph.assumptions import add_checks
 from pycompile.graph.ir import hashable
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
 from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values
 from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
+from pycompile.symbolic.real import Real
 
 
 def find_decomposition(target: Any, tensors: list[TensorMeta]) -> Decomposition | None:
@@ -44,7 +46,8 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
                 return ops.broadcast_to(lowered, node.meta.shape) if entry.pointwise else lowered
             except Declined:
                 pass
-        call = result.add(node.target, map_nodes(pinned, node.args), map_nodes(pinned, node.kwargs), node.meta)
+        args, kwargs = map_leaves(lambda x: float(x) if isinstance(x, Real) else x, (node.args, node.kwargs))
+        call = result.add(node.target, map_nodes(pinned, args), map_nodes(pinned, kwargs), node.meta)
         return map_leaves(wrap, result.unpack(call))
 
     with building(result):
@@ -52,7 +55,11 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
             values[node] = wrap(result.add_input(node.meta))
         for node in graph.nodes:
             result.origin = node.origin
-            values[node] = lower(node)
+            start, values[node] = len(result.nodes), lower(node)
+            later = result.nodes[start:]
+            del result.nodes[start:]
+            add_checks(result)
+            result.nodes += later
         # `fresh` keeps an output from being an input or another output, once copies have been optimised away.
         own = {
             node: ops.fresh(wrap(pinned(node))) if node.target and isinstance(values[node], Value) else values[node]

@@ -15,7 +15,7 @@ from pycompile.graph import TensorMeta
 from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, Prim, Value, require
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, product, total
-from pycompile.symbolic.scope import equal, same_shape
+from pycompile.symbolic.scope import depends_on_data, equal, same_shape
 
 Shape = Sequence[Size]
 Index = Sequence[Size]
@@ -26,8 +26,10 @@ def broadcast_shapes(*shapes: Shape) -> tuple[Size, ...]:
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
+            if size in (1, result[dim]):
+                continue
             if equal(result[dim], 1):
-                result[dim] = 1 if equal(size, 1) else size
+                result[dim] = size if depends_on_data(size) or not equal(size, 1) else 1
             elif not equal(size, 1):
                 require(equal(size, result[dim]))
                 result[dim] = size if isinstance(size, int) else result[dim]
@@ -153,7 +155,7 @@ def permute(shape: Shape, dims: Sequence[int]) -> IndexMap:
 def expand(shape: Shape, wider: Shape) -> IndexMap:
     added = len(wider) - len(shape)
     require(added >= 0)
-    kept = [equal(size, wide) for size, wide in zip(shape, wider[added:], strict=True)]
+    kept = [size == wide or (size != 1 and equal(size, wide)) for size, wide in zip(shape, wider[added:], strict=True)]
     require(all(same or equal(size, 1) for same, size in zip(kept, shape, strict=True)))
     return wider, lambda index: [position if same else 0 for position, same in zip(index[added:], kept, strict=True)]
 

@@ -17,6 +17,7 @@ from pycompile.graph import TensorMeta, leaves
 from pycompile.prims.core import DTYPES, Value, compute_dtype, map_values, require
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
+from pycompile.symbolic.real import Real
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # From a result, and the operator's arguments by name with tensors as metadata, to the result with eager's strides.
@@ -38,7 +39,7 @@ def as_computed(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
 
 def elementwise(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     operands = [(x.shape, x.strides) for x in tensors_in(arguments)]
-    if isinstance(arguments.get("other"), (int, float, Expr)):
+    if isinstance(arguments.get("other"), (int, float, Expr, Real)):
         operands.append(((), ()))
     return result._replace(strides=layouts.elementwise(result.shape, operands), offset=0)
 
@@ -107,7 +108,9 @@ def common_dtype(*operands: Any) -> torch.dtype:
     if all(isinstance(x, Value) and x.dtype == operands[0].dtype for x in operands):
         return operands[0].dtype
     probes: list[Any] = [
-        torch.empty((1,) * min(x.ndim, 1), dtype=x.dtype) if isinstance(x, Value) else 1 if isinstance(x, Expr) else x
+        torch.empty((1,) * min(x.ndim, 1), dtype=x.dtype)
+        if isinstance(x, Value)
+        else {Expr: 1, Real: 1.0}.get(type(x), x)
         for x in operands
     ]
     if len(probes) == 2:

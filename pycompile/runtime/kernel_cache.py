@@ -14,13 +14,14 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from pycompile.diagnostics.stats import counters
 from pycompile.runtime import toolchain
 
-_loaded: dict[str, int] = {}  # addresses by name. Libraries are never unloaded: a plan may still be running.
+loaded: dict[str, Any] = {}  # kernels by name. Libraries are never unloaded: a plan may still be running.
 
 
 def cache_directory() -> Path:
@@ -28,7 +29,7 @@ def cache_directory() -> Path:
 
 
 def forget_loaded() -> None:
-    _loaded.clear()
+    loaded.clear()
 
 
 def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
@@ -37,7 +38,7 @@ def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
         repr((prelude, toolchain.flags(), platform.machine(), platform.system())).encode()
     ).digest()
     names = {body: f"kernel_{hashlib.sha256(setting + body.encode()).hexdigest()[:32]}" for body in bodies}
-    new = {name: body for body, name in names.items() if name not in _loaded}
+    new = {name: body for body, name in names.items() if name not in loaded}
     folder = cache_directory() / "kernels"
     if missing := {name: body for name, body in new.items() if not _load(folder, name)}:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -45,12 +46,12 @@ def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
         with ThreadPoolExecutor(len(batches)) as pool:
             list(pool.map(lambda batch: _build(folder, batch, prelude), batches))
     counters.kernels += len(new)
-    return {body: _loaded[name] for body, name in names.items()}
+    return {body: loaded[name] for body, name in names.items()}
 
 
 def _load(folder: Path, name: str) -> bool:
     try:
-        _loaded[name] = _address(ctypes.CDLL(str((folder / name).resolve())), name)
+        loaded[name] = _address(ctypes.CDLL(str((folder / name).resolve())), name)
     except (OSError, AttributeError):
         return False
     return True
@@ -78,6 +79,6 @@ def _build(folder: Path, kernels: Mapping[str, str], prelude: str) -> None:
         toolchain.build_library("\n".join([prelude, *functions]), built)
         library = ctypes.CDLL(str(built.replace(folder / built.name)))
         for name in kernels:
-            _loaded[name] = _address(library, name)
+            loaded[name] = _address(library, name)
             (Path(staging) / name).symlink_to(built.name)
             (Path(staging) / name).replace(folder / name)

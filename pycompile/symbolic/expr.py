@@ -55,13 +55,19 @@ class Symbol(Atom):
         self.symbols = frozenset([self])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Symbol, low=self.bounds[0], limit=self.limit, hint=self.hint), (self.name,)
+        return functools.partial(type(self), low=self.bounds[0], limit=self.limit, hint=self.hint), (self.name,)
 
     def __repr__(self) -> str:
         return self.name
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
         return values.get(self, self.expr)
+
+
+class DataSymbol(Symbol):
+    """A size or number that is known only once part of the graph has run. Its hint is a mere guess."""
+
+    __slots__ = ()
 
 
 class Apply(Atom):

@@ -14,7 +14,8 @@ import torch
 
 from pycompile.symbolic import expr, strides
 from pycompile.symbolic.expr import Expr, Size
-from pycompile.symbolic.scope import Condition, decide, equal, specialize
+from pycompile.symbolic.real import Real
+from pycompile.symbolic.scope import Condition, current_scope, decide, depends_on_data, equal, specialize
 
 
 class _Node:
@@ -74,7 +75,7 @@ def _comparison(relation: str, sign: int, margin: int) -> Callable[[IntNode, Int
     def compare(self: IntNode, other: IntNode) -> BoolNode:
         condition = Condition((self.size - other.size) * sign - margin, relation)
         known = True if condition.is_known() else False if condition.negated().is_known() else None
-        return BoolNode(lambda: decide(condition), known)
+        return BoolNode(lambda: decide(condition), known, condition if depends_on_data(condition.size) else None)
 
     return compare
 
@@ -130,8 +131,9 @@ class IntNode(_Node):
 class BoolNode(_Node):
     """A question about sizes. It costs a guard only once something asks for the answer."""
 
-    def __init__(self, answer: Callable[[], bool], known: bool | None = None) -> None:
+    def __init__(self, answer: Callable[[], bool], known: bool | None = None, on_data: Condition | None = None) -> None:
         self.answer, self.known = answer, known
+        self.on_data = on_data if known is None else None
 
     def is_constant(self) -> bool:
         return self.known is not None
@@ -142,13 +144,28 @@ class BoolNode(_Node):
     def guard_bool(self, *where: object) -> bool:
         return self.answer()
 
-    bool_ = expect_true = guard_size_oblivious = guard_or_false = guard_or_true = guard_bool
+    bool_ = guard_size_oblivious = guard_bool
+
+    def expect_true(self, *where: object) -> bool:
+        if self.on_data:
+            current_scope().assume(self.on_data)
+        return self.answer()
+
+    def guard_or_false(self, *where: object) -> bool:
+        return False if self.on_data else self.answer()
+
+    def guard_or_true(self, *where: object) -> bool:
+        return True if self.on_data else self.answer()
 
     def statically_known_true(self, *where: object) -> bool:
         return self.known is True
 
     def sym_not(self) -> BoolNode:
-        return BoolNode(lambda: not self.answer(), None if self.known is None else not self.known)
+        return BoolNode(
+            lambda: not self.answer(),
+            None if self.known is None else not self.known,
+            self.on_data and self.on_data.negated(),
+        )
 
     def sym_and(self, other: BoolNode) -> BoolNode:
         if self.known is False or other.known is True:
@@ -173,13 +190,17 @@ def _on_floats(function: Any) -> Callable[[FloatNode, FloatNode], _Node]:
 
 
 class FloatNode(_Node):
-    """A constant: sizes that take part in floating-point arithmetic are specialized."""
+    """Arithmetic that torch's own code does on one specializes it, and any size that took part."""
 
-    def __init__(self, value: float) -> None:
-        self.value = value
+    def __init__(self, number: float | Real) -> None:
+        self.number = number
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return repr(self.number)
+
+    @property
+    def value(self) -> float:
+        return float(self.number)
 
     def guard_float(self, *where: object) -> float:
         return self.value
@@ -204,15 +225,17 @@ class FloatNode(_Node):
     eq, ne, ge, gt, le, lt = (_on_floats(getattr(operator, name)) for name in ("eq", "ne", "ge", "gt", "le", "lt"))
 
 
-def to_torch(size: Size) -> Any:
+def to_torch(size: Size | Real) -> Any:
+    if isinstance(size, Real):
+        return torch.SymFloat(FloatNode(size))  # type: ignore[arg-type]
     return torch.SymInt(IntNode(size)) if isinstance(size, Expr) else size  # type: ignore[arg-type]
 
 
 def from_torch(value: Any) -> Any:
-    """A size for a `SymInt`, the value for a `SymBool` or `SymFloat`, and anything else unchanged."""
+    """Our counterpart of one of torch's symbolic numbers, and anything else unchanged."""
     if isinstance(value, torch.SymInt):
         node: Any = value.node
         return node.size if isinstance(node, IntNode) else int(value)
     if isinstance(value, torch.SymBool):
         return bool(value)
-    return value.node.guard_float("", 0) if isinstance(value, torch.SymFloat) else value
+    return value.node.number if isinstance(value, torch.SymFloat) else value  # type: ignore[attr-defined]

@@ -22,6 +22,9 @@ class SizeProgram:
         self._registers[symbol] = self.new_register()
         return self._registers[symbol]
 
+    def is_bound(self, symbol: Symbol) -> bool:
+        return symbol in self._registers
+
     def apply(self, function: str, left: int, right: int) -> int:
         key = (function, left, right)
         if key not in self._registers:

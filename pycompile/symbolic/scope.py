@@ -1,4 +1,8 @@
-"""Decisions about symbolic sizes. Each follows the example inputs and is recorded, to become a guard."""
+"""Decisions about symbolic sizes.
+
+Each follows the example inputs and is recorded, to become a guard. Where a size depends on data there is no example
+and no guard: a shape rule then goes by a guess, and the graph checks that assumption when it runs.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pycompile.symbolic.expr import Expr, Size, Symbol, as_atom, hint, known_le, split, substitute, symbols
+from pycompile.errors import Unsupported
+from pycompile.symbolic.expr import DataSymbol, Expr, Size, Symbol, as_atom, hint, known_le, split, substitute, symbols
 
 RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
@@ -36,10 +41,13 @@ class Condition(NamedTuple):
 class Scope:
     """The symbols of one compilation, and what has been assumed of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, trusts_data: bool = True) -> None:
+        self.trusts_data = trusts_data  # whether sizes that depend on data may enter the graph
         self.symbols: list[Symbol] = []
         self.conditions: dict[Condition, None] = {}
         self.solved: dict[Symbol, Size] = {}
+        self.data_symbols: list[DataSymbol] = []
+        self.assumptions: dict[Condition, bool] = {}  # about data symbols, and whether a graph checks each yet
         self.memo: dict[Any, Any] = {}  # results that hold only under this scope's conditions
 
     @contextlib.contextmanager
@@ -54,6 +62,19 @@ class Scope:
         self.symbols.append(Symbol(f"s{len(self.symbols)}", low=low, hint=example))
         return self.symbols[-1]
 
+    def new_data_symbol(self, guess: int, low: float) -> Expr:
+        self.data_symbols.append(DataSymbol(f"u{len(self.data_symbols)}", low=low, hint=guess))
+        return self.data_symbols[-1].expr
+
+    def assume(self, condition: Condition) -> None:
+        if not condition.is_known():
+            self.assumptions.setdefault(condition, False)
+
+    def take_assumptions(self) -> list[Condition]:
+        new = [condition for condition, is_checked in self.assumptions.items() if not is_checked]
+        self.assumptions.update(dict.fromkeys(new, True))
+        return new
+
     def simplify(self, size: Size) -> Size:
         return substitute(size, self.solved)
 
@@ -61,7 +82,11 @@ class Scope:
         condition = Condition(self.simplify(condition.size), condition.relation)
         outcome = bool(RELATIONS[condition.relation](hint(condition.size), 0))
         assumed = condition if outcome else condition.negated()
-        if assumed not in self.conditions and not assumed.is_known():
+        if depends_on_data(condition.size):
+            if condition.negated() in self.assumptions or condition in self.assumptions:
+                return condition in self.assumptions
+            self.assume(assumed)
+        elif assumed not in self.conditions and not assumed.is_known():
             self.conditions[assumed] = None
             if assumed.relation == "==":
                 self._solve(assumed.size)
@@ -88,6 +113,10 @@ def current_scope() -> Scope:
     return _current.get()
 
 
+def depends_on_data(size: Any) -> bool:
+    return isinstance(size, Expr) and any(isinstance(symbol, DataSymbol) for symbol in size.symbols)
+
+
 def decide(condition: Condition) -> bool:
     if isinstance(condition.size, int):
         return bool(RELATIONS[condition.relation](condition.size, 0))
@@ -112,6 +141,8 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 def specialize(size: Size) -> int:
     """The size's present value, which the compiled code then depends on."""
+    if depends_on_data(size):
+        raise Unsupported("Python needs a number that depends on a tensor's values", "Keep it in a tensor.")
     if isinstance(size, Expr):
         equal(size, hint(size))
     return hint(size)

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from pycompile.graph import TensorMeta
-from pycompile.prims.core import compute_dtype
+from pycompile.prims.core import FLOATS, INTEGERS, compute_dtype, require
+from pycompile.prims.decompositions.helpers import wrap_dim
+from pycompile.prims.registry import in_format, is_channels_last
 from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import Size, hint
+from pycompile.symbolic.real import Real
+from pycompile.symbolic.scope import at_most, current_scope, less
 from pycompile.tracing.schemas import aten
 
 RULES: dict[Any, Callable[..., Any]] = {}
@@ -30,3 +38,84 @@ def attention(query: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta,
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def attention_backward(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, ...]:
     return tuple(x.like(x.shape, order=(0, 2, 1, 3)) for x in args[:3])
+
+
+def _like_self(x: TensorMeta, *args: Any, **kwargs: Any) -> TensorMeta:
+    return x.like(x.shape)
+
+
+def _preserved(x: TensorMeta, *args: Any, **kwargs: Any) -> TensorMeta:
+    return x._replace(strides=layouts.preserved(x.shape, x.strides), offset=0)
+
+
+rule(aten.index_put.default, aten._index_put_impl.default, aten.diagonal_scatter.default)(_preserved)
+rule(aten.masked_scatter.default, aten.scatter_reduce.two, aten.index_reduce.default)(_like_self)
+rule(aten.bernoulli.p, aten.uniform.default, aten.normal_functional.default)(_preserved)
+
+
+@rule(aten.cumsum.default, aten.cumprod.default)
+def scan(x: TensorMeta, dim: int, dtype: torch.dtype | None = None) -> TensorMeta:
+    wrap_dim(dim, x.ndim)
+    return x.like(x.shape, dtype or (x.dtype if x.dtype.is_floating_point or x.dtype.is_complex else torch.int64))
+
+
+@rule(aten.sort.default, aten.sort.stable)
+def sort(x: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, TensorMeta]:
+    return _preserved(x), _preserved(x)._replace(dtype=torch.int64)
+
+
+@rule(aten.topk.default)
+def topk(x: TensorMeta, k: Size, dim: int = -1, *options: Any) -> tuple[TensorMeta, TensorMeta]:
+    dim = wrap_dim(dim, x.ndim)
+    require(x.ndim and at_most(0, k) and at_most(k, x.shape[dim]))
+    values = x.like((*x.shape[:dim], k, *x.shape[dim + 1 :]))
+    return values, values._replace(dtype=torch.int64)
+
+
+@rule(aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default, aten.upsample_nearest2d.default)
+def resample(x: TensorMeta, sizes: Sequence[Size], *options: Any) -> TensorMeta:
+    require(x.ndim == 4 and len(sizes) == 2 and all(less(0, size) for size in (*sizes, *x.shape)))
+    return in_format(x.like((*x.shape[:2], *sizes)), is_channels_last(x))
+
+
+@rule(aten.upsample_bilinear2d_backward.default, aten.upsample_bicubic2d_backward.default)
+def resample_backward(grad: TensorMeta, sizes: Sequence[Size], shape: Sequence[Size], *options: Any) -> TensorMeta:
+    return in_format(grad.like(shape), is_channels_last(grad))
+
+
+# Operators whose results reveal a size or number that depends on data.
+
+
+def _new_size(most: Size) -> Size:
+    require(current_scope().trusts_data)
+    return current_scope().new_data_symbol(guess=max(hint(most) // 2, 2), low=0)
+
+
+def item(x: TensorMeta) -> Any:
+    require(current_scope().trusts_data and x.numel == 1 and x.dtype in FLOATS | INTEGERS)
+    symbol = current_scope().new_data_symbol(guess=2, low=-math.inf)
+    return Real(symbol) if x.dtype in FLOATS else symbol
+
+
+def nonzero(x: TensorMeta) -> TensorMeta:
+    return x.like((_new_size(x.numel), x.ndim), torch.int64)
+
+
+def unique(x: TensorMeta, ordered: bool = True, inverse: bool = False, counts: bool = False) -> tuple[TensorMeta, ...]:
+    size = _new_size(x.numel)
+    extras = [x.shape if inverse or counts else (0,), (size,) if counts else (0,)]
+    return x.like((size,)), *[x.like(shape, torch.int64) for shape in extras]
+
+
+def repeat_interleave(repeats: TensorMeta, output_size: Size | None = None) -> TensorMeta:
+    require(repeats.ndim == 1)
+    return repeats.like((_new_size(repeats.numel * 4) if output_size is None else output_size,))
+
+
+REVEALING = {
+    aten._local_scalar_dense.default: item,
+    aten.nonzero.default: nonzero,
+    aten._unique2.default: unique,
+    aten.repeat_interleave.Tensor: repeat_interleave,
+}
+RULES.update(REVEALING)

@@ -14,17 +14,17 @@ import torch
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
-from pycompile.graph.ir import hashable
+from pycompile.graph.ir import DATA_DEPENDENT, hashable
 from pycompile.prims import ops
 from pycompile.prims.core import Declined, Value, building
 from pycompile.prims.decompose import find_decomposition
 from pycompile.prims.registry import Decomposition, Layout, tensors_in
 from pycompile.symbolic.expr import Expr, hint
+from pycompile.symbolic.real import Real
 from pycompile.symbolic.scope import current_scope, specialize
-from pycompile.tracing.library_shapes import RULES
+from pycompile.tracing.library_shapes import REVEALING, RULES
 from pycompile.tracing.schemas import OnCopies, aten, is_view, named_arguments, with_defaults
 
-DATA_DEPENDENT = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 UNTAGGED_DATA_DEPENDENT = (aten._pack_padded_sequence, aten._linalg_eigvals, aten.histogramdd, aten.linalg_lstsq)
 MEMO_LIMIT = 20_000
 
@@ -34,10 +34,10 @@ _static_memo: dict[Any, Any] = {}
 def infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Tensors are given and returned as `TensorMeta`."""
     arguments = list(leaves((args, kwargs)))
-    if any(isinstance(leaf, (torch.Tensor, torch.Generator)) for leaf in arguments):
+    if op in REVEALING or any(isinstance(leaf, (torch.Tensor, torch.Generator)) for leaf in arguments):
         return _infer(op, args, kwargs)
     sizes = (n for x in arguments for n in ((*x.shape, *x.strides, x.offset) if isinstance(x, TensorMeta) else (x,)))
-    is_static = not any(isinstance(size, Expr) for size in sizes) and _underlying(op).namespace == "aten"
+    is_static = not any(isinstance(size, (Expr, Real)) for size in sizes) and _underlying(op).namespace == "aten"
     memo = _static_memo if is_static else current_scope().memo
     key = (op, hashable(args), hashable(kwargs), torch.get_default_dtype())
     if key not in memo:
@@ -95,7 +95,7 @@ def _pointwise(entry: Decomposition, op: Any, args: Sequence[Any], kwargs: dict[
     def shrink(leaf: Any) -> Any:
         if isinstance(leaf, TensorMeta):
             return torch.ones((1,) * leaf.ndim, dtype=leaf.dtype, device=leaf.device)
-        return hint(leaf) if isinstance(leaf, Expr) else leaf
+        return 0.5 if isinstance(leaf, Real) else hint(leaf) if isinstance(leaf, Expr) else leaf
 
     probe = op(*map_leaves(shrink, args), **map_leaves(shrink, kwargs))
     shape = ops.broadcast_shapes(*[x.shape for x in tensors_in((args, kwargs))])

@@ -10,15 +10,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph.assumptions import add_checks
 from pycompile.graph.ir import is_sequence
+from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, total
-from pycompile.symbolic.node import from_torch
+from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.symbolic.real import Real
 from pycompile.symbolic.scope import at_most, less, same_shape
 from pycompile.tracing import schemas
+from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.schemas import Operator, aten
 from pycompile.tracing.shapes import infer
 from pycompile.tracing.standin import Memory, StandIn
+
+# With the elementwise operators, these are the ones in which a float can vary without a new compilation.
+TAKE_REALS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.fill_.Scalar)
 
 
 class Tracer(TorchDispatchMode):
@@ -43,6 +50,10 @@ class Tracer(TorchDispatchMode):
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
+        if func not in TAKE_REALS and not getattr(DECOMPOSITIONS.get(_functional(func, args)), "pointwise", False):
+            args, kwargs = map_leaves(lambda leaf: float(leaf) if isinstance(leaf, Real) else leaf, (args, kwargs))
+        if rewritten := self._by_nonzero(func, args):
+            return self._dispatch(aten.index.Tensor, rewritten, {})
         if torch.Tag.inplace_view in func.tags:
             return self._restride(func, args, kwargs)
         if written := schemas.written_names(func, args):
@@ -51,6 +62,23 @@ class Tracer(TorchDispatchMode):
         if func is aten.as_strided.default:
             self._address(args[0]._memory, meta)
         return self._results(self._record(func, args, kwargs, meta), meta, args[0] if schemas.is_view(func) else None)
+
+    def _by_nonzero(self, op: Operator, args: Any) -> tuple[Any, ...] | None:
+        """Selecting by a mask is indexing by the mask's positions, whose number only `nonzero` knows."""
+        if op is aten.masked_select.default and same_shape(args[0]._meta.shape, args[1]._meta.shape):
+            args = args[0], [args[1]]
+        elif op is not aten.index.Tensor or not any(x is not None and x.dtype == torch.bool for x in args[1]):
+            return None
+        indices: list[Any] = []
+        for index in args[1]:
+            if index is None or index.dtype != torch.bool:
+                indices.append(index)
+                continue
+            if not index.ndim or not same_shape(args[0]._meta.shape[len(indices) :][: index.ndim], index._meta.shape):
+                raise Unsupported("a mask does not fit the tensor that it selects from")
+            positions = self._dispatch(aten.nonzero.default, (index,), {})
+            indices += self._dispatch(aten.unbind.int, (positions, 1), {})
+        return args[0], indices
 
     def _adopt(self, leaf: Any) -> Any:
         """A real tensor can only be a literal, made by the very call that is being traced."""
@@ -62,17 +90,18 @@ class Tracer(TorchDispatchMode):
         return self._results(self._record(aten.lift_fresh_copy.default, (leaf.contiguous(),), {}, meta), meta, None)
 
     def _record(self, op: Operator, args: Any, kwargs: Any, meta: Any) -> Any:
-        self.had_effect |= meta is None or torch.Tag.nondeterministic_seeded in op.tags
+        self.had_effect |= meta is None or op in REVEALING or torch.Tag.nondeterministic_seeded in op.tags
         if self.graph is None:
             return None
+        add_checks(self.graph)
         return self.graph.unpack(self.graph.add(op, map_leaves(node_of, args), map_leaves(node_of, kwargs), meta))
 
     def _results(self, node: Any, meta: Any, viewed: StandIn | None) -> Any:
         if is_sequence(meta):
             results = [self._results(node and node[index], item, viewed) for index, item in enumerate(meta)]
             return results if isinstance(meta, list) else tuple(results)
-        if meta is None:
-            return None
+        if not isinstance(meta, TensorMeta):
+            return to_torch(meta)
         tensor = StandIn(meta, None if viewed is None else viewed._memory)
         tensor._node = node
         return tensor
@@ -116,6 +145,10 @@ class Tracer(TorchDispatchMode):
         fresh = iter(self._results(self._record(op, args, kwargs, new), new, None))
         returned = [next(fresh) if name is None else arguments[name] for name in schemas.returned_arguments(op)]
         return tuple(returned) if len(returned) > 1 else returned[0] if returned else None
+
+
+def _functional(op: Operator, args: Any) -> Any:
+    return schemas.out_of_place(op) if schemas.written_names(op, args) else op
 
 
 def _metas(arguments: Any) -> Any:

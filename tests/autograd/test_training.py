@@ -183,10 +183,10 @@ def test_memory_kept_for_the_backward():
 
 
 def test_saved_tensors_are_freed_by_the_backward():
-    kept = []
+    kept = set()
     compiled, x = pycompile.compile(block()), torch.randn(8, 32)
     with torch.autograd.graph.saved_tensors_hooks(
-        lambda x: kept.append(x.untyped_storage()._weak_ref()) or x.detach(), lambda x: x
+        lambda x: kept.add(x.untyped_storage()._weak_ref()) or x.detach(), lambda x: x
     ):
         y = compiled(x)
     alive = [not torch.UntypedStorage._expired(reference) for reference in kept]

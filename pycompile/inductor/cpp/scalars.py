@@ -29,6 +29,7 @@ OPERATORS = {
     "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "neg": "-{0}",
+    "from_bits": "(V<double, 1>){0}",
     "eq": "cast<int>({0} == {1})",
     "ne": "cast<int>({0} != {1})",
     "lt": "cast<int>({0} < {1})",

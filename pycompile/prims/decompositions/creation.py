@@ -15,6 +15,7 @@ from pycompile.prims.decompositions.helpers import aten
 from pycompile.prims.registry import decomposes, preserving
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, ceildiv
+from pycompile.symbolic.real import Real
 from pycompile.symbolic.scope import at_most, less, specialize
 
 
@@ -31,7 +32,7 @@ def placement(options: dict[str, Any], dtype: torch.dtype, like: Value | None = 
 def _dtype_of(value: Any) -> torch.dtype:
     return (
         torch.get_default_dtype()
-        if isinstance(value, float)
+        if isinstance(value, (float, Real))
         else torch.bool
         if isinstance(value, bool)
         else torch.int64
@@ -39,8 +40,8 @@ def _dtype_of(value: Any) -> torch.dtype:
 
 
 def _fits(value: Any, dtype: torch.dtype) -> bool:
-    if isinstance(value, (Expr, complex)):
-        return isinstance(value, Expr)
+    if isinstance(value, (Expr, Real, complex)):
+        return isinstance(value, Expr) or (isinstance(value, Real) and dtype in FLOATS)
     if dtype in INTEGERS:
         return bool(torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max)
     return dtype not in FLOATS or not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max

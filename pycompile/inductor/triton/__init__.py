@@ -1,0 +1,1 @@
+"""Kernels in Triton, from the same loop bodies as the C++ ones."""
