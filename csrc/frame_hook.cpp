@@ -5,14 +5,11 @@
 #include "guards.h"
 
 #define Py_BUILD_CORE
-#if PY_VERSION_HEX >= 0x030D0000
-extern "C" {
-#endif
 #include <internal/pycore_frame.h>
-#if PY_VERSION_HEX >= 0x030D0000
-}
-#endif
 #undef Py_BUILD_CORE
+
+// Exported from 3.13 on. The header that declares it does not compile as C++.
+extern "C" void _PyEval_FrameClearAndPop(PyThreadState*, _PyInterpreterFrame*);
 
 namespace pycompile {
 namespace {

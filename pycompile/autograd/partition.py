@@ -149,7 +149,7 @@ class Partitioner:
 
     def split(self, kept: Sequence[Node], written: Sequence[Node]) -> Partition:
         effects = [node for node in self.graph.nodes if node.has_effect and node not in self.late]
-        forward = _extract(self.graph, self.inputs, [*self.results, *kept], effects)
+        forward = _extract(self.graph, self.inputs, [*self.results, *kept], effects, is_backward=False)
         for position, node in enumerate(kept, len(self.results)):
             if node in self.exposed or node in written:
                 forward.outputs[position] = forward.add(
@@ -161,15 +161,16 @@ class Partitioner:
         ]
         forward.outputs += learnt
         inputs = [*sizes, *kept, *[Node(None, (), {}, size) for size in learnt], *self.tangents]
-        return Partition(forward, _extract(self.graph, inputs, self.gradients, self.wanted))
+        return Partition(forward, _extract(self.graph, inputs, self.gradients, self.wanted, is_backward=True))
 
 
-def _extract(source: Graph, inputs: Sequence[Node], outputs: Sequence[Node | None], also: Sequence[Node]) -> Graph:
+def _extract(
+    source: Graph, inputs: Sequence[Node], outputs: Sequence[Node | None], also: Sequence[Node], is_backward: bool
+) -> Graph:
     """The part that computes `outputs` from `inputs`. A backward recomputes each value as late as it can."""
     graph = Graph()
     new = {node: graph.add_input(node.meta) for node in inputs}
     needed = _ancestors([*filter(None, outputs), *also], inputs)
-    is_backward = any(node.origin and node.origin.backward for node in needed if node not in new and node in outputs)
     position = {node: at for at, node in enumerate(source.nodes)}
 
     for node in source.nodes:

@@ -183,7 +183,8 @@ class BoolNode(_Node):
 
 def _on_floats(function: Any) -> Callable[[FloatNode, FloatNode], _Node]:
     def apply(self: FloatNode, other: FloatNode) -> _Node:
-        result = function(self.value, other.value)
+        is_short_cut = function in (operator.eq, operator.ne) and other.number in (0, 1)  # which a `Real` never takes
+        result = function(self.number, other.number) if is_short_cut else function(self.value, other.value)
         return self.wrap_bool(result) if isinstance(result, bool) else FloatNode(result)
 
     return apply

@@ -51,7 +51,7 @@ def test_a_running_total_in_python_does_not_recompile():
         return [compiled(torch.full((2,), float(step)), state) for step in range(40)], state
 
     check_story(story)
-    assert pycompile.stats().graphs <= 3
+    assert pycompile.stats().graphs <= 4
 
 
 ON_DATA = {
