@@ -49,7 +49,7 @@ def compile(
 def _wrap(settings: functions.Settings, is_disabled: bool, model: Any) -> Any:
     if not callable(model):
         raise TypeError(f"compile takes a function, a method or a module, not {model!r}; all else is by keyword")
-    if is_disabled:
+    if is_disabled or getattr(model, "_torchdynamo_disable", False) is True:
         return model
     if isinstance(model, torch.nn.Module):
         return modules.compile_module(model, settings)

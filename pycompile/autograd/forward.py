@@ -42,6 +42,7 @@ class Forward:
         self.histories: list[Any] = [x.grad_fn if isinstance(x, StandIn) else None for x in self.inputs]
         self.values: dict[Node, Any] = dict(zip(graph.inputs, self.inputs, strict=True))
         self.origins: dict[Any, Origin | None] = {}  # of the nodes of the autograd graph
+        self.data_aliases: set[Node] = set()  # `.data` looks like `detach`, yet shares no version counter
         self.last_write: dict[Memory, Node] = {}
         self.first_tracked_write: dict[Memory, Node] = {}  # to an input, which then has a history
         self.autograd = dict(zip(graph.inputs, autograd, strict=True))
@@ -60,6 +61,8 @@ class Forward:
         self.aten.origin = node.origin
         self.values[node] = result = node.target(*args, **kwargs)
         add_checks(self.aten)
+        if node.target is getattr and args[1] == "data":
+            self.data_aliases.add(result._node)
         self.last_write.update(dict.fromkeys(self.tracer.touched, node))
         for memory in self.tracer.touched:
             if memory.is_input and memory.base.grad_fn not in self.histories:

@@ -35,10 +35,15 @@ def _with_grad(function: Callable[..., Any], enabled: bool) -> Callable[..., Any
     return call
 
 
+def _copy_unnoticed(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """Leaves the version counters alone, as a write through `.data` and batch norm's update of its statistics do."""
+    torch._foreach_copy_([target.data for target in targets], values)
+
+
 class Results:
     def __init__(self, forward: Forward) -> None:
         self.results: list[Result] = []
-        self.epilogue = Graph()
+        self.epilogue, self._data_aliases = Graph(), forward.data_aliases
         self._handles = {node: self.epilogue.add_input(node.meta) for node in forward.aten.inputs}
         self._write_back(forward)
         sharers = Counter(output._memory for output in forward.outputs)
@@ -50,7 +55,7 @@ class Results:
         return self.epilogue.add_input(result.node.meta)
 
     def _write_back(self, forward: Forward) -> None:
-        untracked: list[tuple[Node, Node]] = []
+        untracked: dict[Any, list[tuple[Node, Node]]] = {}
         for position, (tensor, history) in enumerate(zip(forward.inputs, forward.histories, strict=True)):
             if isinstance(tensor, StandIn) and tensor._memory.writes:
                 node, tracked = forward.aten.inputs[position], tensor.grad_fn is not history
@@ -58,10 +63,10 @@ class Results:
                 if tracked:
                     self.epilogue.add(_with_grad(torch.Tensor.copy_, True), pair, None, None)
                 else:
-                    untracked.append(pair)
-        if untracked:
-            targets, values = map(list, zip(*untracked, strict=True))
-            self.epilogue.add(_with_grad(torch._foreach_copy_, False), (targets, values), None, None)
+                    untracked.setdefault(torch._foreach_copy_ if tensor._version else _copy_unnoticed, []).append(pair)
+        for copy, pairs in untracked.items():
+            targets, values = map(list, zip(*pairs, strict=True))
+            self.epilogue.add(_with_grad(copy, False), (targets, values), None, None)
 
     def _output(self, position: int, output: StandIn, is_alone: bool) -> Node:
         node, memory, meta = output._node, output._memory, output._meta
@@ -74,7 +79,11 @@ class Results:
         if base not in self._handles:
             self._handles[base] = self._add(Result(base, memory.base, memory.base.requires_grad, "base", position))
         handle = self._handles[base]
-        for view in chain_of(node):
+        chain = chain_of(node)
+        for view, result in zip(chain, [*[view.parent for view in chain[1:]], node], strict=False):
+            if result in self._data_aliases:
+                handle = self.epilogue.add(getattr, (handle, "data"), None, None)
+                continue
             # The output itself says whether a view was taken with gradients off.
             function = _with_grad(view.op, output.requires_grad and output.grad_fn is not None)
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)

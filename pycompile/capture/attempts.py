@@ -65,7 +65,7 @@ class Captured:
     result: str | None  # None if the frame is to run in eager
     inputs: list[tuple[Source, Any]] = dataclasses.field(default_factory=list)
     is_break: bool = False
-    reason: Unsupported | None = None  # why it breaks, or runs in eager other than by design
+    reason: Unsupported | None = None  # for the break
 
 
 def capture(
@@ -83,19 +83,23 @@ def capture(
             return captured
         except OverlappingInputs:
             may_write_inputs = False
+            t.heap.release()
             continue
         except Unsupported as unsupported:
-            point, reason = t.point, unsupported
+            point, reason = t.point, unsupported.with_traceback(None)
+            reason.__cause__ = reason.__context__ = None
         except Raised as raised:
             point, reason = t.point, Unsupported(f"{type(raised.exception).__name__} is raised")
             reason.origin, reason.eager_raises = t.raised_at, True
         except CannotRebuild as problem:
-            point = t.births.get(id(problem.value), (None, 0))[1]
+            point = t.births.get(id(problem.value), (None, t.innermost_call))[1]
             reason = reason or Unsupported(f"a {t.type_of(problem.value).__name__} object outlives the graph")
+        t.heap.release()
         if stop_at is not None and point >= stop_at:
             raise AssertionError(f"tracing again did not get past: {reason}")
         if point == 0:
-            return Captured(t, Builder(t), None, reason=reason)
+            reason.origin = None  # no break can help
+            raise reason
         stop_at = point
 
 
@@ -127,7 +131,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
         try:
             outcome: Any = run_frame(t, frame).value
         except Stop as stop:
-            outcome = stop
+            outcome, t.innermost_call = stop, stop.frames[-1].called_at
         library_models.log_mode_changes(t, modes, caches_casts)
         is_break = type(outcome) is Stop
         if is_break and outcome.call and reason and reason.eager_raises:  # other arguments may well be fine
@@ -137,9 +141,9 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
     unfinished = [generator for generator in t.generators if generator.needs_closing]
     for leftover in (*unfinished, *[token for changes in t.context_changes.values() for token, _ in changes]):
         raise CannotRebuild(leftover)
-    result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
     for effect, args in t.heap.effects:
         builder.do(effect, *args)
+    result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
     inputs = t.inputs.connect(t.recorder.graph)
     t.heap.finish()
     return Captured(t, builder, result, inputs, is_break)

@@ -122,7 +122,7 @@ def _extreme(beats: Any, on_sizes: Any, t: Trace, /, *args: Any, key: Any = None
     items = [look(t, item) for item in (items_of(t, args[0]) if len(args) == 1 else args)]
     if not items:
         if default is MISSING:
-            raise Raised(ValueError("the iterable argument is empty"))
+            return t.native(max if beats is operator.gt else min, items)
         return default
     if t.force(key) is None and {type(item) for item in items} <= {int, torch.SymInt}:
         return functools.reduce(on_sizes, items)

@@ -159,6 +159,8 @@ class Variants(_C.Variants):
                 if not moment or (captured.trace.stop_at or moment + 1) <= moment:
                     raise
                 refusal = unsupported
+            finally:
+                captured.trace.heap.release()
         if message:
             log.stage("breaks", lambda: message)
             counters.graph_breaks += 1

@@ -8,7 +8,16 @@ import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pycompile.capture import builtin_models, containers, library_models, objects, operators, polyfills, regions  # noqa: F401
+from pycompile.capture import (  # noqa: F401
+    builtin_models,
+    containers,
+    library_models,
+    mappings,
+    objects,
+    operators,
+    polyfills,
+    regions,
+)
 from pycompile.capture.decode import decode
 from pycompile.capture.frames import Frame
 from pycompile.capture.generators import Generator
@@ -120,7 +129,7 @@ def inline(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any],
     frame = new_frame(t, function, _bind(t, function, args, kwargs))
     if flags & inspect.CO_GENERATOR:
         return Generator(t, frame)
-    caller = t.frames[-1]
+    caller, frame.called_at = t.frames[-1], t.point
     frame.resumable = tail and caller.resumable and not caller.handling and _may_break_inside(function)
     return run_frame(t, frame).value
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +15,7 @@ from pycompile.capture.guards import stored_length
 from pycompile.capture.heap import container_kind
 from pycompile.capture.models import Forward, model
 from pycompile.capture.operators import items_of, iterate, mapping_items
-from pycompile.capture.sources import MISSING
-from pycompile.capture.values import Raised, is_a
+from pycompile.capture.values import is_a
 from pycompile.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -73,20 +71,20 @@ SET_METHODS = _SHARED | {
 }
 
 
-def _own_methods(kinds: Sequence[type], *names: str) -> list[Any]:
+def own_methods(kinds: Sequence[type], *names: str) -> list[Any]:
     return [vars(kind)[name] for kind in kinds for name in names if name in vars(kind)]
 
 
-def _keys(t: Trace, items: Any) -> list[Any]:
+def keys_of(t: Trace, items: Any) -> list[Any]:
     return [t.heap.key(item) for item in items_of(t, items)]
 
 
 def _argument(t: Trace, form: str, value: Any) -> Any:
     if form == "c":
         return t.heap.contents(t.force(value))
-    return {"v": lambda t, v: v, "p": type(t).plain, "k": lambda t, v: t.heap.key(v), "i": items_of, "s": _keys}[form](
-        t, value
-    )
+    return {"v": lambda t, v: v, "p": type(t).plain, "k": lambda t, v: t.heap.key(v), "i": items_of, "s": keys_of}[
+        form
+    ](t, value)
 
 
 def _method(method: Any, forms: str, access: str, t: Trace, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,17 +108,19 @@ def _method(method: Any, forms: str, access: str, t: Trace, receiver: Any, /, *a
         return t.native(t.heap.write, receiver, method, *values)
     if type(receiver) is torch.Size and forms == "c":  # the result is a Size only if all its items are integers
         values = [tuple(map(t.force, values[0]))]
+    if is_a(receiver, dict) and method.__name__ in ("keys", "values", "items", "__iter__", "__reversed__"):
+        return t.derived_from(method, contents)
     return t.born(t.native(method, contents, *values))
 
 
 _kinds: Sequence[type]
 for _kinds, _table in ((SEQUENCES, SEQUENCE_METHODS), (MAPPINGS[:2], MAPPING_METHODS), (SETS, SET_METHODS)):
     for _name, (_forms, _access) in _table.items():
-        for _descriptor in _own_methods(_kinds, _name):
+        for _descriptor in own_methods(_kinds, _name):
             model(_descriptor)(functools.partial(_method, _descriptor, _forms, _access))
 
 
-@model(*_own_methods((dict, list, tuple, set, frozenset), "__len__"))
+@model(*own_methods((dict, list, tuple, set, frozenset), "__len__"))
 def length(t: Trace, container: Any) -> Any:
     container = t.force(container)
     if t.heap.is_untouched(container):
@@ -129,7 +129,7 @@ def length(t: Trace, container: Any) -> Any:
     return stored_length(t.heap.contents(container))
 
 
-@model(*_own_methods((list, deque), "__setitem__"))
+@model(*own_methods((list, deque), "__setitem__"))
 def set_item(t: Trace, sequence: Any, position: Any, value: Any) -> Any:
     sequence, position = t.force(sequence), t.plain(position)
     t.heap.contents(sequence)
@@ -149,16 +149,16 @@ for _kinds, _operator, _name in (
     ((set,), "__iand__", "intersection_update"),
     ((set,), "__isub__", "difference_update"),
 ):
-    model(*_own_methods(_kinds, _operator))(functools.partial(_in_place, _name))
+    model(*own_methods(_kinds, _operator))(functools.partial(_in_place, _name))
 
 
-def _stored(t: Trace, container: Any) -> list[Any]:
+def stored(t: Trace, container: Any) -> list[Any]:
     container = t.force(container)
     return list((container_kind(container) or type(container)).__iter__(t.heap.contents(container)))
 
 
 def _searching(fallback: Any, name: str, t: Trace, container: Any, wanted: Any) -> Any:
-    items = _stored(t, container)
+    items = stored(t, container)
     if not items and name != "index":
         return 0 if name == "count" else False
     if t.is_plain(wanted) and t.is_plain(items):
@@ -171,24 +171,24 @@ for _name, _fallback in {
     "count": polyfills.count,
     "index": polyfills.index,
 }.items():
-    model(*_own_methods(SEQUENCES, _name))(functools.partial(_searching, _fallback, _name))
+    model(*own_methods(SEQUENCES, _name))(functools.partial(_searching, _fallback, _name))
 
 
-@model(*_own_methods(SEQUENCES, "remove"))
+@model(*own_methods(SEQUENCES, "remove"))
 def remove(t: Trace, sequence: Any, wanted: Any) -> Any:
     return t.call(
-        container_kind(t.force(sequence)).__delitem__, sequence, t.call(list.index, _stored(t, sequence), wanted)
+        container_kind(t.force(sequence)).__delitem__, sequence, t.call(list.index, stored(t, sequence), wanted)
     )
 
 
 def _compare(compare: Any, t: Trace, a: Any, b: Any) -> Any:
     if not is_a(t.force(b), container_kind(t.force(a))):
         return NotImplemented
-    return Forward(polyfills.compare_sequences, (compare, _stored(t, a), _stored(t, b)))
+    return Forward(polyfills.compare_sequences, (compare, stored(t, a), stored(t, b)))
 
 
 for _name in "eq ne lt le gt ge".split():
-    model(*_own_methods(SEQUENCES, f"__{_name}__"))(functools.partial(_compare, getattr(operator, _name)))
+    model(*own_methods(SEQUENCES, f"__{_name}__"))(functools.partial(_compare, getattr(operator, _name)))
 
 
 @model(sorted)
@@ -200,7 +200,7 @@ def sort(t: Trace, items: Any, /, *, key: Any = None, reverse: Any = False) -> l
 
 @model(list.sort)
 def sort_in_place(t: Trace, items: Any, /, **options: Any) -> None:
-    set_item(t, items, slice(None), sort(t, _stored(t, items), **options))
+    set_item(t, items, slice(None), sort(t, stored(t, items), **options))
 
 
 model(list)(lambda t, items=(): items_of(t, items))
@@ -208,13 +208,13 @@ model(list.__init__)(lambda t, self, items=(): set_item(t, self, slice(None), it
 model(tuple)(lambda t, items=(): items if t.type_of(items) is tuple else tuple(items_of(t, items)))
 model(torch.Size)(lambda t, items=(): t.native(torch.Size, [t.force(item) for item in items_of(t, items)]))
 model(torch.Size.numel)(lambda t, shape: functools.reduce(functools.partial(t.call, operator.mul), t.force(shape), 1))
-model(set)(lambda t, items=(): set(_keys(t, items)))
-model(frozenset)(lambda t, items=(): frozenset(_keys(t, items)))
+model(set)(lambda t, items=(): set(keys_of(t, items)))
+model(frozenset)(lambda t, items=(): frozenset(keys_of(t, items)))
 model(set.__init__)(lambda t, self, items=(): t.call(set.update, self, items))
 model(deque.__init__)(
     lambda t, self, iterable=(), maxlen=None: deque.__init__(t.force(self), items_of(t, iterable), t.plain(maxlen))
 )
-model(instructions.build_set)(lambda t, *items: set(_keys(t, items)))
+model(instructions.build_set)(lambda t, *items: set(keys_of(t, items)))
 model(instructions.build_dict)(lambda t, *flat: dict(zip(map(t.heap.key, flat[::2]), flat[1::2], strict=True)))
 model(instructions.build_dict_with_keys)(lambda t, *flat: dict(zip(t.plain(flat[-1]), flat[:-1], strict=True)))
 
@@ -232,126 +232,3 @@ def unpack_starred(t: Trace, values: Any, before: int, after: int) -> Any:
 @model(instructions.call_unpacked)
 def call_unpacked(t: Trace, function: Any, args: Any, kwargs: Any = None) -> Forward:
     return Forward(function, items_of(t, args), dict(mapping_items(t, kwargs)) if kwargs is not None else None)
-
-
-# Mappings. Single entries are read without guarding the rest.
-
-
-@model(dict.get, types.MappingProxyType.get)
-def get(t: Trace, mapping: Any, key: Any, default: Any = None) -> Any:
-    mapping, key = t.force(mapping), t.heap.key(key)
-    value = (
-        t.heap.observe(types.MappingProxyType.get, mapping, key, MISSING)
-        if not is_a(mapping, dict)
-        else t.heap.entry(mapping, key)
-    )
-    return default if value is MISSING else value
-
-
-model(dict.__contains__, types.MappingProxyType.__contains__)(lambda t, d, key: get(t, d, key, MISSING) is not MISSING)
-
-
-@model(dict.__getitem__, types.MappingProxyType.__getitem__)
-def get_entry(t: Trace, mapping: Any, key: Any) -> Any:
-    if (value := get(t, mapping, key, MISSING)) is not MISSING:
-        return value
-    if (missing := t.special(mapping, "__missing__")) is not MISSING:
-        return Forward(missing, (mapping, key))
-    raise Raised(KeyError(t.heap.key(key)))
-
-
-@model(defaultdict.__missing__)
-def make_default(t: Trace, mapping: Any, key: Any) -> Any:
-    if (factory := t.force(t.heap.field(t.force(mapping), "default_factory"))) is None:
-        raise Raised(KeyError(t.heap.key(key)))
-    t.call(operator.setitem, mapping, key, value := t.call(factory))
-    return value
-
-
-@model(dict.__setitem__, OrderedDict.__setitem__)
-def set_entry(t: Trace, mapping: Any, key: Any, value: Any) -> None:
-    mapping, key = t.force(mapping), t.heap.key(key)
-    t.heap.write(mapping, container_kind(mapping).__setitem__, key, value, key=key, value=value)
-
-
-@model(dict.pop, OrderedDict.pop, dict.__delitem__, OrderedDict.__delitem__)
-def pop(t: Trace, mapping: Any, key: Any, *default: Any) -> Any:
-    mapping, key = t.force(mapping), t.heap.key(key)
-    if (value := t.heap.entry(mapping, key)) is not MISSING:
-        t.heap.write(mapping, container_kind(mapping).__delitem__, key, key=key)
-    elif not default:
-        raise Raised(KeyError(key))
-    return default[0] if value is MISSING else value
-
-
-def _assign(t: Trace, mapping: Any, key: Any, value: Any) -> None:
-    """Unlike `dict`, `OrderedDict` goes through a subclass's `__setitem__`."""
-    t.call(operator.setitem if is_a(t.force(mapping), OrderedDict) else dict.__setitem__, mapping, key, value)
-
-
-@model(dict.setdefault, OrderedDict.setdefault)
-def set_default(t: Trace, mapping: Any, key: Any, default: Any = None) -> Any:
-    if (value := get(t, mapping, key, MISSING)) is MISSING:
-        _assign(t, mapping, key, value := default)
-    return value
-
-
-@model(dict.update, OrderedDict.update, dict.__init__, OrderedDict.__init__, instructions.update_dict)
-def update(t: Trace, mapping: Any, other: Any = (), /, **more: Any) -> None:
-    for key, value in (*mapping_items(t, other), *more.items()):
-        _assign(t, mapping, key, value)
-
-
-@model(instructions.merge_keywords)
-def merge_keywords(t: Trace, mapping: Any, other: Any) -> None:
-    for key, value in mapping_items(t, other):
-        if t.heap.entry(t.force(mapping), key) is not MISSING:
-            raise Unsupported(f"the keyword argument {key} is given twice")
-        set_entry(t, mapping, key, value)
-
-
-@model(defaultdict.__init__)
-def initialise_defaultdict(t: Trace, mapping: Any, factory: Any = None, /, *args: Any, **more: Any) -> None:
-    t.force(mapping).default_factory = t.force(factory)
-    update(t, mapping, *args, **more)
-
-
-@model(dict.__eq__, OrderedDict.__eq__)
-def equal_mappings(t: Trace, a: Any, b: Any) -> Any:
-    if not is_a(b := t.force(b), dict):
-        return NotImplemented
-    if is_a(b, OrderedDict) and is_a(t.force(a), OrderedDict) and not t.call(operator.eq, _stored(t, a), _stored(t, b)):
-        return False
-    return Forward(polyfills.equal_mappings, [dict(dict.items(t.heap.contents(t.force(d)))) for d in (a, b)])
-
-
-model(dict.__ne__, OrderedDict.__ne__)(lambda t, a, b: Forward(object.__ne__, (a, b)))
-model(dict)(lambda t, other=(), /, **more: dict(mapping_items(t, other)) | more)
-model(dict.__or__)(
-    lambda t, a, b: dict(mapping_items(t, a) + mapping_items(t, b)) if is_a(t.force(b), dict) else NotImplemented
-)
-model(vars(dict)["fromkeys"])(lambda t, cls, keys, value=None: t.call(cls, dict.fromkeys(_keys(t, keys), value)))
-model(types.SimpleNamespace.__init__)(lambda t, self, /, **fields: vars(t.force(self)).update(fields))
-
-
-def _view(t: Trace, view: Any) -> Any:
-    view = t.force(view)
-    return t.heap.items(view) if t.heap.is_external(view) else view
-
-
-model(*_own_methods((*VIEWS, types.MappingProxyType), "__iter__"))(lambda t, view: iter(_view(t, view)))
-model(*_own_methods(VIEWS, "__reversed__"))(lambda t, view: reversed(_view(t, view)))
-model(*_own_methods((*VIEWS, types.MappingProxyType), "__len__"))(lambda t, view: len(_view(t, view)))
-model(*_own_methods(VIEWS, "__contains__"))(
-    lambda t, view, item: Forward(list.__contains__, (list(_view(t, view)), item))
-)
-for _name in "or and sub xor ror rand rsub rxor eq ne lt le gt ge".split():
-    model(*_own_methods(VIEWS, f"__{_name}__"))(
-        lambda t, view, other, name=_name: t.native(
-            getattr(set, f"__{name}__"), set(_keys(t, view)), set(_keys(t, other))
-        )
-    )
-for _name in ("keys", "values", "items"):
-    model(getattr(types.MappingProxyType, _name))(
-        lambda t, proxy, name=_name: getattr({key: get(t, proxy, key) for key in _keys(t, proxy)}, name)()
-    )

@@ -22,6 +22,7 @@ class Frame:
     index: int = 0  # of the current instruction
     step: int = 0  # within it
     resumable: bool = False  # whether a graph break may stop inside this frame
+    called_at: int = 0  # the last step before it began at which a break was possible
     handling: bool = False  # whether it is dealing with an exception
     scopes: Any = None  # its globals and builtins, once read
 

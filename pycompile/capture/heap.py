@@ -106,7 +106,7 @@ class Heap:
     def real(self, value: Any) -> Any:
         if type(value) is Unread:
             return value.value
-        if type(value) is StandIn:
+        if type(value) is StandIn and self.inputs.source_of(value):
             return self.inputs.real(value)
         return self._unread[self._proxies[id(value)][1]].value if id(value) in self._proxies else value
 
@@ -307,6 +307,14 @@ class Heap:
             self._pending.setdefault(id(target), []).append(Effect(function, args))
         self.effects.append(Effect(function, (target, *args)))
         return result
+
+    def release(self) -> None:
+        """Lets go of the program's objects now. The trace is full of cycles, so it is itself freed only later."""
+        for unread in self._unread.values():
+            unread.value = unread.traced = None
+        for table in (self._external, self._proxies, self._shadows, self._written):
+            table.clear()
+        self.inputs.release()
 
     def finish(self) -> None:
         """Guards against aliasing that the trace did not see, and would have been changed by."""

@@ -190,9 +190,11 @@ class Inputs:
 
     def may_write(self, base: StandIn) -> bool:
         real = self.real(base)
-        return not real.is_inference() and not (
-            torch.is_grad_enabled() and real.requires_grad and _is_leaf_or_its_view(real)
-        )
+        is_view_of_leaf = not real.is_leaf and _is_leaf_or_its_view(real)  # which its stand-in does not know
+        return not real.is_inference() and not (torch.is_grad_enabled() and is_view_of_leaf)
+
+    def release(self) -> None:
+        self._tensors.clear()
 
     def finish(self) -> None:
         if self.symbols:

@@ -82,8 +82,8 @@ def _run(t: Trace, frame: Frame) -> Exit:
         if t.steps > MOST_STEPS:
             raise TooLong(f"it runs more than {MOST_STEPS} Python instructions")
         for frame.step, step in enumerate(steps):
-            move = MOVES.get(step[0])
-            outcome = move(frame, *step[1:]) if move else STEPS[step[0]](t, frame, *step[1:])
+            traced = STEPS.get(step[0])
+            outcome = traced(t, frame, *step[1:]) if traced else MOVES[step[0]](frame, *step[1:])
             if outcome is JUMPED:
                 break
             if outcome is not None:
@@ -136,8 +136,29 @@ def step(name: str) -> Callable[[Step], Step]:
     return lambda function: STEPS.setdefault(name, function)
 
 
+def _drop(t: Trace, value: Any) -> None:
+    """An object's finalizer, such as a generator's `finally`, can only run at a graph break. So one comes next."""
+    real = value.value if type(value) is Unread else value
+    t.awaits_finalizer |= hasattr(type(real), "__del__") and t.heap.source_of(value) is not None
+
+
+def _let_finalizers_run(t: Trace) -> None:
+    if t.awaits_finalizer:
+        raise Unsupported("an object with a finalizer is dropped")
+
+
+step("pop")(lambda t, frame: _drop(t, frame.stack.pop()))
+
+
+@step("store")
+def _store(t: Trace, frame: Frame, slot: int) -> None:
+    _drop(t, frame.slots[slot])
+    MOVES["store"](frame, slot)
+
+
 @step("apply")
 def _apply(t: Trace, frame: Frame, function: Any, count: int) -> None:
+    _let_finalizers_run(t)
     frame.stack.append(t.invoke(function, frame.pop_many(count), {}, tail=True))
 
 
@@ -154,6 +175,7 @@ def _pop_call(t: Trace, frame: Frame, count: int, names: Any) -> tuple[Any, list
 
 @step("call")
 def _call(t: Trace, frame: Frame, count: int, names: Any) -> None:
+    _let_finalizers_run(t)
     frame.stack.append(t.invoke(*_pop_call(t, frame, count, names), tail=True))
 
 
@@ -190,7 +212,7 @@ def _unsupported(t: Trace, frame: Frame, name: str) -> None:
 @step("load")
 def _load(t: Trace, frame: Frame, slot: int) -> None:
     if frame.slots[slot] is NULL:
-        raise Raised(UnboundLocalError(f"cannot access local variable '{frame.program.slots[slot]}'"))
+        raise Unsupported(f"the variable {frame.program.slots[slot]} has no value")
     frame.stack.append(frame.slots[slot])
 
 

@@ -39,7 +39,11 @@ CREATABLE = (
 
 
 def _no_attribute(t: Trace, value: Any, name: str) -> Raised:
-    return Raised(AttributeError(f"'{t.type_of(value).__name__}' object has no attribute '{name}'"))
+    if is_a(value, (type, types.ModuleType)):
+        owner = f"{'type object' if is_a(value, type) else 'module'} '{value.__name__}'"
+    else:
+        owner = f"'{t.type_of(value).__name__}' object"
+    return Raised(AttributeError(f"{owner} has no attribute '{name}'", name=name))
 
 
 def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
@@ -328,7 +332,7 @@ def create(t: Trace, base: type, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     cls = t.force(cls)
     if t.heap.lookup(cls, "__del__") is not MISSING:
         raise Unsupported(f"{cls.__name__} has a finalizer")
-    if issubclass(base, BaseException):
+    if issubclass(base, BaseException) and not issubclass(base, BaseExceptionGroup):
         return t.born(base.__new__(cls, *map(t.force, args)))
     if base is tuple:
         return tuple.__new__(cls, t.call(list, *args))

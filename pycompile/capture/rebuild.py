@@ -1,10 +1,11 @@
-"""Writes the function that stands in for a traced frame: it runs the graph, builds the objects that the trace made,
-replays the side effects, and returns the result. No text of the user's goes into its source."""
+"""Writes the function that stands in for a traced frame: it runs the graph, replays the side effects, and returns
+the result, building on the way the objects that the trace made. No text of the user's goes into its source."""
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,13 +28,8 @@ if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
 
 # Iterators whose `__reduce__` describes them.
-_SAMPLES: list[Any] = [[], (), "", "é", range(1), set(), collections.deque(), collections.OrderedDict()]
-_MAPPING_VIEWS: list[Any] = [{}, {}.values(), {}.items()]
-ITERATORS = {
-    *[type(iter(sample)) for sample in (*_SAMPLES, *_MAPPING_VIEWS)],
-    *[type(reversed(sample)) for sample in (*_SAMPLES[:2], *_MAPPING_VIEWS)],
-    *(enumerate, zip),
-}
+_SAMPLES: list[Any] = [[], (), "", "é", range(1), set(), collections.deque()]
+ITERATORS = {*[type(iter(sample)) for sample in _SAMPLES], type(reversed([])), reversed, enumerate, zip}
 FUNCTION_FIELDS = (
     "__defaults__",
     "__kwdefaults__",
@@ -43,6 +39,10 @@ FUNCTION_FIELDS = (
     "__module__",
     "__doc__",
 )
+
+
+def _advance(iterator: Any, count: int) -> None:
+    collections.deque(itertools.islice(iterator, count), maxlen=0)
 
 
 class CannotRebuild(Exception):
@@ -130,6 +130,12 @@ class Builder:
             return self._named(value, self.call(kind, value.__func__, value.__self__))
         if kind is super:
             return self._named(value, self.call(super, value.__thisclass__, value.__self__))
+        if id(value) in self.trace.recipes:
+            _, function, mapping = self.trace.recipes[id(value)]
+            name = self._named(value, self.call(function, mapping))
+            if hasattr(value, "__next__"):
+                self.do(_advance, value, len(mapping) - len(self.trace.native(value.__reduce__)[1][0]))
+            return name
         if kind in ITERATORS:
             function, args, *state = value.__reduce__()
             name = self._named(value, self.call(function, *args))

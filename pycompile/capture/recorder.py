@@ -28,7 +28,11 @@ NOT_RECORDED = object()
 
 C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 PYTHON_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
-INTERPRETED = frozenset({"__iter__", "__hash__", "__deepcopy__", "__format__", "__repr__", "__reduce_ex__"})
+INTERPRETED = frozenset(
+    "__iter__ __hash__ __deepcopy__ __format__ __repr__ __reduce_ex__ __setstate__ backward share_memory_ module_load "
+    "register_post_accumulate_grad_hook rename_".split()
+)
+BYPASS_DISPATCH = frozenset({"apply_", "map_", "map2_"})  # they would go for a stand-in's data
 # Calls that answer from metadata alone. Any other call that neither gives a tensor nor has an effect is refused.
 QUERIES = frozenset(
     "size stride dim ndimension numel nelement element_size is_contiguous is_floating_point is_complex is_signed "
@@ -38,7 +42,7 @@ METADATA = frozenset(
     "shape dtype device ndim layout requires_grad itemsize nbytes is_cpu is_cuda is_xpu is_mps is_xla is_meta "
     "is_sparse is_sparse_csr is_mkldnn is_nested is_quantized".split()
 )
-VIEW_ATTRIBUTES = frozenset("T mT H mH real imag".split())
+VIEW_ATTRIBUTES = frozenset("T mT H mH real imag data".split())
 BINARY_METHODS = frozenset(
     f"__{prefix}{name}__"
     for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift eq ne lt le gt ge".split()
@@ -48,8 +52,10 @@ BINARY_METHODS = frozenset(
 
 def is_torch_call(function: Any) -> bool:
     if type(function) is types.FunctionType:
-        module = function.__module__
-        return (module in PYTHON_MODULES and function.__name__ not in INTERPRETED) or _is_wrapped_method(function)
+        # `__module__` alone would also match a user's wrapper of such a function.
+        home = function.__globals__.get("__name__")
+        is_torchs = home in PYTHON_MODULES or (home == "torch._jit_internal" and function.__module__ in PYTHON_MODULES)
+        return is_torchs and function.__name__ not in INTERPRETED
     if is_a(function, C_CALLABLES):
         is_operator = function.__qualname__.startswith("_VariableFunctionsClass.")
         return (
@@ -58,10 +64,6 @@ def is_torch_call(function: Any) -> bool:
             or getattr(function, "__module__", None) in C_MODULES
         )
     return is_a(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
-
-
-def _is_wrapped_method(function: Any) -> bool:
-    return function.__globals__.get("__name__") == "torch._tensor" and "__wrapped__" in vars(function)
 
 
 class _NotAnArgument(Exception):
@@ -95,6 +97,8 @@ class Recorder:
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], must: bool = False) -> Any:
         name = getattr(function, "__name__", "")
+        if name in BYPASS_DISPATCH:
+            raise Unsupported(f"{name} needs a real tensor")
         try:
             args, kwargs = [self._argument(arg) for arg in args], {key: self._argument(v) for key, v in kwargs.items()}
         except _NotAnArgument as error:
@@ -188,8 +192,6 @@ class Recorder:
             return getattr(tensor, name)
         if name in VIEW_ATTRIBUTES:
             return self.call(getattr, (tensor, name), {})
-        if name == "data":
-            return self.call(torch.Tensor.detach, (tensor,), {})
         is_input = self.trace.inputs.source_of(tensor) is not None
         if is_input and name in ("grad", "is_leaf", "__dict__") and not (tensor._memory.writes and name == "is_leaf"):
             return self.trace.heap.fetch("attribute", tensor, operand=name)

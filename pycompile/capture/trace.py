@@ -32,11 +32,14 @@ class Trace:
         self.frames: list[Frame] = []
         self.steps = 0  # instructions so far. Tracing is deterministic, so a count names a moment in a later attempt.
         self.point = 0  # the last step at which a graph break was possible
+        self.innermost_call = 0  # at a break: the point at which to leave its whole frame out instead
         self.stop_at = stop_at
         self.births: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the point before each
+        self.recipes: dict[int, tuple[Any, Any, Any]] = {}
         self.addresses: dict[int, Any] = {}
         self.context_changes: dict[int, list[tuple[Any, Any]]] = {}  # by variable: tokens and values
         self.generators: list[Any] = []
+        self.awaits_finalizer = False
         self.handled: BaseException | None = None
         self.raised_at: Origin | None = None
 
@@ -50,6 +53,12 @@ class Trace:
     def born(self, value: Any) -> Any:
         self.births.setdefault(id(value), (value, self.point))
         return value
+
+    def derived_from(self, function: Callable[[Any], Any], mapping: Any) -> Any:
+        """A view of a dict, or an iterator over one. It stays tied to the dict, so it is rebuilt by the same call."""
+        result = function(mapping)
+        self.recipes[id(result)] = result, function, mapping
+        return result
 
     def origin(self) -> Origin | None:
         """The innermost line that is the user's."""

@@ -59,6 +59,15 @@ def _in_eager(frame: Frame, error: BaseException | None = None) -> Any:
     return run_rest(frame.function, frame.index, frame.slots, frame.stack, error)
 
 
+def _thawed(stopped: Break) -> list[Frame]:
+    """Takes the values out of `stopped`, so that each object dies when the program lets go of it."""
+    frames = []
+    for (index, step, count), function, values in stopped.frames:
+        frames.append(Frame(function, decode(function.__code__), values[:count], values[count:], index, step))
+        values.clear()
+    return frames
+
+
 def resume(compiled: Continue, outcome: Any) -> Any:
     frames: list[Frame] = []
     error: BaseException | None = None
@@ -70,12 +79,10 @@ def resume(compiled: Continue, outcome: Any) -> Any:
                     if frame.instruction.handler:
                         outcome, error = _in_eager(frame, error), None
                 elif type(outcome) is Break:
-                    stopped, outcome = outcome, None
-                    for (index, step, count), function, values in stopped.frames:
-                        frames.append(
-                            Frame(function, decode(function.__code__), values[:count], values[count:], index, step)
-                        )
-                    outcome = _call_from(frames[-1], *stopped.call) if stopped.call else _in_eager(frames.pop())
+                    frames += _thawed(outcome)
+                    call, outcome = outcome.call, None
+                    outcome = _call_from(frames[-1], *call) if call else _in_eager(frames.pop())
+                    del call
                 else:
                     _finish_instruction(frames[-1], outcome)
                     outcome = _continue(frames.pop(), compiled)

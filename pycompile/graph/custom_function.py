@@ -40,7 +40,11 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: CustomFunction, rest: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
         values = Interpreter(function.forward)(*arguments, *rest)
-        outputs = values[: len(function.differentiable)]
+        # An output that is a view would be taken again outside the graph, with the view's backward in place of this.
+        outputs = [
+            x.clone() if x is not None and (x._is_view() or any(x is given for given in (*arguments, *rest))) else x
+            for x in values[: len(function.differentiable)]
+        ]
         ctx.function, ctx.sizes = function, rest[len(rest) - function.size_count :]
         ctx.save_for_backward(*values[len(outputs) :])
         ctx.set_materialize_grads(function.materializes)

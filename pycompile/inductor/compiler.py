@@ -59,7 +59,7 @@ def compile_prims(graph: Graph, consuming: bool = False) -> Callable[..., Any]:
     steps = SCHEDULES[_target()](program)
     kernels = [step for step in steps if isinstance(step, Kernel)]
     printed = [print_kernel(kernel, host().vector_bytes) for kernel in kernels]
-    plan = make_plan(program, steps, printed, check_inputs=consuming)
+    plan = make_plan(program, steps, printed, consuming)
     for kernel, code in {code.body: (kernel, code) for kernel, code in zip(kernels, printed, strict=True)}.values():
         log.stage("kernels", lambda: f"{_sources(kernel)}void kernel(...) {{\n{code.body}\n}}")  # noqa: B023
     log.stage("plan", plan.describe)

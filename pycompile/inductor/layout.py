@@ -76,3 +76,8 @@ def dense_counterpart(shape: Sequence[Size], strides: Sequence[Size]) -> tuple[S
     ranked = iter(dim for dim in layouts.order_of(strides) if strides[dim] != 0)
     dense = layouts.dense(shape, [dim if step == 0 else next(ranked) for dim, step in enumerate(strides)])
     return tuple(strides) if 0 in shape or agree(shape, strides, dense) else dense
+
+
+def is_dense(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
+    """Unlike its namesake among eager's rules, it adds no guard."""
+    return agree(shape, strides, dense_counterpart(shape, strides))

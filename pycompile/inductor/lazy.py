@@ -60,6 +60,8 @@ class Program:
     def __init__(self) -> None:
         self.inputs: list[Buffer | Size] = []
         self.steps: list[Nest | Kernel | Call] = []
+        self.spoken_for: set[Buffer] = set()  # their memory is an output's, or may be another tensor's too
+        self.shared: set[Buffer] = set()  # with a call that may have kept them
         self.outputs: list[Strided | Size | None] = []
 
     def write(self, value: Lazy, buffer: Buffer, place: Callable[[Index], Index] = lambda index: index) -> None:

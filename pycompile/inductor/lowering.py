@@ -66,7 +66,6 @@ class Lowering:
         self.program, self.users, self.outputs = Program(), graph.users(), set(leaves(graph.outputs))
         self.wanted = layout.wanted_orders(graph, self.users)
         self.values: dict[Node, Any] = {}
-        self.handed_out: set[Buffer] = set()
         self.uses: dict[Node, int] = {}
         for node in reversed(graph.nodes):
             through = [self.uses[user] if _is_view(user) else 1 for user in self.users[node]]
@@ -151,7 +150,9 @@ class Lowering:
         results = map_leaves(lambda x: Buffer(x._replace(offset=0), "result") if isinstance(x, TensorMeta) else x, meta)
         outputs = tuple(buffer for buffer in leaves(results) if isinstance(buffer, Buffer))
         if may_keep and getattr(function, "namespace", None) == "aten":  # a view
-            self.handed_out.update(operands, outputs)
+            self.program.spoken_for.update(operands, outputs)
+        if may_keep:
+            self.program.shared.update(operands, outputs)
         self.program.steps.append(Call(function, args, kwargs, results, tuple(operands), outputs))
         return map_leaves(self.wrap, results)
 
@@ -273,9 +274,9 @@ def pin(self: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
 def fresh(self: Lowering, node: Node, x: Lazy) -> Lazy:
     buffer, meta = self.strided(x)
     is_whole = meta.offset == 0 and meta.numel == buffer.meta.numel
-    if not is_whole or buffer.kind in ("input", "constant") or buffer in self.handed_out:
+    if not is_whole or buffer.kind in ("input", "constant") or buffer in self.program.spoken_for:
         buffer, meta = self.copy(x, layout.dense_counterpart(meta.shape, meta.strides))
-    self.handed_out.add(buffer)
+    self.program.spoken_for.add(buffer)
     return Pinned(Strided(buffer, meta))
 
 

@@ -1,10 +1,11 @@
-"""Places temporary buffers in one arena, so that those which are never live together share memory."""
+"""Shares memory between buffers that are never live together: temporaries in one arena, and results in place."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from pycompile.inductor.loops import Buffer, Kernel
 from pycompile.symbolic.expr import Size, hint
 
 
@@ -44,3 +45,19 @@ def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
         )
         for start, _, block in sorted(placed, key=lambda entry: entry[0])
     ]
+
+
+def overwritable(kernel: Kernel, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:
+    """One of the candidates that the kernel reads only where it is about to write the target."""
+    stores = [(nest, store) for nest in kernel.nests for store in nest.stores if store.buffer is target]
+    if len(stores) != 1 or stores[0][1].reduction:
+        return None
+    [(writer, store)] = stores
+    for buffer in candidates:
+        reads = {(nest is writer, address) for nest in kernel.nests for read, address in nest.loads() if read is buffer}
+        if reads == {(True, store.address)} and (buffer.meta.dtype, buffer.meta.numel) == (
+            target.meta.dtype,
+            target.meta.numel,
+        ):
+            return buffer
+    return None

@@ -11,15 +11,18 @@ from typing import Any, NamedTuple
 from pycompile.graph import TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import read_symbol, symbols_in
 from pycompile.graph.ir import is_sequence
+from pycompile.inductor import layout
 from pycompile.inductor.cpp.printer import Printed, scratch_bytes
 from pycompile.inductor.lazy import Program
 from pycompile.inductor.loops import Buffer, Call, Kernel, Strided, extent, points
 from pycompile.inductor.lowering import COSTS, FUNCTION_COST, Operand
-from pycompile.inductor.memory import Block, stack_blocks
-from pycompile.runtime.plan import FAULT_ADDRESS, THREAD_COUNT, Plan
+from pycompile.inductor.memory import Block, overwritable, stack_blocks
+from pycompile.runtime.plan import FAULT_ADDRESS, THREAD_COUNT, Plan, itself_if_unshared
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Expr, Size, Symbol
 from pycompile.symbolic.program import SizeProgram
+
+WORTH_REUSING = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
 
 
 class Hole(NamedTuple):
@@ -44,9 +47,9 @@ class CallTemplate:
         return self.function(*map(fill, self.args), **{name: fill(item) for name, item in self.kwargs.items()})
 
 
-def make_plan(program: Program, steps: Sequence[Kernel | Call], printed: Sequence[Printed], check_inputs: bool) -> Plan:
+def make_plan(program: Program, steps: Sequence[Kernel | Call], printed: Sequence[Printed], consuming: bool) -> Plan:
     """`printed` holds the code of the kernels among `steps`, in order."""
-    return Planner(program, steps, printed, check_inputs).plan
+    return Planner(program, steps, printed, consuming).plan
 
 
 def work(kernel: Kernel) -> Size:
@@ -61,7 +64,7 @@ def work(kernel: Kernel) -> Size:
 
 class Planner:
     def __init__(
-        self, program: Program, steps: Sequence[Kernel | Call], printed: Sequence[Printed], check_inputs: bool
+        self, program: Program, steps: Sequence[Kernel | Call], printed: Sequence[Printed], consuming: bool
     ) -> None:
         self.sizes = SizeProgram()
         assert (self.sizes.new_register(), self.sizes.new_register()) == (FAULT_ADDRESS, THREAD_COUNT)
@@ -74,13 +77,30 @@ class Planner:
             elif isinstance(symbol := expr.as_atom(value), Symbol):
                 self.emit("unbox", [self.sizes.bind(symbol), slot])
 
-        for buffer, slot in self.tensors.items() if check_inputs else ():
+        for buffer, slot in self.tensors.items() if consuming else ():
             self.receive(slot, buffer)
 
         accesses = [[*step.reads(), *step.writes()] for step in steps]
         self.place_temporaries(steps, accesses)
         last_use = {buffer: position for position, buffers in enumerate(accesses) for buffer in buffers}
         returned = {output.buffer for output in program.outputs if isinstance(output, Strided)}
+
+        def is_reusable(buffer: Buffer) -> bool:
+            if buffer.kind != "input":
+                return buffer.kind == "result"
+            is_large = expr.hint(buffer.meta.numel) * buffer.meta.dtype.itemsize >= WORTH_REUSING
+            return consuming and is_large and layout.is_dense(buffer.meta.shape, buffer.meta.strides)
+
+        self.donors: dict[Buffer, Buffer] = {}  # whose memory a buffer takes over
+        written, untouchable = set(), returned | program.spoken_for | program.shared
+        for position, step in enumerate(steps):
+            dying = [b for b in step.reads() if is_reusable(b) and last_use[b] == position]
+            spare = [buffer for buffer in dying if buffer not in untouchable]
+            for target in step.writes() if isinstance(step, Kernel) else ():
+                if target.kind == "fresh" and target not in written and (donor := overwritable(step, target, spare)):  # type: ignore[arg-type]
+                    self.donors[target] = donor
+                    spare.remove(donor)
+            written.update(step.writes())
         code = iter(printed)
         for is_kernel, run in itertools.groupby(enumerate(steps), lambda entry: isinstance(entry[1], Kernel)):
             for batch in [list(run)] if is_kernel else [[entry] for entry in run]:
@@ -153,7 +173,13 @@ class Planner:
     def tensor(self, buffer: Buffer) -> int:
         if buffer not in self.tensors:
             self.tensors[buffer] = self.new_object(buffer.value)
-            if buffer.kind in ("fresh", "temporary"):
+            if buffer in self.donors:
+                donor = self.tensors[self.donors[buffer]]
+                if self.donors[buffer].kind == "input":
+                    self.emit("call", [self.tensors[buffer], self.new_object(itself_if_unshared), donor])
+                    donor = self.tensors[buffer]
+                self.emit("view", [self.tensors[buffer], donor, self.sizes.register(0)], self.layout(buffer.meta))
+            elif buffer.kind in ("fresh", "temporary"):
                 self.emit("allocate", [self.tensors[buffer], buffer.meta.dtype], self.layout(buffer.meta))  # type: ignore[list-item]
         return self.tensors[buffer]
 

@@ -20,6 +20,7 @@ A step is `(kind, slots, extra)`. A layout is the registers of a tensor's sizes 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -64,3 +65,14 @@ def load_plan(plan: Plan, prelude: str, consuming: bool) -> Callable[..., Any]:
         for kind, slots, extra in plan.steps
     ]
     return _C.load_plan(plan.integers, plan.objects, plan.input_count, steps, plan.outputs, consuming)
+
+
+def itself_if_unshared(tensor: torch.Tensor) -> torch.Tensor:
+    """Memory that may be overwritten: the tensor's own, if the plan holds the only way to reach it."""
+    storage = tensor.untyped_storage()
+    # The references are the plan's and this frame's, and the owners of the storage are the tensor and `storage`.
+    is_alone = (
+        sys.getrefcount(tensor) <= 3 and tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+    )
+    is_whole = storage.nbytes() == tensor.nbytes and storage.resizable()
+    return tensor if is_alone and is_whole else torch.empty_like(tensor)

@@ -87,6 +87,46 @@ def test_a_custom_function_keeps_its_backward_and_is_guarded(monkeypatch):
     check_story(story, graphs=2, breaks=0)
 
 
+class Negate(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+def test_a_custom_function_that_returns_a_view_keeps_its_backward():
+    check(lambda x: (Negate.apply(x), Negate.apply(y := x * 2)[1:], y), leaf(4))
+
+
+def test_a_write_through_data_does_not_disturb_an_earlier_backward():
+    def story(compile):
+        weight = leaf(3)
+        loss = weight.square().sum()
+        y = compile(lambda: weight.data.clamp_(-0.1, 0.1) + 1)()
+        return y, torch.autograd.grad(loss, weight)
+
+    check_story(story, graphs=1, breaks=0)
+
+
+def test_a_call_whose_backward_cannot_be_traced_is_a_break():
+    def story(compile):
+        table = nn.Embedding(9, 3, sparse=True)
+        compile(lambda ids: table(ids + 1).square().sum())(torch.tensor([1, 4, 4])).backward()
+        return table.weight.grad.is_sparse, table.weight.grad.to_dense()
+
+    check_story(story, graphs=2, breaks=1)
+
+
+def test_a_backward_called_from_compiled_code_really_runs():
+    def story(compile):
+        def step(x):
+            (x * x).sum().backward()
+            return x.grad * 2
+
+        compiled, x = compile(step), leaf(3)
+        return compiled(x), compiled(x), x.grad
+
+    check_story(story, graphs=2, breaks=1)
+
+
 def test_double_backward():
     def story(compile):
         weight, x = leaf(4, 4), leaf(3, 4)
@@ -194,6 +234,18 @@ def test_saved_tensors_are_freed_by_the_backward():
     assert all(alive) and sum(not torch.UntypedStorage._expired(reference) for reference in kept) <= len(
         [x, *compiled.parameters()]
     ) < len(kept)
+    assert_compiled()
+
+
+def test_the_backward_overwrites_a_saved_tensor_only_when_it_is_done_with():
+    x, compiled = leaf(600, 600), pycompile.compile(lambda x: (x + 1).exp().sum())
+    expected = (x.detach() + 1).exp()
+    loss = compiled(x)
+    [address] = [saved.data_ptr() for saved in loss.grad_fn.saved_tensors]
+    for retain in (True, True, False):
+        (gradient,) = torch.autograd.grad(loss * 2, x, retain_graph=retain)
+        assert_same(gradient, expected * 2)
+        assert (gradient.data_ptr() == address) != retain
     assert_compiled()
 
 

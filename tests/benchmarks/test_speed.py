@@ -56,7 +56,10 @@ def measure(benchmark, group, compiler, step, eager_step, tolerance):
     benchmark.group, benchmark.name = group, compiler
     got, want = (torch.cat([x.flatten() for x in run() if x is not None]) for run in (step, eager_step))
     assert (got - want).norm() <= tolerance * want.norm()
-    assert compiler != "pycompile" or (pycompile.stats().graphs, pycompile.stats().eager_frames) == (1, 0)
+    assert compiler in ("eager", "torch.compile") or (pycompile.stats().graphs, pycompile.stats().eager_frames) == (
+        1,
+        0,
+    )
     benchmark(step)
 
 
@@ -80,3 +83,12 @@ def test_training(benchmark, name, compiler):
         return lambda: torch.autograd.grad(first(run(*inputs)), parameters, seed, allow_unused=True)
 
     measure(benchmark, f"{name}, with gradients", compiler, step(compiled), step(target), 3e-2)
+
+
+@pytest.mark.parametrize("sizes", ["specialized", "symbolic"])
+@pytest.mark.parametrize("name", ["bias, GELU, residual", "masked softmax", "gated RMS norm"])
+@torch.no_grad()
+def test_symbolic_sizes(benchmark, name, sizes):
+    target, inputs = (INFERENCE | TRAINING)[name]()
+    compiled = pycompile.compile(target, dynamic=sizes == "symbolic")
+    measure(benchmark, f"{name}, by kind of size", sizes, lambda: [compiled(*inputs)], lambda: [target(*inputs)], 1e-4)

@@ -69,6 +69,43 @@ def test_breaks_inside_with_and_try():
     assert torch.is_grad_enabled()
 
 
+def test_iterators_still_follow_their_containers_after_a_break():
+    def story(compile):
+        def function(x, table, items):
+            table["new"] = 1
+            items.append(2)
+            for (key, value), item in zip(table.items(), items):
+                pycompile.graph_break()
+                table["new"], items[-1] = 7, 9
+                x = x * value + item + len(key)
+            return x
+
+        return compile(function)(torch.ones(2), {"old": 3}, [4])
+
+    check_story(story)
+
+
+def test_an_abandoned_generator_is_closed_at_once():
+    def story(compile):
+        log = []
+
+        def numbers():
+            try:
+                yield from (1, 2)
+            finally:
+                log.append("closed")
+
+        def function(x):
+            for n in numbers():
+                x = x + n
+                break
+            return x * len(log)
+
+        return compile(function)(torch.ones(2))
+
+    check_story(story)
+
+
 def test_printing_logging_and_random(capsys, caplog):
     def function(x):
         x = x + 1

@@ -176,9 +176,9 @@ def test_tensor_programs(seed):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="torch|<string>")
         source, program, inputs = random_program(rng)
-        dynamic = rng.random() < 0.25
-        note(f"{source}\n{[(x.shape, x.stride(), x.dtype, x.requires_grad) for x in inputs]} {dynamic=}")
-        want, got = run(program, inputs), run(pycompile.compile(program, dynamic=dynamic), inputs)
+        dynamic, backend = rng.random() < 0.25, rng.choice(["inductor", "inductor", "prims", "aot_eager"])
+        note(f"{source}\n{[(x.shape, x.stride(), x.dtype, x.requires_grad) for x in inputs]} {dynamic=} {backend=}")
+        want, got = run(program, inputs), run(pycompile.compile(program, dynamic=dynamic, backend=backend), inputs)
     assert_same(got[:2], want[:2])
     assert sharing([*got[0], *got[1]]) == sharing([*want[0], *want[1]])
     for a, b in zip(got[2] or (), want[2] or (), strict=True):

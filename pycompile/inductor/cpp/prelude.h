@@ -443,7 +443,8 @@ INLINE X reduced_exp(X x, X& first_scale, X& second_scale) {
   X shifted = fma(x, constant(1.44269504f), constant(0x1.8p23f + 254)), n = shifted - (0x1.8p23f + 254);
   X r = accumulate(accumulate(x, n, constant(-0.693145752f)), n, constant(-1.42860677e-6f));
   Mask<X> exponents = (Mask<X>)shifted, half = exponents >> 1;
-  first_scale = (X)(half << 23), second_scale = (X)((exponents - half) << 23);
+  // Where the result is zero, so is a factor: a product that underflows is slow, and masked softmax is full of them.
+  first_scale = (X)(half << 23), second_scale = (X)((exponents - half) << 23 & (x > -104.f));
   return fma(polynomial(r, 0.00138146019f, 0.00836871542f, 0.0416683879f, 0.166665206f, 0.499999934f), r * r, r);
 }
 
@@ -524,6 +525,7 @@ PLAIN_LIBM(tan)
 PLAIN_LIBM(asin)
 PLAIN_LIBM(acos)
 PLAIN_LIBM(atan)
-PLAIN_LIBM(atan2) PLAIN_LIBM(sinh) PLAIN_LIBM(cosh) PLAIN_LIBM(asinh) PLAIN_LIBM(acosh) PLAIN_LIBM(atanh)
-    PLAIN_LIBM(hypot) PLAIN_LIBM(exp2) PLAIN_LIBM(log2) PLAIN_LIBM(log10) PLAIN_LIBM(erfc) PLAIN_LIBM(lgamma)
-        PLAIN_LIBM(pow) PLAIN_LIBM(fmod)
+PLAIN_LIBM(atan2)
+PLAIN_LIBM(sinh) PLAIN_LIBM(cosh) PLAIN_LIBM(asinh) PLAIN_LIBM(acosh) PLAIN_LIBM(atanh) PLAIN_LIBM(hypot)
+    PLAIN_LIBM(exp2) PLAIN_LIBM(log2) PLAIN_LIBM(log10) PLAIN_LIBM(erfc) PLAIN_LIBM(lgamma) PLAIN_LIBM(pow)
+        PLAIN_LIBM(fmod)
