@@ -11,12 +11,11 @@ from typing import Any
 
 import torch
 
-from pycompile.autograd.views import INVERSES, View, is_view_call, view_of, write_strided
+from pycompile.autograd.views import INVERSES, View, has_inverse, is_view_call, view_of, write_strided
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes
 from pycompile.graph.ir import is_sequence
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.scope import equal
 from pycompile.tracing import schemas
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
@@ -90,27 +89,25 @@ class Functionalizer:
         return results[: -len(written)]
 
     def _write(self, target: Node, value: Node) -> None:
-        while view := self._views.get(target):
-            if view.op in INVERSES and (
-                view.op is not aten.expand.default or equal(target.meta.numel, view.parent.meta.numel)
-            ):
+        chain, base = [], target
+        while base in self._views:
+            chain.append((base, self._views[base]))
+            base = self._views[base].parent
+        if all(has_inverse(view, node.meta) for node, view in chain):
+            for _, view in chain:
                 value = self._call(*INVERSES[view.op](self.read(view.parent), value, *view.args, **view.kwargs))
-                target = view.parent
-            else:
-                target, value = self._write_by_strides(target, value)
-        old = self._values[target]
+        else:
+            value = self._written_by_strides(base, target.meta, value)
+        old = self._values[base]
         # The new value must own its memory, as the old one did, and be laid out alike.
         if value.meta != old.meta or is_view_call(value):
             value = self._call(aten.copy.default, old, value)
-        self._values[target] = value
+        self._values[base] = value
 
-    def _write_by_strides(self, target: Node, value: Node) -> tuple[Node, Node]:
-        meta = target.meta
-        while target in self._views:
-            target = self._views[target].parent
-        base = self._values[target]
-        if not layouts.is_dense(target.meta.shape, target.meta.strides):
-            raise Unsupported("a write through an unusual view of a tensor with gaps")
-        return target, self.graph.add(
-            write_strided, (base, value, meta.shape, meta.strides, meta.offset), None, base.meta
-        )
+    def _written_by_strides(self, base: Node, view: TensorMeta, value: Node) -> Node:
+        if not layouts.is_dense(base.meta.shape, base.meta.strides):
+            unsupported = Unsupported("a write through an unusual view of a tensor with gaps")
+            unsupported.origin = self.graph.origin
+            raise unsupported
+        old = self._values[base]
+        return self.graph.add(write_strided, (old, value, view.shape, view.strides, view.offset), None, old.meta)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycompile.graph import Node
+from pycompile.graph import Node, TensorMeta
 from pycompile.symbolic.expr import total
+from pycompile.symbolic.scope import equal
 from pycompile.tracing import schemas
 from pycompile.tracing.schemas import aten
 
@@ -88,6 +89,10 @@ INVERSES: dict[Any, Inverse] = {
     aten.select.int: _through(aten.select_scatter.default),
     aten.diagonal.default: _through(aten.diagonal_scatter.default),
 }
+
+
+def has_inverse(view: View, result: TensorMeta) -> bool:
+    return view.op in INVERSES and (view.op is not aten.expand.default or equal(result.numel, view.parent.meta.numel))
 
 
 def write_strided(base: torch.Tensor, value: torch.Tensor, shape: Any, strides: Any, offset: int) -> torch.Tensor:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 # Iterators whose `__reduce__` describes them.
 _SAMPLES: list[Any] = [[], (), "", "é", range(1), set(), collections.deque()]
-ITERATORS = {*[type(iter(sample)) for sample in _SAMPLES], type(reversed([])), reversed, enumerate, zip}
+ITERATORS: set[type] = {*[type(iter(sample)) for sample in _SAMPLES], type(reversed([])), reversed, enumerate, zip}
 FUNCTION_FIELDS = (
     "__defaults__",
     "__kwdefaults__",

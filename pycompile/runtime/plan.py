@@ -67,7 +67,7 @@ def load_plan(plan: Plan, prelude: str, consuming: bool) -> Callable[..., Any]:
     return _C.load_plan(plan.integers, plan.objects, plan.input_count, steps, plan.outputs, consuming)
 
 
-def itself_if_unshared(tensor: torch.Tensor) -> torch.Tensor:
+def itself_if_unshared(tensor: Any) -> Any:
     """Memory that may be overwritten: the tensor's own, if the plan holds the only way to reach it."""
     storage = tensor.untyped_storage()
     # The references are the plan's and this frame's, and the owners of the storage are the tensor and `storage`.

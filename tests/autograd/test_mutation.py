@@ -11,6 +11,7 @@ VIEWS = {
     "squeeze": lambda x: x[None, :, None].squeeze(),
     "diagonal": lambda x: x.diagonal(1),
     "unfold": lambda x: x.unfold(1, 2, 3),
+    "part of an overlapping view": lambda x: x.unfold(1, 3, 1)[:, 2],
     "as_strided": lambda x: x.as_strided((2, 2), (7, 2), 3),
 }
 

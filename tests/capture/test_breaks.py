@@ -74,7 +74,7 @@ def test_iterators_still_follow_their_containers_after_a_break():
         def function(x, table, items):
             table["new"] = 1
             items.append(2)
-            for (key, value), item in zip(table.items(), items):
+            for (key, value), item in zip(table.items(), items, strict=True):
                 pycompile.graph_break()
                 table["new"], items[-1] = 7, 9
                 x = x * value + item + len(key)
