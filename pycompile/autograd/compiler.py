@@ -40,9 +40,7 @@ def compile_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, o
     autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
     with tracing_state():
         forward = Forward(graph, autograd)
-        with forward.tracer:  # a view's `grad_fn` is brought up to date by taking the view again
-            cuts = find_cuts(graph, forward)
-        if cuts:
+        if cuts := find_cuts(graph, forward):
             run = compile_segments(
                 graph, forward, cuts, lambda g, flags: _compile(g, Forward(g, flags), compilers, options)
             )
@@ -80,8 +78,7 @@ def _lowered(graph: Graph, compilers: Compilers) -> Graph:
 
 
 def _compile(calls: Graph, forward: Forward, compilers: Compilers, options: Options) -> Compiled:
-    with forward.tracer:
-        results = Results(forward)
+    results = Results(forward)
     if any(result.differentiable for result in results.results):
         return results.finish(_compile_training(calls, forward, results, compilers, options))
     graph = functional_forward(forward, results.results).graph.remove_dead_nodes()

@@ -9,6 +9,7 @@ from pycompile.errors import Unsupported
 from pycompile.graph import Node, TensorMeta
 from pycompile.graph.printer import describe
 from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.tracing.schemas import is_view
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,7 +46,12 @@ class StandIn(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise Unsupported(f"{func} was called on a tensor that has no data")
+        """Outside a tracer, only autograd gets here: it takes a view again to bring its `grad_fn` up to date."""
+        from pycompile.tracing.tracer import Tracer  # which imports this module
+
+        if not is_view(func):
+            raise Unsupported(f"{func} was called on a tensor that has no data")
+        return Tracer().__torch_dispatch__(func, types, args, kwargs)
 
     def _restride(self, meta: TensorMeta) -> None:
         """For `squeeze_` and its kin, which change the tensor object itself."""

@@ -518,14 +518,23 @@ INLINE_FOR_FLOAT(log1p)
 INLINE_FOR_FLOAT(tanh)
 INLINE_FOR_FLOAT(erf)
 
-#define PLAIN_LIBM(name) LIBM(name, name)
-PLAIN_LIBM(sin)
-PLAIN_LIBM(cos)
-PLAIN_LIBM(tan)
-PLAIN_LIBM(asin)
-PLAIN_LIBM(acos)
-PLAIN_LIBM(atan)
-PLAIN_LIBM(atan2)
-PLAIN_LIBM(sinh)
-PLAIN_LIBM(cosh) PLAIN_LIBM(asinh) PLAIN_LIBM(acosh) PLAIN_LIBM(atanh) PLAIN_LIBM(hypot) PLAIN_LIBM(exp2)
-    PLAIN_LIBM(log2) PLAIN_LIBM(log10) PLAIN_LIBM(erfc) PLAIN_LIBM(lgamma) PLAIN_LIBM(pow) PLAIN_LIBM(fmod)
+LIBM(sin, sin);
+LIBM(cos, cos);
+LIBM(tan, tan);
+LIBM(asin, asin);
+LIBM(acos, acos);
+LIBM(atan, atan);
+LIBM(atan2, atan2);
+LIBM(sinh, sinh);
+LIBM(cosh, cosh);
+LIBM(asinh, asinh);
+LIBM(acosh, acosh);
+LIBM(atanh, atanh);
+LIBM(hypot, hypot);
+LIBM(exp2, exp2);
+LIBM(log2, log2);
+LIBM(log10, log10);
+LIBM(erfc, erfc);
+LIBM(lgamma, lgamma);
+LIBM(pow, pow);
+LIBM(fmod, fmod);
