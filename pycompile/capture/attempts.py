@@ -131,7 +131,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
         try:
             outcome: Any = run_frame(t, frame).value
         except Stop as stop:
-            outcome, t.innermost_call = stop, stop.frames[-1].called_at
+            outcome, t.innermost_call = stop.with_traceback(None), stop.frames[-1].called_at
         library_models.log_mode_changes(t, modes, caches_casts)
         is_break = type(outcome) is Stop
         if is_break and outcome.call and reason and reason.eager_raises:  # other arguments may well be fine

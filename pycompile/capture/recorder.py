@@ -154,6 +154,10 @@ class Recorder:
         changed = [x for x, before in zip(operands, wanted_grad, strict=True) if x.requires_grad != before]
         if new_leaves or any(not x._is_view() and x.is_leaf for x in changed):
             raise Unsupported(f"{name} makes a tensor a new leaf of the autograd graph, or detaches it in place")
+        for x in (x for x in operands if x._memory in tracer.touched and x._memory.writes):
+            owner = x if x._base is None else x._base
+            if owner is not x._memory.base and owner.grad_fn is not None:
+                raise Unsupported(f"{name} gives a detached tensor a history of its own")
         self.writes |= {memory: memory.writes for memory in tracer.touched if memory.writes}
         if not self.watched.isdisjoint(tracer.touched):
             raise Unsupported(f"{name} writes to a tensor that has a hook")

@@ -48,6 +48,10 @@ def test_a_tensor_overwritten_with_a_rearrangement_of_itself():
     check(lambda x: x.copy_(x.t() + x.flip(0).roll(1, 1)).sum(), torch.randn(90, 90))
 
 
+def test_a_detached_tensor_gains_a_history_of_its_own():
+    check(lambda x, y: (x.detach().add_(y), x * 2), torch.randn(3), leaf(3), graphs=None, breaks=None)
+
+
 def test_other_forms_of_mutation():
     def function(x, counts):
         y = torch.empty_like(x)

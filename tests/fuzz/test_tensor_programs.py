@@ -138,16 +138,20 @@ def random_program(rng):
     values = inputs
     for steps in [STEPS] * rng.randint(4, 24) + [LAST_STEPS]:
         a = rng.choice([len(values) - 1, rng.randrange(len(values))])
+        b, step = rng.randrange(len(values)), rng.choice(steps)
+        is_elementwise = values[a].shape == values[b].shape and "[{b}" not in step and "@" not in step
+        if "{b}" in step and not is_elementwise and values[a].numel() * values[b].numel() > 10**7:
+            continue  # the result might not fit in memory
         dims = [rng.randrange(max(values[a].ndim, 1)) for _ in range(2)]
         fields = dict(
             a=f"v{a}",
-            b=f"v{rng.randrange(len(values))}",
+            b=f"v{b}",
             d=dims[0],
             e=dims[1],
             n=rng.randint(1, 3),
             t=rng.choice(DTYPES[4:8]),
         )
-        line = f"v{len(values)} = {rng.choice(steps).format(**fields)}"
+        line = f"v{len(values)} = {step.format(**fields)}"
         try:
             found, _, slopes = run(
                 define(len(inputs), [*lines, line], [f"v{n}" for n in range(len(values) + 1)])[1], inputs
