@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pycompile.autograd.forward import Autograd, Forward
-from pycompile.errors import FinalFailure
+from pycompile.errors import FinalFailure, Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.standin import StandIn
@@ -41,8 +41,15 @@ def find_cuts(graph: Graph, forward: Forward) -> list[int]:
             cut += 1
         if any(position[user] >= cut and is_differentiable(user) for user in users[output]):
             cuts.add(cut)
-    for node in graph.nodes if cuts else ():  # a tensor that is still to be written must not be handed across
-        cuts.difference_update(range(position[node] + 1, settled(node) + 1))
+    last_use = {x: max((position[user] for user in found), default=-1) for x, found in users.items()}
+    last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
+    for cut in sorted(cuts):
+        crossing = [x for x in users if position.get(x, -1) < cut <= min(last_use[x], settled(x))]
+        memories = [x._memory for node in crossing for x in leaves(forward.values[node]) if isinstance(x, StandIn)]
+        if len(set(memories)) < len(memories) or any(memory.addressed for memory in memories):
+            unsupported = Unsupported("an output feeds later calls while views that are still to be written are in use")
+            unsupported.origin = graph.nodes[cut].origin
+            raise unsupported
     return sorted(cuts)
 
 
@@ -63,9 +70,7 @@ def compile_segments(
         inputs = [*sizes, *dict.fromkeys(x for node in nodes for x in node.operands if x not in nodes)]
         outputs = [node for node in nodes if node in graph.outputs or not nodes.keys() >= set(users[node])]
         segment = Graph()
-        new = {
-            node: segment.add_input(forward.values[node]._meta if node not in sizes else node.meta) for node in inputs
-        }
+        new = {node: segment.add_input(node.meta) for node in inputs}
         for node in nodes:
             new[node] = segment.add_like(node, new.__getitem__)
         segment.outputs = [new[node] for node in outputs]

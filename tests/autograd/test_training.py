@@ -62,6 +62,18 @@ def test_an_output_that_feeds_another_has_its_whole_gradient():
     check_story(story, graphs=1, breaks=0)
 
 
+def test_an_output_has_its_whole_gradient_across_a_later_write():
+    def story(compile):
+        def function(x):
+            pending, hidden = x * 2, x.sin()
+            return hidden, pending.mul_(hidden).sum()
+
+        hidden, loss = compile(function)(x := leaf(4))
+        return torch.autograd.grad(loss, (hidden, x))
+
+    check_story(story, graphs=1, breaks=0)
+
+
 class Reverse(torch.autograd.Function):
     strength = 1.0
 
