@@ -84,8 +84,8 @@ class Results:
             if result in self._data_aliases:
                 handle = self.epilogue.add(getattr, (handle, "data"), None, None)
                 continue
-            # The output itself says whether a view was taken with gradients off.
-            function = _with_grad(view.op, output.requires_grad and output.grad_fn is not None)
+            # An output that requires gradients shows whether its view was taken with them on.
+            function = _with_grad(view.op, output.grad_fn is not None) if output.requires_grad else view.op
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
         return handle
 

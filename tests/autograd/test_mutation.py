@@ -52,6 +52,16 @@ def test_a_detached_tensor_gains_a_history_of_its_own():
     check(lambda x, y: (x.detach().add_(y), x * 2), torch.randn(3), leaf(3), graphs=None, breaks=None)
 
 
+def test_a_returned_view_follows_its_base_into_the_autograd_graph():
+    def story(compile):
+        base, weight = torch.ones(3), leaf(3)
+        view = compile(lambda x: (x[1:], x + 1))(base)[0]
+        base.mul_(weight)
+        return torch.autograd.grad(view.sum(), weight)
+
+    check_story(story, graphs=1, breaks=0)
+
+
 def test_other_forms_of_mutation():
     def function(x, counts):
         y = torch.empty_like(x)
