@@ -118,6 +118,11 @@ def test_integers_wrap_and_divide_as_in_eager(dtype):
     check(arithmetic, a, b)
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_one_dimensional_max_pool_has_eagers_strides(grad):
+    check(lambda x: F.max_pool1d(x, 2), torch.randn(2, 6, 4).mT.requires_grad_(grad))
+
+
 def test_booleans():
     a, b = torch.rand(2, 37) < 0.5
     check(lambda a, b: (a + b, a * b, a < b, a <= b, ~a, a.sum(), a.any(), a.float(), a.where(b, ~a), a.max()), a, b)
