@@ -74,7 +74,9 @@ def _indexed(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     place, rank = _place_of(list(indices)), result.ndim - len(others)
     after = len(others) - place
     operands = [(result.shape, (*others[:place], *[0] * rank, *others[place:]))]
-    operands += [((*index.shape, *[1] * after), (*index.strides, *[0] * after)) for index in indices.values()]
+    for index in indices.values():
+        padded = (*[1] * (result.ndim - after - index.ndim), *index.shape, *[1] * after)
+        operands.append((padded, layouts.viewed(index.shape, index.strides, padded) or ()))
     return result._replace(strides=layouts.elementwise(result.shape, operands), offset=0)
 
 
