@@ -11,6 +11,7 @@ from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import aten, positions, wrap_dim, wrap_dims
 from pycompile.prims.decompositions.views import unsqueeze
 from pycompile.prims.registry import common_dtype, decomposes, format_of, in_format, is_channels_last, preserving
+from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.scope import at_most, equal, less, same_shape
 
@@ -28,15 +29,14 @@ def cat(pieces: Sequence[Value], dim: int = 0) -> Value:
 
 
 def _stacked(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
-    dim = wrap_dim(arguments["dim"], result.ndim)
-    widened = [
-        x._replace(
-            shape=(*x.shape[:dim], 1, *x.shape[dim:]),
-            strides=(*x.strides[:dim], x.shape[dim] * x.strides[dim] if dim < x.ndim else 1, *x.strides[dim:]),
-        )
-        for x in arguments["tensors"]
-    ]
-    return _format_of_all(result, {"tensors": widened})
+    """Eager joins the pieces along a dimension that they have and views the result, unless the new one is the last."""
+    pieces, dim = arguments["tensors"], wrap_dim(arguments["dim"], result.ndim)
+    if dim == result.ndim - 1:
+        widened = [x._replace(shape=(*x.shape, 1), strides=(*x.strides, 1)) for x in pieces]
+        return _format_of_all(result, {"tensors": widened})
+    joined = result.like(ops.replaced(pieces[0].shape, dim, len(pieces) * pieces[0].shape[dim]))
+    joined = _format_of_all(joined, arguments)
+    return result._replace(strides=layouts.viewed(joined.shape, joined.strides, result.shape) or result.strides)
 
 
 @decomposes(aten.stack, layout=_stacked)
