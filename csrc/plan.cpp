@@ -1,6 +1,10 @@
 // Runs a plan: the flat list of kernel calls, library calls, allocations and size arithmetic that a graph becomes.
 // `pycompile.runtime.plan` documents the steps.
+#include <sys/mman.h>
+
+#include <atomic>
 #include <cstdlib>
+#include <thread>
 #include <utility>
 
 #include "sizes.h"
@@ -9,11 +13,12 @@
 namespace pycompile {
 namespace {
 
-using Kernel = void (*)(const int64_t* arguments, int64_t thread, int64_t count);
+using Kernel = void (*)(int64_t* arguments, int64_t thread, int64_t count);
 
 // Below this much work, waking other threads costs more than it saves.
 constexpr int64_t kParallelWork = 1 << 16;
-constexpr size_t kAlignment = 64;
+constexpr int kSpins = 2000;
+constexpr size_t kAlignment = 64, kHugePage = 1 << 21;
 // Integer registers that the launcher fills in.
 enum { kFaultAddress, kThreadCount };
 
@@ -30,8 +35,12 @@ class Arena {
     std::swap(block_, spare);
     if (block_.size < size || !block_.memory) {
       std::free(std::exchange(block_, {}).memory);
-      block_.memory = std::aligned_alloc(kAlignment, (size / kAlignment + 1) * kAlignment);
+      const size_t page = size < 2 * kHugePage ? kAlignment : kHugePage, whole = (size / page + 1) * page;
+      block_.memory = std::aligned_alloc(page, whole);
       if (!block_.memory) throw std::bad_alloc();
+#if defined(MADV_HUGEPAGE)  // With small pages, the parts of a packed block collide in the cache.
+      if (page == kHugePage) madvise(block_.memory, whole, MADV_HUGEPAGE);
+#endif
       block_.size = size;
     }
     return block_.memory;
@@ -48,7 +57,8 @@ class Arena {
 };
 
 struct Launch {
-  Kernel kernel;
+  bool waits;  // for the launches before it
+  int kernel;
   std::vector<int> arguments;
 };
 
@@ -64,14 +74,27 @@ struct Step {
 // Kernels that share one parallel region.
 struct Region {
   const Step& step;
-  const int64_t* arguments;
+  const int64_t* integers;
+  int64_t* arguments;
+  alignas(64) std::atomic<int64_t> arrivals = 0;
 
-  void run(int thread, int count) const {
-    const int64_t* next = arguments;
+  void run(int thread, int count) {
+    int64_t *next = arguments, expected = 0;
     for (const Launch& launch : step.launches) {
-      if (count > 1 && next != arguments) openmp().barrier();
-      launch.kernel(next, thread, count);
+      if (count > 1 && launch.waits) meet(expected += count);
+      reinterpret_cast<Kernel>(integers[launch.kernel])(next, thread, count);
       next += launch.arguments.size();
+    }
+  }
+
+  // OpenMP's barrier makes a system call each time. Yielding lets a thread that has no core of its own catch up.
+  void meet(int64_t expected) {
+    arrivals.fetch_add(1, std::memory_order_release);
+    for (int spins = 0; arrivals.load(std::memory_order_acquire) < expected; spins += spins < kSpins) {
+      if (spins == kSpins) std::this_thread::yield();
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
     }
   }
 };
@@ -126,9 +149,9 @@ class Plan {
     if (step.kind == Step::Compute) {
       step.program = SizeProgram(source[2].cast<SizeProgram::Source>());
     } else if (step.kind == Step::Run) {
-      for (auto& [address, arguments] : source[2].cast<std::vector<std::pair<uintptr_t, std::vector<int>>>>()) {
+      for (auto& [waits, kernel, arguments] : source[2].cast<std::vector<std::tuple<bool, int, std::vector<int>>>>()) {
         step.argument_count += arguments.size();
-        step.launches.push_back({reinterpret_cast<Kernel>(address), std::move(arguments)});
+        step.launches.push_back({waits, kernel, std::move(arguments)});
       }
     } else {
       step.layout = source[2].cast<std::vector<int>>();
@@ -217,7 +240,7 @@ class Plan {
     int64_t* next = arguments.begin();
     for (const Launch& launch : step.launches)
       for (int slot : launch.arguments) *next++ = integers[slot];
-    Region region{step, arguments.begin()};
+    Region region{step, integers, arguments.begin()};
     if (integers[step.slots[0]] < kParallelWork) return region.run(0, 1);
     py::gil_scoped_release unlocked;
     if (integers[kThreadCount] == 1) return region.run(0, 1);

@@ -92,8 +92,8 @@ void attach(const std::string& path) {
   if (!find(library, "torch_tensor_to_pyobject", to_pyobject) &&
       !find(library, "_Z16THPVariable_WrapRKN2at10TensorBaseE", wrap_variable))
     throw std::runtime_error("this torch offers no way to create tensors");
-  if (!(find(library, "GOMP_parallel", runtime.parallel) && find(library, "GOMP_barrier", runtime.barrier) &&
-        find(library, "omp_get_thread_num", runtime.thread) && find(library, "omp_get_num_threads", runtime.count)))
+  if (!(find(library, "GOMP_parallel", runtime.parallel) && find(library, "omp_get_thread_num", runtime.thread) &&
+        find(library, "omp_get_num_threads", runtime.count)))
     runtime = {};
 }
 

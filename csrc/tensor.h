@@ -40,7 +40,6 @@ void set_grad_enabled(bool enabled);
 // torch's own OpenMP runtime, so that kernels share its threads.
 struct OpenMP {
   void (*parallel)(void (*)(void*), void*, unsigned threads, unsigned flags);
-  void (*barrier)();
   int (*thread)();
   int (*count)();
 };

@@ -33,11 +33,13 @@ def _to_prims(options: Options, graph: Graph) -> Graph:
     return prims
 
 
-def _through_prims(forward: Callable[[Graph], Compiled], backward: Callable[[Graph], Compiled]) -> Backend:
+def _through_prims(compilers: Callable[[Options, Sequence[Any]], Sequence[Any]]) -> Backend:
+    """`compilers` gives those of a forward, a backward, and a graph that needs no gradients."""
+
     def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Compiled:
-        lower = functools.partial(_to_prims, options)
-        compilers = Compilers(lower, dialects.PRIMS, forward, backward, kernel_randomness=not options.eager_random)
-        return compile_calls(graph, examples, compilers, options)
+        lower, (forward, backward, inference) = functools.partial(_to_prims, options), compilers(options, examples)
+        stages = Compilers(lower, dialects.PRIMS, forward, backward, not options.eager_random, inference)
+        return compile_calls(graph, examples, stages, options)
 
     return Backend(compile, commits_last=True)
 
@@ -77,11 +79,17 @@ def _laid_out_like(value: Any, meta: Any) -> Any:
     return value.permute(order).contiguous().permute([order.index(dim) for dim in range(meta.ndim)])
 
 
-def _generate(graph: Graph, consuming: bool = False) -> Compiled:
+def _generators(options: Options, examples: Sequence[Any]) -> Sequence[Callable[[Graph], Compiled]]:
+    weights = [at for at, x in enumerate(examples) if isinstance(x, torch.nn.Parameter) and not x.is_inference()]
+    settings: list[dict[str, Any]] = [{}, {"consuming": True}, {"frozen": weights if options.freezing else ()}]
+    return [functools.partial(_generate, options=options, **setting) for setting in settings]
+
+
+def _generate(graph: Graph, **settings: Any) -> Compiled:
     metas = leaves([node.meta for node in (*graph.inputs, *graph.nodes)])
     if devices := {meta.device.type for meta in metas if isinstance(meta, TensorMeta)} - {"cpu"}:
         raise Unsupported(f"there is no code generator for the device {min(devices)}")
-    return compile_prims(graph, consuming)
+    return compile_prims(graph, **settings)
 
 
 def _stand_in(meta: Any) -> Any:
@@ -121,8 +129,8 @@ def from_aten_compilers(forward: FxCompiler, backward: FxCompiler) -> Backend:
 
 _run_aten, _run_prims = (functools.partial(Interpreter, call=call) for call in (call_target, run_prim))
 BACKENDS: dict[str, Backend] = {
-    "inductor": _through_prims(_generate, functools.partial(_generate, consuming=True)),
-    "prims": _through_prims(_untracked(_run_prims), _listed(_run_prims)),
+    "inductor": _through_prims(_generators),
+    "prims": _through_prims(lambda *_: (_untracked(_run_prims), _listed(_run_prims), None)),
     "aot_eager": _through_aten(_run_aten, _run_aten),
     "eager": Backend(lambda graph, examples, options: Interpreter(graph), commits_last=False),
 }

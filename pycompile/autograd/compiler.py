@@ -34,6 +34,7 @@ class Compilers(NamedTuple):
     forward: Callable[[Graph], Compiled]  # it records in the graph any layouts that it chooses for outputs
     backward: Callable[[Graph], Compiled]  # its function takes one list, and may empty it
     kernel_randomness: bool = False
+    inference: Callable[[Graph], Compiled] | None = None  # in place of `forward`, for a whole graph without gradients
 
 
 def compile_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, options: Options) -> Compiled:
@@ -41,8 +42,9 @@ def compile_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, o
     with tracing_state():
         forward = Forward(graph, autograd)
         if cuts := find_cuts(graph, forward):
+            plain = compilers._replace(inference=None)
             run = compile_segments(
-                graph, forward, cuts, lambda g, flags: _compile(g, Forward(g, flags), compilers, options)
+                graph, forward, cuts, lambda g, flags: _compile(g, Forward(g, flags), plain, options)
             )
         else:
             run = _compile(graph, forward, compilers, options)
@@ -82,7 +84,7 @@ def _compile(calls: Graph, forward: Forward, compilers: Compilers, options: Opti
     if any(result.differentiable for result in results.results):
         return results.finish(_compile_training(calls, forward, results, compilers, options))
     graph = functional_forward(forward, results.results).graph.remove_dead_nodes()
-    return results.finish(compilers.forward(_lowered(graph, compilers)))
+    return results.finish((compilers.inference or compilers.forward)(_lowered(graph, compilers)))
 
 
 def _compile_training(
@@ -99,11 +101,11 @@ def _compile_training(
         halves.forward.outputs[joint.result_count :], halves.backward.inputs[len(sizes) :], strict=False
     ):
         received.meta = kept.meta._replace(offset=0) if isinstance(kept, Node) else kept
-    backward = halves.backward
+    backward, reached_from = halves.backward, joint.reached_from
 
     def make_backward(absent: tuple[bool, ...]) -> Compiled:
         with scope.entered(), torch.no_grad():
-            return compilers.backward(pruned(backward, absent, compilers.dialect))
+            return compilers.backward(pruned(backward, absent, reached_from, compilers.dialect))
 
     return Training(
         calls,

@@ -32,6 +32,7 @@ class Joint(NamedTuple):
     kept_inputs: frozenset[int]
     kept_results: frozenset[int]
     kept_bytes: int
+    reached_from: list[set[int]]  # for each input, the results whose gradients lead to it
 
 
 def _densely(functional: Functionalizer, node: Node, strides: Sequence[Any]) -> Node:
@@ -64,7 +65,9 @@ def trace_joint(forward: Forward, results: Sequence[Result]) -> Joint:
     for node in forward.aten.inputs[input_count:]:
         functional.add_input(node)
     writes = [x._memory.writes for x in forward.inputs if isinstance(x, StandIn)]
-    gradients = _run_backward(forward, [tensor for tensor, _ in roots], tangents)
+    targets = _targets(forward)
+    reached = _reached_from([tensor for tensor, _ in roots])
+    gradients = _run_backward(forward, targets, [tensor for tensor, _ in roots], tangents)
     if writes != [x._memory.writes for x in forward.inputs if isinstance(x, StandIn)]:
         raise Unsupported("the backward writes to an input")
 
@@ -95,15 +98,36 @@ def trace_joint(forward: Forward, results: Sequence[Result]) -> Joint:
             if base_of(result.node) in kept and result.kind != "input"
         ),
         sum(hint(node.meta.numel) * node.meta.dtype.itemsize for node in kept if node.target),
+        [reached.get(id(targets.get(position)), set()) for position in range(input_count)],
     )
 
 
-def _run_backward(forward: Forward, roots: Sequence[StandIn], tangents: Sequence[StandIn]) -> list[Any]:
-    targets = {
+def _reached_from(roots: Sequence[StandIn]) -> dict[int, set[int]]:
+    """For each leaf of the autograd graph, by its id, the positions of the roots that lead to it."""
+    reached: dict[int, set[int]] = {}
+    for position, root in enumerate(roots):
+        pending, seen = [root.grad_fn], set()
+        while pending:
+            if (function := pending.pop()) is not None and function not in seen:
+                seen.add(function)
+                pending += [following for following, _ in function.next_functions]
+        for leaf in (root, *[function.variable for function in seen if hasattr(function, "variable")]):
+            reached.setdefault(id(leaf), set()).add(position)
+    return reached
+
+
+def _targets(forward: Forward) -> dict[int, Any]:
+    """The leaves to differentiate with respect to, by their position among the inputs."""
+    return {
         position: history.next_functions[0][0].variable if history else tensor
         for position, (tensor, history) in enumerate(zip(forward.inputs, forward.histories, strict=True))
         if isinstance(tensor, StandIn) and (history or (tensor.requires_grad and tensor.is_leaf))
     }
+
+
+def _run_backward(
+    forward: Forward, targets: dict[int, Any], roots: Sequence[StandIn], tangents: Sequence[StandIn]
+) -> list[Any]:
     forward.aten.origin = UNKNOWN_ORIGIN._replace(backward=True)
     _label_backward_nodes(forward, roots)
     with forward.tracer, torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):

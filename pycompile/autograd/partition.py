@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from pycompile.autograd.dialects import Dialect
@@ -28,10 +28,11 @@ def _bytes(node: Node) -> int:
     return hint(node.meta.numel) * node.meta.dtype.itemsize
 
 
-def _ancestors(roots: Iterable[Node], stop: Iterable[Node] = ()) -> set[Node]:
-    found, pending = set(stop), list(roots)
+def _ancestors(roots: Iterable[Node], given: Container[Node] = ()) -> set[Node]:
+    """The roots and all that they are computed from, except what is given."""
+    found, pending = set(), list(roots)
     while pending:
-        if (node := pending.pop()) not in found:
+        if (node := pending.pop()) not in found and node not in given:
             found.add(node)
             pending += node.operands
     return found
@@ -170,24 +171,15 @@ def _extract(
     """The part that computes `outputs` from `inputs`. A backward recomputes each value as late as it can."""
     graph = Graph()
     new = {node: graph.add_input(node.meta) for node in inputs}
-    needed = _ancestors([*filter(None, outputs), *also], inputs)
+    needed = _ancestors([*filter(None, outputs), *also], new)
     position = {node: at for at, node in enumerate(source.nodes)}
 
     for node in source.nodes:
         if node in needed and node not in new and (not is_backward or Partitioner.is_backward(node) or node in outputs):
-            for missing in sorted(_missing(node, new), key=position.__getitem__):
+            for missing in sorted(_ancestors([node], new), key=position.__getitem__):
                 new[missing] = graph.add_like(missing, new.__getitem__)
     graph.outputs = map_nodes(new.__getitem__, list(outputs))
     return graph
-
-
-def _missing(node: Node, present: dict[Node, Node]) -> set[Node]:
-    found, pending = set(), [node]
-    while pending:
-        if (current := pending.pop()) not in present and current not in found:
-            found.add(current)
-            pending += current.operands
-    return found
 
 
 def partition(joint: Joint, dialect: Dialect, budget: float, written: Sequence[int]) -> Partition:
@@ -195,7 +187,7 @@ def partition(joint: Joint, dialect: Dialect, budget: float, written: Sequence[i
     return partitioner.split(partitioner.choose(budget), [joint.graph.inputs[position] for position in written])
 
 
-def pruned(backward: Graph, absent: Sequence[bool], dialect: Dialect) -> Graph:
+def pruned(backward: Graph, absent: Sequence[bool], reached_from: Sequence[set[int]], dialect: Dialect) -> Graph:
     """The backward for when some of its last inputs, the results' gradients, are missing.
 
     Zeros in their place would waste time, and would turn the infinities of an unused branch into NaN.
@@ -214,5 +206,8 @@ def pruned(backward: Graph, absent: Sequence[bool], dialect: Dialect) -> Graph:
             new[node] = next(new[operand] for operand in node.operands if not is_zero.get(operand))
             continue
         new[node] = graph.add_like(node, lambda x: new.get(x) or dialect.zeros(graph, x.meta))
-    graph.outputs = [None if output is None else new.get(output) for output in backward.outputs]
+    for output, roots in zip(backward.outputs, reached_from, strict=True):
+        # Eager's gradient is zeros, and not absent, where it is cut off by a formula such as that of `zero_`.
+        is_present = output is not None and not all(absent[root] for root in roots)
+        graph.outputs.append((new.get(output) or dialect.zeros(graph, output.meta)) if is_present else None)
     return graph.remove_dead_nodes()

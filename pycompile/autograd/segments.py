@@ -33,13 +33,19 @@ def find_cuts(graph: Graph, forward: Forward) -> list[int]:
         writers = [forward.last_write.get(x._memory) for x in leaves(forward.values[node]) if isinstance(x, StandIn)]
         return max([position.get(node, -1), *[position[writer] for writer in writers if writer]])
 
+    sharers: dict[Any, list[Node]] = {}  # after a write, gradients of views flow through the tensor that they view
+    for node, value in forward.values.items():
+        if isinstance(value, StandIn) and value._memory in forward.last_write:
+            sharers.setdefault(value._memory, []).append(node)
+
     cuts = set()
     written = [x for x in graph.inputs if getattr(forward.values[x], "_memory", None) in forward.first_tracked_write]
     for output in filter(is_differentiable, (*graph.outputs, *written)):
         cut = settled(output) + 1
         while cut < len(graph.nodes) and graph.nodes[cut].target is operator.getitem:
             cut += 1
-        if any(position[user] >= cut and is_differentiable(user) for user in users[output]):
+        aliases = sharers.get(forward.values[output]._memory, [output])
+        if any(position[user] >= cut and is_differentiable(user) for alias in aliases for user in users[alias]):
             cuts.add(cut)
     last_use = {x: max((position[user] for user in found), default=-1) for x, found in users.items()}
     last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from pycompile.errors import CompileWarning
 
-STAGES = ("capture", "guards", "breaks", "recompiles", "aten", "prims", "kernels", "plan", "failures")
+STAGES = ("capture", "guards", "breaks", "recompiles", "aten", "prims", "autotune", "kernels", "plan", "failures")
 
 _warned: set[str] = set()
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.resources
 import linecache
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pycompile.diagnostics import log
@@ -13,28 +14,24 @@ from pycompile.diagnostics.stats import counters
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Origin
 from pycompile.graph.printer import target_name
-from pycompile.inductor import products  # noqa: F401  (registers its lowerings)
-from pycompile.inductor.cpp.printer import print_kernel
+from pycompile.inductor import autotune, freezing, products  # noqa: F401  (`products` registers its lowerings)
+from pycompile.inductor.cpp.printer import Printed, print_kernel
 from pycompile.inductor.fusion import fuse
 from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Call, Kernel
-from pycompile.inductor.lowering import lower
+from pycompile.inductor.loops import Buffer, Kernel, Step
+from pycompile.inductor.lowering import Target, lower
 from pycompile.inductor.planning import make_plan
-from pycompile.options import unknown
+from pycompile.options import Options, unknown
 from pycompile.runtime.host import host
 from pycompile.runtime.plan import load_plan
+from pycompile.symbolic.expr import Symbol
 
 PRELUDE = importlib.resources.files("pycompile.inductor.cpp").joinpath("prelude.h").read_text(encoding="utf-8")
-LIBRARY_CALLS = (
-    "attention",
-    "convolution",
-    "addmm",
-    "baddbmm",
-    "_local_scalar_dense",
-)  # chosen for speed, not for want of a lowering
+# Calls that are chosen for speed, not for want of a lowering.
+LIBRARY_CALLS = ("attention", "convolution", "addmm", "baddbmm", "_local_scalar_dense")
 
 
-def _for_triton(program: Program) -> list[Kernel | Call]:
+def _for_triton(program: Program) -> list[Step]:
     from pycompile.inductor.triton.schedule import schedule  # most programs never need it
 
     return list(schedule(program))
@@ -50,22 +47,43 @@ def _target() -> str:
     return target
 
 
-def compile_prims(graph: Graph, consuming: bool = False) -> Callable[..., Any]:
+def compile_prims(
+    graph: Graph, options: Options, consuming: bool = False, frozen: Sequence[int] = ()
+) -> Callable[..., Any]:
     """A consuming function takes its inputs in a list, and frees each once it is past it.
 
-    No guards stand before such a function, so it checks its inputs' strides itself.
+    No guards stand before such a function, so it checks its inputs' strides itself. `frozen` inputs never change.
     """
-    program = lower(graph)
-    steps = SCHEDULES[_target()](program)
-    kernels = [step for step in steps if isinstance(step, Kernel)]
-    printed = [print_kernel(kernel, host().vector_bytes) for kernel in kernels]
-    plan = make_plan(program, steps, printed, consuming)
-    for kernel, code in {code.body: (kernel, code) for kernel, code in zip(kernels, printed, strict=True)}.values():
-        log.stage("kernels", lambda: f"{_sources(kernel)}void kernel(...) {{\n{code.body}\n}}")  # noqa: B023
-    log.stage("plan", plan.describe)
-    run = load_plan(plan, PRELUDE, consuming)
+    target = Target(has_templates=_target() == "cpp", frozen=frozen)
+    if options.mode.startswith("max-autotune"):
+        target = target._replace(choose=functools.partial(autotune.choose, _compile))
+    run = _compile(graph, target, consuming)
     counters.fallbacks.update(_fallbacks(graph))
     return run
+
+
+def _compile(graph: Graph, target: Target, consuming: bool = False) -> Callable[..., Any]:
+    program = lower(graph, target)
+    if target.frozen and (setup := freezing.split_off(program, target.frozen)).outputs:
+        return freezing.Frozen(_build(setup, False), _build(program, consuming), target.frozen)
+    return _build(program, consuming)
+
+
+def _build(program: Program, consuming: bool) -> Callable[..., Any]:
+    shown: set[str] = set()
+
+    def printer(kernel: Kernel, leading: Sequence[Buffer | Symbol]) -> Printed:
+        code = print_kernel(kernel, host().vector_bytes, leading)
+        if code.body not in shown:
+            shown.add(code.body)
+            log.stage(
+                "kernels", lambda: f"// kernel {len(shown) - 1}\n{_sources(kernel)}void kernel(...) {{\n{code.body}\n}}"
+            )
+        return code
+
+    plan = make_plan(program, SCHEDULES[_target()](program), printer, consuming)
+    log.stage("plan", plan.describe)
+    return load_plan(plan, PRELUDE, consuming)
 
 
 def _sources(kernel: Kernel) -> str:

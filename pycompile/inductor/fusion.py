@@ -2,7 +2,7 @@
 
 The nests of a kernel are cut into the same number of rows, and run one after another within each row. That is allowed
 when a nest reads only its own row of what the others write; the row is then still in the cache, and a buffer that
-nothing else needs shrinks to one row of scratch.
+nothing else needs shrinks to one row of scratch. Elementwise nests that read a template's sums become its epilogue.
 """
 
 from __future__ import annotations
@@ -13,7 +13,21 @@ from collections.abc import Iterator, Sequence
 
 from pycompile.inductor import tiling
 from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Buffer, Call, Kernel, Nest, Op, Store, extent, points, rewritten
+from pycompile.inductor.loops import (
+    Buffer,
+    Call,
+    Epilogue,
+    Kernel,
+    Nest,
+    Op,
+    Step,
+    Store,
+    Template,
+    extent,
+    points,
+    rewritten,
+)
+from pycompile.inductor.templates import epilogue
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
@@ -25,21 +39,21 @@ ENOUGH_TO_SHARE = 32  # rows, for threads to get nearly equal parts
 @dataclasses.dataclass(eq=False)
 class Group:
     position: int
-    whole: Kernel | Call | None = None  # a step that nothing can join
+    whole: Step | None = None  # nothing can join it, unless it is a template
     nests: list[Nest] = dataclasses.field(default_factory=list)
     row: Symbol | None = None  # None while the nests have the same loops, and so can become one
     rows: list[Nest] = dataclasses.field(default_factory=list)  # the nests, cut to one row
     needed_later: bool = False
 
 
-def fuse(program: Program) -> list[Kernel | Call]:
+def fuse(program: Program) -> list[Step]:
     groups: list[Group] = []
     writers: dict[Buffer, list[Group]] = {}
     last_reader: dict[Buffer, Group] = {}
     readers: dict[Buffer, set[Group]] = {}
     barrier = -1  # nothing may run before a call that reveals or checks a size that it could depend on
     for position, step in enumerate(_normalised_steps(program)):
-        reads, writes = _accesses(step)
+        reads, writes = step.reads(), step.writes()
         producers = {
             group: None
             for buffer in (*reads, *(() if isinstance(step, Nest) else writes))
@@ -49,7 +63,7 @@ def fuse(program: Program) -> list[Kernel | Call]:
         if isinstance(step, Nest):
             large = [buffer for buffer in reads if hint(buffer.meta.numel) * 2 >= hint(points(step.loops))]
             siblings = [last_reader[b] for b in large if b in last_reader] + writers.get(writes[0], [])
-            candidates = sorted((g for g in {*producers, *siblings} if g.position > barrier), key=lambda g: -g.position)
+            candidates = sorted((g for g in {*producers, *siblings} if g.position > barrier), key=_promise)
             home = next((group for group in candidates if _join(group, step, list(producers), position)), None)
         if home is None:
             home = Group(position, None, [step]) if isinstance(step, Nest) else Group(position, step)
@@ -68,29 +82,35 @@ def fuse(program: Program) -> list[Kernel | Call]:
         return buffer.in_arena and {*writers[buffer], *readers.get(buffer, ())} == {group}
 
     return [
-        group.whole or _kernel(group, {s.buffer for n in group.nests for s in n.stores if is_private(s.buffer, group)})
+        _step(group, {b for step in (*group.nests, group.whole) if step for b in step.writes() if is_private(b, group)})
         for group in sorted(groups, key=lambda group: group.position)
     ]
 
 
-def _accesses(step: Nest | Kernel | Call) -> tuple[list[Buffer], list[Buffer]]:
-    if not isinstance(step, Nest):
-        return step.reads(), step.writes()
-    return list(dict.fromkeys(buffer for buffer, _ in step.loads())), [store.buffer for store in step.stores]
+def _promise(group: Group) -> tuple[bool, int]:
+    return not isinstance(group.whole, Template), -group.position
 
 
-def live_steps(program: Program) -> list[Nest | Kernel | Call]:
+def _step(group: Group, private: set[Buffer]) -> Step:
+    if not isinstance(group.whole, Template) or not group.nests:
+        return group.whole or _kernel(group, private)
+    nests, unit = epilogue.on_tile(group.nests, group.whole)
+    kernel = Kernel(None, _merged(nests, private), None)
+    return group.whole._replace(epilogue=Epilogue(kernel, unit, epilogue.PARAMETERS, group.whole.results[0] in private))
+
+
+def live_steps(program: Program) -> list[Nest | Step]:
     live: set[Buffer] = set()
     kept = []
     for step in reversed(program.steps):
-        reads, writes = _accesses(step)
-        if isinstance(step, Call) or writes[0] in live or writes[0].kind != "temporary":
+        reads, writes = step.reads(), step.writes()
+        if isinstance(step, Call) or any(buffer in live or buffer.kind != "temporary" for buffer in writes):
             live.update(reads)
             kept.append(step)
     return kept[::-1]
 
 
-def _normalised_steps(program: Program) -> Iterator[Nest | Kernel | Call]:
+def _normalised_steps(program: Program) -> Iterator[Nest | Step]:
     for step in live_steps(program):
         yield from tiling.normalised(step) if isinstance(step, Nest) else [step]
 
@@ -98,9 +118,13 @@ def _normalised_steps(program: Program) -> Iterator[Nest | Kernel | Call]:
 def _join(group: Group, nest: Nest, producers: Sequence[Group], position: int) -> bool:
     """Adds the nest to the group if that is legal and pays. A group that nothing has used yet can move later."""
     must_move = any(producer.position > group.position for producer in producers)
-    if group.whole or len(group.nests) >= MOST_NESTS or (must_move and group.needed_later):
+    if len(group.nests) >= MOST_NESTS or (must_move and group.needed_later):
         return False
-    if group.row is not None or not _can_merge(group.nests, nest):
+    if group.whole:
+        if not (isinstance(group.whole, Template) and (cut := epilogue.as_matrix(nest, group.whole, group.nests))):
+            return False
+        nest = cut[0]
+    elif group.row is not None or not _can_merge(group.nests, nest):
         for count in _row_counts(group, nest):
             row = Symbol("row", limit=count)
             earlier = group.rows if row == group.row else [tiling.in_rows(other, row) for other in group.nests]
@@ -181,17 +205,21 @@ def _merge(first: Nest, second: Nest) -> Nest:
     return first._replace(reduced=max(first.reduced, second.reduced), stores=(*first.stores, *stores), origins=origins)
 
 
-def _kernel(group: Group, private: set[Buffer]) -> Kernel:
+def _merged(members: Sequence[Nest], private: set[Buffer]) -> tuple[Nest, ...]:
     nests: list[Nest] = []
-    for nest in group.rows if group.row else group.nests:
+    for nest in members:
         if nests and _can_merge(nests[-1:], nest):
             nest = _merge(nests.pop(), nest)
         nests.append(nest)
-    read = {buffer for nest in nests for buffer, _ in nest.loads()}
-    nests = [
+    read = {buffer for nest in nests for buffer in nest.reads()}
+    return tuple(
         nest._replace(stores=tuple(s for s in nest.stores if s.buffer in read or s.buffer not in private))
         for nest in nests
-    ]
+    )
+
+
+def _kernel(group: Group, private: set[Buffer]) -> Kernel:
+    nests = _merged(group.rows if group.row else group.nests, private)
     if group.row is None:
         return _alone(nests[0])
     row = group.row

@@ -14,16 +14,13 @@ from pycompile.symbolic.expr import Size, Symbol
 Order = Sequence[int]
 
 
-def convolution_order(rank: int) -> Order:
-    """Channels last, which suits vector lanes. ATen's one-dimensional convolution takes only contiguous tensors."""
-    return layouts.channels_last_order(rank) if rank > 3 else range(rank)
-
-
 def _order_wanted_by(user: Node, node: Node, wanted: Mapping[Node, Order]) -> Order | None:
     if user.target is ops.pin:
         return layouts.order_of(user.args[1])
-    if user.target in ops.CONVOLUTIONS:
-        return convolution_order(node.meta.ndim) if node.meta.ndim > 1 else None
+    if user.target in (ops.convolution, ops.weight_gradient):
+        return layouts.channels_last_order(node.meta.ndim)
+    if user.target is ops.unsqueeze and user in wanted:
+        return [dim - (dim > user.args[1]) for dim in wanted[user] if dim != user.args[1]]
     if user.target is ops.permute and user in wanted:
         return [user.args[1][dim] for dim in wanted[user]]
     if user.target is ops.reshape and user in wanted and list(wanted[user]) == sorted(wanted[user]):

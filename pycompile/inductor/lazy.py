@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from pycompile.graph import Origin, TensorMeta
 from pycompile.inductor import layout
-from pycompile.inductor.loops import Buffer, Call, Index, Kernel, Nest, Op, Store, Strided, new_axes, stride_along
+from pycompile.inductor.loops import Buffer, Index, Nest, Op, Step, Store, Strided, new_axes, stride_along
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size
 
@@ -59,9 +59,8 @@ class Program:
 
     def __init__(self) -> None:
         self.inputs: list[Buffer | Size] = []
-        self.steps: list[Nest | Kernel | Call] = []
-        self.spoken_for: set[Buffer] = set()  # their memory is an output's, or may be another tensor's too
-        self.shared: set[Buffer] = set()  # with a call that may have kept them
+        self.steps: list[Nest | Step] = []
+        self.shared: set[Buffer] = set()  # their memory is an output's, or may be another tensor's too
         self.outputs: list[Strided | Size | None] = []
 
     def write(self, value: Lazy, buffer: Buffer, place: Callable[[Index], Index] = lambda index: index) -> None:

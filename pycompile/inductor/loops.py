@@ -163,6 +163,12 @@ class Nest(NamedTuple):
     def loads(self) -> list[tuple[Buffer, Size]]:
         return [op.args for op in self.ops() if op.name == "load"]
 
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for buffer, _ in self.loads()))
+
+    def writes(self) -> list[Buffer]:
+        return [store.buffer for store in self.stores]
+
     def addresses(self) -> list[Size]:
         """Every expression of the loop indices."""
         read = [op.args[-1] for op in self.ops() if op.name in ("load", "index")]
@@ -261,13 +267,57 @@ class Call(NamedTuple):
     operands: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
 
+    def revealed(self) -> list[tuple[Symbol, tuple[int, ...], int | None]]:
+        return list(symbols_in(map_leaves(lambda x: x.meta if isinstance(x, Buffer) else x, self.results)))
+
     @property
     def concerns_sizes(self) -> bool:
-        metas = map_leaves(lambda x: x.meta if isinstance(x, Buffer) else x, self.results)
-        return self.function is check_size or any(depends_on_data(symbol.expr) for symbol, _, _ in symbols_in(metas))
+        return self.function is check_size or any(depends_on_data(symbol.expr) for symbol, _, _ in self.revealed())
 
     def reads(self) -> list[Buffer]:
         return list(self.operands)
 
     def writes(self) -> list[Buffer]:
         return list(self.outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Address:
+    """Of an element of a buffer, as an argument."""
+
+    buffer: Buffer
+    offset: Size = 0
+
+
+class Epilogue(NamedTuple):
+    """A kernel that a template calls on each tile of its sums, while that is in the cache."""
+
+    kernel: Kernel
+    unit: int  # tiles begin and end at multiples of so many columns
+    parameters: tuple[Buffer | Symbol, ...]  # the tile and where it lies, which the template passes
+    replaces_sums: bool  # whether nothing else reads them
+
+
+class Template(NamedTuple):
+    """Launches of a function of `csrc/templates`, each given by its arguments. None waits for another."""
+
+    function: str
+    launches: tuple[tuple[Size | Address, ...], ...]
+    results: tuple[Buffer, ...]
+    work: Size
+    # If the one result is a matrix that is computed tile by tile: its number of columns, and that of each batch.
+    columns: tuple[Size, Size] | None = None
+    epilogue: Epilogue | None = None
+
+    def reads(self) -> list[Buffer]:
+        operands = [x.buffer for arguments in self.launches for x in arguments if isinstance(x, Address)]
+        others = [b for b in self.epilogue.kernel.reads() if b not in self.epilogue.parameters] if self.epilogue else []
+        return [buffer for buffer in dict.fromkeys((*operands, *others)) if buffer not in self.results]
+
+    def writes(self) -> list[Buffer]:
+        if self.epilogue is None:
+            return list(self.results)
+        return [*(() if self.epilogue.replaces_sums else self.results), *self.epilogue.kernel.writes()]
+
+
+Step = Kernel | Template | Call

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,11 +43,11 @@ LARGEST_UNROLLED = 9
 COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
 Rule = Callable[..., Any]
-RULES: dict[Prim | str, Rule] = {}
+RULES: dict[Any, Rule] = {}
 
 
-def lowers(*prims: Prim | str) -> Callable[[Rule], Rule]:
-    """Registers a rule for primitives, or for a whole kind of them."""
+def lowers(*prims: Any) -> Callable[[Rule], Rule]:
+    """Registers a rule for primitives, for a whole kind of them, or for ATen operators."""
 
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(prims, rule))
@@ -56,14 +56,24 @@ def lowers(*prims: Prim | str) -> Callable[[Rule], Rule]:
     return register
 
 
-def lower(graph: Graph) -> Program:
+class Target(NamedTuple):
+    """What lowering needs to know about the code that will be generated."""
+
+    has_templates: bool
+    # Picks one of the named ways to compute a product. They come in the order that a rule of thumb gives them.
+    choose: Callable[[Lowering, Node, Sequence[str]], str] = lambda lowering, node, names: names[0]
+    frozen: Sequence[int] = ()  # the inputs that never change
+
+
+def lower(graph: Graph, target: Target) -> Program:
     """An output that is not pinned gets the layout that suits it, which is recorded in its `meta`."""
-    return Lowering(graph).program
+    return Lowering(graph, target).program
 
 
 class Lowering:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, target: Target) -> None:
         self.program, self.users, self.outputs = Program(), graph.users(), set(leaves(graph.outputs))
+        self.target, self.frozen = target, {graph.inputs[position] for position in target.frozen}
         self.wanted = layout.wanted_orders(graph, self.users)
         self.values: dict[Node, Any] = {}
         self.uses: dict[Node, int] = {}
@@ -86,7 +96,10 @@ class Lowering:
         if node.target is operator.getitem:
             return args[0][args[1]]
         if not isinstance(node.target, Prim):
-            return self.call(node.target, args, kwargs, node.meta)
+            rule = RULES.get(node.target)
+            return rule(self, node, *args, **kwargs) if rule else self.call(node.target, args, kwargs, node.meta)
+        if self.frozen and node.operands and self.frozen.issuperset(node.operands):
+            self.frozen.add(node)
         value = (RULES.get(node.target) or RULES[node.target.kind])(self, node, *args)
         if node.target.kind in ("elementwise", "movement", "reduction"):
             if node.origin:
@@ -123,6 +136,17 @@ class Lowering:
                 return Strided(view.buffer, view.meta._replace(strides=candidate))
         return self.copy(value, dense)
 
+    def in_order(self, value: Lazy, order: Sequence[int]) -> Strided:
+        """The tensor in memory, dense and with its dimensions in this order."""
+        return self.strided(Lazy(value.meta, value.at, [value]), layouts.dense(value.meta.shape, order))
+
+    def with_unit_stride(self, value: Lazy, dims: Sequence[int], order: Sequence[int]) -> Strided:
+        """The tensor where it lies if it is contiguous along one of `dims`, and otherwise a copy in this order."""
+        view, shape = value.in_memory(), value.meta.shape
+        if view and any(view.meta.strides[dim] == 1 or shape[dim] == 1 for dim in dims):
+            return view
+        return self.in_order(value, order)
+
     def copy(self, value: Lazy, strides: Sequence[Size]) -> Strided:
         if value.meta.dtype in DTYPES:
             buffer = self.program.store(value, strides)
@@ -149,8 +173,6 @@ class Lowering:
         args, kwargs = map_leaves(operand, (args, kwargs))
         results = map_leaves(lambda x: Buffer(x._replace(offset=0), "result") if isinstance(x, TensorMeta) else x, meta)
         outputs = tuple(buffer for buffer in leaves(results) if isinstance(buffer, Buffer))
-        if may_keep and getattr(function, "namespace", None) == "aten":  # a view
-            self.program.spoken_for.update(operands, outputs)
         if may_keep:
             self.program.shared.update(operands, outputs)
         self.program.steps.append(Call(function, args, kwargs, results, tuple(operands), outputs))
@@ -224,19 +246,27 @@ def seed(self: Lowering, node: Node, device: torch.device) -> Any:
     return self.call(ops.seed.meaning, (device,), {}, node.meta, may_keep=False)
 
 
+def viewed(x: Lazy, prim: Prim, *args: Any) -> Lazy:
+    assert prim.index_map
+    shape, source = prim.index_map(x.meta.shape, *args)
+    return Lazy(x.meta.like(shape), lambda index: x.at(source(index)), [x])
+
+
+def converted(x: Lazy, dtype: torch.dtype) -> Lazy:
+    return Lazy(x.meta._replace(dtype=dtype), lambda index: scalars.apply("convert", dtype, x.at(index)), [x])
+
+
 @lowers("view")
 def view(self: Lowering, node: Node, x: Lazy, *args: Any) -> Lazy:
     repeats = 0 not in node.meta.shape and expr.hint(node.meta.numel) >= 2 * expr.hint(x.meta.numel)
     x = self.for_rereading(node) if repeats else x
-    source = node.target.index_map(x.meta.shape, *args)[1]
-    result = Lazy(node.meta, lambda index: x.at(source(index)), [x])
+    result = viewed(x, node.target, *args)
     if repeats and node.target is ops.expand:
         result.cost = 0  # it stays in a register or in the cache
     return result
 
 
-@lowers(ops.reshape)
-def reshape(self: Lowering, node: Node, x: Lazy, shape: Sequence[Size]) -> Lazy:
+def reshaped(x: Lazy, shape: Sequence[Size]) -> Lazy:
     groups = _matching_groups(x.meta.shape, shape)
 
     def source(index: Index) -> Index:
@@ -246,7 +276,10 @@ def reshape(self: Lowering, node: Node, x: Lazy, shape: Sequence[Size]) -> Lazy:
             result += digits(expr.recombine(flat), x.meta.shape[old])
         return result
 
-    return Lazy(node.meta, lambda index: x.at(source(index)), [x])
+    return Lazy(x.meta.like(shape), lambda index: x.at(source(index)), [x])
+
+
+lowers(ops.reshape)(lambda self, node, x, shape: reshaped(x, shape))
 
 
 def _matching_groups(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[slice, slice]]:
@@ -274,9 +307,9 @@ def pin(self: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
 def fresh(self: Lowering, node: Node, x: Lazy) -> Lazy:
     buffer, meta = self.strided(x)
     is_whole = meta.offset == 0 and meta.numel == buffer.meta.numel
-    if not is_whole or buffer.kind in ("input", "constant") or buffer in self.program.spoken_for:
+    if not is_whole or buffer.kind in ("input", "constant") or buffer in self.program.shared:
         buffer, meta = self.copy(x, layout.dense_counterpart(meta.shape, meta.strides))
-    self.program.spoken_for.add(buffer)
+    self.program.shared.add(buffer)
     return Pinned(Strided(buffer, meta))
 
 
@@ -296,8 +329,7 @@ def cat(self: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
     return Lazy.of(buffer)
 
 
-@lowers(ops.pad)
-def pad(self: Lowering, node: Node, x: Lazy, margins: Sequence[tuple[Size, Size]], value: Any) -> Lazy:
+def padded(x: Lazy, margins: Sequence[tuple[Size, Size]], value: Any) -> Lazy:
     fill = scalars.constant(value, x.meta.dtype)
 
     def element(index: Index) -> Op:
@@ -312,7 +344,10 @@ def pad(self: Lowering, node: Node, x: Lazy, margins: Sequence[tuple[Size, Size]
             nearest.append(expr.minimum(position, size - 1) if after != 0 else position)
         return scalars.apply("where", x.meta.dtype, inside, x.at(nearest), fill)
 
-    return Lazy(node.meta, element, [x], cost=1)
+    return Lazy(ops.pad.infer(x.meta, margins, value), element, [x], cost=1)
+
+
+lowers(ops.pad)(lambda self, node, *args: padded(*args))
 
 
 @lowers(ops.take)

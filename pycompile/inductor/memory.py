@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pycompile.inductor.loops import Buffer, Kernel
+from pycompile.inductor import layout
+from pycompile.inductor.loops import Buffer, Call, Kernel, Step
 from pycompile.symbolic.expr import Size, hint
+
+WORTH_REUSING = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
+LARGEST_WAVE = 4  # all its buffers are live together
 
 
 class Block(NamedTuple):
     key: Any
     size: Size
-    first: int  # steps
+    first: int  # waves
     last: int
 
 
@@ -47,7 +52,64 @@ def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
     ]
 
 
-def overwritable(kernel: Kernel, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:
+def in_waves(steps: Sequence[Step]) -> list[list[Step]]:
+    """Neighbours that need not wait for each other. A call is alone, and so is a kernel among those with scratch."""
+    waves: list[list[Step]] = []
+    read: set[Buffer] = set()
+    written: set[Buffer] = set()
+    for step in steps:
+        is_free = written.isdisjoint((*step.reads(), *step.writes())) and read.isdisjoint(step.writes())
+        members = (step, *waves[-1]) if waves and is_free and len(waves[-1]) < LARGEST_WAVE else ()
+        if not members or any(isinstance(x, Call) for x in members) or sum(bool(scratch_of(x)) for x in members) > 1:
+            waves.append([])
+            read, written = set(), set()
+        waves[-1].append(step)
+        read.update(step.reads())
+        written.update(step.writes())
+    return waves
+
+
+def scratch_of(step: Step) -> Sequence[Buffer]:
+    return step.scratch if isinstance(step, Kernel) else ()
+
+
+def lifetimes(waves: Sequence[Sequence[Step]]) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last wave that uses each buffer."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for position, wave in enumerate(waves):
+        for buffer in (buffer for step in wave for buffer in (*step.reads(), *step.writes())):
+            spans[buffer] = (spans.get(buffer, (position,))[0], position)
+    return spans
+
+
+def byte_count(buffer: Buffer) -> int:
+    return hint(buffer.meta.numel) * buffer.meta.dtype.itemsize
+
+
+def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs: bool) -> dict[Buffer, Buffer]:
+    """For buffers with storage of their own, the dying buffer whose memory each takes over. Never one of `kept`."""
+    spans, donors = lifetimes(waves), {}
+
+    def is_reusable(buffer: Buffer) -> bool:
+        if buffer.kind != "input":
+            return buffer.kind == "result"
+        is_dense = layout.is_dense(buffer.meta.shape, buffer.meta.strides)
+        return owns_inputs and byte_count(buffer) >= WORTH_REUSING and is_dense
+
+    for position, wave in enumerate(waves):
+        readers = Counter(buffer for step in wave for buffer in step.reads())
+        for kernel in (step for step in wave if isinstance(step, Kernel)):
+            dying = [b for b in kernel.reads() if spans[b][1] == position and readers[b] == 1 and b not in kept]
+            spare = list(filter(is_reusable, dying))
+            for target in kernel.writes():
+                is_new = target.kind == "fresh" and spans[target][0] == position
+                if is_new and (donor := _overwritable(kernel, target, spare)):
+                    donors[target] = donor
+                    spare.remove(donor)
+    return donors
+
+
+def _overwritable(kernel: Kernel, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:
     """One of the candidates that the kernel reads only where it is about to write the target."""
     stores = [(nest, store) for nest in kernel.nests for store in nest.stores if store.buffer is target]
     if len(stores) != 1 or stores[0][1].reduction:
@@ -55,9 +117,7 @@ def overwritable(kernel: Kernel, target: Buffer, candidates: Iterable[Buffer]) -
     [(writer, store)] = stores
     for buffer in candidates:
         reads = {(nest is writer, address) for nest in kernel.nests for read, address in nest.loads() if read is buffer}
-        if reads == {(True, store.address)} and (buffer.meta.dtype, buffer.meta.numel) == (
-            target.meta.dtype,
-            target.meta.numel,
-        ):
+        is_alike = buffer.meta.dtype == target.meta.dtype and buffer.meta.numel == target.meta.numel
+        if is_alike and reads == {(True, store.address)}:
             return buffer
     return None

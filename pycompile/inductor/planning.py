@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from pycompile.graph import TensorMeta, leaves, map_leaves
-from pycompile.graph.assumptions import read_symbol, symbols_in
+from pycompile.graph.assumptions import read_symbol
 from pycompile.graph.ir import is_sequence
-from pycompile.inductor import layout
+from pycompile.inductor import memory
 from pycompile.inductor.cpp.printer import Printed, scratch_bytes
 from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Buffer, Call, Kernel, Strided, extent, points
+from pycompile.inductor.loops import Address, Buffer, Call, Kernel, Step, Strided, Template, extent, points
 from pycompile.inductor.lowering import COSTS, FUNCTION_COST, Operand
-from pycompile.inductor.memory import Block, overwritable, stack_blocks
+from pycompile.inductor.memory import Block, stack_blocks
+from pycompile.inductor.templates.arguments import QUEUES, WORKSPACE_FLOATS
 from pycompile.runtime.plan import FAULT_ADDRESS, THREAD_COUNT, Plan, itself_if_unshared
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Expr, Size, Symbol
 from pycompile.symbolic.program import SizeProgram
 
-WORTH_REUSING = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
+Print = Callable[[Kernel, Sequence[Buffer | Symbol]], Printed]  # the second are the arguments to begin with
+
+WORKSPACE = Buffer(TensorMeta((WORKSPACE_FLOATS,), torch.float32, torch.device("cpu"), (1,)))  # of the templates
+WORTH_FREEING = 1 << 18  # bytes, for which a parallel region is ended
 
 
 class Hole(NamedTuple):
@@ -47,70 +52,74 @@ class CallTemplate:
         return self.function(*map(fill, self.args), **{name: fill(item) for name, item in self.kwargs.items()})
 
 
-def make_plan(program: Program, steps: Sequence[Kernel | Call], printed: Sequence[Printed], consuming: bool) -> Plan:
-    """`printed` holds the code of the kernels among `steps`, in order."""
-    return Planner(program, steps, printed, consuming).plan
+def make_plan(program: Program, steps: Sequence[Step], printer: Print, consuming: bool) -> Plan:
+    planner = Planner(printer)
+    planner.take_inputs(program.inputs, checks=consuming)
+    waves, returned = memory.in_waves(steps), {x.buffer for x in program.outputs if isinstance(x, Strided)}
+    spans = memory.lifetimes(waves)
+    planner.donors = memory.find_donors(waves, returned | program.shared, owns_inputs=consuming)
+    planner.place_temporaries(steps, spans)
+    dying: list[list[Buffer]] = [[] for _ in waves]
+    for buffer, (_, last) in spans.items():
+        dying[last] += [buffer] * (buffer not in returned and not buffer.in_arena)
+    for batch, dead in _batches(waves, dying, consuming):
+        if isinstance(batch[0][0], Call):
+            planner.call(batch[0][0])
+        else:
+            planner.launch(batch)
+        planner.emit("release", sorted(planner.tensors[buffer] for buffer in dead if buffer in planner.tensors))
+    planner.plan.outputs.extend([planner.value(output) for output in program.outputs])
+    return planner.plan
 
 
-def work(kernel: Kernel) -> Size:
+def _batches(
+    waves: Sequence[list[Step]], dying: Sequence[list[Buffer]], owns_inputs: bool
+) -> Iterator[tuple[list[list[Step]], list[Buffer]]]:
+    """Each call, and each run of waves that share a parallel region, with the buffers to let go of afterwards."""
+    batch: list[list[Step]] = []
+    dead: list[Buffer] = []
+    freed = 0
+    for wave, buffers in zip(waves, dying, strict=True):
+        if batch and (isinstance(wave[0], Call) or isinstance(batch[0][0], Call) or freed >= WORTH_FREEING):
+            yield batch, dead
+            batch, dead, freed = [], [], 0
+        batch.append(wave)
+        dead += buffers
+        freed += sum(memory.byte_count(buffer) for buffer in buffers if owns_inputs or buffer.kind != "input")
+    if batch:
+        yield batch, dead
+
+
+def work(step: Kernel | Template) -> Size:
     """Roughly the number of simple instructions, if there were no vectors."""
+    if isinstance(step, Template):
+        return step.work
     costs = [
         points(nest.loops)
         * sum(COSTS.get(op.name, 1 if op.name in ("load", "index", "constant") else FUNCTION_COST) for op in nest.ops())
-        for nest in kernel.nests
+        for nest in step.nests
     ]
-    return expr.total(costs) * (extent(kernel.row) if kernel.row else 1)
+    return expr.total(costs) * (extent(step.row) if step.row else 1)
 
 
 class Planner:
-    def __init__(
-        self, program: Program, steps: Sequence[Kernel | Call], printed: Sequence[Printed], consuming: bool
-    ) -> None:
-        self.sizes = SizeProgram()
+    def __init__(self, printer: Print) -> None:
+        self.sizes, self.printer = SizeProgram(), printer
         assert (self.sizes.new_register(), self.sizes.new_register()) == (FAULT_ADDRESS, THREAD_COUNT)
-        self.plan = Plan(self.sizes.initial, [None] * len(program.inputs), len(program.inputs), [], [])
+        self.plan = Plan(self.sizes.initial, [], 0, [], [], {}, {})
         self.tensors: dict[Buffer, int] = {}  # object registers
         self.addresses: dict[Buffer, int] = {}  # integer registers
-        for slot, value in enumerate(program.inputs):
+        self.donors: Mapping[Buffer, Buffer] = {}
+
+    def take_inputs(self, inputs: Sequence[Buffer | Size], checks: bool) -> None:
+        self.plan = self.plan._replace(objects=[None] * len(inputs), input_count=len(inputs))
+        for slot, value in enumerate(inputs):
             if isinstance(value, Buffer):
                 self.tensors[value] = slot
             elif isinstance(symbol := expr.as_atom(value), Symbol):
                 self.emit("unbox", [self.sizes.bind(symbol), slot])
-
-        for buffer, slot in self.tensors.items() if consuming else ():
+        for buffer, slot in self.tensors.items() if checks else ():
             self.receive(slot, buffer)
-
-        accesses = [[*step.reads(), *step.writes()] for step in steps]
-        self.place_temporaries(steps, accesses)
-        last_use = {buffer: position for position, buffers in enumerate(accesses) for buffer in buffers}
-        returned = {output.buffer for output in program.outputs if isinstance(output, Strided)}
-
-        def is_reusable(buffer: Buffer) -> bool:
-            if buffer.kind != "input":
-                return buffer.kind == "result"
-            is_large = expr.hint(buffer.meta.numel) * buffer.meta.dtype.itemsize >= WORTH_REUSING
-            return consuming and is_large and layout.is_dense(buffer.meta.shape, buffer.meta.strides)
-
-        self.donors: dict[Buffer, Buffer] = {}  # whose memory a buffer takes over
-        written, untouchable = set(), returned | program.spoken_for | program.shared
-        for position, step in enumerate(steps):
-            dying = [b for b in step.reads() if is_reusable(b) and last_use[b] == position]
-            spare = [buffer for buffer in dying if buffer not in untouchable]
-            for target in step.writes() if isinstance(step, Kernel) else ():
-                if target.kind == "fresh" and target not in written and (donor := overwritable(step, target, spare)):  # type: ignore[arg-type]
-                    self.donors[target] = donor
-                    spare.remove(donor)
-            written.update(step.writes())
-        code = iter(printed)
-        for is_kernel, run in itertools.groupby(enumerate(steps), lambda entry: isinstance(entry[1], Kernel)):
-            for batch in [list(run)] if is_kernel else [[entry] for entry in run]:
-                if is_kernel:
-                    self.launch([(kernel, next(code)) for _, kernel in batch if isinstance(kernel, Kernel)])
-                else:
-                    self.call(batch[0][1])  # type: ignore[arg-type]
-                dead = {b for position, _ in batch for b in accesses[position] if last_use[b] == position} - returned
-                self.emit("release", sorted(self.tensors[buffer] for buffer in dead if buffer in self.tensors))
-        self.plan.outputs.extend([self.value(output) for output in program.outputs])
 
     def emit(self, kind: str, slots: Sequence[int], extra: Any = ()) -> None:
         if pending := self.sizes.take_pending():
@@ -125,14 +134,11 @@ class Planner:
     def layout(self, meta: TensorMeta) -> list[int]:
         return [self.sizes.register(size) for size in (*meta.shape, *meta.strides)]
 
-    def place_temporaries(self, steps: Sequence[Kernel | Call], accesses: Sequence[Sequence[Buffer]]) -> None:
-        scratch = {buffer for step in steps if isinstance(step, Kernel) for buffer in step.scratch}
-        spans: dict[Buffer, tuple[int, int]] = {}
-        for position, buffers in enumerate(accesses):
-            for buffer in buffers:
-                if buffer.in_arena:
-                    spans[buffer] = (spans.get(buffer, (position,))[0], position)
-        if not spans:
+    def place_temporaries(self, steps: Sequence[Step], spans: Mapping[Buffer, tuple[int, int]]) -> None:
+        scratch = {buffer for step in steps for buffer in memory.scratch_of(step)}
+        spans = {buffer: span for buffer, span in spans.items() if buffer.in_arena}
+        has_templates = any(isinstance(step, Template) for step in steps)
+        if not spans and not has_templates:
             return
         sizes, starts = self.sizes, {}
         ends: dict[Buffer, Size | Register] = {}
@@ -159,13 +165,14 @@ class Planner:
                 ends[block.key] = Register(sizes.apply("add", register(start), register(block.size)))
         # Scratch lies on top, because its size depends on the number of threads. Only one kernel's is live at a time.
         floor = register(highest(list(ends.values())))
-        offsets, tops = {buffer: register(start) for buffer, start in starts.items()}, [Register(floor)]
-        for step in steps:
-            top = floor
-            for buffer in step.scratch if isinstance(step, Kernel) else ():
-                offsets[buffer] = top
-                top = sizes.apply("add", top, sizes.apply("mul", register(scratch_bytes(buffer)), THREAD_COUNT))
-            tops.append(Register(top))
+        offsets = {buffer: register(start) for buffer, start in starts.items()}
+
+        def stack(top: int, buffer: Buffer) -> int:
+            offsets[buffer] = top
+            return sizes.apply("add", top, sizes.apply("mul", register(scratch_bytes(buffer)), THREAD_COUNT))
+
+        floor = stack(floor, WORKSPACE) if has_templates else floor
+        tops = [Register(functools.reduce(stack, memory.scratch_of(step), floor)) for step in steps]
         base = sizes.new_register()
         self.emit("reserve", [base, register(highest(tops))])
         self.addresses |= {buffer: sizes.apply("add", base, offset) for buffer, offset in offsets.items()}
@@ -210,21 +217,43 @@ class Planner:
             self.emit("view", [slot, self.tensor(buffer), self.sizes.register(meta.offset)], self.layout(meta))
         return slot
 
-    def launch(self, kernels: Sequence[tuple[Kernel, Printed]]) -> None:
-        launches = [
-            (
-                code.body,
-                [
-                    FAULT_ADDRESS,
-                    *[
-                        self.address(x) if isinstance(x, Buffer) else self.sizes.register(x.expr)
-                        for x in code.arguments
-                    ],
-                ],
-            )
-            for _, code in kernels
+    def argument(self, value: Buffer | Address | Symbol | Size) -> int:
+        if isinstance(value, Address):
+            start, offset = self.address(value.buffer), value.offset * value.buffer.meta.dtype.itemsize
+            return start if offset == 0 else self.sizes.apply("add", start, self.sizes.register(offset))
+        if isinstance(value, Buffer):
+            return self.address(value)
+        return self.sizes.register(value.expr if isinstance(value, Symbol) else value)
+
+    def function(self, registers: dict[str, int], key: str) -> int:
+        if key not in registers:
+            registers[key] = self.sizes.new_register()
+        return registers[key]
+
+    def kernel(self, kernel: Kernel, passed: Sequence[Buffer | Symbol] = ()) -> tuple[int, list[int]]:
+        """The registers of its code and of its arguments. Its caller fills in those that are `passed`."""
+        code = self.printer(kernel, passed)
+        arguments = [self.argument(0 if x in passed else x) for x in code.arguments]
+        return self.function(self.plan.kernels, code.body), [FAULT_ADDRESS, *arguments]
+
+    def template(self, template: Template) -> list[tuple[int, list[int]]]:
+        epilogue, output = template.epilogue, []
+        if template.columns:
+            matrix = 0 if epilogue and epilogue.replaces_sums else template.results[0]
+            code, arguments = self.kernel(epilogue.kernel, epilogue.parameters) if epilogue else (self.argument(0), [])
+            output = [*map(self.argument, (template.columns[0], matrix, epilogue.unit if epilogue else 1))]
+            output += [code, self.argument(len(arguments)), *arguments]
+        function = self.function(self.plan.templates, template.function)
+        return [
+            (function, [*map(self.argument, (*[0] * QUEUES, WORKSPACE, *own)), *output]) for own in template.launches
         ]
-        self.emit("run", [self.sizes.register(expr.total(work(kernel) for kernel, _ in kernels))], launches)
+
+    def launch(self, waves: Sequence[Sequence[Any]]) -> None:
+        launches: list[tuple[bool, int, list[int]]] = []
+        for wave in waves:
+            parts = [part for x in wave for part in (self.template(x) if isinstance(x, Template) else [self.kernel(x)])]
+            launches += [(bool(launches) and at == 0, *part) for at, part in enumerate(parts)]
+        self.emit("run", [self.sizes.register(expr.total(work(step) for wave in waves for step in wave))], launches)
 
     def call(self, call: Call) -> None:
         slots: list[int] = []
@@ -250,8 +279,7 @@ class Planner:
         self.emit("call", [result, self.new_object(function), *operands])
         views = set(slots) - {self.tensors.get(buffer) for buffer in call.operands}
         self.emit("release", sorted(views))
-        metas = map_leaves(lambda x: x.meta if isinstance(x, Buffer) else x, call.results)
-        for symbol, place, dim in symbols_in(metas):
+        for symbol, place, dim in call.revealed():
             if not self.sizes.is_bound(symbol):
                 number = self.new_object()
                 self.emit("call", [number, self.new_object(functools.partial(read_symbol, place, dim)), result])

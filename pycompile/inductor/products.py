@@ -1,77 +1,111 @@
-"""Lowers matrix products and convolutions."""
+"""Lowers matrix products, convolutions and attention, each to a template, to plain loops, or to a call of ATen."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from pycompile.graph import Node
-from pycompile.inductor import layout, scalars
+from pycompile.inductor import scalars
 from pycompile.inductor.lazy import Lazy
 from pycompile.inductor.loops import Index, Op
-from pycompile.inductor.lowering import Lowering, Pinned, lowers, reduce
+from pycompile.inductor.lowering import Lowering, Pinned, converted, lowers, reduce
+from pycompile.inductor.templates import attention, convolution, matmul
+from pycompile.inductor.templates.arguments import Ways, is_library_faster
 from pycompile.prims import ops
-from pycompile.prims.core import compute_dtype
-from pycompile.symbolic import strides as layouts
+from pycompile.prims.decompositions.helpers import aten
 from pycompile.symbolic.expr import hint
+from pycompile.symbolic.strides import channels_last_order
 
-SMALL_PRODUCT = 8192  # multiplications that take less time than a library call
-
-
-def _in_order(self: Lowering, value: Lazy, order: layout.Order) -> Pinned:
-    return Pinned(self.strided(Lazy(value.meta, value.at, [value]), layouts.dense(value.meta.shape, order)))
+SMALL_PRODUCT = 8192  # multiplications that take less time than setting up anything else
+SMALL_MATRIX = 1 << 14  # elements
 
 
-def _matrix(self: Lowering, value: Lazy) -> Pinned:
-    """BLAS takes rows or columns that are contiguous."""
+def _best(self: Lowering, node: Node, templates: Callable[..., Ways], library: Callable[[], Any], *args: Any) -> Any:
+    ways = templates(self, node, *args) if self.target.has_templates else {}
+    is_slower = is_library_faster(args[0].meta.dtype, ways)
+    ways = {"library": library} | ways if is_slower else ways | {"library": library}
+    return ways[self.target.choose(self, node, list(ways))]()
+
+
+def _library(self: Lowering, node: Node, function: Any, order: Sequence[int] | None, *args: Any) -> Lazy:
+    meta = node.meta.like(node.meta.shape, args[0].meta.dtype, order)
+    return converted(self.call(function, args, {}, meta, may_keep=False), node.meta.dtype)
+
+
+def _for_blas(self: Lowering, value: Lazy) -> Pinned:
     view = value.in_memory()
     if view and 1 in view.meta.strides[-2:] and 0 not in view.meta.strides[-2:]:
         return Pinned(view)
-    return _in_order(self, value, range(value.meta.ndim))
+    return Pinned(self.in_order(value, range(value.meta.ndim)))
 
 
-@lowers(ops.matmul)
-def matmul(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Any:
-    shape, depth = node.meta.shape, a.meta.shape[-1]
-    work = node.meta.numel * depth
-    if 1 not in (shape[-2], shape[-1], depth) and not (isinstance(work, int) and work <= SMALL_PRODUCT):
-        function = torch.mm if len(shape) == 2 else torch.bmm
-        return self.call(function, (_matrix(self, a), _matrix(self, b)), {}, node.meta, may_keep=False)
-    # With a single row or column, each weight is used once: a plain reduction runs at the speed of memory, and fuses.
-    a, b = (x if shape[dim] == 1 else self.for_rereading(node, i) for i, (x, dim) in enumerate(((a, -1), (b, -2))))
-    dtype, wide = node.meta.dtype, compute_dtype(node.meta.dtype)
+def _as_loops(self: Lowering, node: Node) -> Lazy:
+    shape, dtype = node.meta.shape, node.meta.dtype
+    a, b = (self.values[node.args[i]] if shape[-1 - i] == 1 else self.for_rereading(node, i) for i in range(2))
 
     def term(index: Index) -> Op:
         *batch, row, column, k = index
         factors = a.at((*batch, row, k)), b.at((*batch, k, column))
-        return scalars.apply("mul", wide, *[scalars.apply("convert", wide, factor) for factor in factors])
+        return scalars.apply("mul", dtype, *[scalars.apply("convert", dtype, factor) for factor in factors])
 
-    sums = reduce(self, node, "sum", Lazy(node.meta.like((*shape, depth), wide), term, [a, b], 1), [len(shape)])
-    return Lazy(node.meta, lambda index: scalars.apply("convert", dtype, sums.at(index)), [sums])
+    return reduce(self, node, "sum", Lazy(node.meta.like((*shape, a.meta.shape[-1])), term, [a, b], 1), [len(shape)])
+
+
+@lowers(ops.matmul)
+def matrix_product(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
+    (rows, columns), depth = node.meta.shape[-2:], a.meta.shape[-1]
+    work = node.meta.numel * depth
+    # With a single row or column, each element of the matrix is used once: loops are as fast as can be, and they fuse.
+    streams = self.target.has_templates and matmul.suits_few_rows(a, b) and hint(rows * columns * depth) >= SMALL_MATRIX
+    if depth == 1 or (isinstance(work, int) and work <= SMALL_PRODUCT) or (1 in (rows, columns) and not streams):
+        return _as_loops(self, node)
+
+    def library() -> Lazy:
+        function = torch.mm if node.meta.ndim == 2 else torch.bmm
+        return _library(self, node, function, None, _for_blas(self, a), _for_blas(self, b))
+
+    return _best(self, node, matmul.ways, library, a, b)
+
+
+def _convolve_by_library(self: Lowering, node: Node, function: Any, order: Sequence[int], *args: Any) -> Lazy:
+    return _library(self, node, function, order, *[Pinned(self.in_order(x, order)) for x in args[:2]], *args[2:])
 
 
 @lowers(ops.convolution)
-def convolution(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Any:
-    order = layout.convolution_order(x.meta.ndim)
-    operands = _in_order(self, x, order), _in_order(self, weight, order)
-    return self.call(torch.convolution, (*operands, *options), {}, node.meta.like(node.meta.shape, order=order), False)
-
-
-@lowers(ops.input_gradient, ops.weight_gradient)
-def convolution_gradient(
-    self: Lowering, node: Node, grad: Lazy, other: Lazy, shape: Any, stride: Any, *options: Any
-) -> Any:
-    order = layout.convolution_order(grad.meta.ndim)
-    # oneDNN corrupts memory in the weight gradient of a strided 1x1 convolution of few channels, if they are last.
-    if (
-        node.target is ops.weight_gradient
-        and set(shape[2:]) == {1}
-        and set(stride) != {1}
-        and min(map(hint, shape[:2])) < 16
-    ):
-        order = range(grad.meta.ndim)
-    operands = _in_order(self, grad, order), _in_order(self, other, order)
-    return self.call(
-        node.target.meaning, (*operands, shape, stride, *options), {}, node.meta.like(shape, order=order), False
+def convolve(self: Lowering, node: Node, *args: Any) -> Lazy:
+    order = channels_last_order(node.meta.ndim)
+    return _best(
+        self, node, convolution.ways, lambda: _convolve_by_library(self, node, ops.convolve, order, *args), *args
     )
+
+
+@lowers(ops.weight_gradient)
+def weight_gradient(self: Lowering, node: Node, *args: Any) -> Lazy:
+    shape, stride = args[2:4]
+    # oneDNN corrupts memory in the weight gradient of a strided 1x1 convolution of few channels, if they are last.
+    is_unsafe = set(shape[2:]) == {1} and set(stride) != {1} and min(map(hint, shape[:2])) < 16
+    order = range(len(shape)) if is_unsafe else channels_last_order(len(shape))
+    return _best(
+        self,
+        node,
+        convolution.gradient_ways,
+        lambda: _convolve_by_library(self, node, ops.correlate, order, *args),
+        *args,
+    )
+
+
+def _attention(templates: Callable[..., Ways], self: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
+    def ways(*arguments: Any) -> Ways:
+        return templates(*arguments, **kwargs)
+
+    return _best(self, node, ways, lambda: self.call(node.target, args, kwargs, node.meta), *args)
+
+
+lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)(functools.partial(_attention, attention.ways))
+lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)(
+    functools.partial(_attention, attention.gradient_ways)
+)

@@ -48,7 +48,7 @@ def normalised(nest: Nest) -> list[Nest]:
     return [renumbered(nest)] if blocks is None else [renumbered(blocks[0]), *normalised(blocks[1])]
 
 
-def _split(nest: Nest, loop: Symbol, inner: Size) -> Nest:
+def split(nest: Nest, loop: Symbol, inner: Size) -> Nest:
     position = nest.loops.index(loop)
     high, low = Symbol(f"{loop.name}h", limit=extent(loop) // inner), Symbol(f"{loop.name}l", limit=inner)
     loops = (*nest.loops[:position], high, low, *nest.loops[position + 1 :])
@@ -65,7 +65,7 @@ def _without_divisions(nest: Nest) -> Nest:
                     step = stride_along(atom.left, loop)
                     inner = expr.exact_quotient(atom.right, step) if step else None
                     if inner and hint(inner) > 1 and expr.exact_quotient(extent(loop), inner) not in (None, 1):
-                        return _without_divisions(_split(nest, loop, inner))
+                        return _without_divisions(split(nest, loop, inner))
     return nest
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pycompile.graph import TensorMeta
-from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, Prim, Value, require
+from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, Prim, Value, compute_dtype, require
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, product, total
 from pycompile.symbolic.scope import depends_on_data, equal, same_shape
@@ -280,58 +280,60 @@ sum, prod = _reduction("sum", NUMBERS, torch.sum), _reduction("prod", NUMBERS, t
 amax, amin = _reduction("amax", DTYPES, torch.amax), _reduction("amin", DTYPES, torch.amin)
 
 
-# Products, for which a back end has a library or a template.
+# Products, for which a back end has a library or a template. Those of 16-bit floats are float32, so that a bias can be
+# added before the one rounding.
 
 
-def _matmul(a: TensorMeta, b: TensorMeta) -> TensorMeta:
-    require(a.dtype == b.dtype and a.dtype in NUMBERS and a.ndim == b.ndim)
-    require(equal(a.shape[-1], b.shape[-2]) and same_shape(a.shape[:-2], b.shape[:-2]))
-    return a.like((*a.shape[:-1], b.shape[-1]))
+def _product(name: str, shape: Callable[..., Shape], meaning: Callable[..., torch.Tensor]) -> Prim:
+    def infer(a: TensorMeta, b: TensorMeta, *options: Any) -> TensorMeta:
+        require(a.dtype == b.dtype and a.dtype in NUMBERS and a.ndim == b.ndim)
+        return a.like(shape(a.shape, b.shape, *options), compute_dtype(a.dtype))
+
+    def widened(a: torch.Tensor, b: torch.Tensor, *options: Any) -> torch.Tensor:
+        return meaning(a.to(compute_dtype(a.dtype)), b.to(compute_dtype(a.dtype)), *options)
+
+    return Prim(name, "product", infer, widened)
 
 
-def _convolution(
-    x: TensorMeta,
-    weight: TensorMeta,
-    bias: TensorMeta | None,
+def _multiplied(a: Shape, b: Shape) -> Shape:
+    require(equal(a[-1], b[-2]) and same_shape(a[:-2], b[:-2]))
+    return (*a[:-1], b[-1])
+
+
+def _convolved(
+    x: Shape,
+    weight: Shape,
     stride: Shape,
     padding: Shape,
     dilation: Shape,
     transposed: bool,
     output_padding: Shape,
     groups: int,
-) -> TensorMeta:
-    channels_in, channels_out = weight.shape[1] * groups, weight.shape[0]
+) -> Shape:
+    channels_in, channels_out = weight[1] * groups, weight[0]
     if transposed:
         channels_in, channels_out = channels_out, channels_in
-    require(x.ndim == weight.ndim and x.dtype == weight.dtype and equal(x.shape[1], channels_in))
+    require(equal(x[1], channels_in) and equal(weight[0] % groups, 0))
     sizes = []
-    for n, k, s, p, d, extra in zip(
-        x.shape[2:], weight.shape[2:], stride, padding, dilation, output_padding, strict=True
-    ):
+    for n, k, s, p, d, extra in zip(x[2:], weight[2:], stride, padding, dilation, output_padding, strict=True):
         reach = d * (k - 1) + 1
         sizes.append((n - 1) * s - 2 * p + reach + extra if transposed else (n + 2 * p - reach) // s + 1)
-    return x.like((x.shape[0], channels_out, *sizes))
+    return (x[0], channels_out, *sizes)
 
 
-matmul = Prim("matmul", "product", _matmul, torch.matmul)
-convolution = Prim("convolution", "product", _convolution, torch.convolution)
+def convolve(x: torch.Tensor, weight: torch.Tensor, *options: Any) -> torch.Tensor:
+    return torch.convolution(x, weight, None, *options)
 
 
-def _convolution_gradient(name: str, position: int) -> Prim:
-    """Of the input or of the weight. It takes the other of the two, then the shape of its result."""
-
-    def meaning(grad: torch.Tensor, other: torch.Tensor, shape: Sequence[int], *options: Any) -> torch.Tensor:
-        layout = layouts.dense(shape, layouts.order_of(other.stride())) if len(shape) > 3 else layouts.dense(shape)
-        unread = other.new_empty_strided(shape, layout)  # type: ignore[arg-type]
-        x, weight = (other, unread) if position else (unread, other)
-        mask = [position == 0, position == 1, False]
-        return torch.ops.aten.convolution_backward.default(grad, x, weight, None, *options, mask)[position]
-
-    return Prim(name, "product", lambda grad, other, shape, *options: other.like(shape), meaning)
+def correlate(
+    grad: torch.Tensor, x: torch.Tensor, shape: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> torch.Tensor:
+    unread = x.new_empty_strided(shape, layouts.dense(shape, layouts.order_of(x.stride())))  # type: ignore[arg-type]
+    options = stride, padding, dilation, False, [0] * len(stride), groups, [False, True, False]
+    return torch.ops.aten.convolution_backward.default(grad, x, unread, None, *options)[1]
 
 
-input_gradient, weight_gradient = (
-    _convolution_gradient("input_gradient", 0),
-    _convolution_gradient("weight_gradient", 1),
-)
-CONVOLUTIONS = (convolution, input_gradient, weight_gradient)
+matmul = _product("matmul", _multiplied, torch.matmul)
+convolution = _product("convolution", _convolved, convolve)
+# Of a convolution that is not transposed. It takes the result's gradient, the input, and then the weight's shape.
+weight_gradient = _product("weight_gradient", lambda grad, x, shape, *options: shape, correlate)

@@ -11,7 +11,7 @@ import hashlib
 import os
 import platform
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -49,15 +49,24 @@ def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
     return {body: loaded[name] for body, name in names.items()}
 
 
+def remembered(key: str, find: Callable[[], str]) -> str:
+    """A short text that is costly to find, such as the winner of a race."""
+    path = cache_directory() / "choices" / key
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.write_text(find(), encoding="utf-8")
+    return path.read_text(encoding="utf-8", errors="replace")
+
+
 def _load(folder: Path, name: str) -> bool:
     try:
-        loaded[name] = _address(ctypes.CDLL(str((folder / name).resolve())), name)
+        loaded[name] = function_address(ctypes.CDLL(str((folder / name).resolve())), name)
     except (OSError, AttributeError):
         return False
     return True
 
 
-def _address(library: ctypes.CDLL, name: str) -> int:
+def function_address(library: ctypes.CDLL, name: str) -> int:
     return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
@@ -79,6 +88,6 @@ def _build(folder: Path, kernels: Mapping[str, str], prelude: str) -> None:
         toolchain.build_library("\n".join([prelude, *functions]), built)
         library = ctypes.CDLL(str(built.replace(folder / built.name)))
         for name in kernels:
-            loaded[name] = _address(library, name)
+            loaded[name] = function_address(library, name)
             (Path(staging) / name).symlink_to(built.name)
             (Path(staging) / name).replace(folder / name)

@@ -14,12 +14,15 @@ A step is `(kind, slots, extra)`. A layout is the registers of a tensor's sizes 
 | view     | tensor, base, offset            | layout                  | a view                                      |
 | expect   | tensor, dtype                   | layout                  | checks a call's result, and mends its strides |
 | call     | result, function, arguments...  |                         | a Python call                               |
-| run      | amount of work                  | (source, arguments)...  | kernels, in one parallel region             |
+| run      | amount of work                  | launches                | kernels, in one parallel region             |
 | release  | objects...                      |                         | drops references                            |
+
+A launch says whether it waits for those before it, and gives the registers of its function and of its arguments.
 """
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,7 +30,8 @@ from typing import Any, NamedTuple
 import torch
 
 from pycompile.runtime.extension import _C, dtype_code
-from pycompile.runtime.kernel_cache import load_kernels
+from pycompile.runtime.host import host
+from pycompile.runtime.kernel_cache import function_address, load_kernels
 
 FAULT_ADDRESS, THREAD_COUNT = 0, 1  # integer registers that the extension fills in
 
@@ -38,33 +42,34 @@ class Plan(NamedTuple):
     input_count: int
     steps: list[tuple[str, list[Any], list[Any]]]
     outputs: list[int]
-
-    def sources(self) -> list[str]:
-        return list(dict.fromkeys(body for kind, _, launches in self.steps if kind == "run" for body, _ in launches))
+    kernels: dict[str, int]  # for each source, the integer register that holds its address
+    templates: dict[str, int]  # the same, by name
 
     def describe(self) -> str:
-        numbers = {body: number for number, body in enumerate(self.sources())}
+        names = {register: f"kernel {number}" for number, register in enumerate(self.kernels.values())}
+        names |= {register: name for name, register in self.templates.items()}
         lines = []
         for kind, slots, extra in self.steps:
             if kind == "run":
-                extra = [f"kernel {numbers[body]} {arguments}" for body, arguments in extra]
-            elif kind == "call":
+                lines += [kind, *[f"  {'then' if waits else 'with'} {names[code]}" for waits, code, _ in extra]]
+                continue
+            if kind == "call":
                 extra = [getattr(self.objects[slots[1]], "__name__", self.objects[slots[1]])]
             lines.append(f"{kind:9}{slots} {extra or ''}")
         return "\n".join([*lines, f"return   {self.outputs}"])
 
 
 def load_plan(plan: Plan, prelude: str, consuming: bool) -> Callable[..., Any]:
-    addresses = load_kernels(plan.sources(), prelude)
+    integers = list(plan.integers)
+    for body, address in load_kernels(plan.kernels, prelude).items():
+        integers[plan.kernels[body]] = address
+    for name, register in plan.templates.items():
+        integers[register] = function_address(ctypes.CDLL(str(host().templates)), name)
     steps = [
-        (
-            kind,
-            [dtype_code(slot) if isinstance(slot, torch.dtype) else slot for slot in slots],
-            [(addresses[body], arguments) for body, arguments in extra] if kind == "run" else extra,
-        )
+        (kind, [dtype_code(slot) if isinstance(slot, torch.dtype) else slot for slot in slots], extra)
         for kind, slots, extra in plan.steps
     ]
-    return _C.load_plan(plan.integers, plan.objects, plan.input_count, steps, plan.outputs, consuming)
+    return _C.load_plan(integers, plan.objects, plan.input_count, steps, plan.outputs, consuming)
 
 
 def itself_if_unshared(tensor: Any) -> Any:

@@ -113,8 +113,8 @@ def elementwise(shape: Sizes, operands: Sequence[tuple[Sizes, Sizes]]) -> tuple[
 
 def broadcast(shape: Sizes, strides: Sizes, wider: Sizes) -> tuple[Size, ...]:
     added = len(wider) - len(shape)
-    kept = (0 if n == 1 and wide != 1 else step for n, step, wide in zip(shape, strides, wider[added:], strict=True))
-    return (0,) * added + tuple(kept)
+    repeated = [n != wide and not equal(n, wide) for n, wide in zip(shape, wider[added:], strict=True)]
+    return (0,) * added + tuple(0 if is_repeated else step for is_repeated, step in zip(repeated, strides, strict=True))
 
 
 def viewed(shape: Sizes, strides: Sizes, new_shape: Sizes) -> tuple[Size, ...] | None:

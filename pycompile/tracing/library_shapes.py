@@ -11,6 +11,7 @@ import torch
 from pycompile.graph import TensorMeta
 from pycompile.prims.core import FLOATS, INTEGERS, compute_dtype, require
 from pycompile.prims.decompositions.helpers import wrap_dim
+from pycompile.prims.decompositions.products import attended
 from pycompile.prims.registry import in_format, is_channels_last
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
@@ -31,8 +32,8 @@ def rule(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def attention(query: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, TensorMeta]:
-    output = query._replace(strides=layouts.preserved(query.shape, query.strides), offset=0)
-    return output, query.like(query.shape[:3], compute_dtype(query.dtype), order=(0, 2, 1))
+    log_sums = query.like(query.shape[:3], compute_dtype(query.dtype))
+    return attended(query, {"query": query}), attended(log_sums, {"query": query})
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)

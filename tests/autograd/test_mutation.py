@@ -26,7 +26,9 @@ def test_writes_through_views(name, backend):
         VIEWS[name](x).add_(VIEWS[name](made).detach())
         return before, older + 1, made, VIEWS[name](x)
 
-    check(function, torch.randn(4, 6), leaf(4, 6), backend=backend, fallbacks=None)
+    # `older` feeds a later call through `made`, which takes a cut. A view by raw strides cannot be taken across one.
+    counts = dict(graphs=2, breaks=2) if name == "as_strided" else {}
+    check(function, torch.randn(4, 6), leaf(4, 6), backend=backend, fallbacks=None, **counts)
 
 
 def test_outputs_alias_as_in_eager():
@@ -84,3 +86,19 @@ def test_a_write_to_an_input_that_requires_gradients():
         return x, y, torch.autograd.grad((x + y).sum(), source)
 
     check_story(story, graphs=1, breaks=0)
+
+
+def test_the_gradient_of_a_written_input_includes_what_flows_through_its_view():
+    def function(target, source):
+        return target[1:].copy_(source.sum()).sum(0, keepdim=True) * 2
+
+    check(function, torch.randn(5), leaf(5))
+
+
+def test_a_gradient_that_a_write_cuts_off_is_zeros_and_not_absent():
+    def function(x):
+        total = x.sum(0)
+        cleared = torch.maximum(total, total.detach()).zero_()
+        return cleared, cleared * total.detach()
+
+    check(function, leaf(3, 5))

@@ -186,7 +186,7 @@ def test_tensor_programs(seed):
     assert_same(got[:2], want[:2])
     assert sharing([*got[0], *got[1]]) == sharing([*want[0], *want[1]])
     for a, b in zip(got[2] or (), want[2] or (), strict=True):
-        assert (a is None) == (b is None)
+        assert (a is None) == (b is None), (a, b)
         if b is not None:
             torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-4 * max(1, b.abs().max().item()))
     assert_compiled(graphs=None, breaks=None, fallbacks=None)

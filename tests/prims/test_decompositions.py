@@ -142,3 +142,8 @@ def test_an_operator_without_a_decomposition_is_one_call():
 
 def test_complex_numbers_stay_with_aten():
     check(lambda x: torch.view_as_real(torch.fft.rfft(x * 2) * 1j).clone() + 1, torch.randn(3, 8), fallbacks=None)
+
+
+def test_strides_of_a_stack_and_of_a_symbolic_size_that_is_one():
+    check(lambda x: [torch.stack([x, x], dim) for dim in range(4)], torch.randn(2, 33, 17).mT)
+    check(lambda x, y: x[..., ::2] > y, torch.randn(2, 3, 33, 1).permute(1, 2, 3, 0), torch.ones(2), dynamic=True)

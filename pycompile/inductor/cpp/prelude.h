@@ -37,9 +37,12 @@ template <class T>
 constexpr bool is_float = T(0.5) != T(0);
 
 // Whether X fills a whole x86 register, so that the instructions below apply.
-#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#if defined(__AVX512F__)
 template <class X>
 constexpr bool in_register = sizeof(X) >= 16;
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+template <class X>
+constexpr bool in_register = sizeof(X) == 16 || sizeof(X) == 32;
 #else
 template <class X>
 constexpr bool in_register = false;
@@ -160,7 +163,7 @@ INLINE Mask<X> widen(X x) {
     if constexpr (sizeof(Lane<X>) == 1 && is_signed) asm("vpmovsxbd %1, %0" : "=v"(wide) : "v"(padded));
     if constexpr (sizeof(Lane<X>) == 1 && !is_signed) asm("vpmovzxbd %1, %0" : "=v"(wide) : "v"(padded));
     if constexpr (sizeof(Lane<X>) == 2 && is_signed) asm("vpmovsxwd %1, %0" : "=v"(wide) : "v"(padded));
-    if constexpr (sizeof(Lane<X>) == 2 && !is_signed) asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(padded));
+    if constexpr (sizeof(Lane<X>) == 2 && !is_signed) asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(padded));
     return wide;
   } else {
     return cast<int>(x);
@@ -170,6 +173,11 @@ INLINE Mask<X> widen(X x) {
 template <class X>
 INLINE V<float, lanes<X>> from_half(X bits) {
   using Float = V<float, lanes<X>>;
+  if constexpr (in_register<Float> && sizeof(X) >= 16) {
+    Float wide;
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "vm"(bits));
+    return wide;
+  }
   Mask<X> word = widen(bits), magnitude = (word & 0x7fff) << 13;
   Mask<X> finite = (Mask<X>)((Float)magnitude * 0x1p112f);
   return (Float)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (word & 0x8000) << 16);
@@ -314,7 +322,7 @@ INLINE X fma(X a, X b, X c) {
 template <class X>
 INLINE X accumulate(X total, X a, X b) {
   if constexpr (in_register<X> && is_float<Lane<X>>) {
-    PACKED("vfmadd231p", "%2, %1, %0", : "+v"(total) : "v"(a), "vm"(b));
+    PACKED("vfmadd231p", "%2, %1, %0", : "+v"(total) : "v"(a), "v"(b));
     return total;
   } else {
     return a * b + total;

@@ -29,8 +29,11 @@ def scratch_bytes(buffer: Buffer) -> Size:
     return expr.ceildiv(buffer.meta.numel * buffer.meta.dtype.itemsize, 64) * 64
 
 
-def print_kernel(kernel: Kernel, vector_bytes: int) -> Printed:
+def print_kernel(kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | Symbol] = ()) -> Printed:
+    """The arguments begin with `leading`."""
     printer = KernelPrinter(kernel, vector_bytes)
+    for argument in leading:
+        printer.name(argument)
     body = [line for nest in kernel.nests for line in NestPrinter(printer, nest).lines()]
     if kernel.row:
         body = block(printer.loop_header(kernel.row), body)

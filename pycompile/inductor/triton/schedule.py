@@ -19,6 +19,7 @@ def schedule(program: Program) -> Iterator[Call]:
         if isinstance(step, Call):
             yield step
         else:
+            assert isinstance(step, (Kernel, Nest))
             yield _launch(step.nests[0] if isinstance(step, Kernel) else tiling.simplified(step))
 
 

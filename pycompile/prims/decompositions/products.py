@@ -1,9 +1,10 @@
-"""Matrix products and convolution. A bias is split off, to fuse with whatever follows."""
+"""Matrix products, convolution and attention. A bias is split off, to fuse with whatever follows."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
+import operator
+from typing import Any, NamedTuple
 
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
@@ -11,27 +12,23 @@ from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.arithmetic import scaled
 from pycompile.prims.decompositions.helpers import along, aten, is_float, per_dimension
 from pycompile.prims.registry import contiguous, decomposes, format_of
-from pycompile.symbolic.expr import Size
-from pycompile.symbolic.scope import at_most, less, same_shape
-
-
-def _rounds_each_step(x: Value) -> bool:
-    """In 16 bits, a separate bias would round twice where eager rounds once."""
-    return x.dtype != x.widened().dtype
+from pycompile.symbolic.expr import Size, product
+from pycompile.symbolic.scope import at_most, less, same_shape, specialize
+from pycompile.symbolic.strides import channels_last_order, preserved
 
 
 def _products(rank: int, plain: Any, with_bias: Any) -> None:
     @decomposes(plain)
     def product(a: Value, b: Value) -> Value:
         require(a.ndim == rank)
-        return ops.matmul(a, b)
+        return ops.matmul(a, b).to(a.dtype)
 
     @decomposes(with_bias)
     def add_product(bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
-        require(is_float(a) and bias.dtype == a.dtype and alpha != 0 and not _rounds_each_step(a))
-        result: Value = scaled(product(a, b), alpha)
-        bias = ops.broadcast_to(bias, result.shape)
-        return result if beta == 0 else result + scaled(bias, beta)
+        require(a.ndim == rank and is_float(a) and bias.dtype == a.dtype and alpha != 0)
+        result: Value = scaled(ops.matmul(a, b), alpha)
+        bias = ops.broadcast_to(bias.widened(), result.shape)
+        return (result if beta == 0 else result + scaled(bias, beta)).to(a.dtype)
 
 
 _products(2, aten.mm.default, aten.addmm.default)
@@ -41,7 +38,7 @@ _products(3, aten.bmm.default, aten.baddbmm.default)
 @decomposes(aten.mv)
 def matrix_times_vector(matrix: Value, vector: Value) -> Value:
     require(matrix.ndim == 2 and vector.ndim == 1)
-    return ops.select(ops.matmul(matrix, ops.unsqueeze(vector, 1)), 1, 0)
+    return ops.select(ops.matmul(matrix, ops.unsqueeze(vector, 1)), 1, 0).to(matrix.dtype)
 
 
 @decomposes(aten.dot)
@@ -54,41 +51,110 @@ def convolved(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     return (format_of("input", "weight") if result.ndim > 3 else contiguous)(result, arguments)
 
 
-@decomposes(aten.convolution, layout=convolved)
-def convolution(
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Sequence[Size],
-    padding: Sequence[Size],
-    dilation: Sequence[Size],
-    transposed: bool,
-    output_padding: Sequence[Size],
-    groups: int,
-) -> Value:
-    require(is_float(x) and x.ndim in (3, 4, 5) and groups > 0 and 0 not in x.shape)
-    stride, padding, dilation, output_padding = (
-        per_dimension(values, x.ndim - 2) for values in (stride, padding, dilation, output_padding)
-    )
-    require(all(less(0, n) for n in (*stride, *dilation)) and all(at_most(0, n) for n in padding))
-    inside = bias if _rounds_each_step(x) else None
-    result = ops.convolution(x, weight, inside, stride, padding, dilation, transposed, output_padding, groups)
+class Window(NamedTuple):
+    """A convolution's arguments after its tensors."""
+
+    stride: tuple[Size, ...]
+    padding: tuple[Size, ...]
+    dilation: tuple[Size, ...]
+    transposed: bool
+    output_padding: tuple[Size, ...]
+    groups: int
+
+    @classmethod
+    def of(cls, x: Value, *options: Any) -> Window:
+        """Of two or three dimensions: a line is an image of height 1."""
+        require(is_float(x) and x.ndim in (3, 4, 5) and 0 not in x.shape)
+        stride, padding, dilation, transposed, extra, groups = options
+        stride, padding, dilation, extra = (
+            (neutral,) * (x.ndim == 3) + per_dimension(values, x.ndim - 2)
+            for values, neutral in ((stride, 1), (padding, 0), (dilation, 1), (extra, 0))
+        )
+        require(all(less(0, n) for n in (groups, *stride, *dilation)))
+        require(all(at_most(0, n) for n in (*padding, *extra)) and all(map(less, extra, stride)))
+        return cls(stride, padding, dilation, transposed, extra, groups)
+
+
+def _as_image(x: Value) -> Value:
+    return ops.unsqueeze(x, 2) if x.ndim == 3 else x
+
+
+def _like(result: Value, model: Value) -> Value:
+    return (result if result.ndim == model.ndim else ops.select(result, 2, 0)).to(model.dtype)
+
+
+def _convolve(x: Value, weight: Value, window: Window) -> Value:
+    result = ops.convolution(x, weight, *window)
     require(all(less(0, size) for size in result.shape))
+    sizes, taps = x.shape[2:], weight.shape[2:]
+    is_tiled = all(n == 1 or k == s for n, k, s in zip(sizes, taps, window.stride, strict=True))
+    is_plain = window.groups == 1 and set(window.dilation) == {1} and {*window.padding, *window.output_padding} == {0}
+    if not (window.transposed and is_tiled and is_plain):
+        return result
+    # Each pixel becomes a patch that no other overlaps.
+    rank, pixels = len(sizes), ops.permute(x, channels_last_order(x.ndim))
+    patches = ops.matmul(
+        ops.reshape(pixels, (product(pixels.shape[:-1]), x.shape[1])),
+        ops.reshape(weight, (x.shape[1], product(weight.shape[1:]))),
+    )
+    patches = ops.reshape(patches, (*pixels.shape[:-1], *weight.shape[1:]))
+    interleaved = [dim for axis in range(rank) for dim in (1 + axis, rank + 2 + axis)]
+    return ops.reshape(ops.permute(patches, (0, rank + 1, *interleaved)), result.shape)
+
+
+@decomposes(aten.convolution, layout=convolved)
+def convolution(x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    require(x.ndim == weight.ndim and 0 not in weight.shape)
+    result = _convolve(_as_image(x), _as_image(weight), Window.of(x, *options))
     require(bias is None or (bias.dtype == x.dtype and same_shape(bias.shape, result.shape[1:2])))
-    return result if bias is inside or bias is None else result + along(bias, 1, x.ndim)
+    return _like(result if bias is None else result + along(bias.widened(), 1, result.ndim), x)
 
 
 @decomposes(aten.convolution_backward, layout=convolved)
 def convolution_backward(
     grad: Value, x: Value, weight: Value, bias_shape: Any, *options: Any
 ) -> tuple[Value | None, ...]:
-    require(is_float(x) and 0 not in x.shape)
-    stride, padding, dilation, transposed, output_padding, groups, mask = options
-    spatial = [per_dimension(values, x.ndim - 2) for values in (stride, padding, dilation, output_padding)]
-    options = (*spatial[:3], transposed, spatial[3], groups)
+    """The input's gradient is the convolution the other way round."""
+    window, (slope, image, kernel) = Window.of(x, *options[:-1]), map(_as_image, (grad, x, weight))
+    reverse = window._replace(transposed=not window.transposed, output_padding=(0,) * len(window.stride))
+    if reverse.transposed:
+        covered = ops.convolution(slope, kernel, *reverse).shape
+        reverse = reverse._replace(output_padding=tuple(map(operator.sub, image.shape[2:], covered[2:])))
+    small, large = (image, slope) if window.transposed else (slope, image)
     gradients = (
-        ops.input_gradient(grad, weight, x.shape, *options),
-        ops.weight_gradient(grad, x, weight.shape, *options),
+        _like(ops.reshape(_convolve(slope, kernel, reverse), image.shape), x),
+        _like(ops.weight_gradient(small, large, kernel.shape, *window[:3], window.groups), weight),
         ops.sum(grad.widened(), (0, *range(2, x.ndim))).to(grad.dtype),
     )
-    return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, mask, strict=True))
+    return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, options[-1], strict=True))
+
+
+def attended(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
+    """For the result of attention, and for the logarithms of its softmax's sums."""
+    query = arguments["query"]
+    if result.ndim < query.ndim:
+        return result.like(result.shape, order=(0, 2, 1))
+    return result._replace(strides=preserved(query.shape, query.strides), offset=0)
+
+
+@decomposes(aten._scaled_dot_product_flash_attention_for_cpu, layout=attended)
+def attention_of_one_query(
+    query: Value, key: Value, value: Value, dropout: float = 0, causal: bool = False, **options: Any
+) -> tuple[Value, Value]:
+    """Each key is used once or a few times, so plain reductions run at the speed of memory, and fuse."""
+    require(query.ndim == 4 and query.shape[2] == 1 and not dropout and not causal and 0 not in key.shape)
+    (batch, heads, _, width), key_heads, length = query.shape, key.shape[1], key.shape[2]
+    require(same_shape(key.shape, value.shape) and query.dtype == key.dtype == value.dtype and is_float(query))
+    rows = (batch, key_heads, heads // key_heads)
+    keys, values = (ops.unsqueeze(x.widened(), 2) for x in (key, value))
+    scale = 1 / math.sqrt(specialize(width)) if options.get("scale") is None else options["scale"]
+    scores = ops.sum(ops.reshape(query.widened(), (*rows, 1, width)) * keys, (4,)) * scale
+    if (mask := options.get("attn_mask")) is not None:
+        scores = scores + ops.reshape(ops.broadcast_to(mask.to(scores.dtype), (batch, heads, 1, length)), scores.shape)
+    peak = ops.amax(scores, (3,))
+    peak = ops.where(ops.eq(peak, -math.inf), 0, peak)
+    weights = ops.exp(scores - ops.unsqueeze(peak, 3))
+    total = ops.sum(weights, (3,))
+    total = ops.where(ops.eq(total, 0), 1, total)  # a query that sees nothing gets zeros
+    result = ops.sum(ops.unsqueeze(weights, 4) * values, (3,)) / ops.unsqueeze(total, 3)
+    return ops.reshape(result, query.shape).to(query.dtype), ops.reshape(peak + ops.log(total), query.shape[:3])

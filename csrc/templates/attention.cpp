@@ -1,0 +1,272 @@
+// Scaled dot-product attention with an online softmax, and its gradients.
+//
+// Scores are held transposed, a row for each key and a lane for each query. The softmax then needs no sums across
+// lanes, and keys and values need no packing.
+#include "blocks.h"
+
+namespace {
+
+constexpr i64 kKeys = 96, kQueries = 128, kWidestHead = 512;
+constexpr float kInfinity = __builtin_inff();
+
+// [batch, head, position, feature], with contiguous features.
+struct Heads {
+  void* data;
+  ElementType type;
+  i64 batch_stride, head_stride, stride;
+
+  i64 offset(i64 batch, i64 head, i64 position) const {
+    return batch * batch_stride + head * head_stride + position * stride;
+  }
+  float* floats(i64 batch, i64 head, i64 position) const {
+    return static_cast<float*>(data) + offset(batch, head, position);
+  }
+};
+
+struct Attention : Job {
+  i64 batches, heads, key_heads, queries, keys, width, causal;
+  double scale;
+  Heads query, key, value, mask;  // the mask's features are the keys
+  Heads result, log_sums;
+  Heads result_gradient, query_gradient, key_gradient, value_gradient;
+};
+
+// Hands out a thread's workspace.
+class Space {
+ public:
+  explicit Space(float* start) : next_(start) {}
+  float* take(i64 floats) { return (next_ += padded_stride(floats)) - padded_stride(floats); }
+
+ private:
+  float* next_;
+};
+
+// What the forward and the backward both do, for a block of queries and a block of keys.
+struct Scores {
+  Scores(const Attention& job, Space& space)
+      : job(job),
+        stride(padded_stride(job.width)),
+        stage(space.take(max(kQueries * stride, kPanel * padded_stride(kKeys)))),
+        query_panels(space.take(kQueries * job.width)),
+        key_rows(space.take(kKeys * stride)),
+        value_rows(space.take(kKeys * stride)),
+        mask_panel(space.take(kKeys * kPanel)) {}
+
+  Block read(const Heads& from, i64 head, Range positions, float* to) const {
+    typed(from.data, from.type, [&](auto* data) {
+      for (i64 at = 0; at < positions.count; ++at)
+        copy_row(data + from.offset(batch, head, positions.first + at), job.width, to + at * stride);
+    });
+    return {to, stride};
+  }
+
+  // To [queries / kPanel][feature][kPanel].
+  void pack(Block rows, float* panels) const {
+    for (i64 at = 0; at < queries.count; at += kPanel) {
+      if (queries.count - at < kPanel) fill_row(panels + at * job.width, kPanel * job.width, 0);
+      transpose(rows.from(at, 0), min(kPanel, queries.count - at), job.width, panels + at * job.width, kPanel);
+    }
+  }
+
+  void unpack(const float* panels, const Heads& to) const {
+    for (i64 at = 0; at < queries.count; at += kPanel) {
+      const i64 count = min(kPanel, queries.count - at);
+      transpose({panels + at * job.width, kPanel}, job.width, round_up(count, 4), stage, stride);
+      for (i64 row = 0; row < count; ++row)
+        __builtin_memcpy(to.floats(batch, head, queries.first + at + row), stage + row * stride,
+                         job.width * sizeof(float));
+    }
+  }
+
+  // Calls `body` with each block of keys that some query sees.
+  template <class Body>
+  void each_key_block(Body body) {
+    const i64 end = job.causal ? min(job.keys, queries.first + queries.count) : job.keys;
+    const i64 blocks = ceildiv(end, kKeys), key_head = head / (job.heads / job.key_heads);
+    for (i64 block = 0; block < blocks; ++block) {
+      keys = piece(end, block, blocks, kTileRows);
+      read(job.key, key_head, keys, key_rows), read(job.value, key_head, keys, value_rows);
+      body();
+    }
+  }
+
+  // The scaled and masked scores of the panel of queries that starts at `at`. Gives the number of keys that matter.
+  i64 compute(i64 at, float* scores, i64 scores_stride) const {
+    const i64 first = queries.first + at, count = min(kPanel, queries.count - at);
+    const i64 seen = job.causal ? min(keys.count, first + count - keys.first) : keys.count;
+    if (seen <= 0) return 0;
+    multiply({key_rows, stride}, {query_panels + at * job.width, kPanel}, seen, count, job.width, scores, scores_stride,
+             kAssign);
+    if (job.mask.data) read_mask(first, count, seen);
+    const Vector scale = spread(job.scale);
+    for (i64 lane = 0; lane < count; lane += kLanes)
+      for (i64 key = 0; key < seen; ++key) {
+        Vector score = get(scores + key * scores_stride + lane) * scale;
+        if (job.mask.data) score += job.mask.stride ? get(mask_panel + key * kPanel + lane) : spread(stage[key]);
+        if (const i64 hidden = keys.first + key - first - lane; job.causal && hidden > 0)
+          score = where(first_lanes<kLanes>(hidden), spread(-kInfinity), score);
+        put(scores + key * scores_stride + lane, score);
+      }
+    return seen;
+  }
+
+  void read_mask(i64 first, i64 count, i64 seen) const {
+    const i64 row_stride = padded_stride(kKeys);
+    typed(job.mask.data, job.mask.type, [&](auto* data) {
+      for (i64 row = 0; row < (job.mask.stride ? count : 1); ++row)
+        copy_row(data + job.mask.offset(batch, head, first + row) + keys.first, seen, stage + row * row_stride);
+    });
+    if (!job.mask.stride) return;
+    if (count % kLanes) fill_row(mask_panel, seen * kPanel, 0);
+    transpose({stage, row_stride}, count, seen, mask_panel, kPanel);
+  }
+
+  const Attention& job;
+  const i64 stride;
+  float *const stage, *const query_panels, *const key_rows, *const value_rows, *const mask_panel;
+  i64 batch, head;
+  Range queries, keys;
+};
+
+INLINE Vector finite_or_zero(Vector peak) { return peak == -kInfinity ? Vector{} : peak; }
+
+// Turns one vector of queries' scores into weights, and gives the factor by which earlier weights must shrink.
+INLINE Vector update_softmax(float* scores, i64 seen, float* peaks, float* sums) {
+  Vector peak = get(peaks), other = peak, sum{};
+  for (i64 key = 0; key < seen; key += 2) {  // a NaN may be lost here, but not from the sum
+    peak = at_least(peak, get(scores + key * kPanel));
+    other = at_least(other, get(scores + min(key + 1, seen - 1) * kPanel));
+  }
+  peak = at_least(peak, other);
+  const Vector shift = finite_or_zero(peak), shrink = exp(get(peaks) - shift);
+  for (i64 key = 0; key < seen; ++key) {
+    const Vector weight = exp(get(scores + key * kPanel) - shift);
+    put(scores + key * kPanel, weight), sum += weight;
+  }
+  put(peaks, peak), put(sums, get(sums) * shrink + sum);
+  return shrink;
+}
+
+void attend(Scores& block, Space space) {
+  const Attention& job = block.job;
+  const i64 width = job.width, count = block.queries.count;
+  float *scores = space.take(kKeys * kPanel), *results = space.take(kQueries * width);
+  float *peaks = space.take(kQueries), *sums = space.take(kQueries);
+  auto scale_results = [&](i64 at, Vector factor) {
+    float* column = results + at / kPanel * kPanel * width + at % kPanel;
+    for (i64 feature = 0; feature < width; ++feature)
+      put(column + feature * kPanel, get(column + feature * kPanel) * factor);
+  };
+  block.pack(block.read(job.query, block.head, block.queries, block.stage), block.query_panels);
+  fill_row(peaks, kQueries, -kInfinity), fill_row(sums, kQueries, 0);
+  block.each_key_block([&] {
+    for (i64 at = 0; at < count; at += kPanel) {
+      const i64 seen = block.compute(at, scores, kPanel), used = min(kPanel, count - at);
+      if (seen == 0) continue;
+      for (i64 lane = 0; lane < used; lane += kLanes) {
+        const Vector shrink = update_softmax(scores + lane, seen, peaks + at + lane, sums + at + lane);
+        if (block.keys.first) scale_results(at + lane, shrink);
+      }
+      multiply(Block{block.value_rows, block.stride}.transposed(), {scores, kPanel}, width, used, seen,
+               results + at * width, kPanel, block.keys.first ? kAdd : kAssign);
+    }
+  });
+  for (i64 at = 0; at < count; at += kLanes) {
+    const Vector sum = get(sums + at) == 0 ? spread(1) : get(sums + at);  // a query that sees nothing gets zeros
+    scale_results(at, 1.f / sum);
+    put(sums + at, finite_or_zero(get(peaks + at)) + log(sum));
+  }
+  block.unpack(results, job.result);
+  for (i64 at = 0; at < count; ++at) *job.log_sums.floats(block.batch, block.head, block.queries.first + at) = sums[at];
+}
+
+// Gives the gradient of a block of queries, and adds their part to the gradients of the keys and values.
+void differentiate(Scores& block, Space space) {
+  const Attention& job = block.job;
+  const i64 width = job.width, count = block.queries.count, stride = block.stride, wide = padded_stride(kQueries);
+  const i64 batch = block.batch, head = block.head;
+  float *weights = space.take(kKeys * wide), *slopes = space.take(kKeys * wide), *part = space.take(kKeys * stride);
+  float *gradient_panels = space.take(kQueries * width), *query_gradients = space.take(kQueries * width);
+  float *log_sums = space.take(kQueries), *offsets = space.take(kQueries);
+  const Block queries = block.read(job.query, head, block.queries, space.take(kQueries * stride));
+  const Block gradients = block.read(job.result_gradient, head, block.queries, space.take(kQueries * stride));
+  const Block results = block.read(job.result, head, block.queries, block.stage);
+  block.pack(queries, block.query_panels), block.pack(gradients, gradient_panels);
+  fill_row(log_sums, kQueries, 0), fill_row(offsets, kQueries, 0);
+  for (i64 at = 0; at < count; ++at) {
+    Vector sum{};
+    for (i64 feature = 0; feature < width; feature += kLanes)
+      sum += get(gradients.from(at, feature).data) * get(results.from(at, feature).data);
+    offsets[at] = sum_of_lanes(sum), log_sums[at] = *job.log_sums.floats(batch, head, block.queries.first + at);
+  }
+  auto add_to = [&](const Heads& total, Block left, Block right) {
+    for (i64 key = 0; key < block.keys.count; key += kTileRows) {
+      const i64 rows = min(kTileRows, block.keys.count - key);
+      const i64 unseen = job.causal ? max(block.keys.first + key - block.queries.first, 0) : 0;
+      multiply(left.from(key, unseen), right.from(unseen, 0), rows, width, count - unseen, part, stride, kAssign);
+      for (i64 row = 0; row < rows; ++row) {
+        float* to = total.floats(batch, head / (job.heads / job.key_heads), block.keys.first + key + row);
+        each_vector(width, [&](i64 at, auto used) {
+          store(to + at, load<kLanes>(to + at, used) + get(part + row * stride + at), used);
+        });
+      }
+    }
+  };
+  block.each_key_block([&] {
+    for (i64 at = 0; at < count; at += kPanel) {
+      const i64 seen = block.compute(at, weights + at, wide), used = min(kPanel, count - at);
+      for (i64 key = seen; key < min(seen + kTileRows, block.keys.count); ++key)  // as far as `add_to` looks
+        fill_row(weights + key * wide + at, kPanel, 0), fill_row(slopes + key * wide + at, kPanel, 0);
+      if (seen == 0) continue;
+      multiply({block.value_rows, stride}, {gradient_panels + at * width, kPanel}, seen, used, width, slopes + at, wide,
+               kAssign);
+      for (i64 lane = at; lane < at + used; lane += kLanes)
+        for (i64 place = lane; place < seen * wide; place += wide) {
+          const Vector weight = exp(get(weights + place) - get(log_sums + lane));
+          put(weights + place, weight);
+          put(slopes + place, weight * (get(slopes + place) - get(offsets + lane)) * float(job.scale));
+        }
+      multiply(Block{block.key_rows, stride}.transposed(), {slopes + at, wide}, width, used, seen,
+               query_gradients + at * width, kPanel, block.keys.first ? kAdd : kAssign);
+    }
+    add_to(job.value_gradient, {weights, wide}, gradients), add_to(job.key_gradient, {slopes, wide}, queries);
+  });
+  block.unpack(query_gradients, job.query_gradient);
+}
+
+static_assert(kKeys % kTileRows == 0 &&
+              (6 * kQueries + 3 * kKeys + 100) * (kWidestHead + 2 * kLine) < kWorkspaceFloats);
+
+}  // namespace
+
+TEMPLATE(attention) {
+  Attention& job = *reinterpret_cast<Attention*>(arguments);
+  Space space(job.workspace(thread));
+  Scores block(job, space);
+  const i64 blocks = ceildiv(job.queries, kQueries);
+  job.each_task(job.batches * job.heads * blocks, thread, count, [&](i64 task) {
+    block.batch = task / blocks / job.heads, block.head = task / blocks % job.heads;
+    block.queries = piece(job.queries, blocks - 1 - task % blocks, blocks, kPanel);  // the longest first
+    attend(block, space);
+  });
+}
+
+// A task is all that one head of keys is used by, so no two add to the same gradient.
+TEMPLATE(attention_gradient) {
+  Attention& job = *reinterpret_cast<Attention*>(arguments);
+  Space space(job.workspace(thread));
+  Scores block(job, space);
+  const i64 blocks = ceildiv(job.queries, kQueries), group = job.heads / job.key_heads;
+  job.each_task(job.batches * job.key_heads, thread, count, [&](i64 task) {
+    const i64 key_head = task % job.key_heads;
+    block.batch = task / job.key_heads;
+    for (i64 key = 0; key < job.keys; ++key) {
+      __builtin_memset(job.key_gradient.floats(block.batch, key_head, key), 0, job.width * sizeof(float));
+      __builtin_memset(job.value_gradient.floats(block.batch, key_head, key), 0, job.width * sizeof(float));
+    }
+    for (i64 at = 0; at < group * blocks; ++at) {
+      block.head = key_head * group + at / blocks, block.queries = piece(job.queries, at % blocks, blocks, kPanel);
+      differentiate(block, space);
+    }
+  });
+}

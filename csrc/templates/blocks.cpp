@@ -1,0 +1,134 @@
+#include "blocks.h"
+
+namespace {
+
+using Words = V<int, kLanes>;
+
+INLINE Vector add_pairs(Vector total, Words a, Words b) {
+#if defined(__AVX512F__)  // Only hosts that have the instruction are asked for pairs.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  return total;
+#else
+  return total + (Vector)(a & -65536) * (Vector)(b & -65536) + (Vector)(a << 16) * (Vector)(b << 16);
+#endif
+}
+
+// The steps in depth are constants where they can be: on a core that is shared, every instruction counts.
+template <int Rows, int Vectors, bool Pairs, int Unroll, class LeftStep, class RightStep>
+INLINE void multiply_tile(const float* left, i64 left_stride, LeftStep left_step, const float* right,
+                          RightStep right_step, i64 depth, float* to, i64 to_stride, Update update,
+                          const char* const* wish = nullptr, const char* const* last_wish = nullptr) {
+  Vector sums[Rows][Vectors];
+  const float* rows[Rows];
+  UNROLLED for (int row = 0; row < Rows; ++row) {
+    rows[row] = left + row * left_stride;
+    asm("" : "+r"(rows[row]));  // a register for each, and not a sum to work out each time
+    UNROLLED for (int v = 0; v < Vectors; ++v) sums[row][v] = Vector{};
+  }
+  auto step = [&](i64 at, const float* panel) __attribute__((always_inline)) {
+    Vector b[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) b[v] = get(panel + v * kLanes);
+    UNROLLED for (int row = 0; row < Rows; ++row) UNROLLED for (int v = 0; v < Vectors; ++v) {
+      if constexpr (Pairs)
+        sums[row][v] = add_pairs(sums[row][v], splat<int, kLanes>(((const int*)rows[row])[at]), (Words)b[v]);
+      else
+        sums[row][v] = accumulate(sums[row][v], b[v], spread(rows[row][at]));
+    }
+  };
+  i64 at = 0;
+  for (; depth >= Unroll; depth -= Unroll, at += Unroll * left_step, right += Unroll * right_step) {
+    asm("" : "+r"(at));
+    if (wish < last_wish) __builtin_prefetch(*wish++, 0, 2);
+    UNROLLED for (int turn = 0; turn < Unroll; ++turn) step(at + turn * left_step, right + turn * right_step);
+  }
+  for (; Unroll > 1 && depth > 0; --depth, at += left_step, right += right_step) step(at, right);
+  while (wish < last_wish) __builtin_prefetch(*wish++, 0, 2);
+  UNROLLED for (int row = 0; row < Rows; ++row) UNROLLED for (int v = 0; v < Vectors; ++v) {
+    float* place = to + row * to_stride + v * kLanes;
+    put(place, update == kAdd ? get(place) + sums[row][v] : sums[row][v]);
+  }
+}
+
+template <int Rows, int Vectors, bool Pairs>
+void packed_tile(const float* left, i64 left_stride, const float* panel, i64 depth, float* to, i64 to_stride,
+                 Update update, const Wishes& wishes) {
+  multiply_tile<Rows, Vectors, Pairs, Vectors == kTileVectors ? 4 : 1>(left, left_stride, Constant<1>{}, panel,
+                                                                       Constant<kPanel>{}, depth, to, to_stride, update,
+                                                                       wishes.lines, wishes.lines + wishes.count);
+}
+
+constexpr int kSide = kLanes < 8 ? 4 : 8;
+using Side = V<float, kSide>;
+
+// Picks from two vectors, in the same way within each group of four lanes. 4 to 7 name the second's lanes.
+template <int... Picks>
+INLINE Side mix(Side a, Side b) {
+#if VECTOR_BYTES < 32
+#define PICKS Picks...
+#else
+#define PICKS (Picks + Picks / 4 * 4)..., (Picks + Picks / 4 * 4 + 4)...
+#endif
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, PICKS);
+#else
+  return __builtin_shuffle(a, b, V<int, kSide>{PICKS});
+#endif
+}
+
+// Four elements of a row, and then, if there is room, of the fourth row after it.
+INLINE Side quarters(const float* from, [[maybe_unused]] i64 stride) {
+#if defined(__AVX__)
+  Side both;
+  asm("vmovups %1, %x0; vinsertf128 $1, %2, %0, %0"
+      : "=&x"(both)
+      : "m"(*(const float (*)[4])from), "m"(*(const float (*)[4])(from + 4 * stride)));
+  return both;
+#else
+  return load<kSide>(from, kSide);
+#endif
+}
+
+}  // namespace
+
+void transpose(Block from, i64 rows, i64 columns, float* to, i64 to_stride) {
+  const i64 whole_rows = rows / kSide * kSide, whole_columns = columns / 4 * 4, stride = from.stride;
+  for (i64 row = 0; row < whole_rows; row += kSide) {
+    const float* source = from.data + row * stride;
+    float* target = to + row;
+    for (i64 column = 0; column < whole_columns; column += 4, source += 4, target += 4 * to_stride) {
+      Side in[4];
+      UNROLLED for (int at = 0; at < 4; ++at) in[at] = quarters(source + at * stride, stride);
+      Side low[2] = {mix<0, 4, 1, 5>(in[0], in[1]), mix<0, 4, 1, 5>(in[2], in[3])};
+      Side high[2] = {mix<2, 6, 3, 7>(in[0], in[1]), mix<2, 6, 3, 7>(in[2], in[3])};
+      store(target, mix<0, 1, 4, 5>(low[0], low[1]), kSide);
+      store(target + to_stride, mix<2, 3, 6, 7>(low[0], low[1]), kSide);
+      store(target + 2 * to_stride, mix<0, 1, 4, 5>(high[0], high[1]), kSide);
+      store(target + 3 * to_stride, mix<2, 3, 6, 7>(high[0], high[1]), kSide);
+    }
+  }
+  for (i64 row = whole_columns < columns ? 0 : whole_rows; row < rows; ++row)
+    for (i64 column = row < whole_rows ? whole_columns : 0; column < columns; ++column)
+      __builtin_memcpy(to + column * to_stride + row, from.data + row * stride + column, sizeof(float));
+}
+
+Tile find_tile(i64 rows, i64 columns, bool pairs) {
+  Tile tile;
+  with_constant<kTileRows>(rows, [&](auto tile_rows) {
+    with_constant<kTileVectors>(ceildiv(columns, kLanes), [&](auto vectors) {
+      tile = pairs ? packed_tile<tile_rows, vectors, true> : packed_tile<tile_rows, vectors, false>;
+    });
+  });
+  return tile;
+}
+
+void multiply(Block left, Block right, i64 rows, i64 columns, i64 depth, float* to, i64 to_stride, Update update) {
+  for (i64 column = 0; column < columns; column += kPanel)
+    for (i64 row = 0; row < rows; row += kTileRows)
+      with_constant<kTileRows>(rows - row, [&](auto tile_rows) {
+        with_constant<kTileVectors>(ceildiv(columns - column, kLanes), [&](auto vectors) {
+          multiply_tile<tile_rows, vectors, false, 1>(left.from(row, 0).data, left.stride, left.step,
+                                                      right.data + column, right.stride, depth,
+                                                      to + row * to_stride + column, to_stride, update);
+        });
+      });
+}

@@ -1,0 +1,136 @@
+// Convolutions in which each channel keeps to itself. Channels fill the lanes, and a few pixels share each weight.
+#include "output.h"
+
+namespace {
+
+constexpr int kPixels = 6;
+constexpr i64 kMostTaps = 1024, kMostChannels = 640;
+constexpr i64 kTileFloats = 4096;
+const float kZeros[kMostChannels] = {};
+
+struct Depthwise : Job {
+  i64 rows, channels, parts;
+  Operand image;
+  Operand other;  // the weights in float32 with channels last, or else the gradient of the result, as a plain matrix
+  Output output;
+};
+
+// Where each tap of the next few pixels begins.
+template <class T>
+void locate(const Operand& image, const T* data, Pixel& pixel, i64 count, const T* (*sources)[kPixels]) {
+  const Axis y = image.y, x = image.x;
+  const T* zeros = reinterpret_cast<const T*>(kZeros);
+  for (i64 at = 0; at < kPixels; ++at) {
+    const T* start = data + pixel.image * image.image_stride;
+    for (i64 u = 0, tap = 0, row = pixel.y * y.step + y.origin; u < y.taps; ++u, row += y.dilation) {
+      const u64 width = at < count && y.holds(row) ? x.size : 0;
+      for (i64 v = 0, column = pixel.x * x.step + x.origin; v < x.taps; ++v, column += x.dilation)
+        sources[tap++][at] = u64(column) < width ? start + row * y.stride + column * x.stride : zeros;
+    }
+    if (at < count) pixel.advance();
+  }
+}
+
+template <int Vectors, class T, class Used>
+INLINE void convolve(const T* const (*sources)[kPixels], const float* const* weights, i64 taps, i64 channel, Used used,
+                     float* to, i64 stride) {
+  Vector sums[kPixels][Vectors];
+  UNROLLED for (int at = 0; at < kPixels; ++at) UNROLLED for (int v = 0; v < Vectors; ++v) sums[at][v] = Vector{};
+  for (i64 tap = 0; tap < taps; ++tap) {
+    UNROLLED for (int v = 0; v < Vectors; ++v) {
+      const Vector weight = load<kLanes>(weights[tap] + channel + v * kLanes, used);
+      UNROLLED for (int at = 0; at < kPixels; ++at) {
+        sums[at][v] += load<kLanes>(sources[tap][at] + channel + v * kLanes, used) * weight;
+      }
+    }
+  }
+  UNROLLED for (int at = 0; at < kPixels; ++at) UNROLLED for (int v = 0; v < Vectors; ++v) {
+    put(to + at * stride + channel + v * kLanes, sums[at][v]);
+  }
+}
+
+template <class T>
+void convolve_block(const Depthwise& job, const T* data, Range rows, Range channels, float* sums, Writer& writer) {
+  const Axis &y = job.other.y, &x = job.other.x;
+  const i64 taps = job.image.taps(), stride = padded_stride(channels.count);
+  const i64 chunk = max(kTileFloats / stride / kPixels, 1) * kPixels;
+  const float* weights[kMostTaps];
+  for (i64 tap = 0; tap < taps; ++tap)
+    weights[tap] = static_cast<const float*>(job.other.data) + channels.first +
+                   (tap / x.taps * y.dilation + y.origin) * y.stride +
+                   (tap % x.taps * x.dilation + x.origin) * x.stride;
+  const T* sources[kMostTaps][kPixels];
+  Pixel pixel(rows.first, job.image.y.pixels, job.image.x.pixels);
+  for (i64 first = 0; first < rows.count; first += chunk) {
+    const i64 count = min(chunk, rows.count - first);
+    for (i64 row = 0; row < count; row += kPixels) {
+      locate(job.image, data + channels.first, pixel, min(count - row, kPixels), sources);
+      i64 done = 0;
+      for (; done + 2 * kLanes <= channels.count; done += 2 * kLanes)
+        convolve<2>(sources, weights, taps, done, Constant<kLanes>{}, sums + row * stride, stride);
+      each_vector(channels.count - done, [&](i64 rest, auto used) {
+        convolve<1>(sources, weights, taps, done + rest, used, sums + row * stride, stride);
+      });
+    }
+    writer.write({sums, stride}, 0, 0, rows.first + first, count, channels.first, channels.count);
+  }
+}
+
+// Sums, for each tap, the products of the image and the gradient over these pixels.
+template <class T>
+void correlate_block(const Depthwise& job, const T* data, Range rows, Range channels, float* sums, i64 stride) {
+  const i64 taps = job.image.taps();
+  const T* sources[kMostTaps][kPixels];
+  fill_row(sums, taps * stride, 0);
+  Pixel pixel(rows.first, job.image.y.pixels, job.image.x.pixels);
+  for (i64 row = 0; row < rows.count; row += kPixels) {
+    const i64 count = min(rows.count - row, kPixels), step = job.other.image_stride;
+    locate(job.image, data + channels.first, pixel, count, sources);
+    const T* gradient = static_cast<const T*>(job.other.data) + (rows.first + row) * step + channels.first;
+    each_vector(channels.count, [&](i64 channel, auto used) {
+      Vector slopes[kPixels];
+      UNROLLED for (int at = 0; at < kPixels; ++at) {
+        slopes[at] = at < count ? load<kLanes>(gradient + at * step + channel, used) : Vector{};
+      }
+      for (i64 tap = 0; tap < taps; ++tap) {
+        Vector sum{};
+        UNROLLED for (int at = 0; at < kPixels; ++at) sum +=
+            load<kLanes>(sources[tap][at] + channel, used) * slopes[at];
+        put(sums + tap * stride + channel, get(sums + tap * stride + channel) + sum);
+      }
+    });
+  }
+}
+
+// Calls `body(data, part, rows, channels)` for this thread's tasks.
+template <class Body>
+void each_block(Depthwise& job, i64 parts, i64 thread, i64 count, Body body) {
+  const i64 unit = round_up(2 * kLanes, job.output.unit);
+  const i64 blocks = ceildiv(ceildiv(job.channels, unit), kMostChannels / unit);
+  job.each_task(parts * blocks, thread, count, [&](i64 task) {
+    typed(job.image.data, job.image.type, [&](auto* data) {
+      const i64 part = task / blocks;
+      body(data, part, piece(job.rows, part, parts, kPixels), piece(job.channels, task % blocks, blocks, unit));
+    });
+  });
+}
+
+}  // namespace
+
+TEMPLATE(depthwise) {
+  Depthwise& job = *reinterpret_cast<Depthwise*>(arguments);
+  Writer writer(job.output);
+  each_block(job, 8 * count, thread, count, [&](auto* data, i64, Range rows, Range channels) {
+    if (rows.count > 0) convolve_block(job, data, rows, channels, job.workspace(thread), writer);
+  });
+}
+
+TEMPLATE(depthwise_gradient) {
+  Depthwise& job = *reinterpret_cast<Depthwise*>(arguments);
+  Writer writer(job.output);
+  each_block(job, job.parts, thread, count, [&](auto* data, i64 part, Range rows, Range channels) {
+    const i64 stride = padded_stride(channels.count);
+    correlate_block(job, data, rows, channels, job.workspace(thread), stride);
+    writer.write({job.workspace(thread), stride}, 0, part, 0, job.image.taps(), channels.first, channels.count);
+  });
+}

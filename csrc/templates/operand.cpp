@@ -1,0 +1,84 @@
+#include "operand.h"
+
+void Reader::select(i64 first_column, i64 columns) {
+  const Axis &y = operand_.y, &x = operand_.x;
+  columns_ = columns, run_count_ = 0;
+  if (columns == 0) return;
+  i64 channel = first_column % operand_.segment;
+  for (Pixel tap(first_column / operand_.segment, y.taps, x.taps); columns > 0; tap.advance(), channel = 0) {
+    const i64 length = min(operand_.segment - channel, columns);
+    const i64 dy = tap.y * y.dilation + y.origin, dx = tap.x * x.dilation + x.origin;
+    const i64 offset =
+        (tap.image * operand_.segment + channel) * operand_.channel_stride + dy * y.stride + dx * x.stride;
+    runs_[run_count_++] = {start_ + offset, int(dy), int(dx), int(length)};
+    columns -= length;
+  }
+}
+
+template <class T>
+void Reader::copy_patches(const T* data, i64 first, i64 count, float* stage, i64 stride) const {
+  const Axis y = operand_.y, x = operand_.x;
+  Pixel pixel(first, y.pixels, x.pixels);
+  for (i64 row = 0; row < count; ++row, pixel.advance()) {
+    const i64 top = pixel.y * y.step, left = pixel.x * x.step;
+    const T* corner = data + pixel.image * operand_.image_stride + top * y.stride + left * x.stride;
+    float* to = stage + row * stride;
+    for (const Run *run = runs_, *end = run + run_count_; run < end; ++run) {
+      const i64 length = run->length;
+      if (y.holds(top + run->y) && x.holds(left + run->x))
+        copy_row(corner + run->offset, length, to);
+      else
+        fill_row(to, length, 0);
+      to += length;
+    }
+  }
+}
+
+// Only weights have channels that lie apart. They have one pixel to an image, and no padding.
+template <class T>
+void Reader::copy_weights(const T* data, i64 count, float* stage, i64 stride) const {
+  const i64 row_step = operand_.image_stride, step = operand_.channel_stride;
+  const i64 together = step > row_step ? count : 1;  // rows that share cache lines
+  for (i64 first = 0; first < count; first += together)
+    for (i64 at = 0; at < operand_.segment; at += 8) {
+      float* to = stage + first * stride + at;
+      for (const Run *run = runs_, *end = run + run_count_; run < end; to += run++->length) {
+        const T* from = data + first * row_step + run->offset + at * step;
+        auto copy = [&](auto used) {
+          for (i64 row = 0; row < together; ++row)
+            store(to + row * stride, gather<8>(from + row * row_step, used, [&](int lane) { return lane * step; }),
+                  used);
+        };
+        if (run->length - at >= 8)
+          copy(Constant<8>{});
+        else if (run->length > at)
+          copy(int(run->length - at));
+      }
+    }
+}
+
+Block Reader::rows(i64 first, i64 count, float* stage) const {
+  const i64 skipped = first * operand_.image_stride, stride = padded_stride(columns_ + kLanes);
+  if (operand_.type == kFloat && operand_.channel_stride == 1 && run_count_ == 1 && operand_.is_plain())
+    return {static_cast<const float*>(operand_.data) + runs_[0].offset + skipped, operand_.image_stride};
+  typed(operand_.data, operand_.type, [&](auto* data) {
+    if (operand_.channel_stride == 1)
+      copy_patches(data, first, count, stage, stride);
+    else
+      copy_weights(data + skipped, count, stage, stride);
+  });
+  return {stage, stride};
+}
+
+Lookahead Reader::lookahead(i64 first_row, i64 rows, i64 first_column, i64 columns, i64 calls) const {
+  const Operand& it = operand_;
+  if (it.y.pixels * it.x.pixels != 1 || rows <= 0 || columns <= 0 || !it.taps()) return {};
+  // Whatever their order in memory, the taps of these channels lie between the first's and the last's.
+  const i64 bytes = it.element_bytes(), first_channel = first_column / it.taps(),
+            channels = ceildiv(columns, it.taps());
+  const char* start = static_cast<const char*>(it.data) +
+                      (start_ + first_row * it.image_stride + first_channel * it.channel_stride) * bytes;
+  if (it.channel_stride > it.image_stride && it.channel_stride != 1)
+    return {start, channels, rows * it.image_stride * bytes, it.channel_stride * bytes, calls};
+  return {start, rows, channels * it.channel_stride * bytes, it.image_stride * bytes, calls};
+}

@@ -1,0 +1,80 @@
+"""`mode="max-autotune"`: times the ways of computing a product, and remembers the winner on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.diagnostics import log
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.inductor.lazy import Lazy, natural_order
+from pycompile.inductor.lowering import Lowering, Target
+from pycompile.runtime.host import host
+from pycompile.runtime.kernel_cache import remembered
+from pycompile.symbolic.expr import Expr, hint
+
+ROUNDS = 5
+MARGIN = 0.97  # a challenger must be clearly faster, since a product that is timed alone has nothing fused into it
+
+
+def choose(compile: Callable[[Graph, Target], Any], lowering: Lowering, node: Node, names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    graph = _alone(lowering, node)
+    frozen = [position for position, operand in enumerate(node.operands) if operand in lowering.frozen]
+    call = graph.nodes[0]
+    arguments = map_nodes(lambda operand: operand.meta, (call.args, call.kwargs))
+    question = repr((str(node.target), arguments, names, frozen, host()[:2], torch.get_num_threads()))
+
+    def race() -> str:
+        targets = [lowering.target._replace(choose=lambda *_, name=name: name, frozen=frozen) for name in names]
+        runs = [compile(_alone(lowering, node), target) for target in targets]
+        inputs = [_example(operand.meta) for operand in graph.inputs]
+        rounds = [[_seconds(run, inputs) for run in runs] for _ in range(ROUNDS)]
+        best = dict(zip(names, map(min, zip(*rounds, strict=True)), strict=True))
+        log.stage("autotune", lambda: f"{node.target}{[x.meta.shape for x in graph.inputs]}: {best}")
+        return min(names, key=lambda name: best[name] * (MARGIN if name == names[0] else 1))
+
+    winner = remembered(hashlib.sha256(question.encode()).hexdigest(), race)
+    return winner if winner in names else names[0]
+
+
+def _alone(lowering: Lowering, node: Node) -> Graph:
+    """A graph of just this node, at the example sizes, with its operands laid out as they will be."""
+    graph = Graph()
+
+    def concrete(leaf: Any) -> Any:
+        if isinstance(leaf, Node):
+            return graph.add_input(concrete(_stored(lowering, leaf)))
+        if isinstance(leaf, TensorMeta):
+            return leaf._replace(shape=tuple(map(hint, leaf.shape)), strides=tuple(map(hint, leaf.strides)), offset=0)
+        return hint(leaf) if isinstance(leaf, Expr) else leaf
+
+    call = graph.add(node.target, *map_leaves(concrete, (node.args, node.kwargs, node.meta)))
+    graph.outputs = list(leaves(graph.unpack(call)))
+    return graph
+
+
+def _stored(lowering: Lowering, node: Node) -> TensorMeta:
+    value: Lazy = lowering.values[node]
+    view = value.in_memory()
+    return (
+        view.meta
+        if view
+        else value.meta.like(value.meta.shape, order=lowering.wanted.get(node) or natural_order(value))
+    )
+
+
+def _example(meta: Any) -> torch.Tensor:
+    extent = 1 + sum((size - 1) * step for size, step in zip(meta.shape, meta.strides, strict=True))
+    return torch.full((extent,), 0.125, dtype=meta.dtype, device=meta.device).as_strided(meta.shape, meta.strides)
+
+
+def _seconds(run: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> float:
+    start = time.perf_counter()
+    run(*inputs)
+    return time.perf_counter() - start

@@ -1,0 +1,244 @@
+"""Products, convolutions and attention: every way of computing each, on every instruction set."""
+
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_compiled, fresh_copy, gradients
+from hypothesis import given
+from hypothesis import strategies as st
+
+import pycompile
+from pycompile.inductor import compiler
+from pycompile.runtime import host, plan
+
+SOURCES = sorted((Path(__file__).parents[2] / "csrc" / "templates").glob("*.cpp"))
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+@pytest.fixture(scope="module")
+def wide_host(tmp_path_factory):
+    """The tiles of AVX-512 and its dot products of bfloat16, in instructions that any host has."""
+    library = tmp_path_factory.mktemp("wide") / "templates.so"
+    flags = [*host.HOSTS["AVX2"].flags] if host.host() is not host.PORTABLE else []
+    command = ["c++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-DVECTOR_BYTES=64"]
+    subprocess.run([*command, *flags, *SOURCES, "-o", library], check=True)
+    return host.Host(64, tuple(flags), library, multiplies_bfloat=True)
+
+
+@pytest.fixture(params=["native", "AVX2", "portable", "wide"])
+def each_host(request, monkeypatch):
+    if request.param == "AVX2" and (platform.machine() != "x86_64" or host.host() is not host.HOSTS["AVX512"]):
+        pytest.skip("it is the native one, or cannot run here")
+    hosts = {"native": host.host(), "AVX2": host.HOSTS["AVX2"], "portable": host.PORTABLE}
+    monkeypatch.setattr(host, "PORTABLE", hosts.get(request.param) or request.getfixturevalue("wide_host"))
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+
+
+def check_way(way, function, *inputs, **options):
+    """Compiles with the `way`-th template wherever there is a choice, and compares with eager in float64."""
+    launched = []
+
+    def choose(lowering, node, names):
+        templates = [name for name in names if name != "library"]
+        assert templates, f"{node.target} has no template"
+        return templates[way % len(templates)]
+
+    def load_plan(loaded, *args):
+        launched.extend(loaded.templates)
+        return plan.load_plan(loaded, *args)
+
+    pycompile.reset()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler.autotune, "choose", lambda compile, *args: choose(*args))
+        patch.setattr(compiler, "load_plan", load_plan)
+        arguments = fresh_copy(inputs)
+        result = pycompile.compile(function, mode="max-autotune", fullgraph=True, **options)(*arguments)
+        got = [result, *(gradients(result, arguments) or ())]
+    exact = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
+    wanted = function(*exact)
+    for a, b in zip(got, [wanted, *(gradients(wanted, exact) or ())], strict=True):
+        assert a.shape == b.shape and a.dtype == inputs[0].dtype
+        assert (a - b).abs().max() <= TOLERANCES[a.dtype] * max(b.abs().max(), 1)
+    assert_compiled()
+    return launched
+
+
+def matrix(rows, columns, transposed=False, dtype=torch.float32, batch=()):
+    x = torch.randn(*batch, columns, rows).mT if transposed else torch.randn(*batch, rows, columns)
+    return x.to(dtype).requires_grad_()
+
+
+@pytest.mark.parametrize("way", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_linear_with_an_epilogue(each_host, way, dtype):
+    def function(x, weight, bias):
+        return F.linear(x, weight, bias).tanh()
+
+    inputs = matrix(101, 830, dtype=dtype), (matrix(77, 830) / 30).detach().to(dtype), matrix(1, 77, dtype=dtype)
+    assert "product" in check_way(way, function, inputs[0], inputs[1].requires_grad_(), inputs[2])
+
+
+SIZES = st.sampled_from([2, 3, 5, 6, 7, 16, 17, 48, 50, 64, 97, 200, 401])
+
+
+@given(SIZES, SIZES, SIZES, st.tuples(*[st.booleans()] * 2), st.integers(0, 2), st.sampled_from(list(TOLERANCES)))
+def test_every_transpose_and_size(rows, columns, depth, transposed, way, dtype):
+    batch = (1 + 9000 // (rows * columns * depth),)
+    a, b = matrix(rows, depth, transposed[0], dtype, batch), matrix(depth, columns, transposed[1], dtype, batch)
+    assert check_way(way, torch.matmul, a.detach(), b.detach())
+
+
+@pytest.mark.parametrize("way", [0, 1])
+@pytest.mark.parametrize("sizes", [(2100, 1700, 400), (40, 33, 20011), (5000, 9, 3)])
+def test_large_products(way, sizes):
+    assert check_way(way, torch.matmul, matrix(sizes[0], sizes[2]), matrix(sizes[2], sizes[1]))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_few_rows(each_host, rows, dtype):
+    def function(x, a, b):
+        return (x @ a).relu() @ b / 100
+
+    inputs = matrix(rows, 131, dtype=dtype), matrix(131, 9001, True, dtype), matrix(9001, 45, dtype=dtype)
+    assert check_way(0, function, *[x.detach() for x in inputs]) == ["few_rows"]
+
+
+def test_an_epilogue_stores_in_another_order_and_keeps_what_the_backward_needs():
+    def function(x, weight, skip):
+        return (F.gelu(x @ weight) + skip).view(3, 30, 4, 24).transpose(1, 2).contiguous()
+
+    for way in range(2):
+        assert check_way(way, function, matrix(90, 70), matrix(70, 96), matrix(90, 96))
+
+
+def test_bias_and_activation_need_no_pass_of_their_own(monkeypatch, capsys):
+    monkeypatch.setenv("PYCOMPILE_LOG", "plan")
+    with torch.no_grad():
+        check_way(0, lambda x, w, b: F.gelu(F.linear(x, w, b)) + x, matrix(64, 64), matrix(64, 64), torch.randn(64))
+    plan_text = capsys.readouterr().err
+    assert plan_text.count("with product") == 1 and "kernel" not in plan_text
+    assert_compiled(kernels=1)
+
+
+# Input channels, output channels, kernel, and other arguments.
+CONVOLUTIONS = {
+    "3x3": (48, 40, (3, 3), dict(padding=1)),
+    "deep": (128, 24, (3, 3), dict(padding=1, stride=2)),
+    "1x1": (33, 70, (1, 1), {}),
+    "strided 1x1": (8, 24, (1, 1), dict(stride=2)),
+    "stem": (3, 20, (7, 5), dict(stride=2, padding=(3, 2))),
+    "one channel": (1, 5, (2, 3), dict(padding=(0, 4))),
+    "dilated": (19, 17, (3, 2), dict(dilation=(2, 3), stride=(2, 3), padding=2)),
+    "grouped": (48, 72, (3, 3), dict(groups=3, padding=1)),
+    "depthwise": (43, 43, (5, 3), dict(groups=43, padding=(2, 1))),
+    "strided depthwise": (16, 16, (3, 3), dict(groups=16, padding=1, stride=2)),
+}
+
+
+@pytest.mark.parametrize("way", [0, 1])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions(name, transposed, way):
+    inputs, outputs, kernel, options = CONVOLUTIONS[name]
+    shape = (inputs, outputs) if transposed else (outputs, inputs)
+    weight = torch.randn(shape[0], shape[1] // options.get("groups", 1), *kernel) / 8
+    convolve = F.conv_transpose2d if transposed else F.conv2d
+    x, bias = torch.randn(2, inputs, 13, 18, requires_grad=True), torch.randn(outputs, requires_grad=True)
+    assert check_way(way, lambda *args: convolve(*args, **options).tanh(), x, weight.requires_grad_(), bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_block_of_convolutions(each_host, dtype):
+    def block(x, first, second, third):
+        hidden = F.conv2d(F.conv2d(x, first, padding=1), second, padding=1, groups=24).tanh()
+        return F.conv2d(hidden, third) + x
+
+    shapes = (3, 32, 9, 11), (24, 32, 3, 3), (24, 1, 3, 3), (32, 24, 1, 1)
+    inputs = [(torch.randn(shape) / 4).to(dtype).requires_grad_() for shape in shapes]
+    for way in range(2):
+        assert {"product", "depthwise", "depthwise_gradient"} == set(check_way(way, block, *inputs))
+
+
+def test_one_dimension_and_symbolic_sizes():
+    def function(x, weight, other):
+        return F.conv_transpose1d(F.conv1d(x, weight, stride=2, padding=1).relu(), other, stride=3)
+
+    weights = [torch.nn.Parameter(torch.randn(shape) / 8) for shape in ((20, 17, 3), (20, 9, 4))]
+    assert check_way(0, function, torch.randn(3, 17, 50, requires_grad=True), *weights)
+    compiled = pycompile.compile(function, dynamic=True)
+    pycompile.reset()
+    for x in (torch.randn(3, 17, 50), torch.randn(5, 17, 333)):
+        torch.testing.assert_close(compiled(x, *weights), function(x, *weights), rtol=1e-4, atol=1e-4)
+    assert_compiled()
+
+
+def heads(count, length, width, dtype=torch.float32):
+    return torch.randn(2, length, count, width).transpose(1, 2).to(dtype).requires_grad_()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("mask", ["none", "causal", "keys", "each"])
+def test_attention(each_host, mask, dtype):
+    masks = {"keys": [torch.rand(2, 1, 1, 211) > 0.3], "each": [torch.rand(150, 211) > 0.5]}.get(mask, [])
+    if mask == "each":
+        masks[0][7] = False
+
+    def attend(*args):
+        return F.scaled_dot_product_attention(*args, is_causal=mask == "causal", enable_gqa=True)
+
+    inputs = heads(4, 150, 20, dtype), heads(2, 211, 20, dtype), heads(2, 211, 20, dtype)
+    assert check_way(0, attend, *inputs, *masks) == ["attention", "attention_gradient"]
+
+
+@pytest.mark.parametrize("queries, keys, width", [(2, 2, 1), (300, 5, 64), (129, 129, 72), (3, 400, 130)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_of_odd_sizes(queries, keys, width, causal):
+    def attend(*args):
+        return F.scaled_dot_product_attention(*args, is_causal=causal, scale=0.3)
+
+    assert check_way(0, attend, heads(3, queries, width), heads(3, keys, width), heads(3, keys, width))
+
+
+def test_attention_of_one_query_is_generated_code():
+    def attend(query, key, value, mask):
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+    mask = torch.rand(2, 1, 1, 90) > torch.tensor([0.3, 1]).view(2, 1, 1, 1)
+    with torch.no_grad():
+        inputs = [x.detach() for x in (heads(6, 1, 32), heads(2, 90, 32), heads(2, 90, 32))]
+        assert check_way(0, attend, *inputs, mask) == []
+
+
+def test_nan_and_infinity_reach_the_same_places():
+    def function(x, weight, image, kernel):
+        attended = F.scaled_dot_product_attention(x[None, None], weight[None, None], weight[None, None])
+        return x @ weight, F.conv2d(image, kernel, padding=1), attended
+
+    inputs = torch.randn(30, 40), torch.randn(40, 40), torch.randn(1, 32, 12, 12), torch.randn(32, 32, 3, 3)
+    inputs[0][3, 5], inputs[2][0, 1, 5, 5], inputs[2][0, 2, 0, 11] = torch.nan, torch.inf, torch.nan
+    torch.testing.assert_close(
+        pycompile.compile(function)(*inputs), function(*inputs), equal_nan=True, rtol=1e-4, atol=1e-3
+    )
+    assert_compiled()
+
+
+@pytest.mark.parametrize("threads", [1, 3, 7])
+def test_the_result_does_not_depend_on_the_number_of_threads(threads):
+    def function(x, weight, image, kernel):
+        return (x @ weight).relu(), x[:2] @ weight, F.conv2d(image, kernel)
+
+    inputs = torch.randn(300, 500), torch.randn(500, 333), torch.randn(2, 32, 20, 20), torch.randn(48, 32, 3, 3)
+    compiled, before = pycompile.compile(function), torch.get_num_threads()
+    wanted = compiled(*inputs)
+    try:
+        torch.set_num_threads(threads)
+        torch.testing.assert_close(compiled(*inputs), wanted, rtol=1e-5, atol=1e-4)
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(wanted, function(*inputs), rtol=1e-4, atol=1e-3)
+    assert_compiled()
