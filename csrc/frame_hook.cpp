@@ -16,6 +16,7 @@ namespace {
 
 // What compiled code returns to have its frame evaluated as usual.
 PyObject* run_in_eager;
+PyTypeObject* variants_class;
 bool forced_eager = false;
 
 // The compiled variants of one frame. Python subclasses it to say what happens when none fits.
@@ -34,7 +35,7 @@ class Variants {
       Registers registers(guards.size());
       registers[0] = Py_NewRef(function);
       for (size_t slot = 0; slot < count; ++slot) registers[slot + 1] = Py_NewRef(values[slot]);
-      if (guards.check(registers) >= 0) continue;
+      if (!guards.hold(registers)) continue;
       Scratch<PyObject*> arguments(guards.results().size());
       std::transform(guards.results().begin(), guards.results().end(), arguments.begin(),
                      [&](int slot) { return registers[slot]; });
@@ -106,7 +107,9 @@ PyObject* hook(PyThreadState* thread, _PyInterpreterFrame* frame, int throwing) 
                  !!(code->co_flags & CO_VARKEYWORDS);
   PyObject* result = for_python([&] {
     py::handle variants(request->variants);
-    py::object outcome = variants.cast<Variants&>().dispatch(request->function, frame->localsplus, count);
+    // pybind11's own cast would look the class up each time.
+    auto* table = reinterpret_cast<py::detail::instance*>(variants.ptr())->get_value_and_holder().value_ptr<Variants>();
+    py::object outcome = table->dispatch(request->function, frame->localsplus, count);
     if (outcome) return outcome;
     py::tuple values(count);
     for (size_t slot = 0; slot < count; ++slot) values[slot] = py::handle(frame->localsplus[slot]);
@@ -122,7 +125,8 @@ PyObject* hook(PyThreadState* thread, _PyInterpreterFrame* frame, int throwing) 
 
 // call(variants, function, args, kwargs)
 PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 4 || !PyFunction_Check(arguments[1]) || !PyTuple_Check(arguments[2]) || !PyDict_Check(arguments[3])) {
+  if (count != 4 || !PyObject_TypeCheck(arguments[0], variants_class) || !PyFunction_Check(arguments[1]) ||
+      !PyTuple_Check(arguments[2]) || !PyDict_Check(arguments[3])) {
     PyErr_SetString(PyExc_TypeError, "expected variants, a Python function, a tuple and a dict");
     return nullptr;
   }
@@ -156,6 +160,7 @@ void bind_frame_hook(py::module_& module) {
         py::object outcome = variants.dispatch(function.ptr(), PySequence_Fast_ITEMS(values.ptr()), values.size());
         return outcome ? outcome : otherwise(function, values);
       });
+  variants_class = reinterpret_cast<PyTypeObject*>(module.attr("Variants").ptr());
 }
 
 }  // namespace pycompile

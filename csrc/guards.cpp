@@ -1,8 +1,7 @@
 #include "guards.h"
 
 #include <cstring>
-
-#include "tensor.h"
+#include <map>
 
 namespace pycompile {
 namespace {
@@ -39,28 +38,54 @@ bool fits(const std::vector<int64_t>& wanted, const int64_t* actual) {
   return std::equal(wanted.begin(), wanted.end(), actual, [](int64_t a, int64_t b) { return a == b || a == -1; });
 }
 
-bool answers(const py::object& getter, PyObject* tensor, bool expected) {
-  PyObject* descriptor = getter.ptr();
-  py::object answer =
-      own(PyCallable_Check(descriptor) ? PyObject_CallOneArg(descriptor, tensor)
-                                       : Py_TYPE(descriptor)->tp_descr_get(descriptor, tensor, nullptr));
-  return (answer.ptr() == Py_True) == expected;
+// A dict's version is unique among all dicts. From 3.13 on, it misses writes to an instance's attributes.
+Stamp dict_stamp([[maybe_unused]] PyObject* object) {
+#if PY_VERSION_HEX < 0x030D0000
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+  if (PyDict_Check(object)) return {reinterpret_cast<PyDictObject*>(object)->ma_version_tag};
+#endif
+  return {};
+}
+
+Stamp class_stamp(PyObject* object) {
+  if (!PyType_Check(object)) return {};
+  auto* type = reinterpret_cast<PyTypeObject*>(object);
+  const bool is_valid = PY_VERSION_HEX >= 0x030D0000 || PyType_HasFeature(type, Py_TPFLAGS_VALID_VERSION_TAG);
+  return {is_valid ? type->tp_version_tag : 0, reinterpret_cast<uintptr_t>(type)};
+}
+
+// Where a function keeps the attribute, or 0. Reading it the usual way takes several times as long.
+Py_ssize_t function_field(const std::string& name) {
+  if (name == "__code__") return offsetof(PyFunctionObject, func_code);
+  if (name == "__globals__") return offsetof(PyFunctionObject, func_globals);
+  return name == "__builtins__" ? offsetof(PyFunctionObject, func_builtins) : 0;
+}
+
+// Runs `body`, which says whether guards hold. An ordinary exception means that they do not.
+template <class Body>
+bool quietly(Body body) {
+  try {
+    if (body()) return true;
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::runtime_error&) {  // a tensor without plain sizes
+  }
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
+  PyErr_Clear();
+  return false;
 }
 
 }  // namespace
 
 Guards::Guards(size_t roots, const Source& source, std::vector<int> results, py::object missing)
     : roots_(roots), size_(roots), results_(std::move(results)), missing_(std::move(missing)) {
-  py::object tensor_base = py::module_::import("torch._C").attr("TensorBase");
-  requires_grad_ = tensor_base.attr("requires_grad");
-  is_neg_ = tensor_base.attr("is_neg");
-  is_conj_ = tensor_base.attr("is_conj");
   for (const auto& [name, inputs, operand] : source) {
     Kind kind = parse_name<Kind>(
-        name, {"constant", "referent", "attribute", "instance_dict", "class_lookup", "type",   "entry",  "item",
-               "contents", "call",     "is",        "is_referent",   "has_type",     "equals", "length", "present",
-               "same",     "distinct", "tensor",    "sizes"});
-    Operation operation{kind, inputs.empty() ? 0 : inputs[0], operand, 0, inputs};
+        name, {"constant", "referent", "attribute", "instance_dict", "class_lookup", "type",        "entry",
+               "item",     "contents", "call",      "mode",          "is",           "is_referent", "has_type",
+               "equals",   "length",   "present",   "same",          "distinct",     "tensor",      "sizes"});
+    Operation operation{kind, inputs.empty() ? 0 : inputs[0], int(size_), operand, 0, inputs};
+    if (kind == Attribute) operation.number = function_field(operand.cast<std::string>());
     if (kind == Item || kind == Length) operation.number = operand.cast<Py_ssize_t>();
     if (kind == TensorLike) {
       using Sizes = std::vector<int64_t>;
@@ -79,25 +104,83 @@ Guards::Guards(size_t roots, const Source& source, std::vector<int> results, py:
     size_ += kind < Is;
     operations_.push_back(std::move(operation));
   }
+  form_groups();
 }
 
-int Guards::check(Registers& registers) const {
-  size_t next = roots_;
-  int index = 0;
-  try {
-    for (const Operation& operation : operations_) {
-      if (operation.kind < Is ? !(registers[next++] = fetch(operation, registers)) : !holds(operation, registers))
-        break;
-      ++index;
+// A group runs where its first member stood. The others need nothing but that member's base, so they can move up.
+void Guards::form_groups() {
+  std::map<std::pair<Kind, int>, int> by_base;
+  std::vector<int> group_of(size_, -1);
+  std::vector<bool> is_needed(size_);
+  for (const Operation& operation : operations_) {
+    PyObject* operand = operation.operand.ptr();
+    const Kind kind = operation.kind;
+    const bool is_scalar = PyLong_CheckExact(operand) || PyUnicode_CheckExact(operand) || PyFloat_CheckExact(operand) ||
+                           PyBool_Check(operand) || operand == Py_None;
+    int group = -1;
+    if (kind == Mode || kind == ClassLookup || (kind == Entry && operation.inputs.size() == 1 && is_scalar)) {
+      auto [found, is_new] = by_base.try_emplace({kind, operation.first}, groups_.size());
+      group = group_of[operation.result] = found->second;
+      if (is_new) groups_.push_back({kind, operation.first}), steps_.push_back({nullptr, group});
+      is_needed[operation.first] = true;
+    } else if (kind >= Is && (group = group_of[operation.first]) >= 0) {
+      // The check must give the same answer for as long as the object is the same.
+      auto* type = kind == HasType ? reinterpret_cast<PyTypeObject*>(referent(operand)) : nullptr;
+      const bool is_fixed = type && !PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) && type != &PyModule_Type;
+      const bool is_value = kind == Equals && (is_scalar || groups_[group].kind == Mode);
+      if (!(kind == Is || kind == IsReferent || kind == Present || is_fixed || is_value)) group = -1;
     }
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const std::runtime_error&) {  // a tensor without plain sizes
+    if (group >= 0) {
+      groups_[group].members.push_back(&operation);
+      continue;
+    }
+    steps_.push_back({&operation, -1});
+    for (int input : operation.inputs) is_needed[input] = true;
   }
-  if (index == static_cast<int>(operations_.size())) return -1;
-  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
-  PyErr_Clear();
-  return index;
+  for (int result : results_) is_needed[result] = true;
+  for (size_t slot = 0; slot < size_; ++slot)
+    if (is_needed[slot] && group_of[slot] >= 0) groups_[group_of[slot]].needed.push_back(slot);
+}
+
+inline bool Guards::run(const Operation& operation, Registers& registers) const {
+  return operation.kind < Is ? (registers[operation.result] = fetch(operation, registers)) != nullptr
+                             : holds(operation, registers);
+}
+
+inline bool Guards::run(const Group& group, Registers& registers) const {
+  auto current = [&, base = registers[group.base]] {
+    if (group.kind == Mode) return group.needed.empty() ? modes_stamp() : Stamp{};  // nothing keeps its answers alive
+    return group.kind == Entry ? dict_stamp(base) : class_stamp(base);
+  };
+  const Stamp before = current();
+  if (before[0] && before[0] == group.stamp[0] && before[1] == group.stamp[1] && before[2] == group.stamp[2]) {
+    for (size_t index = 0; index < group.needed.size(); ++index)
+      registers[group.needed[index]] = Py_NewRef(group.values[index]);
+    return true;
+  }
+  for (const Operation* member : group.members)
+    if (!run(*member, registers)) return false;
+  group.stamp = current() == before ? before : Stamp{};
+  group.values.clear();
+  for (int slot : group.needed) group.values.push_back(registers[slot]);
+  return true;
+}
+
+bool Guards::hold(Registers& registers) const {
+  return quietly([&] {
+    for (const Step& step : steps_)
+      if (!(step.operation ? run(*step.operation, registers) : run(groups_[step.group], registers))) return false;
+    return true;
+  });
+}
+
+int Guards::first_failure(Registers& registers) const {
+  size_t index = 0;
+  const bool all_hold = quietly([&] {
+    while (index < operations_.size() && run(operations_[index], registers)) ++index;
+    return index == operations_.size();
+  });
+  return all_hold ? -1 : index;
 }
 
 PyObject* Guards::fetch(const Operation& operation, Registers& registers) const {
@@ -109,6 +192,8 @@ PyObject* Guards::fetch(const Operation& operation, Registers& registers) const 
     case Referent:
       return Py_XNewRef(referent(operand));
     case Attribute: {
+      if (operation.number && PyFunction_Check(base))
+        return Py_NewRef(*reinterpret_cast<PyObject**>(reinterpret_cast<char*>(base) + operation.number));
       PyObject* value = PyObject_GenericGetAttr(base, operand);
       if (value || !PyErr_ExceptionMatches(PyExc_AttributeError)) return value;
       PyErr_Clear();
@@ -177,8 +262,8 @@ bool Guards::matches(const TensorPattern& pattern, PyObject* object) const {
   if (!tensor.is_strided() || tensor.dtype() != pattern.dtype || tensor.device() != pattern.device) return false;
   Layout layout = tensor.layout();
   return layout.rank == static_cast<int64_t>(pattern.sizes.size()) && fits(pattern.sizes, layout.sizes) &&
-         fits(pattern.strides, layout.strides) && answers(requires_grad_, object, pattern.requires_grad) &&
-         answers(is_neg_, object, false) && (!pattern.is_complex || answers(is_conj_, object, false));
+         fits(pattern.strides, layout.strides) && tensor.requires_grad() == pattern.requires_grad && !tensor.is_neg() &&
+         !(pattern.is_complex && tensor.is_conj());
 }
 
 bool Guards::sizes_hold(const Operation& operation, Registers& registers) const {
@@ -203,7 +288,7 @@ void bind_guards(py::module_& module) {
         if (roots.size() != guards.roots()) throw std::invalid_argument("wrong number of values");
         Registers registers(guards.size());
         for (size_t index = 0; index < roots.size(); ++index) registers.set(index, roots[index]);
-        return guards.check(registers);
+        return guards.first_failure(registers);
       });
 }
 

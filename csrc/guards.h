@@ -6,6 +6,7 @@
 
 #include "python.h"
 #include "sizes.h"
+#include "tensor.h"
 
 namespace pycompile {
 
@@ -22,7 +23,9 @@ class Guards {
   const std::vector<int>& results() const { return results_; }
 
   // The index of the first operation that fails, or -1.
-  int check(Registers& registers) const;
+  int first_failure(Registers& registers) const;
+  // The same verdict, sooner: what was read from a dict or a class is not read again while that stays unchanged.
+  bool hold(Registers& registers) const;
 
  private:
   enum Kind {
@@ -37,6 +40,7 @@ class Guards {
     Item,
     Contents,
     Call,
+    Mode,
     // Checks.
     Is,
     IsReferent,
@@ -61,12 +65,29 @@ class Guards {
   };
   struct Operation {
     Kind kind;
-    int first;  // of `inputs`, kept apart because most operations have no other
+    int first;   // of `inputs`, kept apart because most operations have no other
+    int result;  // the register that a fetch fills
     py::object operand;
     Py_ssize_t number = 0;
     std::vector<int> inputs;
   };
+  // Operations whose outcome depends only on the contents of one dict, of one class, or on torch's modes.
+  struct Group {
+    Kind kind;  // of its fetches
+    int base;
+    std::vector<const Operation*> members;
+    std::vector<int> needed;                // the registers that are used outside it
+    mutable Stamp stamp{};                  // when they last all held. The GIL protects it.
+    mutable std::vector<PyObject*> values;  // of `needed` then, which the dict or class still keeps alive
+  };
+  struct Step {
+    const Operation* operation;
+    int group;  // if there is no operation
+  };
 
+  void form_groups();
+  bool run(const Operation& operation, Registers& registers) const;
+  bool run(const Group& group, Registers& registers) const;
   PyObject* fetch(const Operation& operation, Registers& registers) const;
   bool holds(const Operation& operation, Registers& registers) const;
   bool matches(const TensorPattern& pattern, PyObject* object) const;
@@ -77,7 +98,9 @@ class Guards {
   std::vector<TensorPattern> patterns_;
   std::vector<SizeConditions> conditions_;
   std::vector<int> results_;
-  py::object missing_, requires_grad_, is_neg_, is_conj_;
+  std::vector<Group> groups_;
+  std::vector<Step> steps_;
+  py::object missing_;
 };
 
 }  // namespace pycompile

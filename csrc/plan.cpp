@@ -104,8 +104,6 @@ class Plan {
   Plan(std::vector<int64_t> integers, std::vector<py::object> objects, size_t inputs, const py::list& steps,
        std::vector<int> outputs)
       : integers_(std::move(integers)), objects_(std::move(objects)), inputs_(inputs), outputs_(std::move(outputs)) {
-    py::module_ torch = py::module_::import("torch");
-    get_num_threads_ = torch.attr("get_num_threads");
     for (py::handle source : steps) steps_.push_back(parse(source.cast<py::tuple>()));
   }
 
@@ -128,16 +126,17 @@ class Plan {
     explicit State(const Plan& plan) : integers(plan.integers_.size()), objects(plan.objects_.size()) {
       std::copy(plan.integers_.begin(), plan.integers_.end(), integers.begin());
       integers[kFaultAddress] = reinterpret_cast<int64_t>(&fault);
-      integers[kThreadCount] = openmp().parallel ? plan.get_num_threads_().cast<int64_t>() : 1;
-      set_grad_enabled(false);
+      integers[kThreadCount] = thread_count();
     }
-    ~State() { set_grad_enabled(had_grad); }
+    ~State() {
+      if (had_grad) set_grad_enabled(true);
+    }
 
     Arena arena;
     Scratch<int64_t> integers;
     Registers objects;
     int64_t fault = 0;
-    bool had_grad = grad_enabled();
+    bool had_grad = false;  // it is switched off at the first step that autograd could notice
   };
 
   static Step parse(const py::tuple& source) {
@@ -162,6 +161,8 @@ class Plan {
   static void execute(const Step& step, State& state) {
     auto& [arena, integers, objects, fault, had_grad] = state;
     const std::vector<int>& slots = step.slots;
+    if (step.kind >= Step::View && step.kind <= Step::Call && !had_grad && (had_grad = grad_enabled()))
+      set_grad_enabled(false);
     Scratch<int64_t, 16> numbers(step.layout.size());
     for (size_t index = 0; index < step.layout.size(); ++index) numbers[index] = integers[step.layout[index]];
     int64_t rank = step.layout.size() / 2;
@@ -253,7 +254,6 @@ class Plan {
   size_t inputs_;
   std::vector<int> outputs_;
   std::vector<Step> steps_;
-  py::object get_num_threads_;
 };
 
 const Plan& plan_in(PyObject* capsule) { return *static_cast<Plan*>(PyCapsule_GetPointer(capsule, nullptr)); }

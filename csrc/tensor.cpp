@@ -31,10 +31,26 @@ struct {
   void (*grad_mode_set_enabled)(bool);
 } shim;
 
-// The official conversions came with torch 2.14. Before it, a tensor object holds its handle just past its header.
+// The official conversions came with torch 2.14. A tensor object also holds its handle just past its header, which
+// is much quicker to get at, and is used wherever `attach` finds that it works.
 int32_t (*from_pyobject)(void*, Handle*);
 int32_t (*to_pyobject)(Handle, void*, void**);
 PyObject* (*wrap_variable)(Handle);
+
+// C++ functions that answer what torch's stable C functions do not. Where one is missing, Python is asked.
+struct {
+  bool (*requires_grad)(const void* implementation);
+  bool (*is_neg)(Handle);
+  int (*thread_count)();
+  bool (*is_inference_mode)();
+  int64_t (*dispatch_modes)();
+  int64_t (*function_modes)();
+  int8_t (*default_dtype)();
+  void* library;  // null unless all of them were found
+} native;
+constexpr const char* kDispatchKeys = "_ZN3c104impl26raw_local_dispatch_key_setE";
+PyObject *get_requires_grad, *get_is_neg, *get_is_conj, *get_thread_count;
+
 OpenMP runtime;
 
 template <class Function>
@@ -65,7 +81,31 @@ py::object to_python(Handle handle) {
   return own(static_cast<PyObject*>(object));
 }
 
-void attach(const std::string& path) {
+bool answer(PyObject* getter, PyObject* tensor) {
+  return own(PyCallable_Check(getter) ? PyObject_CallOneArg(getter, tensor)
+                                      : Py_TYPE(getter)->tp_descr_get(getter, tensor, nullptr))
+      .is(py::handle(Py_True));
+}
+
+void find_native(void* library) {
+  if (find(library, "_ZNK3c1010TensorImpl13requires_gradEv", native.requires_grad) &&
+      find(library, "_ZN2at6native6is_negERKNS_6TensorE", native.is_neg) &&
+      find(library, "_ZN2at15get_num_threadsEv", native.thread_count) &&
+      find(library, "_ZN3c1013InferenceMode10is_enabledEv", native.is_inference_mode) &&
+      find(library, "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv", native.dispatch_modes) &&
+      find(library, "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv", native.function_modes) &&
+      find(library, "_ZN3c1031get_default_dtype_as_scalartypeEv", native.default_dtype) &&
+      dlsym(library, kDispatchKeys))
+    native.library = library;
+  py::module_ torch = py::module_::import("torch");
+  auto keep = [](py::object value) { return value.release().ptr(); };
+  py::object base = torch.attr("_C").attr("TensorBase");
+  get_requires_grad = keep(base.attr("requires_grad")), get_is_neg = keep(base.attr("is_neg"));
+  get_is_conj = keep(base.attr("is_conj")), get_thread_count = keep(torch.attr("get_num_threads"));
+}
+
+// `probe` is any tensor. A handle points to a pointer to the tensor's implementation.
+void attach(const std::string& path, py::handle probe) {
   void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (!library) throw std::runtime_error(path + " is not loaded");
 #define FIND(name) \
@@ -88,7 +128,10 @@ void attach(const std::string& path) {
   FIND(grad_mode_is_enabled);
   FIND(grad_mode_set_enabled);
 #undef FIND
-  find(library, "torch_tensor_from_pyobject", from_pyobject);
+  find_native(library);
+  if (*reinterpret_cast<uintptr_t*>(probe.ptr() + 1) != probe.attr("_cdata").cast<uintptr_t>() &&
+      !find(library, "torch_tensor_from_pyobject", from_pyobject))
+    throw std::runtime_error("this torch offers no way to read tensors");
   if (!find(library, "torch_tensor_to_pyobject", to_pyobject) &&
       !find(library, "_Z16THPVariable_WrapRKN2at10TensorBaseE", wrap_variable))
     throw std::runtime_error("this torch offers no way to create tensors");
@@ -125,7 +168,7 @@ bool overlap(size_t written, const py::args& tensors) {
 
 }  // namespace
 
-Tensor::Tensor(PyObject* object) : handle_(object + 1) {
+Tensor::Tensor(PyObject* object) : object_(object), handle_(object + 1) {
   if (from_pyobject) check(from_pyobject(object, &handle_));
 }
 
@@ -134,6 +177,14 @@ Tensor::~Tensor() {
 }
 
 bool Tensor::is_strided() const { return get(shim.get_layout, handle_) == shim.layout_strided(); }
+
+bool Tensor::requires_grad() const {
+  return native.library ? native.requires_grad(*static_cast<void**>(handle_)) : answer(get_requires_grad, object_);
+}
+
+bool Tensor::is_neg() const { return native.library ? native.is_neg(handle_) : answer(get_is_neg, object_); }
+
+bool Tensor::is_conj() const { return answer(get_is_conj, object_); }
 
 int32_t Tensor::dtype() const { return get(shim.get_dtype, handle_); }
 
@@ -169,6 +220,20 @@ py::object Tensor::over(void* memory, Layout layout, int32_t dtype) {
 bool grad_enabled() { return shim.grad_mode_is_enabled(); }
 
 void set_grad_enabled(bool enabled) { shim.grad_mode_set_enabled(enabled); }
+
+int64_t thread_count() {
+  if (!runtime.parallel) return 1;
+  return native.library ? native.thread_count() : own(PyObject_CallNoArgs(get_thread_count)).cast<int64_t>();
+}
+
+Stamp modes_stamp() {
+  if (!native.library) return {};
+  // The dispatch keys that this thread includes and excludes show autocast, transforms and tracing.
+  thread_local const auto* keys = static_cast<const uint64_t*>(dlsym(native.library, kDispatchKeys));
+  const uint64_t flags = 4 + 2 * native.is_inference_mode() + grad_enabled();
+  return {flags | uint8_t(native.default_dtype()) << 8 | native.dispatch_modes() << 16 | native.function_modes() << 40,
+          keys[0], keys[1]};
+}
 
 const OpenMP& openmp() { return runtime; }
 

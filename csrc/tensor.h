@@ -1,6 +1,7 @@
 // Tensors, through torch's stable C functions. They are looked up at run time, so nothing links against libtorch.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "python.h"
@@ -21,6 +22,9 @@ class Tensor {
   ~Tensor();
 
   bool is_strided() const;
+  bool requires_grad() const;
+  bool is_neg() const;
+  bool is_conj() const;
   int32_t dtype() const;
   int32_t device() const;  // type and index in one number
   Layout layout() const;
@@ -31,11 +35,18 @@ class Tensor {
   static py::object over(void* memory, Layout layout, int32_t dtype);
 
  private:
+  PyObject* object_;
   void* handle_;
 };
 
 bool grad_enabled();
 void set_grad_enabled(bool enabled);
+int64_t thread_count();
+
+// Equal stamps mean equal states. A first word of zero means that the state is unknown.
+using Stamp = std::array<uint64_t, 3>;
+// Of grad mode, inference mode, whether autocast is on, the default dtype, and the modes that `tracing.modes` lists.
+Stamp modes_stamp();
 
 // torch's own OpenMP runtime, so that kernels share its threads.
 struct OpenMP {

@@ -31,6 +31,16 @@ void locate(const Operand& image, const T* data, Pixel& pixel, i64 count, const 
   }
 }
 
+// The image is read nearly in order. This is a little past all that the pixels up to this one need.
+template <class T>
+INLINE const char* unread(const Operand& image, const T* data, const Pixel& pixel) {
+  const Axis &y = image.y, &x = image.x;
+  const i64 line = pixel.y * y.step + y.origin + max((y.taps - 1) * y.dilation, 0) + (y.step > 1);
+  const i64 offset =
+      pixel.image * image.image_stride + line * y.stride + (pixel.x * y.step * x.step + x.taps) * x.stride;
+  return reinterpret_cast<const char*>(data + offset) + 1024;
+}
+
 template <int Vectors, class T, class Used>
 INLINE void convolve(const T* const (*sources)[kPixels], const float* const* weights, i64 taps, i64 channel, Used used,
                      float* to, i64 stride) {
@@ -60,14 +70,19 @@ void convolve_block(const Depthwise& job, const T* data, Range rows, Range chann
                    (tap / x.taps * y.dilation + y.origin) * y.stride +
                    (tap % x.taps * x.dilation + x.origin) * x.stride;
   const T* sources[kMostTaps][kPixels];
+  const i64 bytes = kPixels * min(job.image.y.step * job.image.x.step, 4) * job.image.x.stride * sizeof(T);
+  const i64 pace = min(bytes / max(channels.count / (2 * kLanes), 1), 4096);  // of asking for what the next pixels read
   Pixel pixel(rows.first, job.image.y.pixels, job.image.x.pixels);
   for (i64 first = 0; first < rows.count; first += chunk) {
     const i64 count = min(chunk, rows.count - first);
     for (i64 row = 0; row < count; row += kPixels) {
       locate(job.image, data + channels.first, pixel, min(count - row, kPixels), sources);
+      const char* ahead = unread(job.image, data, pixel);
       i64 done = 0;
-      for (; done + 2 * kLanes <= channels.count; done += 2 * kLanes)
+      for (; done + 2 * kLanes <= channels.count; done += 2 * kLanes) {
+        for (const char* end = ahead + pace; ahead < end; ahead += 64) __builtin_prefetch(ahead, 0, 2);
         convolve<2>(sources, weights, taps, done, Constant<kLanes>{}, sums + row * stride, stride);
+      }
       each_vector(channels.count - done, [&](i64 rest, auto used) {
         convolve<1>(sources, weights, taps, done + rest, used, sums + row * stride, stride);
       });

@@ -13,7 +13,10 @@ struct Axis {
 // A row of a matrix as (image, y, x), in row-major order.
 struct Pixel {
   Pixel(i64 row, i64 height, i64 width) : image(row), height(height), width(width) {
-    if (height * width != 1) x = row % width, y = row / width % height, image = row / width / height;
+    if (row < width)
+      x = row, image = 0;
+    else if (height * width != 1)
+      x = row % width, y = row / width % height, image = row / width / height;
   }
   void advance(i64 by = 1) {  // at most to the end of the line
     if ((x += by) == width && (x = 0, ++y == height)) y = 0, ++image;

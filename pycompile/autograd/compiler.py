@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pycompile.autograd.chunking import with_chunked_losses
 from pycompile.autograd.dialects import Dialect
 from pycompile.autograd.forward import Autograd, Forward
 from pycompile.autograd.function import Training
@@ -80,6 +81,8 @@ def _lowered(graph: Graph, compilers: Compilers) -> Graph:
 
 
 def _compile(calls: Graph, forward: Forward, compilers: Compilers, options: Options) -> Compiled:
+    if chunked := with_chunked_losses(calls, forward):
+        forward = Forward(chunked, list(forward.autograd.values()))
     results = Results(forward)
     if any(result.differentiable for result in results.results):
         return results.finish(_compile_training(calls, forward, results, compilers, options))

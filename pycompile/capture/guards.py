@@ -13,6 +13,7 @@ from pycompile.runtime.extension import _C, device_code, dtype_code
 from pycompile.symbolic.expr import Symbol, evaluate
 from pycompile.symbolic.program import SizeProgram
 from pycompile.symbolic.scope import RELATIONS, Condition
+from pycompile.tracing.modes import STAMPED_MODES
 
 
 class TensorPattern(NamedTuple):
@@ -175,6 +176,8 @@ def _for_extension(kind: str, operand: Any) -> tuple[str, Any]:
     if isinstance(operand, Identity):
         variants = {"is": ("is", "is_referent"), "referent": ("constant", "referent"), "has_type": (kind, kind)}
         return variants[kind][operand.is_weak], operand.reference
+    if kind == "call" and any(operand is query for query in STAMPED_MODES):
+        return "mode", operand
     if kind == "tensor":
         dtype, device, *rest = operand
         return kind, (dtype_code(dtype), device_code(device), *rest, dtype.is_complex)

@@ -17,7 +17,7 @@ from pycompile.capture.values import is_a
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
 from pycompile.runtime.extension import _C
-from pycompile.tracing.modes import FOREIGN_MODES
+from pycompile.tracing.modes import AMBIENT, FOREIGN_MODES
 from pycompile.tracing.standin import StandIn
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 C: Any = torch._C
 
-AMBIENT = (torch.is_grad_enabled, C._is_any_autocast_enabled, torch.get_default_dtype, torch.is_inference_mode_enabled)
 MODE_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled)
 MODE_SWITCHES = (torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set_autocast_cache_enabled)
 # Asked again by the guards on every call.

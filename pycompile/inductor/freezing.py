@@ -9,12 +9,12 @@ from typing import Any
 
 from pycompile.inductor.fusion import live_steps
 from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Buffer, Nest, Strided
+from pycompile.inductor.loops import Buffer, Nest, Strided, extent
 from pycompile.symbolic import expr
 
 
 def _is_static(nest: Nest) -> bool:
-    sizes = (*nest.addresses(), *[loop.limit or 0 for loop in nest.loops])
+    sizes = [*nest.addresses(), *map(extent, nest.loops)]
     return all(symbol in nest.loops for size in sizes for symbol in expr.symbols(size))
 
 

@@ -307,6 +307,7 @@ class Template(NamedTuple):
     work: Size
     # If the one result is a matrix that is computed tile by tile: its number of columns, and that of each batch.
     columns: tuple[Size, Size] | None = None
+    largest_unit: int = 320  # of columns, that its tiles can be kept to multiples of
     epilogue: Epilogue | None = None
 
     def reads(self) -> list[Buffer]:

@@ -105,9 +105,20 @@ class Lowering:
             if node.origin:
                 value.origins[node.origin] = None
             is_shared = self.uses[node] > 1 and (value.cost >= WORTH_SHARING or self.ends_up_stored(node))
-            if is_shared or value.length > LONGEST_RECIPE:
+            if is_shared or self.is_running_total(node) or value.length > LONGEST_RECIPE:
                 return self.program.realize(value, self.wanted.get(node))
         return value
+
+    def is_running_total(self, node: Node) -> bool:
+        """A sum of products that goes on. Left for later, it would keep all its terms in memory together."""
+        if node.target is not ops.add or all(user.target is not ops.add for user in self.users[node]):
+            return False
+        terms = list(node.args)
+        for at, term in enumerate(terms):
+            while term.target in (ops.permute, ops.reshape, ops.convert):
+                term = terms[at] = term.args[0]
+        kinds = {getattr(term.target, "kind", None) for term in terms}
+        return "product" in kinds and not kinds & {"view", "source"}
 
     def ends_up_stored(self, node: Node) -> bool:
         users = self.users[node]

@@ -20,7 +20,7 @@ from pycompile.prims.decompositions.helpers import aten
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.strides import channels_last_order
 
-SMALL_PRODUCT = 8192  # multiplications that take less time than setting up anything else
+SMALL_PRODUCT = 8192  # multiplications for each matrix, which take less time than setting up anything else
 SMALL_MATRIX = 1 << 14  # elements
 
 
@@ -58,9 +58,9 @@ def _as_loops(self: Lowering, node: Node) -> Lazy:
 @lowers(ops.matmul)
 def matrix_product(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     (rows, columns), depth = node.meta.shape[-2:], a.meta.shape[-1]
-    work = node.meta.numel * depth
-    # With a single row or column, each element of the matrix is used once: loops are as fast as can be, and they fuse.
-    streams = self.target.has_templates and matmul.suits_few_rows(a, b) and hint(rows * columns * depth) >= SMALL_MATRIX
+    work = rows * columns * depth
+    # With a single row or column, each element of the matrix is used once: loops keep up with memory, and they fuse.
+    streams = self.target.has_templates and matmul.suits_few_rows(a, b) and hint(work) >= SMALL_MATRIX
     if depth == 1 or (isinstance(work, int) and work <= SMALL_PRODUCT) or (1 in (rows, columns) and not streams):
         return _as_loops(self, node)
 

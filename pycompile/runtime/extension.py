@@ -11,12 +11,7 @@ import pycompile._C as _C
 
 __all__ = ["_C", "device_code", "dtype_code"]
 
-_C.attach(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_python.*"))))
-
-# Before torch 2.14 the extension relies on how a tensor object is laid out, which torch does not promise.
-_probe = torch.ones(2, device="cpu")
-if _C.describe(_probe)[2] != _probe.data_ptr():
-    raise ImportError(f"pycompile cannot read the tensors of torch {torch.__version__}")
+_C.attach(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_python.*"))), torch.ones(1, device="cpu"))
 
 
 @functools.cache

@@ -17,6 +17,9 @@ FOREIGN_MODES = (
     C._are_functorch_transforms_active,
     C._is_tracing,
 )
+# The extension can tell, without calling them, that their answers are the same as last time.
+AMBIENT = (torch.is_grad_enabled, C._is_any_autocast_enabled, torch.get_default_dtype, torch.is_inference_mode_enabled)
+STAMPED_MODES = (*AMBIENT, *FOREIGN_MODES)
 
 
 def is_foreign_mode_active() -> bool:

@@ -162,3 +162,34 @@ def test_functions_under_one_decorator_have_their_own_limits():
     for function in (lambda x: x + 1, lambda x: x + 2, lambda x: x + 3):
         assert_same(pycompile.compile(decorated(function), recompile_limit=1)(torch.ones(1)), function(torch.ones(1)))
     assert_compiled(graphs=3)
+
+
+def test_what_was_read_from_an_unchanged_dict_class_or_mode_is_not_trusted_once_it_changes():
+    def story(compile):
+        class Base:
+            shift = 1
+
+        class Settings(Base):
+            pass
+
+        settings, table, x, seen = Settings(), {"scale": 2}, torch.ones(2), []
+        settings.power = 1
+        function = compile(lambda x: (x * table["scale"] + settings.shift + table.get("more", 0)) ** settings.power)
+        changes = [
+            lambda: table.update(scale=3),
+            lambda: table.update(more=5),
+            lambda: setattr(Base, "shift", 4),
+            lambda: setattr(Settings, "shift", 6),
+            lambda: setattr(settings, "shift", 7),
+            lambda: [setattr(settings, "power", power) for power in range(1, 3) for _ in range(200)],
+        ]
+        for change in changes:
+            seen += [function(x), function(x)]
+            change()
+        halving = compile(lambda x: x[None] @ x[:, None] / 2 + torch.zeros(1))
+        for mode in (torch.enable_grad(), torch.autocast("cpu"), torch.inference_mode(), torch.device("cpu")):
+            with mode:
+                seen += [halving(x * 1.001), halving(x * 1.001)]
+        return [*seen, function(x)]
+
+    check_story(story)

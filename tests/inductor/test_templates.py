@@ -87,7 +87,7 @@ SIZES = st.sampled_from([2, 3, 5, 6, 7, 16, 17, 48, 50, 64, 97, 200, 401])
 
 @given(SIZES, SIZES, SIZES, st.tuples(*[st.booleans()] * 2), st.integers(0, 2), st.sampled_from(list(TOLERANCES)))
 def test_every_transpose_and_size(rows, columns, depth, transposed, way, dtype):
-    batch = (1 + 9000 // (rows * columns * depth),)
+    batch, depth = (rows % 3 + 1,), depth + 9000 // (rows * columns)
     a, b = matrix(rows, depth, transposed[0], dtype, batch), matrix(depth, columns, transposed[1], dtype, batch)
     assert check_way(way, torch.matmul, a.detach(), b.detach())
 
@@ -140,7 +140,7 @@ CONVOLUTIONS = {
 }
 
 
-@pytest.mark.parametrize("way", [0, 1])
+@pytest.mark.parametrize("way", [0, 1, 2])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolutions(name, transposed, way):
@@ -160,8 +160,21 @@ def test_a_block_of_convolutions(each_host, dtype):
 
     shapes = (3, 32, 9, 11), (24, 32, 3, 3), (24, 1, 3, 3), (32, 24, 1, 1)
     inputs = [(torch.randn(shape) / 4).to(dtype).requires_grad_() for shape in shapes]
-    for way in range(2):
-        assert {"product", "depthwise", "depthwise_gradient"} == set(check_way(way, block, *inputs))
+    launched = {name for way in range(3) for name in check_way(way, block, *inputs)}
+    assert {"product", "depthwise", "depthwise_gradient"} <= launched
+    assert ("winograd" in launched) == (dtype == torch.float32)
+
+
+@pytest.mark.parametrize("outlier", [0.0, 1e12, torch.inf, torch.nan])
+def test_winograd_keeps_an_outlier_from_its_neighbours(outlier):
+    x, weight = torch.randn(2, 72, 30, 31), torch.randn(64, 72, 3, 3)
+    x[0, :, 5:19, 6:] = 0
+    x[:, 3, 11, 14] = x[1, 70, 29, 30] = outlier
+    assert "winograd" in check_way(0, lambda x, w: F.conv2d(x, w, padding=1), x.nan_to_num(0, 0), weight)
+    got = pycompile.compile(lambda x, w: F.conv2d(x, w, padding=1))(x, weight)
+    wanted = F.conv2d(x.double(), weight.double(), padding=1).float()
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=5e-4, equal_nan=True)
+    assert torch.equal(got == 0, wanted == 0)
 
 
 def test_one_dimension_and_symbolic_sizes():

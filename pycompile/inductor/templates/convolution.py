@@ -22,6 +22,7 @@ from pycompile.inductor.templates.arguments import (
     Product,
     Ways,
     flattened,
+    lanes,
     located,
 )
 from pycompile.prims import ops
@@ -32,6 +33,7 @@ from pycompile.symbolic.expr import Size, hint
 CHANNELS_LAST = (0, 2, 3, 1)
 FEW_CHANNELS = 16  # below this, a tap's channels are too short a run
 MOST_PHASES, MOST_DEPTHWISE_TAPS = 16, 1024
+WINOGRAD_CHANNELS = range(FEW_CHANNELS, 513)
 SEGMENT_DEPTH, GRADIENT_SEGMENT_DEPTH = 576, 320
 
 
@@ -124,6 +126,14 @@ def _output(y: Phase, x: Phase, height: Size, width: Size, channels: Size) -> Ou
     return Output(*place, batch_columns=channels)
 
 
+def _winograd_cycles(shape: Sequence[Size], inputs: int) -> float:
+    """To compare with `products.cycles`."""
+    count, outputs, height, width = map(hint, shape)
+    tiles, output_blocks = count * -(-height // 4) * -(-width // 4), -(-outputs // min(128, 16384 // inputs))
+    transforms = tiles * (inputs * output_blocks + outputs) * 300 / lanes() + inputs * outputs * 30
+    return 36 * tiles * inputs * outputs / (1.8 * lanes()) + transforms
+
+
 def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Ways:
     window, shape = Window(*options), weight.meta.shape
     if not _is_supported(x, shape, window):
@@ -149,8 +159,8 @@ def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Wa
         self.program.steps.append(Template("depthwise", tuple(launches), (sums,), work, (outputs, outputs)))
         return Lazy.of(sums)
 
-    def tiles(transposed: bool) -> Lazy:
-        image, launches = _image(self, x, window), []
+    def direct() -> Iterator[Product]:
+        image = _image(self, x, window)
         weights = self.in_order(weight, CHANNELS_LAST) if joins else self.strided(weight)
         for y, z in phases:
             taps = hint(y.image.taps * z.image.taps)
@@ -158,16 +168,18 @@ def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Wa
             if joins:
                 z, segment = _joined(z, image), channels * hint(shape[3])
                 weights = weights._replace(meta=weights.meta._replace(strides=ops.replaced(weights.meta.strides, 1, 1)))
-            left, right = (
-                _patches(image, y.image, z.image, groups, segment),
-                _weights(weights, y.weight, z.weight, window, segment),
-            )
+            left = _patches(image, y.image, z.image, groups, segment)
+            right = _weights(weights, y.weight, z.weight, window, segment)
             sizes = count * y.image.pixels * z.image.pixels, outputs // groups, taps * channels, groups, 1
-            product = Product(*sizes, False, False, False, left, right, _output(y, z, height, width, outputs // groups))
-            if packs and not transposed:
-                product = products.with_packed_right(self, product)
-            launches.append(products.oriented(product, transposed))
-        products.launch(self, "product", launches, sums, outputs)
+            yield Product(*sizes, False, False, False, left, right, _output(y, z, height, width, outputs // groups))
+
+    def tiles(transposed: bool) -> Lazy:
+        launches = [products.with_packed_right(self, p) if packs and not transposed else p for p in direct()]
+        products.launch(self, "product", [products.oriented(p, transposed) for p in launches], sums, outputs)
+        return Lazy.of(sums)
+
+    def by_winograd() -> Lazy:
+        products.launch(self, "winograd", list(direct()), sums, outputs, largest_unit=1)
         return Lazy.of(sums)
 
     if _is_depthwise(shape, window):
@@ -178,7 +190,13 @@ def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Wa
         "frozen" if packs else "weights" if not is_pointwise else "columns" if window.transposed else "rows",
     ]
     rows, depth = count * height * width // len(phases), channels * expr.product(shape[2:]) // len(phases)
-    return products.both_ways("tiles", rows, outputs // groups, depth, kinds, tiles)
+    found = products.both_ways("tiles", rows, outputs // groups, depth, kinds, tiles)
+    is_plain = {*window.stride, *window.dilation, groups} == {1} and x.meta.dtype == torch.float32
+    if is_plain and shape[2:] == (3, 3) and channels in WINOGRAD_CHANNELS and hint(outputs) >= FEW_CHANNELS:
+        time = _winograd_cycles(node.meta.shape, channels)
+        pays = time < min(products.cycles(rows, outputs, depth, kinds, transposed) for transposed in (False, True))
+        return {"winograd": by_winograd} | found if pays else found | {"winograd": by_winograd}
+    return found
 
 
 def gradient_ways(self: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Any, *options: Any) -> Ways:

@@ -42,7 +42,12 @@ def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[
     if not (cut := _cut_at(nest._replace(loops=tuple(loops)), columns)):
         return None
     unit = math.lcm(_unit(*cut), *[_unit(*_cut_at(other, columns) or cut) for other in earlier])
-    fits = unit and of_batch % unit == 0 and 2 * unit <= MOST_COLUMNS and math.lcm(unit, panel_width()) <= MOST_COLUMNS
+    fits = (
+        unit
+        and of_batch % unit == 0
+        and unit <= template.largest_unit
+        and math.lcm(unit, panel_width()) <= MOST_COLUMNS
+    )
     arguments = {x for n in (*earlier, nest) for op in n.ops() for x in (*op.symbols, *n.reads(), *n.writes())}
     return cut if fits and len(arguments) < MOST_EPILOGUE_ARGUMENTS // 2 else None
 

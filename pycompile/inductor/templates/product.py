@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -52,11 +53,13 @@ def part_count(rows: Size, columns: Size, depth: Size, batches: Size) -> int:
     return max(1, min(hint(depth) // (4 * max(hint(rows), hint(columns), 128)), MOST_PARTS // hint(batches)))
 
 
-def launch(self: Lowering, function: str, products: Sequence[Product], sums: Buffer, columns: Size) -> None:
+def launch(
+    self: Lowering, function: str, products: Sequence[Product], sums: Buffer, columns: Size, **more: Any
+) -> None:
     work = expr.total(x.batches * (x.rows + 8) * (x.columns + 8) * (x.depth + 8) for x in products)
     first, launches = products[0], tuple(map(flattened, products))
     of_batch = first.rows if first.transposed else first.columns
-    self.program.steps.append(Template(function, launches, (sums,), work, (columns, of_batch)))
+    self.program.steps.append(Template(function, launches, (sums,), work, (columns, of_batch), **more))
 
 
 def total_of_parts(self: Lowering, node: Node, sums: Buffer) -> Lazy:

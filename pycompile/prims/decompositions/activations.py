@@ -34,7 +34,7 @@ pointwise(aten.hardtanh, layout=preserving)(lambda x, low=-1, high=1: clamp(x, l
 pointwise(aten.hardtanh_backward)(lambda grad, x, low, high: ops.where((x <= low) | (x >= high), 0, grad))
 pointwise(aten.hardsigmoid)(lambda x: clamp(x + 3, 0, 6) / 6)
 pointwise(aten.hardsigmoid_backward)(lambda grad, x: ops.where((x > -3) & (x < 3), grad * (1 / 6), 0))
-pointwise(aten.hardswish)(lambda x: x * clamp(x + 3, 0, 6) / 6)
+pointwise(aten.hardswish)(lambda x: x * (clamp(x + 3, 0, 6) * (1 / 6)))
 pointwise(aten.hardswish_backward)(lambda g, x: ops.where(x <= -3, 0, ops.where(x < 3, g * (x / 3 + 0.5), g)))
 pointwise(aten.leaky_relu)(lambda x, slope=0.01: ops.where(x > 0, x, x * slope))
 pointwise(aten.leaky_relu_backward, layout=_led_by_input)(lambda g, x, slope, _: ops.where(x > 0, g, g * slope))

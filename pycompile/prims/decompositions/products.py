@@ -72,7 +72,8 @@ class Window(NamedTuple):
         )
         require(all(less(0, n) for n in (groups, *stride, *dilation)))
         require(all(at_most(0, n) for n in (*padding, *extra)) and all(map(less, extra, stride)))
-        return cls(stride, padding, dilation, transposed, extra, groups)
+        stride, dilation = tuple(map(specialize, stride)), tuple(map(specialize, dilation))
+        return cls(stride, padding, dilation, transposed, extra, specialize(groups))
 
 
 def _as_image(x: Value) -> Value:

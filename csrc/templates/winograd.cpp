@@ -1,0 +1,244 @@
+// Winograd's F(4x4, 3x3): a 3x3 convolution as 36 matrix products, with a quarter of the multiplications.
+//
+// A task takes some tiles of the image and some of the weights to the domain of those products, and the sums back,
+// all within the caches. A pixel's rounding error grows with its whole tile, so uneven tiles are done directly.
+#include "product.h"
+
+namespace {
+
+constexpr int kPoints = 6, kSide = 4, kTaps = 3;
+constexpr float kMostUneven = 64;  // the largest pixel of a tile over its smallest
+
+template <int Rows, int Columns>
+struct Table {
+  float at[Rows][Columns] = {};
+};
+
+// Polynomials are evaluated here and at infinity. Points near the unit circle round least.
+constexpr double kRoot = 1.4142135623730951, kFinitePoints[] = {0, kRoot / 2, -kRoot / 2, kRoot, -kRoot};
+
+// Row j has the coefficients of the polynomial whose roots are the other points.
+constexpr auto kImageTable = [] {
+  Table<kPoints, kPoints> table;
+  for (int j = 0; j < kPoints; ++j) {
+    double terms[kPoints] = {1};
+    for (int other = 0; other < kPoints - 1; ++other)
+      for (int power = kPoints - 1; other != j && power >= 0; --power)
+        terms[power] = (power ? terms[power - 1] : 0) - terms[power] * kFinitePoints[other];
+    for (int power = 0; power < kPoints; ++power)
+      table.at[j][power] = terms[power] * terms[power] < 1e-9 ? 0 : terms[power];
+  }
+  return table;
+}();
+
+constexpr double raised(int point, int power, int highest) {
+  if (point == kPoints - 1) return power == highest;
+  return power ? kFinitePoints[point] * raised(point, power - 1, highest) : 1;
+}
+
+constexpr auto kWeightTable = [] {
+  Table<kPoints, kTaps> table;
+  for (int j = 0; j < kPoints; ++j) {
+    double scale = 1;
+    for (int other = 0; j < kPoints - 1 && other < kPoints - 1; ++other)
+      scale *= other == j ? 1 : kFinitePoints[j] - kFinitePoints[other];
+    for (int tap = 0; tap < kTaps; ++tap) table.at[j][tap] = raised(j, tap, kTaps - 1) / scale;
+  }
+  return table;
+}();
+
+constexpr auto kResultTable = [] {
+  Table<kSide, kPoints> table;
+  for (int pixel = 0; pixel < kSide; ++pixel)
+    for (int j = 0; j < kPoints; ++j) table.at[pixel][j] = raised(j, pixel, kSide - 1);
+  return table;
+}();
+
+template <int Columns>
+INLINE Vector combination(const float (&factors)[Columns], const Vector* values) {
+  Vector sum = -Vector{};  // adding this changes nothing, so the compiler leaves it out
+  UNROLLED for (int at = 0; at < Columns; ++at) if (factors[at] != 0) sum += factors[at] * values[at];
+  return sum;
+}
+
+// Applies the table along both axes, from `read(y, x)` to `write(y, x, value)`.
+template <int Rows, int Columns, class Read, class Write>
+INLINE void transform(const Table<Rows, Columns>& table, Read read, Write write) {
+  Vector line[Columns], half[Rows][Columns];
+  for (int x = 0; x < Columns; ++x) {
+    UNROLLED for (int y = 0; y < Columns; ++y) line[y] = read(y, x);
+    UNROLLED for (int y = 0; y < Rows; ++y) half[y][x] = combination(table.at[y], line);
+  }
+  for (int y = 0; y < Rows; ++y) UNROLLED for (int x = 0; x < Rows; ++x) write(y, x, combination(table.at[x], half[y]));
+}
+
+constexpr i64 kPlanes = kPoints * kPoints, kMostInputs = 512, kMostOutputs = 128;
+constexpr i64 kWeightsFloats = 256 * 64;  // in a plane, if there is a choice
+constexpr i64 kDirectDepth = 576, kPixels = kSide * kSide;
+
+// `job` is the direct convolution in float32: patches on the left, and weights on the right.
+class Worker {
+ public:
+  Worker(const Product& job, i64 most_tiles, i64 most_outputs, float* workspace)
+      : job_(job),
+        inputs_(job.depth / (kTaps * kTaps)),
+        down_(ceildiv(job.left.y.pixels, kSide)),
+        across_(ceildiv(job.left.x.pixels, kSide)),
+        image_stride_(padded_stride(inputs_)),
+        sums_stride_(padded_stride(most_outputs)),
+        image_plane_(padded_stride(most_tiles * image_stride_)),
+        weights_plane_(padded_stride(inputs_ * most_outputs)),
+        sums_plane_(padded_stride(most_tiles * sums_stride_)),
+        images_(workspace),
+        weights_(images_ + kPlanes * image_plane_),
+        sums_(weights_ + kPlanes * weights_plane_),
+        pixels_(sums_ + kPlanes * sums_plane_),
+        writer_(job.output) {}
+
+  void run(Range tiles, Range outputs) {
+    if (outputs.first != outputs_.first) outputs_ = outputs, transform_weights();
+    if (tiles.first != tiles_.first) tiles_ = tiles, transform_images();
+    for (i64 plane = 0; plane < kPlanes; ++plane) multiply_plane(plane);
+    Pixel tile(tiles.first, down_, across_);
+    for (i64 row = 0; row < tiles.count; ++row, tile.advance()) finish(tile, sums_ + row * sums_stride_);
+  }
+
+ private:
+  // A transposed convolution goes through its taps backwards.
+  bool flips() const { return job_.left.y.dilation < 0; }
+
+  void transform_weights() {
+    const Operand& from = job_.right;
+    const i64 step = from.image_stride, down = flips() ? -from.y.stride : from.y.stride;
+    const i64 across = flips() ? -from.x.stride : from.x.stride;
+    const float* first =
+        static_cast<const float*>(from.data) + outputs_.first * step - flips() * (kTaps - 1) * (down + across);
+    for (i64 panel = 0; panel < outputs_.count; panel += kPanel)
+      for (i64 input = 0; input < inputs_; ++input)
+        each_vector(min(kPanel, outputs_.count - panel), [&](i64 lane, auto used) {
+          const float* taps = first + (panel + lane) * step + input * from.channel_stride;
+          float* to = weights_ + panel * inputs_ + input * kPanel + lane;
+          // There are more streams here than the hardware follows.
+          for (int at = 0; at < kLanes; at += flips() ? 2 : 1)
+            __builtin_prefetch(taps + at * step + 6 * from.channel_stride);
+          for (i64 plane = 0; lane % kLine == 0 && plane < kPlanes; ++plane)
+            __builtin_prefetch(to + plane * weights_plane_ + 3 * kPanel, 1);
+          transform(
+              kWeightTable,
+              [&](int u, int v) {
+                return gather<kLanes>(taps + u * down + v * across, used, [&](int at) { return at * step; });
+              },
+              [&](int u, int v, Vector value) { put(to + (u * kPoints + v) * weights_plane_, value); });
+        });
+  }
+
+  void transform_images() {
+    static const float zeros[kMostInputs] = {};
+    const Axis &y = job_.left.y, &x = job_.left.x;
+    Pixel tile(tiles_.first, down_, across_);
+    for (i64 row = 0; row < tiles_.count; ++row, tile.advance()) {
+      const float *image = static_cast<const float*>(job_.left.data) + tile.image * job_.left.image_stride,
+                  *from[kPoints][kPoints];
+      const i64 top = tile.y * kSide + y.origin - 2 * flips(), left = tile.x * kSide + x.origin - 2 * flips();
+      for (int u = 0; u < kPoints; ++u)
+        for (int v = 0; v < kPoints; ++v)
+          from[u][v] =
+              y.holds(top + u) && x.holds(left + v) ? image + (top + u) * y.stride + (left + v) * x.stride : zeros;
+      each_vector(inputs_, [&, to = images_ + row * image_stride_, plane = image_plane_](i64 at, auto used) {
+        transform(
+            kImageTable, [&](int u, int v) { return load<kLanes>(from[u][v] + at, used); },
+            [&](int u, int v, Vector value) { put(to + (u * kPoints + v) * plane + at, value); });
+      });
+    }
+  }
+
+  void multiply_plane(i64 plane) {
+    const float *images = images_ + plane * image_plane_, *weights = weights_ + plane * weights_plane_;
+    const i64 calls = ceildiv(tiles_.count, kTileRows) * ceildiv(outputs_.count, kPanel), more = plane + 1 < kPlanes;
+    Lookahead next_images(images + image_plane_, more, tiles_.count * image_stride_ * 4, 0, calls);
+    Lookahead next_weights(weights + weights_plane_, more, inputs_ * round_up(outputs_.count, kPanel) * 4, 0, calls);
+    Wishes wishes;
+    for (i64 row = 0; row < tiles_.count; row += kTileRows)
+      for (i64 panel = 0; panel < outputs_.count; panel += kPanel) {
+        wishes.count = 0;
+        if (inputs_ > 64) next_images.advance(wishes), next_weights.advance(wishes);
+        find_tile(tiles_.count - row, outputs_.count - panel, false)(
+            images + row * image_stride_, image_stride_, weights + panel * inputs_, inputs_,
+            sums_ + plane * sums_plane_ + row * sums_stride_ + panel, sums_stride_, kAssign, wishes);
+      }
+  }
+
+  void finish(const Pixel& tile, const float* sums) {
+    const i64 height = job_.left.y.pixels, width = job_.left.x.pixels;
+    const i64 lines = min(kSide, height - tile.y * kSide), columns = min(kSide, width - tile.x * kSide);
+    const i64 first = (tile.image * height + tile.y * kSide) * width + tile.x * kSide;
+    Vector sizes[kSide][kSide] = {};
+    for (i64 at = 0, plane = sums_plane_, stride = sums_stride_; at < outputs_.count; at += kLanes)
+      transform(
+          kResultTable, [&](int u, int v) { return get(sums + (u * kPoints + v) * plane + at); },
+          [&, to = pixels_ + at](int y, int x, Vector value) {
+            put(to + (y * kSide + x) * stride, value), sizes[y][x] += abs(value);
+          });
+    if (!is_even(sizes, lines, columns)) convolve_directly(first, lines, columns);
+    for (i64 y = 0; y < lines; ++y)
+      writer_.write({pixels_ + y * kSide * sums_stride_, sums_stride_}, 0, 0, first + y * width, columns,
+                    outputs_.first, outputs_.count);
+  }
+
+  // False also if a pixel is not finite.
+  static bool is_even(const Vector (&sizes)[kSide][kSide], i64 lines, i64 columns) {
+    float largest = 0, smallest = __builtin_inff(), total = 0;
+    for (int y = 0; y < kSide; ++y)
+      for (int x = 0; x < kSide; ++x) {
+        const float size = sum_of_lanes(sizes[y][x]);
+        total += size, largest = size > largest ? size : largest;
+        if (y < lines && x < columns) smallest = size < smallest ? size : smallest;
+      }
+    return total < __builtin_inff() && smallest * kMostUneven >= largest;
+  }
+
+  void convolve_directly(i64 first_pixel, i64 lines, i64 columns) {
+    float *panel = pixels_ + kPixels * sums_stride_, *sums = panel + kDirectDepth * kPixels;
+    float* stage = sums + kMostOutputs * kPixels;
+    Reader patches(job_.left, 0), weights(job_.right, 0);
+    fill_row(panel, kDirectDepth * kPixels, 0);
+    for (i64 first = 0; first < job_.depth; first += kDirectDepth) {
+      const i64 depth = min(kDirectDepth, job_.depth - first);
+      patches.select(first, depth), weights.select(first, depth);
+      for (i64 y = 0; y < lines; ++y)
+        transpose(patches.rows(first_pixel + y * job_.left.x.pixels, columns, stage), columns, depth, panel + y * kSide,
+                  kPixels);
+      for (i64 at = 0; at < outputs_.count; at += kTileRows) {
+        const i64 rows = min(kTileRows, outputs_.count - at);
+        multiply(weights.rows(outputs_.first + at, rows, stage), {panel, kPixels}, rows, kPixels, depth,
+                 sums + at * kPixels, kPixels, first ? kAdd : kAssign);
+      }
+    }
+    transpose({sums, kPixels}, outputs_.count, kPixels, pixels_, sums_stride_);
+  }
+
+  const Product& job_;
+  const i64 inputs_, down_, across_, image_stride_, sums_stride_, image_plane_, weights_plane_, sums_plane_;
+  float *const images_, *const weights_, *const sums_, *const pixels_;
+  Range tiles_{-1, 0}, outputs_{-1, 0};  // that are in the domain now
+  Writer writer_;
+};
+
+static_assert(kPlanes * (kMostInputs * 64 + 24 * (kMostInputs + kMostOutputs + 4 * kLine)) + 65536 < kWorkspaceFloats);
+
+}  // namespace
+
+TEMPLATE(winograd) {
+  Product& job = *reinterpret_cast<Product*>(arguments);
+  const i64 height = job.left.y.pixels, width = job.left.x.pixels, inputs = job.depth / (kTaps * kTaps);
+  const i64 tiles = job.rows / (height * width) * ceildiv(height, kSide) * ceildiv(width, kSide);
+  const i64 most_tiles = inputs <= 64 ? 12 : 24, tile_blocks = ceildiv(tiles, most_tiles),
+            panels = ceildiv(job.columns, kPanel);
+  const i64 most_panels = max(min(kWeightsFloats / inputs, kMostOutputs) / kPanel, 1);
+  const i64 output_blocks = min(max(ceildiv(panels, most_panels), ceildiv(2 * count, max(tile_blocks, 1))), panels);
+  Worker worker(job, most_tiles, most_panels * kPanel, job.workspace(thread));
+  job.each_task(output_blocks * tile_blocks, thread, count, [&](i64 task) {
+    worker.run(piece(tiles, task % tile_blocks, tile_blocks, kTileRows),
+               piece(job.columns, task / tile_blocks, output_blocks, kPanel));
+  });
+}
