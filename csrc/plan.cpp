@@ -184,7 +184,7 @@ class Plan {
         integers[slots[0]] = reinterpret_cast<int64_t>(arena.reserve(integers[slots[1]]));
         break;
       case Step::Allocate:
-        objects.set(slots[0], Tensor::allocate(layout, slots[1]));
+        objects.set(slots[0], Tensor::allocate(layout, slots[1], slots[2]));
         break;
       case Step::Wrap:
         objects.set(slots[0], Tensor::over(reinterpret_cast<void*>(integers[slots[2]]), layout, slots[1]));
@@ -194,7 +194,8 @@ class Plan {
         break;
       case Step::Expect:
         if (!has_strides(objects[slots[0]], layout, slots[1]))
-          objects.set(slots[0], Tensor::allocate(layout, slots[1]).attr("copy_")(py::handle(objects[slots[0]])));
+          objects.set(slots[0], Tensor::allocate(layout, slots[1], Tensor(objects[slots[0]]).device())
+                                    .attr("copy_")(py::handle(objects[slots[0]])));
         break;
       case Step::Call: {
         Scratch<PyObject*, 16> arguments(slots.size() - 2);

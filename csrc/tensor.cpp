@@ -204,9 +204,10 @@ py::object Tensor::view(Layout layout, int64_t offset) const {
   return to_python(result);
 }
 
-py::object Tensor::allocate(Layout layout, int32_t dtype) {
+py::object Tensor::allocate(Layout layout, int32_t dtype, int32_t device) {
   Handle result;
-  check(shim.empty_strided(layout.rank, layout.sizes, layout.strides, dtype, shim.device_type_cpu(), -1, &result));
+  const int32_t type = (device + 1) / 1024;  // the CPU's index is -1
+  check(shim.empty_strided(layout.rank, layout.sizes, layout.strides, dtype, type, device - type * 1024, &result));
   return to_python(result);
 }
 

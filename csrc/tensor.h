@@ -31,7 +31,7 @@ class Tensor {
   char* data() const;
   py::object view(Layout layout, int64_t offset) const;
 
-  static py::object allocate(Layout layout, int32_t dtype);
+  static py::object allocate(Layout layout, int32_t dtype, int32_t device);
   static py::object over(void* memory, Layout layout, int32_t dtype);
 
  private:

@@ -12,8 +12,7 @@ from pycompile.autograd import dialects
 from pycompile.autograd.compiler import Compiled, Compilers, compile_calls
 from pycompile.capture.cache import Backend
 from pycompile.diagnostics import log
-from pycompile.errors import Unsupported
-from pycompile.graph import Graph, TensorMeta, leaves
+from pycompile.graph import Graph, TensorMeta
 from pycompile.graph.fx import to_fx
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.printer import print_graph
@@ -82,14 +81,7 @@ def _laid_out_like(value: Any, meta: Any) -> Any:
 def _generators(options: Options, examples: Sequence[Any]) -> Sequence[Callable[[Graph], Compiled]]:
     weights = [at for at, x in enumerate(examples) if isinstance(x, torch.nn.Parameter) and not x.is_inference()]
     settings: list[dict[str, Any]] = [{}, {"consuming": True}, {"frozen": weights if options.freezing else ()}]
-    return [functools.partial(_generate, options=options, **setting) for setting in settings]
-
-
-def _generate(graph: Graph, **settings: Any) -> Compiled:
-    metas = leaves([node.meta for node in (*graph.inputs, *graph.nodes)])
-    if devices := {meta.device.type for meta in metas if isinstance(meta, TensorMeta)} - {"cpu"}:
-        raise Unsupported(f"there is no code generator for the device {min(devices)}")
-    return compile_prims(graph, **settings)
+    return [functools.partial(compile_prims, options=options, **setting) for setting in settings]
 
 
 def _stand_in(meta: Any) -> Any:

@@ -16,6 +16,8 @@ from pycompile.options import Options
 ORIGINAL_PREFIX = "_orig_mod."  # in the keys of checkpoints that were saved from `torch.compile`
 
 _subclasses: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
+# Guards name the subclass, so it must outlive its instances. It keeps its class alive, which a local one must not be.
+_lasting: set[type] = set()
 _bases: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -32,6 +34,8 @@ def _subclass(cls: type, settings: Settings) -> type:
     if subclass is None:
         subclass = _subclasses[key] = _make_subclass(cls, settings)
         _bases.add(subclass)
+        if "<locals>" not in cls.__qualname__:
+            _lasting.add(subclass)
     return subclass
 
 

@@ -91,10 +91,11 @@ class _InChunks(torch.autograd.Function):
     def forward(
         ctx: Any, loss: Any, chunks: int, counted: Any, wanted: list[bool], hidden: Tensor, *shared: Any
     ) -> Tensor:
-        losses, of_rows, totals = [], [], [None] * len(shared)
+        totals: list[Any] = [None] * len(shared)
+        losses, of_rows = [], []
         for chunk in range(chunks):
             rows = slice(hidden.shape[0] * chunk // chunks, hidden.shape[0] * (chunk + 1) // chunks)
-            operands = [x if x is None else x.detach() for x in (hidden[rows], *shared)]
+            operands: list[Any] = [x if x is None else x.detach() for x in (hidden[rows], *shared)]
             with torch.enable_grad():
                 leaves = [x.requires_grad_() for x, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
                 part = loss(rows, *operands)

@@ -19,7 +19,7 @@ from pycompile.capture import library_models
 from pycompile.capture.calls import new_frame
 from pycompile.capture.decode import decode, live_slots
 from pycompile.capture.frames import Frame
-from pycompile.capture.inputs import Dynamism, OverlappingInputs
+from pycompile.capture.inputs import Dynamism, NewlyFixed, OverlappingInputs
 from pycompile.capture.instructions import NULL
 from pycompile.capture.interpreter import MOST_FRAMES, Stop, run_frame
 from pycompile.capture.rebuild import Builder, CannotRebuild
@@ -83,6 +83,10 @@ def capture(
             return captured
         except OverlappingInputs:
             may_write_inputs = False
+            t.heap.release()
+            continue
+        except NewlyFixed:
+            stop_at, reason = None, None  # moments count anew
             t.heap.release()
             continue
         except Unsupported as unsupported:

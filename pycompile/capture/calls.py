@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pycompile.capture import (  # noqa: F401
     builtin_models,
+    composites,
     containers,
     library_models,
     mappings,

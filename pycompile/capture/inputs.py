@@ -31,6 +31,7 @@ class Dynamism:
     setting: bool | None
     trusts_data: bool = True  # until an assumption about a size that depends on data has failed
     seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
+    fixed: set[str] = dataclasses.field(default_factory=set)  # sources whose values some operator must know
 
     def varies(self, source: Source, value: Any, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
         key = (source.name, dim, rank)
@@ -41,6 +42,10 @@ class Dynamism:
 
 class OverlappingInputs(Exception):
     """The graph writes to an input that shares memory with another."""
+
+
+class NewlyFixed(Exception):
+    """Some numbers that were symbolic no longer are."""
 
 
 class Inputs:
@@ -76,10 +81,20 @@ class Inputs:
 
     def _symbol(self, source: Source, value: int) -> Size:
         """0 and 1 never become symbols: they change what broadcasting and strides mean."""
+        if source.name in self.dynamism.fixed:
+            self.guards.add("equals", source, operand=value)
+            return value
         symbol = self.scope.new_symbol(value, low=2 if value > 0 else -math.inf)
         self.symbols[symbol] = source, value
         self._size_guards.append(Condition(symbol.expr - 2 if value > 0 else -symbol.expr - 1, ">="))
         return symbol.expr
+
+    def specialize(self, symbols: set[Symbol]) -> None:
+        """Has the frame traced again with these as constants, if that can be done."""
+        names = {self.symbols[symbol][0].name for symbol in symbols if symbol in self.symbols}
+        if not names <= self.dynamism.fixed:
+            self.dynamism.fixed |= names
+            raise NewlyFixed
 
     def integer(self, source: Source, value: int) -> Any:
         varies = source in self.derived or self.dynamism.varies(source, value, from_start=source.is_argument)

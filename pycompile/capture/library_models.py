@@ -150,17 +150,6 @@ def keep_requires_grad(t: Trace, tensor: Any, requires_grad: Any = True) -> Any:
     return tensor
 
 
-def _max_pool1d(function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
-    """Without gradients, eager has a CPU kernel whose result is contiguous. Stand-ins are not given that route."""
-    result = t.recorder.call(function, args, kwargs, must=True)
-    is_direct = type(result) is StandIn and result.is_cpu and not result.requires_grad
-    return t.call(torch.Tensor.contiguous, result) if is_direct else result
-
-
-for _function in (torch.max_pool1d, torch.nn.functional.max_pool1d):
-    model(_function)(functools.partial(_max_pool1d, _function))
-
-
 def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls the function once, now."""
 

@@ -16,6 +16,7 @@ from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.ir import is_sequence
+from pycompile.symbolic.expr import symbols
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.standin import Memory, StandIn, describe_value
 from pycompile.tracing.tracer import Tracer, node_of
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 MOST_NODES = 20_000
 NOT_RECORDED = object()
+REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
 
 C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 PYTHON_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
@@ -95,6 +97,13 @@ class Recorder:
             return value
         raise _NotAnArgument(self.trace.type_of(value))
 
+    def arguments(self, values: dict[str, Any]) -> dict[str, Any] | None:
+        """As a torch function would be given them, with floats made constants. None if it could not be."""
+        try:
+            return {name: self._argument(self.trace.force(value)) for name, value in values.items()}
+        except _NotAnArgument:
+            return None
+
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], must: bool = False) -> Any:
         name = getattr(function, "__name__", "")
         if name in BYPASS_DISPATCH:
@@ -141,6 +150,10 @@ class Recorder:
         except Unsupported:
             raise
         except Exception as error:
+            if any(words in str(error) for words in REFUSES_SYMBOLS):
+                metas = leaves(map_leaves(describe_value, (args, kwargs)))
+                sizes = leaves([(x.shape, x.strides) if isinstance(x, TensorMeta) else x for x in metas])
+                self.trace.inputs.specialize({symbol for size in sizes for symbol in symbols(size)})
             unsupported = Unsupported(f"{name_of(function)} failed with {type(error).__name__}: {error}")
             unsupported.eager_raises = True
             raise unsupported from error

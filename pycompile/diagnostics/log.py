@@ -9,7 +9,19 @@ from collections.abc import Callable
 
 from pycompile.errors import CompileWarning
 
-STAGES = ("capture", "guards", "breaks", "recompiles", "aten", "prims", "autotune", "kernels", "plan", "failures")
+STAGES = (
+    "capture",
+    "guards",
+    "breaks",
+    "recompiles",
+    "aten",
+    "prims",
+    "autotune",
+    "kernels",
+    "plan",
+    "cudagraphs",
+    "failures",
+)
 
 _warned: set[str] = set()
 

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-import time
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from pycompile.diagnostics import log
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.inductor.lazy import Lazy, natural_order
 from pycompile.inductor.lowering import Lowering, Target
-from pycompile.runtime.host import host
+from pycompile.runtime import timing
 from pycompile.runtime.kernel_cache import remembered
 from pycompile.symbolic.expr import Expr, hint
-
-ROUNDS = 5
-MARGIN = 0.97  # a challenger must be clearly faster, since a product that is timed alone has nothing fused into it
 
 
 def choose(compile: Callable[[Graph, Target], Any], lowering: Lowering, node: Node, names: Sequence[str]) -> str:
@@ -28,18 +23,18 @@ def choose(compile: Callable[[Graph, Target], Any], lowering: Lowering, node: No
     frozen = [position for position, operand in enumerate(node.operands) if operand in lowering.frozen]
     call = graph.nodes[0]
     arguments = map_nodes(lambda operand: operand.meta, (call.args, call.kwargs))
-    question = repr((str(node.target), arguments, names, frozen, host()[:2], torch.get_num_threads()))
+    device = graph.inputs[0].meta.device
 
     def race() -> str:
-        targets = [lowering.target._replace(choose=lambda *_, name=name: name, frozen=frozen) for name in names]
-        runs = [compile(_alone(lowering, node), target) for target in targets]
         inputs = [_example(operand.meta) for operand in graph.inputs]
-        rounds = [[_seconds(run, inputs) for run in runs] for _ in range(ROUNDS)]
-        best = dict(zip(names, map(min, zip(*rounds, strict=True)), strict=True))
-        log.stage("autotune", lambda: f"{node.target}{[x.meta.shape for x in graph.inputs]}: {best}")
-        return min(names, key=lambda name: best[name] * (MARGIN if name == names[0] else 1))
+        targets = {name: lowering.target._replace(choose=lambda *_, name=name: name, frozen=frozen) for name in names}
+        runs = {
+            name: functools.partial(compile(_alone(lowering, node), target), *inputs)
+            for name, target in targets.items()
+        }
+        return timing.fastest(runs, device)
 
-    winner = remembered(hashlib.sha256(question.encode()).hexdigest(), race)
+    winner = remembered((str(node.target), arguments, names, frozen, timing.machine(device)), race)
     return winner if winner in names else names[0]
 
 
@@ -72,9 +67,3 @@ def _stored(lowering: Lowering, node: Node) -> TensorMeta:
 def _example(meta: Any) -> torch.Tensor:
     extent = 1 + sum((size - 1) * step for size, step in zip(meta.shape, meta.strides, strict=True))
     return torch.full((extent,), 0.125, dtype=meta.dtype, device=meta.device).as_strided(meta.shape, meta.strides)
-
-
-def _seconds(run: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> float:
-    start = time.perf_counter()
-    run(*inputs)
-    return time.perf_counter() - start

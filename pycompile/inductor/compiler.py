@@ -9,21 +9,26 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
-from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Origin
+from pycompile.errors import ToolchainError, Unsupported
+from pycompile.graph import Graph, Origin, TensorMeta, leaves
 from pycompile.graph.printer import target_name
-from pycompile.inductor import autotune, freezing, products  # noqa: F401  (`products` registers its lowerings)
+from pycompile.inductor import autotune, freezing, products, recording  # noqa: F401  (`products` registers its lowerings)
 from pycompile.inductor.cpp.printer import Printed, print_kernel
+from pycompile.inductor.cpp.schedule import SCHEDULE as CPP_SCHEDULE
 from pycompile.inductor.fusion import fuse
 from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Buffer, Kernel, Step
+from pycompile.inductor.loops import Buffer, Call, Kernel
 from pycompile.inductor.lowering import Target, lower
 from pycompile.inductor.planning import make_plan
+from pycompile.inductor.triton.schedule import schedule as triton_schedule
 from pycompile.options import Options, unknown
 from pycompile.runtime.host import host
 from pycompile.runtime.plan import load_plan
+from pycompile.runtime.triton_kernels import TritonKernel, compile_ahead, import_triton
 from pycompile.symbolic.expr import Symbol
 
 PRELUDE = importlib.resources.files("pycompile.inductor.cpp").joinpath("prelude.h").read_text(encoding="utf-8")
@@ -31,20 +36,17 @@ PRELUDE = importlib.resources.files("pycompile.inductor.cpp").joinpath("prelude.
 LIBRARY_CALLS = ("attention", "convolution", "addmm", "baddbmm", "_local_scalar_dense")
 
 
-def _for_triton(program: Program) -> list[Step]:
-    from pycompile.inductor.triton.schedule import schedule  # most programs never need it
-
-    return list(schedule(program))
+TARGETS = ("cpp", "triton")
+RECORDING_MODES = ("reduce-overhead", "max-autotune")
 
 
-SCHEDULES = {"cpp": fuse, "triton": _for_triton}
-
-
-def _target() -> str:
-    target = os.environ.get("PYCOMPILE_TARGET") or "cpp"
-    if target not in SCHEDULES:
-        raise Unsupported(str(unknown("PYCOMPILE_TARGET", target, SCHEDULES)))
-    return target
+def _uses_triton(device: torch.device) -> bool:
+    for_cpu = os.environ.get("PYCOMPILE_TARGET") or "cpp"
+    if for_cpu not in TARGETS:
+        raise Unsupported(str(unknown("PYCOMPILE_TARGET", for_cpu, TARGETS)))
+    if device.type not in ("cpu", "cuda"):
+        raise ToolchainError(f"there is no code generator for the device {device.type}")
+    return device.type == "cuda" or for_cpu == "triton"
 
 
 def compile_prims(
@@ -54,22 +56,34 @@ def compile_prims(
 
     No guards stand before such a function, so it checks its inputs' strides itself. `frozen` inputs never change.
     """
-    target = Target(has_templates=_target() == "cpp", frozen=frozen)
-    if options.mode.startswith("max-autotune"):
+    target = Target(_uses_triton, frozen=frozen, tunes=options.mode.startswith("max-autotune"))
+    if target.tunes:
         target = target._replace(choose=functools.partial(autotune.choose, _compile))
+    devices = {
+        meta.device
+        for node in (*graph.inputs, *graph.nodes)
+        for meta in leaves(node.meta)
+        if isinstance(meta, TensorMeta)
+    }
+    if any([_uses_triton(device) for device in devices]):
+        import_triton()
     run = _compile(graph, target, consuming)
     counters.fallbacks.update(_fallbacks(graph))
-    return run
+    gpus = [device for device in devices if device.type == "cuda"]
+    return recording.recorded(run, graph, gpus, consuming) if gpus and options.mode in RECORDING_MODES else run
 
 
 def _compile(graph: Graph, target: Target, consuming: bool = False) -> Callable[..., Any]:
     program = lower(graph, target)
     if target.frozen and (setup := freezing.split_off(program, target.frozen)).outputs:
-        return freezing.Frozen(_build(setup, False), _build(program, consuming), target.frozen)
-    return _build(program, consuming)
+        return freezing.Frozen(_build(setup, target, False), _build(program, target, consuming), target.frozen)
+    return _build(program, target, consuming)
 
 
-def _build(program: Program, consuming: bool) -> Callable[..., Any]:
+def _build(program: Program, target: Target, consuming: bool) -> Callable[..., Any]:
+    for_triton = triton_schedule(target.tunes)
+    steps = fuse(program, lambda device: for_triton if target.uses_triton(device) else CPP_SCHEDULE)
+    compile_ahead(step.function for step in steps if isinstance(step, Call) and isinstance(step.function, TritonKernel))
     shown: set[str] = set()
 
     def printer(kernel: Kernel, leading: Sequence[Buffer | Symbol]) -> Printed:
@@ -81,7 +95,7 @@ def _build(program: Program, consuming: bool) -> Callable[..., Any]:
             )
         return code
 
-    plan = make_plan(program, SCHEDULES[_target()](program), printer, consuming)
+    plan = make_plan(program, steps, printer, consuming)
     log.stage("plan", plan.describe)
     return load_plan(plan, PRELUDE, consuming)
 

@@ -1,58 +1,45 @@
-"""Groups loop nests into kernels.
-
-The nests of a kernel are cut into the same number of rows, and run one after another within each row. That is allowed
-when a nest reads only its own row of what the others write; the row is then still in the cache, and a buffer that
-nothing else needs shrinks to one row of scratch. Elementwise nests that read a template's sums become its epilogue.
-"""
+"""Groups loop nests with those whose results they read, or that read the same. A target says what may join."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from pycompile.inductor import tiling
+import torch
+
 from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import (
-    Buffer,
-    Call,
-    Epilogue,
-    Kernel,
-    Nest,
-    Op,
-    Step,
-    Store,
-    Template,
-    extent,
-    points,
-    rewritten,
-)
-from pycompile.inductor.templates import epilogue
-from pycompile.symbolic import expr
-from pycompile.symbolic.expr import Size, Symbol, hint
+from pycompile.inductor.loops import Buffer, Call, Nest, Step, Template, points
+from pycompile.symbolic.expr import hint
 
 MOST_NESTS = 24
-SMALL_NEST = 4096  # iterations: too few for threads or the cache to matter
-ENOUGH_TO_SHARE = 32  # rows, for threads to get nearly equal parts
 
 
 @dataclasses.dataclass(eq=False)
 class Group:
     position: int
-    whole: Step | None = None  # nothing can join it, unless it is a template
+    schedule: Schedule | None  # None for a call
+    whole: Step | None = None  # a step that was not a nest
     nests: list[Nest] = dataclasses.field(default_factory=list)
-    row: Symbol | None = None  # None while the nests have the same loops, and so can become one
-    rows: list[Nest] = dataclasses.field(default_factory=list)  # the nests, cut to one row
+    arrangement: Any = None  # the schedule's own notes
     needed_later: bool = False
 
 
-def fuse(program: Program) -> list[Step]:
+class Schedule(NamedTuple):
+    normalised: Callable[[Nest], Sequence[Nest]]
+    # The nest in the form in which it joins the group, or None if that is illegal or does not pay.
+    join: Callable[[Group, Nest], Nest | None]
+    # It is also given the buffers that nothing outside the group uses.
+    finish: Callable[[Group, set[Buffer]], Step]
+
+
+def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> list[Step]:
     groups: list[Group] = []
     writers: dict[Buffer, list[Group]] = {}
     last_reader: dict[Buffer, Group] = {}
     readers: dict[Buffer, set[Group]] = {}
     barrier = -1  # nothing may run before a call that reveals or checks a size that it could depend on
-    for position, step in enumerate(_normalised_steps(program)):
+    for position, (step, schedule) in enumerate(_normalised_steps(program, schedule_for)):
         reads, writes = step.reads(), step.writes()
         producers = {
             group: None
@@ -63,10 +50,13 @@ def fuse(program: Program) -> list[Step]:
         if isinstance(step, Nest):
             large = [buffer for buffer in reads if hint(buffer.meta.numel) * 2 >= hint(points(step.loops))]
             siblings = [last_reader[b] for b in large if b in last_reader] + writers.get(writes[0], [])
-            candidates = sorted((g for g in {*producers, *siblings} if g.position > barrier), key=_promise)
+            candidates = [g for g in {*producers, *siblings} if g.position > barrier and g.schedule is schedule]
+            candidates.sort(key=lambda group: (not isinstance(group.whole, Template), -group.position))
             home = next((group for group in candidates if _join(group, step, list(producers), position)), None)
         if home is None:
-            home = Group(position, None, [step]) if isinstance(step, Nest) else Group(position, step)
+            home = (
+                Group(position, schedule, None, [step]) if isinstance(step, Nest) else Group(position, schedule, step)
+            )
             groups.append(home)
         if isinstance(step, Call) and step.concerns_sizes:
             barrier = position
@@ -78,180 +68,40 @@ def fuse(program: Program) -> list[Step]:
             last_reader[buffer] = home
             readers.setdefault(buffer, set()).add(home)
 
-    def is_private(buffer: Buffer, group: Group) -> bool:
-        return buffer.in_arena and {*writers[buffer], *readers.get(buffer, ())} == {group}
+    def finish(group: Group) -> Any:
+        written = [buffer for step in (*group.nests, group.whole) if step for buffer in step.writes()]
+        private = {b for b in written if b.in_arena and {*writers[b], *readers.get(b, ())} == {group}}
+        return group.schedule.finish(group, private) if group.schedule else group.whole
 
-    return [
-        _step(group, {b for step in (*group.nests, group.whole) if step for b in step.writes() if is_private(b, group)})
-        for group in sorted(groups, key=lambda group: group.position)
-    ]
-
-
-def _promise(group: Group) -> tuple[bool, int]:
-    return not isinstance(group.whole, Template), -group.position
-
-
-def _step(group: Group, private: set[Buffer]) -> Step:
-    if not isinstance(group.whole, Template) or not group.nests:
-        return group.whole or _kernel(group, private)
-    nests, unit = epilogue.on_tile(group.nests, group.whole)
-    kernel = Kernel(None, _merged(nests, private), None)
-    return group.whole._replace(epilogue=Epilogue(kernel, unit, epilogue.PARAMETERS, group.whole.results[0] in private))
+    return [finish(group) for group in sorted(groups, key=lambda group: group.position)]
 
 
 def live_steps(program: Program) -> list[Nest | Step]:
     live: set[Buffer] = set()
     kept = []
     for step in reversed(program.steps):
-        reads, writes = step.reads(), step.writes()
-        if isinstance(step, Call) or any(buffer in live or buffer.kind != "temporary" for buffer in writes):
-            live.update(reads)
+        if isinstance(step, Call) or any(buffer in live or buffer.kind != "temporary" for buffer in step.writes()):
+            live.update(step.reads())
             kept.append(step)
     return kept[::-1]
 
 
-def _normalised_steps(program: Program) -> Iterator[Nest | Step]:
+def _normalised_steps(
+    program: Program, schedule_for: Callable[[torch.device], Schedule]
+) -> Iterator[tuple[Nest | Step, Schedule | None]]:
     for step in live_steps(program):
-        yield from tiling.normalised(step) if isinstance(step, Nest) else [step]
+        schedule = None if isinstance(step, Call) else schedule_for(step.writes()[0].meta.device)
+        for part in schedule.normalised(step) if schedule and isinstance(step, Nest) else [step]:
+            yield part, schedule
 
 
 def _join(group: Group, nest: Nest, producers: Sequence[Group], position: int) -> bool:
-    """Adds the nest to the group if that is legal and pays. A group that nothing has used yet can move later."""
+    """A group that nothing has used yet can move later."""
     must_move = any(producer.position > group.position for producer in producers)
-    if len(group.nests) >= MOST_NESTS or (must_move and group.needed_later):
+    if not group.schedule or len(group.nests) >= MOST_NESTS or (must_move and group.needed_later):
         return False
-    if group.whole:
-        if not (isinstance(group.whole, Template) and (cut := epilogue.as_matrix(nest, group.whole, group.nests))):
-            return False
-        nest = cut[0]
-    elif group.row is not None or not _can_merge(group.nests, nest):
-        for count in _row_counts(group, nest):
-            row = Symbol("row", limit=count)
-            earlier = group.rows if row == group.row else [tiling.in_rows(other, row) for other in group.nests]
-            rows = [part for part in (*earlier, tiling.in_rows(nest, row)) if part is not None]
-            if len(rows) > len(group.nests) and _stays_within_rows(rows, row):
-                group.row, group.rows = row, rows
-                break
-        else:
-            return False
-    group.nests.append(nest)
+    if (joined := group.schedule.join(group, nest)) is None:
+        return False
+    group.nests.append(joined)
     group.position = position if must_move else group.position
     return True
-
-
-def _natural_rows(nest: Nest) -> Size | None:
-    """None for a single run of elements, which can be cut anywhere."""
-    leading = tiling.leading_loops(nest)
-    return points(leading) if leading or nest.reduced or not nest.loops else None
-
-
-def _row_counts(group: Group, nest: Nest) -> Iterator[Size]:
-    """The numbers of rows worth trying, finest first."""
-    nests = [*group.nests, nest]
-    naturals = [_natural_rows(member) for member in nests]
-    finest: Size = 0
-    for count in (*naturals, extent(group.row) if group.row else None):
-        finest = finest if count is None else count if finest == 0 else expr.gcd(finest, count)
-    lengths = [points(member.loops) for member, count in zip(nests, naturals, strict=True) if count is None]
-    if finest == 0:  # runs of different lengths, such as a vector and the parts of it
-        finest = 1
-    for length in lengths:
-        finest = expr.gcd(finest, length)
-    leading = tiling.leading_loops(nest)
-    coarser = [expr.gcd(finest, points(leading[:stop])) for stop in reversed(range(len(leading)))]
-    large = [count for member, count in zip(nests, naturals, strict=True) if hint(points(member.loops)) > SMALL_NEST]
-    needed = max((min(hint(count or tiling.ENOUGH_ROWS), tiling.ENOUGH_ROWS) for count in large), default=1)
-    return (count for count in dict.fromkeys([finest, *coarser]) if hint(count) >= needed)
-
-
-def _within_row(buffer: Buffer, address: Size, row: Symbol) -> Size | None:
-    """The address, counted from the start of the row, if it lies in that row."""
-    if extent(row) == 1:
-        return address
-    length = expr.exact_quotient(buffer.meta.numel, extent(row))
-    if length is None:
-        return None
-    inner = address - row.expr * length
-    return inner if expr.known_le(0, inner) and expr.known_le(inner + 1, length) else None
-
-
-def _stays_within_rows(nests: Sequence[Nest], row: Symbol) -> bool:
-    written = {store.buffer for nest in nests for store in nest.stores}
-    reads = [(buffer, address) for nest in nests for buffer, address in nest.loads() if buffer in written]
-    passed = {buffer for buffer, _ in reads}
-    writes = [(store.buffer, store.address) for nest in nests for store in nest.stores if store.buffer in passed]
-    return all(_within_row(buffer, address, row) is not None for buffer, address in (*reads, *writes))
-
-
-def _can_merge(earlier: Sequence[Nest], nest: Nest) -> bool:
-    """Whether one pass over the loops can do it all, with values handed on in registers."""
-    stores = [store for other in earlier for store in other.stores]
-    times_written = Counter(store.buffer for store in stores)
-    forwarded = {(s.buffer, s.address) for s in stores if not s.reduction and times_written[s.buffer] == 1}
-    return (
-        all((other.loops, other.vector) == (nest.loops, nest.vector) for other in earlier)
-        and len({member.reduced for member in (*earlier, nest)} - {0}) <= 1
-        and all(load in forwarded for load in nest.loads() if load[0] in times_written)
-    )
-
-
-def _merge(first: Nest, second: Nest) -> Nest:
-    known = {(store.buffer, store.address): store.value for store in first.stores}
-    values = rewritten(
-        [store.value for store in second.stores], lambda op: known.get(op.args) if op.name == "load" else None
-    )
-    stores = [store._replace(value=value) for store, value in zip(second.stores, values, strict=True)]
-    origins = tuple(dict.fromkeys(first.origins + second.origins))
-    return first._replace(reduced=max(first.reduced, second.reduced), stores=(*first.stores, *stores), origins=origins)
-
-
-def _merged(members: Sequence[Nest], private: set[Buffer]) -> tuple[Nest, ...]:
-    nests: list[Nest] = []
-    for nest in members:
-        if nests and _can_merge(nests[-1:], nest):
-            nest = _merge(nests.pop(), nest)
-        nests.append(nest)
-    read = {buffer for nest in nests for buffer in nest.reads()}
-    return tuple(
-        nest._replace(stores=tuple(s for s in nest.stores if s.buffer in read or s.buffer not in private))
-        for nest in nests
-    )
-
-
-def _kernel(group: Group, private: set[Buffer]) -> Kernel:
-    nests = _merged(group.rows if group.row else group.nests, private)
-    if group.row is None:
-        return _alone(nests[0])
-    row = group.row
-    scratch = {
-        buffer: Buffer(buffer.meta.like([buffer.meta.numel // extent(row)]))
-        for buffer in dict.fromkeys(store.buffer for nest in nests for store in nest.stores)
-        if buffer in private
-    }
-
-    def localised(nest: Nest) -> Nest:
-        def place(buffer: Buffer, address: Size) -> tuple[Buffer, Size]:
-            inner = _within_row(buffer, address, row) if buffer in scratch else None
-            return (buffer, address) if inner is None else (scratch[buffer], inner)
-
-        values = rewritten(
-            [store.value for store in nest.stores],
-            lambda op: Op("load", op.dtype, *place(*op.args)) if op.name == "load" else None,
-        )
-        stores = [Store(*place(s.buffer, s.address), v, s.reduction) for s, v in zip(nest.stores, values, strict=True)]
-        return nest._replace(stores=tuple(stores))
-
-    return Kernel(row, tuple(localised(nest) for nest in nests if nest.stores), row, tuple(scratch.values()))
-
-
-def _alone(nest: Nest) -> Kernel:
-    """Threads share the outermost loops that give enough pieces, or else the longest parallel one."""
-    leading = tiling.leading_loops(nest)
-    for stop in range(2, len(leading) + 1):
-        row = Symbol("row", limit=points(leading[:stop]))
-        if hint(points(leading[:1])) < ENOUGH_TO_SHARE <= hint(extent(row)) and (part := tiling.in_rows(nest, row)):
-            return Kernel(row, (part,), row)
-    if leading and hint(points(leading[:1])) >= ENOUGH_TO_SHARE:
-        return Kernel(None, (nest,), leading[0])
-    pieces = {loop: hint(extent(loop)) // (1 if loop in leading else 64) for loop in nest.parallel}
-    return Kernel(None, (nest,), max(pieces, key=pieces.__getitem__, default=None))

@@ -59,10 +59,11 @@ def lowers(*prims: Any) -> Callable[[Rule], Rule]:
 class Target(NamedTuple):
     """What lowering needs to know about the code that will be generated."""
 
-    has_templates: bool
+    uses_triton: Callable[[torch.device], bool]
     # Picks one of the named ways to compute a product. They come in the order that a rule of thumb gives them.
     choose: Callable[[Lowering, Node, Sequence[str]], str] = lambda lowering, node, names: names[0]
     frozen: Sequence[int] = ()  # the inputs that never change
+    tunes: bool = False
 
 
 def lower(graph: Graph, target: Target) -> Program:
@@ -84,7 +85,8 @@ class Lowering:
             self.program.inputs.append(Buffer(node.meta, "input") if isinstance(node.meta, TensorMeta) else node.meta)
             self.values[node] = self.wrap(self.program.inputs[-1])
         for node in graph.nodes:
-            self.values[node] = self.lower(node)
+            if node not in self.values:  # a rule may have covered its node's user too
+                self.values[node] = self.lower(node)
         self.program.outputs = [self.output(x) if isinstance(x, Node) else x for x in graph.outputs]
 
     @staticmethod
@@ -379,6 +381,9 @@ def _picked(picks: Sequence[Lazy | int], index: Index, shape: Sequence[Size]) ->
 @lowers(ops.put)
 def put(self: Lowering, node: Node, x: Lazy, picks: Sequence[Lazy | int], values: Lazy, accumulate: bool) -> Lazy:
     """Threads and lanes divide only an axis that is also one of the target's, so no two can meet at an element."""
+    if accumulate and x.meta.dtype.itemsize < 4 and self.target.uses_triton(x.meta.device):  # for want of atomics
+        wide = torch.float32 if x.meta.dtype.is_floating_point else torch.int32
+        return converted(put(self, node, converted(x, wide), picks, converted(values, wide), True), x.meta.dtype)
     buffer = self.program.store(x, layouts.dense(x.meta.shape, self.wanted.get(node)))
     loops, index = new_axes(values.meta.shape, "j")
     address = buffer.address(_picked(picks, index, x.meta.shape))

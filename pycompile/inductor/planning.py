@@ -121,7 +121,7 @@ class Planner:
         for buffer, slot in self.tensors.items() if checks else ():
             self.receive(slot, buffer)
 
-    def emit(self, kind: str, slots: Sequence[int], extra: Any = ()) -> None:
+    def emit(self, kind: str, slots: Sequence[Any], extra: Any = ()) -> None:
         if pending := self.sizes.take_pending():
             self.plan.steps.append(("compute", [], pending))
         if slots:
@@ -187,7 +187,9 @@ class Planner:
                     donor = self.tensors[buffer]
                 self.emit("view", [self.tensors[buffer], donor, self.sizes.register(0)], self.layout(buffer.meta))
             elif buffer.kind in ("fresh", "temporary"):
-                self.emit("allocate", [self.tensors[buffer], buffer.meta.dtype], self.layout(buffer.meta))  # type: ignore[list-item]
+                self.emit(
+                    "allocate", [self.tensors[buffer], buffer.meta.dtype, buffer.meta.device], self.layout(buffer.meta)
+                )
         return self.tensors[buffer]
 
     def address(self, buffer: Buffer) -> int:
@@ -212,7 +214,7 @@ class Planner:
             start = self.sizes.apply(
                 "add", self.address(buffer), self.sizes.register(meta.offset * meta.dtype.itemsize)
             )
-            self.emit("wrap", [slot, meta.dtype, start], self.layout(meta))  # type: ignore[list-item]
+            self.emit("wrap", [slot, meta.dtype, start], self.layout(meta))
         else:
             self.emit("view", [slot, self.tensor(buffer), self.sizes.register(meta.offset)], self.layout(meta))
         return slot
@@ -289,7 +291,7 @@ class Planner:
     def receive(self, slot: int, results: Any) -> None:
         if isinstance(results, Buffer):
             self.tensors[results] = slot
-            self.emit("expect", [slot, results.meta.dtype], self.layout(results.meta))  # type: ignore[list-item]
+            self.emit("expect", [slot, results.meta.dtype], self.layout(results.meta))
             return
         for position, item in enumerate(results if is_sequence(results) else ()):
             if any(leaves(item)):

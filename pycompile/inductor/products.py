@@ -8,32 +8,38 @@ from typing import Any
 
 import torch
 
-from pycompile.graph import Node
+from pycompile.graph import Node, TensorMeta
 from pycompile.inductor import scalars
-from pycompile.inductor.lazy import Lazy
+from pycompile.inductor.lazy import Lazy, natural_order
 from pycompile.inductor.loops import Index, Op
-from pycompile.inductor.lowering import Lowering, Pinned, converted, lowers, reduce
+from pycompile.inductor.lowering import Lowering, Pinned, converted, lowers, padded, reduce, viewed
 from pycompile.inductor.templates import attention, convolution, matmul
 from pycompile.inductor.templates.arguments import Ways, is_library_faster
+from pycompile.inductor.triton import matmul as triton_matmul
 from pycompile.prims import ops
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.strides import channels_last_order
 
 SMALL_PRODUCT = 8192  # multiplications for each matrix, which take less time than setting up anything else
+WORTH_PADDING = 256  # rows, columns and depth
 SMALL_MATRIX = 1 << 14  # elements
 
 
 def _best(self: Lowering, node: Node, templates: Callable[..., Ways], library: Callable[[], Any], *args: Any) -> Any:
-    ways = templates(self, node, *args) if self.target.has_templates else {}
-    is_slower = is_library_faster(args[0].meta.dtype, ways)
+    meta = args[0].meta
+    if self.target.uses_triton(meta.device):
+        ways, is_slower = triton_matmul.ways(self, node, *args) if node.target is ops.matmul else {}, True
+    else:
+        ways = templates(self, node, *args)
+        is_slower = is_library_faster(meta.dtype, ways)
     ways = {"library": library} | ways if is_slower else ways | {"library": library}
     return ways[self.target.choose(self, node, list(ways))]()
 
 
-def _library(self: Lowering, node: Node, function: Any, order: Sequence[int] | None, *args: Any) -> Lazy:
-    meta = node.meta.like(node.meta.shape, args[0].meta.dtype, order)
-    return converted(self.call(function, args, {}, meta, may_keep=False), node.meta.dtype)
+def _library(self: Lowering, result: TensorMeta, function: Any, order: Sequence[int] | None, *args: Any) -> Lazy:
+    meta = result.like(result.shape, args[0].meta.dtype, order)
+    return converted(self.call(function, args, {}, meta, may_keep=False), result.dtype)
 
 
 def _for_blas(self: Lowering, value: Lazy) -> Pinned:
@@ -41,6 +47,37 @@ def _for_blas(self: Lowering, value: Lazy) -> Pinned:
     if view and 1 in view.meta.strides[-2:] and 0 not in view.meta.strides[-2:]:
         return Pinned(view)
     return Pinned(self.in_order(value, range(value.meta.ndim)))
+
+
+def _alignment(a: Lazy, b: Lazy) -> tuple[int, int] | None:
+    """What to add to the depth and the columns. Tensor cores are several times faster on rows of whole 16 bytes."""
+    rows, (depth, columns) = a.meta.shape[-2], b.meta.shape[-2:]
+    if a.meta.dtype.itemsize != 2 or not isinstance(depth * columns, int) or a.meta.ndim != 2:
+        return None
+    margins = -hint(depth) % 8, -hint(columns) % 8
+    return margins if any(margins) and min(map(hint, (rows, depth, columns))) >= WORTH_PADDING else None
+
+
+def _aligned_product(self: Lowering, node: Node, a: Lazy, b: Lazy, deeper: int, wider: int) -> Lazy:
+    a, b = padded(a, [(0, 0), (0, deeper)], 0), padded(b, [(0, deeper), (0, wider)], 0)
+    operands = [Pinned(x.in_memory() or self.in_order(x, natural_order(x))) for x in (a, b)]
+    result = _library(self, node.meta.like((a.meta.shape[0], b.meta.shape[1])), torch.mm, None, *operands)
+    return viewed(result, ops.narrow, 1, 0, node.meta.shape[1], 1)
+
+
+def _lone_bias(self: Lowering, node: Node) -> tuple[Node, Node] | None:
+    """The addition of a bias, and the bias, if no kernel follows that would add it for free."""
+    [addition, *others] = self.users[node] or [node]
+    if others or addition.target is not ops.add or node.meta.ndim != 2 or node in self.outputs:
+        return None
+    bias = addition.args[addition.args[0] is node]
+    if bias.target is not ops.expand:
+        return None
+    bias = bias.args[0].args[0] if bias.args[0].target is ops.convert else bias.args[0]
+    fits = bias in self.values and bias.meta.shape == node.meta.shape[1:] and bias.meta.dtype == node.args[0].meta.dtype
+    rounded = next((user for user in self.users[addition] if user.target is ops.convert), addition)
+    is_wide = rounded is addition and bias.meta.dtype != node.meta.dtype
+    return (addition, bias) if fits and not is_wide and self.ends_up_stored(rounded) else None
 
 
 def _as_loops(self: Lowering, node: Node) -> Lazy:
@@ -60,19 +97,26 @@ def matrix_product(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     (rows, columns), depth = node.meta.shape[-2:], a.meta.shape[-1]
     work = rows * columns * depth
     # With a single row or column, each element of the matrix is used once: loops keep up with memory, and they fuse.
-    streams = self.target.has_templates and matmul.suits_few_rows(a, b) and hint(work) >= SMALL_MATRIX
+    on_gpu = self.target.uses_triton(node.meta.device)
+    streams = (on_gpu or matmul.suits_few_rows(a, b)) and hint(work) >= SMALL_MATRIX
     if depth == 1 or (isinstance(work, int) and work <= SMALL_PRODUCT) or (1 in (rows, columns) and not streams):
         return _as_loops(self, node)
 
     def library() -> Lazy:
+        if on_gpu and (margins := _alignment(a, b)):
+            return _aligned_product(self, node, a, b, *margins)
+        if on_gpu and (found := _lone_bias(self, node)):
+            bias, operands = Pinned(self.strided(self.values[found[1]])), (_for_blas(self, a), _for_blas(self, b))
+            self.values[found[0]] = _library(self, node.meta, torch.addmm, None, bias, *operands)
+            return self.values[found[0]]
         function = torch.mm if node.meta.ndim == 2 else torch.bmm
-        return _library(self, node, function, None, _for_blas(self, a), _for_blas(self, b))
+        return _library(self, node.meta, function, None, _for_blas(self, a), _for_blas(self, b))
 
     return _best(self, node, matmul.ways, library, a, b)
 
 
 def _convolve_by_library(self: Lowering, node: Node, function: Any, order: Sequence[int], *args: Any) -> Lazy:
-    return _library(self, node, function, order, *[Pinned(self.in_order(x, order)) for x in args[:2]], *args[2:])
+    return _library(self, node.meta, function, order, *[Pinned(self.in_order(x, order)) for x in args[:2]], *args[2:])
 
 
 @lowers(ops.convolution)

@@ -69,7 +69,7 @@ def _without_divisions(nest: Nest) -> Nest:
     return nest
 
 
-def _main_read(nest: Nest) -> Size:
+def main_read(nest: Nest) -> Size:
     def reach(address: Size) -> int:
         return hint(points(loop for loop in nest.loops if loop in expr.symbols(address)))
 
@@ -78,7 +78,7 @@ def _main_read(nest: Nest) -> Size:
 
 def _ordered(nest: Nest) -> Nest:
     """Parallel loops follow what is written, and reduced ones what is read."""
-    written, read = nest.stores[0].address, _main_read(nest)
+    written, read = nest.stores[0].address, main_read(nest)
     parallel = sorted(nest.parallel, key=lambda loop: -typical_stride(written, loop))
     reduced = sorted(nest.loops[len(parallel) :], key=lambda loop: -(typical_stride(read, loop) or float("inf")))
     return nest._replace(loops=(*parallel, *reduced))
@@ -98,7 +98,7 @@ def _merged(nest: Nest) -> Nest:
 
 def _with_vector_loop(nest: Nest) -> Nest:
     """The innermost parallel loop or the innermost reduced one, whichever reads more nearly in sequence."""
-    read, last = _main_read(nest), len(nest.loops) - 1
+    read, last = main_read(nest), len(nest.loops) - 1
 
     def awkwardness(position: int) -> tuple[bool, float]:
         loop = nest.loops[position]

@@ -49,9 +49,9 @@ def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
     return {body: loaded[name] for body, name in names.items()}
 
 
-def remembered(key: str, find: Callable[[], str]) -> str:
+def remembered(question: Any, find: Callable[[], str]) -> str:
     """A short text that is costly to find, such as the winner of a race."""
-    path = cache_directory() / "choices" / key
+    path = cache_directory() / "choices" / hashlib.sha256(repr(question).encode()).hexdigest()
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.write_text(find(), encoding="utf-8")

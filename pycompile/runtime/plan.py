@@ -9,7 +9,7 @@ A step is `(kind, slots, extra)`. A layout is the registers of a tensor's sizes 
 | box      | object, integer                 |                         | makes an `int`                              |
 | address  | integer, tensor                 |                         | reads a tensor's address                    |
 | reserve  | address, size                   |                         | checks out the arena                        |
-| allocate | tensor, dtype                   | layout                  | a tensor with storage of its own            |
+| allocate | tensor, dtype, device           | layout                  | a tensor with storage of its own            |
 | wrap     | tensor, dtype, address          | layout                  | a tensor over arena memory                  |
 | view     | tensor, base, offset            | layout                  | a view                                      |
 | expect   | tensor, dtype                   | layout                  | checks a call's result, and mends its strides |
@@ -29,10 +29,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycompile.runtime.extension import _C, dtype_code
+from pycompile.runtime.extension import _C, device_code, dtype_code
 from pycompile.runtime.host import host
 from pycompile.runtime.kernel_cache import function_address, load_kernels
 
+CODES: dict[type, Callable[[Any], int]] = {int: int, torch.dtype: dtype_code, torch.device: device_code}
 FAULT_ADDRESS, THREAD_COUNT = 0, 1  # integer registers that the extension fills in
 
 
@@ -65,10 +66,7 @@ def load_plan(plan: Plan, prelude: str, consuming: bool) -> Callable[..., Any]:
         integers[plan.kernels[body]] = address
     for name, register in plan.templates.items():
         integers[register] = function_address(ctypes.CDLL(str(host().templates)), name)
-    steps = [
-        (kind, [dtype_code(slot) if isinstance(slot, torch.dtype) else slot for slot in slots], extra)
-        for kind, slots, extra in plan.steps
-    ]
+    steps = [(kind, [CODES[type(slot)](slot) for slot in slots], extra) for kind, slots, extra in plan.steps]
     return _C.load_plan(integers, plan.objects, plan.input_count, steps, plan.outputs, consuming)
 
 

@@ -73,13 +73,18 @@ def topk(x: TensorMeta, k: Size, dim: int = -1, *options: Any) -> tuple[TensorMe
     return values, values._replace(dtype=torch.int64)
 
 
-@rule(aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default, aten.upsample_nearest2d.default)
+RESAMPLING = [
+    f"upsample_{name}d" for name in "nearest1 nearest2 nearest3 linear1 bilinear2 bicubic2 trilinear3".split()
+]
+
+
+@rule(*[getattr(aten, name).default for name in RESAMPLING])
 def resample(x: TensorMeta, sizes: Sequence[Size], *options: Any) -> TensorMeta:
-    require(x.ndim == 4 and len(sizes) == 2 and all(less(0, size) for size in (*sizes, *x.shape)))
+    require(x.ndim == len(sizes) + 2 and x.dtype in FLOATS and all(less(0, size) for size in (*sizes, *x.shape)))
     return in_format(x.like((*x.shape[:2], *sizes)), is_channels_last(x))
 
 
-@rule(aten.upsample_bilinear2d_backward.default, aten.upsample_bicubic2d_backward.default)
+@rule(*[getattr(aten, f"{name}_backward").default for name in RESAMPLING])
 def resample_backward(grad: TensorMeta, sizes: Sequence[Size], shape: Sequence[Size], *options: Any) -> TensorMeta:
     return in_format(grad.like(shape), is_channels_last(grad))
 

@@ -123,3 +123,11 @@ def test_many_threads_share_one_compilation():
         thread.join()
     assert_same([results[index] for index in range(8)], [[model(row).detach()] * 10 for row in x])
     assert_compiled()
+
+
+def test_models_that_come_and_go_share_their_code():
+    for _ in range(3):
+        model, x = nn.Linear(3, 2), torch.randn(4, 3)
+        assert_same(pycompile.compile(model)(x), model(x))
+        gc.collect()
+    assert_compiled()

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_compiled, assert_same, check_story, compare, leaf, outcome
+from helpers import assert_compiled, assert_same, check, check_story, compare, leaf, outcome
 
 import pycompile
 
@@ -105,3 +105,25 @@ def test_sizes_zero_and_one_and_mismatches():
         ]
 
     check_story(story)
+
+
+def test_resampling_and_padding_stay_symbolic():
+    def story(compile):
+        @compile
+        def function(x):
+            small = F.interpolate(F.pad(x, (1, 2), value=3), scale_factor=2)[..., ::3, ::3]
+            return F.interpolate(small, x.shape[2:], mode="bilinear", align_corners=True)
+
+        inputs = [leaf(2, 3, height, height + 3) for height in (5, 8, 13)]
+        return [(y := function(x), torch.autograd.grad(y.pow(2).sum(), x)) for x in inputs]
+
+    check_story(story, graphs=1, breaks=0, dynamic=True)
+
+
+def test_an_operator_that_refuses_symbolic_sizes_has_them_specialized():
+    def function(x, y):
+        return F.interpolate(x, scale_factor=1.5, mode="bilinear", antialias=True), y * 2
+
+    compiled = check(function, torch.randn(2, 3, 8, 9), torch.randn(5), dynamic=True, fallbacks=1)
+    compare(function, compiled, torch.randn(2, 3, 8, 9), torch.randn(7))
+    assert_compiled(fallbacks=1)

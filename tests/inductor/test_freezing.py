@@ -10,7 +10,8 @@ from helpers import assert_compiled, assert_same
 from torch import nn
 
 import pycompile
-from pycompile.inductor import autotune, freezing
+from pycompile.inductor import freezing
+from pycompile.runtime import timing
 
 
 def network():
@@ -73,18 +74,18 @@ def test_training_is_not_frozen():
 def test_autotuning_takes_the_fastest_and_remembers_it(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("PYCOMPILE_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PYCOMPILE_LOG", "plan")
-    timed, seconds = [], autotune._seconds
+    timed, seconds = [], timing.seconds
 
-    def last_is_fastest(run, inputs):
-        seconds(run, inputs)
+    def last_is_fastest(run, device):
+        seconds(run, device)
         timed.append(run)
         return 1 / len(timed)
 
-    monkeypatch.setattr(autotune, "_seconds", last_is_fastest)
+    monkeypatch.setattr(timing, "seconds", last_is_fastest)
     a, b = torch.randn(50, 60), torch.randn(60, 70)
     for _ in range(2):
         pycompile.reset()
         assert_same(pycompile.compile(lambda a, b: (a @ b).relu(), mode="max-autotune")(a, b), (a @ b).relu())
-        assert len(timed) == 3 * autotune.ROUNDS
+        assert len(timed) == 3 * timing.ROUNDS
         assert "['mm']" in capsys.readouterr().err.rpartition("[pycompile plan]")[2]
         assert_compiled()

@@ -34,6 +34,7 @@ CHANNELS_LAST = (0, 2, 3, 1)
 FEW_CHANNELS = 16  # below this, a tap's channels are too short a run
 MOST_PHASES, MOST_DEPTHWISE_TAPS = 16, 1024
 WINOGRAD_CHANNELS = range(FEW_CHANNELS, 513)
+WINOGRAD_MARGIN = 1.25  # it rounds more, so it must be clearly faster
 SEGMENT_DEPTH, GRADIENT_SEGMENT_DEPTH = 576, 320
 
 
@@ -194,7 +195,9 @@ def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Wa
     is_plain = {*window.stride, *window.dilation, groups} == {1} and x.meta.dtype == torch.float32
     if is_plain and shape[2:] == (3, 3) and channels in WINOGRAD_CHANNELS and hint(outputs) >= FEW_CHANNELS:
         time = _winograd_cycles(node.meta.shape, channels)
-        pays = time < min(products.cycles(rows, outputs, depth, kinds, transposed) for transposed in (False, True))
+        pays = time * WINOGRAD_MARGIN < min(
+            products.cycles(rows, outputs, depth, kinds, transposed) for transposed in (False, True)
+        )
         return {"winograd": by_winograd} | found if pays else found | {"winograd": by_winograd}
     return found
 

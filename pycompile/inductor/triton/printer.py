@@ -1,209 +1,283 @@
-"""Prints a loop nest as a Triton kernel.
+"""Prints a grid as a Triton kernel.
 
-The parallel loops become one flat axis, of which each program takes a block. The reduced loops become a second axis,
-which each program walks in blocks.
+A row that is too long for the registers is walked once for each reduction that has to wait for another. The sums of a
+softmax and of a variance need not wait for the peak and the mean: they are kept up to date along the way.
 """
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from pycompile.errors import Unsupported
-from pycompile.inductor.loops import Buffer, Lookup, Nest, Op, Store, digits, extent, points
+from pycompile.inductor.loops import Buffer, Lookup, Op, Store, extent, is_ragged
+from pycompile.inductor.lowering import COMBINE
+from pycompile.inductor.triton import blocks, scalars
+from pycompile.inductor.triton.grid import Grid
+from pycompile.prims.core import compute_dtype
 from pycompile.symbolic import expr
-from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
+from pycompile.symbolic.expr import Apply, Atom, Expr, Size, Symbol
 
-ELEMENTS_PER_PROGRAM = 1024
-
-PRELUDE = """\
+IMPORTS = """\
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def floordiv(a, b):
-    return a // b - ((a % b != 0) & ((a < 0) != (b < 0)))
-
-
-@triton.jit
-def maximum(a, b):
-    return tl.where((a > b) | (a != a), a, b)
-
-
-@triton.jit
-def minimum(a, b):
-    return tl.where((a < b) | (a != a), a, b)
-
-
-@triton.jit
-def tanh(x):
-    # The quotient loses digits near zero, where the series has converged.
-    square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
-    return tl.where(square < 1e-2, series, 1 - 2 / (tl.exp(2 * x) + 1))
-
-
-@triton.jit
-def as_bfloat16(x):
-    bits = x.to(tl.uint32, bitcast=True)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
-    return tl.where(x != x, x, rounded.to(tl.float32, bitcast=True))
-
-
-@triton.jit
-def valid(value, holds, instead, mask, fault):
-    tl.store(fault + tl.zeros_like(mask.to(tl.int32)), 1, mask & ~holds)
-    return tl.where(holds, value, instead)
+from pycompile.inductor.triton.prelude import *
 """
-OPERATORS = {
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in dict(add="+", sub="-", mul="*", div="/").items()},
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in dict(eq="==", ne="!=", lt="<", le="<=").items()},
-    **{f"bitwise_{name}": f"{{0}} {sign} {{1}}" for name, sign in {"and": "&", "or": "|", "xor": "^"}.items()},
-    **{name: f"tl.{name}({{0}})" for name in "abs exp exp2 log log2 sqrt erf sin cos floor ceil".split()},
-    **{name: f"{name}({{0}}, {{1}})" for name in ("maximum", "minimum")},
-    "tanh": "tanh({0})",
-    "from_bits": "{0}.to(tl.float64, bitcast=True)",
-    "neg": "{0} * -1",
-    "bitwise_not": "~{0}",
-    "where": "tl.where({0}, {1}, {2})",
-    "trunc": "tl.where({0} < 0, tl.ceil({0}), tl.floor({0}))",
-    "bitwise_right_shift": "{0} >> tl.where(({1} < 0) | ({1} >= {bits}), {bits} - 1, {1})",
-    "checked": "valid({0}, ({0} >= 0) & ({0} < {1}), 0, {mask}, fault)",
-}
-INTEGER_OPERATORS = {
-    "quotient": "{0} // valid({1}, {1} != 0, 1, {mask}, fault)",
-    "fmod": "{0} % valid({1}, {1} != 0, 1, {mask}, fault)",
-}
-BOOLEAN_OPERATORS = {"add": "{0} | {1}", "maximum": "{0} | {1}", "mul": "{0} & {1}", "minimum": "{0} & {1}"}
-BOOLEAN_OPERATORS |= {"lt": "~{0} & {1}", "le": "~{0} | {1}"}
-# How a reduction takes in a block, and how it finishes. `tl.max` skips NaNs, so those are summed back in.
-KEEP_NAN = "tl.sum(tl.where({0} != {0}, {0}, 0), 1)"
-REDUCTIONS = {
-    "sum": ("{0} + {1}", "tl.sum({0}, 1)"),
-    "amax": ("maximum({0}, {1})", f"tl.max({{0}}, 1) + {KEEP_NAN}"),
-    "amin": ("minimum({0}, {1})", f"tl.min({{0}}, 1) + {KEEP_NAN}"),
+ACROSS_ROW = {
+    "sum": "tl.sum({}, 1)",
+    "prod": "tl.reduce({}, 1, multiply)",
+    "amax": "largest({})",
+    "amin": "smallest({})",
 }
 
 
 class Printed(NamedTuple):
-    source: str  # a module with a function `kernel(fault, *arguments)`
-    arguments: list[Buffer | Symbol]
-    programs: Size
+    source: str  # a module with `kernel(*buffers, *sizes, fault, HEIGHT, WIDTH, INDEX)`
+    buffers: list[Buffer]
+    sizes: list[Symbol]
+    addressing: list[Size]  # the magnitudes of the sizes that are computed with in the type INDEX
 
 
-def _type(dtype: torch.dtype, in_memory: bool = False) -> str:
-    """16-bit floats are computed with as float32."""
-    dtype = torch.float32 if dtype.is_floating_point and dtype.itemsize == 2 and not in_memory else dtype
-    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch", "tl")
-
-
-def _literal(value: Any) -> str:
-    return f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value)
-
-
-def print_nest(nest: Nest) -> Printed:
-    return Printer(nest).printed()
+def print_grid(grid: Grid) -> Printed:
+    return Printer(grid).printed()
 
 
 class Printer:
-    def __init__(self, nest: Nest) -> None:
-        self.arguments: dict[Buffer | Symbol, str] = {}
-        self.rows, self.columns = points(nest.parallel), points(nest.loops[len(nest.parallel) :])
-        self.row, self.column = Symbol("x", limit=self.rows), Symbol("r", limit=self.columns)
-        index = [
-            *digits(self.row.expr, [extent(loop) for loop in nest.parallel]),
-            *digits(self.column.expr, [extent(loop) for loop in nest.loops[len(nest.parallel) :]]),
-        ]
-        self.nest = nest.reindexed((), dict(zip(nest.loops, index, strict=True)))
-        self.names = {op: f"v{number}" for number, op in enumerate(self.nest.ops())}
+    def __init__(self, grid: Grid) -> None:
+        self.grid, self.lines, self.indent = grid, list[str](), ""
+        self.names: dict[Op, str] = {}
+        self.totals: dict[Op, str] = {}  # for each reduction in a loop, the stem of its accumulators' names
+        self.buffers: dict[Buffer, str] = {}
+        self.sizes: dict[Symbol, str] = {}
+        self.addressing: dict[Symbol, None] = {}
+        self.count = 0
+        self.is_flat = extent(grid.r) == 1
+        self.is_looped = not grid.is_tiled and not blocks.is_persistent(grid)
+        self.one = "[1]" if self.is_flat else "[1, 1]"
+        self.axes, self.stage = functools.cache(self._axes), functools.cache(self._stage)
 
     def printed(self) -> Printed:
-        [store] = self.nest.stores
-        width = min(1 << (expr.hint(self.columns) - 1).bit_length(), ELEMENTS_PER_PROGRAM)
-        height = ELEMENTS_PER_PROGRAM // width
-        inner = [op for op in self.names if self.column in op.symbols]
-        lines = [
-            f"x = tl.program_id(0).to(tl.int64) * {height} + tl.arange(0, {height})[:, None]",
-            f"rows = x < {self.size(self.rows)}",
-            *[self.definition(op, "rows") for op in self.names if op not in inner],
-        ]
-        value = self.names[store.value]
-        if store.reduction:
-            lines, value = lines + self.reduction(store, inner, height, width), "result"
-        pointer = f"{self.name(store.buffer)} + ({self.size(store.address)}) + 0 * x"
-        write = "tl.atomic_add" if store.accumulates else "tl.store"
-        lines.append(f"{write}({pointer}, {value}.to({_type(store.value.dtype, in_memory=True)}), rows)")
-        header = f"@triton.jit\ndef kernel({', '.join(['fault', *self.arguments.values()])}):"
-        source = "\n\n".join([PRELUDE, "\n    ".join([header, *lines])]) + "\n"
-        return Printed(source, list(self.arguments), expr.ceildiv(self.rows, height))
+        self.place()
+        if self.is_looped:
+            self.loops()
+        for store in self.grid.stores:
+            if not self.is_looped or not self.varies(store):
+                self.store(store)
+        casts = [f"{self.sizes[size]}i = {self.sizes[size]}.to(INDEX)" for size in self.addressing]
+        constants = [f"{name}: tl.constexpr" for name in ("HEIGHT", "WIDTH", "INDEX")]
+        header = f"def kernel({', '.join([*self.buffers.values(), *self.sizes.values(), 'fault', *constants])}):"
+        source = f"{IMPORTS}\n\n@triton.jit\n" + "\n    ".join([header, *casts, *self.lines]) + "\n"
+        magnitudes = [expr.maximum(size.expr, -size.expr) for size in self.addressing]
+        return Printed(source, list(self.buffers), list(self.sizes), magnitudes)
 
-    def reduction(self, store: Store, inner: list[Op], height: int, width: int) -> list[str]:
-        if store.reduction not in REDUCTIONS:
-            raise Unsupported(f"there is no Triton code for the reduction {store.reduction}")
-        (step, finish), dtype = REDUCTIONS[store.reduction], store.value.dtype
-        wide = dtype if dtype.is_floating_point else torch.int64
-        limit = math.inf if dtype.is_floating_point else 2**63 - 1
-        start = {"sum": 0, "amax": -limit if dtype.is_floating_point else -limit - 1, "amin": limit}[store.reduction]
-        body = [
-            f"r = first + tl.arange(0, {width})[None, :].to(tl.int64)",
-            f"inside = rows & (r < {self.size(self.columns)})",
-            *[self.definition(op, "inside") for op in inner],
-            f"total = tl.where(inside, {step.format('total', f'{self.names[store.value]}.to({_type(wide)})')}, total)",
-        ]
-        return [
-            f"total = tl.full([{height}, {width}], {_literal(start)}, {_type(wide)})",
-            f"for first in range(0, {self.size(self.columns)}, {width}):",
-            *[f"    {line}" for line in body],
-            f"result = ({finish.format('total')})[:, None]",
-        ]
+    def emit(self, line: str) -> None:
+        self.lines.append(self.indent + line)
 
-    def name(self, thing: Buffer | Symbol) -> str:
-        if thing in (self.row, self.column):
-            return str(thing)
-        return self.arguments.setdefault(
-            thing, f"{'size' if isinstance(thing, Symbol) else 'data'}{len(self.arguments)}"
-        )
+    def define(self, code: str) -> str:
+        self.count += 1
+        self.emit(f"v{self.count} = {code}")
+        return f"v{self.count}"
 
-    def size(self, size: Size) -> str:
+    # Where a program is, and what depends on that.
+
+    def place(self) -> None:
+        grid = self.grid
+        self.emit("program = tl.program_id(0).to(INDEX)")
+        if grid.is_tiled:
+            self.emit(f"across = ({self.size(extent(grid.r))} + WIDTH - 1) // WIDTH")
+        block = "program // across" if grid.is_tiled else "program"
+        self.emit(f"x = {block} * HEIGHT + tl.arange(0, HEIGHT){'' if self.is_flat else '[:, None]'}")
+        self.emit(f"x_mask = x < {self.size(extent(grid.x))}")
+        if not self.is_flat and not self.is_looped:
+            self.columns("program % across * WIDTH + " * grid.is_tiled)
+
+    def columns(self, start: str) -> None:
+        self.emit(f"r = {start}tl.arange(0, WIDTH)[None, :].to(INDEX)")
+        self.emit(f"r_mask = r < {self.size(extent(self.grid.r))}")
+
+    def _axes(self, thing: Op | Size) -> frozenset[str]:
+        """The names of the axes along which it varies."""
+        if not isinstance(thing, Op):
+            found = [self.axes(atom.value) if isinstance(atom, Lookup) else {atom.name} for atom in _indices(thing)]
+            axes = frozenset().union(*found)
+            return axes | {"x"} if "r" in axes and is_ragged(extent(self.grid.r)) else axes
+        if thing.name in ("reduce", "dot"):
+            return frozenset({"x"} if thing.name == "reduce" else {"x", "r"})
+        return frozenset().union(*[self.axes(arg) for arg in thing.args if isinstance(arg, (Op, Expr))])
+
+    def mask(self, axes: frozenset[str]) -> str:
+        return " & ".join(f"{axis}_mask" for axis in sorted(axes)) or f"tl.full({self.one}, 1, tl.int1)"
+
+    def varies(self, store: Store) -> bool:
+        return "r" in self.axes(store.address)
+
+    def size(self, size: Size, wide: bool = False) -> str:
         def show(atom: Atom) -> str:
             if isinstance(atom, Lookup):
-                return self.names[atom.value]
+                return self.value(atom.value)
+            if isinstance(atom, Symbol) and atom.limit is not None:
+                return f"{atom.name}.to(tl.int64)" if wide else atom.name
             if isinstance(atom, Symbol):
-                return self.name(atom)
+                self.addressing.update({} if wide else {atom: None})
+                return self.sizes.setdefault(atom, f"size{len(self.sizes)}") + "i" * (not wide)
             assert isinstance(atom, Apply)
-            a, b = f"({self.size(atom.left)})", f"({self.size(atom.right)})"
+            a, b = f"({self.size(atom.left, wide)})", f"({self.size(atom.right, wide)})"
             if atom.function in ("min", "max"):
                 return f"tl.{atom.function}imum({a}, {b})"
-            if expr.bounds(atom.left)[0] >= 0:
+            if min(expr.bounds(atom.left)[0], expr.bounds(atom.right)[0]) >= 0:
                 return f"({a} {'%' if atom.function == 'mod' else '//'} {b})"
             return f"({a} - floordiv({a}, {b}) * {b})" if atom.function == "mod" else f"floordiv({a}, {b})"
 
         return expr.render(size, show)
 
-    def definition(self, op: Op, mask: str) -> str:
-        return f"{self.names[op]} = {self.value(op, mask)}"
+    def pointer(self, buffer: Buffer, address: Size, axes: frozenset[str]) -> str:
+        """With a lane for each place along `axes`."""
+        offset, named = self.size(address), {atom.name for atom in _indices(address) if isinstance(atom, Symbol)}
+        spread = [f"0 * {axis}" for axis in sorted(axes - named)] if axes else [f"tl.zeros({self.one}, tl.int32)"]
+        return f"{self.buffers.setdefault(buffer, f'data{len(self.buffers)}')} + ({' + '.join([offset, *spread])})"
 
-    def value(self, op: Op, mask: str) -> str:
-        kind, everywhere = _type(op.dtype), f"tl.zeros_like({mask}.to(tl.int64))"
+    # Values.
+
+    def value(self, op: Op) -> str:
+        if op not in self.names:
+            self.names[op] = self.define(self.code(op))
+        return self.names[op]
+
+    def code(self, op: Op) -> str:
+        axes, kind = self.axes(op), scalars.computed_type(op.dtype)
         if op.name == "constant":
-            return f"tl.full([1, 1], {_literal(op.args[0])}, {kind})"
+            return scalars.filled(self.one, op.args[0], op.dtype)
         if op.name == "index":
-            return f"({self.size(op.args[0])} + {everywhere}).to({kind})"
-        if op.name == "load":
-            return f"tl.load({self.name(op.args[0])} + ({self.size(op.args[1])}) + {everywhere}, {mask}, 0).to({kind})"
-        operands, source = [self.names[arg] for arg in op.args], op.args[-1].dtype
-        if op.name == "convert":
-            code = f"({operands[0]} != 0)" if op.dtype == torch.bool else f"{operands[0]}.to({kind})"
-        else:
-            special = (
-                BOOLEAN_OPERATORS if source == torch.bool else {} if source.is_floating_point else INTEGER_OPERATORS
+            return (
+                f"({self.size(op.args[0], wide=op.dtype == torch.int64)} + tl.zeros({self.one}, tl.int32)).to({kind})"
             )
-            template = special.get(op.name) or OPERATORS.get(op.name)
-            if template is None:
-                raise Unsupported(f"there is no Triton code for the primitive {op.name}")
-            code = f"({template.format(*operands, mask=mask, bits=8 * source.itemsize)}).to({kind})"
-        rounding = {torch.bfloat16: "as_bfloat16({})", torch.float16: "{}.to(tl.float16).to(tl.float32)"}
-        return rounding.get(op.dtype, "{}").format(code)
+        if op.name == "load":
+            return f"tl.load({self.pointer(op.args[0], op.args[1], axes)}, {self.mask(axes)}, 0).to({kind})"
+        if op.name == "reduce":
+            return f"({self.finish(op)})[:, None].to({kind})"
+        if op.name == "dot":
+            return self.product(*op.args)
+        return scalars.operation(op, [self.value(arg) for arg in op.args], self.mask(axes))
+
+    def store(self, store: Store) -> None:
+        axes = frozenset({"x", "r"} if self.varies(store) else {"x"})
+        value = f"{self.value(store.value)}.to({scalars.stored_type(store.buffer.meta.dtype)})"
+        arguments = f"{self.pointer(store.buffer, store.address, axes)}, {value}, {self.mask(axes)}"
+        self.emit(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulates else f"tl.store({arguments})")
+
+    def product(self, left: Op, right: Op, across: Symbol, down: Symbol, tile: str) -> str:
+        depth, step = self.size(extent(across)), blocks.PRODUCT_TILES[tile][2]
+        total = self.define("tl.zeros([HEIGHT, WIDTH], tl.float32)")
+        with_names = self.open_loop(f"range(0, {depth}, {step})", [left, right], {across.name, down.name})
+        for axis, shape in ((across.name, "[None, :]"), (down.name, "[:, None]")):
+            self.emit(f"{axis} = first + tl.arange(0, {step}){shape}.to(INDEX)")
+            self.emit(f"{axis}_mask = {axis} < {depth}")
+        sides = [
+            self.value(side) if side.name == "load" else f"tl.where({self.mask(axes)}, {self.value(side)}, 0)"
+            for side, axes in ((left, frozenset({"x", across.name})), (right, frozenset({"r", down.name})))
+        ]
+        self.emit(f"{total} = add_product({total}, {', '.join(sides)}, {scalars.stored_type(left.dtype)})")
+        self.names, self.indent = with_names, ""
+        return total
+
+    def open_loop(self, steps: str, needed: Sequence[Op], axes: set[str]) -> dict[Op, str]:
+        """Computes beforehand what does not vary along `axes`. Gives the names that hold after the loop."""
+        pending, seen = list(needed), set()
+        while pending:
+            if (op := pending.pop()) not in seen:
+                seen.add(op)
+                if axes.isdisjoint(self.axes(op)):
+                    self.value(op)
+                else:
+                    pending += op.operands()
+        self.emit(f"for first in {steps}:")
+        self.indent = "    "
+        return dict(self.names)
+
+    # Reductions.
+
+    def shortcut(self, op: Op) -> tuple[str, Op, Op] | None:
+        """For a sum of exp(x - shift) or of (x - shift) squared, in a loop: which of the two, x, and the shift."""
+        name, term = op.args
+        is_square = term.name == "mul" and term.args[0] is term.args[1]
+        if not self.is_looped or name != "sum" or term.dtype not in (torch.float32, torch.float64):
+            return None
+        if not (is_square or term.name == "exp") or term.args[0].name != "sub":
+            return None
+        x, shift = term.args[0].args
+        is_later = "r" not in self.axes(shift) and self.stage(shift) > self.stage(x)
+        return ("deviations" if is_square else "exponentials", x, shift) if is_later else None
+
+    def term(self, op: Op) -> Op:
+        return shortcut[1] if (shortcut := self.shortcut(op)) else op.args[1]
+
+    def _stage(self, op: Op) -> int:
+        """How many loops must have ended before it is known."""
+        stages = [self.stage(operand) for operand in op.operands()]
+        return max(*stages, self.stage(self.term(op)) + 1) if op.name == "reduce" else max(stages, default=0)
+
+    def loops(self) -> None:
+        reductions = [op for op in self.grid.as_nest().ops() if op.name == "reduce"]
+        stores = [store for store in self.grid.stores if self.varies(store)]
+        length = extent(self.grid.r)
+        longest = expr.as_atom(length).right if is_ragged(length) else length  # type: ignore[union-attr]
+        for stage in sorted({self.stage(op) for op in (*map(self.term, reductions), *[s.value for s in stores])}):
+            here = [op for op in reductions if self.stage(self.term(op)) == stage]
+            written = [store for store in stores if self.stage(store.value) == stage]
+            for op in here:
+                self.start(op)
+            needed = [*map(self.term, here), *[store.value for store in written]]
+            outside = self.open_loop(f"range(0, {self.size(longest)}, WIDTH)", needed, {"r"})
+            self.columns("first + ")
+            for op in here:
+                self.accumulate(op)
+            for store in written:
+                self.store(store)
+            self.names, self.indent = outside, ""
+
+    def accumulators(self, op: Op) -> dict[str, float]:
+        """Their names, and what they start from."""
+        stem = self.totals.setdefault(op, f"total{len(self.totals)}")
+        extra = {"exponentials": {"_peak": -torch.inf}, "deviations": {"_count": 0, "_mean": 0}, None: {}}
+        starts = {**extra[(shortcut := self.shortcut(op)) and shortcut[0]], "": scalars.identity(op.args[0], _wide(op))}  # type: ignore[dict-item]
+        return {stem + suffix: start for suffix, start in starts.items()}
+
+    def start(self, op: Op) -> None:
+        for name, value in self.accumulators(op).items():
+            self.emit(f"{name} = {scalars.filled('[HEIGHT, WIDTH]', value, _wide(op))}")
+
+    def accumulate(self, op: Op) -> None:
+        names, term = (
+            ", ".join(self.accumulators(op)),
+            f"{self.value(self.term(op))}.to({scalars.computed_type(_wide(op))})",
+        )
+        if shortcut := self.shortcut(op):
+            self.emit(f"{names} = add_{shortcut[0]}({names}, {term}, r_mask)")
+        else:
+            step = scalars.OPERATORS[COMBINE[op.args[0]]].format(names, term)
+            self.emit(f"{names} = tl.where(r_mask, {step}, {names})")
+
+    def finish(self, op: Op) -> str:
+        if not self.is_looped:
+            nothing = scalars.filled("[HEIGHT, WIDTH]", scalars.identity(op.args[0], _wide(op)), _wide(op))
+            term = f"{self.value(op.args[1])}.to({scalars.computed_type(_wide(op))})"
+            return ACROSS_ROW[op.args[0]].format(f"tl.where(r_mask, {term}, {nothing})")
+        *extra, total = self.accumulators(op)
+        if shortcut := self.shortcut(op):
+            gap = self.define(f"{extra[-1]} - {self.value(shortcut[2])}")
+            total += f" * library.exp({gap})" if shortcut[0] == "exponentials" else f" + {extra[0]} * {gap} * {gap}"
+        return ACROSS_ROW[op.args[0]].format(total)
+
+
+def _wide(reduction: Op) -> torch.dtype:
+    dtype = reduction.dtype
+    return compute_dtype(dtype) if dtype.is_floating_point or dtype.itemsize >= 4 else torch.int32
+
+
+def _indices(size: Size) -> Iterator[Lookup | Symbol]:
+    for atom in expr.atoms_in(size):
+        if isinstance(atom, Lookup) or (isinstance(atom, Symbol) and atom.limit is not None):
+            yield atom

@@ -1,31 +1,90 @@
-"""One Triton kernel for each loop nest, which the plan starts as a call."""
+"""Which loop nests share a Triton kernel, and the call that starts it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from typing import Any
 
 from pycompile.diagnostics import log
 from pycompile.inductor import tiling
-from pycompile.inductor.fusion import live_steps
-from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Buffer, Call, Kernel, Nest, Strided
+from pycompile.inductor.fusion import Group, Schedule
+from pycompile.inductor.loops import Buffer, Call, Kernel, Nest, Op, Store, Strided, digits, extent, points
 from pycompile.inductor.lowering import Operand
-from pycompile.inductor.triton.printer import print_nest
+from pycompile.inductor.triton import blocks
+from pycompile.inductor.triton.grid import arranged, scattering
+from pycompile.inductor.triton.printer import print_grid
 from pycompile.runtime.triton_kernels import TritonKernel
+from pycompile.symbolic import expr
+from pycompile.symbolic.expr import Symbol, hint
+
+SHORTEST_PIECE = {False: 8192, True: 128}  # of a split reduction, by whether it reads along the parallel axis
 
 
-def schedule(program: Program) -> Iterator[Call]:
-    for step in live_steps(program):
-        if isinstance(step, Call):
-            yield step
-        else:
-            assert isinstance(step, (Kernel, Nest))
-            yield _launch(step.nests[0] if isinstance(step, Kernel) else tiling.simplified(step))
+def _normalised(nest: Nest) -> list[Nest]:
+    """A long reduction with few results is split, so that every multiprocessor gets a piece."""
+    nest = tiling.renumbered(tiling.simplified(nest))
+    parallel, reduced = nest.parallel, nest.loops[len(nest.parallel) :]
+    grid = arranged([nest]) if reduced else None
+    if grid is None:
+        return [nest]
+    programs = -(-hint(points(parallel)) // blocks.candidates(grid)[0].height)
+    length, shortest = points(reduced), SHORTEST_PIECE[grid.reads_along_x]
+    pieces = min(2 * blocks.ENOUGH_PROGRAMS // programs, hint(length) // shortest)
+    if pieces < 4:
+        return [nest]
+    even = [n for n in range(pieces // 2, pieces + 1) if length % (n * 16) == 0]
+    pieces = max(even, default=pieces)
+    size = length // pieces if even else expr.ceildiv(length, pieces * 16) * 16
+    piece = Symbol("piece", limit=pieces)
+    within = Symbol("within", limit=size if even else expr.minimum(length - piece.expr * size, size))
+    loops = (piece, *parallel) if grid.reads_along_x else (*parallel, piece)
+
+    [store] = nest.stores
+    partial = Buffer(store.buffer.meta.like(map(extent, loops), store.value.dtype))
+    address = partial.address([loop.expr for loop in loops])
+    index = digits(piece.expr * size + within.expr, [extent(loop) for loop in reduced])
+    first = nest._replace(stores=(Store(partial, address, store.value, store.reduction),))
+    first = first.reindexed((*loops, within), dict(zip(reduced, index, strict=True)), reduced=1)
+    total = store._replace(value=Op("load", store.value.dtype, partial, address))
+    return [first, Nest((*parallel, piece), 1, (total,), origins=nest.origins)]
 
 
-def _launch(nest: Nest) -> Call:
-    printed = print_nest(nest)
-    log.stage("kernels", lambda: printed.source.rpartition("\n\n\n")[2])
-    buffers = [argument for argument in printed.arguments if isinstance(argument, Buffer)]
-    arguments = [Operand(Strided(x, x.meta)) if isinstance(x, Buffer) else x.expr for x in printed.arguments]
-    return Call(TritonKernel(printed.source), (printed.programs, *arguments), {}, None, tuple(buffers), ())
+def _join(group: Group, nest: Nest) -> Nest | None:
+    has_product = any(op.name == "dot" for member in (*group.nests, nest) for op in member.ops())
+    if group.whole or (has_product and any(member.reduced for member in (*group.nests, nest))):
+        return None
+    group.arrangement = (grid := arranged([*group.nests, nest])) or group.arrangement
+    return nest if grid else None
+
+
+def _finish(tunes: bool, group: Group, private: set[Buffer]) -> Call:
+    if isinstance(group.whole, Kernel):
+        grid = scattering(group.whole.nests[0])
+    else:
+        whole: Any = group.arrangement or arranged(group.nests)
+        grid = whole._replace(stores=tuple(store for store in whole.stores if store.buffer not in private))
+    printed, choices = print_grid(grid), blocks.candidates(grid)
+    log.stage("kernels", lambda: f"# {choices[0]}\n{printed.source}")
+    for buffer in printed.buffers:
+        buffer.kind = "fresh" if buffer.kind == "temporary" else buffer.kind  # torch's allocator knows about streams
+    repeatable = not any(store.accumulates for store in grid.stores)
+    reaches = [_reach(buffer) for buffer in printed.buffers]
+    widest = functools.reduce(expr.maximum, [*reaches, points([grid.x]) * points([grid.r]), *printed.addressing])
+    sizes = [widest, extent(grid.x), extent(grid.r) if grid.is_tiled else 1, *[size.expr for size in printed.sizes]]
+    kernel = TritonKernel(
+        printed.source,
+        tuple(buffer.meta.dtype for buffer in printed.buffers),
+        choices if tunes and repeatable else choices[:1],
+        printed.buffers[0].meta.device,
+        [hint(size) for size in sizes],
+    )
+    tensors = [Operand(Strided(buffer, buffer.meta)) for buffer in printed.buffers]
+    return Call(kernel, (*tensors, *sizes), {}, None, tuple(printed.buffers), ())
+
+
+def _reach(buffer: Buffer) -> expr.Size:
+    return expr.total((size - 1) * step for size, step in zip(buffer.meta.shape, buffer.meta.strides, strict=True))
+
+
+def schedule(tunes: bool) -> Schedule:
+    return Schedule(_normalised, _join, functools.partial(_finish, tunes))

@@ -1,0 +1,58 @@
+"""Block sizes and warps, by rule."""
+
+from __future__ import annotations
+
+from pycompile.inductor.loops import extent, is_ragged, points
+from pycompile.inductor.triton.grid import Grid
+from pycompile.runtime.triton_kernels import Blocks
+from pycompile.symbolic.expr import hint
+
+ENOUGH_PROGRAMS = 256  # about two for each multiprocessor
+LONGEST_PERSISTENT = 8192
+# Rows, columns and depth of a product's tile, and its warps.
+PRODUCT_TILES = {
+    "128x128": (128, 128, 32, 8),
+    "128x64": (128, 64, 32, 4),
+    "64x64": (64, 64, 32, 4),
+    "32x64": (32, 64, 64, 4),
+    "16x32": (16, 32, 128, 2),
+}
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def is_persistent(grid: Grid) -> bool:
+    """Whether a whole row stays in registers, so that each element is read once."""
+    length = extent(grid.r)
+    return isinstance(length, int) and length <= (64 if grid.reads_along_x else LONGEST_PERSISTENT)
+
+
+def _with_warps(height: int, width: int) -> Blocks:
+    """A thread takes 8 elements, or more in a long row: at least 16 bytes in any float type."""
+    return Blocks(height, width, min(max(height * width // 256, 1), 8 if height * width <= 4096 else 16))
+
+
+def candidates(grid: Grid) -> list[Blocks]:
+    """The first is the rule's choice, and the others are worth timing."""
+    rows, length = hint(extent(grid.x)), hint(points([grid.r]))
+    for dot in (op for op in grid.as_nest().ops() if op.name == "dot"):
+        height, width, _, warps = PRODUCT_TILES[dot.args[-1]]
+        return [Blocks(height, width, warps)]
+    if grid.is_tiled:
+        return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))]
+    # Sizes that are symbolic may well grow, so their example does not make a block small.
+    rows = rows if isinstance(extent(grid.x), int) else max(rows, ENOUGH_PROGRAMS)
+    length = length if isinstance(extent(grid.r), int) or is_ragged(extent(grid.r)) else max(length, 128)
+    if grid.reads_along_x:
+        height = min(_power_of_two(rows), 64)
+        width = _power_of_two(length) if is_persistent(grid) else min(2048 // height, _power_of_two(length))
+    else:
+        width = _power_of_two(length) if is_persistent(grid) else min(_power_of_two(length), 2048)
+        height = max(
+            min(1024 // width, max(_power_of_two(rows // ENOUGH_PROGRAMS), 256 // width), _power_of_two(rows)), 1
+        )
+    first = _with_warps(height, width)
+    others = [_with_warps(height * 2, width), _with_warps(max(height // 2, 1), width)]
+    return list(dict.fromkeys([first, *others, first._replace(warps=min(first.warps * 2, 16))]))

@@ -1,0 +1,42 @@
+"""Matrix products inside a Triton kernel, where elementwise producers and consumers fuse with them."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from pycompile.graph import Node
+from pycompile.inductor.lazy import Lazy
+from pycompile.inductor.loops import Op
+from pycompile.inductor.lowering import Lowering
+from pycompile.inductor.templates.arguments import Ways
+from pycompile.inductor.triton.blocks import PRODUCT_TILES
+from pycompile.symbolic.expr import Symbol, hint
+
+
+def ways(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Ways:
+    if node.meta.ndim != 2 or node.meta.dtype != torch.float32 or {0, 1} & {*node.meta.shape, *a.meta.shape}:
+        return {}
+    across, down = (Symbol(name, limit=a.meta.shape[1]) for name in ("k", "l"))
+
+    def build(tile: str) -> Lazy:
+        left, right = (_varying(self, self.for_rereading(node, position)) for position in range(2))
+        product = Lazy(
+            node.meta,
+            lambda i: Op(
+                "dot", torch.float32, left.at((i[0], across.expr)), right.at((down.expr, i[1])), across, down, tile
+            ),
+            [left, right],
+        )
+        return Lazy.of(self.program.store(product, node.meta.strides))
+
+    tiles = [name for name, (height, *_) in PRODUCT_TILES.items() if height < max(2 * hint(a.meta.shape[0]), 32)]
+    return {f"tiles of {name}": functools.partial(build, name) for name in tiles}
+
+
+def _varying(self: Lowering, x: Lazy) -> Lazy:
+    """A tile needs its operands to vary along both their axes."""
+    index = [Symbol(f"i{dim}", limit=size) for dim, size in enumerate(x.meta.shape)]
+    is_plain = x.at([symbol.expr for symbol in index]).symbols.issuperset(index)
+    return x if is_plain else Lazy.of(self.program.store(x, x.meta.like(x.meta.shape).strides))
