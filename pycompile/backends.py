@@ -16,6 +16,7 @@ from pycompile.graph import Graph, TensorMeta
 from pycompile.graph.fx import to_fx
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.printer import print_graph
+from pycompile.graph.randomness import undrawn
 from pycompile.inductor.compiler import compile_prims
 from pycompile.options import Options, unknown
 from pycompile.prims.decompose import decompose, run_prim
@@ -105,7 +106,7 @@ def from_fx_compiler(compiler: FxCompiler) -> Backend:
         copies = [
             copy if getattr(x, "is_leaf", True) else copy.clone() for copy, x in zip(copies, examples, strict=True)
         ]
-        with torch.random.fork_rng([]):
+        with undrawn(graph):
             return compiler(to_fx(graph, _stand_in), copies)
 
     return Backend(compile, commits_last=False)
@@ -113,7 +114,7 @@ def from_fx_compiler(compiler: FxCompiler) -> Backend:
 
 def from_aten_compilers(forward: FxCompiler, backward: FxCompiler) -> Backend:
     def through_fx(compiler: FxCompiler, graph: Graph) -> Compiled:
-        with torch.random.fork_rng([]):
+        with undrawn(graph):
             return compiler(to_fx(graph, _stand_in), [_zeros(node.meta) for node in graph.inputs])
 
     return _through_aten(functools.partial(through_fx, forward), functools.partial(through_fx, backward))

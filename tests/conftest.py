@@ -1,18 +1,26 @@
+import json
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
 import torch
 
 import pycompile
+from pycompile.runtime.triton_kernels import TritonKernel
 
 
 def pytest_addoption(parser):
     parser.addoption("--fuzz", type=int, metavar="N", help="run each fuzzer on N fresh programs")
+    parser.addoption(
+        "--list-kernels", metavar="FILE", help="append the Triton kernels that are generated, for cubins.py"
+    )
+    parser.addoption("--device", default="cuda", help="where tests/gpu runs; `cpu` tries out those tests themselves")
 
 
 def pytest_configure(config):
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported, by us or by torch
+    if not any("gpu" in Path(argument).parts for argument in config.args):
+        os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported, by us or by torch
     fresh = config.getoption("--fuzz")
     hypothesis.settings.register_profile(
         "pycompile",
@@ -36,3 +44,19 @@ def private_cache(tmp_path_factory):
 def clean_slate():
     pycompile.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def listed_kernels(request, monkeypatch):
+    """The Triton kernels that the test generates, as `cubins.py` takes them."""
+    listed, initialise = [], TritonKernel.__init__
+
+    def listing(self, source, dtypes, choices, device, example):
+        initialise(self, source, dtypes, choices, device, example)
+        listed.append(json.dumps([source, [str(dtype).removeprefix("torch.") for dtype in dtypes], choices, example]))
+
+    monkeypatch.setattr(TritonKernel, "__init__", listing)
+    yield listed
+    if listed and (path := request.config.getoption("--list-kernels")):
+        with open(path, "ab", buffering=0) as file:
+            file.write("".join(f"{line}\n" for line in listed).encode())

@@ -62,7 +62,36 @@ struct Job {
   }
 };
 
-enum ElementType : i64 { kFloat, kBfloat, kHalf };
+// A generated kernel that works on one tile at a time. Its arguments follow it: the address of the fault flag, room
+// for the tile and its place, and then its own.
+struct Callback {
+  static constexpr int kMostArguments = 128;
+  void (*kernel)(const i64* arguments, i64 thread, i64 count);
+  i64 argument_count;
+
+  const i64* arguments() const { return reinterpret_cast<const i64*>(this + 1); }
+  const Callback& following() const { return *reinterpret_cast<const Callback*>(arguments() + argument_count); }
+};
+
+// One thread's calls of it.
+class Caller {
+ public:
+  explicit Caller(const Callback& callback) : callback_(callback) {
+    __builtin_memcpy(arguments_, callback.arguments(), callback.argument_count * sizeof(i64));
+  }
+
+  void operator()(const float* tile, i64 stride, Range rows, i64 row_step, Range columns) {
+    const i64 place[] = {i64(tile), stride, rows.first, row_step, rows.count, columns.first, columns.count};
+    __builtin_memcpy(arguments_ + 1, place, sizeof place);
+    callback_.kernel(arguments_, 0, 1);
+  }
+
+ private:
+  const Callback& callback_;
+  i64 arguments_[Callback::kMostArguments];
+};
+
+enum ElementType : i64 { kFloat, kBfloat, kHalf, kComputed };  // the last comes from a prologue
 
 // Calls `body` with `data` as a pointer to its elements.
 template <class Body>

@@ -61,6 +61,10 @@ Block Reader::rows(i64 first, i64 count, float* stage) const {
   const i64 skipped = first * operand_.image_stride, stride = padded_stride(columns_ + kLanes);
   if (operand_.type == kFloat && operand_.channel_stride == 1 && run_count_ == 1 && operand_.is_plain())
     return {static_cast<const float*>(operand_.data) + runs_[0].offset + skipped, operand_.image_stride};
+  if (operand_.type == kComputed) {
+    if (run_count_) (*prologue_)(stage, stride, {first, count}, 1, {runs_[0].offset, columns_});
+    return {stage, stride};
+  }
   typed(operand_.data, operand_.type, [&](auto* data) {
     if (operand_.channel_stride == 1)
       copy_patches(data, first, count, stage, stride);
@@ -72,7 +76,7 @@ Block Reader::rows(i64 first, i64 count, float* stage) const {
 
 Lookahead Reader::lookahead(i64 first_row, i64 rows, i64 first_column, i64 columns, i64 calls) const {
   const Operand& it = operand_;
-  if (it.y.pixels * it.x.pixels != 1 || rows <= 0 || columns <= 0 || !it.taps()) return {};
+  if (it.type == kComputed || it.y.pixels * it.x.pixels != 1 || rows <= 0 || columns <= 0 || !it.taps()) return {};
   // Whatever their order in memory, the taps of these channels lie between the first's and the last's.
   const i64 bytes = it.element_bytes(), first_channel = first_column / it.taps(),
             channels = ceildiv(columns, it.taps());

@@ -45,7 +45,8 @@ constexpr i64 kMostColumns = 640;  // that are read at once
 // Reads blocks of an operand as float32, within a range of columns.
 class Reader {
  public:
-  Reader(const Operand& operand, i64 batch) : operand_(operand), start_(batch * operand.batch_stride) {}
+  Reader(const Operand& operand, i64 batch, Caller* prologue = nullptr)
+      : operand_(operand), prologue_(prologue), start_(batch * operand.batch_stride) {}
 
   void select(i64 first_column, i64 columns);
 
@@ -66,6 +67,7 @@ class Reader {
   void copy_weights(const T* data, i64 count, float* stage, i64 stride) const;
 
   const Operand& operand_;
+  Caller* prologue_;
   i64 start_, columns_ = 0, run_count_ = 0;
   Run runs_[kMostColumns];
 };

@@ -3,7 +3,7 @@
 
 #include "operand.h"
 
-// It stands last among a template's arguments, and the epilogue's own follow it.
+// It stands last among a template's arguments, because the epilogue's own follow it, and then the prologue.
 struct Output {
   // Pixel (image, y, x) is row `first_row + image * image_rows + y * y_rows + x * x_rows` of the matrix.
   i64 first_row, height, width, image_rows, y_rows, x_rows;
@@ -11,17 +11,12 @@ struct Output {
   i64 columns;
   float* matrix;
   i64 unit;  // tiles begin and end at multiples of so many columns
-  void (*epilogue)(const i64* arguments, i64 thread, i64 count);
-  i64 argument_count;
+  Callback epilogue;
 };
-
-constexpr int kMostEpilogueArguments = 128;
 
 class Writer {
  public:
-  explicit Writer(const Output& output) : output_(output) {
-    __builtin_memcpy(arguments_, &output + 1, output.argument_count * sizeof(i64));
-  }
+  explicit Writer(const Output& output) : output_(output), epilogue_(output.epilogue) {}
 
   void write(Block tile, i64 batch, i64 part, i64 first_row, i64 rows, i64 first_column, i64 columns) {
     const Output& to = output_;
@@ -38,14 +33,12 @@ class Writer {
         each_vector(columns,
                     [&](i64 column, auto used) { store(target + column, load<kLanes>(source + column, used), used); });
       }
-      if (!to.epilogue) continue;
-      const i64 place[] = {i64(sums), tile.stride, row, to.x_rows, count, first_column / to.unit, columns / to.unit};
-      __builtin_memcpy(arguments_ + 1, place, sizeof place);  // the first is the address of the fault flag
-      to.epilogue(arguments_, 0, 1);
+      if (to.epilogue.kernel)
+        epilogue_(sums, tile.stride, {row, count}, to.x_rows, {first_column / to.unit, columns / to.unit});
     }
   }
 
  private:
   const Output& output_;
-  i64 arguments_[kMostEpilogueArguments];
+  Caller epilogue_;
 };

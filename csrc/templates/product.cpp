@@ -50,7 +50,7 @@ struct Blocking {
 // One block of the result.
 class Task {
  public:
-  Task(const Product& product, const Blocking& blocking, i64 index, float* workspace)
+  Task(const Product& product, const Blocking& blocking, i64 index, float* workspace, Caller& prologue)
       : product_(product),
         blocking_(blocking),
         rows_(piece(product.rows, index % blocking.row_blocks, blocking.row_blocks, blocking.row_unit)),
@@ -59,8 +59,8 @@ class Task {
         part_(index / blocking.row_blocks / blocking.column_blocks % product.parts),
         batch_(index / blocking.row_blocks / blocking.column_blocks / product.parts),
         depths_(piece(product.depth, part_, product.parts, blocking.depth_unit)),
-        left_(product.left, batch_),
-        right_(product.right, batch_),
+        left_(product.left, batch_, &prologue),
+        right_(product.right, batch_, &prologue),
         sums_stride_(padded_stride(round_up(columns_.count, kLanes))),
         stage_(workspace),
         turned_(stage_ + kStageFloats),
@@ -210,14 +210,15 @@ TEMPLATE(product) {
   if (product.rows <= 0 || product.columns <= 0 || product.batches <= 0) return;
   const Blocking blocking(product, count);
   Writer writer(product.output);
+  Caller prologue(product.output.epilogue.following());
   const i64 tasks = product.batches * product.parts * blocking.column_blocks * blocking.row_blocks;
   float* workspace = product.workspace(thread);
   i64 packed_band = -1;
   product.each_task(tasks, thread, count, [&](i64 task) {
     const i64 band = task / blocking.row_blocks;
     const bool ends_band = (task + 1) % blocking.row_blocks == 0 && task + 1 < tasks;
-    const Task following(product, blocking, task + 1, workspace);
-    Task(product, blocking, task, workspace)
+    const Task following(product, blocking, task + 1, workspace, prologue);
+    Task(product, blocking, task, workspace, prologue)
         .run(writer, blocking.keeps_panels && band == packed_band, ends_band ? &following : nullptr);
     packed_band = band;
   });

@@ -10,17 +10,3 @@ from pycompile.api.markers import (
     is_compiling,
     mark_dynamic,
 )
-
-__all__ = [
-    "allow_in_graph",
-    "aot_backend",
-    "assume_constant_result",
-    "compile",
-    "disable",
-    "graph_break",
-    "is_compiling",
-    "mark_dynamic",
-    "reset",
-    "set_stance",
-    "stats",
-]

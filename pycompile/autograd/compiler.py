@@ -20,6 +20,7 @@ from pycompile.errors import FinalFailure
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.graph.checker import check_graph
 from pycompile.graph.printer import print_graph
+from pycompile.graph.randomness import RandomState, gpus_of, is_random
 from pycompile.options import Options
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.modes import tracing_state
@@ -49,27 +50,20 @@ def compile_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, o
             )
         else:
             run = _compile(graph, forward, compilers, options)
-    return _keeping_random_state(run) if _is_random(forward) else without_autocast(run)
+    run = without_autocast(run)
+    return _keeping_random_state(run, gpus_of(graph)) if any(map(is_random, forward.aten.nodes)) else run
 
 
-def _is_random(forward: Forward) -> bool:
-    return any(
-        torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in str(node.target)
-        for node in forward.aten.nodes
-    )
-
-
-def _keeping_random_state(function: Compiled) -> Compiled:
+def _keeping_random_state(function: Compiled, gpus: Sequence[torch.device]) -> Compiled:
     """If the graph fails, eager runs in its place, and must draw the same numbers."""
-    function = without_autocast(function)
 
     def run(*inputs: Any) -> Sequence[Any]:
-        state = torch.get_rng_state()
+        state = RandomState(gpus)
         try:
             return function(*inputs)
         except Exception as error:
             if not isinstance(error, FinalFailure):
-                torch.set_rng_state(state)
+                state.restore()
             raise
 
     return run
@@ -93,7 +87,7 @@ def _compile(calls: Graph, forward: Forward, compilers: Compilers, options: Opti
 def _compile_training(
     calls: Graph, forward: Forward, results: Results, compilers: Compilers, options: Options
 ) -> Compiled:
-    is_random, scope = _is_random(forward), current_scope()
+    draws, scope = any(map(is_random, forward.aten.nodes)), current_scope()
     written = [result.position for result in results.results if result.kind == "input"]
     joint = trace_joint(forward, results.results)
     joint = joint._replace(graph=_lowered(joint.graph, compilers))
@@ -120,7 +114,7 @@ def _compile_training(
         written=written,
         checked_inputs=sorted(joint.kept_inputs.difference(written)),
         checked_results=sorted(joint.kept_results),
-        is_random=is_random,
+        draws_on=gpus_of(calls) if draws else None,
         kernel_randomness=compilers.kernel_randomness,
         is_linear=not any(getattr(node.target, "has_custom_backward", False) for node in calls.nodes),
     )

@@ -14,6 +14,7 @@ from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import FinalFailure, ToolchainError
 from pycompile.graph import Graph
+from pycompile.graph.randomness import RandomState
 from pycompile.tracing.modes import is_foreign_mode_active
 
 
@@ -28,7 +29,7 @@ class Training:
     written: list[int]
     checked_inputs: list[int]  # eager keeps these, and refuses a backward once they have changed
     checked_results: list[int]
-    is_random: bool
+    draws_on: Sequence[torch.device] | None  # the GPUs, if it draws random numbers
     kernel_randomness: bool
     is_linear: bool  # whether the backward is known to be linear in the gradients, which pruning relies on
     backwards: dict[tuple[bool, ...], Any] = dataclasses.field(default_factory=dict)
@@ -64,7 +65,7 @@ class CompiledFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Training, list[bool]], *inputs: Any) -> tuple[Any, ...]:
         training, computed = call
-        ctx.training, ctx.random_state = training, torch.get_rng_state() if training.is_random else None
+        ctx.training, ctx.random_state = training, None if training.draws_on is None else RandomState(training.draws_on)
         ctx.inputs = (
             [x.clone() if position in training.written else x for position, x in enumerate(inputs)]
             if training.written

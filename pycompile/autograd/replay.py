@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pycompile.graph import Graph, map_leaves
 from pycompile.graph.interpreter import Interpreter
+from pycompile.graph.randomness import RandomState, undrawn
 from pycompile.prims.decompose import decompose, run_prim
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic.scope import Scope
@@ -29,7 +30,7 @@ class KernelRandomness(TorchDispatchMode):
         kwargs = kwargs or {}
         writes = schemas.written_names(func, args)
         twin = schemas.out_of_place(func) if writes else func
-        if torch.Tag.nondeterministic_seeded not in func.tags or twin not in DECOMPOSITIONS:
+        if torch.Tag.nondeterministic_seeded not in func.tags or twin not in DECOMPOSITIONS or "attention" in str(func):
             return func(*args, **kwargs)
         graph, tensors = Graph(), [arg for arg in args if isinstance(arg, torch.Tensor)]
         nodes = [graph.add_input(describe_value(arg)) if isinstance(arg, torch.Tensor) else arg for arg in args]
@@ -48,17 +49,17 @@ def gradients_by_replay(
     written: Sequence[int],
     places: Sequence[tuple[str, int]],
     tangents: Sequence[torch.Tensor | None],
-    random_state: torch.Tensor | None,
+    random_state: RandomState | None,
     kernel_randomness: bool,
 ) -> list[torch.Tensor | None]:
     """`places` says where each tangent's result is found. Writes go to copies."""
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.random.fork_rng([]):
+    with torch.enable_grad(), undrawn(graph):
         # An alias of its own for each input keeps one input's gradient from including what flows through another.
         aliases = [x.view_as(x) if isinstance(x, torch.Tensor) and x.requires_grad else x for x in inputs]
         arguments = [x.clone() if position in written else x for position, x in enumerate(aliases)]
         if random_state is not None:
-            torch.set_rng_state(random_state)
+            random_state.restore()
         with KernelRandomness() if kernel_randomness and random_state is not None else torch.enable_grad():
             outputs = Interpreter(graph)(*arguments)
         found = [(arguments if kind == "input" else outputs)[position] for kind, position in places]

@@ -84,6 +84,8 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
         t.heap.pin(function)
         if (result := t.recorder.call(function, args, kwargs)) is not NOT_RECORDED:
             return result
+    if kind is types.FunctionType and function.__name__ == "run" and _package(function) == "triton":
+        raise Unsupported("a Triton kernel is started", "Wrap it in a custom operator to keep it in the graph.")
     if kind is types.FunctionType:
         return (
             _marked(t, function, args, kwargs)

@@ -13,6 +13,7 @@ from pycompile.diagnostics.stats import counters
 from pycompile.errors import AssumptionFailed, FinalFailure
 from pycompile.graph import Graph
 from pycompile.graph.interpreter import Interpreter
+from pycompile.graph.randomness import undrawn
 from pycompile.runtime.extension import _C
 
 
@@ -44,7 +45,7 @@ class Recovery:
         if any(_is_custom_operator(node.target) for node in self.graph.nodes):
             return False
         try:
-            with torch.random.fork_rng([]):
+            with undrawn(self.graph):
                 Interpreter(self.graph)(
                     *[x.clone() if writes else x for x, writes in zip(inputs, self.written, strict=True)]
                 )

@@ -14,8 +14,9 @@ import torch
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import ToolchainError, Unsupported
-from pycompile.graph import Graph, Origin, TensorMeta, leaves
+from pycompile.graph import Graph, Origin
 from pycompile.graph.printer import target_name
+from pycompile.graph.randomness import devices_of, gpus_of
 from pycompile.inductor import autotune, freezing, products, recording  # noqa: F401  (`products` registers its lowerings)
 from pycompile.inductor.cpp.printer import Printed, print_kernel
 from pycompile.inductor.cpp.schedule import SCHEDULE as CPP_SCHEDULE
@@ -59,25 +60,20 @@ def compile_prims(
     target = Target(_uses_triton, frozen=frozen, tunes=options.mode.startswith("max-autotune"))
     if target.tunes:
         target = target._replace(choose=functools.partial(autotune.choose, _compile))
-    devices = {
-        meta.device
-        for node in (*graph.inputs, *graph.nodes)
-        for meta in leaves(node.meta)
-        if isinstance(meta, TensorMeta)
-    }
-    if any([_uses_triton(device) for device in devices]):
+    if any([_uses_triton(device) for device in devices_of(graph)]):
         import_triton()
-    run = _compile(graph, target, consuming)
+    run = _compile(graph, target, consuming, options.mode in RECORDING_MODES)
     counters.fallbacks.update(_fallbacks(graph))
-    gpus = [device for device in devices if device.type == "cuda"]
-    return recording.recorded(run, graph, gpus, consuming) if gpus and options.mode in RECORDING_MODES else run
+    return run
 
 
-def _compile(graph: Graph, target: Target, consuming: bool = False) -> Callable[..., Any]:
+def _compile(graph: Graph, target: Target, consuming: bool = False, records: bool = False) -> Callable[..., Any]:
     program = lower(graph, target)
-    if target.frozen and (setup := freezing.split_off(program, target.frozen)).outputs:
-        return freezing.Frozen(_build(setup, target, False), _build(program, target, consuming), target.frozen)
-    return _build(program, target, consuming)
+    setup = freezing.split_off(program, target.frozen) if target.frozen else None
+    run = _build(program, target, consuming)
+    if records and (gpus := gpus_of(graph)):
+        run = recording.recorded(run, graph, gpus, consuming)
+    return freezing.Frozen(_build(setup, target, False), run, target.frozen) if setup and setup.outputs else run
 
 
 def _build(program: Program, target: Target, consuming: bool) -> Callable[..., Any]:

@@ -190,8 +190,15 @@ def extent(loop: Symbol) -> Size:
 
 def points(loops: Iterable[Symbol]) -> Size:
     """How many iterations there are, at most: a last block may be shorter than the others."""
-    limits = [extent(loop) for loop in loops]
-    return expr.product(int(expr.bounds(n)[1]) if is_ragged(n) else n for n in limits)
+    return expr.product(map(longest, loops))
+
+
+def longest(loop: Symbol) -> Size:
+    """A ragged extent is the minimum of what is left and of a whole block."""
+    atom = expr.as_atom(limit := extent(loop))
+    if not is_ragged(limit):
+        return limit
+    return atom.right if isinstance(atom, expr.Apply) and atom.function == "min" else int(expr.bounds(limit)[1])
 
 
 def is_ragged(size: Size) -> bool:
@@ -289,12 +296,16 @@ class Address:
     offset: Size = 0
 
 
+# What a template passes to its prologue and its epilogue, in this order. Columns are counted in units.
+TILE = Buffer(TensorMeta((), torch.float32, torch.device("cpu"), ()), "input")
+TILE_PLACE = tuple(Symbol(name, hint=64) for name in ("stride", "first_row", "row_step", "rows", "first_unit", "units"))
+
+
 class Epilogue(NamedTuple):
     """A kernel that a template calls on each tile of its sums, while that is in the cache."""
 
     kernel: Kernel
     unit: int  # tiles begin and end at multiples of so many columns
-    parameters: tuple[Buffer | Symbol, ...]  # the tile and where it lies, which the template passes
     replaces_sums: bool  # whether nothing else reads them
 
 
@@ -308,11 +319,13 @@ class Template(NamedTuple):
     # If the one result is a matrix that is computed tile by tile: its number of columns, and that of each batch.
     columns: tuple[Size, Size] | None = None
     largest_unit: int = 320  # of columns, that its tiles can be kept to multiples of
+    prologue: Kernel | None = None  # it computes tiles of an operand
     epilogue: Epilogue | None = None
 
     def reads(self) -> list[Buffer]:
         operands = [x.buffer for arguments in self.launches for x in arguments if isinstance(x, Address)]
-        others = [b for b in self.epilogue.kernel.reads() if b not in self.epilogue.parameters] if self.epilogue else []
+        kernels = filter(None, (self.prologue, self.epilogue and self.epilogue.kernel))
+        others = [buffer for kernel in kernels for buffer in kernel.reads() if buffer is not TILE]
         return [buffer for buffer in dict.fromkeys((*operands, *others)) if buffer not in self.results]
 
     def writes(self) -> list[Buffer]:

@@ -15,7 +15,19 @@ from pycompile.graph.ir import is_sequence
 from pycompile.inductor import memory
 from pycompile.inductor.cpp.printer import Printed, scratch_bytes
 from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Address, Buffer, Call, Kernel, Step, Strided, Template, extent, points
+from pycompile.inductor.loops import (
+    TILE,
+    TILE_PLACE,
+    Address,
+    Buffer,
+    Call,
+    Kernel,
+    Step,
+    Strided,
+    Template,
+    extent,
+    points,
+)
 from pycompile.inductor.lowering import COSTS, FUNCTION_COST, Operand
 from pycompile.inductor.memory import Block, stack_blocks
 from pycompile.inductor.templates.arguments import QUEUES, WORKSPACE_FLOATS
@@ -238,13 +250,16 @@ class Planner:
         arguments = [self.argument(0 if x in passed else x) for x in code.arguments]
         return self.function(self.plan.kernels, code.body), [FAULT_ADDRESS, *arguments]
 
+    def callback(self, kernel: Kernel | None) -> list[int]:
+        code, arguments = self.kernel(kernel, (TILE, *TILE_PLACE)) if kernel else (self.argument(0), [])
+        return [code, self.argument(len(arguments)), *arguments]
+
     def template(self, template: Template) -> list[tuple[int, list[int]]]:
         epilogue, output = template.epilogue, []
         if template.columns:
             matrix = 0 if epilogue and epilogue.replaces_sums else template.results[0]
-            code, arguments = self.kernel(epilogue.kernel, epilogue.parameters) if epilogue else (self.argument(0), [])
             output = [*map(self.argument, (template.columns[0], matrix, epilogue.unit if epilogue else 1))]
-            output += [code, self.argument(len(arguments)), *arguments]
+            output += [*self.callback(epilogue.kernel if epilogue else None), *self.callback(template.prologue)]
         function = self.function(self.plan.templates, template.function)
         return [
             (function, [*map(self.argument, (*[0] * QUEUES, WORKSPACE, *own)), *output]) for own in template.launches

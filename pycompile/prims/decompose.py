@@ -6,17 +6,34 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.ir import hashable
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
 from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values
+from pycompile.prims.decompositions.helpers import aten
 from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
 from pycompile.symbolic.real import Real
 
+# Besides elementwise operators, these let tensors on a GPU meet some on the CPU.
+MIXES_DEVICES = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
+
 
 def find_decomposition(target: Any, tensors: list[TensorMeta]) -> Decomposition | None:
-    return DECOMPOSITIONS.get(target) if all(x.dtype in DTYPES for x in tensors) else None
+    entry = DECOMPOSITIONS.get(target) if all(x.dtype in DTYPES for x in tensors) else None
+    is_mixed = len({x.device for x in tensors}) > 1
+    return entry if entry and (not is_mixed or entry.pointwise or target in MIXES_DEVICES) else None
+
+
+def _moved(graph: Graph, value: Any, device: torch.device) -> Any:
+    if not isinstance(value, Value) or value.device == device:
+        return value
+    if value.node.target is ops.full:
+        return ops.full(*value.node.args[:3], device)
+    meta, dense = value.meta.like(value.shape), ops.pin(value, value.meta.like(value.shape).strides)
+    return Value(graph.add(aten._to_copy.default, (dense.node,), {"device": device}, meta._replace(device=device)))
 
 
 def decompose(graph: Graph, eager_random: bool = False) -> Graph:
@@ -42,7 +59,10 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
         if entry is not None and not (eager_random and node.has_effect):
             args = (node.meta.dtype, *node.args) if entry.pointwise else node.args
             try:
-                lowered = entry.function(*map_nodes(fetch, args), **map_nodes(fetch, node.kwargs))
+                args, kwargs = map_nodes(fetch, (args, node.kwargs))
+                if isinstance(node.meta, TensorMeta):
+                    args = map_leaves(lambda x: _moved(result, x, node.meta.device), args)
+                lowered = entry.function(*args, **kwargs)
                 return ops.broadcast_to(lowered, node.meta.shape) if entry.pointwise else lowered
             except Declined:
                 pass

@@ -253,6 +253,11 @@ def _take(x: torch.Tensor, shape: Sequence[int], picks: Sequence[Any]) -> torch.
     return x[_positions(x, shape, picks)].expand(shape)
 
 
+def _after_put(x: TensorMeta, picks: Sequence[Any], values: TensorMeta, accumulate: bool) -> TensorMeta:
+    require(x.device.type == "cpu" or not torch.are_deterministic_algorithms_enabled())  # a GPU keeps no order
+    return x.like(x.shape)
+
+
 def _put(x: torch.Tensor, picks: Sequence[Any], values: torch.Tensor, accumulate: bool) -> torch.Tensor:
     return x.contiguous().index_put(_positions(x, values.shape, picks), values, accumulate)
 
@@ -262,7 +267,7 @@ pad = Prim("pad", "movement", _padded, _pad)
 # For each dimension of the operand, `picks` holds an axis of the result or a tensor of indices that are in range.
 take = Prim("take", "movement", lambda x, shape, picks: x.like(shape), _take)
 # The reverse of `take`: a copy of the operand, with the values written or added, in order, where `picks` says.
-put = Prim("put", "movement", lambda x, picks, values, accumulate: x.like(x.shape), _put)
+put = Prim("put", "movement", _after_put, _put)
 
 
 def _reduction(name: str, dtypes: frozenset[torch.dtype], meaning: Callable[..., torch.Tensor]) -> Prim:

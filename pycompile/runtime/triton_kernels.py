@@ -24,6 +24,7 @@ POINTERS |= {getattr(torch, f"int{bits}"): f"*i{bits}" for bits in (8, 16, 32, 6
 POINTERS |= {getattr(torch, f"float{bits}"): f"*fp{bits}" for bits in (16, 32, 64)}
 # `debug` keeps assertions. Fused multiply-adds would let two computations of one value disagree.
 OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+INTERPRETED_BLOCK = 1 << 16  # elements. The interpreter's time goes by the number of programs.
 NARROW_INDICES = 2**31 - 2**16  # below this, 32 bits hold every index, also in the masked part of the last block
 
 
@@ -105,6 +106,8 @@ class TritonKernel:
 
     def launch(self, blocks: Blocks, *arguments: Any) -> None:
         tensors, (largest, rows, columns, *sizes) = arguments[: len(self.dtypes)], arguments[len(self.dtypes) :]
+        while self.is_interpreted and rows > 8 * blocks.height and blocks.height * blocks.width < INTERPRETED_BLOCK:
+            blocks = blocks._replace(height=2 * blocks.height)
         programs, is_wide = -(-rows // blocks.height) * -(-columns // blocks.width), largest >= NARROW_INDICES
         if programs <= 0:
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,9 +15,10 @@ from pycompile.prims.decompositions.helpers import wrap_dim
 from pycompile.prims.decompositions.products import attended
 from pycompile.prims.registry import in_format, is_channels_last
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Size, hint
+from pycompile.symbolic.expr import Size, ceildiv, hint
 from pycompile.symbolic.real import Real
 from pycompile.symbolic.scope import at_most, current_scope, less
+from pycompile.tracing.rehearsal import rehearse
 from pycompile.tracing.schemas import aten
 
 RULES: dict[Any, Callable[..., Any]] = {}
@@ -39,6 +41,42 @@ def attention(query: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta,
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def attention_backward(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, ...]:
     return tuple(x.like(x.shape, order=(0, 2, 1, 3)) for x in args[:3])
+
+
+def _attention_on_gpu(op: Any, rounding: int, query: TensorMeta, key: TensorMeta, *args: Any, **kwargs: Any) -> Any:
+    """What it hands to its backward differs between releases, so it is rehearsed, and then the sizes are put back.
+
+    The logarithms of the softmax's sums are padded to a multiple of `rounding`.
+    """
+    result, log_sums, *rest = rehearse(op, (query, key, *args), kwargs, query.device.type == "meta", fix=hint)
+    batch, heads, length = query.shape[:3]
+
+    def with_sizes(meta: TensorMeta, *leading: Size) -> TensorMeta:
+        require(tuple(map(hint, leading)) == meta.shape[: len(leading)])
+        return meta.like((*leading, *meta.shape[len(leading) :]), order=layouts.order_of(meta.strides))
+
+    if log_sums is not None and log_sums.ndim > 2:
+        log_sums = with_sizes(log_sums, batch, heads, log_sums.shape[2] and ceildiv(length, rounding) * rounding)
+    lengths = iter((length, key.shape[2]))
+    rest = [next(lengths) if type(x) is int else x for x in rest]
+    return with_sizes(result, batch, heads, length, args[0].shape[3]), log_sums, *rest
+
+
+for _name, _rounding in (("flash", 1), ("efficient", 32), ("cudnn", 1)):
+    _op = getattr(aten, f"_scaled_dot_product_{_name}_attention").default
+    rule(_op)(functools.partial(_attention_on_gpu, _op, _rounding))
+
+
+@rule(aten._scaled_dot_product_flash_attention_backward.default)
+@rule(aten._scaled_dot_product_cudnn_attention_backward.default)
+def attention_backward_on_gpu(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, ...]:
+    return tuple(map(_preserved, args[:3]))
+
+
+@rule(aten._scaled_dot_product_efficient_attention_backward.default)
+def efficient_attention_backward(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta | None, ...]:
+    require(not args[9][3])  # the gradient of the mask is left to a rehearsal
+    return *attention_backward(grad, *args), None
 
 
 def _like_self(x: TensorMeta, *args: Any, **kwargs: Any) -> TensorMeta:

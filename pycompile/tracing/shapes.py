@@ -7,7 +7,7 @@ graph and eager has the last word, so these rules need not imitate its messages.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,8 +21,9 @@ from pycompile.prims.decompose import find_decomposition
 from pycompile.prims.registry import Decomposition, Layout, tensors_in
 from pycompile.symbolic.expr import Expr, hint
 from pycompile.symbolic.real import Real
-from pycompile.symbolic.scope import current_scope, specialize
+from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.library_shapes import REVEALING, RULES
+from pycompile.tracing.rehearsal import rehearse
 from pycompile.tracing.schemas import OnCopies, aten, is_view, named_arguments, with_defaults
 
 UNTAGGED_DATA_DEPENDENT = (aten._pack_padded_sequence, aten._linalg_eigvals, aten.histogramdd, aten.linalg_lstsq)
@@ -68,8 +69,8 @@ def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         )
     if source.namespace == "aten":
         with contextlib.suppress(RuntimeError, IndexError):  # zeros are not valid for every operator
-            return _rehearse(op, args, kwargs, on_meta=False)
-    return _rehearse(op, args, kwargs, on_meta=True)
+            return rehearse(op, args, kwargs, on_meta=False)
+    return rehearse(op, args, kwargs, on_meta=True)
 
 
 def _with_layout(layout: Layout, results: Any, arguments: dict[str, Any]) -> Any:
@@ -101,36 +102,3 @@ def _pointwise(entry: Decomposition, op: Any, args: Sequence[Any], kwargs: dict[
     shape = ops.broadcast_shapes(*[x.shape for x in tensors_in((args, kwargs))])
     result = TensorMeta((), probe.dtype, probe.device, ()).like(shape)
     return entry.layout(result, named_arguments(op, with_defaults(op, args), kwargs))
-
-
-def _rehearse(op: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], on_meta: bool) -> Any:
-    """Runs the operator on zeros, which is exact, or on the meta device. Sizes are specialized."""
-    device = kwargs.get("device") or next((x.device for x in tensors_in((args, kwargs))), torch.device("cpu"))
-
-    def example(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Generator):
-            return None
-        if not isinstance(leaf, TensorMeta):
-            return specialize(leaf) if isinstance(leaf, Expr) else leaf
-        shape, strides = [specialize(n) for n in leaf.shape], [specialize(n) for n in leaf.strides]
-        extent = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        block = torch.zeros(extent, dtype=leaf.dtype, device="meta" if on_meta else leaf.device)
-        return block.as_strided(shape, strides)
-
-    def describe(result: Any) -> Any:
-        if result is None:
-            return None
-        if type(result) is not torch.Tensor or result.layout != torch.strided or result.is_quantized:
-            raise Unsupported(f"{op} returns something other than dense tensors")
-        if result.is_conj() or result.is_neg():
-            raise Unsupported(f"{op} returns a lazily conjugated or negated tensor")
-        offset = 0
-        if not isinstance(op, OnCopies) and is_view(op):
-            offset = result.storage_offset() + args[0].offset * args[0].dtype.itemsize // result.itemsize
-        return TensorMeta(
-            tuple(result.shape), result.dtype, device if on_meta else result.device, result.stride(), offset
-        )
-
-    options = map_leaves(example, kwargs) | ({"device": "meta"} if on_meta and "device" in kwargs else {})
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        return map_leaves(describe, op(*map_leaves(example, args), **options))

@@ -28,6 +28,23 @@ from pycompile.tracing.standin import Memory, StandIn
 TAKE_REALS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.fill_.Scalar)
 
 
+def _batch_norm(call: Any, x: StandIn, *args: Any) -> tuple[Any, ...]:
+    unused = call(aten.empty.memory_format, ([0],), {"dtype": torch.uint8, "device": x.device})
+    return *call(aten.native_batch_norm.default, (x, *args), {}), unused
+
+
+def _batch_norm_backward(call: Any, x: StandIn, grad: StandIn, *args: Any) -> Any:
+    *tensors, eps, _ = args
+    return call(aten.native_batch_norm_backward.default, (grad, x, *tensors, True, eps, [True] * 3), {})
+
+
+# cuDNN's operators give way to ATen's own, which fuse, and whose writes to the running statistics are known.
+SUBSTITUTES: dict[Operator, Any] = {
+    aten.cudnn_batch_norm.default: _batch_norm,
+    aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
+}
+
+
 class Tracer(TorchDispatchMode):
     def __init__(self, graph: Graph | None = None) -> None:
         super().__init__()
@@ -50,6 +67,8 @@ class Tracer(TorchDispatchMode):
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
+        if func in SUBSTITUTES:
+            return SUBSTITUTES[func](self._dispatch, *args, **kwargs)
         if func not in TAKE_REALS and not getattr(DECOMPOSITIONS.get(_functional(func, args)), "pointwise", False):
             args, kwargs = map_leaves(lambda leaf: float(leaf) if isinstance(leaf, Real) else leaf, (args, kwargs))
         if rewritten := self._by_nonzero(func, args):

@@ -1,4 +1,5 @@
 import copy
+import os
 
 import pytest
 import torch
@@ -249,6 +250,7 @@ def test_saved_tensors_are_freed_by_the_backward():
     assert_compiled()
 
 
+@pytest.mark.skipif(os.environ.get("PYCOMPILE_TARGET") == "triton", reason="only C++ kernels write in place")
 def test_the_backward_overwrites_a_saved_tensor_only_when_it_is_done_with():
     x, compiled = leaf(600, 600), pycompile.compile(lambda x: (x + 1).exp().sum())
     expected = (x.detach() + 1).exp()

@@ -125,6 +125,20 @@ def test_bias_and_activation_need_no_pass_of_their_own(monkeypatch, capsys):
     assert_compiled(kernels=1)
 
 
+@pytest.mark.parametrize("way", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_computed_operand_is_never_stored(way, dtype, monkeypatch, capsys):
+    def function(x, scale, weight, image, kernel):
+        gated = F.conv2d(image * scale[:, :50, None, None], kernel)
+        return (x.tanh() * scale[0]) @ weight + gated.permute(0, 2, 3, 1).flatten(0, 2)
+
+    image = torch.randn(2, 50, 25, 29).contiguous(memory_format=torch.channels_last)
+    inputs = torch.randn(1450, 421), torch.randn(2, 421), torch.randn(421, 37) / 20, image, torch.randn(37, 50, 1, 1)
+    check_way(way, function, *[x.to(dtype, copy=True).requires_grad_() for x in inputs])
+    monkeypatch.setenv("PYCOMPILE_LOG", "plan")
+    assert check_way(way, function, *[x.to(dtype) for x in inputs]) and "kernel" not in capsys.readouterr().err
+
+
 # Input channels, output channels, kernel, and other arguments.
 CONVOLUTIONS = {
     "3x3": (48, 40, (3, 3), dict(padding=1)),

@@ -64,7 +64,7 @@ def _finish(group: Group, private: set[Buffer]) -> Step:
         return group.whole or _kernel(group, private)
     nests, unit = epilogue.on_tile(group.nests, group.whole)
     kernel = Kernel(None, _merged(nests, private), None)
-    return group.whole._replace(epilogue=Epilogue(kernel, unit, epilogue.PARAMETERS, group.whole.results[0] in private))
+    return group.whole._replace(epilogue=Epilogue(kernel, unit, group.whole.results[0] in private))
 
 
 def _natural_rows(nest: Nest) -> Size | None:

@@ -15,8 +15,9 @@ from pycompile.symbolic.expr import Size
 Ways = dict[str, Callable[[], Any]]  # of computing something, by name, the most promising first
 
 ELEMENT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+COMPUTED = 3  # the type of an operand that a prologue computes
 WORKSPACE_FLOATS, QUEUES = 1 << 21, 8
-MOST_COLUMNS, MOST_EPILOGUE_ARGUMENTS = 640, 128
+MOST_COLUMNS, MOST_CALLBACK_ARGUMENTS = 640, 128
 
 
 def lanes() -> int:
@@ -63,7 +64,7 @@ class Operand(NamedTuple):
 
 
 class Output(NamedTuple):
-    """The planner adds the fields that concern the epilogue."""
+    """The planner adds the fields that concern the epilogue and the prologue."""
 
     first_row: Size = 0
     height: Size = 1

@@ -40,7 +40,9 @@ def _ways(
     (batches, heads, queries, width), (_, key_heads, keys, _) = query.meta.shape, key.meta.shape
     dropout, causal = (*options, 0, False)[:2]
     is_plain = query.meta.dtype in ELEMENT_TYPES and not dropout and 0 not in (*query.meta.shape, keys)
-    if not is_plain or not isinstance(width, int) or width > WIDEST_HEAD or key.meta.shape[0] != batches:
+    if not is_plain or not isinstance(width, int) or width > WIDEST_HEAD:
+        return {}
+    if key.meta.shape[0] != batches or heads % key_heads != 0:
         return {}
 
     def build() -> list[Lazy]:

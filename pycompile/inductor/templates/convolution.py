@@ -14,6 +14,7 @@ from pycompile.inductor.lazy import Lazy
 from pycompile.inductor.loops import Buffer, Strided, Template
 from pycompile.inductor.lowering import Lowering, converted, padded, reshaped, viewed
 from pycompile.inductor.templates import product as products
+from pycompile.inductor.templates import prologue
 from pycompile.inductor.templates.arguments import (
     ELEMENT_TYPES,
     Axis,
@@ -160,8 +161,8 @@ def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Wa
         self.program.steps.append(Template("depthwise", tuple(launches), (sums,), work, (outputs, outputs)))
         return Lazy.of(sums)
 
-    def direct() -> Iterator[Product]:
-        image = _image(self, x, window)
+    def direct(computed: Operand | None = None) -> Iterator[Product]:
+        image: Any = computed or _image(self, x, window)
         weights = self.in_order(weight, CHANNELS_LAST) if joins else self.strided(weight)
         for y, z in phases:
             taps = hint(y.image.taps * z.image.taps)
@@ -169,14 +170,21 @@ def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Wa
             if joins:
                 z, segment = _joined(z, image), channels * hint(shape[3])
                 weights = weights._replace(meta=weights.meta._replace(strides=ops.replaced(weights.meta.strides, 1, 1)))
-            left = _patches(image, y.image, z.image, groups, segment)
+            left = computed or _patches(image, y.image, z.image, groups, segment)
             right = _weights(weights, y.weight, z.weight, window, segment)
             sizes = count * y.image.pixels * z.image.pixels, outputs // groups, taps * channels, groups, 1
             yield Product(*sizes, False, False, False, left, right, _output(y, z, height, width, outputs // groups))
 
     def tiles(transposed: bool) -> Lazy:
-        launches = [products.with_packed_right(self, p) if packs and not transposed else p for p in direct()]
-        products.launch(self, "product", [products.oriented(p, transposed) for p in launches], sums, outputs)
+        is_matrix = is_pointwise and {*window.stride, groups} == {1} and not (any(window.padding) or joins)
+        found = None
+        if is_matrix and prologue.is_read_once(transposed, rows, outputs):
+            matrix = reshaped(viewed(x, ops.permute, CHANNELS_LAST), (rows, channels))
+            found = prologue.computing(self, node.args[0], matrix, False)
+        operand, kernel = found or (None, None)
+        launches = [products.with_packed_right(self, p) if packs and not transposed else p for p in direct(operand)]
+        launches = [products.oriented(product, transposed) for product in launches]
+        products.launch(self, "product", launches, sums, outputs, prologue=kernel)
         return Lazy.of(sums)
 
     def by_winograd() -> Lazy:

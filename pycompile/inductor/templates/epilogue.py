@@ -7,18 +7,23 @@ from collections.abc import Sequence
 
 import torch
 
-from pycompile.graph import TensorMeta
 from pycompile.inductor import tiling
-from pycompile.inductor.loops import Buffer, Nest, Op, Template, digits, extent, rewritten, stride_along
-from pycompile.inductor.templates.arguments import MOST_COLUMNS, MOST_EPILOGUE_ARGUMENTS, lanes, panel_width
+from pycompile.inductor.loops import (
+    TILE,
+    TILE_PLACE,
+    Nest,
+    Op,
+    Template,
+    digits,
+    extent,
+    rewritten,
+    stride_along,
+)
+from pycompile.inductor.templates.arguments import MOST_CALLBACK_ARGUMENTS, MOST_COLUMNS, lanes, panel_width
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
-# What `Writer` passes, in its order. Columns are counted in units.
-TILE = Buffer(TensorMeta((), torch.float32, torch.device("cpu"), ()), "input")
-PLACE = tuple(Symbol(name, hint=64) for name in ("stride", "first_row", "row_step", "rows", "first_unit", "units"))
-PARAMETERS: tuple[Buffer | Symbol, ...] = (TILE, *PLACE)
-STRIDE, FIRST_ROW, ROW_STEP, ROWS, FIRST_UNIT, UNITS = (symbol.expr for symbol in PLACE)
+STRIDE, FIRST_ROW, ROW_STEP, ROWS, FIRST_UNIT, UNITS = (symbol.expr for symbol in TILE_PLACE)
 
 
 def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[Nest, int] | None:
@@ -49,7 +54,7 @@ def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[
         and math.lcm(unit, panel_width()) <= MOST_COLUMNS
     )
     arguments = {x for n in (*earlier, nest) for op in n.ops() for x in (*op.symbols, *n.reads(), *n.writes())}
-    return cut if fits and len(arguments) < MOST_EPILOGUE_ARGUMENTS // 2 else None
+    return cut if fits and len(arguments) < MOST_CALLBACK_ARGUMENTS // 2 else None
 
 
 def _position(loops: Sequence[Symbol]) -> Size:

@@ -11,6 +11,7 @@ from pycompile.inductor.lazy import Lazy, natural_order
 from pycompile.inductor.loops import Buffer, Strided
 from pycompile.inductor.lowering import Lowering, viewed
 from pycompile.inductor.templates import product as products
+from pycompile.inductor.templates import prologue
 from pycompile.inductor.templates.arguments import (
     ELEMENT_TYPES,
     WORKSPACE_FLOATS,
@@ -92,14 +93,23 @@ def ways(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Ways:
     def build(function: str, contiguous: list[bool], transposed: bool) -> Lazy:
         parts = products.part_count(rows, columns, depth, batches) if function == "product" else 1
         sums = Buffer(node.meta.like((parts, *batch, rows, columns)))
-        left, right = (_operand(_in_memory(self, x, c), c) for x, c in zip(operands, contiguous, strict=True))
+        sides, computed = [], None
+        for side, (x, is_contiguous) in enumerate(zip(operands, contiguous, strict=True)):
+            sizes = (columns, rows) if side else (rows, columns)
+            found = None
+            if function == "product" and rank == 2 and not (uses_pairs or computed):
+                matrix = x if is_contiguous else _transposed(x)
+                if prologue.is_read_once(bool(side) != transposed, *sizes):
+                    found = prologue.computing(self, node.args[bool(side) != swaps], matrix, not is_contiguous)
+            computed = found[1] if found else computed
+            sides.append(found[0] if found else _operand(_in_memory(self, x, is_contiguous), is_contiguous))
         output = Output(batch_rows=rows, part_rows=batches * rows)
-        product = Product(rows, columns, depth, batches, parts, False, False, False, left, right, output)
+        product = Product(rows, columns, depth, batches, parts, False, False, False, sides[0], sides[1], output)
         if function == "product" and packs and not transposed:
             product = products.with_packed_right(self, product)
         if function == "product" and uses_pairs:
             product = _in_pairs(product)
-        products.launch(self, function, [products.oriented(product, transposed)], sums, columns)
+        products.launch(self, function, [products.oriented(product, transposed)], sums, columns, prologue=computed)
         result = products.total_of_parts(self, node, sums)
         return _transposed(result) if swaps else result
 

@@ -4,58 +4,62 @@ Triton's interpreter lacks libdevice, truncates when it narrows to bfloat16, and
 own. It gets its own definitions of what that touches.
 """
 
+import math
 import types
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice as library
 
 if triton.knobs.runtime.interpret:
+    import numpy as np
     from triton.runtime.interpreter import TensorHandle
 
-    def _through_torch(function: Any) -> Any:
+    def _stand_in(function: Any) -> Any:
         def call(*operands: Any) -> Any:
-            like = operands[0] + sum(tl.zeros_like(other) for other in operands[1:])
-            values = function(*[torch.from_numpy(operand.handle.data.copy()) for operand in operands])
-            return tl.tensor(TensorHandle(values.numpy(), like.handle.dtype), like.type)
+            arrays = np.broadcast_arrays(*[operand.handle.data for operand in operands])
+            values = function(*[array.astype(np.float64) for array in arrays]).astype(arrays[0].dtype)
+            return tl.tensor(
+                TensorHandle(values, operands[0].dtype), tl.block_type(operands[0].dtype, list(values.shape))
+            )
 
         return call
 
-    _NAMES = (
-        "exp exp2 expm1 log log2 log10 log1p erf erfc lgamma sin cos tan asin acos atan atan2 sinh cosh tanh".split()
-    )
-    _NAMES += "asinh acosh atanh hypot pow fmod copysign trunc".split()
-    library = types.SimpleNamespace(
-        rint=_through_torch(torch.round), **{name: _through_torch(getattr(torch, name)) for name in _NAMES}
-    )
+    def _lgamma(x: float) -> float:
+        return math.inf if (x <= 0 and x % 1 == 0) or abs(x) > 1e305 else math.lgamma(x)
+
+    _SAME = "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh hypot fmod copysign trunc rint".split()
+    _FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _SAME} | {"pow": np.power}
+    _FUNCTIONS |= {f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan tan2 sinh cosh tanh".split()}
+    _FUNCTIONS |= {"erf": np.vectorize(math.erf), "erfc": np.vectorize(math.erfc), "lgamma": np.vectorize(_lgamma)}
+    library = types.SimpleNamespace(**{name: _stand_in(function) for name, function in _FUNCTIONS.items()})
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def floordiv(a: Any, b: Any) -> Any:
+def floordiv(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a // b - ((a % b != 0) & ((a < 0) != (b < 0)))
 
 
 @triton.jit
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def multiply(a: Any, b: Any) -> Any:
+def multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return a * b
 
 
 @triton.jit
-def largest(x: Any) -> Any:
+def largest(x: tl.tensor) -> tl.tensor:
     """Along each row. `tl.max` skips NaNs."""
     if INTERPRETED:
         result = tl.max(x, 1) + tl.sum(tl.where(x != x, x, 0), 1)
@@ -65,7 +69,7 @@ def largest(x: Any) -> Any:
 
 
 @triton.jit
-def smallest(x: Any) -> Any:
+def smallest(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         result = tl.min(x, 1) + tl.sum(tl.where(x != x, x, 0), 1)
     else:
@@ -74,7 +78,7 @@ def smallest(x: Any) -> Any:
 
 
 @triton.jit
-def as_bfloat16(x: Any) -> Any:
+def as_bfloat16(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         bits = x.to(tl.uint32, bitcast=True)
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
@@ -85,7 +89,7 @@ def as_bfloat16(x: Any) -> Any:
 
 
 @triton.jit
-def add_product(total: Any, a: Any, b: Any, dtype: tl.constexpr) -> Any:
+def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
         result = tl.dot(a, b, total)
     else:
@@ -94,7 +98,7 @@ def add_product(total: Any, a: Any, b: Any, dtype: tl.constexpr) -> Any:
 
 
 @triton.jit
-def add_exponentials(peak: Any, total: Any, x: Any, mask: Any) -> Any:
+def add_exponentials(peak: tl.tensor, total: tl.tensor, x: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     """Keeps `total` the sum of exp(x - peak) in each lane, while `peak` rises."""
     higher = maximum(peak, x)
     shift = tl.where(tl.abs(higher) == float("inf"), 0, higher)
@@ -103,7 +107,9 @@ def add_exponentials(peak: Any, total: Any, x: Any, mask: Any) -> Any:
 
 
 @triton.jit
-def add_deviations(count: Any, mean: Any, total: Any, x: Any, mask: Any) -> Any:
+def add_deviations(
+    count: tl.tensor, mean: tl.tensor, total: tl.tensor, x: tl.tensor, mask: tl.tensor
+) -> tuple[tl.tensor, ...]:
     """Welford's update of the sum of squared deviations in each lane."""
     moved = mean + (x - mean) / (count + 1)
     more = total + (x - mean) * (x - moved)
@@ -111,7 +117,7 @@ def add_deviations(count: Any, mean: Any, total: Any, x: Any, mask: Any) -> Any:
 
 
 @triton.jit
-def divisor(x: Any, mask: Any, fault: Any) -> Any:
+def divisor(x: tl.tensor, mask: tl.tensor, fault: tl.tensor) -> tl.tensor:
     """Eager raises for a zero on the CPU, and lets it pass on a GPU."""
     if INTERPRETED:
         tl.store(fault + tl.zeros_like((mask & (x == 0)).to(tl.int32)), 1, mask & (x == 0))
@@ -119,7 +125,7 @@ def divisor(x: Any, mask: Any, fault: Any) -> Any:
 
 
 @triton.jit
-def checked(index: Any, size: Any, mask: Any, fault: Any) -> Any:
+def checked(index: tl.tensor, size: tl.tensor, mask: tl.tensor, fault: tl.tensor) -> tl.tensor:
     is_inside = (index >= 0) & (index < size)
     if INTERPRETED:
         tl.store(fault + tl.zeros_like((mask & is_inside).to(tl.int32)), 1, mask & ~is_inside)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from pycompile.inductor.loops import Buffer, Lookup, Op, Store, extent, is_ragged
+from pycompile.inductor.loops import Buffer, Lookup, Op, Store, extent, is_ragged, longest
 from pycompile.inductor.lowering import COMBINE
 from pycompile.inductor.triton import blocks, scalars
 from pycompile.inductor.triton.grid import Grid
@@ -165,6 +165,8 @@ class Printer:
     def store(self, store: Store) -> None:
         axes = frozenset({"x", "r"} if self.varies(store) else {"x"})
         value = f"{self.value(store.value)}.to({scalars.stored_type(store.buffer.meta.dtype)})"
+        if store.accumulates:  # the interpreter's atomics misread a value that is broadcast
+            value += f" + tl.zeros([HEIGHT], {scalars.stored_type(store.buffer.meta.dtype)})"
         arguments = f"{self.pointer(store.buffer, store.address, axes)}, {value}, {self.mask(axes)}"
         self.emit(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulates else f"tl.store({arguments})")
 
@@ -222,15 +224,13 @@ class Printer:
     def loops(self) -> None:
         reductions = [op for op in self.grid.as_nest().ops() if op.name == "reduce"]
         stores = [store for store in self.grid.stores if self.varies(store)]
-        length = extent(self.grid.r)
-        longest = expr.as_atom(length).right if is_ragged(length) else length  # type: ignore[union-attr]
         for stage in sorted({self.stage(op) for op in (*map(self.term, reductions), *[s.value for s in stores])}):
             here = [op for op in reductions if self.stage(self.term(op)) == stage]
             written = [store for store in stores if self.stage(store.value) == stage]
             for op in here:
                 self.start(op)
             needed = [*map(self.term, here), *[store.value for store in written]]
-            outside = self.open_loop(f"range(0, {self.size(longest)}, WIDTH)", needed, {"r"})
+            outside = self.open_loop(f"range(0, {self.size(longest(self.grid.r))}, WIDTH)", needed, {"r"})
             self.columns("first + ")
             for op in here:
                 self.accumulate(op)

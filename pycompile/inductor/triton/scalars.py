@@ -27,7 +27,7 @@ INTEGER_OPERATORS = {
     "neg": "0 - {0}",
     "bitwise_not": "~{0}",
     "bitwise_left_shift": f"tl.where({OUT_OF_RANGE}, 0, {{0}} << {{1}})",
-    "bitwise_right_shift": f"tl.where({OUT_OF_RANGE}, tl.where({{0}} < 0, -1, 0), {{0}} >> {{1}})",
+    "bitwise_right_shift": f"tl.where({OUT_OF_RANGE}, 0 - ({{0}} < 0).to({{0}}.dtype), {{0}} >> {{1}})",
     "quotient": "{0} // divisor({1}, {mask}, fault)",
     "fmod": "{0} % divisor({1}, {mask}, fault)",
     "checked": "checked({0}, {1}, {mask}, fault)",

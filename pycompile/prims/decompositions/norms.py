@@ -36,6 +36,11 @@ def _statistics_dtype(x: Value, shape: Sequence[Size], *parameters: Optional) ->
     return dtype
 
 
+def _kept_dtype(x: Value, dtype: torch.dtype) -> torch.dtype:
+    """Of the statistics that a backward gets. On a GPU they are never 16-bit."""
+    return dtype if x.device.type == "cpu" else x.widened().dtype
+
+
 def _moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
     mean = average(x, dims, False)
     deviation = x - keep_dims(mean, dims)
@@ -63,7 +68,9 @@ def layer_norm(x: Value, shape: Sequence[Size], weight: Optional, bias: Optional
     dtype, dims = _statistics_dtype(x, shape, weight, bias), range(x.ndim - len(shape), x.ndim)
     mean, variance = _moments(x.widened(), dims)
     mean, rstd = keep_dims(mean, dims), keep_dims(rsqrt(variance + eps), dims)
-    return _affine((x.widened() - mean) * rstd, weight, bias).to(x.dtype), mean.to(dtype), rstd.to(dtype)
+    return _affine((x.widened() - mean) * rstd, weight, bias).to(x.dtype), *[
+        y.to(_kept_dtype(x, dtype)) for y in (mean, rstd)
+    ]
 
 
 @decomposes(aten.native_layer_norm_backward)
@@ -78,6 +85,29 @@ def layer_norm_backward(
         reduce(ops.sum, grad, range(rows), False),
     ]
     return _wanted(mask, gradients, [x.dtype, dtype, dtype])
+
+
+@decomposes(aten._fused_rms_norm)
+def rms_norm(x: Value, shape: Sequence[Size], weight: Optional, eps: float | None) -> tuple[Value, Value]:
+    """Only GPUs get here. On the CPU, ATen takes it apart itself."""
+    require(0 < len(shape) <= x.ndim and same_shape(x.shape[-len(shape) :], shape))
+    require(_statistics_dtype(x, shape, weight) == x.dtype)
+    wide = x.widened()
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    rstd = rsqrt(average(wide * wide, range(x.ndim - len(shape), x.ndim)) + eps)
+    return _affine(wide * rstd, weight, None).to(x.dtype), rstd
+
+
+@decomposes(aten._fused_rms_norm_backward)
+def rms_norm_backward(
+    grad: Value, x: Value, shape: Sequence[Size], rstd: Value, weight: Optional, mask: Sequence[bool]
+) -> tuple[Optional, ...]:
+    rows, normalised, scaled = x.ndim - len(shape), x.widened() * rstd, _affine(grad.widened(), weight, None)
+    gradients = [
+        (scaled - normalised * average(scaled * normalised, range(rows, x.ndim))) * rstd,
+        reduce(ops.sum, grad.widened() * normalised, range(rows), False),
+    ]
+    return _wanted(mask, gradients, [x.dtype] * 2)
 
 
 def _per_channel(vector: Value, x: Value) -> Value:
@@ -114,7 +144,7 @@ def batch_norm_and_statistics(
         old and (old.widened() * (1 - momentum) + new * momentum).to(dtype)
         for old, new in ((running_mean, mean), (running_var, unbiased))
     ]
-    return result.to(x.dtype), mean.to(dtype), rstd.to(dtype), *running
+    return result.to(x.dtype), *[y.to(_kept_dtype(x, dtype)) for y in (mean, rstd)], *running
 
 
 decomposes(aten.native_batch_norm, layout=format_of("input"))(lambda *args: batch_norm_and_statistics(*args)[:3])

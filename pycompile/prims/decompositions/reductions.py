@@ -139,7 +139,7 @@ def logsumexp(x: Value, dims: Sequence[int], keepdim: bool = False) -> Value:
 
 
 def _below_peak(x: Value, dim: int, half_to_float: bool) -> tuple[Value, Value, tuple[int, ...]]:
-    require(is_float(x) and not half_to_float)
+    require(is_float(x) and (not half_to_float or (x.dtype == torch.float16 and x.device.type == "cuda")))
     dims = _non_empty(x, dim)
     peak = reduce(ops.amax, x.widened(), dims)
     return x.widened() - peak, peak, dims
@@ -149,7 +149,7 @@ def _below_peak(x: Value, dim: int, half_to_float: bool) -> tuple[Value, Value, 
 def softmax(x: Value, dim: int, half_to_float: bool) -> Value:
     shifted, _, dims = _below_peak(x, dim, half_to_float)
     weights = ops.exp(shifted)
-    return (weights * (1 / reduce(ops.sum, weights, dims))).to(x.dtype)
+    return (weights * (1 / reduce(ops.sum, weights, dims))).to(weights.dtype if half_to_float else x.dtype)
 
 
 @decomposes(aten._safe_softmax)
@@ -162,7 +162,7 @@ def safe_softmax(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
 @decomposes(aten._log_softmax)
 def log_softmax(x: Value, dim: int, half_to_float: bool) -> Value:
     shifted, _, dims = _below_peak(x, dim, half_to_float)
-    return (shifted - ops.log(reduce(ops.sum, ops.exp(shifted), dims))).to(x.dtype)
+    return (shifted - ops.log(reduce(ops.sum, ops.exp(shifted), dims))).to(shifted.dtype if half_to_float else x.dtype)
 
 
 @decomposes(aten._softmax_backward_data)

@@ -1,0 +1,51 @@
+"""Whether a graph draws random numbers, and the generators that it draws them from."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from pycompile.graph.ir import Graph, Node, TensorMeta, leaves
+
+
+def devices_of(graph: Graph) -> set[torch.device]:
+    metas = leaves([node.meta for node in (*graph.inputs, *graph.nodes)])
+    return {meta.device for meta in metas if isinstance(meta, TensorMeta)}
+
+
+def gpus_of(graph: Graph) -> list[torch.device]:
+    return sorted((device for device in devices_of(graph) if device.type == "cuda"), key=str)
+
+
+def is_random(node: Node) -> bool:
+    """For ATen calls. Attention is tagged as random, but draws only for dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    names = [argument.name for argument in node.target._schema.arguments]
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return "dropout_p" not in names or given.get("dropout_p", 0) != 0
+
+
+class RandomState:
+    """Of the CPU's generator and these GPUs'. A GPU's is out of reach while a CUDA graph is being recorded."""
+
+    def __init__(self, gpus: Sequence[torch.device]) -> None:
+        gpus = () if gpus and torch.cuda.is_current_stream_capturing() else gpus
+        self.host, self.gpus = torch.get_rng_state(), {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.host)
+        for gpu, state in self.gpus.items():
+            torch.cuda.set_rng_state(state, gpu)
+
+
+@contextlib.contextmanager
+def undrawn(graph: Graph) -> Iterator[None]:
+    """Afterwards it is as if the graph had drawn nothing."""
+    before = RandomState(gpus_of(graph))
+    try:
+        yield
+    finally:
+        before.restore()

@@ -1,0 +1,10 @@
+import importlib.util
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def only_triton(monkeypatch):
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton")
+    monkeypatch.setenv("PYCOMPILE_TARGET", "triton")

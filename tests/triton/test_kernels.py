@@ -1,0 +1,156 @@
+"""Generated Triton kernels, run by Triton's interpreter on CPU tensors."""
+
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_compiled, assert_same, check, leaf, outcome
+
+import pycompile
+from pycompile.errors import CompileWarning
+from pycompile.inductor import compiler
+from pycompile.runtime import timing, triton_kernels
+
+FUNCTIONS = {
+    "pointwise": lambda x, w: (F.gelu(x + w) * 0.5 + x.tanh(), x.t().relu() * 2, (x > w) | (x < -1)),
+    "softmax": lambda x, w: (x * 0.5).masked_fill(w > 1, -1e9).softmax(-1),
+    "layer norm": lambda x, w: F.layer_norm(x, w.shape, w, w),
+    "reductions": lambda x, w: (x.sum(0), x.mean(), x.amax(1), x.argmin(1), (x > 2).any(1)),
+    "movement": lambda x, w: (torch.cat([x, x * w]), F.pad(x, (2, 1)), x[(w.detach() > 0).long()]),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_forward_and_backward(name, dynamic):
+    check(FUNCTIONS[name], leaf(13, 37), leaf(37), dynamic=dynamic)
+    assert pycompile.stats().kernels > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.int32])
+def test_other_dtypes(dtype):
+    check(lambda x: ((x * 3 + 1).abs(), x.sum(1), x.amax(0)), (torch.randn(12, 1500) * 4).to(dtype))
+
+
+def test_nan_survives_and_a_bad_index_raises():
+    check(lambda x: (x.amax(1), x.relu()), torch.tensor([[1.0] * 11 + [torch.nan], [2.0] * 12]))
+    compiled = pycompile.compile(lambda x, index: x[index] + 1)
+    assert outcome(compiled, torch.ones(3), torch.tensor([0, 3]))[0] == "IndexError"
+    assert_compiled(graphs=2)
+
+
+def sources(listed_kernels):
+    return "".join(listed_kernels)
+
+
+@pytest.mark.parametrize("name, shortcut", [("softmax", "add_exponentials"), ("layer norm", "add_deviations")])
+def test_long_rows_are_walked_twice_and_no_more(name, shortcut, listed_kernels):
+    x = torch.randn(3, 9001) * 3 + 50
+    x[1, :5000] = -torch.inf if name == "softmax" else 40
+    check(FUNCTIONS[name], x, torch.randn(9001))
+    [kernel] = listed_kernels
+    assert shortcut in kernel and kernel.count("for first in") == 2
+
+
+def test_a_long_softmax_keeps_infinities_and_nan_apart():
+    x = torch.randn(4, 9001)
+    x[0], x[1, 7], x[2, 9000] = -torch.inf, torch.inf, torch.nan
+    check(lambda x: (x.softmax(1), x.logsumexp(1)), x)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "shape, dims", [((70_001,), (0,)), ((2048, 33), (0,)), ((1031, 3), (0,)), ((8, 2, 4500), (0, 2))]
+)
+def test_reductions_with_few_results_are_split(shape, dims, dynamic):
+    check(lambda x: (x.mean(dims), x.amax(dims)), torch.randn(shape), dynamic=dynamic)
+    assert pycompile.stats().kernels > 1
+
+
+def test_a_transpose_is_tiled(listed_kernels):
+    check(lambda x, y: (x.mT + y).contiguous().relu(), torch.randn(3, 70, 45), torch.randn(3, 45, 70))
+    assert "program // across" in sources(listed_kernels)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])
+def test_scatters_that_meet_add_up(dtype):
+    index = torch.arange(60) % 7
+    check(lambda x, values: x.index_add(0, index, values), torch.ones(9, 5).to(dtype), torch.ones(60, 5).to(dtype))
+
+
+def test_a_scatter_of_a_constant():
+    check(lambda x, index: x.index_add(0, index, torch.ones(60, 5)), torch.randn(9, 5), torch.arange(60) % 7)
+
+
+def test_random_numbers_are_those_of_the_cpp_kernels(monkeypatch):
+    drawn = []
+    for target in ("triton", "cpp"):
+        monkeypatch.setenv("PYCOMPILE_TARGET", target)
+        pycompile.reset()
+        torch.manual_seed(1)
+        drawn.append(pycompile.compile(lambda x: F.dropout(x, 0.25) + torch.rand_like(x))(torch.ones(50, 60)))
+        assert_compiled()
+    assert_same(*drawn)
+    assert abs(drawn[0].mean() - 1.5) < 0.05
+
+
+def test_wide_indices(monkeypatch):
+    monkeypatch.setattr(triton_kernels, "NARROW_INDICES", 100)
+    check(FUNCTIONS["movement"], leaf(13, 37), leaf(37), dynamic=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("tile", ["128x128", "16x32"])
+def test_the_product_template_takes_an_epilogue(tile, dtype, monkeypatch, listed_kernels):
+    monkeypatch.setattr(compiler.autotune, "choose", lambda *_: f"tiles of {tile}")
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    inputs = [x.to(dtype) for x in (torch.randn(70, 45), torch.randn(150, 45) / 6, torch.randn(150))]
+    check(lambda x, w, b: F.linear(x * 2, w, b).relu(), *inputs, mode="max-autotune")
+    assert any("add_product" in kernel and "maximum(" in kernel for kernel in listed_kernels)
+
+
+def test_autotuning_races_the_library_the_tiles_and_the_blocks(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("PYCOMPILE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PYCOMPILE_LOG", "autotune")
+    check(lambda x, w: (x @ w).softmax(1), torch.randn(40, 30), torch.randn(30, 50), mode="max-autotune")
+    log = capsys.readouterr().err
+    assert all(word in log for word in ("library", "tiles of 64x64", "Blocks("))
+
+
+def test_the_library_adds_a_lone_bias_and_gets_aligned_rows(monkeypatch, capsys):
+    monkeypatch.setenv("PYCOMPILE_LOG", "plan")
+    check(F.linear, *[x.bfloat16() for x in (torch.randn(4, 40, 32), torch.randn(64, 32), torch.randn(64))], kernels=0)
+    assert "addmm" in capsys.readouterr().err
+    shapes, mm = [], torch.mm
+    monkeypatch.setattr(torch, "mm", lambda a, b: (shapes.append(b.shape), mm(a, b))[1])
+    check(lambda x, w: F.linear(x, w).relu(), torch.randn(256, 257).bfloat16(), (torch.randn(259, 257) / 16).bfloat16())
+    assert shapes == [(264, 264)]
+
+
+def test_a_users_own_kernel_runs_between_graphs():
+    import triton
+    import triton.language as tl
+
+    globals()["tl"] = tl
+
+    @triton.jit
+    def double(source, target, count, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(target + at, tl.load(source + at, at < count) * 2, at < count)
+
+    def function(x):
+        doubled = torch.empty_like(x)
+        double[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x.sin(), doubled, x.numel(), BLOCK=16)
+        return doubled + 1
+
+    check(function, torch.randn(50), graphs=2, breaks=1)
+
+
+def test_without_triton_there_is_one_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    x = torch.randn(5)
+    with pytest.warns(CompileWarning, match="`triton` extra") as warnings:
+        results = [pycompile.compile(f)(x) for f in (lambda x: x.sin() + 1, lambda x: x * 3)]
+    assert len(warnings) == 1 and pycompile.stats().eager_frames == 2
+    assert_same(results, [x.sin() + 1, x * 3])

@@ -1,0 +1,91 @@
+"""How many kernels there are, how many bytes they move, and what their machine code looks like."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_compiled, check, gradients, leaf
+from torch import nn
+
+import pycompile
+from pycompile.runtime.triton_kernels import TritonKernel
+
+
+def block(width):
+    return nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+
+
+# For some sizes: the function and its inputs.
+PROGRAMS = {
+    "softmax": lambda rows, width: (lambda x: (x * 0.125).softmax(-1), leaf(rows, width)),
+    "layer norm": lambda rows, width: (nn.LayerNorm(width), leaf(rows, width)),
+    "transformer block": lambda rows, width: (block(width), leaf(4, rows // 4, width)),
+}
+# Forward and backward: the most launches, and the most bytes in units of the input's.
+BOUNDS = {
+    "softmax": ((1, 2.01), (1, 3.01)),
+    "layer norm": ((1, 2.01), (4, 5.2)),
+    "transformer block": ((8, 41), (20, 64)),
+}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The bytes of each launch. The kernels do not run, so realistic sizes take no time."""
+    sizes = []
+
+    def count(self, blocks, *arguments):
+        sizes.append(sum(x.nbytes for x in arguments if isinstance(x, torch.Tensor)))
+
+    def start():
+        monkeypatch.setattr(TritonKernel, "launch", count)
+        pycompile.reset()
+        return sizes
+
+    return start
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_launches_and_traffic(name, launches):
+    check(*PROGRAMS[name](24, 32))
+    (function, x), sizes = PROGRAMS[name](2048, 256), launches()
+    result = pycompile.compile(function)(x)
+    forward = len(sizes)
+    gradients(result, [x, list(function.parameters()) if isinstance(function, nn.Module) else []])
+    for part, (most_launches, most_bytes) in zip((sizes[:forward], sizes[forward:]), BOUNDS[name], strict=True):
+        assert 0 < len(part) <= most_launches and sum(part) / x.nbytes <= most_bytes
+    assert_compiled()
+
+
+def cubins(listed_kernels, tmp_path, *architectures):
+    (tmp_path / "kernels").write_text("\n".join(listed_kernels) + "\n")
+    command = [sys.executable, Path(__file__).parents[1] / "cubins.py", tmp_path / "kernels", *architectures]
+    return [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
+
+
+def test_common_kernels_load_16_bytes_at_a_time_and_spill_nothing(launches, listed_kernels, tmp_path):
+    launches()
+    for dtype in (torch.float32, torch.bfloat16):
+        for width in (1024, 32768):
+            x, weight = (leaf(*shape, dtype=dtype) for shape in ((2**22 // width, width), (width,)))
+            for function in (
+                lambda x, w: F.gelu(x + w) + x,
+                lambda x, w: (x + w).softmax(-1),
+                lambda x, w: F.layer_norm(x, w.shape, w, w),
+            ):
+                gradients(pycompile.compile(function, dynamic=False)(x, weight), [x])
+    with torch.no_grad():
+        pycompile.compile(lambda x: x.relu() * 2, dynamic=True)(torch.randn(4096, 512))
+    for kernel in cubins(listed_kernels, tmp_path, "80", "90"):
+        assert kernel["spilled"] == 0
+        assert any(".v4.b32" in load or ".v2.b64" in load for load in kernel["loads"]), kernel
+    assert pycompile.stats().eager_frames == 0
+
+
+def test_an_index_is_checked_on_the_device(listed_kernels, tmp_path):
+    check(lambda table, index: table[index] * 2, torch.randn(9, 16), torch.tensor([1, 8, -2]))
+    assert any(kernel["asserts"] for kernel in cubins(listed_kernels, tmp_path, "80"))
