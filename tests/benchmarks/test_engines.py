@@ -25,7 +25,7 @@ class LastHidden(nn.Module):
         self.model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, use_cache=False))
 
     def forward(self, ids):
-        return self.model(input_ids=ids)[0]
+        return self.model(input_ids=ids, attention_mask=torch.ones_like(ids))[0]
 
 
 def vision(name, batch):

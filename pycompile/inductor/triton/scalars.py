@@ -25,7 +25,7 @@ OPERATORS = {
 }
 INTEGER_OPERATORS = {
     "neg": "0 - {0}",
-    "bitwise_not": "~{0}",
+    "bitwise_not": "0 - {0} - 1",  # the interpreter cannot invert unsigned numbers
     "bitwise_left_shift": f"tl.where({OUT_OF_RANGE}, 0, {{0}} << {{1}})",
     "bitwise_right_shift": f"tl.where({OUT_OF_RANGE}, 0 - ({{0}} < 0).to({{0}}.dtype), {{0}} >> {{1}})",
     "quotient": "{0} // divisor({1}, {mask}, fault)",
