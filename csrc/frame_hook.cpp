@@ -2,10 +2,16 @@
 //
 // While a hook is installed, every Python call in the process uses the C stack. So `call` installs it for just one
 // frame: the hook takes the arguments that CPython has bound, removes itself, and runs compiled code in their place.
+#include <pthread.h>
+
 #include "guards.h"
 
 #define Py_BUILD_CORE
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe_structs.h>
+#else
 #include <internal/pycore_frame.h>
+#endif
 #undef Py_BUILD_CORE
 
 // Exported from 3.13 on. The header that declares it does not compile as C++.
@@ -62,11 +68,18 @@ struct Request {
 };
 Request* waiting;
 
+#if PY_VERSION_HEX >= 0x030E0000
+// The lowest bit says whether the reference is counted.
+PyObject* object_in(_PyStackRef reference) { return reinterpret_cast<PyObject*>(reference.bits & ~uintptr_t(1)); }
+#else
+PyObject* object_in(PyObject* reference) { return reference; }
+#endif
+
 PyObject* function_of(_PyInterpreterFrame* frame) {
 #if PY_VERSION_HEX < 0x030C0000
   return reinterpret_cast<PyObject*>(frame->f_func);
 #else
-  return frame->f_funcobj;
+  return object_in(frame->f_funcobj);
 #endif
 }
 
@@ -109,10 +122,12 @@ PyObject* hook(PyThreadState* thread, _PyInterpreterFrame* frame, int throwing) 
     py::handle variants(request->variants);
     // pybind11's own cast would look the class up each time.
     auto* table = reinterpret_cast<py::detail::instance*>(variants.ptr())->get_value_and_holder().value_ptr<Variants>();
-    py::object outcome = table->dispatch(request->function, frame->localsplus, count);
+    Scratch<PyObject*, 8> arguments(count);
+    for (size_t slot = 0; slot < count; ++slot) arguments[slot] = object_in(frame->localsplus[slot]);
+    py::object outcome = table->dispatch(request->function, arguments.begin(), count);
     if (outcome) return outcome;
     py::tuple values(count);
-    for (size_t slot = 0; slot < count; ++slot) values[slot] = py::handle(frame->localsplus[slot]);
+    for (size_t slot = 0; slot < count; ++slot) values[slot] = py::handle(arguments[slot]);
     return variants.attr("missed")(py::handle(request->function), values);
   });
   if (result == run_in_eager) {
@@ -123,11 +138,30 @@ PyObject* hook(PyThreadState* thread, _PyInterpreterFrame* frame, int throwing) 
   return result;
 }
 
+// Unlike plain Python's, calls of compiled code use the C stack, which a high recursion limit would overflow.
+bool is_stack_low() {
+  thread_local const char* floor = [] {
+    pthread_attr_t attributes;
+    void* bottom = nullptr;
+    size_t size = 0;
+    if (pthread_getattr_np(pthread_self(), &attributes) == 0) {
+      pthread_attr_getstack(&attributes, &bottom, &size);
+      pthread_attr_destroy(&attributes);
+    }
+    return static_cast<const char*>(bottom) + size / 8;
+  }();
+  return __builtin_frame_address(0) < floor;
+}
+
 // call(variants, function, args, kwargs)
 PyObject* call(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   if (count != 4 || !PyObject_TypeCheck(arguments[0], variants_class) || !PyFunction_Check(arguments[1]) ||
       !PyTuple_Check(arguments[2]) || !PyDict_Check(arguments[3])) {
     PyErr_SetString(PyExc_TypeError, "expected variants, a Python function, a tuple and a dict");
+    return nullptr;
+  }
+  if (is_stack_low()) {
+    PyErr_SetString(PyExc_RecursionError, "maximum recursion depth exceeded in compiled code");
     return nullptr;
   }
   if (forced_eager) return PyObject_Call(arguments[1], arguments[2], arguments[3]);

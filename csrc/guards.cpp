@@ -117,6 +117,7 @@ void Guards::form_groups() {
     const Kind kind = operation.kind;
     const bool is_scalar = PyLong_CheckExact(operand) || PyUnicode_CheckExact(operand) || PyFloat_CheckExact(operand) ||
                            PyBool_Check(operand) || operand == Py_None;
+    if (kind == Distinct && operation.inputs.empty()) continue;
     int group = -1;
     if (kind == Mode || kind == ClassLookup || (kind == Entry && operation.inputs.size() == 1 && is_scalar)) {
       auto [found, is_new] = by_base.try_emplace({kind, operation.first}, groups_.size());

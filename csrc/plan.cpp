@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <span>
 #include <thread>
 #include <utility>
 
@@ -60,6 +61,30 @@ struct Launch {
   bool waits;  // for the launches before it
   int kernel;
   std::vector<int> arguments;
+  py::object label;
+};
+
+// A named range, for an observer if there is one, or else for torch's profiler if that is running.
+class Label {
+ public:
+  explicit Label(py::handle name) {
+    if (!is_wanted()) return;
+    range_ = observer ? py::handle(observer)(name)
+                      : py::module_::import("torch._C._profiler").attr("_RecordFunctionFast")(name);
+    range_.attr("__enter__")();
+  }
+  Label(const Label&) = delete;
+  ~Label() {
+    if (!range_) return;
+    py::error_scope pending;
+    Py_XDECREF(PyObject_CallMethod(range_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None));
+  }
+
+  static bool is_wanted() { return observer || PyDict_GetItem(profiler_globals, flag_name) == Py_True; }
+  static inline PyObject *profiler_globals, *flag_name, *observer;
+
+ private:
+  py::object range_;
 };
 
 struct Step {
@@ -73,14 +98,14 @@ struct Step {
 
 // Kernels that share one parallel region.
 struct Region {
-  const Step& step;
+  std::span<const Launch> launches;
   const int64_t* integers;
   int64_t* arguments;
   alignas(64) std::atomic<int64_t> arrivals = 0;
 
   void run(int thread, int count) {
     int64_t *next = arguments, expected = 0;
-    for (const Launch& launch : step.launches) {
+    for (const Launch& launch : launches) {
       if (count > 1 && launch.waits) meet(expected += count);
       reinterpret_cast<Kernel>(integers[launch.kernel])(next, thread, count);
       next += launch.arguments.size();
@@ -102,14 +127,19 @@ struct Region {
 class Plan {
  public:
   Plan(std::vector<int64_t> integers, std::vector<py::object> objects, size_t inputs, const py::list& steps,
-       std::vector<int> outputs)
-      : integers_(std::move(integers)), objects_(std::move(objects)), inputs_(inputs), outputs_(std::move(outputs)) {
+       std::vector<int> outputs, py::object label)
+      : integers_(std::move(integers)),
+        objects_(std::move(objects)),
+        inputs_(inputs),
+        outputs_(std::move(outputs)),
+        label_(std::move(label)) {
     for (py::handle source : steps) steps_.push_back(parse(source.cast<py::tuple>()));
   }
 
   // With `owner`, a list that holds the inputs, each input is freed as soon as the plan is past it.
   py::object run(PyObject* const* inputs, size_t count, PyObject* owner) const {
     if (count != inputs_) throw std::invalid_argument("a plan was given the wrong number of inputs");
+    Label label(label_);
     State state(*this);
     for (size_t slot = 0; slot < objects_.size(); ++slot)
       state.objects[slot] = Py_NewRef(slot < count ? inputs[slot] : objects_[slot].ptr());
@@ -148,9 +178,10 @@ class Plan {
     if (step.kind == Step::Compute) {
       step.program = SizeProgram(source[2].cast<SizeProgram::Source>());
     } else if (step.kind == Step::Run) {
-      for (auto& [waits, kernel, arguments] : source[2].cast<std::vector<std::tuple<bool, int, std::vector<int>>>>()) {
+      using Source = std::tuple<bool, int, std::vector<int>, py::object>;
+      for (auto& [waits, kernel, arguments, label] : source[2].cast<std::vector<Source>>()) {
         step.argument_count += arguments.size();
-        step.launches.push_back({waits, kernel, std::move(arguments)});
+        step.launches.push_back({waits, kernel, std::move(arguments), label});
       }
     } else {
       step.layout = source[2].cast<std::vector<int>>();
@@ -242,8 +273,18 @@ class Plan {
     int64_t* next = arguments.begin();
     for (const Launch& launch : step.launches)
       for (int slot : launch.arguments) *next++ = integers[slot];
-    Region region{step, integers, arguments.begin()};
-    if (integers[step.slots[0]] < kParallelWork) return region.run(0, 1);
+    const int64_t work = integers[step.slots[0]];
+    if (!Label::is_wanted()) return start({step.launches, integers, arguments.begin()}, work);
+    next = arguments.begin();
+    for (const Launch& launch : step.launches) {
+      Label label(launch.label);
+      start({{&launch, 1}, integers, std::exchange(next, next + launch.arguments.size())}, work);
+    }
+  }
+
+  static void start(Region&& region, int64_t work) {
+    const int64_t* integers = region.integers;
+    if (work < kParallelWork) return region.run(0, 1);
     py::gil_scoped_release unlocked;
     if (integers[kThreadCount] == 1) return region.run(0, 1);
     auto share = [](void* data) { static_cast<Region*>(data)->run(openmp().thread(), openmp().count()); };
@@ -254,6 +295,7 @@ class Plan {
   std::vector<py::object> objects_;
   size_t inputs_;
   std::vector<int> outputs_;
+  py::object label_;
   std::vector<Step> steps_;
 };
 
@@ -280,12 +322,20 @@ void bind_plans(py::module_& module) {
   module.def(
       "load_plan",
       [](std::vector<int64_t> integers, std::vector<py::object> objects, size_t inputs, const py::list& steps,
-         std::vector<int> outputs, bool consuming) {
-        auto* plan = new Plan(std::move(integers), std::move(objects), inputs, steps, std::move(outputs));
+         std::vector<int> outputs, py::object label, bool consuming) {
+        if (!Label::profiler_globals) {
+          Label::flag_name = PyUnicode_InternFromString("_is_profiler_enabled");
+          Label::profiler_globals = PyModule_GetDict(py::module_::import("torch.autograd.profiler").ptr());
+        }
+        auto* plan = new Plan(std::move(integers), std::move(objects), inputs, steps, std::move(outputs), label);
         py::capsule owner(plan, [](void* pointer) { delete static_cast<Plan*>(pointer); });
         return own(PyCFunction_New(consuming ? &consume_definition : &run_definition, owner.ptr()));
       },
       "A function that runs the plan. A consuming one takes its inputs in a list, which it empties.");
+  module.def(
+      "observe",
+      [](py::object observer) { Py_XSETREF(Label::observer, observer.is_none() ? nullptr : observer.release().ptr()); },
+      "Sets a function from the label of a plan or a launch to a context manager to run it in, or None.");
   module.def("release_arena", Arena::release_spare);
 }
 

@@ -39,7 +39,7 @@ class Scratch {
 };
 
 // Strong references, numbered.
-class Registers : public Scratch<PyObject*, 256> {
+class Registers : public Scratch<PyObject*, 128> {
  public:
   using Scratch::Scratch;
   ~Registers() {

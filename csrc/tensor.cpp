@@ -241,6 +241,7 @@ const OpenMP& openmp() { return runtime; }
 void bind_tensors(py::module_& module) {
   module.def("attach", attach, "Finds torch's C functions in its loaded Python library.");
   module.def("overlap", overlap);
+  module.def("has_openmp", [] { return runtime.parallel != nullptr; });
   module.def(
       "describe",
       [](py::handle object) {

@@ -14,12 +14,19 @@ __all__ = [  # noqa: F405
     "assume_constant_result",
     "compile",
     "disable",
+    "explain",
     "graph_break",
+    "install",
     "is_compiling",
+    "list_backends",
+    "load_cache",
     "mark_dynamic",
+    "register_backend",
     "reset",
+    "save_cache",
     "set_stance",
     "stats",
+    "verify",
 ]
 
 

@@ -6,15 +6,23 @@ import argparse
 import importlib
 import sys
 
-COMMANDS = {"demo": "compile a small transformer, and compare it with eager"}
+from pycompile.options import MODES
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m pycompile")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, description in COMMANDS.items():
-        commands.add_parser(name, help=description)
-    return importlib.import_module(f"pycompile.commands.{parser.parse_args().command}").run()
+    commands.add_parser("check", help="verify this installation, and say how to mend what fails")
+    commands.add_parser("demo", help="compile a small transformer, and compare it with eager")
+    bench = commands.add_parser("bench", help="measure what compiling gains on your own model")
+    bench.add_argument("target", metavar="module:function", help="it returns a model, and a tuple or dict of inputs")
+    bench.add_argument("--train", action="store_true", help="time the forward and the backward, not inference")
+    bench.add_argument("--mode", choices=MODES, default="default")
+    cache = commands.add_parser("cache", help="show or clear the cache of compiled code")
+    cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    cache.add_argument("--clear", action="store_true", help="the same as `clear`")
+    arguments = vars(parser.parse_args())
+    return importlib.import_module(f"pycompile.commands.{arguments.pop('command')}").run(**arguments)
 
 
 if __name__ == "__main__":

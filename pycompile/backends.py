@@ -1,139 +1,74 @@
-"""Backends: the ways of wiring the stages together, from a graph of torch calls to something that runs."""
+"""Backends by name. The stages behind them are imported only once there is a graph to compile."""
 
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
-from pycompile.autograd import dialects
-from pycompile.autograd.compiler import Compiled, Compilers, compile_calls
 from pycompile.capture.cache import Backend
-from pycompile.diagnostics import log
-from pycompile.graph import Graph, TensorMeta
-from pycompile.graph.fx import to_fx
-from pycompile.graph.interpreter import Interpreter, call_target
-from pycompile.graph.printer import print_graph
-from pycompile.graph.randomness import undrawn
-from pycompile.inductor.compiler import compile_prims
+from pycompile.graph import Graph
 from pycompile.options import Options, unknown
-from pycompile.prims.decompose import decompose, run_prim
-from pycompile.symbolic.expr import Expr, hint
-from pycompile.symbolic.node import to_torch
-from pycompile.tracing.standin import StandIn
 
-FxCompiler = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Sequence[Any]]]
+ENTRY_POINT_GROUPS = ("pycompile_backends", "torch_dynamo_backends")
 
 
-def _to_prims(options: Options, graph: Graph) -> Graph:
-    prims = decompose(graph, options.eager_random)
-    log.stage("prims", lambda: print_graph(prims))
-    return prims
+def _pipelines() -> Any:
+    return importlib.import_module("pycompile.pipelines")
 
 
-def _through_prims(compilers: Callable[[Options, Sequence[Any]], Sequence[Any]]) -> Backend:
-    """`compilers` gives those of a forward, a backward, and a graph that needs no gradients."""
-
-    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Compiled:
-        lower, (forward, backward, inference) = functools.partial(_to_prims, options), compilers(options, examples)
-        stages = Compilers(lower, dialects.PRIMS, forward, backward, not options.eager_random, inference)
-        return compile_calls(graph, examples, stages, options)
-
-    return Backend(compile, commits_last=True)
+def _built_in(name: str, graph: Graph, examples: Sequence[Any], options: Options) -> Any:
+    if options.verify:
+        importlib.import_module("pycompile.verification").require_agreement(graph, examples, options, name)
+    return _pipelines().PIPELINES[name](graph, examples, options)
 
 
-def _through_aten(forward: Callable[[Graph], Compiled], backward: Callable[[Graph], Compiled]) -> Backend:
-    compilers = Compilers(lambda graph: graph, dialects.ATEN, _untracked(forward), _listed(backward))
-    return Backend(
-        lambda graph, examples, options: compile_calls(graph, examples, compilers, options), commits_last=True
-    )
-
-
-def _untracked(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compiled]:
-    """For code that calls torch: autograd must not follow it, nor take its results for views."""
-
-    def wrapped(graph: Graph) -> Compiled:
-        function = torch.no_grad()(compile(graph))
-        return lambda *inputs: [
-            x.data if isinstance(x, torch.Tensor) and x._is_view() else x for x in function(*inputs)
-        ]
-
-    return wrapped
-
-
-def _listed(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compiled]:
-    def wrapped(graph: Graph) -> Compiled:
-        function, metas = _untracked(compile)(graph), [node.meta for node in graph.inputs]
-        return lambda inputs: function(*map(_laid_out_like, inputs, metas))
-
-    return wrapped
-
-
-def _laid_out_like(value: Any, meta: Any) -> Any:
-    """A gradient can arrive with any strides, while the graph's views count on those it was traced with."""
-    if not isinstance(meta, TensorMeta) or value.stride() == meta.strides or 0 in meta.strides:
-        return value
-    order = sorted(range(meta.ndim), key=lambda dim: -hint(meta.strides[dim]))
-    return value.permute(order).contiguous().permute([order.index(dim) for dim in range(meta.ndim)])
-
-
-def _generators(options: Options, examples: Sequence[Any]) -> Sequence[Callable[[Graph], Compiled]]:
-    weights = [at for at, x in enumerate(examples) if isinstance(x, torch.nn.Parameter) and not x.is_inference()]
-    settings: list[dict[str, Any]] = [{}, {"consuming": True}, {"frozen": weights if options.freezing else ()}]
-    return [functools.partial(compile_prims, options=options, **setting) for setting in settings]
-
-
-def _stand_in(meta: Any) -> Any:
-    return StandIn(meta) if isinstance(meta, TensorMeta) else to_torch(meta) if isinstance(meta, Expr) else meta
-
-
-def _zeros(meta: Any) -> Any:
-    if not isinstance(meta, TensorMeta):
-        return hint(meta)
-    shape, strides = [hint(size) for size in meta.shape], [hint(step) for step in meta.strides]
-    extent = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
-    return torch.zeros(extent, dtype=meta.dtype, device=meta.device).as_strided(shape, strides)
-
-
-def from_fx_compiler(compiler: FxCompiler) -> Backend:
-    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Compiled:
-        # The backend may run the graph, which may write to its inputs.
-        copies = [
-            x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in examples
-        ]
-        copies = [
-            copy if getattr(x, "is_leaf", True) else copy.clone() for copy, x in zip(copies, examples, strict=True)
-        ]
-        with undrawn(graph):
-            return compiler(to_fx(graph, _stand_in), copies)
-
-    return Backend(compile, commits_last=False)
-
-
-def from_aten_compilers(forward: FxCompiler, backward: FxCompiler) -> Backend:
-    def through_fx(compiler: FxCompiler, graph: Graph) -> Compiled:
-        with undrawn(graph):
-            return compiler(to_fx(graph, _stand_in), [_zeros(node.meta) for node in graph.inputs])
-
-    return _through_aten(functools.partial(through_fx, forward), functools.partial(through_fx, backward))
-
-
-_run_aten, _run_prims = (functools.partial(Interpreter, call=call) for call in (call_target, run_prim))
-BACKENDS: dict[str, Backend] = {
-    "inductor": _through_prims(_generators),
-    "prims": _through_prims(lambda *_: (_untracked(_run_prims), _listed(_run_prims), None)),
-    "aot_eager": _through_aten(_run_aten, _run_aten),
-    "eager": Backend(lambda graph, examples, options: Interpreter(graph), commits_last=False),
+BUILT_IN = {
+    name: Backend(functools.partial(_built_in, name), commits_last=name != "eager", generates_code=name == "inductor")
+    for name in ("inductor", "prims", "aot_eager", "eager")
 }
+_registered: dict[str, Any] = {}
+
+
+def _entry_points() -> dict[str, Any]:
+    metadata = importlib.import_module("importlib.metadata")
+    return {point.name: point for group in ENTRY_POINT_GROUPS[::-1] for point in metadata.entry_points(group=group)}
+
+
+def list_backends() -> list[str]:
+    """The names that `compile` takes as its `backend`."""
+    return sorted({*BUILT_IN, *_registered, *_entry_points()})
+
+
+def register_backend(compiler_fn: Any = None, name: str | None = None) -> Any:
+    """Gives a backend a name, by default the function's own. It also serves as a decorator."""
+    if compiler_fn is None:
+        return functools.partial(register_backend, name=name)
+    if not (callable(compiler_fn) or isinstance(compiler_fn, Backend)):
+        raise TypeError(f"a backend is a function of a GraphModule and its example inputs, not {compiler_fn!r}")
+    name = getattr(compiler_fn, "__name__", None) if name is None else name
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"this backend needs a string as its name, not {name!r}")
+    if name in BUILT_IN or _registered.setdefault(name, compiler_fn) is not compiler_fn:
+        raise ValueError(f"there is a backend named {name!r} already")
+    return compiler_fn
+
+
+def aot_backend(forward_compiler: Callable[..., Any], backward_compiler: Callable[..., Any] | None = None) -> Any:
+    """A backend that hands functional ATen graphs to these compilers, as `(GraphModule, example_inputs)`."""
+    if not callable(forward_compiler) or not (backward_compiler is None or callable(backward_compiler)):
+        raise TypeError("aot_backend takes functions of a GraphModule and its example inputs")
+    return Backend(_pipelines().from_aten_compilers(forward_compiler, backward_compiler or forward_compiler), True)
 
 
 def find_backend(backend: Any) -> Backend:
     if isinstance(backend, Backend):
         return backend
     if callable(backend):
-        return from_fx_compiler(backend)
-    if not isinstance(backend, str) or backend not in BACKENDS:
-        raise unknown("backend", backend, BACKENDS)
-    return BACKENDS[backend]
+        return Backend(_pipelines().from_fx_compiler(backend), commits_last=False)
+    if not isinstance(backend, str) or not (
+        backend in BUILT_IN or backend in _registered or backend in _entry_points()
+    ):
+        raise unknown("backend", backend, list_backends())
+    return BUILT_IN.get(backend) or find_backend(_registered.get(backend) or _entry_points()[backend].load())

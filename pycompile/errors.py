@@ -18,6 +18,18 @@ class Unsupported(Exception):
         self.origin: Any = None  # the user's line
         self.eager_raises = False
 
+    def at(self, origin: Any) -> "Unsupported":
+        self.origin = origin
+        return self
+
+
+class Refused(Exception):
+    """A later stage cannot take a call that was captured. The cause says which, so that a trace can stop before it."""
+
+
+class TooLong(Exception):
+    """Past a limit on the size of a trace, or on the number of traces."""
+
 
 class ToolchainError(Exception):
     """Generated code could not be built on this machine."""

@@ -11,12 +11,16 @@ MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagrap
 ALIASES = {"fallback_random": "eager_random"}
 MODE_ALIASES = {"triton.cudagraphs": "reduce-overhead", "max_autotune": "max-autotune"}
 KEYS: dict[str, tuple[str, Any]] = {
-    "eager_random": ("True or False", lambda value: isinstance(value, bool)),
-    "freezing": ("True or False", lambda value: isinstance(value, bool)),
+    **dict.fromkeys(
+        ("background", "eager_random", "freezing", "verify"), ("True or False", lambda value: isinstance(value, bool))
+    ),
     "memory_budget": ("a number from 0 to 1", lambda value: type(value) in (int, float) and 0 <= value <= 1),
     "name": ("a string", lambda value: value is None or isinstance(value, str)),
     "recompile_limit": ("a positive integer", lambda value: type(value) is int and value > 0),
 }
+
+
+SPELLINGS = (*KEYS, *ALIASES, *MODE_ALIASES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Options:
     memory_budget: float = 1.0
     name: str | None = None
     recompile_limit: int = 16
+    background: bool = False
+    verify: bool = False
 
 
 def unknown(what: str, value: Any, valid: Iterable[str]) -> ValueError:
@@ -50,7 +56,7 @@ def parse_options(mode: Any, dynamic: Any, fullgraph: Any, options: Any, keyword
         if key in MODE_ALIASES:
             mode = MODE_ALIASES[key] if value and mode != "max-autotune" else mode
         elif key not in KEYS:
-            raise unknown("option", spelling, (*KEYS, *ALIASES, *MODE_ALIASES))
+            raise unknown("option", spelling, SPELLINGS)
         elif not KEYS[key][1](value):
             raise ValueError(f"the option {spelling} must be {KEYS[key][0]}, not {value!r}")
         elif chosen.setdefault(key, value) != value:

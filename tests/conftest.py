@@ -1,5 +1,6 @@
 import json
 import os
+import uuid
 from pathlib import Path
 
 import hypothesis
@@ -7,7 +8,10 @@ import pytest
 import torch
 
 import pycompile
+from pycompile.runtime import store
 from pycompile.runtime.triton_kernels import TritonKernel
+
+pytest.register_assert_rewrite("helpers")
 
 
 def pytest_addoption(parser):
@@ -41,7 +45,9 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def clean_slate():
+def clean_slate(monkeypatch):
+    """Tests share their kernels, but not their variants: each asserts what it has itself compiled."""
+    monkeypatch.setattr(store, "source_digest", uuid.uuid4().hex.__str__)
     pycompile.reset()
     torch.manual_seed(0)
 

@@ -2,11 +2,16 @@
 
 import copy
 import os
+import subprocess
+import sys
+import textwrap
+import uuid
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 import pycompile
+from pycompile.runtime import store
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -75,11 +80,20 @@ def compare(function, compiled, *inputs):
     assert_same(got_gradients, wanted_gradients, strides=False)
 
 
-def check(function, *inputs, graphs=1, breaks=0, kernels=None, fallbacks=0, **options):
-    pycompile.reset()
-    compiled = pycompile.compile(function, **options)
-    compare(function, compiled, *inputs)
-    assert_compiled(graphs, breaks, kernels, fallbacks)
+def check(function, *inputs, graphs=1, breaks=0, kernels=None, fallbacks=0, stored=True, **options):
+    """Twice: traced, and then as it comes back from the cache."""
+    store.source_digest = uuid.uuid4().hex.__str__
+    is_warm = (
+        stored
+        and options.keys().isdisjoint({"backend", "verify"})
+        and not {"PYCOMPILE_TARGET", "PYCOMPILE_LOG"} & {*os.environ}
+    )
+    for _ in range(1 + is_warm):
+        pycompile.reset()
+        compiled = pycompile.compile(function, **options)
+        compare(function, compiled, *inputs)
+        assert_compiled(graphs, breaks, kernels, fallbacks)
+    assert not is_warm or pycompile.stats().traces == 0
     return compiled
 
 
@@ -90,6 +104,15 @@ def check_story(story, graphs=None, breaks=None, fallbacks=None, **options):
     torch.manual_seed(0)
     assert_same(story(lambda function, **more: pycompile.compile(function, **options, **more)), want, strides=False)
     assert_compiled(graphs, breaks, None, fallbacks)
+
+
+def run_python(*arguments, status=0, cwd=None, **environment):
+    """What a new process prints."""
+    command = [sys.executable, *[textwrap.dedent(str(argument)) for argument in arguments]]
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr * bool(status)
 
 
 def outcome(function, *args):

@@ -31,6 +31,20 @@ struct Attention : Job {
   Heads result_gradient, query_gradient, key_gradient, value_gradient;
 };
 
+// Generated code turns the products into scores, masked ones included.
+struct FlexibleAttention : Attention {
+  static constexpr i64 kBlock = 32;
+  Heads visible;  // a byte for each square block of queries and keys: whether any of its scores is unmasked
+  Callback to_scores;
+
+  bool sees(i64 batch, i64 head, Range queries, Range keys) const {
+    for (i64 row = queries.first / kBlock; row * kBlock < queries.first + queries.count; ++row)
+      for (i64 column = keys.first / kBlock; column * kBlock < keys.first + keys.count; ++column)
+        if (static_cast<const char*>(visible.data)[visible.offset(batch, head, row) + column]) return true;
+    return false;
+  }
+};
+
 // Hands out a thread's workspace.
 class Space {
  public:
@@ -85,6 +99,7 @@ struct Scores {
     const i64 blocks = ceildiv(end, kKeys), key_head = head / (job.heads / job.key_heads);
     for (i64 block = 0; block < blocks; ++block) {
       keys = piece(end, block, blocks, kTileRows);
+      if (flexible && !flexible->sees(batch, head, queries, keys)) continue;
       read(job.key, key_head, keys, key_rows), read(job.value, key_head, keys, value_rows);
       body();
     }
@@ -94,9 +109,10 @@ struct Scores {
   i64 compute(i64 at, float* scores, i64 scores_stride) const {
     const i64 first = queries.first + at, count = min(kPanel, queries.count - at);
     const i64 seen = job.causal ? min(keys.count, first + count - keys.first) : keys.count;
-    if (seen <= 0) return 0;
+    if (seen <= 0 || (flexible && !flexible->sees(batch, head, {first, count}, keys))) return 0;
     multiply({key_rows, stride}, {query_panels + at * job.width, kPanel}, seen, count, job.width, scores, scores_stride,
              kAssign);
+    if (flexible) return (*to_scores)(scores, scores_stride, keys, batch * job.heads + head, {first, count}), seen;
     if (job.mask.data) read_mask(first, count, seen);
     const Vector scale = spread(job.scale);
     for (i64 lane = 0; lane < count; lane += kLanes)
@@ -126,6 +142,8 @@ struct Scores {
   float *const stage, *const query_panels, *const key_rows, *const value_rows, *const mask_panel;
   i64 batch, head;
   Range queries, keys;
+  const FlexibleAttention* flexible = nullptr;
+  Caller* to_scores = nullptr;
 };
 
 INLINE Vector finite_or_zero(Vector peak) { return peak == -kInfinity ? Vector{} : peak; }
@@ -159,6 +177,7 @@ void attend(Scores& block, Space space) {
   };
   block.pack(block.read(job.query, block.head, block.queries, block.stage), block.query_panels);
   fill_row(peaks, kQueries, -kInfinity), fill_row(sums, kQueries, 0);
+  if (block.flexible) fill_row(results, round_up(count, kPanel) * width, 0);  // the first keys may be left out
   block.each_key_block([&] {
     for (i64 at = 0; at < count; at += kPanel) {
       const i64 seen = block.compute(at, scores, kPanel), used = min(kPanel, count - at);
@@ -237,18 +256,26 @@ void differentiate(Scores& block, Space space) {
 static_assert(kKeys % kTileRows == 0 &&
               (6 * kQueries + 3 * kKeys + 100) * (kWidestHead + 2 * kLine) < kWorkspaceFloats);
 
-}  // namespace
-
-TEMPLATE(attention) {
-  Attention& job = *reinterpret_cast<Attention*>(arguments);
+void attend_all(Attention& job, i64 thread, i64 count, const FlexibleAttention* flexible, Caller* to_scores) {
   Space space(job.workspace(thread));
   Scores block(job, space);
+  block.flexible = flexible, block.to_scores = to_scores;
   const i64 blocks = ceildiv(job.queries, kQueries);
   job.each_task(job.batches * job.heads * blocks, thread, count, [&](i64 task) {
     block.batch = task / blocks / job.heads, block.head = task / blocks % job.heads;
     block.queries = piece(job.queries, blocks - 1 - task % blocks, blocks, kPanel);  // the longest first
     attend(block, space);
   });
+}
+
+}  // namespace
+
+TEMPLATE(attention) { attend_all(*reinterpret_cast<Attention*>(arguments), thread, count, nullptr, nullptr); }
+
+TEMPLATE(flexible_attention) {
+  FlexibleAttention& job = *reinterpret_cast<FlexibleAttention*>(arguments);
+  Caller to_scores(job.to_scores);
+  attend_all(job, thread, count, &job, &to_scores);
 }
 
 // A task is all that one head of keys is used by, so no two add to the same gradient.

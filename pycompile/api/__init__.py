@@ -1,7 +1,8 @@
 """The public surface."""
 
-from pycompile.api.compiling import aot_backend, compile, reset, stats
+from pycompile.api.compiling import compile, install, reset, stats
 from pycompile.api.functions import set_stance
+from pycompile.api.inspecting import explain, verify
 from pycompile.api.markers import (
     allow_in_graph,
     assume_constant_result,
@@ -10,3 +11,5 @@ from pycompile.api.markers import (
     is_compiling,
     mark_dynamic,
 )
+from pycompile.backends import aot_backend, list_backends, register_backend
+from pycompile.runtime.bundles import load_cache, save_cache

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,8 @@ from pycompile import backends
 from pycompile.api import functions, modules
 from pycompile.diagnostics import log
 from pycompile.diagnostics import stats as statistics
-from pycompile.options import parse_options
-from pycompile.runtime import kernel_cache
+from pycompile.options import SPELLINGS, parse_options
+from pycompile.runtime import kernel_cache, store
 from pycompile.runtime.extension import _C
 
 
@@ -33,14 +34,15 @@ def compile(
         mode: "default", "reduce-overhead", "max-autotune" or "max-autotune-no-cudagraphs".
         dynamic: None makes a size symbolic once it changes, True does so from the start, and False never does.
         fullgraph: raise, rather than fall back to Python, for anything that cannot be compiled.
-        backend: "inductor"; a debugging stop, "eager", "aot_eager" or "prims"; or a function that takes a
-            `torch.fx.GraphModule` and example inputs, and returns a callable.
-        options: `eager_random`, `freezing`, `memory_budget`, `name`, `recompile_limit`. Each may also be a keyword.
+        backend: "inductor"; a debugging stop, "eager", "aot_eager" or "prims"; a registered name; or a function
+            that takes a `torch.fx.GraphModule` and example inputs, and returns a callable.
+        options: `background`, `eager_random`, `freezing`, `memory_budget`, `name`, `recompile_limit`, `verify`. Each
+            may also be a keyword.
         disable: return `model` as it is.
     """
     settings = functions.Settings(backend, parse_options(mode, dynamic, fullgraph, options, more_options))
     backends.find_backend(backend)
-    log.wanted_stages()
+    log.wanted_stages(), store.limit()  # a bad setting in the environment raises here, at once
     is_disabled = disable or os.environ.get("PYCOMPILE_DISABLE", "0") not in ("", "0")
     wrap = functools.partial(_wrap, settings, is_disabled)
     return wrap if model is None else wrap(model)
@@ -56,11 +58,29 @@ def _wrap(settings: functions.Settings, is_disabled: bool, model: Any) -> Any:
     return functions.compile_callable(model, settings)
 
 
-def aot_backend(forward_compiler: backends.FxCompiler, backward_compiler: backends.FxCompiler | None = None) -> Any:
-    """A backend that hands functional ATen graphs to these compilers, as `(GraphModule, example_inputs)`."""
-    if not callable(forward_compiler) or not (backward_compiler is None or callable(backward_compiler)):
-        raise TypeError("aot_backend takes functions of a GraphModule and its example inputs")
-    return backends.from_aten_compilers(forward_compiler, backward_compiler or forward_compiler)
+def install() -> None:
+    """Makes `torch.compile` and `Module.compile` call pycompile from now on, for libraries that call them."""
+    theirs = torch.compile
+    if getattr(theirs, "is_redirected", False):
+        return
+
+    @functools.wraps(theirs)
+    def redirected(model: Any = None, *, options: Mapping[str, Any] | None = None, **settings: Any) -> Any:
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if caller.startswith("torch.") and caller != "torch.nn.modules.module":  # as eager's `torch.cond` does
+            return theirs(model, options=options and dict(options), **settings)  # type: ignore[arg-type]
+        given = {**(options or {}), **{key: x for key, x in settings.items() if x is not None}}
+        arguments = {
+            key: given.pop(key) for key in ("mode", "dynamic", "fullgraph", "backend", "disable") if key in given
+        }
+        if foreign := sorted(given.keys() - set(SPELLINGS)):
+            log.warn_once(
+                f"options {foreign}", f"pycompile ignores these options of torch.compile: {', '.join(foreign)}"
+            )
+        return compile(model, options={key: x for key, x in given.items() if key not in foreign}, **arguments)
+
+    redirected.is_redirected = True  # type: ignore[attr-defined]
+    torch.compile = redirected
 
 
 def stats() -> statistics.Stats:
@@ -69,7 +89,7 @@ def stats() -> statistics.Stats:
 
 
 def reset() -> None:
-    """Drops compiled code from memory and zeroes `stats()`. Kernels on disk stay."""
+    """Drops compiled code from memory and zeroes `stats()`. What is on disk stays."""
     functions.clear_caches()
     kernel_cache.forget_loaded()
     log.forget_warnings()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pycompile.backends import find_backend
-from pycompile.capture.cache import Cache, describe_code, stance
+from pycompile.capture.cache import Backend, Cache, describe_code, stance
 from pycompile.capture.values import name_of
 from pycompile.options import Options, unknown
 from pycompile.runtime.extension import _C
@@ -65,10 +65,16 @@ def compile_callable(target: Any, settings: Settings) -> Any:
     if isinstance(target, types.FunctionType):
         return functools.wraps(target)(compiled_function(target, cache_for(_innermost(target).__code__, "", settings)))
 
+    return compile_apart(target, find_backend(settings.backend), settings.options)
+
+
+def compile_apart(target: Any, backend: Backend, options: Options) -> Any:
+    """Any callable, with a cache of its own."""
+
     def call_object(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
-    cache = Cache(name_of(target), find_backend(settings.backend), settings.options)
+    cache = Cache(name_of(target), backend, options)
     _all_caches.add(cache)
     return functools.wraps(target, updated=())(compiled_function(call_object, cache))
 

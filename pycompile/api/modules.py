@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import sys
 import types
 import weakref
 from typing import Any
@@ -24,6 +25,10 @@ _bases: weakref.WeakSet[type] = weakref.WeakSet()
 def compile_module(module: torch.nn.Module, settings: Settings) -> Any:
     compiled: Any = object.__new__(_subclass(type(module), settings))
     object.__setattr__(compiled, "__dict__", module.__dict__)
+    # FSDP keeps a module's state outside it, where a parent that is sharded later must find it.
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    if states and module in states:
+        states[compiled] = states[module]
     return compiled
 
 
@@ -52,7 +57,8 @@ def _make_subclass(cls: Any, settings: Settings) -> type:
         function, args, *rest = cls.__reduce_ex__(self, protocol)
         if function is not copyreg.__newobj__:  # type: ignore[attr-defined]
             return function, args, *rest
-        return restore_module, (FORMAT, cls, settings.backend, vars(settings.options), *args[1:]), *rest
+        options = {name: x for name, x in vars(settings.options).items() if x != getattr(Options, name)}
+        return restore_module, (FORMAT, cls, settings.backend, options, *args[1:]), *rest
 
     def load_from_state_dict(self: Any, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         for key in [key for key in state if key.startswith(prefix + ORIGINAL_PREFIX)]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,23 +10,24 @@ import torch
 
 from pycompile.autograd.chunking import with_chunked_losses
 from pycompile.autograd.dialects import Dialect
+from pycompile.autograd.epilogue import Compiled, keeping_random_state, without_autocast
 from pycompile.autograd.forward import Autograd, Forward
 from pycompile.autograd.function import Training
 from pycompile.autograd.joint import functional_forward, trace_joint
 from pycompile.autograd.partition import partition, pruned
-from pycompile.autograd.results import Results, without_autocast
-from pycompile.autograd.segments import compile_segments, find_cuts
+from pycompile.autograd.results import Results
+from pycompile.autograd.segments import Compile, compile_segments, find_cuts
 from pycompile.diagnostics import log
-from pycompile.errors import FinalFailure
-from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.graph import Graph, Modes, Node, TensorMeta, map_nodes
 from pycompile.graph.checker import check_graph
+from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.printer import print_graph
-from pycompile.graph.randomness import RandomState, gpus_of, is_random
+from pycompile.graph.randomness import gpus_of, is_random
 from pycompile.options import Options
-from pycompile.symbolic.scope import current_scope
+from pycompile.recipes import Deferred
+from pycompile.symbolic.scope import Scope, current_scope
+from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.modes import tracing_state
-
-Compiled = Callable[..., Sequence[Any]]
 
 
 class Compilers(NamedTuple):
@@ -37,36 +39,49 @@ class Compilers(NamedTuple):
     backward: Callable[[Graph], Compiled]  # its function takes one list, and may empty it
     kernel_randomness: bool = False
     inference: Callable[[Graph], Compiled] | None = None  # in place of `forward`, for a whole graph without gradients
+    is_stored: bool = False
 
 
 def compile_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, options: Options) -> Compiled:
     autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
     with tracing_state():
         forward = Forward(graph, autograd)
-        if cuts := find_cuts(graph, forward):
-            plain = compilers._replace(inference=None)
-            run = compile_segments(
-                graph, forward, cuts, lambda g, flags: _compile(g, Forward(g, flags), plain, options)
-            )
-        else:
-            run = _compile(graph, forward, compilers, options)
-    run = without_autocast(run)
-    return _keeping_random_state(run, gpus_of(graph)) if any(map(is_random, forward.aten.nodes)) else run
+        run = _compile_whole(graph, forward, compilers, options)
+    run = without_autocast(run) if Modes.current().casts else run
+    draws = any(map(is_random, forward.aten.nodes)) or any(isinstance(x.target, ControlFlow) for x in graph.nodes)
+    return keeping_random_state(run, gpus_of(graph)) if draws else run
 
 
-def _keeping_random_state(function: Compiled, gpus: Sequence[torch.device]) -> Compiled:
-    """If the graph fails, eager runs in its place, and must draw the same numbers."""
+def _compile_whole(graph: Graph, forward: Forward, compilers: Compilers, options: Options) -> Compiled:
+    plain = compilers._replace(inference=None)  # whose inputs are not those of the whole
 
-    def run(*inputs: Any) -> Sequence[Any]:
-        state = RandomState(gpus)
-        try:
-            return function(*inputs)
-        except Exception as error:
-            if not isinstance(error, FinalFailure):
-                state.restore()
-            raise
+    def compile_part(part: Graph, autograd: Sequence[Autograd]) -> Compiled:
+        return _compile_whole(part, Forward(part, autograd), plain, options)
 
-    return run
+    def compile_segment(segment: Graph, autograd: Sequence[Autograd]) -> Compiled:
+        return _compile_uncut(segment, Forward(segment, autograd), plain, options, compile_part)
+
+    if cuts := find_cuts(graph, forward):
+        return compile_segments(graph, forward, cuts, compile_segment)
+    return _compile_uncut(graph, forward, compilers, options, compile_part)
+
+
+def _compile_control_flow(segment: Graph, forward: Forward, compile: Compile) -> Compiled:
+    """Its subgraphs are compiled apart, and autograd follows whichever of them run."""
+    result = Graph()
+    new = {node: result.add_input(node.meta) for node in segment.inputs}
+    for node in segment.nodes:
+        new[node] = result.add_like(node, new.__getitem__)
+    result.outputs, call = [new[node] for node in segment.outputs], result.nodes[0]
+    assert call.modes
+    call.modes = call.modes._replace(autocast=tuple((False, dtype) for _, dtype in call.modes.autocast))
+    flags = call.target.needs_gradients(map_nodes(forward.values.__getitem__, segment.nodes[0].args[0]))
+    bodies = [
+        compile(body, [Autograd(wanted, is_leaf=False) for wanted in (*flags, *[False] * len(call.args[1]))])
+        for body in call.target.bodies
+    ]
+    call.target = dataclasses.replace(call.target, bodies=bodies)
+    return Interpreter(result)
 
 
 def _lowered(graph: Graph, compilers: Compilers) -> Graph:
@@ -74,20 +89,23 @@ def _lowered(graph: Graph, compilers: Compilers) -> Graph:
     return check_graph(compilers.lower(graph))
 
 
-def _compile(calls: Graph, forward: Forward, compilers: Compilers, options: Options) -> Compiled:
+def _compile_uncut(calls: Graph, forward: Forward, compilers: Compilers, options: Options, parts: Compile) -> Compiled:
+    if calls.nodes and isinstance(calls.nodes[0].target, ControlFlow):
+        return _compile_control_flow(calls, forward, parts)
     if chunked := with_chunked_losses(calls, forward):
         forward = Forward(chunked, list(forward.autograd.values()))
     results = Results(forward)
     if any(result.differentiable for result in results.results):
         return results.finish(_compile_training(calls, forward, results, compilers, options))
     graph = functional_forward(forward, results.results).graph.remove_dead_nodes()
+    graph.overwrites = {at: result.position for at, result in enumerate(results.results) if result.kind == "input"}
     return results.finish((compilers.inference or compilers.forward)(_lowered(graph, compilers)))
 
 
 def _compile_training(
     calls: Graph, forward: Forward, results: Results, compilers: Compilers, options: Options
 ) -> Compiled:
-    draws, scope = any(map(is_random, forward.aten.nodes)), current_scope()
+    draws = any(map(is_random, forward.aten.nodes))
     written = [result.position for result in results.results if result.kind == "input"]
     joint = trace_joint(forward, results.results)
     joint = joint._replace(graph=_lowered(joint.graph, compilers))
@@ -98,16 +116,13 @@ def _compile_training(
         halves.forward.outputs[joint.result_count :], halves.backward.inputs[len(sizes) :], strict=False
     ):
         received.meta = kept.meta._replace(offset=0) if isinstance(kept, Node) else kept
-    backward, reached_from = halves.backward, joint.reached_from
-
-    def make_backward(absent: tuple[bool, ...]) -> Compiled:
-        with scope.entered(), torch.no_grad():
-            return compilers.backward(pruned(backward, absent, reached_from, compilers.dialect))
-
-    return Training(
-        calls,
+    builder = BackwardBuilder(
+        halves.backward, joint.reached_from, current_scope(), compilers.dialect, compilers.backward
+    )
+    training = Training(
+        Deferred(calls),
         run_forward,
-        make_backward,
+        Deferred(builder),
         places=[(result.kind, result.position) for result in results.results],
         differentiable=[result.differentiable for result in results.results],
         sizes=sizes,
@@ -117,4 +132,20 @@ def _compile_training(
         draws_on=gpus_of(calls) if draws else None,
         kernel_randomness=compilers.kernel_randomness,
         is_linear=not any(getattr(node.target, "has_custom_backward", False) for node in calls.nodes),
+        is_stored=compilers.is_stored,
     )
+    if options.background and compilers.is_stored:  # or the first backward would have to wait
+        training.backward_for((False,) * sum(training.differentiable))
+    return training
+
+
+class BackwardBuilder(NamedTuple):
+    backward: Graph
+    reached_from: Sequence[set[int]]
+    scope: Scope
+    dialect: Dialect
+    compile: Callable[[Graph], Compiled]
+
+    def __call__(self, absent: tuple[bool, ...]) -> Compiled:
+        with self.scope.entered(), torch.no_grad():
+            return self.compile(pruned(self.backward, absent, self.reached_from, self.dialect))

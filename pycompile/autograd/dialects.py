@@ -22,6 +22,9 @@ class Dialect(NamedTuple):
     copy: Any  # an operator whose result shares memory with no input or earlier output
     zeros: Callable[[Graph, TensorMeta], Node]
 
+    def __reduce__(self) -> str:
+        return "PRIMS" if self is PRIMS else "ATEN"
+
 
 def _kind(node: Node) -> str | None:
     return getattr(node.target, "kind", None)

@@ -44,6 +44,7 @@ class Forward:
         self.origins: dict[Any, Origin | None] = {}  # of the nodes of the autograd graph
         self.data_aliases: set[Node] = set()  # `.data` looks like `detach`, yet shares no version counter
         self.last_write: dict[Memory, Node] = {}
+        self.first_write: dict[Memory, Node] = {}
         self.first_tracked_write: dict[Memory, Node] = {}  # to an input, which then has a history
         self.autograd = dict(zip(graph.inputs, autograd, strict=True))
         with self.tracer:
@@ -60,11 +61,13 @@ class Forward:
     def _call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.aten.origin = node.origin
         self.values[node] = result = node.target(*args, **kwargs)
+        self.tracer.from_factory = None
         add_checks(self.aten)
         if node.target is getattr and args[1] == "data":
             self.data_aliases.add(result._node)
         self.last_write.update(dict.fromkeys(self.tracer.touched, node))
         for memory in self.tracer.touched:
+            self.first_write.setdefault(memory, node)
             if memory.is_input and memory.base.grad_fn not in self.histories:
                 self.first_tracked_write.setdefault(memory, node)
         self.tracer.touched.clear()

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
+import pickle
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from pycompile.autograd.replay import gradients_by_replay
 from pycompile.diagnostics import log
+from pycompile.diagnostics.progress import progress
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import FinalFailure, ToolchainError
 from pycompile.graph import Graph
 from pycompile.graph.randomness import RandomState
+from pycompile.recipes import Deferred
+from pycompile.runtime import pickling, store
 from pycompile.tracing.modes import is_foreign_mode_active
 
 
 @dataclasses.dataclass
 class Training:
-    calls: Graph  # the torch calls, for a replay
+    calls: Deferred[Graph]  # the torch calls, for a replay
     forward: Callable[..., Sequence[Any]]
-    make_backward: Callable[[tuple[bool, ...]], Callable[[list[Any]], Sequence[Any]]]  # from which gradients are absent
+    make_backward: Deferred[Callable[[tuple[bool, ...]], Any]]  # from which gradients are absent
     places: list[tuple[str, int]]  # of the results, as `Result` has them
     differentiable: list[bool]
     sizes: list[int]  # positions among the inputs
@@ -32,8 +35,9 @@ class Training:
     draws_on: Sequence[torch.device] | None  # the GPUs, if it draws random numbers
     kernel_randomness: bool
     is_linear: bool  # whether the backward is known to be linear in the gradients, which pruning relies on
+    is_stored: bool
     backwards: dict[tuple[bool, ...], Any] = dataclasses.field(default_factory=dict)
-    lock: Any = dataclasses.field(default_factory=threading.Lock)
+    name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # of its backwards on disk
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
         computed: list[bool] = []
@@ -49,16 +53,27 @@ class Training:
         """None if only a replay will do."""
         if any(absent) and not self.is_linear:
             return None
-        with self.lock:
-            if absent not in self.backwards:
-                try:
-                    self.backwards[absent] = self.make_backward(absent)
-                except Exception as error:
-                    self.backwards[absent], where = None, str(self.calls.nodes[0].origin)
-                    counters.eager_frames += 1
-                    cause = "toolchain" if isinstance(error, ToolchainError) else where
-                    log.warn_once(cause, f"pycompile runs the backward of {where} in eager: {error!r}")
-            return self.backwards[absent]
+        if absent not in self.backwards:
+            try:
+                self.backwards[absent] = self._load_or_build(absent)
+            except Exception as error:
+                self.backwards[absent], where = None, str(self.calls.get().nodes[0].origin)
+                counters.eager_frames += 1
+                cause = "toolchain" if isinstance(error, ToolchainError) else where
+                log.warn_once(cause, f"pycompile runs the backward of {where} in eager: {error!r}")
+        return self.backwards[absent]
+
+    def _load_or_build(self, absent: tuple[bool, ...]) -> Any:
+        name, before = f"backwards/{store.digest(self.name, absent)}", counters.fallbacks.copy()
+        if self.is_stored and (data := store.read(name)):
+            backward, fallbacks = pickle.loads(data)
+            counters.fallbacks += fallbacks
+            return backward
+        with progress("a backward"):
+            backward = self.make_backward.get()(absent)
+        if self.is_stored:
+            pickling.save(name, (backward, counters.fallbacks - before))
+        return backward
 
 
 class CompiledFunction(torch.autograd.Function):
@@ -95,7 +110,9 @@ class CompiledFunction(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.inputs = None
         present = [tangent for tangent, wanted in zip(tangents, training.differentiable, strict=True) if wanted]
-        is_plain = not (torch.is_grad_enabled() or is_foreign_mode_active() or any(map(_is_unusual, present)))
+        # Anomaly detection is after the operator and the user's line, which a replay has.
+        is_watched = torch.is_anomaly_enabled() or is_foreign_mode_active()
+        is_plain = not (torch.is_grad_enabled() or is_watched or any(map(_is_unusual, present)))
         backward = training.backward_for(tuple(tangent is None for tangent in present)) if is_plain else None
         if backward is None:
             return None, *_replay(ctx, inputs, tangents)
@@ -137,8 +154,10 @@ def _replay(ctx: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[An
         raise RuntimeError(
             "compiled code that writes to an input that requires gradients cannot be differentiated twice"
         )
+    from pycompile.autograd.replay import gradients_by_replay  # it needs the decompositions, which are slow to import
+
     return gradients_by_replay(
-        training.calls,
+        training.calls.get(),
         inputs,
         training.written,
         training.places,

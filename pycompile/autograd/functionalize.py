@@ -106,8 +106,6 @@ class Functionalizer:
 
     def _written_by_strides(self, base: Node, view: TensorMeta, value: Node) -> Node:
         if not layouts.is_dense(base.meta.shape, base.meta.strides):
-            unsupported = Unsupported("a write through an unusual view of a tensor with gaps")
-            unsupported.origin = self.graph.origin
-            raise unsupported
+            raise Unsupported("a write through an unusual view of a tensor with gaps").at(self.graph.origin)
         old = self._values[base]
         return self.graph.add(write_strided, (old, value, view.shape, view.strides, view.offset), None, old.meta)

@@ -142,10 +142,8 @@ def _run_backward(
                 allow_unreachable=True,
                 accumulate_grad=False,
             )
-        except RuntimeError as error:  # eager would fail too, but only if this backward is ever run
-            unsupported = Unsupported(f"its backward fails: {error}")
-            unsupported.origin = forward.aten.origin
-            raise unsupported from error
+        except (RuntimeError, Unsupported) as error:  # eager would fail too, but only if this backward is ever run
+            raise Unsupported(f"its backward fails: {error}").at(forward.aten.origin) from error
     gradients = dict(zip(targets, found, strict=True))
     return [gradients.get(position) for position in range(len(forward.inputs))]
 

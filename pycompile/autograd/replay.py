@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pycompile.graph import Graph, map_leaves
-from pycompile.graph.interpreter import Interpreter
+from pycompile.graph.interpreter import Interpreter, call_from_origin
 from pycompile.graph.randomness import RandomState, undrawn
 from pycompile.prims.decompose import decompose, run_prim
 from pycompile.prims.registry import DECOMPOSITIONS
@@ -61,7 +61,7 @@ def gradients_by_replay(
         if random_state is not None:
             random_state.restore()
         with KernelRandomness() if kernel_randomness and random_state is not None else torch.enable_grad():
-            outputs = Interpreter(graph)(*arguments)
+            outputs = Interpreter(graph, call_from_origin)(*arguments)
         found = [(arguments if kind == "input" else outputs)[position] for kind, position in places]
         found = [
             x._base if kind == "base" and x._base is not None else x for x, (kind, _) in zip(found, places, strict=True)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pycompile.autograd.epilogue import copy_unnoticed, followed_by, with_grad
 from pycompile.autograd.forward import Forward
 from pycompile.autograd.views import base_of, chain_of
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Modes, Node
+from pycompile.graph import Graph, Node
 from pycompile.graph.interpreter import Interpreter
 from pycompile.symbolic import strides as layouts
 from pycompile.tracing.standin import StandIn
@@ -24,20 +25,6 @@ class Result(NamedTuple):
     # How to find it when the torch calls are run again: "output", "base" of an output, or written "input".
     kind: str
     position: int
-
-
-def _with_grad(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.set_grad_enabled(enabled):
-            return function(*args, **kwargs)
-
-    call.__name__ = function.__name__
-    return call
-
-
-def _copy_unnoticed(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
-    """Leaves the version counters alone, as a write through `.data` and batch norm's update of its statistics do."""
-    torch._foreach_copy_([target.data for target in targets], values)
 
 
 class Results:
@@ -61,12 +48,12 @@ class Results:
                 node, tracked = forward.aten.inputs[position], tensor.grad_fn is not history
                 pair = self._handles[node], self._add(Result(node, tensor, tracked, "input", position))
                 if tracked:
-                    self.epilogue.add(_with_grad(torch.Tensor.copy_, True), pair, None, None)
+                    self.epilogue.add(with_grad(torch.Tensor.copy_, True), pair, None, None)
                 else:
-                    untracked.setdefault(torch._foreach_copy_ if tensor._version else _copy_unnoticed, []).append(pair)
+                    untracked.setdefault(torch._foreach_copy_ if tensor._version else copy_unnoticed, []).append(pair)
         for copy, pairs in untracked.items():
             targets, values = map(list, zip(*pairs, strict=True))
-            self.epilogue.add(_with_grad(copy, False), (targets, values), None, None)
+            self.epilogue.add(with_grad(copy, False), (targets, values), None, None)
 
     def _output(self, position: int, output: StandIn, is_alone: bool) -> Node:
         node, memory, meta = output._node, output._memory, output._meta
@@ -85,7 +72,7 @@ class Results:
                 handle = self.epilogue.add(getattr, (handle, "data"), None, None)
                 continue
             # An output that requires gradients shows whether its view was taken with them on.
-            function = _with_grad(view.op, output.grad_fn is not None) if output.requires_grad else view.op
+            function = with_grad(view.op, output.grad_fn is not None) if output.requires_grad else view.op
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
         return handle
 
@@ -96,15 +83,4 @@ class Results:
             and self.epilogue.outputs == self.epilogue.inputs[len(self.epilogue.inputs) - len(self.results) :]
         ):
             return compute
-        epilogue = Interpreter(self.epilogue)
-        return lambda *inputs: epilogue(*inputs, *compute(*inputs))
-
-
-def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An ATen graph already holds the casts that autocast chose."""
-
-    def call(*args: Any) -> Any:
-        with torch._C._DisableAutocast():
-            return function(*args)
-
-    return call if Modes.current().casts else function
+        return followed_by(compute, Interpreter(self.epilogue))

@@ -1,27 +1,36 @@
-"""Cuts a graph of torch calls where an output feeds later calls.
+"""Cuts a graph of torch calls into segments, each of which becomes an autograd node of its own.
 
-The output's gradient, as a hook or `retain_grad` sees it, includes what flows back from those calls. That takes an
-autograd node on each side of it.
+It is cut after an output that feeds later calls, since the gradient that a hook or `retain_grad` sees there includes
+what flows back from those. It is cut around control flow. And it is cut at `DistributedDataParallel`'s buckets, so that
+the gradients of the last layers are sent while those of the first are computed.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from pycompile.autograd.epilogue import in_stages
 from pycompile.autograd.forward import Autograd, Forward
-from pycompile.errors import FinalFailure, Unsupported
+from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
+from pycompile.symbolic.expr import hint
 from pycompile.symbolic.scope import current_scope
+from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.standin import StandIn
 
+FIRST_BUCKET_BYTES = 1 << 20  # as torch has it
 Compile = Callable[[Graph, Sequence[Autograd]], Callable[..., Sequence[Any]]]
 
 
 def find_cuts(graph: Graph, forward: Forward) -> list[int]:
     """The positions of the nodes that start a new segment."""
+    controls = [node for node in graph.nodes if isinstance(node.target, ControlFlow)]
     if current_scope().data_symbols:  # a later segment could not see them
+        if controls:
+            raise Unsupported("control flow in a graph with sizes that depend on data").at(controls[0].origin)
         return []
     position, users = {node: at for at, node in enumerate(graph.nodes)}, graph.users()
 
@@ -38,25 +47,47 @@ def find_cuts(graph: Graph, forward: Forward) -> list[int]:
         if isinstance(value, StandIn) and value._memory in forward.last_write:
             sharers.setdefault(value._memory, []).append(node)
 
-    cuts = set()
+    def after(place: int) -> int:
+        place += 1
+        while place < len(graph.nodes) and graph.nodes[place].target is operator.getitem:
+            place += 1
+        return place
+
+    cuts = {place for node in controls for place in (position[node], after(position[node]))} - {0, len(graph.nodes)}
     written = [x for x in graph.inputs if getattr(forward.values[x], "_memory", None) in forward.first_tracked_write]
     for output in filter(is_differentiable, (*graph.outputs, *written)):
-        cut = settled(output) + 1
-        while cut < len(graph.nodes) and graph.nodes[cut].target is operator.getitem:
-            cut += 1
+        cut = after(settled(output))
         aliases = sharers.get(forward.values[output]._memory, [output])
         if any(position[user] >= cut and is_differentiable(user) for alias in aliases for user in users[alias]):
             cuts.add(cut)
     last_use = {x: max((position[user] for user in found), default=-1) for x, found in users.items()}
     last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
-    for cut in sorted(cuts):
+
+    def is_clean(cut: int) -> bool:
         crossing = [x for x in users if position.get(x, -1) < cut <= min(last_use[x], settled(x))]
         memories = [x._memory for node in crossing for x in leaves(forward.values[node]) if isinstance(x, StandIn)]
-        if len(set(memories)) < len(memories) or any(memory.addressed for memory in memories):
-            unsupported = Unsupported("an output feeds later calls while views that are still to be written are in use")
-            unsupported.origin = graph.nodes[cut].origin
-            raise unsupported
-    return sorted(cuts)
+        return len(set(memories)) == len(memories) and not any(memory.addressed for memory in memories)
+
+    for cut in sorted(cuts):
+        if not is_clean(cut):
+            cause = "the graph must be cut while views that are still to be written are in use"
+            raise Unsupported(cause).at(graph.nodes[cut].origin)
+    return sorted(cuts.union(filter(is_clean, _bucket_ends(graph, forward))))
+
+
+def _bucket_ends(graph: Graph, forward: Forward) -> Iterator[int]:
+    """A parameter's gradient is whole once the backward has passed its first use."""
+    first_use: dict[Node, int] = {}
+    for position, node in enumerate(graph.nodes if graph.bucket_bytes else ()):
+        for operand in node.operands:
+            if forward.autograd.get(operand) == Autograd(requires_grad=True, is_leaf=True):
+                first_use.setdefault(operand, position)
+    room, earliest = min(FIRST_BUCKET_BYTES, graph.bucket_bytes), min(first_use.values(), default=0)
+    for position, parameters in itertools.groupby(reversed(first_use), first_use.__getitem__):
+        room -= sum(hint(x.meta.numel) * x.meta.dtype.itemsize for x in parameters)
+        if room <= 0 and position > earliest:
+            yield position
+            room = graph.bucket_bytes
 
 
 def compile_segments(
@@ -64,6 +95,10 @@ def compile_segments(
 ) -> Callable[..., Sequence[Any]]:
     sizes = [node for node in graph.inputs if not isinstance(node.meta, TensorMeta)]
     users, position, stages = graph.users(), {node: at for at, node in enumerate(graph.nodes)}, []
+
+    number = {node: at for at, node in enumerate((*graph.inputs, *graph.nodes))}
+    writes = (position[node] for memory, node in forward.first_write.items() if memory.is_input)
+    first_write = min(writes, default=len(position))
 
     def place_in_autograd(node: Node, start: int) -> Autograd:
         if node not in forward.autograd:
@@ -81,25 +116,6 @@ def compile_segments(
             new[node] = segment.add_like(node, new.__getitem__)
         segment.outputs = [new[node] for node in outputs]
         autograd = [place_in_autograd(node, start) for node in inputs]
-        stages.append((compile(segment, autograd), inputs, outputs))
-    last_use = {
-        node: stage for stage, (_, inputs, _) in enumerate(stages) for node in inputs if node not in graph.outputs
-    }
-    first_write = min(
-        (position[node] for memory, node in forward.last_write.items() if memory.is_input), default=len(position)
-    )
-    committed = [start > first_write for start in (0, *cuts)]
-
-    def run(*arguments: Any) -> list[Any]:
-        values = dict(zip(graph.inputs, arguments, strict=True))
-        for stage, (function, inputs, outputs) in enumerate(stages):
-            try:
-                results = function(*[values.pop(x) if last_use.get(x) == stage else values[x] for x in inputs])
-            except Exception as error:
-                if committed[stage] and not isinstance(error, FinalFailure):
-                    raise FinalFailure from error
-                raise
-            values.update(zip(outputs, results, strict=True))
-        return [values[node] for node in graph.outputs]
-
-    return run
+        compiled = compile(segment, autograd)
+        stages.append((compiled, [number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
+    return in_stages(stages, [number[node] for node in graph.outputs])

@@ -11,21 +11,23 @@ import dataclasses
 import sys
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from pycompile.capture import library_models
 from pycompile.capture.calls import new_frame
 from pycompile.capture.decode import decode, live_slots
-from pycompile.capture.frames import Frame
-from pycompile.capture.inputs import Dynamism, NewlyFixed, OverlappingInputs
+from pycompile.capture.frames import Break, Entry, Frame, Suspended
+from pycompile.capture.inputs import NewlyFixed, OverlappingInputs
 from pycompile.capture.instructions import NULL
 from pycompile.capture.interpreter import MOST_FRAMES, Stop, run_frame
-from pycompile.capture.rebuild import Builder, CannotRebuild
+from pycompile.capture.rebuild import Builder
 from pycompile.capture.sources import Source
 from pycompile.capture.trace import Trace
-from pycompile.capture.values import Raised, Unread, is_a
+from pycompile.capture.values import CannotRebuild, Raised, Unbuilt, Unread, is_a
+from pycompile.capture.variant import Dynamism
+from pycompile.diagnostics import log
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
 from pycompile.tracing.modes import tracing_state
@@ -33,29 +35,6 @@ from pycompile.tracing.modes import tracing_state
 # Code that mentions one of these may look at its locals by name, so none of them is ever dead.
 INTROSPECTION = frozenset("locals vars dir eval exec breakpoint _getframe currentframe f_locals set_trace".split())
 HOST_FRAMES_PER_CALL = 12
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """Where tracing starts. Its values are the arguments or, after a break, those in the slots and on the stack."""
-
-    index: int = 0
-    present: tuple[bool, ...] | None = None
-
-
-class Suspended(NamedTuple):
-    """What is fixed about a frame at a break. Its values come with each call."""
-
-    instruction: int
-    step: int
-    slot_count: int
-
-
-class Break(NamedTuple):
-    """Frames, outermost first, as `(Suspended, function, values)`. The innermost waits for `call`, if there is one."""
-
-    frames: tuple[tuple[Suspended, Any, list[Any]], ...]
-    call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None
 
 
 @dataclasses.dataclass
@@ -97,7 +76,11 @@ def capture(
             reason.origin, reason.eager_raises = t.raised_at, True
         except CannotRebuild as problem:
             point = t.births.get(id(problem.value), (None, t.innermost_call))[1]
-            reason = reason or Unsupported(f"a {t.type_of(problem.value).__name__} object outlives the graph")
+            reason = reason or Unsupported(
+                "a class is defined and used"
+                if type(problem.value) is Unbuilt
+                else f"a {t.type_of(problem.value).__name__} object outlives the graph"
+            )
         t.heap.release()
         if stop_at is not None and point >= stop_at:
             raise AssertionError(f"tracing again did not get past: {reason}")
@@ -127,6 +110,8 @@ def _room_to_recurse() -> Iterator[None]:
 def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reason: Unsupported | None) -> Captured:
     builder = Builder(t)
     if not library_models.guard_ambient_state(t):
+        cause = "under a dispatch or function mode, a torch.func transform or forward-mode autograd"
+        log.stage("eager", lambda: f"{function.__qualname__} runs in eager by design: it is called {cause}")
         return Captured(t, builder, None)
     roots = [t.heap.root(source, value) for source, value in zip(t.guards.roots, (function, *values), strict=True)]
     modes, caches_casts = Modes.current(), torch.is_autocast_cache_enabled()
@@ -149,17 +134,14 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
         builder.do(effect, *args)
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
     inputs = t.inputs.connect(t.recorder.graph)
+    if modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs):
+        t.recorder.graph.bucket_bytes = library_models.gradient_bucket_bytes(t)
     t.heap.finish()
     return Captured(t, builder, result, inputs, is_break)
 
 
 def _first_frame(t: Trace, function: Any, entry: Entry, values: list[Unread]) -> Frame:
-    if entry.present is None:
-        frame = new_frame(t, function, values)
-    else:
-        program, rest = decode(function.__code__), iter(values)
-        state = [next(rest) if here else NULL for here in entry.present]
-        frame = Frame(function, program, state[: len(program.slots)], state[len(program.slots) :], entry.index)
+    frame = new_frame(t, function, values) if entry.present is None else Frame.continued(function, entry, values)
     frame.resumable = True
     return frame
 

@@ -80,7 +80,13 @@ model(sys.exc_info)(lambda t: (t.type_of(t.handled), t.handled, None) if t.handl
 def _import(t: Trace, level: Any, names: Any, name: str, scope: Any) -> Any:
     """Importing for the first time is the one side effect that happens while tracing, and only then."""
     module = t.native(instructions.import_name, t.plain(level), t.plain(names), name, scope)
+    if not t.plain(level):
+        t.heap.once(_load_module, (), name)
     return t.heap.adopt(module)
+
+
+def _load_module(name: str) -> None:
+    importlib.import_module(name)
 
 
 model(importlib.import_module)(lambda t, *args: t.heap.adopt(t.pure(importlib.import_module, *args)))

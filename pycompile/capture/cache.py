@@ -2,40 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import os
 import threading
 import traceback
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from pycompile.capture.attempts import Captured, Entry, capture
-from pycompile.capture.calls import ASYNCHRONOUS
+from pycompile.capture import variant as stored
+from pycompile.capture.background import workers
+from pycompile.capture.frames import Entry
 from pycompile.capture.guards import GuardTree
-from pycompile.capture.inputs import Dynamism
-from pycompile.capture.interpreter import TooLong
-from pycompile.capture.recovery import Recovery
-from pycompile.capture.trampoline import resume
+from pycompile.capture.variant import Dynamism, Variant
 from pycompile.diagnostics import log
+from pycompile.diagnostics.progress import progress
 from pycompile.diagnostics.stats import counters
-from pycompile.errors import CompileError, ToolchainError, Unsupported
-from pycompile.graph import Graph
-from pycompile.graph.printer import print_graph
+from pycompile.errors import CompileError, Refused, ToolchainError, TooLong, Unsupported
+from pycompile.graph import Graph, Origin
 from pycompile.options import Options
 from pycompile.runtime.extension import _C
+
+RECOMPILE_REMEDY = "If that keeps changing, pass it as a tensor, or for sizes use dynamic=True."
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
 class Backend(NamedTuple):
     compile: Callable[[Graph, Sequence[Any], Options], Callable[..., Any]]
     commits_last: bool  # whether its code leaves the inputs unchanged when it fails
+    generates_code: bool = False  # which can be stored, and made in the background
 
 
-_lock = threading.RLock()  # one compilation at a time
 _thread = threading.local()
-
-
-def is_compiling() -> bool:
-    return getattr(_thread, "compiling", False)
 
 
 def describe_code(code: types.CodeType) -> str:
@@ -86,9 +86,11 @@ class Variants(_C.Variants):
         self.trees: list[GuardTree] = []
         self.dynamism = Dynamism(self.cache.options.dynamic)
         self.has_graph = self.gave_up = False
+        self.refusal: Any = None  # the call that the next trace must leave out
+        self.pending: tuple[int, Future[Variant]] | None = None  # with the process in whose background it runs
 
     def missed(self, function: Any, values: tuple[Any, ...]) -> Any:
-        if self.gave_up or is_compiling() or function.__code__.co_flags & (inspect.CO_GENERATOR | ASYNCHRONOUS):
+        if self.gave_up or getattr(_thread, "compiling", False) or function.__code__.co_flags & SUSPENDS:
             return _C.RUN_IN_EAGER
         if stance.name == "fail_on_recompile" and self.trees:
             guard = self._failed_guard(function, values)
@@ -96,13 +98,17 @@ class Variants(_C.Variants):
         if stance.name == "eager_on_recompile" and self.trees:
             return _C.RUN_IN_EAGER
         known = len(self.trees)
-        with _lock:
+        with workers.lock:
+            # One job at a time, or what a frame calls in eager meanwhile would be compiled as well.
+            if self.cache.options.background and workers.are_busy and not (self.pending and self.pending[1].done()):
+                return _C.RUN_IN_EAGER
             if len(self.trees) == known and not self.gave_up:  # or another thread has just compiled something
-                self._compile_or_give_up(function, values)
+                with self._giving_up_on_failure(function) as where:
+                    self._extend(where, function, values)
         # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
         return self.dispatch(function, values, self.missed)
 
-    def _distrust_data(self) -> None:
+    def distrust_data(self) -> None:
         """From now on the graph breaks at sizes that depend on data, where guards can tell the cases apart."""
         if self.dynamism.trusts_data and not self.cache.options.fullgraph:
             self.dynamism.trusts_data = False
@@ -112,86 +118,81 @@ class Variants(_C.Variants):
     def _failed_guard(self, function: Any, values: tuple[Any, ...]) -> str:
         return self.trees[-1].explain(self.trees[-1].first_failure((function, *values)))
 
-    def _compile_or_give_up(self, function: Any, values: tuple[Any, ...]) -> None:
-        code, options = function.__code__, self.cache.options
-        where = self.cache.name if self.entry.present is None else f"the rest of {describe_code(code)}"
-        _thread.compiling = True
+    @contextlib.contextmanager
+    def _giving_up_on_failure(self, function: Any) -> Iterator[str]:
+        where = self.cache.name if self.entry.present is None else f"the rest of {describe_code(function.__code__)}"
         try:
-            if self.trees:
-                cause = self._failed_guard(function, values)
-                log.stage("recompiles", lambda: f"{where}: it no longer holds that {cause}")
-                if len(self.trees) >= options.recompile_limit:
-                    if self.has_graph:
-                        raise TooLong(f"recompile_limit is reached, and this guard keeps failing: {cause}")
-                    self.gave_up = True  # there was only Python to run here
-                    return
-            self._compile(function, values)
+            _thread.compiling = True
+            yield where
         except CompileError:
             raise
         except Exception as error:
             expected = isinstance(error, (TooLong, ToolchainError, Unsupported))
             cause = str(error) if expected else f"the compiler failed with {type(error).__name__}: {error}"
             log.stage("failures", traceback.format_exc)
-            if options.fullgraph:
+            if self.cache.options.fullgraph:
                 raise CompileError(f"{where} cannot be compiled: {cause}") from error
             self.gave_up = True
             counters.eager_frames += 1
-            log.warn_once(
-                "toolchain" if isinstance(error, ToolchainError) else where, f"pycompile runs {where} in eager: {cause}"
-            )
+            subject = "toolchain" if isinstance(error, ToolchainError) else where
+            log.warn_once(subject, f"pycompile runs {where} in eager: {cause}")
         finally:
             _thread.compiling = False
 
-    def _compile(self, function: Any, values: tuple[Any, ...]) -> None:
-        counters.traces += 1
-        refusal = None
-        while True:
-            captured = capture(function, self.entry, values, self.dynamism, refusal)
-            reason = captured.reason
-            message = reason and f"{reason.origin or self.cache.name}: {reason.cause}. {reason.remedy}"
-            if reason and self.cache.options.fullgraph and not reason.eager_raises:
-                raise CompileError(f"graph break at {message}") from None
-            try:
-                run = self._assemble(captured)
-                break
-            except Unsupported as unsupported:
-                moment = unsupported.origin and unsupported.origin.moment
-                if not moment or (captured.trace.stop_at or moment + 1) <= moment:
-                    raise
-                refusal = unsupported
-            finally:
-                captured.trace.heap.release()
-        if message:
-            log.stage("breaks", lambda: message)
-            counters.graph_breaks += 1
-        captured.trace.inputs.finish()
-        tree = captured.trace.guards.finish(captured.builder.parameters)
-        log.stage("guards", tree.describe)
-        self.add(tree.compiled(), run)
-        self.trees.append(tree)
+    def _extend(self, where: str, function: Any, values: tuple[Any, ...]) -> None:
+        """Adds a variant, or gets a step nearer to one."""
+        (pending, self.pending), options = (self.pending, None), self.cache.options
+        if self.trees and not pending and not self.refusal:
+            cause, code = self._failed_guard(function, values), function.__code__
+            origin = Origin(code.co_filename, code.co_firstlineno, code.co_name)
+            log.stage("recompiles", lambda: f"{where}: it no longer holds that {cause}. {RECOMPILE_REMEDY}", [origin])
+            if len(self.trees) >= options.recompile_limit:
+                if self.has_graph:
+                    raise TooLong(f"recompile_limit is reached, and this guard keeps failing: {cause}")
+                self.gave_up = True  # there was only Python to run here
+                return
+        try:
+            is_ready = pending and pending[0] == os.getpid()
+            variant = pending[1].result() if pending and is_ready else self._load_or_compile(where, function, values)
+        except Refused as refused:
+            self.refusal = refused.__cause__
+            return
+        if variant:
+            self._adopt(variant)
 
-    def _assemble(self, captured: Captured) -> Callable[..., Any]:
-        builder, result, recorder = captured.builder, captured.result, captured.trace.recorder
-        if result is None:
-            return lambda: _C.RUN_IN_EAGER
-        if captured.is_break and self.entry.present is None:
-            result = f"{builder.constant(resume)}({builder.constant(self.cache.continue_frame)}, {result})"
-        compiled = None
-        if recorder.graph.nodes:
-            log.stage("capture", lambda: print_graph(recorder.graph))
-            with captured.trace.scope.entered():
-                compiled = self.cache.backend.compile(
-                    recorder.graph, [value for _, value in captured.inputs], self.cache.options
-                )
-            counters.graphs += 1
-            counters.recompiles += self.has_graph
-            self.has_graph = True
-        failed = Recovery(
-            recorder.graph,
-            captured.trace.inputs.written(recorder.graph),
-            self.cache.backend.commits_last,
-            self._distrust_data,
-        )
-        run, source = builder.function(result, [source for source, _ in captured.inputs], compiled, failed)
-        log.stage("capture", lambda: source)
-        return run
+    def _load_or_compile(self, where: str, function: Any, values: tuple[Any, ...]) -> Variant | None:
+        """None if it goes on in the background."""
+        backend, options, key = self.cache.backend, self.cache.options, None
+        if backend.generates_code and not options.verify:
+            key = stored.key_for(function, values, self.entry, options)
+            wants_log = log.wanted_stages() - {"cache"}  # a stored variant would print nothing
+            if not wants_log and (variant := stored.load(key, (function, *values), self.dynamism.trusts_data)):
+                self.dynamism.learn_from(variant.dynamism)
+                counters.fallbacks += variant.fallbacks
+                return variant
+        from pycompile.capture.assembly import Assembly  # a process that starts warm never needs the tracer
+
+        def finish() -> Variant:
+            variant = assembly.finish()
+            if key and assembly.trace.guards.is_storable:
+                stored.save(key, variant)
+            return variant
+
+        counters.traces += not self.refusal
+        with progress(where):
+            try:
+                assembly = Assembly(self, function, values)
+            finally:
+                self.refusal = None
+            if not (key and options.background and assembly.trace.recorder.graph.nodes):
+                return finish()
+        self.pending = os.getpid(), workers.start(finish)
+        return None
+
+    def _adopt(self, variant: Variant) -> None:
+        self.add(variant.guards.compiled(), variant.code.get().function(self))
+        self.trees.append(variant.guards)
+        counters.graph_breaks += variant.breaks
+        counters.graphs += variant.has_graph
+        counters.recompiles += variant.has_graph and self.has_graph
+        self.has_graph |= variant.has_graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import types
@@ -12,10 +13,14 @@ from pycompile.capture import (  # noqa: F401
     builtin_models,
     composites,
     containers,
+    control_flow,
+    flex_attention,
+    foreach,
     library_models,
     mappings,
     objects,
     operators,
+    optimizers,
     polyfills,
     regions,
 )
@@ -24,7 +29,7 @@ from pycompile.capture.frames import Frame
 from pycompile.capture.generators import Generator
 from pycompile.capture.instructions import NULL
 from pycompile.capture.interpreter import run_frame
-from pycompile.capture.models import MODELS, Forward
+from pycompile.capture.models import MODELS, NAMED_MODELS, Forward
 from pycompile.capture.recorder import NOT_RECORDED, is_torch_call
 from pycompile.capture.sources import MISSING
 from pycompile.capture.values import C_CALLABLES, Raised, is_a, is_bound_builtin, name_of
@@ -41,7 +46,7 @@ FORWARDERS = (
     "construct",
     "ContextDecorator.__call__.<locals>.inner",
     "compiled_function.<locals>.compiled",
-    "compile_callable.<locals>.call_object",
+    "compile_apart.<locals>.call_object",
     "_make_subclass.<locals>.compiled_method.<locals>.method",
 )
 
@@ -78,6 +83,9 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
     if entry := MODELS.get(id(function)):
         t.heap.pin(function)
         return _modelled(t, function, entry[1], args, kwargs)
+    if kind is types.FunctionType and (named := _named_model(function)):
+        t.heap.pin(function)
+        return _modelled(t, function, named, args, kwargs)
     if kind is types.MethodType:
         return Forward(t.heap.field(function, "__func__"), (t.heap.field(function, "__self__"), *args), kwargs)
     if is_torch_call(function):
@@ -105,6 +113,13 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
     if method is MISSING:
         raise Raised(TypeError(f"'{t.type_of(function).__name__}' object is not callable"))
     return Forward(objects.bind(t, method, function, t.type_of(function)), args, kwargs)
+
+
+def _named_model(function: Any) -> Any:
+    module, code = str(function.__globals__.get("__name__")), function.__code__
+    if module.startswith("torch.optim.") and code.co_name == "_init_group":
+        return functools.partial(optimizers.gather_group, functools.partial(inline, function=function, tail=False))
+    return NAMED_MODELS.get((module, code.co_qualname))
 
 
 def _modelled(t: Trace, function: Any, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

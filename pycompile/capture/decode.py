@@ -44,9 +44,12 @@ class Program(NamedTuple):
 BINARY = "add and_ floordiv lshift matmul mul mod or_ pow rshift sub truediv xor".split()
 BINARY_OPERATORS = [getattr(operator, name) for name in (*BINARY, *[f"i{name.rstrip('_')}" for name in BINARY])]
 COMPARISONS = dict(zip("< <= == != > >=".split(), "lt le eq ne gt ge".split(), strict=True))
+BINARY_OPERATORS.append(operator.getitem)
+COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 CONVERSIONS = {1: str, 2: repr, 3: ascii}
 PREFIXES = ("EXTENDED_ARG", "KW_NAMES", "PRECALL")  # they belong to the instruction that follows
-FUNCTION_PARTS = {8: "closure", 4: "__annotations__", 2: "__kwdefaults__", 1: "__defaults__"}
+FUNCTION_PARTS = {16: "__annotate__", 8: "closure", 4: "__annotations__", 2: "__kwdefaults__", 1: "__defaults__"}
 
 POP, DUPLICATE, EXCHANGE = ("pop",), ("copy", 1), ("swap", 2)
 TRUTH = ("apply", operator.truth, 1)
@@ -79,14 +82,21 @@ def _make_function(flags: int) -> list[Step]:
     return [("make_function",), *[("set_function_part", part) for bit, part in FUNCTION_PARTS.items() if flags & bit]]
 
 
+def _call_unpacked(flags: int | None) -> list[Step]:
+    if flags is None:  # the keywords always have a slot, which may be empty
+        return [("fill_null",), ("drop_null", 4), apply(run.call_unpacked, 3)]
+    return [("drop_null", 3 + (flags & 1)), apply(run.call_unpacked, 2 + (flags & 1))]
+
+
 def _intrinsic(name: str) -> list[Step]:
     known = {"INTRINSIC_UNARY_POSITIVE": apply(operator.pos, 1), "INTRINSIC_LIST_TO_TUPLE": apply(tuple, 1)}
     return [known.get(name, ("unsupported", name))]
 
 
 FIXED: dict[str, list[Step]] = {
-    **dict.fromkeys(("NOP", "RESUME", "COPY_FREE_VARS"), []),  # noqa: RUF024
+    **dict.fromkeys(("NOP", "NOT_TAKEN", "RESUME", "COPY_FREE_VARS"), []),  # noqa: RUF024
     "POP_TOP": [POP],
+    "POP_ITER": [POP],
     "PUSH_NULL": [push(NULL)],
     "RETURN_VALUE": [("return",)],
     "RETURN_GENERATOR": [push(None)],
@@ -114,7 +124,7 @@ FIXED: dict[str, list[Step]] = {
         *(DUPLICATE, push("__exit__"), apply(run.special_method, 2), EXCHANGE),
         *(push("__enter__"), apply(run.special_method, 2), push(NULL), ("call", 0, ())),
     ],
-    "WITH_EXCEPT_START": [("exit_with_exception",)],
+    "WITH_EXCEPT_START": [("exit_with_exception", 5 if VERSION >= (3, 14) else 4)],
     "PUSH_EXC_INFO": [("enter_handler",)],
     "POP_EXCEPT": [("leave_handler",)],
     "CHECK_EXC_MATCH": [("copy", 2), EXCHANGE, apply(isinstance, 2)],
@@ -124,11 +134,12 @@ FIXED: dict[str, list[Step]] = {
     "MATCH_KEYS": [("copy", 2), ("copy", 2), apply(run.match_keys, 2)],
 }
 WITH_ARGUMENT: dict[str, Callable[[Any], list[Step]]] = {
-    **dict.fromkeys(("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_CLOSURE"), lambda i: [("load", i.arg)]),
+    **dict.fromkeys(("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_CLOSURE"), lambda i: [("load", i.arg)]),
     "LOAD_FAST_AND_CLEAR": lambda i: [("take", i.arg)],
     "STORE_FAST": lambda i: [("store", i.arg)],
     "DELETE_FAST": lambda i: [("load", i.arg), POP, push(NULL), ("store", i.arg)],
     "LOAD_FAST_LOAD_FAST": lambda i: [("load", i.arg >> 4), ("load", i.arg & 15)],
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": lambda i: [("load", i.arg >> 4), ("load", i.arg & 15)],
     "STORE_FAST_LOAD_FAST": lambda i: [("store", i.arg >> 4), ("load", i.arg & 15)],
     "STORE_FAST_STORE_FAST": lambda i: [("store", i.arg >> 4), ("store", i.arg & 15)],
     "MAKE_CELL": lambda i: [("make_cell", i.arg)],
@@ -136,6 +147,9 @@ WITH_ARGUMENT: dict[str, Callable[[Any], list[Step]]] = {
     "STORE_DEREF": lambda i: [("store_cell", i.arg)],
     "DELETE_DEREF": lambda i: [("load_cell", i.arg), POP, push(NULL), ("store_cell", i.arg)],
     "LOAD_CONST": lambda i: [push(i.argval)],
+    "LOAD_SMALL_INT": lambda i: [push(i.arg)],
+    "LOAD_COMMON_CONSTANT": lambda i: [push(COMMON_CONSTANTS[i.arg])],
+    "LOAD_SPECIAL": lambda i: _callable([push(SPECIAL_METHODS[i.arg]), apply(run.special_method, 2)]),
     "RETURN_CONST": lambda i: [push(i.argval), ("return",)],
     "COPY": lambda i: [("copy", i.arg)],
     "SWAP": lambda i: [("swap", i.arg)],
@@ -181,7 +195,7 @@ WITH_ARGUMENT: dict[str, Callable[[Any], list[Step]]] = {
     "MAKE_FUNCTION": lambda i: _make_function(i.arg or 0),
     "SET_FUNCTION_ATTRIBUTE": lambda i: [("set_function_part", FUNCTION_PARTS[i.arg])],
     "CALL_KW": lambda i: [("call", i.arg, None)],  # None: the names are on the stack
-    "CALL_FUNCTION_EX": lambda i: [("drop_null", 3 + (i.arg & 1)), apply(run.call_unpacked, 2 + (i.arg & 1))],
+    "CALL_FUNCTION_EX": lambda i: _call_unpacked(i.arg),
     "CALL_INTRINSIC_1": lambda i: _intrinsic(i.argrepr),
     "RAISE_VARARGS": lambda i: [apply(run.throw, i.arg)] if i.arg else [("raise_current",)],
     "MATCH_CLASS": lambda i: [push(i.arg), apply(run.match_class, 4)],

@@ -3,14 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from pycompile.capture.decode import Instruction, Program
+from pycompile.capture.decode import Instruction, Program, decode
 from pycompile.capture.instructions import EXHAUSTED, NULL
 from pycompile.graph import Origin
 
 JUMPED = object()  # what a step returns once it has set `index`; the rest of its instruction is skipped
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """Where tracing starts. Its values are the arguments or, after a break, those in the slots and on the stack."""
+
+    index: int = 0
+    present: tuple[bool, ...] | None = None
+
+
+class Suspended(NamedTuple):
+    """What is fixed about a frame at a break. Its values come with each call."""
+
+    instruction: int
+    step: int
+    slot_count: int
+
+
+class Break(NamedTuple):
+    """Frames, outermost first, as `(Suspended, function, values)`. The innermost waits for `call`, if there is one."""
+
+    frames: tuple[tuple[Suspended, Any, list[Any]], ...]
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -25,6 +48,12 @@ class Frame:
     called_at: int = 0  # the last step before it began at which a break was possible
     handling: bool = False  # whether it is dealing with an exception
     scopes: Any = None  # its globals and builtins, once read
+
+    @classmethod
+    def continued(cls, function: Any, entry: Entry, values: Sequence[Any]) -> Frame:
+        program, rest = decode(function.__code__), iter(values)
+        state = [next(rest) if here else NULL for here in entry.present or ()]
+        return cls(function, program, state[: len(program.slots)], state[len(program.slots) :], entry.index)
 
     @property
     def instruction(self) -> Instruction:
@@ -86,6 +115,7 @@ MOVES: dict[str, Callable[..., object]] = {
     "lift": lambda frame, depth: frame.stack.append(frame.stack.pop(-depth)),
     "sink": _sink,
     "drop_null": lambda frame, count: frame.stack.extend([v for v in frame.pop_many(count) if v is not NULL]),
+    "fill_null": lambda frame: frame.stack.append(None if (top := frame.stack.pop()) is NULL else top),
     "collect": lambda frame, kind, count: frame.stack.append(kind(frame.pop_many(count))),
     "slice": lambda frame, count: frame.stack.append(slice(*frame.pop_many(count))),
     "spread": lambda frame: frame.stack.extend(reversed(frame.stack.pop())),

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycompile.capture.sources import FETCHES, MISSING, Identity, Source, describe
+from pycompile.capture.sources import FETCHES, MISSING, Identity, Source
+from pycompile.diagnostics import log
 from pycompile.graph.ir import hashable
 from pycompile.runtime.extension import _C, device_code, dtype_code
 from pycompile.symbolic.expr import Symbol, evaluate
@@ -29,6 +30,14 @@ class SizeConditions(NamedTuple):
     conditions: tuple[Condition, ...]
 
 
+class Once(NamedTuple):
+    """What holds, or has to be done, once in each process. Only stored guards make the call, when they are loaded."""
+
+    function: Callable[..., Any]
+    constants: tuple[Any, ...]
+    result: Any
+
+
 class Guard(NamedTuple):
     kind: str
     inputs: tuple[Source, ...]
@@ -36,13 +45,6 @@ class Guard(NamedTuple):
 
     def __str__(self) -> str:
         return SPELLINGS[self.kind].format(", ".join(source.name for source in self.inputs), self.operand)
-
-
-def _is(value: Any, identity: Identity) -> bool:
-    """A guard that was loaded from storage compares descriptions once, and identities from then on."""
-    if identity.get() is MISSING and describe(value) == identity.description:
-        identity.bind(value)
-    return value is identity.get() and value is not MISSING
 
 
 def _matches(tensor: torch.Tensor, pattern: TensorPattern) -> bool:
@@ -61,14 +63,20 @@ def _sizes_hold(*values: Any) -> bool:
     return fit and all(RELATIONS[relation](evaluate(size, bound), 0) for size, relation in conditions)
 
 
+def _holds_once(*values: Any) -> bool:
+    *inputs, (function, constants, result) = values
+    return bool(function(*inputs, *constants) == result)
+
+
 def stored_length(value: Any) -> int:
     bases: tuple[Any, ...] = (dict, list, tuple, set, frozenset)
     return next((base.__len__(value) for base in bases if isinstance(value, base)), -1)
 
 
-CHECKS: dict[str, Callable[..., bool]] = {
-    "is": _is,
-    "has_type": lambda value, identity: _is(type(value), identity),
+CHECKS: dict[str, Any] = {
+    "is": lambda value, identity: identity.matches(value),
+    "has_type": lambda value, identity: identity.matches(type(value)),
+    "once": _holds_once,
     "equals": lambda value, wanted: type(value) is type(wanted) and hashable(value) == hashable(wanted),
     "length": lambda value, length: stored_length(value) == length,
     "present": lambda value, wanted: (value is not MISSING) == wanted,
@@ -81,6 +89,7 @@ SPELLINGS = {
     "is": "{0} is {1}",
     "has_type": "{0} is of type {1}",
     "equals": "{0} == {1!r}",
+    "once": "once, {1.function.__name__}({0}, *{1.constants}) == {1.result!r}",
     "length": "len({0}) == {1}",
     "present": "{0} exists: {1}",
     "same": "{0} are one object",
@@ -95,8 +104,19 @@ class GuardSet:
 
     def __init__(self, root_names: Sequence[str]) -> None:
         self.roots = [Source("root", (), root) for root in enumerate(root_names)]
-        self.guards: dict[tuple[str, tuple[Source, ...]], Guard] = {}
+        self.guards: dict[tuple[Any, tuple[Source, ...]], Guard] = {}
         self._sources: dict[Any, Source] = {}
+        self._identities: dict[int, Identity] = {}
+        self.is_storable = True
+
+    def identity(self, target: Any) -> Identity:
+        known = self._identities.get(id(target))
+        if known is None or known.get() is not target:
+            known = self._identities[id(target)] = Identity(target)
+        return known
+
+    def once(self, call: Once, *inputs: Source) -> None:
+        self.guards.setdefault((call[:2], inputs), Guard("once", inputs, call))
 
     def source(self, kind: str, *inputs: Source, operand: Any = None) -> Source:
         key = (kind, inputs, type(operand), operand if type(operand) is str else hashable(operand))
@@ -107,7 +127,7 @@ class GuardSet:
     def add(self, kind: str, *inputs: Source, operand: Any = None) -> None:
         if (kind, inputs) not in self.guards:
             self.guards[kind, inputs] = Guard(
-                kind, inputs, Identity(operand) if kind in ("is", "has_type") else operand
+                kind, inputs, self.identity(operand) if kind in ("is", "has_type") else operand
             )
 
     def finish(self, results: Iterable[Source]) -> GuardTree:
@@ -131,7 +151,10 @@ class GuardSet:
             for source in guard.inputs:
                 fetch(source)
             steps.append(guard)
-        return GuardTree(self.roots, steps, [fetch(source) for source in results])
+        tree = GuardTree(self.roots, steps, [fetch(source) for source in results])
+        for identity, bases in tree.ancestry().items():
+            identity.bases = bases
+        return tree
 
 
 class GuardTree(NamedTuple):
@@ -141,7 +164,7 @@ class GuardTree(NamedTuple):
     steps: Sequence[Source | Guard]
     results: Sequence[Source]
 
-    def first_failure(self, roots: Sequence[Any]) -> int:
+    def first_failure(self, roots: Sequence[Any], is_first: bool = False) -> int:
         """The position of the first step that fails, or -1."""
         values = dict(zip(self.roots, roots, strict=True))
         for position, step in enumerate(self.steps):
@@ -149,11 +172,32 @@ class GuardTree(NamedTuple):
             try:
                 if isinstance(step, Source):
                     values[step] = FETCHES[step.kind](*inputs, step.operand)
-                elif not CHECKS[step.kind](*inputs, step.operand):
+                elif (is_first or step.kind != "once") and not CHECKS[step.kind](*inputs, step.operand):
                     return position
             except Exception:
                 return position
         return -1
+
+    def identities(self) -> list[Identity]:
+        return list(dict.fromkeys(step.operand for step in self.steps if type(step.operand) is Identity))
+
+    def ancestry(self) -> dict[Identity, dict[int, Identity]]:
+        """How the classes among the identities descend from each other, which `isinstance` has relied on."""
+        classes = {id(x.get()): x for x in self.identities() if isinstance(x.get(), type)}
+        return {
+            identity: {
+                at: classes[id(base)] for at, base in enumerate(identity.get().__mro__) if at and id(base) in classes
+            }
+            for identity in classes.values()
+        }
+
+    def binds_to(self, roots: Sequence[Any]) -> bool:
+        """For a tree that was loaded: checks it in full, and ties its identities to this process's objects."""
+        if (position := self.first_failure(roots, is_first=True)) >= 0:
+            log.stage("cache", lambda: f"a stored variant does not fit: it does not hold that {self.explain(position)}")
+            return False
+        are_distinct = len({id(identity.get()) for identity in self.identities()}) == len(self.identities())
+        return are_distinct and all(identity.bases == bases for identity, bases in self.ancestry().items())
 
     def explain(self, position: int) -> str:
         step = self.steps[position]
@@ -168,11 +212,13 @@ class GuardTree(NamedTuple):
         operations = []
         for step in self.steps:
             kind, operand = _for_extension(step.kind, step.operand)
-            operations.append((kind, [registers[source] for source in step.inputs], operand))
+            operations.append((kind, [registers[source] for source in step.inputs if step.kind != "once"], operand))
         return _C.Guards(len(self.roots), operations, [registers[source] for source in self.results], MISSING)
 
 
 def _for_extension(kind: str, operand: Any) -> tuple[str, Any]:
+    if kind == "once":  # it keeps its place, so that the twins number their steps alike
+        return "distinct", None
     if isinstance(operand, Identity):
         variants = {"is": ("is", "is_referent"), "referent": ("constant", "referent"), "has_type": (kind, kind)}
         return variants[kind][operand.is_weak], operand.reference

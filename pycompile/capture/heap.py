@@ -5,13 +5,13 @@ from __future__ import annotations
 
 import collections
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from pycompile.capture.guards import GuardSet
-from pycompile.capture.sources import FETCHES, MISSING, Identity, Source
+from pycompile.capture.guards import GuardSet, Once
+from pycompile.capture.sources import FETCHES, MISSING, Source
 from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, Unread, is_a, is_bound_builtin, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
@@ -80,7 +80,7 @@ class Heap:
     def adopt(self, value: Any) -> Any:
         """Makes a class or module external that the trace came by without a source."""
         if not self.is_external(value):
-            self._external[id(value)] = value, self.guards.source("referent", operand=Identity(value))
+            self._external[id(value)] = value, self.guards.source("referent", operand=self.guards.identity(value))
         return value
 
     def fetch(self, kind: str, *bases: Any, operand: Any = None) -> Any:
@@ -113,6 +113,12 @@ class Heap:
     def observe(self, function: Callable[..., Any], *args: Any) -> Any:
         """The result of a call without side effects, which the guards make again each time."""
         return self.fetch("call", *args, operand=function)
+
+    def once(self, function: Callable[..., Any], bases: Sequence[Any], *constants: Any) -> Any:
+        """Makes a call now, and in any process that loads the guards, where it must give the same result."""
+        result = function(*map(self.real, bases), *constants)
+        self.guards.once(Once(function, constants, result), *map(self._as_source, bases))
+        return result
 
     def root(self, source: Source, value: Any) -> Unread:
         return self._unread.setdefault(source, Unread(source, value))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from pycompile.capture.guards import GuardSet, SizeConditions, TensorPattern
 from pycompile.capture.sources import MISSING, Source
 from pycompile.capture.values import Unread
+from pycompile.capture.variant import Dynamism
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.runtime.extension import _C
@@ -22,22 +22,6 @@ from pycompile.tracing.standin import StandIn, input_stand_in
 
 LARGEST_SYMBOL = 2**62
 LARGEST_HALF = 65504  # beyond it, whether eager reports an overflow depends on the value
-
-
-@dataclasses.dataclass
-class Dynamism:
-    """Decides which numbers are symbolic. It lasts across the traces of one frame, to see what changes."""
-
-    setting: bool | None
-    trusts_data: bool = True  # until an assumption about a size that depends on data has failed
-    seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
-    fixed: set[str] = dataclasses.field(default_factory=set)  # sources whose values some operator must know
-
-    def varies(self, source: Source, value: Any, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
-        key = (source.name, dim, rank)
-        if self.seen.setdefault(key, value) != value:
-            self.seen[key] = None
-        return self.setting is not False and (self.seen[key] is None or (bool(self.setting) and from_start))
 
 
 class OverlappingInputs(Exception):
@@ -114,11 +98,12 @@ class Inputs:
         )
 
     def real_number(self, unread: Unread) -> Any:
-        """A float as an input of the graph. 0 and 1 stay constants, since decompositions take short cuts for them."""
-        special = self.guards.source("call", unread.source, operand=_is_special)
+        """A float as an input of the graph. 0 and 1 stay constants where derivatives may take short cuts for them."""
+        is_special = _is_special if torch.is_grad_enabled() else _is_huge
+        special = self.guards.source("call", unread.source, operand=is_special)
         self.guards.add("has_type", unread.source, operand=float)
-        self.guards.add("equals", special, operand=_is_special(unread.value))
-        if _is_special(unread.value):
+        self.guards.add("equals", special, operand=is_special(unread.value))
+        if is_special(unread.value):
             self.guards.add("equals", unread.source, operand=unread.value)
             return unread.value
         source, bits = self.guards.source("call", unread.source, operand=to_bits), to_bits(unread.value)
@@ -227,4 +212,8 @@ def _is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
 
 
 def _is_special(value: float) -> bool:
-    return value in (0, 1) or not abs(value) < LARGEST_HALF
+    return value in (0, 1) or _is_huge(value)
+
+
+def _is_huge(value: float) -> bool:
+    return not abs(value) < LARGEST_HALF

@@ -9,13 +9,10 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from pycompile.capture.sources import Marker
 
-class _Marker:
-    pass
-
-
-NULL: Any = _Marker()  # the empty slot that CPython keeps beside a callable
-EXHAUSTED: Any = _Marker()
+NULL: Any = Marker(__name__, "NULL")  # the empty slot that CPython keeps beside a callable
+EXHAUSTED: Any = Marker(__name__, "EXHAUSTED")
 SEQUENCE_FLAG, MAPPING_FLAG, MATCH_SELF_FLAG = 1 << 5, 1 << 6, 1 << 22
 
 

@@ -15,7 +15,7 @@ from pycompile.capture.instructions import NULL
 from pycompile.capture.models import model
 from pycompile.capture.sources import MISSING
 from pycompile.capture.values import Raised, Unread, is_a
-from pycompile.errors import Unsupported
+from pycompile.errors import TooLong, Unsupported
 
 if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
@@ -36,10 +36,6 @@ class Stop(BaseException):
 
     def __init__(self, frames: list[Frame], call: tuple[Any, list[Any], dict[str, Any]] | None) -> None:
         self.frames, self.call = frames, call
-
-
-class TooLong(Exception):
-    """Past a limit on the size of a trace."""
 
 
 @dataclasses.dataclass
@@ -303,9 +299,9 @@ def _raise_current(t: Trace, frame: Frame) -> None:
 
 
 @step("exit_with_exception")
-def _exit_with_exception(t: Trace, frame: Frame) -> None:
+def _exit_with_exception(t: Trace, frame: Frame, depth: int) -> None:
     exception = frame.stack[-1]
-    frame.stack.append(t.call(frame.stack[-4], t.type_of(exception), exception, None))
+    frame.stack.append(t.call(frame.stack[-depth], t.type_of(exception), exception, None))
 
 
 def exception_from(t: Trace, value: Any) -> BaseException:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,13 +11,15 @@ import torch
 
 from pycompile.capture.heap import Effect
 from pycompile.capture.instructions import call_unpacked
-from pycompile.capture.models import Forward, model
+from pycompile.capture.models import Forward, model, named_model
 from pycompile.capture.operators import items_of
-from pycompile.capture.sources import MISSING, Identity
+from pycompile.capture.sources import MISSING
 from pycompile.capture.values import is_a
 from pycompile.errors import Unsupported
-from pycompile.graph import Modes
+from pycompile.graph import Modes, leaves
 from pycompile.runtime.extension import _C
+from pycompile.symbolic.node import from_torch
+from pycompile.symbolic.scope import depends_on_data
 from pycompile.tracing.modes import AMBIENT, FOREIGN_MODES
 from pycompile.tracing.standin import StandIn
 
@@ -54,9 +57,13 @@ ANSWERS = {
 for _function in OBSERVED:
     model(_function)(lambda t, *args, function=_function: t.heap.observe(function, *t.plain(args)))
 for _function in FIXED:
-    model(_function)(lambda t, *args, function=_function: t.pure(function, *args))
+    model(_function)(lambda t, *args, function=_function: _fixed(t, function, *t.plain(args)))
 for _answer, _functions in ANSWERS.items():
     model(*_functions)(lambda t, *args, answer=_answer: answer)
+
+
+def _fixed(t: Trace, function: Any, *args: Any) -> Any:
+    return copy.copy(t.native(t.heap.once, function, (), *args))
 
 
 def guard_ambient_state(t: Trace) -> bool:
@@ -70,6 +77,12 @@ def guard_ambient_state(t: Trace) -> bool:
     for state in states:
         t.guards.add("equals", state.source, operand=state.value)
     return dual_level.value < 0 and not any(state.value for state in states[1:])
+
+
+def gradient_bucket_bytes(t: Trace) -> int:
+    """The size of the portions in which a surrounding `DistributedDataParallel` sends gradients, or 0."""
+    wrapper = t.force(t.heap.lookup(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module"))
+    return 0 if wrapper is None else int(t.force(t.heap.entry(t.heap.instance_dict(wrapper), "bucket_bytes_cap")))
 
 
 def autocast_state() -> tuple[Any, ...]:
@@ -143,6 +156,12 @@ def check(t: Trace, condition: Any, message: Any = None) -> None:
         raise Unsupported("a check fails")
 
 
+@named_model("torch.fx.experimental.symbolic_shapes", "has_free_unbacked_symbols")
+def has_size_from_data(t: Trace, value: Any) -> bool:
+    value = t.force(value)
+    return any(depends_on_data(from_torch(size)) for size in leaves(value.shape if type(value) is StandIn else value))
+
+
 @model(torch.Tensor.requires_grad_)
 def keep_requires_grad(t: Trace, tensor: Any, requires_grad: Any = True) -> Any:
     if t.call(getattr, tensor, "requires_grad") != t.plain(requires_grad):
@@ -157,9 +176,10 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
         value = t.force(value)
         return t.heap.real(value) if t.heap.source_of(value) else t.plain(value)
 
+    t.guards.is_storable = False  # another process must ask again
     result = t.native(function, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
     if is_a(result, torch.Tensor) or not t.is_plain(result):
-        return t.heap.root(t.guards.source("referent", operand=Identity(result)), result)
+        return t.heap.root(t.guards.source("referent", operand=t.guards.identity(result)), result)
     return result
 
 

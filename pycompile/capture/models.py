@@ -29,6 +29,18 @@ def model(*targets: Any) -> Callable[[Function], Function]:
     return register
 
 
+# For functions in Python whose modules we had rather not import: by module and qualified name.
+NAMED_MODELS: dict[tuple[str, str], Callable[..., Any]] = {}
+
+
+def named_model(module: str, name: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        NAMED_MODELS[module, name] = function
+        return function
+
+    return register
+
+
 def polyfill(*targets: Any) -> Callable[[Function], Function]:
     """Registers plain Python to interpret in place of a builtin."""
 

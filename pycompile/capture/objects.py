@@ -120,10 +120,14 @@ def _generic(t: Trace, value: Any, name: str) -> Any:
 
 def _lazily(t: Trace, value: Any, name: str) -> Any:
     """For namespaces that fill themselves in, once. That is done for real."""
-    _attribute_or_missing(value, name)
-    found = _generic(t, t.heap.adopt(value), name)
+    t.heap.once(_fill_in, [t.heap.adopt(value)], name)
+    found = _generic(t, value, name)
     is_computed = found is MISSING and ("__getattr__" in vars(value) or hasattr(type(value), "__getattr__"))
     return t.heap.observe(_attribute_or_missing, value, name) if is_computed else found
+
+
+def _fill_in(namespace: Any, name: str) -> None:
+    hasattr(namespace, name)
 
 
 def _attribute_or_missing(value: Any, name: str) -> Any:

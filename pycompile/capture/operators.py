@@ -22,6 +22,7 @@ from pycompile.capture.sources import MISSING
 from pycompile.capture.values import C_CALLABLES, Address, Raised, Unread, is_a
 from pycompile.errors import Unsupported
 from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.tracing.constants import known_value
 from pycompile.tracing.standin import StandIn
 
 if TYPE_CHECKING:
@@ -154,6 +155,8 @@ def truth(t: Trace, value: Any = False) -> bool:
         return t.force(t.call(operator.ne, value, 0))
     if is_number(value):
         return bool(value)
+    if type(value) is StandIn and known_value(value) is not None:
+        return bool(t.call(torch.Tensor.item, value))
     if is_a(value, torch.Tensor):
         raise Unsupported(
             "a branch on a tensor's value", "Use torch.where, or move the branch out of the compiled code."

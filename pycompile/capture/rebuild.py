@@ -6,8 +6,9 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,8 +17,11 @@ from pycompile.capture import objects
 from pycompile.capture.generators import ObjectIterator
 from pycompile.capture.heap import container_kind, set_cell, stored_items
 from pycompile.capture.instructions import EXHAUSTED, NULL
+from pycompile.capture.recovery import Recovery
 from pycompile.capture.sources import FETCHES, MISSING, Source
-from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, is_a, is_scalar
+from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, CannotRebuild, is_a, is_scalar
+from pycompile.capture.variant import FrameCode
+from pycompile.graph.custom_operators import Record
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Symbol
 from pycompile.symbolic.node import from_torch
@@ -33,7 +37,7 @@ ITERATORS: set[type] = {*[type(iter(sample)) for sample in _SAMPLES], type(rever
 FUNCTION_FIELDS = (
     "__defaults__",
     "__kwdefaults__",
-    "__annotations__",
+    "__annotate__" if sys.version_info >= (3, 14) else "__annotations__",
     "__name__",
     "__qualname__",
     "__module__",
@@ -43,11 +47,6 @@ FUNCTION_FIELDS = (
 
 def _advance(iterator: Any, count: int) -> None:
     collections.deque(itertools.islice(iterator, count), maxlen=0)
-
-
-class CannotRebuild(Exception):
-    def __init__(self, value: Any) -> None:
-        self.value = value
 
 
 class Builder:
@@ -204,18 +203,21 @@ class Builder:
                 self.do(setattr, function, field, item)
         return name
 
-    def function(
-        self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Any
-    ) -> tuple[Callable[..., Any], str]:
-        """The function of the values of `parameters`, and its source. `failed` takes the graph's error and inputs."""
+    def function(self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Recovery | None) -> FrameCode:
+        """The function of the values of `parameters`."""
         body = [*self.lines, f"return {result}"]
         if graph is not None:
-            inputs = ", ".join(map(self.parameter, graph_inputs))
-            call, recover = (
-                f"outputs = {self.constant(graph)}({inputs})",
-                f"return {self.constant(failed)}(error, {inputs})",
-            )
-            body[:0] = ["try:", f"    {call}", "except Exception as error:", f"    {recover}"]
-        source = "\n    ".join([f"def compiled_frame({', '.join(self.parameters.values())}):", *body])
-        exec(compile(source, "<pycompile>", "exec"), self.namespace)
-        return self.namespace.pop("compiled_frame"), source
+            inputs = "".join(f"{self.parameter(source)}, " for source in graph_inputs)
+            call, details = f"outputs = {self.constant(graph)}({inputs})", f"variants, error, ({inputs})"
+            if self.trace.recorder.has_custom_operators:
+                call = f"with {self.constant(Record)}() as record: {call}"
+                details += f", record, {', '.join(map(self.parameter, self.trace.guards.roots))}"
+            body[:0] = [
+                "try:",
+                f"    {call}",
+                "except Exception as error:",
+                f"    return {self.constant(failed)}({details})",
+            ]
+        return FrameCode(
+            "\n    ".join([f"def compiled_frame({', '.join(self.parameters.values())}):", *body]), self.namespace
+        )

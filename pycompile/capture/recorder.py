@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from pycompile.capture.heap import container_kind
-from pycompile.capture.interpreter import TooLong
 from pycompile.capture.sources import MISSING
 from pycompile.capture.values import C_CALLABLES, Unread, is_a, is_scalar, name_of
-from pycompile.errors import Unsupported
+from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.ir import is_sequence
@@ -37,7 +36,7 @@ INTERPRETED = frozenset(
 BYPASS_DISPATCH = frozenset({"apply_", "map_", "map2_"})  # they would go for a stand-in's data
 # Calls that answer from metadata alone. Any other call that neither gives a tensor nor has an effect is refused.
 QUERIES = frozenset(
-    "size stride dim ndimension numel nelement element_size is_contiguous is_floating_point is_complex is_signed "
+    "size stride dim ndimension numel nelement element_size is_contiguous is_floating_point is_complex is_signed item "
     "is_conj is_neg get_device result_type is_same_size broadcast_shapes type dim_order __len__ __setitem__".split()
 )
 METADATA = frozenset(
@@ -80,6 +79,8 @@ class Recorder:
         self.watched: set[Memory] = set()  # by hooks, which a later write would move to another value
         self.stand_ins: dict[Node | None, StandIn] = {}
         self.autocast_depth = 0
+        self.has_custom_operators = False
+        self.adapter: Callable[..., Any] | None = None  # while set, it rewrites each call
 
     def _argument(self, value: Any) -> Any:
         if type(value) is Unread and type(value.value) is float and self.trace.inputs.varies(value):
@@ -118,6 +119,8 @@ class Recorder:
                 if type(function) is types.FunctionType and not must:
                     return NOT_RECORDED
             raise Unsupported(f"{name_of(function)} is given a {kind.__name__}") from None
+        if self.adapter:
+            function, args = self.adapter(function, args)
         tracer = Tracer()
         operands = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is StandIn]
         self.stand_ins |= {operand._node: operand for operand in operands}
@@ -132,6 +135,7 @@ class Recorder:
             )
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
         self._check(tracer, name, tensors, operands, wanted_grad)
+        self.has_custom_operators |= tracer.met_custom_operator
         if tracer.had_effect or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self._add(function, nodes, result)
         elif not tensors and name not in QUERIES and result is not NotImplemented:
@@ -163,6 +167,9 @@ class Recorder:
     ) -> None:
         if any(type(tensor) is not StandIn for tensor in results):
             raise Unsupported(f"{name} returns a tensor that cannot be traced")
+        for copy, source in tracer.conjugates:
+            if any(x._memory is copy for x in results) and any(x._memory is source for x in operands):
+                raise Unsupported(f"{name} returns a lazily conjugated view", "Use torch.conj_physical.")
         new_leaves = [x for x in results if x._node is None and x.requires_grad and not x._is_view() and x.is_leaf]
         changed = [x for x, before in zip(operands, wanted_grad, strict=True) if x.requires_grad != before]
         if new_leaves or any(not x._is_view() and x.is_leaf for x in changed):

@@ -2,58 +2,71 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import torch
-
+from pycompile.capture.trampoline import run_from
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import AssumptionFailed, FinalFailure
 from pycompile.graph import Graph
+from pycompile.graph.custom_operators import Playback, Record
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.randomness import undrawn
+from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
+
+if TYPE_CHECKING:
+    from pycompile.capture.cache import Variants
 
 
 class Recovery:
     """Nothing has been changed yet, so the frame runs again in eager, and raises or handles eager's own exception."""
 
-    def __init__(
-        self, graph: Graph, written: Sequence[bool], commits_last: bool, distrust_data: Callable[[], None]
-    ) -> None:
-        self.distrust_data = distrust_data
-        self.graph, self.written, self.commits_last = graph, written, commits_last
+    def __init__(self, graph: Graph, written: Sequence[bool], commits_last: bool) -> None:
+        self.graph, self.written, self.commits_last = Deferred[Graph](graph), written, commits_last
 
-    def __call__(self, error: Exception, *inputs: Any) -> Any:
+    def __call__(
+        self, variants: Variants, error: Exception, inputs: Sequence[Any], record: Record | None = None, *frame: Any
+    ) -> Any:
+        """A graph with custom operators also gives their outcomes, and the frame's function and values."""
         if isinstance(error, FinalFailure):
             raise error.__cause__ or error from None
         log.stage("failures", traceback.format_exc)
         if any(self.written) and not self.commits_last:
             raise error
         if isinstance(error, AssumptionFailed):
-            self.distrust_data()
-        elif self._eager_succeeds(inputs):
+            variants.distrust_data()
+        elif record is None and self._eager_succeeds(inputs):  # so the fault is the compiler's, not the program's
             counters.eager_frames += 1
-            where = str(self.graph.nodes[0].origin)
+            where = str(self.graph.get().nodes[0].origin)
             log.warn_once(where, f"pycompile runs {where} in eager: its compiled code failed with {error!r}")
-        return _C.RUN_IN_EAGER
+        if record is None:
+            return _C.RUN_IN_EAGER
+        function, *values = frame
+        with Playback(record):
+            return (
+                _call(function, values)
+                if variants.entry.present is None
+                else run_from(function, variants.entry, values)
+            )
 
     def _eager_succeeds(self, inputs: Sequence[Any]) -> bool:
-        """Tells the compiler's faults from the program's. A custom operator may not be run an extra time."""
-        if any(_is_custom_operator(node.target) for node in self.graph.nodes):
-            return False
         try:
-            with undrawn(self.graph):
-                Interpreter(self.graph)(
-                    *[x.clone() if writes else x for x, writes in zip(inputs, self.written, strict=True)]
-                )
+            with undrawn(self.graph.get()):
+                copies = [x.clone() if writes else x for x, writes in zip(inputs, self.written, strict=True)]
+                Interpreter(self.graph.get())(*copies)
         except Exception:
             return False
         return True
 
 
-def _is_custom_operator(target: Any) -> bool:
-    is_operator = isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
-    return is_operator and not str(target).startswith("aten.")
+def _call(function: Any, values: list[Any]) -> Any:
+    """`values` are those of the function's parameters."""
+    code = function.__code__
+    keywords = values.pop() if code.co_flags & inspect.CO_VARKEYWORDS else {}
+    rest = values.pop() if code.co_flags & inspect.CO_VARARGS else ()
+    named = dict(zip(code.co_varnames[code.co_argcount :], values[code.co_argcount :], strict=False))
+    return function(*values[: code.co_argcount], *rest, **named, **keywords)

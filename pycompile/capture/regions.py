@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import itertools
+import types
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +15,13 @@ import torch.utils.checkpoint
 from pycompile.capture.heap import Effect
 from pycompile.capture.models import model
 from pycompile.capture.operators import items_of
-from pycompile.capture.values import Raised
+from pycompile.capture.subgraphs import free_nodes, region, size_inputs, subgraph
+from pycompile.capture.values import Raised, Unbuilt
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Modes, Node, map_nodes
+from pycompile.graph import Node
 from pycompile.graph.custom_function import CustomFunction
 from pycompile.symbolic.node import to_torch
+from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.standin import StandIn
 
 if TYPE_CHECKING:
@@ -50,33 +54,11 @@ class Context:
 
 @contextlib.contextmanager
 def _region(t: Trace) -> Iterator[list[Node]]:
-    """Traces with gradients off, and takes the nodes out of the main graph. The code must have no side effects."""
-    nodes: list[Node] = []
-    start, effects, writes = len(t.recorder.graph.nodes), len(t.heap.effects), dict(t.recorder.writes)
-    with Modes.restored():
+    with region(t, "a custom autograd Function") as nodes:
         torch.set_grad_enabled(False)
         yield nodes
-    nodes += t.recorder.graph.nodes[start:]
-    del t.recorder.graph.nodes[start:]
-    is_older = (
-        memory.base._node not in nodes for memory, count in t.recorder.writes.items() if writes.get(memory) != count
-    )
-    if len(t.heap.effects) != effects or any(is_older):
-        raise Unsupported("a custom autograd Function has side effects")
-
-
-def _subgraph(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node | None]) -> Graph:
-    graph = Graph()
-    new = {node: graph.add_input(node.meta) for node in inputs}
-    for node in nodes:
-        new[node] = graph.add_like(node, new.__getitem__)
-    graph.outputs = map_nodes(new.__getitem__, list(outputs))
-    return graph
-
-
-def _free(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[Node]:
-    used = dict.fromkeys([*[operand for node in nodes for operand in node.operands], *filter(None, outputs)])
-    return [node for node in used if node not in set(nodes)]
+    if any(isinstance(node.target, ControlFlow) for node in nodes):
+        raise Unsupported("control flow inside a custom autograd Function")
 
 
 def _tensors(t: Trace, values: Any) -> list[Any]:
@@ -117,16 +99,18 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
     backwards = dict(_trace_backwards(t, cls, context, outputs, args))
 
     # The backward gets what it uses from the forward, which passes on whatever came from further outside.
-    kept = list(dict.fromkeys(x for tangents, *part in backwards.values() for x in _free(*part) if x not in tangents))
-    sizes = [Node(None, (), {}, symbol.expr) for symbol in t.inputs.symbols]
+    kept = list(
+        dict.fromkeys(x for tangents, *part in backwards.values() for x in free_nodes(*part) if x not in tangents)
+    )
+    sizes = size_inputs(t)
     ends = [*_nodes(outputs), *kept]
-    operands = list(dict.fromkeys([*_nodes(given), *_free(forward_nodes, ends)]))
+    operands = list(dict.fromkeys([*_nodes(given), *free_nodes(forward_nodes, ends)]))
     if len(set(_nodes(given))) != len(given):
         raise Unsupported("a custom autograd Function is given one tensor twice")
     function = CustomFunction(
         t.force(cls).__name__,
-        _subgraph([*operands, *sizes], forward_nodes, ends),  # type: ignore[list-item]
-        {absent: _subgraph([*tangents, *kept, *sizes], *part) for absent, (tangents, *part) in backwards.items()},
+        subgraph([*operands, *sizes], forward_nodes, ends),  # type: ignore[list-item]
+        {absent: subgraph([*tangents, *kept, *sizes], *part) for absent, (tangents, *part) in backwards.items()},
         differentiable,
         materializes=t.plain(context._materializes),
         argument_count=len(given),
@@ -135,6 +119,17 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
     tensors = [t.recorder.stand_ins[node] for node in operands]
     results = t.recorder.call(function, [*tensors, *[to_torch(node.meta) for node in sizes]], {})
     return tuple(results) if isinstance(t.force(result), tuple) else results[0]
+
+
+@model(builtins.__build_class__)
+def define_function_class(t: Trace, body: Any, name: Any, *bases: Any) -> Unbuilt:
+    """Libraries define Functions that only a rare path uses. A body of nothing but methods has no effect."""
+    code = t.force(body).__code__
+    methods = {constant.co_name for constant in code.co_consts if isinstance(constant, types.CodeType)}
+    is_inert = all(word in (*methods, "staticmethod") or word.startswith("__") for word in code.co_names)
+    if [t.force(base) for base in bases] != [torch.autograd.Function] or not is_inert:
+        raise Unsupported("a class is defined", "Define it outside the compiled code.")
+    return t.born(Unbuilt())
 
 
 def _trace_backwards(

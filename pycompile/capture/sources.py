@@ -12,15 +12,19 @@ from collections.abc import Callable
 from typing import Any
 
 
-class _Missing:
+class Marker:
+    """A unique value, which stays so when it is pickled."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self.__module__, self.name = module, name
+
     def __repr__(self) -> str:
-        return "MISSING"
+        return self.name
 
-    def __reduce__(self) -> str:
-        return "MISSING"
+    __reduce__ = __repr__
 
 
-MISSING: Any = _Missing()  # an absent attribute, key, cell content or local
+MISSING: Any = Marker(__name__, "MISSING")  # an absent attribute, key, cell content or local
 
 
 class Identity:
@@ -28,6 +32,7 @@ class Identity:
 
     def __init__(self, target: Any = MISSING, description: str = "") -> None:
         self.description = description
+        self.bases: dict[int, Identity] = {}  # of a class: those that the guards also know, by place in its `__mro__`
         self.bind(target)
 
     def bind(self, target: Any) -> None:
@@ -37,17 +42,29 @@ class Identity:
     def get(self) -> Any:
         return self.reference() if self.is_weak else self.reference
 
+    def matches(self, value: Any) -> bool:
+        """One that was loaded from storage compares descriptions once, and identities from then on."""
+        if self.reference is MISSING and value is not MISSING and describe(value) == self.description:
+            self.bind(value)
+            return all(base.matches(value.__mro__[position]) for position, base in self.bases.items())
+        return value is self.get() and value is not MISSING
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Identity, (MISSING, self.description or describe(self.get()))
+        return Identity, (MISSING, self.description or describe(self.get())), {"bases": self.bases}
 
     def __repr__(self) -> str:
         return (self.description or describe(self.get())).partition(" ")[0]
 
 
+def _without_paths(code: types.CodeType) -> types.CodeType:
+    constants = [_without_paths(x) if isinstance(x, types.CodeType) else x for x in code.co_consts]
+    return code.replace(co_filename="", co_consts=tuple(constants))
+
+
 def describe(target: Any) -> str:
     """The name to import an object by, then whatever else tells it from others of that name."""
     if isinstance(target, types.CodeType):
-        return f"{target.co_qualname} {hashlib.sha256(marshal.dumps(target.replace(co_filename=''), 2)).hexdigest()}"
+        return f"{target.co_qualname} {hashlib.sha256(marshal.dumps(_without_paths(target), 2)).hexdigest()}"
     if isinstance(target, types.ModuleType):
         return target.__name__
     if not hasattr(target, "__qualname__"):
@@ -79,7 +96,9 @@ def _contents(cell: Any, operand: None = None) -> Any:
 
 def _referent(identity: Identity) -> Any:
     if identity.get() is MISSING:
-        identity.bind(pkgutil.resolve_name(identity.description.partition(" ")[0]))
+        found = pkgutil.resolve_name(identity.description.partition(" ")[0])
+        if not identity.matches(found):
+            raise LookupError(identity.description)
     return identity.get()
 
 
@@ -112,6 +131,9 @@ class Source:
 
     def __init__(self, kind: str, inputs: tuple[Source, ...], operand: Any) -> None:
         self.kind, self.inputs, self.operand = kind, inputs, operand
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, (self.kind, self.inputs, self.operand)
 
     @functools.cached_property
     def name(self) -> str:

@@ -11,9 +11,19 @@ from pycompile.capture import calls, numbers
 from pycompile.capture.frames import Frame
 from pycompile.capture.guards import GuardSet
 from pycompile.capture.heap import Heap, container_kind
-from pycompile.capture.inputs import Dynamism, Inputs
+from pycompile.capture.inputs import Inputs
 from pycompile.capture.recorder import Recorder
-from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Raised, Unread, is_a, is_scalar
+from pycompile.capture.values import (
+    IMMUTABLE_TYPE_FLAG,
+    SINGULAR,
+    CannotRebuild,
+    Raised,
+    Unbuilt,
+    Unread,
+    is_a,
+    is_scalar,
+)
+from pycompile.capture.variant import Dynamism
 from pycompile.errors import Unsupported
 from pycompile.graph import Origin
 from pycompile.symbolic.scope import Scope
@@ -73,12 +83,17 @@ class Trace:
         if type(value) is Unread:
             return self.heap.type_of_unread(value)
         cls = type(value)
+        if cls is Unbuilt:
+            raise CannotRebuild(value)
         if cls is StandIn:
             cls = type(self.inputs.real(value)) if self.inputs.source_of(value) else torch.Tensor
         elif (disguise := vars(cls).get("stands_for")) is not None and cls.__module__.startswith("pycompile."):
             cls = disguise
         cls = {torch.SymInt: int, torch.SymFloat: float}.get(cls, cls)
-        return cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.heap.adopt(cls)
+        if cls.__flags__ & IMMUTABLE_TYPE_FLAG or self.heap.is_external(cls):
+            return cls
+        source = self.heap.source_of(value) if type(value) is cls else None  # which finds it even if it has no name
+        return self.heap.type_of_unread(Unread(source, value)) if source else self.heap.adopt(cls)
 
     def special(self, value: Any, name: str) -> Any:
         """A special method, unbound."""

@@ -5,33 +5,22 @@ A frame's continuation returns here when it breaks again, so the call stack does
 
 from __future__ import annotations
 
-import functools
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from pycompile.capture.attempts import Break, Entry
 from pycompile.capture.decode import decode
 from pycompile.capture.encode import run_rest
-from pycompile.capture.frames import JUMPED, MOVES, Frame
+from pycompile.capture.frames import JUMPED, MOVES, Break, Entry, Frame
 from pycompile.capture.instructions import NULL
+from pycompile.graph.interpreter import call_from
 from pycompile.runtime.extension import _C
 
 # Runs a frame's compiled continuation: gives its result, another `Break`, or `RUN_IN_EAGER`.
 Continue = Callable[[Any, Entry, tuple[Any, ...]], Any]
 
-_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
-
-@functools.lru_cache(maxsize=1024)
-def _located(file: str, name: str, line: int) -> types.CodeType:
-    return _CALL.replace(co_filename=file, co_name=name, co_qualname=name, co_firstlineno=line)
-
-
-def _call_from(frame: Frame, function: Any, args: Any, kwargs: Any) -> Any:
-    """Calls from the user's own line, as tracebacks, warnings and logging expect."""
-    code = _located(frame.function.__code__.co_filename, frame.function.__code__.co_name, frame.instruction.line)
-    return types.FunctionType(code, frame.function.__globals__)(function, args, kwargs)
+def _call_from(frame: Frame, *call: Any) -> Any:
+    return call_from(frame.origin, frame.function.__globals__, *call)
 
 
 def _finish_instruction(frame: Frame, value: Any) -> None:
@@ -57,6 +46,10 @@ def _continue(frame: Frame, compiled: Continue) -> Any:
 
 def _in_eager(frame: Frame, error: BaseException | None = None) -> Any:
     return run_rest(frame.function, frame.index, frame.slots, frame.stack, error)
+
+
+def run_from(function: Any, entry: Entry, values: Sequence[Any]) -> Any:
+    return _in_eager(Frame.continued(function, entry, values))
 
 
 def _thawed(stopped: Break) -> list[Frame]:

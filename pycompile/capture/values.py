@@ -50,6 +50,17 @@ class Address:
         self.target = target
 
 
+class Unbuilt:
+    """A class that the traced code defines. If anything uses it, a graph break must build it."""
+
+
+class CannotRebuild(Exception):
+    """The value must be made by real Python, so the graph has to end before it is."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 class Raised(BaseException):
     """Carries an exception of the traced program through the interpreter's own frames."""
 

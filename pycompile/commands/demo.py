@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import statistics
-import time
-import timeit
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pycompile import api
-
-TOLERANCE = 1e-4
-ROUNDS = 15
+from pycompile.commands.bench import compare
 
 
 class Block(nn.Module):
@@ -36,19 +29,8 @@ class Block(nn.Module):
         return x + self.down(F.gelu(gate) * hidden)
 
 
-@torch.no_grad()
 def run() -> int:
     torch.manual_seed(0)
     model, x = nn.Sequential(*[Block(128, 4) for _ in range(4)]).eval(), torch.randn(4, 256, 128)
-    start = time.perf_counter()
-    compiled = api.compile(model, fullgraph=True)
-    result = compiled(x)
-    seconds, expected = time.perf_counter() - start, model(x)
-    error = float((result - expected).norm() / expected.norm())
-    times = [[timeit.timeit(lambda f=f: f(x), number=3) / 3 for f in (model, compiled)] for _ in range(ROUNDS)]  # type: ignore[misc]
-    eager, ours = map(statistics.median, zip(*times, strict=True))
     print(f"model         4 transformer blocks on {list(x.shape)}, {torch.get_num_threads()} threads")
-    print(f"compile time  {seconds:.2f} s ({api.stats().graphs} graph, {api.stats().kernels} kernels)")
-    print(f"speed-up      {eager / ours:.2f}x ({1e3 * ours:.1f} ms against eager's {1e3 * eager:.1f} ms)")
-    print(f"error         {error:.1e} relative to eager")
-    return int(not error < TOLERANCE)
+    return compare(model, (x,), fullgraph=True)

@@ -1,29 +1,31 @@
-"""`PYCOMPILE_LOG` names the stages to print, separated by commas, or is `all`."""
+"""What each stage reports. `PYCOMPILE_LOG` names the stages to print, separated by commas, or is `all`."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from pycompile.errors import CompileWarning
 
 STAGES = (
-    "capture",
-    "guards",
-    "breaks",
-    "recompiles",
-    "aten",
-    "prims",
-    "autotune",
-    "kernels",
-    "plan",
-    "cudagraphs",
-    "failures",
+    *("capture", "frames", "guards", "breaks", "recompiles", "eager", "aten", "prims", "fallbacks"),
+    *("autotune", "kernels", "plan", "cudagraphs", "cache", "failures"),
 )
 
+
+class Event(NamedTuple):
+    stage: str
+    text: str
+    origins: Sequence[Any] = ()  # the user's lines that it concerns
+    name: str = ""
+
+
 _warned: set[str] = set()
+_listeners: list[Callable[[Event], None]] = []
 
 
 def wanted_stages() -> set[str]:
@@ -33,12 +35,24 @@ def wanted_stages() -> set[str]:
     return set(STAGES) if names & {"all", "1"} else names
 
 
-def stage(name: str, text: Callable[[], str]) -> None:
+def stage(name: str, text: Callable[[], str], origins: Sequence[Any] = (), title: str = "") -> None:
     if name in wanted_stages():
-        print(f"[pycompile {name}]\n{text()}\n", file=sys.stderr)
+        print(f"[pycompile {name}] {title}\n{text()}\n", file=sys.stderr)
+    for listener in _listeners:
+        listener(Event(name, text(), [origin for origin in origins if origin], title))
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Event], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def warn_once(cause: str, message: str) -> None:
+    stage("eager", lambda: message)
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(message, CompileWarning, stacklevel=2)

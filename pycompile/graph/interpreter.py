@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pycompile.graph.assumptions import read_symbol, symbols_in
-from pycompile.graph.ir import Graph, Node, map_leaves
+from pycompile.graph.ir import Graph, Node, Origin, map_leaves
 from pycompile.graph.modes import Modes
 from pycompile.symbolic.expr import Expr, Size, Symbol, substitute
 from pycompile.symbolic.node import to_torch
@@ -17,6 +19,25 @@ Call = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
 
 def call_target(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return node.target(*args, **kwargs)
+
+
+_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+
+
+@functools.lru_cache(maxsize=1024)
+def _located(file: str, line: int, name: str) -> types.CodeType:
+    return _CALL.replace(co_filename=file, co_name=name, co_qualname=name, co_firstlineno=line)
+
+
+def call_from(origin: Origin, scope: dict[str, Any], function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls from the user's own line, as tracebacks, warnings and logging expect."""
+    return types.FunctionType(_located(*origin[:3]), scope)(function, args, kwargs)
+
+
+def call_from_origin(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return (
+        call_from(node.origin, globals(), node.target, args, kwargs) if node.origin else call_target(node, args, kwargs)
+    )
 
 
 class Interpreter:
@@ -36,6 +57,9 @@ class Interpreter:
         for operand, node in last_user.items():
             if operand not in outputs:
                 self.freed_after.setdefault(node, []).append(operand)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Interpreter, (self.graph, self.call)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         values = dict(zip(self.graph.inputs, inputs, strict=True))

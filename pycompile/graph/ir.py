@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
+import linecache
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -50,6 +51,15 @@ class Origin(NamedTuple):
     checkpoint: int = 0  # numbers the `checkpoint` call that it is inside, if any
     backward: bool = False
 
+    @property
+    def place(self) -> Origin:
+        """The line alone."""
+        return Origin(*self[:3])
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
     def __str__(self) -> str:
         return f"{self.file}:{self.line} in {self.function}"
 
@@ -85,7 +95,8 @@ class Node:
     def has_effect(self) -> bool:
         """Whether the node must run even if nothing uses its result."""
         if isinstance(self.target, torch._ops.OpOverload):
-            return self.meta is None or torch.Tag.nondeterministic_seeded in self.target.tags or self.reveals_size
+            is_random = torch.Tag.nondeterministic_seeded in self.target.tags
+            return self.meta is None or is_random or is_custom_operator(self.target) or self.reveals_size
         return bool(getattr(self.target, "has_effect", False))
 
 
@@ -97,6 +108,11 @@ class Graph:
         self.nodes: list[Node] = []
         self.outputs: list[Any] = []
         self.origin: Origin | None = None  # given to the nodes added from now on
+        self.bucket_bytes = 0  # if not 0, gradients should arrive in portions of about this size
+        self.overwrites: dict[int, int] = {}  # outputs that are new values of inputs, and may be computed in place
+
+    def origins(self) -> list[Origin]:
+        return list(dict.fromkeys(node.origin.place for node in self.nodes if node.origin))
 
     def add_input(self, meta: Any) -> Node:
         self.inputs.append(Node(None, (), {}, meta))
@@ -137,6 +153,15 @@ class Graph:
                 live.update(node.operands)
         self.nodes = [node for node in self.nodes if node in live]
         return self
+
+
+def is_custom_operator(target: Any) -> bool:
+    """Also if it is wrapped."""
+    while not isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        if (target := getattr(target, "op", None)) is None:
+            return False
+    namespace = target.namespace if isinstance(target, torch._ops.OpOverload) else str(target).partition(".")[0]
+    return namespace not in ("aten", "pycompile")
 
 
 def is_sequence(value: Any) -> bool:

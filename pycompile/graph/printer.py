@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ def print_graph(graph: Graph, name: str = "graph") -> str:
     for node in graph.nodes:
         if node.origin and (origin is None or node.origin[:2] != origin[:2]):
             origin = node.origin
-            lines.append(f"    # {origin}: {linecache.getline(origin.file, origin.line).strip()}")
+            lines.append(f"    # {origin}: {origin.source}")
         arguments = [*map(show, node.args), *[f"{key}={show(value)}" for key, value in node.kwargs.items()]]
         call = f"{target_name(node.target)}({', '.join(arguments)})"
         lines.append(f"    {names[node]} = {call}  # {describe(node.meta)}")

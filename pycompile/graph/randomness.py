@@ -28,6 +28,10 @@ def is_random(node: Node) -> bool:
     return "dropout_p" not in names or given.get("dropout_p", 0) != 0
 
 
+def draw_seed(device: torch.device) -> torch.Tensor:
+    return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
+
+
 class RandomState:
     """Of the CPU's generator and these GPUs'. A GPU's is out of reach while a CUDA graph is being recorded."""
 

@@ -12,7 +12,7 @@ from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nod
 from pycompile.inductor.lazy import Lazy, natural_order
 from pycompile.inductor.lowering import Lowering, Target
 from pycompile.runtime import timing
-from pycompile.runtime.kernel_cache import remembered
+from pycompile.runtime.store import remembered
 from pycompile.symbolic.expr import Expr, hint
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.resources
-import linecache
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,27 +13,24 @@ import torch
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import ToolchainError, Unsupported
-from pycompile.graph import Graph, Origin
+from pycompile.graph import Graph
 from pycompile.graph.printer import target_name
 from pycompile.graph.randomness import devices_of, gpus_of
 from pycompile.inductor import autotune, freezing, products, recording  # noqa: F401  (`products` registers its lowerings)
-from pycompile.inductor.cpp.printer import Printed, print_kernel
 from pycompile.inductor.cpp.schedule import SCHEDULE as CPP_SCHEDULE
 from pycompile.inductor.fusion import fuse
 from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Buffer, Call, Kernel
+from pycompile.inductor.loops import Call
 from pycompile.inductor.lowering import Target, lower
 from pycompile.inductor.planning import make_plan
 from pycompile.inductor.triton.schedule import schedule as triton_schedule
 from pycompile.options import Options, unknown
-from pycompile.runtime.host import host
 from pycompile.runtime.plan import load_plan
 from pycompile.runtime.triton_kernels import TritonKernel, compile_ahead, import_triton
-from pycompile.symbolic.expr import Symbol
 
 PRELUDE = importlib.resources.files("pycompile.inductor.cpp").joinpath("prelude.h").read_text(encoding="utf-8")
 # Calls that are chosen for speed, not for want of a lowering.
-LIBRARY_CALLS = ("attention", "convolution", "addmm", "baddbmm", "_local_scalar_dense")
+LIBRARY_CALLS = ("attention", "convolution", "rnn_layer", "addmm", "baddbmm", "_local_scalar_dense")
 
 
 TARGETS = ("cpp", "triton")
@@ -63,44 +59,32 @@ def compile_prims(
     if any([_uses_triton(device) for device in devices_of(graph)]):
         import_triton()
     run = _compile(graph, target, consuming, options.mode in RECORDING_MODES)
-    counters.fallbacks.update(_fallbacks(graph))
+    _count_fallbacks(graph)
     return run
 
 
 def _compile(graph: Graph, target: Target, consuming: bool = False, records: bool = False) -> Callable[..., Any]:
     program = lower(graph, target)
     setup = freezing.split_off(program, target.frozen) if target.frozen else None
-    run = _build(program, target, consuming)
+    label = f"pycompile {'backward' if consuming else 'graph'} at {next(iter(graph.origins()), 'an unknown line')}"
+    run = _build(program, target, label, consuming)
     if records and (gpus := gpus_of(graph)):
         run = recording.recorded(run, graph, gpus, consuming)
-    return freezing.Frozen(_build(setup, target, False), run, target.frozen) if setup and setup.outputs else run
+    return freezing.Frozen(_build(setup, target, label, False), run, target.frozen) if setup and setup.outputs else run
 
 
-def _build(program: Program, target: Target, consuming: bool) -> Callable[..., Any]:
+def _build(program: Program, target: Target, label: str, consuming: bool) -> Callable[..., Any]:
     for_triton = triton_schedule(target.tunes)
     steps = fuse(program, lambda device: for_triton if target.uses_triton(device) else CPP_SCHEDULE)
     compile_ahead(step.function for step in steps if isinstance(step, Call) and isinstance(step.function, TritonKernel))
-    shown: set[str] = set()
-
-    def printer(kernel: Kernel, leading: Sequence[Buffer | Symbol]) -> Printed:
-        code = print_kernel(kernel, host().vector_bytes, leading)
-        if code.body not in shown:
-            shown.add(code.body)
-            log.stage(
-                "kernels", lambda: f"// kernel {len(shown) - 1}\n{_sources(kernel)}void kernel(...) {{\n{code.body}\n}}"
-            )
-        return code
-
-    plan = make_plan(program, steps, printer, consuming)
+    plan = make_plan(program, steps, consuming)
     log.stage("plan", plan.describe)
-    return load_plan(plan, PRELUDE, consuming)
+    return load_plan(plan, label, PRELUDE, consuming)
 
 
-def _sources(kernel: Kernel) -> str:
-    origins = dict.fromkeys(Origin(*origin[:3]) for nest in kernel.nests for origin in nest.origins)
-    return "".join(f"// {origin}: {linecache.getline(origin.file, origin.line).strip()}\n" for origin in origins)
-
-
-def _fallbacks(graph: Graph) -> list[str]:
-    names = [target_name(node.target) for node in graph.nodes]
-    return [name for name in names if name.startswith("aten.") and not any(word in name for word in LIBRARY_CALLS)]
+def _count_fallbacks(graph: Graph) -> None:
+    for node in graph.nodes:
+        name = target_name(node.target)
+        if name.startswith("aten.") and not any(word in name for word in LIBRARY_CALLS):
+            counters.fallbacks[name] += 1
+            log.stage("fallbacks", f"{node.origin}: {name} is left to ATen".__str__, [node.origin], name)

@@ -52,6 +52,9 @@ class Frozen:
         self.setup, self.run, self.weights_among = setup, run, operator.itemgetter(*frozen, frozen[0])
         self.prepared: dict[tuple[int, ...], tuple[list[int], Sequence[Any], list[Any]]] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"prepared": {}}
+
     def __call__(self, *inputs: Any) -> Any:
         weights = self.weights_among(inputs)
         key, versions, prepared = tuple(map(id, weights)), [weight._version for weight in weights], self.prepared

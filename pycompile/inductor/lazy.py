@@ -62,6 +62,7 @@ class Program:
         self.steps: list[Nest | Step] = []
         self.shared: set[Buffer] = set()  # their memory is an output's, or may be another tensor's too
         self.outputs: list[Strided | Size | None] = []
+        self.overwrites: dict[Buffer, Buffer] = {}  # outputs, and the inputs that they may be computed into
 
     def write(self, value: Lazy, buffer: Buffer, place: Callable[[Index], Index] = lambda index: index) -> None:
         if 0 not in value.meta.shape:

@@ -250,6 +250,12 @@ class Kernel(NamedTuple):
     shared: Symbol | None
     scratch: tuple[Buffer, ...] = ()  # each thread has its own, one row long
 
+    def origins(self) -> list[Origin]:
+        return list(dict.fromkeys(origin.place for nest in self.nests for origin in nest.origins))
+
+    def kernels(self) -> list[Kernel]:
+        return [self]
+
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys(buffer for nest in self.nests for buffer, _ in nest.loads()))
 
@@ -321,11 +327,19 @@ class Template(NamedTuple):
     largest_unit: int = 320  # of columns, that its tiles can be kept to multiples of
     prologue: Kernel | None = None  # it computes tiles of an operand
     epilogue: Epilogue | None = None
+    origin: Origin | None = None
+
+    def kernels(self) -> list[Kernel]:
+        return list(filter(None, (self.prologue, self.epilogue and self.epilogue.kernel)))
+
+    def origins(self) -> list[Origin]:
+        """The product's own comes last."""
+        fused = [origin for kernel in self.kernels() for origin in kernel.origins()]
+        return [*dict.fromkeys([self.origin.place, *fused] if self.origin else fused)][::-1]
 
     def reads(self) -> list[Buffer]:
         operands = [x.buffer for arguments in self.launches for x in arguments if isinstance(x, Address)]
-        kernels = filter(None, (self.prologue, self.epilogue and self.epilogue.kernel))
-        others = [buffer for kernel in kernels for buffer in kernel.reads() if buffer is not TILE]
+        others = [buffer for kernel in self.kernels() for buffer in kernel.reads() if buffer is not TILE]
         return [buffer for buffer in dict.fromkeys((*operands, *others)) if buffer not in self.results]
 
     def writes(self) -> list[Buffer]:

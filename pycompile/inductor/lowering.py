@@ -78,7 +78,12 @@ class Lowering:
         self.wanted = layout.wanted_orders(graph, self.users)
         self.values: dict[Node, Any] = {}
         self.uses: dict[Node, int] = {}
+        self.scores: set[Node] = set()  # what attention's template computes, tile by tile
         for node in reversed(graph.nodes):
+            if node.target is ops.attend:
+                self.scores.add(node.args[0])
+            elif node in self.scores and getattr(node.target, "kind", None) in ("elementwise", "view"):
+                self.scores.update(node.operands)
             through = [self.uses[user] if _is_view(user) else 1 for user in self.users[node]]
             self.uses[node] = sum(through) + (node in self.outputs)
         for node in graph.inputs:
@@ -88,6 +93,10 @@ class Lowering:
             if node not in self.values:  # a rule may have covered its node's user too
                 self.values[node] = self.lower(node)
         self.program.outputs = [self.output(x) if isinstance(x, Node) else x for x in graph.outputs]
+        for output, position in graph.overwrites.items():
+            new, old = self.program.outputs[output], self.program.inputs[position]
+            if isinstance(new, Strided) and isinstance(old, Buffer) and new.meta == old.meta:
+                self.program.overwrites[new.buffer] = old
 
     @staticmethod
     def wrap(value: Any) -> Any:
@@ -107,7 +116,8 @@ class Lowering:
             if node.origin:
                 value.origins[node.origin] = None
             is_shared = self.uses[node] > 1 and (value.cost >= WORTH_SHARING or self.ends_up_stored(node))
-            if is_shared or self.is_running_total(node) or value.length > LONGEST_RECIPE:
+            is_long = self.is_running_total(node) or value.length > LONGEST_RECIPE
+            if (is_shared or is_long) and node not in self.scores:
                 return self.program.realize(value, self.wanted.get(node))
         return value
 
@@ -161,7 +171,7 @@ class Lowering:
         return self.in_order(value, order)
 
     def copy(self, value: Lazy, strides: Sequence[Size]) -> Strided:
-        if value.meta.dtype in DTYPES:
+        if value.meta.dtype in DTYPES or 0 in value.meta.shape:
             buffer = self.program.store(value, strides)
             return Strided(buffer, buffer.meta)
         meta = value.meta._replace(strides=tuple(strides))  # kernels cannot even move this dtype
@@ -393,6 +403,26 @@ def put(self: Lowering, node: Node, x: Lazy, picks: Sequence[Lazy | int], values
     nest = Nest(tuple(loops), 0, (store,), len(loops) - 1 if in_lanes else None, tuple(values.origins))
     self.program.steps.append(Kernel(None, (nest,), apart[0] if apart else None))
     return Lazy.of(buffer)
+
+
+@lowers("scan")
+def scan(self: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
+    """Each element is combined with the result before it. As in eager, floats are accumulated in float64."""
+    if self.target.uses_triton(x.meta.device):
+        operand = Pinned(self.in_order(x, range(x.meta.ndim)))
+        return self.call(node.target.meaning, (operand, dim), {}, node.meta, may_keep=False)
+    wide = converted(x, torch.float64 if x.meta.dtype.is_floating_point else torch.int64)
+    buffer = Buffer(wide.meta.like(ops.replaced(x.meta.shape, dim, x.meta.shape[dim] + 1)))  # the first is never used
+    loops, index = new_axes(x.meta.shape, "j")
+    dtype, before, place = wide.meta.dtype, Lazy.of(buffer).at(index), ops.replaced(index, dim, index[dim] + 1)
+    is_first = scalars.apply("le", torch.bool, scalars.index(index[dim]), scalars.index(0))
+    combined = scalars.apply(COMBINE[node.target.name.removeprefix("cum")], dtype, before, wide.at(index))
+    store = Store(buffer, buffer.address(place), scalars.apply("where", dtype, is_first, wide.at(index), combined))
+    apart = [loop for loop in loops if loop.expr != index[dim]]
+    vector = len(loops) - 1 if apart and apart[-1] is loops[-1] else None
+    nest = Nest(tuple(loops), 0, (store,), vector, tuple(x.origins))
+    self.program.steps.append(Kernel(None, (nest,), apart[0] if apart else None))
+    return converted(viewed(Lazy.of(buffer), ops.narrow, dim, 1, x.meta.shape[dim], 1), x.meta.dtype)
 
 
 @lowers("reduction")

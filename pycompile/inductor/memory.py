@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pycompile.inductor import layout
@@ -107,6 +107,31 @@ def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs:
                     donors[target] = donor
                     spare.remove(donor)
     return donors
+
+
+def find_overwrites(
+    waves: Sequence[Sequence[Step]], wanted: Mapping[Buffer, Buffer], kept: set[Buffer]
+) -> dict[Buffer, Buffer]:
+    """Those new values of inputs that can go straight into them: nothing can fail any more, or needs the old value."""
+    if not wanted:
+        return {}
+    spans, found = lifetimes(waves), {}
+    last_risk = max((position for position, wave in enumerate(waves) if any(map(_may_fail, wave))), default=-1)
+    for target, source in wanted.items():
+        first, last_read = spans.get(target, (-1,))[0], spans.get(source, (-1, -1))[1]
+        if target.kind != "fresh" or source in kept or first <= last_risk or last_read > first:
+            continue
+        readers = [step for step in waves[first] if source in step.reads()]
+        if all(isinstance(step, Kernel) and _overwritable(step, target, [source]) for step in readers):
+            found[target] = source
+    return found
+
+
+def _may_fail(step: Step) -> bool:
+    if isinstance(step, Call):
+        return True
+    ops = (op for kernel in step.kernels() for nest in kernel.nests for op in nest.ops())
+    return any(op.name in ("checked", "quotient", "fmod") and not op.dtype.is_floating_point for op in ops)
 
 
 def _overwritable(kernel: Kernel, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from pycompile.diagnostics import log
 from pycompile.graph import TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import read_symbol
 from pycompile.graph.ir import is_sequence
 from pycompile.inductor import memory
-from pycompile.inductor.cpp.printer import Printed, scratch_bytes
+from pycompile.inductor.cpp.printer import print_kernel, scratch_bytes
 from pycompile.inductor.lazy import Program
 from pycompile.inductor.loops import (
     TILE,
@@ -31,50 +32,32 @@ from pycompile.inductor.loops import (
 from pycompile.inductor.lowering import COSTS, FUNCTION_COST, Operand
 from pycompile.inductor.memory import Block, stack_blocks
 from pycompile.inductor.templates.arguments import QUEUES, WORKSPACE_FLOATS
-from pycompile.runtime.plan import FAULT_ADDRESS, THREAD_COUNT, Plan, itself_if_unshared
+from pycompile.runtime import store
+from pycompile.runtime.host import host
+from pycompile.runtime.plan import FAULT_ADDRESS, THREAD_COUNT, CallTemplate, Hole, Plan, itself_if_unshared
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Expr, Size, Symbol
 from pycompile.symbolic.program import SizeProgram
-
-Print = Callable[[Kernel, Sequence[Buffer | Symbol]], Printed]  # the second are the arguments to begin with
 
 WORKSPACE = Buffer(TensorMeta((WORKSPACE_FLOATS,), torch.float32, torch.device("cpu"), (1,)))  # of the templates
 WORTH_FREEING = 1 << 18  # bytes, for which a parallel region is ended
 
 
-class Hole(NamedTuple):
-    """Where an argument of a call comes from the plan."""
-
-    position: int
-
-
-class CallTemplate:
-    """A function whose constant arguments are filled in."""
-
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs
-
-    def __repr__(self) -> str:
-        return str(getattr(self.function, "__name__", self.function))
-
-    def __call__(self, *values: Any) -> Any:
-        def fill(item: Any) -> Any:
-            return values[item.position] if type(item) is Hole else [*map(fill, item)] if is_sequence(item) else item
-
-        return self.function(*map(fill, self.args), **{name: fill(item) for name, item in self.kwargs.items()})
-
-
-def make_plan(program: Program, steps: Sequence[Step], printer: Print, consuming: bool) -> Plan:
-    planner = Planner(printer)
+def make_plan(program: Program, steps: Sequence[Step], consuming: bool) -> Plan:
+    planner = Planner()
     planner.take_inputs(program.inputs, checks=consuming)
     waves, returned = memory.in_waves(steps), {x.buffer for x in program.outputs if isinstance(x, Strided)}
     spans = memory.lifetimes(waves)
     planner.donors = memory.find_donors(waves, returned | program.shared, owns_inputs=consuming)
+    in_place = memory.find_overwrites(waves, program.overwrites, returned | program.shared)
+    planner.tensors |= {target: planner.tensors[source] for target, source in in_place.items()}
+    returned.update(in_place.values())
+    commit = min((spans[target][0] for target in in_place), default=len(waves))
     planner.place_temporaries(steps, spans)
     dying: list[list[Buffer]] = [[] for _ in waves]
     for buffer, (_, last) in spans.items():
         dying[last] += [buffer] * (buffer not in returned and not buffer.in_arena)
-    for batch, dead in _batches(waves, dying, consuming):
+    for batch, dead in _batches(waves, dying, consuming, commit):
         if isinstance(batch[0][0], Call):
             planner.call(batch[0][0])
         else:
@@ -85,14 +68,18 @@ def make_plan(program: Program, steps: Sequence[Step], printer: Print, consuming
 
 
 def _batches(
-    waves: Sequence[list[Step]], dying: Sequence[list[Buffer]], owns_inputs: bool
+    waves: Sequence[list[Step]], dying: Sequence[list[Buffer]], owns_inputs: bool, commit: int
 ) -> Iterator[tuple[list[list[Step]], list[Buffer]]]:
-    """Each call, and each run of waves that share a parallel region, with the buffers to let go of afterwards."""
+    """Each call, and each run of waves that share a parallel region, with the buffers to let go of afterwards.
+
+    The waves from `commit` on write to inputs. They are one run, so that all that can fail is over before it starts.
+    """
     batch: list[list[Step]] = []
     dead: list[Buffer] = []
     freed = 0
-    for wave, buffers in zip(waves, dying, strict=True):
-        if batch and (isinstance(wave[0], Call) or isinstance(batch[0][0], Call) or freed >= WORTH_FREEING):
+    for position, (wave, buffers) in enumerate(zip(waves, dying, strict=True)):
+        ends = position == commit or (freed >= WORTH_FREEING and position < commit)
+        if batch and (ends or isinstance(wave[0], Call) or isinstance(batch[0][0], Call)):
             yield batch, dead
             batch, dead, freed = [], [], 0
         batch.append(wave)
@@ -115,8 +102,9 @@ def work(step: Kernel | Template) -> Size:
 
 
 class Planner:
-    def __init__(self, printer: Print) -> None:
-        self.sizes, self.printer = SizeProgram(), printer
+    def __init__(self) -> None:
+        self.sizes = SizeProgram()
+        self.sources: list[str] = []  # of the kernels of the step that is being planned
         assert (self.sizes.new_register(), self.sizes.new_register()) == (FAULT_ADDRESS, THREAD_COUNT)
         self.plan = Plan(self.sizes.initial, [], 0, [], [], {}, {})
         self.tensors: dict[Buffer, int] = {}  # object registers
@@ -246,7 +234,8 @@ class Planner:
 
     def kernel(self, kernel: Kernel, passed: Sequence[Buffer | Symbol] = ()) -> tuple[int, list[int]]:
         """The registers of its code and of its arguments. Its caller fills in those that are `passed`."""
-        code = self.printer(kernel, passed)
+        code = print_kernel(kernel, host().vector_bytes, passed)
+        self.sources.append(f"void kernel{self.function(self.plan.kernels, code.body)}(...) {{\n{code.body}\n}}")
         arguments = [self.argument(0 if x in passed else x) for x in code.arguments]
         return self.function(self.plan.kernels, code.body), [FAULT_ADDRESS, *arguments]
 
@@ -260,15 +249,26 @@ class Planner:
             matrix = 0 if epilogue and epilogue.replaces_sums else template.results[0]
             output = [*map(self.argument, (template.columns[0], matrix, epilogue.unit if epilogue else 1))]
             output += [*self.callback(epilogue.kernel if epilogue else None), *self.callback(template.prologue)]
+        elif template.prologue:
+            output = self.callback(template.prologue)
         function = self.function(self.plan.templates, template.function)
         return [
             (function, [*map(self.argument, (*[0] * QUEUES, WORKSPACE, *own)), *output]) for own in template.launches
         ]
 
+    def labelled(self, step: Kernel | Template) -> list[tuple[int, list[int], str]]:
+        self.sources = []
+        parts = self.template(step) if isinstance(step, Template) else [self.kernel(step)]
+        origins, sources = step.origins(), self.sources
+        what = step.function if isinstance(step, Template) else "kernel"
+        label = f"pycompile {what} {store.digest(sources)[:6]}" + (f" at {origins[-1]}" if origins else "")
+        log.stage("kernels", lambda: "\n".join([*[f"// {x}: {x.source}" for x in origins], *sources]), origins, label)
+        return [(*part, label) for part in parts]
+
     def launch(self, waves: Sequence[Sequence[Any]]) -> None:
-        launches: list[tuple[bool, int, list[int]]] = []
+        launches: list[tuple[Any, ...]] = []
         for wave in waves:
-            parts = [part for x in wave for part in (self.template(x) if isinstance(x, Template) else [self.kernel(x)])]
+            parts = [part for step in wave for part in self.labelled(step)]
             launches += [(bool(launches) and at == 0, *part) for at, part in enumerate(parts)]
         self.emit("run", [self.sizes.register(expr.total(work(step) for wave in waves for step in wave))], launches)
 

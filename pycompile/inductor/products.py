@@ -11,7 +11,7 @@ import torch
 from pycompile.graph import Node, TensorMeta
 from pycompile.inductor import scalars
 from pycompile.inductor.lazy import Lazy, natural_order
-from pycompile.inductor.loops import Index, Op
+from pycompile.inductor.loops import Index, Op, Template
 from pycompile.inductor.lowering import Lowering, Pinned, converted, lowers, padded, reduce, viewed
 from pycompile.inductor.templates import attention, convolution, matmul
 from pycompile.inductor.templates.arguments import Ways, is_library_faster
@@ -34,7 +34,12 @@ def _best(self: Lowering, node: Node, templates: Callable[..., Ways], library: C
         ways = templates(self, node, *args)
         is_slower = is_library_faster(meta.dtype, ways)
     ways = {"library": library} | ways if is_slower else ways | {"library": library}
-    return ways[self.target.choose(self, node, list(ways))]()
+    steps, start = self.program.steps, len(self.program.steps)
+    result = ways[self.target.choose(self, node, list(ways))]()
+    steps[start:] = [
+        step._replace(origin=node.origin) if isinstance(step, Template) else step for step in steps[start:]
+    ]
+    return result
 
 
 def _library(self: Lowering, result: TensorMeta, function: Any, order: Sequence[int] | None, *args: Any) -> Lazy:
@@ -153,3 +158,11 @@ lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)(functools.parti
 lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)(
     functools.partial(_attention, attention.gradient_ways)
 )
+
+
+@lowers(ops.attend)
+def attend(self: Lowering, node: Node, *args: Lazy) -> Lazy:
+    def library() -> Lazy:
+        return self.call(ops.attend_densely, (args[0], None, None, None, args[4]), {}, node.meta, may_keep=False)
+
+    return _best(self, node, attention.flexible_ways, library, *args)

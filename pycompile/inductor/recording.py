@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from pycompile.graph import Graph, TensorMeta, leaves
+from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.printer import target_name
+from pycompile.recipes import storable
 from pycompile.runtime.cuda_graphs import Replayed, explain_refusal
 from pycompile.symbolic.real import Real
 
@@ -20,10 +22,9 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
         what = f"{target_name(node.target)} at {node.origin}"
         devices = {meta.device.type for meta in leaves(node.meta) if isinstance(meta, TensorMeta)}
         operands = {x.meta.device.type for x in node.operands if isinstance(x.meta, TensorMeta)}
-        operator = getattr(node.target, "op", node.target)
         if isinstance(node.target, torch._ops.OpOverload) and node.reveals_size:
             yield f"{what} has to wait for the GPU to learn a size"
-        if getattr(operator, "namespace", "aten") != "aten":
+        if is_custom_operator(node.target):
             yield f"{what} is a custom operator, which must run on every call"
         if any(isinstance(leaf, Real) for leaf in leaves((node.args, node.kwargs))):
             yield f"{what} takes a float that changes from call to call"
@@ -33,6 +34,11 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
             yield f"{what} uses a tensor on the CPU"
 
 
+@storable
+def _replayed(*arguments: Any) -> Replayed:
+    return Replayed(*arguments)
+
+
 def recorded(
     run: Callable[..., Any], graph: Graph, gpus: Sequence[torch.device], consuming: bool
 ) -> Callable[..., Any]:
@@ -40,4 +46,4 @@ def recorded(
     for obstacle in _obstacles(graph, gpus):
         explain_refusal(name, obstacle)
         return run
-    return Replayed(run, gpus[0], name, consuming)
+    return _replayed(run, gpus[0], name, consuming)

@@ -10,12 +10,14 @@ import torch
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.assumptions import add_checks
-from pycompile.graph.ir import hashable
+from pycompile.graph.custom_operators import Recorded
+from pycompile.graph.ir import hashable, is_custom_operator
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
-from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values
+from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values, require
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
 from pycompile.symbolic.real import Real
+from pycompile.symbolic.scope import same_shape
 
 # Besides elementwise operators, these let tensors on a GPU meet some on the CPU.
 MIXES_DEVICES = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
@@ -34,6 +36,13 @@ def _moved(graph: Graph, value: Any, device: torch.device) -> Any:
         return ops.full(*value.node.args[:3], device)
     meta, dense = value.meta.like(value.shape), ops.pin(value, value.meta.like(value.shape).strides)
     return Value(graph.add(aten._to_copy.default, (dense.node,), {"device": device}, meta._replace(device=device)))
+
+
+def _as_promised(lowered: Any, node: Node) -> Any:
+    """A rehearsal may have shown results that the decomposition does not give."""
+    for value, meta in zip(leaves(lowered), leaves(node.meta), strict=True):
+        require(meta is None or (value and value.dtype == meta.dtype and same_shape(value.shape, meta.shape)))
+    return lowered
 
 
 def decompose(graph: Graph, eager_random: bool = False) -> Graph:
@@ -57,17 +66,20 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
             return values[node.args[0]][node.args[1]]
         entry = find_decomposition(node.target, tensors_in([node.meta, [x.meta for x in node.operands]]))
         if entry is not None and not (eager_random and node.has_effect):
+            if isinstance(node.meta, TensorMeta) and 0 in node.meta.shape and not node.has_effect:
+                return ops.full(node.meta.shape, 0, node.meta.dtype, node.meta.device)
             args = (node.meta.dtype, *node.args) if entry.pointwise else node.args
             try:
                 args, kwargs = map_nodes(fetch, (args, node.kwargs))
                 if isinstance(node.meta, TensorMeta):
                     args = map_leaves(lambda x: _moved(result, x, node.meta.device), args)
                 lowered = entry.function(*args, **kwargs)
-                return ops.broadcast_to(lowered, node.meta.shape) if entry.pointwise else lowered
+                return ops.broadcast_to(lowered, node.meta.shape) if entry.pointwise else _as_promised(lowered, node)
             except Declined:
                 pass
         args, kwargs = map_leaves(lambda x: float(x) if isinstance(x, Real) else x, (node.args, node.kwargs))
-        call = result.add(node.target, map_nodes(pinned, args), map_nodes(pinned, kwargs), node.meta)
+        target = Recorded(node.target) if is_custom_operator(node.target) else node.target
+        call = result.add(target, map_nodes(pinned, args), map_nodes(pinned, kwargs), node.meta)
         return map_leaves(wrap, result.unpack(call))
 
     with building(result):
@@ -87,6 +99,7 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
             if isinstance(node, Node)
         }
         result.outputs = map_values(lambda value: value.node, map_nodes(own.__getitem__, graph.outputs))
+    result.overwrites = graph.overwrites
     return share_common_nodes(result.remove_dead_nodes())
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from pycompile.graph import TensorMeta
+from pycompile.graph.randomness import draw_seed
 from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, Prim, Value, compute_dtype, require
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, product, total
@@ -112,8 +113,7 @@ iota = Prim("iota", "source", lambda n, dtype, device: _new((n,), dtype, device)
             lambda n, dtype, device: torch.arange(n, dtype=dtype, device=device))  # fmt: skip
 constant = Prim("constant", "source", lambda t: _new(t.shape, t.dtype, t.device), lambda t: t)
 # Two random words from torch's generator. All other random numbers are a function of them and of their position.
-seed = Prim("seed", "random", lambda device: _new((2,), torch.int32, device),
-            lambda device: torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device))  # fmt: skip
+seed = Prim("seed", "random", lambda device: _new((2,), torch.int32, device), draw_seed)
 
 
 # Views. An index map takes the operand's shape and the other arguments. It gives the result's shape, and a function
@@ -285,6 +285,17 @@ sum, prod = _reduction("sum", NUMBERS, torch.sum), _reduction("prod", NUMBERS, t
 amax, amin = _reduction("amax", DTYPES, torch.amax), _reduction("amin", DTYPES, torch.amin)
 
 
+def _scan(name: str) -> Prim:
+    def infer(x: TensorMeta, dim: int) -> TensorMeta:
+        require(x.dtype in NUMBERS)
+        return x.like(x.shape)
+
+    return Prim(name, "scan", infer, getattr(torch, name))
+
+
+cumsum, cumprod = _scan("cumsum"), _scan("cumprod")
+
+
 # Products, for which a back end has a library or a template. Those of 16-bit floats are float32, so that a bias can be
 # added before the one rounding.
 
@@ -342,3 +353,15 @@ matmul = _product("matmul", _multiplied, torch.matmul)
 convolution = _product("convolution", _convolved, convolve)
 # Of a convolution that is not transposed. It takes the result's gradient, the input, and then the weight's shape.
 weight_gradient = _product("weight_gradient", lambda grad, x, shape, *options: shape, correlate)
+
+
+def attend_densely(scores: torch.Tensor, products: Any, query: Any, key: Any, value: torch.Tensor, *rest: Any) -> Any:
+    weights = torch._safe_softmax(scores, -1).to(value.dtype)
+    return (weights.unflatten(1, (value.shape[1], -1)) @ value.unsqueeze(2)).flatten(1, 2)
+
+
+def _attended(scores: TensorMeta, products: Any, query: Any, key: Any, value: TensorMeta, visible: Any) -> TensorMeta:
+    return value.like((*scores.shape[:3], value.shape[3]))
+
+
+attend = Prim("attend", "product", _attended, attend_densely)

@@ -1,7 +1,8 @@
 """The table of decompositions.
 
 An entry is all that the compiler knows of an ATen operator: the decomposition gives the shapes and dtypes of its
-results, and the layout rule gives the strides that eager would choose.
+results, and the layout rule gives the strides that eager would choose. A rare operator needs no layout rule: a
+rehearsal then tells all of that, and whether eager accepts the call, at the price of fixing its sizes.
 """
 
 from __future__ import annotations
@@ -75,7 +76,7 @@ def preserving(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
 @dataclasses.dataclass(frozen=True)
 class Decomposition:
     function: Callable[..., Any]
-    layout: Layout
+    layout: Layout | None
     pointwise: bool = False  # then `function` first takes the result's dtype, which eager is asked for
 
 
@@ -95,12 +96,15 @@ def _overloads(operators: Sequence[Any]) -> list[torch._ops.OpOverload]:
     return found
 
 
-def decomposes(*operators: Any, layout: Layout = contiguous) -> Callable[[Function], Function]:
+def decomposes(*operators: Any, layout: Layout | None = contiguous) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         DECOMPOSITIONS.update(dict.fromkeys(_overloads(operators), Decomposition(function, layout)))
         return function
 
     return register
+
+
+rehearsed = functools.partial(decomposes, layout=None)
 
 
 def common_dtype(*operands: Any) -> torch.dtype:
@@ -134,7 +138,9 @@ def as_truth(dtype: torch.dtype, args: Sequence[Any]) -> Any:
 
 
 def pointwise(
-    *operators: Any, convert: Callable[[torch.dtype, Sequence[Any]], Any] = promoted, layout: Layout = elementwise
+    *operators: Any,
+    convert: Callable[[torch.dtype, Sequence[Any]], Any] = promoted,
+    layout: Layout | None = elementwise,
 ) -> Callable[[Function], Function]:
     """Registers a function of operands that `convert` has brought to the dtype to compute in."""
 

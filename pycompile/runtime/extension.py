@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from pathlib import Path
 
 import torch
 
 import pycompile._C as _C
+from pycompile import versions
 
 __all__ = ["_C", "device_code", "dtype_code"]
 
+if complaint := versions.python_complaint():
+    raise ImportError(complaint)
+if complaint := versions.torch_complaint(torch.__version__):
+    warnings.warn(f"{complaint}. `python -m pycompile check` tries it out.", stacklevel=1)
 _C.attach(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_python.*"))), torch.ones(1, device="cpu"))
 
 

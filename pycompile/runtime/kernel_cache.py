@@ -1,73 +1,83 @@
-"""Built kernels, kept on disk by the hash of their source.
+"""Built kernels, stored under the hash of their source.
 
-The kernels that are missing are built together, in one library per core. Each then gets a symbolic link of its own to
-that library, so that any later graph finds it.
+The kernels that are missing are built together, in one library per core. Each then gets a small blob that names its
+library, so that any later graph finds it.
 """
 
 from __future__ import annotations
 
 import ctypes
 import hashlib
+import itertools
 import os
 import platform
-import tempfile
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import platformdirs
-
 from pycompile.diagnostics.stats import counters
-from pycompile.runtime import toolchain
+from pycompile.errors import ToolchainError
+from pycompile.runtime import store, toolchain
 
-loaded: dict[str, Any] = {}  # kernels by name. Libraries are never unloaded: a plan may still be running.
-
-
-def cache_directory() -> Path:
-    return Path(os.environ.get("PYCOMPILE_CACHE_DIR") or platformdirs.user_cache_dir("pycompile")).absolute()
+loaded: dict[str, Any] = {}  # kernels by name
+_libraries: dict[str, ctypes.CDLL] = {}  # they are never unloaded: a plan may still be running
+_serials = itertools.count()
 
 
 def forget_loaded() -> None:
     loaded.clear()
+    store.in_use.clear()
 
 
 def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
     """The address of each function, by its body."""
-    setting = hashlib.sha256(
-        repr((prelude, toolchain.flags(), platform.machine(), platform.system())).encode()
-    ).digest()
-    names = {body: f"kernel_{hashlib.sha256(setting + body.encode()).hexdigest()[:32]}" for body in bodies}
+    setting = store.digest(prelude, toolchain.flags(), platform.machine(), platform.libc_ver())
+    names = {body: f"kernel_{store.digest(setting, body)}" for body in bodies}
     new = {name: body for body, name in names.items() if name not in loaded}
-    folder = cache_directory() / "kernels"
-    if missing := {name: body for name, body in new.items() if not _load(folder, name)}:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        batches = _balanced(missing, os.cpu_count() or 1)
-        with ThreadPoolExecutor(len(batches)) as pool:
-            list(pool.map(lambda batch: _build(folder, batch, prelude), batches))
+    if missing := {name: body for name, body in new.items() if not _load(name)}:
+        batches = _balanced(missing, len(os.sched_getaffinity(0)))
+        libraries = toolchain.build_libraries([_source(batch, prelude) for batch in batches])
+        for batch, image in zip(batches, libraries, strict=True):
+            _keep(batch, image)
     counters.kernels += len(new)
     return {body: loaded[name] for body, name in names.items()}
 
 
-def remembered(question: Any, find: Callable[[], str]) -> str:
-    """A short text that is costly to find, such as the winner of a race."""
-    path = cache_directory() / "choices" / hashlib.sha256(repr(question).encode()).hexdigest()
-    if not path.exists():
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.write_text(find(), encoding="utf-8")
-    return path.read_text(encoding="utf-8", errors="replace")
+def function_address(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
 
 
-def _load(folder: Path, name: str) -> bool:
+def _load(name: str) -> bool:
+    library = (store.read(f"kernels/{name}") or b"").decode()
+    if not library or not (image := store.in_use.get(library) or store.read(library)):
+        return False
     try:
-        loaded[name] = function_address(ctypes.CDLL(str((folder / name).resolve())), name)
-    except (OSError, AttributeError):
+        loaded[name] = function_address(_opened(library, image), name)
+    except ToolchainError:
         return False
     return True
 
 
-def function_address(library: ctypes.CDLL, name: str) -> int:
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+def _keep(names: Iterable[str], image: bytes) -> None:
+    library = f"libraries/{hashlib.sha256(image).hexdigest()[:32]}"
+    loaded.update({name: function_address(_opened(library, image), name) for name in names})
+    store.write(library, image)
+    for name in names:
+        store.write(f"kernels/{name}", library.encode())
+
+
+def _opened(name: str, image: bytes) -> ctypes.CDLL:
+    """Loads from memory: no folder has to allow execution, and no later damage to a file can reach running code."""
+    if name not in _libraries:
+        with open(os.memfd_create("pycompile"), "wb") as file:
+            file.write(image)
+            file.flush()
+            # The loader knows libraries by path, and descriptors are reused. So each path is spelled differently.
+            detour = f"{next(_serials):b}".replace("0", "/").replace("1", "./")
+            try:
+                _libraries[name] = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
+            except OSError as error:
+                raise ToolchainError(f"a library that the C++ compiler built cannot be loaded: {error}") from None
+    return _libraries[name]
 
 
 def _balanced(kernels: Mapping[str, str], most: int) -> list[dict[str, str]]:
@@ -77,17 +87,6 @@ def _balanced(kernels: Mapping[str, str], most: int) -> list[dict[str, str]]:
     return batches
 
 
-def _build(folder: Path, kernels: Mapping[str, str], prelude: str) -> None:
-    """Other processes see a library, and then a link, only once it is whole."""
-    functions = [
-        f'extern "C" void {name}(const i64* arguments, i64 thread, i64 count) {{\n{body}\n}}\n'
-        for name, body in kernels.items()
-    ]
-    with tempfile.TemporaryDirectory(dir=folder) as staging:
-        built = Path(staging) / f"{Path(staging).name}.so"
-        toolchain.build_library("\n".join([prelude, *functions]), built)
-        library = ctypes.CDLL(str(built.replace(folder / built.name)))
-        for name in kernels:
-            loaded[name] = function_address(library, name)
-            (Path(staging) / name).symlink_to(built.name)
-            (Path(staging) / name).replace(folder / name)
+def _source(kernels: Mapping[str, str], prelude: str) -> str:
+    header = 'extern "C" void {}(const i64* arguments, i64 thread, i64 count)'
+    return "\n".join([prelude, *[f"{header.format(name)} {{\n{body}\n}}\n" for name, body in kernels.items()]])

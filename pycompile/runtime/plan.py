@@ -17,24 +17,50 @@ A step is `(kind, slots, extra)`. A layout is the registers of a tensor's sizes 
 | run      | amount of work                  | launches                | kernels, in one parallel region             |
 | release  | objects...                      |                         | drops references                            |
 
-A launch says whether it waits for those before it, and gives the registers of its function and of its arguments.
+A launch says whether it waits for those before it, and gives the registers of its function and of its arguments, and
+its label for the profiler.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from pycompile.graph.ir import is_sequence
+from pycompile.recipes import storable
 from pycompile.runtime.extension import _C, device_code, dtype_code
 from pycompile.runtime.host import host
 from pycompile.runtime.kernel_cache import function_address, load_kernels
 
 CODES: dict[type, Callable[[Any], int]] = {int: int, torch.dtype: dtype_code, torch.device: device_code}
 FAULT_ADDRESS, THREAD_COUNT = 0, 1  # integer registers that the extension fills in
+
+
+class Hole(NamedTuple):
+    """Where an argument of a call comes from the plan."""
+
+    position: int
+
+
+class CallTemplate:
+    """A function whose constant arguments are filled in."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+    def __repr__(self) -> str:
+        return str(getattr(self.function, "__name__", self.function))
+
+    def __call__(self, *values: Any) -> Any:
+        def fill(item: Any) -> Any:
+            return values[item.position] if type(item) is Hole else [*map(fill, item)] if is_sequence(item) else item
+
+        return self.function(*map(fill, self.args), **{name: fill(item) for name, item in self.kwargs.items()})
 
 
 class Plan(NamedTuple):
@@ -47,12 +73,10 @@ class Plan(NamedTuple):
     templates: dict[str, int]  # the same, by name
 
     def describe(self) -> str:
-        names = {register: f"kernel {number}" for number, register in enumerate(self.kernels.values())}
-        names |= {register: name for name, register in self.templates.items()}
         lines = []
         for kind, slots, extra in self.steps:
             if kind == "run":
-                lines += [kind, *[f"  {'then' if waits else 'with'} {names[code]}" for waits, code, _ in extra]]
+                lines += [kind, *[f"  {'then' if waits else 'with'} {label}" for waits, _, _, label in extra]]
                 continue
             if kind == "call":
                 extra = [getattr(self.objects[slots[1]], "__name__", self.objects[slots[1]])]
@@ -60,14 +84,16 @@ class Plan(NamedTuple):
         return "\n".join([*lines, f"return   {self.outputs}"])
 
 
-def load_plan(plan: Plan, prelude: str, consuming: bool) -> Callable[..., Any]:
+@storable
+def load_plan(plan: Plan, label: str, prelude: str, consuming: bool) -> Callable[..., Any]:
     integers = list(plan.integers)
     for body, address in load_kernels(plan.kernels, prelude).items():
         integers[plan.kernels[body]] = address
     for name, register in plan.templates.items():
         integers[register] = function_address(ctypes.CDLL(str(host().templates)), name)
     steps = [(kind, [CODES[type(slot)](slot) for slot in slots], extra) for kind, slots, extra in plan.steps]
-    return _C.load_plan(integers, plan.objects, plan.input_count, steps, plan.outputs, consuming)
+    run = _C.load_plan(integers, plan.objects, plan.input_count, steps, plan.outputs, label, consuming)
+    return functools.partial(run)  # which, unlike a builtin function, can hold a recipe
 
 
 def itself_if_unshared(tensor: Any) -> Any:

@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from pycompile.diagnostics import log
+from pycompile.runtime.extension import _C
 from pycompile.runtime.host import host
 
 ROUNDS = 5
 MARGIN = 0.97  # a challenger must be clearly faster than the rule's choice
 GPU_REPEATS = 10
+
+
+@contextlib.contextmanager
+def kernel_times() -> Iterator[Counter[str]]:
+    """The seconds that each label's plans or kernels take on the CPU meanwhile."""
+    totals: Any = Counter()
+
+    @contextlib.contextmanager
+    def timed(label: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        totals[label] += time.perf_counter() - start
+
+    _C.observe(timed)
+    try:
+        yield totals
+    finally:
+        _C.observe(None)
 
 
 def machine(device: torch.device) -> Any:

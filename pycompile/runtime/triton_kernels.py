@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import linecache
 import os
-import runpy
-import tempfile
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +15,8 @@ import torch
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import ToolchainError
 from pycompile.runtime import cuda, timing
-from pycompile.runtime.kernel_cache import cache_directory, loaded, remembered
+from pycompile.runtime.kernel_cache import loaded
+from pycompile.runtime.store import remembered
 
 POINTERS = {torch.bool: "*u1", torch.uint8: "*u8", torch.bfloat16: "*bf16"}
 POINTERS |= {getattr(torch, f"int{bits}"): f"*i{bits}" for bits in (8, 16, 32, 64)}
@@ -63,14 +62,18 @@ class TritonKernel:
     ) -> None:
         self.__name__ = f"triton_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
         self.dtypes, self.choices, self.device, self.example = dtypes, choices, device, example
+        self.source = source
         self.is_interpreted = import_triton().knobs.runtime.interpret
         if device.type == "cpu" and not self.is_interpreted:
             raise ToolchainError("Triton runs on the CPU only with TRITON_INTERPRET=1")
         if self.__name__ not in loaded:
-            loaded[self.__name__] = runpy.run_path(str(_saved(self.__name__, source)))["kernel"], {}
+            loaded[self.__name__] = _defined(self.__name__, source), {}
             counters.kernels += 1
         self.function, compiled = loaded[self.__name__]
         self.compiled: dict[Variant, Any] = compiled.setdefault((tuple(dtypes), device), {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TritonKernel, (self.source, self.dtypes, self.choices, self.device, self.example)
 
     def likely_variants(self) -> list[Variant]:
         aligned = (*[True] * len(self.dtypes), *[size % 16 == 0 for size in self.example[3:]])
@@ -130,13 +133,12 @@ class TritonKernel:
             raise RuntimeError("an index is out of range, or an integer was divided by zero")
 
 
-def _saved(name: str, source: str) -> Path:
-    """Triton reads a kernel's source from its file."""
-    path = cache_directory() / "kernels" / f"{name}.py"
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, encoding="utf-8", delete=False) as file:
-        file.write(source)
-    return Path(file.name).replace(path)
+def _defined(name: str, source: str) -> Any:
+    """Triton asks `inspect` for a kernel's source, which finds it among the cached lines."""
+    file, scope = f"/pycompile/{name}.py", {"__name__": name}
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), scope)
+    return scope["kernel"]
 
 
 def compile_ahead(kernels: Iterable[TritonKernel]) -> None:

@@ -101,6 +101,9 @@ class Expr:
         self.key = "+".join("*".join([str(c), *[a.key for a in atoms]]) for atoms, c in self.terms.items())
         self.symbols: frozenset[Symbol] = frozenset().union(*[a.symbols for atoms in terms for a in atoms])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.terms,)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.key == other.key
 

@@ -50,6 +50,9 @@ class Scope:
         self.assumptions: dict[Condition, bool] = {}  # about data symbols, and whether a graph checks each yet
         self.memo: dict[Any, Any] = {}  # results that hold only under this scope's conditions
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"memo": {}}
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[Scope]:
         token = _current.set(self)

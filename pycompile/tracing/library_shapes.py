@@ -13,6 +13,7 @@ from pycompile.graph import TensorMeta
 from pycompile.prims.core import FLOATS, INTEGERS, compute_dtype, require
 from pycompile.prims.decompositions.helpers import wrap_dim
 from pycompile.prims.decompositions.products import attended
+from pycompile.prims.ops import broadcast_shapes
 from pycompile.prims.registry import in_format, is_channels_last
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, ceildiv, hint
@@ -88,7 +89,8 @@ def _preserved(x: TensorMeta, *args: Any, **kwargs: Any) -> TensorMeta:
 
 
 rule(aten.index_put.default, aten._index_put_impl.default, aten.diagonal_scatter.default)(_preserved)
-rule(aten.masked_scatter.default, aten.scatter_reduce.two, aten.index_reduce.default)(_like_self)
+rule(aten.scatter_reduce.two, aten.index_reduce.default)(_like_self)
+rule(aten.masked_scatter.default)(lambda x, mask, source: x.like(broadcast_shapes(x.shape, mask.shape)))
 rule(aten.bernoulli.p, aten.uniform.default, aten.normal_functional.default)(_preserved)
 
 
@@ -151,6 +153,13 @@ def unique(x: TensorMeta, ordered: bool = True, inverse: bool = False, counts: b
     return x.like((size,)), *[x.like(shape, torch.int64) for shape in extras]
 
 
+def unique_runs(x: TensorMeta, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+    require(dim is None and x.ndim and less(0, x.numel))
+    size = _new_size(x.numel)
+    extras = [x.shape if inverse else (0,), (size,) if counts else (0,)]
+    return x.like((size,)), *[x.like(shape, torch.int64) for shape in extras]
+
+
 def repeat_interleave(repeats: TensorMeta, output_size: Size | None = None) -> TensorMeta:
     require(repeats.ndim == 1)
     return repeats.like((_new_size(repeats.numel * 4) if output_size is None else output_size,))
@@ -159,7 +168,9 @@ def repeat_interleave(repeats: TensorMeta, output_size: Size | None = None) -> T
 REVEALING = {
     aten._local_scalar_dense.default: item,
     aten.nonzero.default: nonzero,
+    aten._unique.default: lambda *args: unique(*args)[:2],
     aten._unique2.default: unique,
+    aten.unique_consecutive.default: unique_runs,
     aten.repeat_interleave.Tensor: repeat_interleave,
 }
 RULES.update(REVEALING)

@@ -32,7 +32,8 @@ def tracing_state() -> Iterator[None]:
     modes, caches_casts = Modes.current(), torch.is_autocast_cache_enabled()
     was_tracing = C._autograd._saved_tensors_hooks_set_tracing(True)  # hooks on saved tensors wait for real ones
     try:
-        with torch.inference_mode(False):  # or composite operators would reach the tracer whole
+        # In inference mode, composite operators would reach the tracer whole. Anomaly detection would look for values.
+        with torch.inference_mode(False), torch.autograd.set_detect_anomaly(False):
             modes.apply()
             yield
     finally:

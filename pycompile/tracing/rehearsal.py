@@ -50,5 +50,4 @@ def rehearse(
         )
 
     options = map_leaves(example, kwargs) | ({"device": "meta"} if on_meta and "device" in kwargs else {})
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        return map_leaves(describe, op(*map_leaves(example, args), **options))
+    return map_leaves(describe, op(*map_leaves(example, args), **options))

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from pycompile.graph import map_leaves
+from pycompile.graph import leaves, map_leaves
 
 aten: Any = torch.ops.aten
 Operator = torch._ops.OpOverload
 
+NOTICE_GRAD_MODE = (aten.mkldnn_rnn_layer.default,)  # they make notes for their backward only while it is on
 OUT_OF_PLACE = {
     aten.native_batch_norm.default: aten._native_batch_norm_legit_functional.default,
     aten.bernoulli_.float: aten.bernoulli.p,
@@ -42,6 +43,11 @@ def is_view(op: Operator) -> bool:
 
 
 @functools.cache
+def is_factory(op: Operator) -> bool:
+    return "pin_memory" in argument_names(op) and op is not aten._to_copy.default
+
+
+@functools.cache
 def _declared_writes(op: Operator) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
 
@@ -60,6 +66,10 @@ def returned_arguments(op: Operator) -> tuple[str | None, ...]:
         by_alias[frozenset(result.alias_info.before_set)] if result.alias_info and result.alias_info.is_write else None
         for result in op._schema.returns
     )
+
+
+def as_returned(results: Sequence[Any]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0] if results else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +93,29 @@ class OnCopies:
         results = [results] if len(self.op._schema.returns) == 1 else results or ()
         new = [result for result, name in zip(results, returned_arguments(self.op), strict=True) if name is None]
         return (*new, *copies.values())
+
+    def write_back(self, outcome: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Has the effect, and gives the result, of the operator's own call. `outcome` is that of a call on copies."""
+        arguments, written, new = named_arguments(self.op, args, kwargs), _declared_writes(self.op), iter(outcome)
+        targets = leaves([arguments.get(name) for name in written])
+        for target, value in zip(targets, leaves(outcome[-len(written) :]), strict=True):
+            if target is not None:
+                target.copy_(value)
+        return as_returned([next(new) if name is None else arguments[name] for name in returned_arguments(self.op)])
+
+
+@dataclasses.dataclass(frozen=True)
+class ForTraining:
+    """Runs an operator of `NOTICE_GRAD_MODE` with gradients on, which compiled code otherwise has off."""
+
+    op: Operator
+
+    def __str__(self) -> str:
+        return f"{self.op}"
+
+    def __call__(self, *args: Any) -> Any:
+        with torch.enable_grad():
+            return self.op(*[x.detach() if isinstance(x, torch.Tensor) else x for x in args])
 
 
 def _signature(op: Operator) -> list[tuple[str, str]]:

@@ -16,7 +16,7 @@ from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.ir import DATA_DEPENDENT, hashable
 from pycompile.prims import ops
-from pycompile.prims.core import Declined, Value, building
+from pycompile.prims.core import Declined, Value, building, map_values
 from pycompile.prims.decompose import find_decomposition
 from pycompile.prims.registry import Decomposition, Layout, tensors_in
 from pycompile.symbolic.expr import Expr, hint
@@ -24,9 +24,9 @@ from pycompile.symbolic.real import Real
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.library_shapes import REVEALING, RULES
 from pycompile.tracing.rehearsal import rehearse
-from pycompile.tracing.schemas import OnCopies, aten, is_view, named_arguments, with_defaults
+from pycompile.tracing.schemas import NOTICE_GRAD_MODE, OnCopies, aten, is_view, named_arguments, with_defaults
 
-UNTAGGED_DATA_DEPENDENT = (aten._pack_padded_sequence, aten._linalg_eigvals, aten.histogramdd, aten.linalg_lstsq)
+UNTAGGED_DATA_DEPENDENT = (aten._pack_padded_sequence, aten.linalg_lstsq)
 MEMO_LIMIT = 20_000
 
 _static_memo: dict[Any, Any] = {}
@@ -35,7 +35,11 @@ _static_memo: dict[Any, Any] = {}
 def infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Tensors are given and returned as `TensorMeta`."""
     arguments = list(leaves((args, kwargs)))
-    if op in REVEALING or any(isinstance(leaf, (torch.Tensor, torch.Generator)) for leaf in arguments):
+    if (
+        op in REVEALING
+        or op in NOTICE_GRAD_MODE
+        or any(isinstance(leaf, (torch.Tensor, torch.Generator)) for leaf in arguments)
+    ):
         return _infer(op, args, kwargs)
     sizes = (n for x in arguments for n in ((*x.shape, *x.strides, x.offset) if isinstance(x, TensorMeta) else (x,)))
     is_static = not any(isinstance(size, (Expr, Real)) for size in sizes) and _underlying(op).namespace == "aten"
@@ -54,8 +58,9 @@ def _underlying(op: Any) -> Any:
 
 def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with contextlib.suppress(Declined):
-        if entry := find_decomposition(op, tensors_in((args, kwargs))):
-            return (_pointwise if entry.pointwise else _decomposed)(entry, op, args, kwargs)
+        if (entry := find_decomposition(op, tensors_in((args, kwargs)))) and entry.layout:
+            results = _pointwise(op, args, kwargs) if entry.pointwise else _decomposed(entry, args, kwargs)
+            return _with_layout(entry.layout, op, results, named_arguments(op, with_defaults(op, args), kwargs))
     with contextlib.suppress(Declined):
         if op in RULES:
             return RULES[op](*args, **kwargs)
@@ -67,30 +72,26 @@ def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             f"the result of {source} depends on a tensor's values",
             "Keep the value in a tensor, for example with torch.where.",
         )
-    if source.namespace == "aten":
+    if source.namespace == "aten" and torch.Tag.nondeterministic_seeded not in source.tags:  # it must draw nothing
         with contextlib.suppress(RuntimeError, IndexError):  # zeros are not valid for every operator
             return rehearse(op, args, kwargs, on_meta=False)
     return rehearse(op, args, kwargs, on_meta=True)
 
 
-def _with_layout(layout: Layout, results: Any, arguments: dict[str, Any]) -> Any:
-    def finish(result: Any) -> Any:
-        return layout(result.meta if isinstance(result, Value) else result, arguments) if result else None
-
-    return map_leaves(finish, results)
+def _with_layout(layout: Layout, op: Any, results: Any, arguments: dict[str, Any]) -> Any:
+    results = map_leaves(lambda meta: meta and layout(meta, arguments), results)
+    return results if is_view(op) else map_leaves(lambda meta: meta and meta._replace(offset=0), results)
 
 
-def _decomposed(entry: Decomposition, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _decomposed(entry: Decomposition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def wrap(leaf: Any) -> Any:
         return Value(Node(None, (), {}, leaf)) if isinstance(leaf, TensorMeta) else leaf
 
     with building(Graph()):
-        results = entry.function(*map_leaves(wrap, args), **map_leaves(wrap, kwargs))
-    results = _with_layout(entry.layout, results, named_arguments(op, with_defaults(op, args), kwargs))
-    return results if is_view(op) else map_leaves(lambda meta: meta and meta._replace(offset=0), results)
+        return map_values(lambda value: value.meta, entry.function(*map_leaves(wrap, args), **map_leaves(wrap, kwargs)))
 
 
-def _pointwise(entry: Decomposition, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _pointwise(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Eager itself says what the dtype is, and whether the call is allowed, on one element of each operand."""
 
     def shrink(leaf: Any) -> Any:
@@ -100,5 +101,4 @@ def _pointwise(entry: Decomposition, op: Any, args: Sequence[Any], kwargs: dict[
 
     probe = op(*map_leaves(shrink, args), **map_leaves(shrink, kwargs))
     shape = ops.broadcast_shapes(*[x.shape for x in tensors_in((args, kwargs))])
-    result = TensorMeta((), probe.dtype, probe.device, ()).like(shape)
-    return entry.layout(result, named_arguments(op, with_defaults(op, args), kwargs))
+    return TensorMeta((), probe.dtype, probe.device, ()).like(shape)

@@ -29,6 +29,7 @@ class StandIn(torch.Tensor):
     _meta: TensorMeta
     _memory: Memory
     _node: Node | None  # in the graph being recorded
+    _constant: torch.Tensor | None = None  # its first value, if it is small and made of Python's numbers
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

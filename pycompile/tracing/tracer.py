@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks
-from pycompile.graph.ir import is_sequence
+from pycompile.graph.ir import is_custom_operator, is_sequence
+from pycompile.prims.ops import broadcast_shapes
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, total
@@ -19,6 +20,7 @@ from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import Real
 from pycompile.symbolic.scope import at_most, less, same_shape
 from pycompile.tracing import schemas
+from pycompile.tracing.constants import folded, is_small, known_value
 from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.schemas import Operator, aten
 from pycompile.tracing.shapes import infer
@@ -50,7 +52,9 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.graph = graph
         self.touched: list[Memory] = []  # what was written to or addressed, for the caller to look through
-        self.had_effect = False
+        self.had_effect = self.met_custom_operator = False
+        self.conjugates: list[tuple[Memory, Memory]] = []  # of copies that eager would have made views, and of what
+        self.from_factory: StandIn | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -67,6 +71,17 @@ class Tracer(TorchDispatchMode):
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
+        made, self.from_factory = self.from_factory, None
+        if func is aten.detach.default and args[0] is made:  # under a mode, factories return a detached twin
+            twin = self._results(made._node, made._meta, None)
+            twin._constant = made._constant
+            return twin
+        if func is aten._local_scalar_dense.default and (known := known_value(args[0])) is not None:
+            return known.item()
+        if func is aten._conj.default:
+            copy = self._dispatch(aten._conj_physical.default, args, {})
+            self.conjugates.append((copy._memory, args[0]._memory))
+            return copy
         if func in SUBSTITUTES:
             return SUBSTITUTES[func](self._dispatch, *args, **kwargs)
         if func not in TAKE_REALS and not getattr(DECOMPOSITIONS.get(_functional(func, args)), "pointwise", False):
@@ -80,12 +95,18 @@ class Tracer(TorchDispatchMode):
         meta = infer(func, *_metas((args, kwargs)))
         if func is aten.as_strided.default:
             self._address(args[0]._memory, meta)
-        return self._results(self._record(func, args, kwargs, meta), meta, args[0] if schemas.is_view(func) else None)
+        result = self._results(self._record(func, args, kwargs, meta), meta, args[0] if schemas.is_view(func) else None)
+        if isinstance(result, StandIn):
+            result._constant = folded(func, args, kwargs, meta)
+            self.from_factory = result if schemas.is_factory(func) else None
+        return result
 
     def _by_nonzero(self, op: Operator, args: Any) -> tuple[Any, ...] | None:
         """Selecting by a mask is indexing by the mask's positions, whose number only `nonzero` knows."""
-        if op is aten.masked_select.default and same_shape(args[0]._meta.shape, args[1]._meta.shape):
-            args = args[0], [args[1]]
+        if op is aten.masked_select.default and args[1].dtype == torch.bool:
+            shape = list(broadcast_shapes((1,), args[0]._meta.shape, args[1]._meta.shape))
+            source, mask = (self._dispatch(aten.expand.default, (x, shape), {}) for x in args)
+            args = source, [mask]
         elif op is not aten.index.Tensor or not any(x is not None and x.dtype == torch.bool for x in args[1]):
             return None
         indices: list[Any] = []
@@ -106,14 +127,18 @@ class Tracer(TorchDispatchMode):
         if leaf.layout != torch.strided or leaf.requires_grad:
             raise Unsupported("a call made a tensor that cannot be a constant")
         meta = TensorMeta((), leaf.dtype, leaf.device, ()).like(leaf.shape)
-        return self._results(self._record(aten.lift_fresh_copy.default, (leaf.contiguous(),), {}, meta), meta, None)
+        result = self._results(self._record(aten.lift_fresh_copy.default, (leaf.contiguous(),), {}, meta), meta, None)
+        result._constant = leaf.contiguous() if is_small(meta) else None
+        return result
 
     def _record(self, op: Operator, args: Any, kwargs: Any, meta: Any) -> Any:
         self.had_effect |= meta is None or op in REVEALING or torch.Tag.nondeterministic_seeded in op.tags
+        self.met_custom_operator |= is_custom_operator(op)
         if self.graph is None:
             return None
         add_checks(self.graph)
-        return self.graph.unpack(self.graph.add(op, map_leaves(node_of, args), map_leaves(node_of, kwargs), meta))
+        target = schemas.ForTraining(op) if op in schemas.NOTICE_GRAD_MODE and torch.is_grad_enabled() else op
+        return self.graph.unpack(self.graph.add(target, map_leaves(node_of, args), map_leaves(node_of, kwargs), meta))
 
     def _results(self, node: Any, meta: Any, viewed: StandIn | None) -> Any:
         if is_sequence(meta):
@@ -144,7 +169,7 @@ class Tracer(TorchDispatchMode):
             raise Unsupported(f"{op} changes the shape of an input in place")
         view = self._dispatch(twin, args, kwargs)
         tensor._restride(view._meta)
-        tensor._node = view._node
+        tensor._node, tensor._constant = view._node, None
         return tensor
 
     def _write(self, op: Operator, args: Any, kwargs: Any, written: Sequence[str]) -> Any:
@@ -163,7 +188,7 @@ class Tracer(TorchDispatchMode):
         self.had_effect = True
         fresh = iter(self._results(self._record(op, args, kwargs, new), new, None))
         returned = [next(fresh) if name is None else arguments[name] for name in schemas.returned_arguments(op)]
-        return tuple(returned) if len(returned) > 1 else returned[0] if returned else None
+        return schemas.as_returned(returned)
 
 
 def _functional(op: Operator, args: Any) -> Any:

@@ -113,7 +113,7 @@ def test_printing_logging_and_random(capsys, caplog):
         logging.getLogger("test").warning("sum is %s", x.sum())
         return x * random.choice([2, 2])
 
-    check(function, torch.ones(2), graphs=None, breaks=None)
+    check(function, torch.ones(2), graphs=None, breaks=None, stored=False)
     assert capsys.readouterr().out == "[2.0, 2.0]\n" * 2
     assert len({(record.getMessage(), record.funcName, record.lineno) for record in caplog.records}) == 1
     assert len(caplog.records) == 2

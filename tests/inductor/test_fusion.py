@@ -30,7 +30,7 @@ def test_one_kernel(function, shape):
 def test_equal_kernels_are_built_once():
     def layers(x, w):
         for _ in range(6):
-            x = F.gelu(x.cumsum(0) + w)
+            x = F.gelu(x.logcumsumexp(0) + w)
         return x
 
     check(layers, torch.randn(40, 33), torch.randn(33), kernels=1, fallbacks=6)

@@ -121,7 +121,7 @@ def test_bias_and_activation_need_no_pass_of_their_own(monkeypatch, capsys):
     with torch.no_grad():
         check_way(0, lambda x, w, b: F.gelu(F.linear(x, w, b)) + x, matrix(64, 64), matrix(64, 64), torch.randn(64))
     plan_text = capsys.readouterr().err
-    assert plan_text.count("with product") == 1 and "kernel" not in plan_text
+    assert plan_text.count("with pycompile product") == 1 and "kernel" not in plan_text
     assert_compiled(kernels=1)
 
 
@@ -189,6 +189,7 @@ def test_winograd_keeps_an_outlier_from_its_neighbours(outlier):
     wanted = F.conv2d(x.double(), weight.double(), padding=1).float()
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=5e-4, equal_nan=True)
     assert torch.equal(got == 0, wanted == 0)
+    assert_compiled(graphs=2)
 
 
 def test_one_dimension_and_symbolic_sizes():

@@ -68,15 +68,14 @@ def test_every_x86_variant_builds(capability, monkeypatch, tmp_path):
     """This host may not be able to run them all, so the test stops at the assembler."""
     built = []
 
-    def build_then_stop(source, library):
-        build(source, library)
-        built.append(library.stat().st_size)
+    def build_then_stop(sources):
+        built.extend(map(len, build(sources)))
         raise pycompile.errors.ToolchainError("stop")
 
-    build, scope = toolchain.build_library, {}
+    build, scope = toolchain.build_libraries, {}
     monkeypatch.setenv("PYCOMPILE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    monkeypatch.setattr(toolchain, "build_library", build_then_stop)
+    monkeypatch.setattr(toolchain, "build_libraries", build_then_stop)
     exec(EVERYTHING, scope)
     with pytest.raises(pycompile.errors.CompileError, match="stop"):
         pycompile.compile(scope["f"], fullgraph=True)(*scope["args"])

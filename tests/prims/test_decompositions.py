@@ -60,13 +60,36 @@ CASES = {
     ),
     "cross entropy": lambda x, y: F.cross_entropy(x.flatten(0, 2), classes(y.flatten(0, 2)), ignore_index=2),
     "creation": lambda x, y: (torch.ones_like(x) + x, x.new_full((3,), 2), torch.arange(2, 20, 3), torch.eye(3, 4)),
+    "special": lambda x, y: (
+        *each(F.logsigmoid, F.mish, F.softshrink, F.hardshrink, torch.sinc)(x),
+        *methods("logaddexp logaddexp2")(x, y),
+        x.sigmoid().logit(0.2),
+        F.prelu(x, y[0, :, 0, 0]),
+    ),
+    "scans": lambda x, y: (x.cumsum(3), x.cumsum(0), x.mT.cumsum(1), (x > 0).cumsum(2), x.detach().cumprod(2)),
+    "norms": lambda x, y: (x.norm(3, 1), x.dist(y), x.nansum(2), x.renorm(2, 1, 5), *x.detach().aminmax(dim=2)),
+    "edges": lambda x, y: (F.pad(x, (1, 2, 3, 0), "reflect"), F.pad(x, (2, -1, 0, 3), "replicate")),
+    "interpolation": lambda x, y: (
+        F.interpolate(x, scale_factor=2),
+        F.interpolate(x, (9, 5), mode="nearest-exact"),
+        F.interpolate(x, (11, 4), mode="bilinear"),
+        F.interpolate(x, (8, 9), mode="bicubic", align_corners=True),
+    ),
+    "adaptive pools": lambda x, y: (F.adaptive_avg_pool2d(x, (4, 3)), *F.adaptive_max_pool2d(x, (4, 3), True)),
+    "patches": lambda x, y: (x.unfold(3, 3, 2) * 2, F.unfold(x, (2, 3), padding=1, stride=2), F.pixel_shuffle(x, 2)),
+    "diagonals": lambda x, y: (x.diagonal(1, 2, 3) * 2, x[0].diag_embed(-1), x.rot90(1, (2, 3))),
+    "more losses": lambda x, y: (F.binary_cross_entropy(x.sigmoid(), y.sigmoid()), F.soft_margin_loss(x, y.detach())),
     "products": lambda x, y: (x @ y.mT, F.linear(x, y[0, 0], y[0, 0, :, 0]), x[0, 0] @ y[0, 0, 0]),
 }
 # Their gradients are still ATen's.
 FORWARD_ONLY = {
     "indexing": lambda x, y: (x[:, classes(y)[0]], x.gather(1, classes(y)[:, None]), F.embedding(classes(y), x[0, 0])),
-    "windows": lambda x, y: (x.unfold(3, 3, 2) * 2, x.diagonal(1, 2, 3) * 2, *x.max(1), x.prod(2)),
-    "upsampling": lambda x, y: (F.interpolate(x, scale_factor=2), F.interpolate(x.float(), size=(9, 11))),
+    "extremes": lambda x, y: (
+        *x.max(1),
+        x.prod(2),
+        x + torch.linspace(-1, 2, 7),
+        torch.bucketize(x, torch.arange(3.0)),
+    ),
     "rounding": lambda x, y: (x.float() // 0.3, x % 0.75, torch.fmod(x, y), x.nan_to_num(), x.to(torch.int32)),
 }
 LAYOUTS = {
@@ -137,7 +160,7 @@ def test_special_values_keep_their_meaning():
 
 
 def test_an_operator_without_a_decomposition_is_one_call():
-    check(lambda x: (x.sin().cumsum(1) + 1).sort(1).values * 2, torch.randn(3, 9), fallbacks=2, kernels=3)
+    check(lambda x: (x.sin().logcumsumexp(1) + 1).sort(1).values * 2, torch.randn(3, 9), fallbacks=2, kernels=3)
 
 
 def test_complex_numbers_stay_with_aten():
@@ -147,3 +170,20 @@ def test_complex_numbers_stay_with_aten():
 def test_strides_of_a_stack_and_of_a_symbolic_size_that_is_one():
     check(lambda x: [torch.stack([x, x], dim) for dim in range(4)], torch.randn(2, 33, 17).mT)
     check(lambda x, y: x[..., ::2] > y, torch.randn(2, 3, 33, 1).permute(1, 2, 3, 0), torch.ones(2), dynamic=True)
+
+
+def test_a_probability_out_of_range_raises_eagers_error():
+    compiled = check(F.binary_cross_entropy, torch.rand(9), torch.rand(9))
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        compiled(torch.rand(9) + 1, torch.rand(9))
+
+
+def test_tensors_without_dimensions_or_elements():
+    def edges(x, none, index):
+        return x.gather(0, index), x.index_add(0, index, x), x.cumsum(0), none.softmax(0), torch.complex(none, none)
+
+    check(edges, torch.tensor(2.0), torch.ones(3, 0), torch.tensor(0), fallbacks=1)
+
+
+def test_gradients_through_conjugates():
+    check(lambda x: torch.fft.ifft(x * 2).abs(), torch.randn(3, 8, requires_grad=True), fallbacks=None)

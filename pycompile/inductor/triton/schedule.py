@@ -64,7 +64,8 @@ def _finish(tunes: bool, group: Group, private: set[Buffer]) -> Call:
         whole: Any = group.arrangement or arranged(group.nests)
         grid = whole._replace(stores=tuple(store for store in whole.stores if store.buffer not in private))
     printed, choices = print_grid(grid), blocks.candidates(grid)
-    log.stage("kernels", lambda: f"# {choices[0]}\n{printed.source}")
+    origins = Kernel(None, tuple(group.nests), None).origins()
+    log.stage("kernels", lambda: f"# {choices[0]}\n{printed.source}", origins, "Triton kernel")
     for buffer in printed.buffers:
         buffer.kind = "fresh" if buffer.kind == "temporary" else buffer.kind  # torch's allocator knows about streams
     repeatable = not any(store.accumulates for store in grid.stores)

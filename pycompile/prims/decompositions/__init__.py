@@ -12,6 +12,7 @@ from pycompile.prims.decompositions import (
     products,
     random,
     reductions,
+    resampling,
     views,
 )
 
@@ -27,5 +28,6 @@ __all__ = [
     "products",
     "random",
     "reductions",
+    "resampling",
     "views",
 ]

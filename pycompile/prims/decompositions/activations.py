@@ -9,8 +9,8 @@ from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.arithmetic import clamp
-from pycompile.prims.decompositions.helpers import aten, is_float, wrap_dim
-from pycompile.prims.registry import decomposes, elementwise, pointwise, preserving
+from pycompile.prims.decompositions.helpers import aten, filled, is_float, wrap_dim
+from pycompile.prims.registry import decomposes, elementwise, pointwise, preserving, rehearsed
 from pycompile.symbolic.scope import equal
 
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -42,6 +42,36 @@ pointwise(aten._prelu_kernel)(lambda x, weight: ops.where(x > 0, x, x * weight))
 pointwise(aten.silu)(lambda x: x / (1 + ops.exp(-x)))
 pointwise(aten.silu_backward)(lambda grad, x: grad * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
 pointwise(aten.mish)(lambda x: x * ops.tanh(ops.log1p(ops.exp(x))))
+
+
+pointwise(aten.hardshrink)(lambda x, band=0.5: ops.where(ops.abs(x) <= band, 0, x))
+pointwise(aten.softshrink)(lambda x, band=0.5: x - clamp(x, -band, band))
+pointwise(aten.hardshrink_backward, aten.softshrink_backward)(lambda g, x, band: ops.where(ops.abs(x) <= band, 0, g))
+
+
+@pointwise(aten.mish_backward, layout=None)
+def mish_backward(grad: Value, x: Value) -> Value:
+    gate = ops.tanh(ops.log1p(ops.exp(x)))
+    return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
+
+
+@rehearsed(aten._prelu_kernel_backward)
+def prelu_backward(grad: Value, x: Value, weight: Value) -> tuple[Value, Value]:
+    return ops.where(x > 0, grad, grad * weight), ops.where(x > 0, 0, grad * x)
+
+
+def log_sigmoid(x: Value) -> Value:
+    return ops.minimum(x, 0) - ops.log1p(ops.exp(-ops.abs(x)))
+
+
+@rehearsed(aten.log_sigmoid_forward)
+def log_sigmoid_and_notes(x: Value) -> tuple[Value, Value]:
+    """On the CPU, ATen keeps the exponential for its backward."""
+    notes = ops.exp(-ops.abs(x.widened())).to(x.dtype) if x.device.type == "cpu" else filled(x, 0, (0,))
+    return log_sigmoid(x.widened()).to(x.dtype), notes
+
+
+rehearsed(aten.log_sigmoid_backward)(lambda grad, x, notes: (grad.widened() * sigmoid(-x.widened())).to(x.dtype))
 
 
 def _gelu_tanh(x: Value) -> Value:

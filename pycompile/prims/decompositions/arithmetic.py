@@ -11,7 +11,7 @@ import torch
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import as_tensor, aten, filled, is_float, isnan, rsqrt
-from pycompile.prims.registry import as_truth, compared, contiguous, pointwise, preserving, promoted
+from pycompile.prims.registry import as_truth, compared, contiguous, pointwise, preserving, promoted, rehearsed
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.scope import specialize
 
@@ -158,6 +158,52 @@ def lerp(start: Value, end: Value, weight: Any) -> Value:
 def xlogy(x: Any, y: Any) -> Value:
     x, y = _tensors(x, y)
     return ops.where(ops.eq(x, 0) & ~isnan(y), 0, x * ops.log(y))
+
+
+pointwise(aten.heaviside)(lambda x, at_zero: ops.where(ops.eq(x, 0), at_zero, (x > 0).to(x.dtype)))
+pointwise(aten.angle)(lambda x: ops.where(isnan(x), x, (x < 0).to(x.dtype) * math.pi))
+pointwise(aten.sinc)(lambda x: ops.where(ops.eq(x, 0), 1, ops.sin(x * math.pi) / (x * math.pi)))
+pointwise(aten.special_entr)(lambda x: ops.where(x < 0, -math.inf, -xlogy(x, x) + 0.0))
+
+
+@pointwise(aten.special_xlog1py)
+def xlog1py(x: Any, y: Any) -> Value:
+    x, y = _tensors(x, y)
+    return ops.where(ops.eq(x, 0) & ~isnan(y), 0, x * ops.log1p(y))
+
+
+def _log_of_sum(log_base: float, a: Value, b: Value) -> Value:
+    smaller = ops.log1p(ops.exp(ops.abs(a - b) * -log_base))
+    return ops.where(ops.eq(a, b) & ops.eq(ops.abs(a), math.inf), a, ops.maximum(a, b) + scaled(smaller, 1 / log_base))
+
+
+pointwise(aten.logaddexp)(lambda a, b: _log_of_sum(1, a, b))
+pointwise(aten.logaddexp2)(lambda a, b: _log_of_sum(math.log(2), a, b))
+
+
+@rehearsed(aten.ldexp.Tensor)
+def ldexp(x: Value, exponent: Value) -> Value:
+    require(is_float(x) and x.dtype == exponent.dtype)
+    return x * ops.pow(2, exponent)
+
+
+@pointwise(aten.logit)
+def logit(x: Value, eps: float | None = None) -> Value:
+    x = x if eps is None or eps < 0 else ops.where(x < eps, eps, ops.where(x > 1 - eps, 1 - eps, x))
+    return ops.log(x / (1 - x))
+
+
+@pointwise(aten.logit_backward)
+def logit_backward(grad: Value, x: Value, eps: float | None = None) -> Value:
+    margin, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    return ops.where((x < margin) | (x > 1 - margin), outside, grad / (x * (1 - x)))
+
+
+@pointwise(aten.round.decimals)
+def round_to(x: Value, decimals: int) -> Value:
+    require(is_float(x))
+    scale = 10.0 ** abs(decimals)
+    return ops.round(x * scale) / scale if decimals >= 0 else ops.round(x / scale) * scale
 
 
 @pointwise(aten.nan_to_num, convert=lambda dtype, args: args, layout=preserving)

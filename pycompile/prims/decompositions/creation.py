@@ -12,11 +12,11 @@ from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import DTYPES, FLOATS, INTEGERS, Value, require
 from pycompile.prims.decompositions.helpers import aten
-from pycompile.prims.registry import decomposes, preserving
+from pycompile.prims.registry import decomposes, preserving, rehearsed
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, ceildiv
 from pycompile.symbolic.real import Real
-from pycompile.symbolic.scope import at_most, less, specialize
+from pycompile.symbolic.scope import at_most, equal, less, specialize
 
 
 def placement(options: dict[str, Any], dtype: torch.dtype, like: Value | None = None) -> tuple[Any, torch.device]:
@@ -90,6 +90,7 @@ _constant_factories(0, aten.zeros.default, aten.new_zeros, aten.zeros_like)
 _constant_factories(1, aten.ones.default, aten.new_ones, aten.ones_like)
 decomposes(aten.empty_strided, layout=_strided)(lambda shape, strides, **options: full(shape, 0.0, **options))
 decomposes(aten.new_empty_strided, layout=_strided)(lambda x, shape, _, **options: new_full(x, shape, 0, **options))
+decomposes(aten._efficientzerotensor)(lambda shape, **options: full(shape, 0.0, **options))
 decomposes(aten.zero, layout=preserving)(lambda x: full_like(x, 0))
 decomposes(aten.lift_fresh_copy)(lambda t: ops.constant(t) if t.ndim else ops.full((), t.item(), t.dtype, t.device))
 
@@ -115,6 +116,32 @@ def arange(*bounds: Any, **options: Any) -> Value:
         steps = ops.iota(math.ceil((end - start) / step), torch.int64, device).to(torch.float64)
     steps = steps if step == 1 else steps * step
     return (steps if start == 0 else steps + start).to(dtype)
+
+
+def _spaced(start: Any, end: Any, steps: Size, options: dict[str, Any]) -> tuple[Value, torch.dtype]:
+    """In float64. Each half counts from its own end, so that both ends are exact."""
+    dtype, device = placement(options, torch.get_default_dtype())
+    require(dtype in FLOATS and not any(isinstance(x, complex) for x in (start, end)))
+    start, end = (
+        x.to(torch.float64) if isinstance(x, Value) else ops.full((), x, torch.float64, device) for x in (start, end)
+    )
+    if equal(steps, 1):
+        return ops.reshape(start, (1,)), dtype
+    place, step = ops.iota(steps, torch.int64, device), (end - start) / (steps - 1)
+    from_end = end - (steps - 1 - place).to(torch.float64) * step
+    return ops.where(place < steps // 2, start + place.to(torch.float64) * step, from_end), dtype
+
+
+@rehearsed(aten.linspace)
+def linspace(start: Any, end: Any, steps: Size, **options: Any) -> Value:
+    points, dtype = _spaced(start, end, steps, options)
+    return points.to(dtype)
+
+
+@rehearsed(aten.logspace)
+def logspace(start: Any, end: Any, steps: Size, base: float = 10.0, **options: Any) -> Value:
+    points, dtype = _spaced(start, end, steps, options)
+    return ops.pow(base, points).to(dtype)
 
 
 @decomposes(aten.eye)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
-from pycompile.prims.core import Value, require
+from pycompile.prims.core import Value, map_values, require
+from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.creation import new_full
 from pycompile.prims.decompositions.helpers import aten, filled, wrap_dim
-from pycompile.prims.registry import decomposes, format_of, preserving
+from pycompile.prims.registry import decomposes, preserving, rehearsed
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
-from pycompile.symbolic.scope import at_most, equal, less, same_shape, specialize
+from pycompile.symbolic.scope import at_most, less, same_shape
 
 INDEX_DTYPES = (torch.int64, torch.int32)
+FEW_CANDIDATES = 64
 
 
 def checked(index: Value, size: Size, wrap: bool = False) -> Value:
@@ -43,10 +45,21 @@ def take_along(x: Value, indices: dict[int, Value], place: int) -> Value:
     return ops.take(x, *_picks(x, indices, place))
 
 
-def _put(x: Value, indices: dict[int, Value], place: int, values: Value, accumulate: bool) -> Value:
+def put_along(x: Value, indices: dict[int, Value], place: int, values: Value, accumulate: bool) -> Value:
     shape, picks = _picks(x, indices, place)
     require(values.dtype == x.dtype and values.device == x.device)
     return ops.put(x, picks, ops.broadcast_to(values, shape), accumulate)
+
+
+def _also_without_dimensions(function: Callable[..., Value], like_index: bool = False) -> Callable[..., Value]:
+    """To these operators a tensor without dimensions is a vector of one element."""
+
+    def decompose(x: Value, dim: int, index: Value, *args: Any, **kwargs: Any) -> Value:
+        vectors = map_values(lambda tensor: tensor if tensor.ndim else _flat(tensor), (x, dim, index, *args))
+        result = function(*vectors, **kwargs)
+        return result if (index if like_index else x).ndim else ops.reshape(result, ())
+
+    return decompose
 
 
 @decomposes(aten.embedding)
@@ -56,10 +69,11 @@ def embedding(table: Value, indices: Value, *options: Any) -> Value:
 
 
 @decomposes(aten.index_select.default)
+@_also_without_dimensions
 def index_select(x: Value, dim: int, index: Value) -> Value:
-    require(x.ndim and index.ndim <= 1)
+    require(index.ndim == 1)
     dim = wrap_dim(dim, x.ndim)
-    return take_along(x, {dim: checked(ops.reshape(index, (index.meta.numel,)), x.shape[dim])}, dim)
+    return take_along(x, {dim: checked(index, x.shape[dim])}, dim)
 
 
 def _place_of(dims: Sequence[int]) -> int:
@@ -97,7 +111,7 @@ def index_put(
 ) -> Value:
     mask = indices[0] if len(indices) == 1 else None
     if mask is None or mask.dtype != torch.bool:
-        return _put(x, *_given(x, indices), values, accumulate)
+        return put_along(x, *_given(x, indices), values, accumulate)
     require(mask.shape == x.shape[: mask.ndim] and values.ndim == 0 and values.dtype == x.dtype and not accumulate)
     return ops.where(ops.reshape(mask, (*mask.shape, *[1] * (x.ndim - mask.ndim))), values, x)
 
@@ -105,16 +119,18 @@ def index_put(
 def _put_slices(x: Value, dim: int, index: Value, values: Value, accumulate: bool) -> Value:
     dim = wrap_dim(dim, x.ndim)
     require(x.ndim and index.ndim == 1 and same_shape(values.shape, ops.replaced(x.shape, dim, *index.shape)))
-    return _put(x, {dim: checked(index, x.shape[dim])}, dim, values, accumulate)
+    return put_along(x, {dim: checked(index, x.shape[dim])}, dim, values, accumulate)
 
 
 @decomposes(aten.index_copy.default)
+@_also_without_dimensions
 def index_copy(x: Value, dim: int, index: Value, values: Value) -> Value:
     require(index.dtype == torch.int64)
     return _put_slices(x, dim, index, values, False)
 
 
 @decomposes(aten.index_add.default)
+@_also_without_dimensions
 def index_add(x: Value, dim: int, index: Value, values: Value, alpha: Any = 1) -> Value:
     require(alpha == 1 or x.dtype.is_floating_point)
     return _put_slices(x, dim, index, values if alpha == 1 else values * alpha, True)
@@ -125,7 +141,7 @@ def embedding_backward(grad: Value, indices: Value, count: Size, padding: Size, 
     require(not scale_by_frequency)
     if padding != -1:
         grad = ops.where(ops.unsqueeze(ops.eq(indices, padding), indices.ndim), 0, grad)
-    return _put(filled(grad, 0, (count, grad.shape[-1])), {0: checked(indices, count)}, 0, grad, True)
+    return put_along(filled(grad, 0, (count, grad.shape[-1])), {0: checked(indices, count)}, 0, grad, True)
 
 
 def _elementwise_picks(x: Value, dim: int, index: Value) -> tuple[Any, ...]:
@@ -136,11 +152,15 @@ def _elementwise_picks(x: Value, dim: int, index: Value) -> tuple[Any, ...]:
 
 
 @decomposes(aten.gather.default)
+@functools.partial(_also_without_dimensions, like_index=True)
 def gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     return ops.take(x, index.shape, _elementwise_picks(x, dim, index))
 
 
 def _scatter(accumulate: bool, x: Value, dim: int, index: Value, values: Any) -> Value:
+    if 0 in index.shape and getattr(values, "dtype", x.dtype) == x.dtype:
+        wrap_dim(dim, x.ndim)
+        return x
     picks = _elementwise_picks(x, dim, index)
     if not isinstance(values, Value):
         return ops.put(x, picks, new_full(x, index.shape, values), accumulate)
@@ -150,35 +170,65 @@ def _scatter(accumulate: bool, x: Value, dim: int, index: Value, values: Any) ->
     return ops.put(x, picks, values, accumulate)
 
 
-decomposes(aten.scatter.src, aten.scatter.value)(functools.partial(_scatter, False))
-decomposes(aten.scatter_add.default)(functools.partial(_scatter, True))
+decomposes(aten.scatter.src, aten.scatter.value)(_also_without_dimensions(lambda *args: _scatter(False, *args)))
+decomposes(aten.scatter_add.default)(_also_without_dimensions(lambda *args: _scatter(True, *args)))
 
 
-def _nearest(x: Value, dim: int, size: Size, scale: float | None) -> Value:
-    before = x.shape[dim]
-    if (ratio := size // before) in range(1, 17) and ratio * before == size and scale in (None, ratio):
-        spread = ops.expand(ops.unsqueeze(x, dim + 1), ops.replaced(x.shape, dim, before, ratio))
-        return ops.reshape(spread, ops.replaced(x.shape, dim, size))
-    require(x.dtype == torch.float32 and size not in (before, 2 * before))
-    step = 1 / scale if scale else specialize(before) / specialize(size)
-    source = ops.floor(ops.iota(size, torch.int64, x.device).to(torch.float32) * step).to(torch.int64)
-    return take_along(x, {dim: ops.minimum(source, before - 1)}, dim)
+@rehearsed(aten.scatter_reduce.two)
+def scatter_sum(x: Value, dim: int, index: Value, values: Value, reduction: str, include_self: bool = True) -> Value:
+    require(reduction == "sum")
+    return _scatter(True, x if include_self else _scatter(False, x, dim, index, 0), dim, index, values)
 
 
-@decomposes(*[getattr(aten, f"upsample_nearest{rank}d").default for rank in (1, 2, 3)], layout=format_of("self"))
-def upsample_nearest(x: Value, sizes: Sequence[Size], *scales: float | None) -> Value:
-    require(x.ndim == len(sizes) + 2 and x.dtype.is_floating_point and all(less(0, n) for n in (*x.shape, *sizes)))
-    for dim, size, scale in zip(range(2, x.ndim), sizes, (*scales, None, None, None), strict=False):
-        x = _nearest(x, dim, size, scale)
-    return x
+@rehearsed(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+@_also_without_dimensions
+def index_fill(x: Value, dim: int, index: Value, value: Any) -> Value:
+    dim = wrap_dim(dim, x.ndim)
+    values = ops.reshape(value.to(x.dtype), ()) if isinstance(value, Value) else new_full(x, (), value)
+    return put_along(x, {dim: checked(index, x.shape[dim], wrap=True)}, dim, values, False)
 
 
-@decomposes(aten.upsample_nearest2d_backward.default, layout=format_of("grad_output"))
-def upsample_nearest_backward(
-    grad: Value, sizes: Sequence[Size], shape: Sequence[Size], *scales: float | None
-) -> Value:
-    ratios = [after // before for after, before in zip(sizes, shape[2:], strict=True)]
-    require(all(equal(ratio * before, after) for ratio, before, after in zip(ratios, shape[2:], sizes, strict=True)))
-    require(all(scale in (None, ratio) for scale, ratio in zip(scales, ratios, strict=False)))
-    blocks = ops.reshape(grad.widened(), (*shape[:3], ratios[0], shape[3], ratios[1]))
-    return ops.sum(blocks, (3, 5)).to(grad.dtype)
+def _flat(x: Value) -> Value:
+    return ops.reshape(x, (x.meta.numel,))
+
+
+rehearsed(aten.take)(lambda x, places: index(_flat(x), [places]))
+
+
+@rehearsed(aten.put)
+def put(x: Value, places: Value, values: Value, accumulate: bool = False) -> Value:
+    if 0 in places.shape:
+        return x
+    return ops.reshape(index_put(_flat(x), [_flat(places)], _flat(values), accumulate), x.shape)
+
+
+def _clamped(x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
+    return [index and clamp(index, -size, size - 1) for index, size in zip(indices, x.shape, strict=False)]
+
+
+@rehearsed(aten._unsafe_masked_index)
+def masked_index(x: Value, mask: Value, indices: Sequence[Value | None], fill: Any) -> Value:
+    return ops.where(mask, index(x, _clamped(x, indices)), fill)
+
+
+@rehearsed(aten._unsafe_masked_index_put_accumulate)
+def masked_index_add(x: Value, mask: Value, indices: Sequence[Value | None], values: Value) -> Value:
+    return index_put(x, _clamped(x, indices), ops.where(mask, values, 0), True)
+
+
+def _count_before(bounds: Value, x: Value, out_int32: bool = False, right: bool = False) -> Value:
+    """Comparing with all of a few bounds takes less time than a search. As in a search, NaN comes last."""
+    require(bounds.ndim == 1 and bounds.dtype == x.dtype and at_most(bounds.shape[0], FEW_CANDIDATES))
+    x = ops.unsqueeze(x, x.ndim)
+    is_before = ~(bounds > x if right else bounds >= x)
+    return ops.sum(is_before.to(torch.int32), (x.ndim - 1,)).to(torch.int32 if out_int32 else torch.int64)
+
+
+rehearsed(aten.bucketize.Tensor)(lambda x, bounds, **options: _count_before(bounds, x, **options))
+
+
+@rehearsed(aten.isin.Tensor_Tensor)
+def is_among(x: Value, candidates: Value, assume_unique: bool = False, invert: bool = False) -> Value:
+    require(x.dtype == candidates.dtype and less(0, n := candidates.meta.numel) and at_most(n, FEW_CANDIDATES))
+    found = ops.amax(ops.eq(ops.unsqueeze(x, x.ndim), _flat(candidates)), (x.ndim,))
+    return ~found if invert else found

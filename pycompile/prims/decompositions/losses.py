@@ -10,9 +10,10 @@ import torch
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
+from pycompile.prims.decompositions.activations import log_sigmoid, sigmoid
 from pycompile.prims.decompositions.helpers import aten, filled, is_float, positions, reduce
 from pycompile.prims.decompositions.indexing import checked, gather
-from pycompile.prims.registry import contiguous, decomposes, elementwise
+from pycompile.prims.registry import contiguous, decomposes, elementwise, rehearsed
 from pycompile.symbolic.scope import less, same_shape
 
 NONE, MEAN, SUM = range(3)
@@ -37,9 +38,9 @@ def _class_weights(x: Value, target: Value, weight: Value | None, ignored: int) 
 
 @decomposes(aten.nll_loss_forward, aten.nll_loss2d_forward)
 def nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, ignored: int) -> tuple[Value, Value]:
-    require(x.ndim in (2, 4))
-    counts, classes, weights = _class_weights(x, target, weight, ignored)
-    picked = ops.select(gather(x, 1, ops.unsqueeze(classes, 1)), 1, 0).widened()
+    require(x.ndim in (2, 4) or (x.ndim == 1 and reduction != NONE))
+    dim, (counts, classes, weights) = min(x.ndim - 1, 1), _class_weights(x, target, weight, ignored)
+    picked = ops.select(gather(x, dim, ops.unsqueeze(classes, dim)), dim, 0).widened()
     losses, total_weight = ops.where(counts, -picked * weights, 0), _total(ops.where(counts, weights, 0))
     if reduction == NONE:
         return losses.to(x.dtype), filled(x, 0, ())
@@ -52,11 +53,12 @@ def nll_loss(x: Value, target: Value, weight: Value | None, reduction: int, igno
 def nll_loss_backward(
     grad: Value, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int, total_weight: Value
 ) -> Value:
-    require(x.ndim in (2, 4) and less(x.shape[1], 2**31))
+    dim = min(x.ndim - 1, 1)
+    require(x.ndim in (1, 2, 4) and less(x.shape[dim], 2**31))
     counts, classes, weights = _class_weights(x, target, weight, ignored)
     grad = grad.widened() / total_weight.widened() if reduction == MEAN else grad.widened()
-    chosen = ops.unsqueeze(ops.where(counts, classes, -1).to(torch.int32), 1)
-    return ops.where(ops.eq(positions(x, 1, torch.int32), chosen), ops.unsqueeze(-grad * weights, 1), 0).to(x.dtype)
+    chosen = ops.unsqueeze(ops.where(counts, classes, -1).to(torch.int32), dim)
+    return ops.where(ops.eq(positions(x, dim, torch.int32), chosen), ops.unsqueeze(-grad * weights, dim), 0).to(x.dtype)
 
 
 def _like_operands(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
@@ -84,7 +86,7 @@ def _distance_loss(forward: Any, backward: Any, loss: Callable[..., Value], slop
     def gradient(grad: Value, x: Value, target: Value, reduction: int, *options: float) -> Value:
         require(all(option > 0 for option in options))
         result = slope(ops.sub(*_operands(x, target)), *options) * _operands(x, grad)[1]
-        return (result / x.meta.numel if reduction == MEAN else result).to(x.dtype)
+        return _averaged(result, reduction).to(x.dtype)
 
 
 def _huber(gap: Value, delta: float = 1.0) -> Value:
@@ -110,6 +112,42 @@ def binary_cross_entropy_with_logits(
     logits: Value, target: Value, weight: Value | None = None, positive: Value | None = None, reduction: int = MEAN
 ) -> Value:
     x, target, weight, positive = _operands(logits, target, weight, positive)
-    log_sigmoid = ops.minimum(x, 0) - ops.log1p(ops.exp(-ops.abs(x)))
-    losses = (1 - target) * x - (log_sigmoid if positive is None else log_sigmoid * ((positive - 1) * target + 1))
+    losses = (1 - target) * x - log_sigmoid(x) * (1 if positive is None else (positive - 1) * target + 1)
     return _reduced(losses if weight is None else losses * weight, reduction).to(logits.dtype)
+
+
+def _as_probability(x: Value) -> Value:
+    """Eager refuses anything else. The check of an index stands in for a check of its own."""
+    return x + checked(ops.bitwise_not((x >= 0) & (x <= 1)).to(torch.int64), 1).to(x.dtype)
+
+
+@rehearsed(aten.binary_cross_entropy)
+def binary_cross_entropy(given: Value, target: Value, weight: Value | None = None, reduction: int = MEAN) -> Value:
+    x, target, weight = _operands(given, target, weight)
+    x, target = _as_probability(x), _as_probability(target)
+    losses = (target - 1) * ops.maximum(ops.log1p(-x), -100) - target * ops.maximum(ops.log(x), -100)
+    return _reduced(losses if weight is None else losses * weight, reduction).to(given.dtype)
+
+
+@rehearsed(aten.binary_cross_entropy_backward)
+def binary_cross_entropy_backward(
+    grad: Value, given: Value, target: Value, weight: Value | None = None, reduction: int = MEAN
+) -> Value:
+    x, grad, target, weight = _operands(given, grad, target, weight)
+    slopes = grad * (x - target) / ops.maximum((1 - x) * x, 1e-12)
+    return _averaged(slopes if weight is None else slopes * weight, reduction).to(given.dtype)
+
+
+def _averaged(slopes: Value, reduction: int) -> Value:
+    return slopes / slopes.meta.numel if reduction == MEAN else slopes
+
+
+@rehearsed(aten.soft_margin_loss)
+def soft_margin_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
+    return _reduced(ops.log1p(ops.exp(-ops.mul(*_operands(x, target)))), reduction).to(x.dtype)
+
+
+@rehearsed(aten.soft_margin_loss_backward)
+def soft_margin_loss_backward(grad: Value, given: Value, target: Value, reduction: int) -> Value:
+    x, grad, target = _operands(given, grad, target)
+    return _averaged(-grad * target * sigmoid(-x * target), reduction).to(given.dtype)

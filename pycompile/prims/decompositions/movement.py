@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import aten, positions, wrap_dim, wrap_dims
-from pycompile.prims.decompositions.views import unsqueeze
-from pycompile.prims.registry import common_dtype, decomposes, format_of, in_format, is_channels_last, preserving
+from pycompile.prims.decompositions.views import transpose, unsqueeze
+from pycompile.prims.registry import (
+    common_dtype,
+    decomposes,
+    format_of,
+    in_format,
+    is_channels_last,
+    preserving,
+    rehearsed,
+)
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Size
+from pycompile.symbolic.expr import Size, total
 from pycompile.symbolic.scope import at_most, equal, less, same_shape
 
 
@@ -82,7 +93,7 @@ def flip(x: Value, dims: Sequence[int]) -> Value:
 
 @decomposes(aten.roll, layout=format_of("self"))
 def roll(x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
-    require(x.ndim and less(0, x.meta.numel) and shifts and len(shifts) == max(len(dims), 1))
+    require(less(0, x.meta.numel) and (x.ndim or not dims) and shifts and len(shifts) == max(len(dims), 1))
     if not dims:
         return ops.reshape(roll(ops.reshape(x, (x.meta.numel,)), shifts, [0]), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
@@ -100,3 +111,47 @@ def _above_diagonal(x: Value) -> Value:
 
 decomposes(aten.tril)(lambda x, offset=0: ops.where(_above_diagonal(x) <= offset, x, 0))
 decomposes(aten.triu)(lambda x, offset=0: ops.where(_above_diagonal(x) >= offset, x, 0))
+
+
+@rehearsed(aten.rot90)
+def rotate(x: Value, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Value:
+    x = flip(x, [[], dims[1:], dims, dims[:1]][turns % 4])
+    return transpose(x, *dims) if turns % 2 else x
+
+
+def _regrouped(x: Value, kept: int, parts: Sequence[Size], order: Sequence[int], shape: Sequence[Size]) -> Value:
+    """Splits what follows the first `kept` dimensions into parts, reorders those, and joins them to a new shape."""
+    apart = ops.reshape(x, (*x.shape[:kept], *parts))
+    return ops.reshape(ops.permute(apart, (*range(kept), *[kept + dim for dim in order])), (*x.shape[:kept], *shape))
+
+
+@rehearsed(aten.pixel_shuffle)
+def pixel_shuffle(x: Value, n: int) -> Value:
+    channels, height, width = x.shape[-3] // (n * n), *x.shape[-2:]
+    return _regrouped(
+        x, x.ndim - 3, (channels, n, n, height, width), (0, 3, 1, 4, 2), (channels, height * n, width * n)
+    )
+
+
+@rehearsed(aten.pixel_unshuffle)
+def pixel_unshuffle(x: Value, n: int) -> Value:
+    channels, height, width = x.shape[-3], x.shape[-2] // n, x.shape[-1] // n
+    return _regrouped(
+        x, x.ndim - 3, (channels, height, n, width, n), (0, 2, 4, 1, 3), (channels * n * n, height, width)
+    )
+
+
+@rehearsed(aten.channel_shuffle)
+def channel_shuffle(x: Value, groups: int) -> Value:
+    return _regrouped(x, 1, (groups, x.shape[1] // groups, *x.shape[2:]), (1, 0, *range(2, x.ndim)), x.shape[1:])
+
+
+@rehearsed(aten.block_diag)
+def block_diag(blocks: Sequence[Value]) -> Value:
+    require(blocks and all(0 not in block.shape for block in blocks))
+    dtype, rows = functools.reduce(torch.promote_types, [block.dtype for block in blocks]), []
+    blocks = [ops.reshape(block.to(dtype), (1, 1, *block.shape)[-2:]) for block in blocks]
+    widths = [block.shape[1] for block in blocks]
+    for at, block in enumerate(blocks):
+        rows.append(ops.pad(block, [(0, 0), (total(widths[:at]), total(widths[at + 1 :]))], 0))
+    return ops.cat(rows, 0)

@@ -13,6 +13,7 @@ import torch
 
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
+from pycompile.prims.decompositions import resampling
 from pycompile.prims.decompositions.helpers import (
     along,
     aten,
@@ -23,12 +24,13 @@ from pycompile.prims.decompositions.helpers import (
     lowest,
     per_dimension,
 )
-from pycompile.prims.decompositions.indexing import take_along
-from pycompile.prims.registry import decomposes, format_of
+from pycompile.prims.decompositions.indexing import checked, take_along
+from pycompile.prims.registry import decomposes, format_of, rehearsed
 from pycompile.symbolic.expr import Size, ceildiv, maximum, product
 from pycompile.symbolic.scope import at_most, equal, less, specialize
 
 Sizes = Sequence[Size]
+NOWHERE = 2**31 - 1
 MOST_OVERLAPS = 9  # windows that share an element; beyond this, a gradient is better left to ATen
 
 
@@ -77,8 +79,16 @@ def _windows(x: Value, plan: Sequence[Sweep], fill: Any) -> tuple[Value, tuple[i
 
 def _flat_positions(x: Value, rank: int) -> Value:
     area = product(x.shape[-rank:])
-    require(less(area, 2**31 - 1))
+    require(less(area, NOWHERE))
     return ops.reshape(ops.iota(area, torch.int32, x.device), x.shape[-rank:])
+
+
+def _peaks(windows: Value, places: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """Eager picks the last NaN if there is one, and otherwise the first maximum. NaNs rank as negative numbers."""
+    peak = ops.amax(windows, dims)
+    ranks = ops.where(isnan(windows), ~places, ops.where(ops.eq(windows, keep_dims(peak, dims)), places, NOWHERE))
+    best = ops.amin(ranks, dims)
+    return peak, ops.where(best < 0, ~best, best).to(torch.int64)
 
 
 def _max_pool(rank: int) -> Any:
@@ -87,13 +97,7 @@ def _max_pool(rank: int) -> Any:
     ) -> tuple[Value, Value]:
         plan = sweeps(x, rank, size, step, padding, dilation, ceil)
         windows, dims = _windows(x, plan, lowest(x.dtype))
-        peak = ops.amax(windows, dims)
-        # Eager picks the last NaN if there is one, and otherwise the first maximum. NaNs rank as negative numbers.
-        outside = 2**31 - 1
-        places = _windows(_flat_positions(x, rank), plan, outside)[0]
-        ranks = ops.where(isnan(windows), ~places, ops.where(ops.eq(windows, keep_dims(peak, dims)), places, outside))
-        best = ops.amin(ranks, dims)
-        return peak, ops.where(best < 0, ~best, best).to(torch.int64)
+        return _peaks(windows, _windows(_flat_positions(x, rank), plan, NOWHERE)[0], dims)
 
     return pool
 
@@ -184,15 +188,62 @@ def average_pool_backward(
     )
 
 
-def _even_windows(x: Value, sizes: Sizes) -> list[Size]:
+@rehearsed(aten.avg_pool3d_backward)
+def volume_average_backward(
+    grad: Value, x: Value, size: Sizes, step: Sizes, padding: Sizes, ceil: bool, include_padding: bool, divisor: Any
+) -> Value:
+    plan = sweeps(x, 3, size, step, padding, (1,), ceil)
+    share = grad.widened() / (divisor or _divisors(x.widened(), plan, include_padding, ceil))
+    for dim, sweep in enumerate(plan, x.ndim - 3):
+        padded = sweep.before + x.shape[dim] + sweep.overhang(x.shape[dim])
+        share = resampling.spread(share, dim, resampling.sliding(x, *sweep[:3]), padded)
+        share = ops.narrow(share, dim, sweep.before, x.shape[dim], 1)
+    return share.to(x.dtype)
+
+
+def _even_windows(x: Value, sizes: Sizes) -> list[Size] | None:
     require(x.ndim >= 3 and len(sizes) == 2 and all(less(0, size) for size in sizes))
-    require(all(equal(length % size, 0) for length, size in zip(x.shape[-2:], sizes, strict=True)))
-    return [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)]
+    is_even = all(equal(length % size, 0) for length, size in zip(x.shape[-2:], sizes, strict=True))
+    return [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)] if is_even else None
 
 
-decomposes(aten._adaptive_avg_pool2d, layout=format_of("self"))(
-    lambda x, sizes: _average_pool(2)(x, _even_windows(x, sizes))
-)
-decomposes(aten._adaptive_avg_pool2d_backward, layout=format_of("self"))(
-    lambda grad, x: average_pool_backward(grad, x, _even_windows(x, grad.shape[-2:]), (), (0,), False, True, None)
+@decomposes(aten._adaptive_avg_pool2d, layout=format_of("self"))
+def adaptive_average(x: Value, sizes: Sizes) -> Value:
+    even = _even_windows(x, sizes)
+    return _average_pool(2)(x, even) if even else resampling.adaptive_average(x, sizes)
+
+
+@decomposes(aten._adaptive_avg_pool2d_backward, layout=format_of("self"))
+def adaptive_average_backward(grad: Value, x: Value) -> Value:
+    if even := _even_windows(x, grad.shape[-2:]):
+        return average_pool_backward(grad, x, even, (), (0,), False, True, None)
+    return resampling.adaptive_average_backward(2, grad, x)
+
+
+@rehearsed(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def adaptive_max_pool(x: Value, sizes: Sizes) -> tuple[Value, Value]:
+    require(is_float(x) and 0 not in (*x.shape, *sizes))
+    first, windows, places = x.ndim - len(sizes), x, _flat_positions(x, len(sizes))
+    for axis in reversed(range(len(sizes))):
+        taps = resampling.adaptive(x.widened(), x.shape[first + axis], sizes[axis]).places
+        windows, places = (
+            take_along(windows, {first + axis: taps}, first + axis),
+            take_along(places, {axis: taps}, axis),
+        )
+    return _peaks(windows, places, tuple(range(first + 1, windows.ndim, 2)))
+
+
+def _unpooled(values: Value, indices: Value, sizes: Sizes, accumulate: bool = False) -> Value:
+    planes = values.shape[: -len(sizes)]
+    values, indices = (ops.reshape(x, (*planes, product(x.shape[len(planes) :]))) for x in (values, indices))
+    picks = [*range(len(planes)), checked(indices, product(sizes))]
+    return ops.reshape(
+        ops.put(filled(values, 0, (*planes, product(sizes))), picks, values, accumulate), (*planes, *sizes)
+    )
+
+
+rehearsed(aten.max_unpool2d, aten.max_unpool3d)(lambda x, indices, sizes, *options: _unpooled(x, indices, sizes))
+rehearsed(aten.adaptive_max_pool2d_backward)(lambda grad, x, indices: _unpooled(grad, indices, x.shape[-2:], True))
+rehearsed(aten.adaptive_max_pool3d_backward, aten.max_pool3d_with_indices_backward)(
+    lambda grad, x, *rest: _unpooled(grad, rest[-1], x.shape[-3:], True)
 )

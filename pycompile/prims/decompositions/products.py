@@ -6,15 +6,19 @@ import math
 import operator
 from typing import Any, NamedTuple
 
+import torch
+
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.arithmetic import scaled
-from pycompile.prims.decompositions.helpers import along, aten, is_float, per_dimension
-from pycompile.prims.registry import contiguous, decomposes, format_of
+from pycompile.prims.decompositions.helpers import along, aten, is_float, keep_dims, per_dimension, reduce, wrap_dim
+from pycompile.prims.registry import contiguous, decomposes, format_of, rehearsed
 from pycompile.symbolic.expr import Size, product
 from pycompile.symbolic.scope import at_most, less, same_shape, specialize
 from pycompile.symbolic.strides import channels_last_order, preserved
+
+SMALL_TRILINEAR = 1 << 20
 
 
 def _products(rank: int, plain: Any, with_bias: Any) -> None:
@@ -25,10 +29,8 @@ def _products(rank: int, plain: Any, with_bias: Any) -> None:
 
     @decomposes(with_bias)
     def add_product(bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
-        require(a.ndim == rank and is_float(a) and bias.dtype == a.dtype and alpha != 0)
-        result: Value = scaled(ops.matmul(a, b), alpha)
-        bias = ops.broadcast_to(bias.widened(), result.shape)
-        return (result if beta == 0 else result + scaled(bias, beta)).to(a.dtype)
+        require(a.ndim == rank and bias.dtype == a.dtype)
+        return _added(bias, ops.matmul(a, b), beta, alpha)
 
 
 _products(2, aten.mm.default, aten.addmm.default)
@@ -41,7 +43,7 @@ def matrix_times_vector(matrix: Value, vector: Value) -> Value:
     return ops.select(ops.matmul(matrix, ops.unsqueeze(vector, 1)), 1, 0).to(matrix.dtype)
 
 
-@decomposes(aten.dot)
+@decomposes(aten.dot, aten.vdot)
 def dot(a: Value, b: Value) -> Value:
     require(a.ndim == 1 and same_shape(a.shape, b.shape) and a.dtype == b.dtype)
     return ops.sum(a.widened() * b.widened(), (0,)).to(a.dtype)
@@ -159,3 +161,53 @@ def attention_of_one_query(
     total = ops.where(ops.eq(total, 0), 1, total)  # a query that sees nothing gets zeros
     result = ops.sum(ops.unsqueeze(weights, 4) * values, (3,)) / ops.unsqueeze(total, 3)
     return ops.reshape(result, query.shape).to(query.dtype), ops.reshape(peak + ops.log(total), query.shape[:3])
+
+
+def _added(bias: Value, product: Value, beta: Any, alpha: Any) -> Value:
+    require(is_float(bias) and alpha != 0)
+    result: Value = scaled(product, alpha)
+    spread = ops.broadcast_to(bias.widened(), result.shape)
+    return (result if beta == 0 else result + scaled(spread, beta)).to(bias.dtype)
+
+
+@rehearsed(aten.addmv)
+def add_matrix_times_vector(bias: Value, matrix: Value, vector: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    return _added(bias, ops.select(ops.matmul(matrix, ops.unsqueeze(vector, 1)), 1, 0), beta, alpha)
+
+
+@rehearsed(aten.addbmm)
+def add_products(bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    return _added(bias, ops.sum(ops.matmul(a, b), (0,)), beta, alpha)
+
+
+@rehearsed(aten.addr)
+def add_outer_product(bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    return _added(bias, ops.unsqueeze(a.widened(), 1) * b.widened(), beta, alpha)
+
+
+@rehearsed(aten.linalg_cross)
+def cross(a: Value, b: Value, dim: int = -1) -> Value:
+    dim = wrap_dim(dim, a.ndim)
+    xs, ys = ([ops.narrow(x.widened(), dim, at % 3, 1, 1) for at in range(5)] for x in (a, b))
+    return ops.cat([(xs[at + 1] * ys[at + 2] - xs[at + 2] * ys[at + 1]).to(a.dtype) for at in range(3)], dim)
+
+
+@rehearsed(aten._trilinear)
+def trilinear(*args: Any) -> Value:
+    """The product of three tensors with dimensions inserted, summed. Past a small size, ATen's products are faster."""
+    factors = [keep_dims(x.widened(), sorted(inserted)) for x, inserted in zip(args[:3], args[3:6], strict=True)]
+    terms = factors[0] * factors[1] * factors[2]
+    require(at_most(terms.meta.numel, SMALL_TRILINEAR))
+    return reduce(ops.sum, terms, sorted(args[6]), False).to(args[0].dtype)
+
+
+# Attention whose scores are any function of the products of queries and keys. The result is `softmax(scores) @ value`.
+# The other operands let a template compute the scores itself, and leave out the blocks in which none is visible.
+VISIBILITY_BLOCK = 32
+_LIBRARY = torch.library.Library("pycompile", "DEF")
+_LIBRARY.define(
+    "attend(Tensor scores, Tensor products, Tensor query, Tensor key, Tensor value, Tensor visible) -> Tensor"
+)
+_LIBRARY.impl("attend", ops.attend.meaning, "CompositeExplicitAutograd")
+attend: Any = torch.ops.pycompile.attend.default
+decomposes(attend)(ops.attend)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from pycompile.prims import ops
 from pycompile.prims.core import DTYPES, FLOATS, Prim, Value, require
+from pycompile.prims.decompositions.arithmetic import power
 from pycompile.prims.decompositions.helpers import (
     along,
     aten,
@@ -19,9 +21,11 @@ from pycompile.prims.decompositions.helpers import (
     isnan,
     keep_dims,
     reduce,
+    wrap_dim,
     wrap_dims,
 )
-from pycompile.prims.registry import decomposes
+from pycompile.prims.decompositions.views import diagonal
+from pycompile.prims.registry import decomposes, rehearsed
 from pycompile.symbolic.expr import bounds
 from pycompile.symbolic.scope import less
 
@@ -121,11 +125,54 @@ decomposes(aten.std.correction)(lambda *args, **kwargs: std_mean(*args, **kwargs
 
 @decomposes(aten.linalg_vector_norm)
 def vector_norm(x: Value, order: Any = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    require(is_float(x) and dtype in (None, x.dtype) and order in (1, 2, math.inf))
-    dims, wide = _non_empty(x, dims), x.widened()
-    if order == 2 and count(x, dims) != 1:
-        return ops.sqrt(reduce(ops.sum, wide * wide, dims, keepdim)).to(x.dtype)
-    return reduce(ops.amax if order == math.inf else ops.sum, ops.abs(wide), dims, keepdim).to(x.dtype)
+    require(is_float(x) and dtype in (None, x.dtype, torch.float64) and isinstance(order, (int, float)))
+    x = x.to(dtype or x.dtype)
+    dims, size = _non_empty(x, dims), ops.abs(x.widened())
+    if order == 0:
+        return reduce(ops.sum, ops.ne(size, 0).to(size.dtype), dims, keepdim).to(x.dtype)
+    if abs(order) == math.inf or count(x, dims) == 1:
+        return reduce(ops.amax if order > 0 else ops.amin, size, dims, keepdim).to(x.dtype)
+    return power(reduce(ops.sum, power(size, order), dims, keepdim), 1 / order).to(x.dtype)
+
+
+rehearsed(aten.norm.Scalar, aten.norm.ScalarOpt_dim)(
+    lambda x, order=2, *rest: vector_norm(x, 2 if order is None else order, *rest)
+)
+
+
+@rehearsed(aten.dist)
+def distance(a: Value, b: Value, order: Any = 2) -> Value:
+    return vector_norm(a - b, order)
+
+
+@rehearsed(aten.renorm)
+def renorm(x: Value, order: Any, dim: int, largest: Any) -> Value:
+    norms = vector_norm(x.widened(), order, [other for other in range(x.ndim) if other != dim % x.ndim], True)
+    return (x.widened() * ops.where(norms > largest, largest / (norms + 1e-7), 1)).to(x.dtype)
+
+
+@rehearsed(aten.nansum)
+def nansum(x: Value, *args: Any, **kwargs: Any) -> Value:
+    return _accumulating(ops.sum)(ops.where(isnan(x), 0, x), *args, **kwargs)
+
+
+rehearsed(aten.count_nonzero)(lambda x, dims=None: _accumulating(ops.sum)(ops.ne(x, 0), dims))
+rehearsed(aten.trace)(lambda x: _accumulating(ops.sum)(diagonal(x)))
+
+
+@rehearsed(aten.aminmax)
+def both_extremes(x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, ...]:
+    return tuple(reduce(prim, x, _non_empty(x, dim), keepdim) for prim in (ops.amin, ops.amax))
+
+
+def _running(prim: Prim, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    dtype = dtype or (x.dtype if is_float(x) else torch.int64)
+    require(dtype in DTYPES and 0 not in x.shape)
+    return prim(x.to(dtype), wrap_dim(dim, x.ndim)) if x.ndim else x.to(dtype)
+
+
+rehearsed(aten.cumsum.default)(functools.partial(_running, ops.cumsum))
+rehearsed(aten.cumprod.default)(functools.partial(_running, ops.cumprod))
 
 
 @decomposes(aten.logsumexp.default)

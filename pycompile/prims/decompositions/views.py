@@ -11,7 +11,7 @@ from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import aten, filled, positions, wrap_dim, wrap_dims, wrap_position
-from pycompile.prims.registry import as_computed, decomposes, preserving
+from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, preserving, rehearsed
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, ceildiv, minimum, product, total
 from pycompile.symbolic.scope import at_most, equal, less, same_shape, specialize
@@ -213,3 +213,44 @@ def copy(target: Value, source: Value, non_blocking: bool = False) -> Value:
 @decomposes(aten.clone, layout=preserving)
 def clone(x: Value, memory_format: torch.memory_format | None = None) -> Value:
     return x
+
+
+# Once a graph is functional, a copy of a view is that view.
+for _name in (
+    "alias.default expand.default diagonal.default permute.default view.default t.default transpose.int select.int "
+    "slice.Tensor unfold.default unsqueeze.default squeeze.default squeeze.dim squeeze.dims unbind.int split.Tensor "
+    "split_with_sizes.default as_strided.default"
+).split():
+    _packet, _overload = _name.split(".")
+    _view, _copy = (getattr(getattr(aten, _packet + suffix), _overload) for suffix in ("", "_copy"))
+    rehearsed(_copy)(DECOMPOSITIONS[_view].function)
+
+
+@rehearsed(aten.narrow_copy)
+def narrow_copy(x: Value, dim: int, start: Size, length: Size) -> Value:
+    dim = wrap_dim(dim, x.ndim)
+    return ops.narrow(x, dim, start + x.shape[dim] if less(start, 0) else start, length, 1)
+
+
+@rehearsed(aten.diagonal_scatter)
+def diagonal_scatter(base: Value, piece: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
+    first, second = wrap_dim(first, base.ndim), wrap_dim(second, base.ndim)
+    if 0 in piece.shape:
+        return base
+    order, start = [*[dim for dim in range(base.ndim) if dim not in (first, second)], first, second], max(offset, 0)
+    margin = (start, base.shape[second] - start - piece.shape[-1])
+    by_column = ops.unsqueeze(ops.pad(piece.to(base.dtype), [*[(0, 0)] * (piece.ndim - 1), margin], 0), piece.ndim - 1)
+    spread = ops.permute(by_column, tuple(order.index(dim) for dim in range(base.ndim)))
+    return ops.where(ops.eq(positions(base, second) - positions(base, first), offset), spread, base)
+
+
+@rehearsed(aten.diagonal_backward)
+def diagonal_backward(grad: Value, shape: Sequence[Size], *place: int) -> Value:
+    return diagonal_scatter(filled(grad, 0, shape), grad, *place)
+
+
+@rehearsed(aten.diag_embed)
+def diag_embed(x: Value, offset: int = 0, first: int = -2, second: int = -1) -> Value:
+    others, dims = iter(x.shape), (wrap_dim(first, x.ndim + 1), wrap_dim(second, x.ndim + 1))
+    shape = [x.shape[-1] + abs(offset) if dim in dims else next(others) for dim in range(x.ndim + 1)]
+    return diagonal_backward(x, shape, offset, *dims)

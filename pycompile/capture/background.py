@@ -1,0 +1,42 @@
+"""The thread that compiles while the program runs in eager, and the lock that lets other threads trace in turn."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from pycompile.graph import Modes
+
+
+class Workers:
+    def __init__(self) -> None:
+        self.renew()
+        os.register_at_fork(after_in_child=self.renew)  # a child has none of its parent's other threads
+
+    def renew(self) -> None:
+        self.lock = threading.RLock()
+        self.pool = ThreadPoolExecutor(1, "pycompile")
+        self.latest: Future[Any] | None = None
+
+    @property
+    def are_busy(self) -> bool:
+        return self.latest is not None and not self.latest.done()
+
+    def start(self, work: Callable[[], Any]) -> Future[Any]:
+        modes, is_inference = Modes.current(), torch.is_inference_mode_enabled()
+
+        def in_callers_modes() -> Any:
+            with torch.inference_mode(is_inference):
+                modes.apply()
+                return work()
+
+        self.latest = self.pool.submit(in_callers_modes)
+        return self.latest
+
+
+workers = Workers()

@@ -1,0 +1,49 @@
+"""Traces a part of the program into a graph of its own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Modes, Node, map_nodes
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+
+@contextlib.contextmanager
+def region(t: Trace, what: str) -> Iterator[list[Node]]:
+    """Takes the nodes out of the main graph. The code must have no side effects."""
+    nodes: list[Node] = []
+    start, effects, writes = len(t.recorder.graph.nodes), len(t.heap.effects), dict(t.recorder.writes)
+    with Modes.restored():
+        yield nodes
+    nodes += t.recorder.graph.nodes[start:]
+    del t.recorder.graph.nodes[start:]
+    is_older = (
+        memory.base._node not in nodes for memory, count in t.recorder.writes.items() if writes.get(memory) != count
+    )
+    if len(t.heap.effects) != effects or any(is_older):
+        raise Unsupported(f"{what} has side effects")
+
+
+def subgraph(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node | None]) -> Graph:
+    graph = Graph()
+    new = {node: graph.add_input(node.meta) for node in inputs}
+    for node in nodes:
+        new[node] = graph.add_like(node, new.__getitem__)
+    graph.outputs = map_nodes(new.__getitem__, list(outputs))
+    return graph
+
+
+def free_nodes(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[Node]:
+    """Those that are used, and come from outside."""
+    used = dict.fromkeys([*[operand for node in nodes for operand in node.operands], *filter(None, outputs)])
+    inside = set(nodes)
+    return [node for node in used if node not in inside]
+
+
+def size_inputs(t: Trace) -> list[Node]:
+    return [Node(None, (), {}, symbol.expr) for symbol in t.inputs.symbols]

@@ -1,0 +1,92 @@
+"""Measures a model, compiled and in eager."""
+
+from __future__ import annotations
+
+import pkgutil
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from pycompile import api
+from pycompile.diagnostics.comparison import GRADIENT_SLACK, difference, parts
+
+ROUNDS, SECONDS_PER_TURN = 7, 0.1
+
+
+def run(target: str, train: bool, mode: str) -> int:
+    try:
+        make = pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        sys.exit(f"{target} cannot be found: {error}. Name it as module:function, from the folder that has the module.")
+    made = make() if callable(make) else None
+    if not (isinstance(made, (tuple, list)) and len(made) == 2 and callable(made[0])):
+        sys.exit(f"{target} must be a function that returns a model and its inputs: `return model, (x,)`")
+    return compare(made[0], made[1], train, mode=mode)
+
+
+def compare(model: Any, inputs: Any, train: bool = False, **settings: Any) -> int:
+    """Prints the figures. The status is 1 if the results differ or nothing was compiled."""
+    args, kwargs = (
+        ((), inputs)
+        if isinstance(inputs, Mapping)
+        else (inputs if isinstance(inputs, (tuple, list)) else (inputs,), {})
+    )
+    leaves = [x for x in (*getattr(model, "parameters", list)(), *parts(inputs)) if getattr(x, "requires_grad", False)]
+
+    def step(function: Any) -> Any:
+        with torch.set_grad_enabled(train):
+            result = function(*args, **kwargs)
+            if not train:
+                return result
+            if not leaves or not (ends := [x for x in parts(result) if getattr(x, "requires_grad", False)]):
+                sys.exit("--train needs a result that requires gradients")
+            return result, torch.autograd.grad([x.square().mean() for x in ends], leaves, allow_unused=True)
+
+    start = time.perf_counter()
+    compiled = api.compile(model, **settings)
+    step(compiled)
+    seconds, stats = time.perf_counter() - start, api.stats()
+    eager, ours = _race(lambda: step(model), lambda: step(compiled))
+    results = []
+    for function in (
+        api.compile(model, eager_random=True, **settings) if _draws(lambda: step(model)) else compiled,
+        model,
+    ):
+        torch.manual_seed(0)
+        results.append(step(function))
+    found = difference(results[0], results[1], GRADIENT_SLACK if train else 1)
+    print(
+        f"first call    {seconds:.2f} s ({stats.graphs} graphs, {stats.graph_breaks} breaks, {stats.kernels} kernels)"
+    )
+    print(f"speed-up      {eager / ours:.2f}x ({1e3 * ours:.3g} ms against eager's {1e3 * eager:.3g} ms)")
+    print(f"pays off      {f'after {seconds / (eager - ours):.0f} calls' if ours < eager else 'never'}")
+    print(f"results       {found or 'agree with eager'}")
+    if stats.graph_breaks or stats.eager_frames or not stats.graphs:
+        print("Some of it is not compiled. `pycompile.explain(model)(*inputs)` says why.")
+    return int(bool(found or not stats.graphs))
+
+
+def _draws(step: Callable[[], Any]) -> bool:
+    before = torch.get_rng_state()
+    step()
+    return torch.cuda.is_initialized() or not torch.equal(before, torch.get_rng_state())
+
+
+def _race(*steps: Callable[[], Any]) -> list[float]:
+    """The median time of each, taken in turns."""
+
+    def seconds(step: Callable[[], Any], repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    repeats = [max(1, int(SECONDS_PER_TURN / seconds(step, 2))) for step in steps]
+    rounds = [list(map(seconds, steps, repeats)) for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -1,0 +1,90 @@
+"""An explanation as HTML. It has no scripts and loads nothing, and all text passes through `_tag`, which escapes it."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pycompile.diagnostics.log import Event
+
+STYLE = """
+.pycompile { font: 14px/1.45 system-ui, sans-serif; text-align: left }
+.pycompile table { border-collapse: collapse; table-layout: fixed; width: 100% }
+.pycompile :is(th, td) { border-top: 1px solid #8885; padding: 6px 10px; text-align: left; vertical-align: top }
+.pycompile pre { font: 12px/1.4 ui-monospace, monospace; margin: 0; overflow-wrap: anywhere; white-space: pre-wrap }
+.pycompile details pre { max-height: 24em; overflow: auto; white-space: pre }
+.pycompile small { display: block; opacity: .65; overflow-wrap: anywhere }
+.pycompile summary { cursor: pointer }
+.pycompile li { margin-bottom: 6px }
+.pycompile meter { margin: 0 8px; vertical-align: middle }
+"""
+
+
+class Markup(str):
+    """Text that is HTML already."""
+
+
+def _tag(name: str, *children: str, **attributes: Any) -> Markup:
+    opening = "".join(f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items())
+    inside = "".join(child if isinstance(child, Markup) else html.escape(child) for child in children)
+    return Markup(f"<{name}{opening}>{inside}</{name}>")
+
+
+def duration(seconds: float | None) -> str:
+    return "not timed" if seconds is None else f"{seconds * 1e3:.3f} ms"
+
+
+def _calls_by_line(graphs: Sequence[Event]) -> dict[Any, list[str]]:
+    """A printed graph has a comment that names the line before each run of calls."""
+    calls: dict[Any, list[str]] = {}
+    for graph in graphs:
+        comments, current = {f"    # {origin}: {origin.source}": origin for origin in graph.origins}, []
+        for line in graph.text.split("\n")[:-1]:
+            if line in comments:
+                current = calls.setdefault(comments[line], [])
+            else:
+                current.append(line.strip())
+    return calls
+
+
+def _kernel(kernel: Event, seconds: Mapping[str, float], longest: float, is_main: bool) -> Markup:
+    name, took = kernel.name.removeprefix("pycompile ").partition(" at ")[0], seconds.get(kernel.name)
+    if not is_main:
+        return _tag("small", f"fused into {name}")
+    heading = _tag("summary", name, _tag("meter", value=took or 0, max=longest), duration(took))
+    return _tag("details", heading, _tag("pre", kernel.text))
+
+
+def _calls(lines: Sequence[str], most: int = 8) -> list[Markup]:
+    rest = _tag("details", _tag("summary", f"{len(lines) - most} more"), _tag("pre", "\n".join(lines[most:])))
+    return [_tag("pre", "\n".join(lines[:most])), *[rest] * (len(lines) > most)]
+
+
+def fragment(
+    summary: str,
+    findings: Mapping[str, Sequence[Event]],
+    graphs: Sequence[Event],
+    kernels: Sequence[Event],
+    seconds: Mapping[str, float],
+) -> str:
+    parts = [_tag("style", Markup(STYLE)), _tag("h2", summary)]
+    for title, events in findings.items():
+        items = {_tag("li", x.text, *[_tag("pre", origin.source) for origin in x.origins]): None for x in events}
+        parts += [_tag("h3", title), _tag("ul", *items)] * bool(items)
+    longest, by_line = max((seconds.get(kernel.name, 0) for kernel in kernels), default=0) or 1, dict[Any, list[str]]()
+    for kernel in kernels:
+        for origin in kernel.origins or [None]:
+            is_main = origin is None or origin == kernel.origins[-1]
+            by_line.setdefault(origin, []).append(_kernel(kernel, seconds, longest, is_main))
+    calls, rows = _calls_by_line(graphs), [_tag("tr", *[_tag("th", name) for name in ("Source", "Graph", "Kernels")])]
+    for origin in dict.fromkeys([*calls, *by_line]):
+        source = [_tag("pre", origin.source), _tag("small", str(origin))] if origin else ["Copies and layout"]
+        cells = source, _calls(calls.get(origin, [])), dict.fromkeys(by_line.get(origin, []))
+        rows.append(_tag("tr", *[_tag("td", *cell) for cell in cells]))
+    return _tag("div", *parts, _tag("table", *rows), class_="pycompile")
+
+
+def document(body: str) -> str:
+    head = Markup('<meta charset="utf-8"><meta name="color-scheme" content="light dark">'), _tag("title", "pycompile")
+    return "<!doctype html>" + _tag("html", _tag("head", *head), _tag("body", Markup(body)), lang="en")

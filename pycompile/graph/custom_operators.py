@@ -1,0 +1,66 @@
+"""Custom operators run exactly once. If a graph fails after one, eager runs the frame with its recorded result."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recorded:
+    """Calls an operator, or what wraps one, and notes the outcome."""
+
+    op: Any
+    has_effect = True
+
+    def __str__(self) -> str:
+        return str(self.op)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        record = _record.get()
+        outcomes, token = record.outcomes if record else [], _record.set(None)
+        try:
+            outcomes.append((self.op, self.op(*args, **kwargs)))
+        except Exception as error:
+            outcomes.append((self.op, error))
+            raise
+        finally:
+            _record.reset(token)
+        return outcomes[-1][1]
+
+
+class Record:
+    """Of one call of a graph."""
+
+    def __init__(self) -> None:
+        self.outcomes: list[tuple[Any, Any]] = []
+
+    def __enter__(self) -> Record:
+        self.token = _record.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _record.reset(self.token)
+
+
+class Playback(TorchDispatchMode):
+    def __init__(self, record: Record) -> None:
+        super().__init__()
+        self.outcomes = record.outcomes[::-1]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.outcomes or str(func) != str(self.outcomes[-1][0]):
+            return func(*args, **(kwargs or {}))
+        called, outcome = self.outcomes.pop()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome if called is func else called.write_back(outcome, *args, **(kwargs or {}))

@@ -1,0 +1,93 @@
+"""`torch.cond` and `torch.while_loop`, as targets of nodes.
+
+One is called with its tensors, the graph's sizes, and the shapes of its results. Its bodies take the tensors and the
+sizes. They are graphs of torch calls, until the autograd stage puts compiled functions in their place.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pycompile.graph import Graph
+from pycompile.graph.interpreter import Interpreter
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.tracing.standin import StandIn
+
+Layout = tuple[torch.dtype, torch.device, Sequence[int]]  # with the order of dimensions in memory
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class ControlFlow:
+    bodies: Sequence[Any]
+    results: Sequence[Layout]
+    has_effect = True  # a body may draw random numbers, or fail
+
+    def __call__(self, tensors: Sequence[Any], sizes: Sequence[Any], shapes: Sequence[Any]) -> tuple[Any, ...]:
+        if any(type(x) is StandIn for x in tensors):
+            return _Joined.apply(self.results, shapes, None, *tensors)
+        bodies = [Interpreter(body) if isinstance(body, Graph) else body for body in self.bodies]
+        return _Joined.apply(self.results, shapes, len(self.results), *self.run(bodies, tensors, sizes), *tensors)
+
+    def run(self, bodies: Sequence[Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def needs_gradients(self, tensors: Sequence[Any]) -> list[bool]:
+        return [x.requires_grad for x in tensors]
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Cond(ControlFlow):
+    """Its first tensor is the predicate, and its bodies are the branches for true and for false."""
+
+    __name__ = "cond"
+
+    def run(self, bodies: Sequence[Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+        return bodies[not tensors[0]](*tensors, *sizes)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class WhileLoop(ControlFlow):
+    """Its first tensors are carried, and its bodies are the test and the step."""
+
+    __name__ = "while_loop"
+
+    def run(self, bodies: Sequence[Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+        (test, step), count = bodies, len(self.results)
+        carried = [x.contiguous() for x in tensors[:count]]
+        while test(*carried, *tensors[count:], *sizes)[0]:
+            carried = [x.contiguous() for x in step(*carried, *tensors[count:], *sizes)]
+        return carried
+
+    def needs_gradients(self, tensors: Sequence[Any]) -> list[bool]:
+        """What is carried may come to depend on any of the others."""
+        carried, wanted = tensors[: len(self.results)], any(x.requires_grad for x in tensors)
+        flags = [wanted and (x.is_floating_point() or x.is_complex()) for x in carried]
+        return flags + super().needs_gradients(tensors[len(carried) :])
+
+
+class _Joined(torch.autograd.Function):
+    """Gives new tensors in the promised layouts, whichever way was taken. As in eager, no gradient is absent."""
+
+    @staticmethod
+    def forward(ctx: Any, results: Sequence[Layout], shapes: Any, count: int | None, *tensors: Any) -> tuple[Any, ...]:
+        ctx.count, ctx.others = count or 0, [(x.shape, x.dtype, x.device) for x in tensors[count or 0 :]]
+        blanks = [
+            torch.empty_strided(
+                shape, [*map(to_torch, layouts.dense([*map(from_torch, shape)], order))], dtype=dtype, device=device
+            )
+            for (dtype, device, order), shape in zip(results, shapes, strict=True)
+        ]
+        return tuple(map(torch.Tensor.copy_, blanks, tensors) if count else blanks)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        zeros = [
+            torch.zeros((), dtype=dtype, device=device).expand(shape) if wanted else None
+            for (shape, dtype, device), wanted in zip(ctx.others, ctx.needs_input_grad[3 + ctx.count :], strict=True)
+        ]
+        return None, None, None, *grads[: ctx.count], *zeros

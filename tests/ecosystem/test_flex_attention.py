@@ -1,0 +1,65 @@
+import pytest
+import torch
+from helpers import assert_compiled, assert_same
+from torch.nn.attention import flex_attention as flex
+
+import pycompile
+
+SLOPES, TABLE, DOCUMENTS = torch.rand(4), torch.randn(4, 300), torch.arange(300) // 70
+SCORES = {
+    "none": None,
+    "alibi": lambda score, b, h, q, k: score - SLOPES[h] * (q - k).abs(),
+    "capped table": lambda score, b, h, q, k: 5 * torch.tanh(score / 5) + TABLE[h][k] * b,
+}
+MASKS = {
+    "none": None,
+    "window": lambda b, h, q, k: (k <= q) & (q - k < 24),
+    "documents, some unseen": flex.and_masks(lambda b, h, q, k: DOCUMENTS[q] == DOCUMENTS[k], lambda b, h, q, k: q > h),
+}
+
+
+@pytest.fixture(autouse=True)
+def plain_eager(monkeypatch):
+    monkeypatch.setattr(flex, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True)
+
+
+def inputs(queries=230, keys=300):
+    return torch.randn(2, queries, 4, 16).transpose(1, 2), torch.randn(2, 2, keys, 16), torch.randn(2, 2, keys, 16)
+
+
+@pytest.mark.parametrize(("score", "mask"), [*zip(SCORES, MASKS, strict=True), ("alibi", "none"), ("none", "window")])
+def test_runs_in_the_template(score, mask):
+    blocks = MASKS[mask] and flex.create_block_mask(MASKS[mask], 2, 4, 230, 300, device="cpu")
+    arguments = (*inputs(), SCORES[score], blocks, None, True)
+    explanation = pycompile.explain(flex.flex_attention)(*arguments)
+    assert_same(explanation.result, flex.flex_attention(*arguments))
+    assert_compiled()
+    names = [kernel.name.split()[1] for kernel in explanation.kernels]
+    assert "flexible_attention" in names and "product" not in names
+
+
+def test_masked_blocks_are_never_read():
+    query, key, value = inputs(64, 300)
+    blocks = flex.create_block_mask(MASKS["window"], None, None, 64, 300, device="cpu")
+    want = flex.flex_attention(query, key, value, None, blocks, None, True)
+    value[:, :, 160:] = torch.nan
+    assert_same(pycompile.compile(flex.flex_attention)(query, key, value, None, blocks, None, True), want)
+    assert_compiled()
+
+
+def test_symbolic_lengths_and_log_sums():
+    def attend(*tensors):
+        result, extra = flex.flex_attention(
+            *tensors, SCORES["alibi"], enable_gqa=True, return_aux=flex.AuxRequest(True)
+        )
+        return result, extra.lse
+
+    compiled = pycompile.compile(attend, fullgraph=True, dynamic=True)
+    for tensors in (inputs(40, 50), inputs(130, 77)):
+        assert_same(compiled(*tensors), attend(*tensors), strides=False)
+    assert_compiled()
+
+
+def test_a_function_that_reduces_is_not_mistaken_for_an_elementwise_one():
+    with pytest.raises(RuntimeError, match="flex_attention calls"):
+        pycompile.compile(flex.flex_attention, fullgraph=True)(*inputs(), lambda s, *_: s.sum(), enable_gqa=True)

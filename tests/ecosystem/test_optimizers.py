@@ -1,0 +1,88 @@
+import functools
+
+import pytest
+import torch
+from helpers import assert_compiled, assert_same, check, check_story
+from torch import nn, optim
+
+import pycompile
+
+OPTIMIZERS = {
+    "SGD": functools.partial(optim.SGD, weight_decay=0.1),
+    "SGD with momentum": functools.partial(optim.SGD, momentum=0.9, nesterov=True),
+    "Adam": functools.partial(optim.Adam, amsgrad=True, weight_decay=0.1),
+    "AdamW": optim.AdamW,
+    "RMSprop": optim.RMSprop,
+}
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_clipped_and_scheduled_step_is_compiled_once(name, foreach):
+    def story(compile):
+        model = nn.Sequential(*[nn.Linear(12, 12) for _ in range(4)])
+        groups = [{"params": model[:2].parameters()}, {"params": model[2:].parameters(), "lr": 0.02}]
+        optimizer = OPTIMIZERS[name](groups, lr=0.05, foreach=foreach)
+        schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 4)
+
+        @compile
+        def step():
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            return norm
+
+        norms = []
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(torch.randn(3, 12)).square().sum().backward()
+            norms.append(step())
+            schedule.step()
+        return norms, model.state_dict(), optimizer.state_dict(), [p.grad for p in model.parameters()]
+
+    check_story(story, graphs=1 + ("momentum" in name), breaks=0, fallbacks=0)  # whose first step is another program
+    assert pycompile.stats().kernels <= 16
+
+
+def test_the_state_is_not_created_early_where_the_program_could_tell():
+    def story(compile):
+        weight = nn.Parameter(torch.ones(3))
+        optimizer, weight.grad = optim.Adam([weight]), torch.ones(3)
+        step = compile(lambda: (len(optimizer.state), optimizer.step(), len(optimizer.state)))
+        return step(), step(), weight.detach()
+
+    check_story(story)
+
+
+def test_foreach_functions():
+    def each(xs, ys):
+        torch._foreach_addcdiv_(xs, ys, torch._foreach_exp(ys), torch.tensor([0.5, 2.0]))
+        torch._foreach_maximum_(xs, [0.1, -0.1])
+        return torch._foreach_norm(xs), torch._foreach_pow(2, ys), torch._foreach_add(xs, ys, alpha=3)
+
+    check(each, [torch.randn(5), torch.randn(2, 3)], [torch.randn(5), torch.randn(2, 3)])
+
+
+def test_inputs_are_written_in_place_and_their_versions_move():
+    def update(a, b):
+        old = a + 0
+        a.mul_(b).add_(1)
+        b.sub_(old.flip(0))
+
+    compiled, a, b = check(update, torch.randn(70), torch.randn(70)), torch.randn(70), torch.randn(70)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        pycompile.compile(lambda a, b: a.lerp_(b, 0.5))(a, b)
+    assert a._version and not any(event.cpu_memory_usage >= a.nbytes for event in profile.function_events[-3:])
+    compiled(a, b)
+    assert b._version
+
+
+def test_a_write_waits_for_all_that_can_fail():
+    def update(total, table, index):
+        total.add_(1)
+        return table[index].sum()
+
+    compiled, total = check(update, torch.ones(9), torch.ones(4), torch.tensor([1, 2])), torch.ones(9)
+    with pytest.raises(IndexError):
+        compiled(total, torch.ones(4), torch.tensor([1, 7]))
+    assert_same(total, torch.full([9], 2.0))
+    assert_compiled()

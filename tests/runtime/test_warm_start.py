@@ -1,0 +1,178 @@
+"""What a later process finds in the cache. Where a new process is not the point, `reset()` stands in for one."""
+
+import json
+import pickle
+import threading
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_compiled, assert_same, compare, gradients, leaf, run_python
+from torch import nn
+
+import pycompile
+from pycompile.capture import variant
+from pycompile.runtime import store, toolchain
+from pycompile.runtime.host import PORTABLE
+
+PROGRAM = """
+import json, sys, warnings
+import torch, pycompile
+from torch import nn
+
+warnings.simplefilter("error")
+SHIFT = 1.5
+
+class Net(nn.Module):
+    gain = 2
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(40, 48), nn.BatchNorm1d(48)
+
+    def forward(self, x, power=2):
+        x = self.norm(self.first(x)).relu() * self.gain + SHIFT
+        print(end="")
+        return {"loss": (nn.functional.dropout(x, 0.0) ** power).mean()}
+
+if sys.argv[1:2] == ["load"]:
+    pycompile.load_cache(sys.argv[2])
+net = Net()
+compiled, optimizer = pycompile.compile(net), torch.optim.Adam(net.parameters())
+step = pycompile.compile(lambda: optimizer.step())
+for rows in (8, 9, 10):
+    x = torch.randn(rows, 40)
+    losses = [model(x)["loss"] for model in (compiled, net)]
+    torch.testing.assert_close(*[(loss, torch.autograd.grad(loss, net.first.weight)) for loss in losses])
+    compiled(x)["loss"].backward()
+    step()
+if sys.argv[1:2] == ["save"]:
+    pycompile.save_cache(sys.argv[2])
+print(json.dumps([vars(pycompile.stats()), "pycompile.capture.trace" in sys.modules]))
+"""
+
+
+def test_a_new_process_neither_traces_nor_builds(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    cache, bundle = tmp_path / "cache", tmp_path / "bundle"
+    cold, _ = json.loads(run_python(tmp_path / "program.py", "save", bundle, PYCOMPILE_CACHE_DIR=cache))
+    warm = json.loads(run_python(tmp_path / "program.py", PYCOMPILE_CACHE_DIR=cache, CXX="false"))
+    assert cold["traces"] and cold["kernels"] and warm == [cold | {"traces": 0}, False]
+
+    moved = (tmp_path / "program.py").rename(tmp_path / "moved.py")
+    nowhere = {"PYCOMPILE_CACHE_DIR": "", "HOME": "/proc/none", "XDG_CACHE_HOME": "", "CXX": "none"}
+    assert json.loads(run_python(moved, "load", bundle, **nowhere)) == warm
+
+
+SOURCE = """
+SHIFT = 1
+class Base: gain = 2
+class Other: pass
+class Thing(Base):
+    def scale(self, x, by=3): return x * by * self.gain
+def program(x, thing): return thing.scale(x).sin() + SHIFT + isinstance(thing, Other)
+"""
+CHANGES = {
+    "nothing": ("", ""),
+    "source": (".sin", ".cos"),
+    "global": ("SHIFT = 1", "SHIFT = 4"),
+    "default": ("by=3", "by=5"),
+    "class attribute": ("gain = 2", "gain = 7"),
+    "method": ("x * by", "x + by"),
+    "base": ("Thing(Base)", "Thing(Base, Other)"),
+    "alias of a base": ("class Other: pass", "Other = Base"),
+}
+
+
+def traces_of(source, **options):
+    pycompile.reset()
+    exec(source, scope := {"__name__": "edited"})
+    x, thing = torch.randn(5), scope["Thing"]()
+    assert_same(pycompile.compile(scope["program"], **options)(x, thing), scope["program"](x, thing))
+    assert_compiled()
+    return pycompile.stats().traces
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_program_is_a_miss(change):
+    assert [traces_of(SOURCE), traces_of(SOURCE.replace(*CHANGES[change]))] == [1, change != "nothing"]
+
+
+def test_classes_of_one_name_are_told_apart():
+    source = SOURCE.replace(
+        "class Other: pass", "def twin():\n class Base: gain = 2\n return Base\nBase = twin()\nOther = {}"
+    )
+    assert [traces_of(source.format(other)) for other in ("twin()", "twin()")] == [1, 0]
+    assert traces_of(source.format("Base")) == 1
+
+
+@pytest.mark.parametrize("change", ["option", "torch", "pycompile", "processor"])
+def test_a_changed_setting_is_a_miss(change, monkeypatch):
+    assert traces_of(SOURCE) == 1
+    patches = {
+        "torch": (torch, "__version__", "9"),
+        "pycompile": (store, "source_digest", str),
+        "processor": (variant, "host", lambda: PORTABLE._replace(vector_bytes=8)),
+    }
+    if change in patches:
+        monkeypatch.setattr(*patches[change])
+    assert traces_of(SOURCE, eager_random=change == "option") == 1
+
+
+@pytest.mark.parametrize("marker", [pycompile.allow_in_graph, pycompile.assume_constant_result])
+def test_what_is_not_guarded_is_not_stored(marker):
+    for gain in (2, 3):
+        pycompile.reset()
+        helper = marker(lambda x, gain=gain: x * gain if marker is pycompile.allow_in_graph else gain)
+        compare(*[wrap(lambda x, helper=helper: x + helper(x)) for wrap in (lambda f: f, pycompile.compile)], leaf(3))
+        assert_compiled()
+
+
+def test_frozen_weights_are_not_stored_with_the_code():
+    for traces in (1, 0):
+        pycompile.reset()
+        model, x = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16)).eval(), torch.randn(1, 16, 9, 9)
+        with torch.no_grad():
+            assert_same(pycompile.compile(model, freezing=True)(x), model(x))
+        assert (pycompile.stats().traces, pycompile.stats().graphs) == (traces, 1)
+
+
+def test_a_bundle_of_format_1_opens():
+    pycompile.load_cache(Path(__file__).with_name("format1.bundle"))
+    assert any(name.startswith("frames/") for name in store.bundled)
+    assert traces_of(SOURCE) == 1
+    store.bundled.clear()
+
+
+@pytest.mark.parametrize("fault", ["newer", "damaged", "foreign"])
+def test_a_bad_bundle_is_refused_whole(tmp_path, fault):
+    traces_of(SOURCE)
+    pycompile.save_cache(path := tmp_path / "bundle")
+    if fault == "newer":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("format", "2")
+    else:
+        path.write_bytes(
+            pickle.dumps(1) if fault == "foreign" else path.read_bytes()[:300] + b"!" + path.read_bytes()[301:]
+        )
+    with pytest.raises(ValueError, match="newer" if fault == "newer" else "damaged"):
+        pycompile.load_cache(path)
+    assert not store.bundled
+
+
+def test_in_the_background_eager_runs_until_the_code_is_ready(monkeypatch):
+    allowed, build = threading.Event(), toolchain.build_libraries
+    monkeypatch.setattr(store, "read", lambda name: None)
+    monkeypatch.setattr(toolchain, "build_libraries", lambda sources: allowed.wait() and build(sources))
+    model, x = nn.Sequential(nn.Linear(5, 7), nn.Tanh()), leaf(3, 5)
+    compiled = pycompile.compile(model, background=True)
+    for _ in range(3):
+        assert type(compiled(x).grad_fn) is type(model(x).grad_fn)
+    allowed.set()
+    while not pycompile.stats().graphs:
+        result = compiled(x)
+    monkeypatch.setattr(toolchain, "build_libraries", None)  # the backward is ready too
+    assert_same(gradients(result, x), gradients(model(x), x))
+    assert type(result.grad_fn) is not type(model(x).grad_fn) and pycompile.stats().traces == 1
+    assert_compiled()
