@@ -40,9 +40,12 @@ def relative_error(got, want):
 @pytest.mark.parametrize("name", MODELS)
 def test_inference(name):
     model, call = MODELS[name]()
-    with torch.no_grad():
-        assert relative_error([call(pycompile.compile(model.eval()))], [call(model)]) < 1e-4
-    assert_compiled(fallbacks=None)
+    for traces in (1, 0):  # the second time it comes from the cache
+        pycompile.reset()
+        with torch.no_grad():
+            assert relative_error([call(pycompile.compile(model.eval()))], [call(model)]) < 1e-4
+        assert_compiled(fallbacks=None)
+        assert pycompile.stats().traces == traces
     assert pycompile.stats().kernels > 0 and sum(pycompile.stats().fallbacks.values()) <= 1
 
 

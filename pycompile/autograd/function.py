@@ -18,6 +18,7 @@ from pycompile.graph import Graph
 from pycompile.graph.randomness import RandomState
 from pycompile.recipes import Deferred
 from pycompile.runtime import pickling, store
+from pycompile.runtime.collector import collector_paused
 from pycompile.tracing.modes import is_foreign_mode_active
 
 
@@ -55,7 +56,8 @@ class Training:
             return None
         if absent not in self.backwards:
             try:
-                self.backwards[absent] = self._load_or_build(absent)
+                with collector_paused():
+                    self.backwards[absent] = self._load_or_build(absent)
             except Exception as error:
                 self.backwards[absent], where = None, str(self.calls.get().nodes[0].origin)
                 counters.eager_frames += 1

@@ -23,6 +23,7 @@ from pycompile.diagnostics.stats import counters
 from pycompile.errors import CompileError, Refused, ToolchainError, TooLong, Unsupported
 from pycompile.graph import Graph, Origin
 from pycompile.options import Options
+from pycompile.runtime.collector import collector_paused
 from pycompile.runtime.extension import _C
 
 RECOMPILE_REMEDY = "If that keeps changing, pass it as a tensor, or for sizes use dynamic=True."
@@ -123,7 +124,8 @@ class Variants(_C.Variants):
         where = self.cache.name if self.entry.present is None else f"the rest of {describe_code(function.__code__)}"
         try:
             _thread.compiling = True
-            yield where
+            with collector_paused():
+                yield where
         except CompileError:
             raise
         except Exception as error:

@@ -18,7 +18,7 @@ from pycompile.capture.generators import ObjectIterator
 from pycompile.capture.heap import container_kind, set_cell, stored_items
 from pycompile.capture.instructions import EXHAUSTED, NULL
 from pycompile.capture.recovery import Recovery
-from pycompile.capture.sources import FETCHES, MISSING, Source
+from pycompile.capture.sources import FETCHES, MISSING, Source, instance_dict
 from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, CannotRebuild, is_a, is_scalar
 from pycompile.capture.variant import FrameCode
 from pycompile.graph.custom_operators import Record
@@ -173,8 +173,8 @@ class Builder:
                 self.do(container_kind(value).__setitem__, value, key, item)
         elif base in (list, set, collections.deque):
             self.do(base.__init__, value, stored_items(value), *[value.maxlen] if base is collections.deque else ())
-        if type(value).__dictoffset__ and (fields := FETCHES["instance_dict"](value, None)):
-            line = f"{self.call(FETCHES['instance_dict'], value, None)}.update({self.value(tuple(fields.items()))})"
+        if type(value).__dictoffset__ and (fields := instance_dict(value)):
+            line = f"{self.call(instance_dict, value)}.update({self.value(tuple(fields.items()))})"
             self.lines.append(line)
         slots = [
             field

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import marshal
 import pkgutil
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any
+
+CODE_FIELDS = (
+    "code consts names varnames freevars cellvars argcount posonlyargcount kwonlyargcount flags exceptiontable "
+    "qualname firstlineno linetable"
+).split()
 
 
 class Marker:
@@ -56,15 +60,19 @@ class Identity:
         return (self.description or describe(self.get())).partition(" ")[0]
 
 
-def _without_paths(code: types.CodeType) -> types.CodeType:
-    constants = [_without_paths(x) if isinstance(x, types.CodeType) else x for x in code.co_consts]
-    return code.replace(co_filename="", co_consts=tuple(constants))
+def _essence(constant: Any) -> Any:
+    """Of code or a constant: all but the paths of files, in a form whose `repr` is the same in any process."""
+    if isinstance(constant, types.CodeType):
+        return [_essence(getattr(constant, f"co_{field}")) for field in CODE_FIELDS]
+    if isinstance(constant, frozenset):
+        return "frozenset", sorted(repr(_essence(item)) for item in constant)
+    return tuple(map(_essence, constant)) if isinstance(constant, tuple) else constant
 
 
 def describe(target: Any) -> str:
     """The name to import an object by, then whatever else tells it from others of that name."""
     if isinstance(target, types.CodeType):
-        return f"{target.co_qualname} {hashlib.sha256(marshal.dumps(_without_paths(target), 2)).hexdigest()}"
+        return f"{target.co_qualname} {hashlib.sha256(repr(_essence(target)).encode()).hexdigest()}"
     if isinstance(target, types.ModuleType):
         return target.__name__
     if not hasattr(target, "__qualname__"):
@@ -87,6 +95,10 @@ def _attribute(base: Any, name: str) -> Any:
         return MISSING
 
 
+def instance_dict(base: Any, operand: None = None) -> Any:
+    return _attribute(base, "__dict__")
+
+
 def _contents(cell: Any, operand: None = None) -> Any:
     try:
         return cell.cell_contents
@@ -107,7 +119,7 @@ FETCHES: dict[str, Callable[..., Any]] = {
     "constant": lambda value: value,
     "referent": _referent,
     "attribute": _attribute,
-    "instance_dict": lambda base, _: _attribute(base, "__dict__"),
+    "instance_dict": instance_dict,
     "class_lookup": _class_lookup,
     "type": lambda base, _: type(base),
     "entry": lambda base, key, *_: dict.get(base, key, MISSING),

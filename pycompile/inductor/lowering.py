@@ -394,8 +394,12 @@ def put(self: Lowering, node: Node, x: Lazy, picks: Sequence[Lazy | int], values
     if accumulate and x.meta.dtype.itemsize < 4 and self.target.uses_triton(x.meta.device):  # for want of atomics
         wide = torch.float32 if x.meta.dtype.is_floating_point else torch.int32
         return converted(put(self, node, converted(x, wide), picks, converted(values, wide), True), x.meta.dtype)
-    buffer = self.program.store(x, layouts.dense(x.meta.shape, self.wanted.get(node)))
-    loops, index = new_axes(values.meta.shape, "j")
+    (loops, index), order = new_axes(values.meta.shape, "j"), self.wanted.get(node)
+    fastest = [axis for axis in natural_order(values) if index[axis] != 0][-1:]
+    if fastest and fastest[0] in [pick for pick in picks if isinstance(pick, int)]:  # it can run in lanes
+        loops.sort(key=lambda loop: loop.expr == index[fastest[0]])
+        order = order or sorted(range(x.meta.ndim), key=lambda dim: picks[dim] == fastest[0])
+    buffer = self.program.store(x, layouts.dense(x.meta.shape, order))
     address = buffer.address(_picked(picks, index, x.meta.shape))
     apart = [loop for loop in loops if loop.expr in [index[pick] for pick in picks if isinstance(pick, int)]]
     in_lanes = bool(apart) and apart[-1] is loops[-1] and stride_along(address, loops[-1]) == 1

@@ -18,6 +18,8 @@ from pycompile.diagnostics.stats import counters
 from pycompile.errors import ToolchainError
 from pycompile.runtime import store, toolchain
 
+CLOSE_ON_EXEC = 1
+
 loaded: dict[str, Any] = {}  # kernels by name
 _libraries: dict[str, ctypes.CDLL] = {}  # they are never unloaded: a plan may still be running
 _serials = itertools.count()
@@ -68,7 +70,7 @@ def _keep(names: Iterable[str], image: bytes) -> None:
 def _opened(name: str, image: bytes) -> ctypes.CDLL:
     """Loads from memory: no folder has to allow execution, and no later damage to a file can reach running code."""
     if name not in _libraries:
-        with open(os.memfd_create("pycompile"), "wb") as file:
+        with open(ctypes.CDLL(None).memfd_create(b"pycompile", CLOSE_ON_EXEC), "wb") as file:  # conda's `os` lacks it
             file.write(image)
             file.flush()
             # The loader knows libraries by path, and descriptors are reused. So each path is spelled differently.

@@ -73,3 +73,10 @@ def test_a_local_function_class_is_built_only_if_it_is_used():
 
     check(program, leaf(3), False)
     check(program, leaf(3), True, breaks=1)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@torch.no_grad()
+def test_the_fast_paths_of_transformer_layers_fuse(norm_first):
+    layer = nn.TransformerEncoderLayer(32, 4, 48, activation="gelu", batch_first=True, norm_first=norm_first).eval()
+    check(lambda x: (layer(x), layer.self_attn(x, x, x, need_weights=False)), torch.randn(2, 9, 32))

@@ -16,9 +16,10 @@ from pycompile.prims.decompositions.helpers import aten, filled, is_float, per_d
 from pycompile.prims.decompositions.indexing import put_along, take_along
 from pycompile.prims.registry import decomposes, format_of, rehearsed
 from pycompile.symbolic.expr import Size
-from pycompile.symbolic.scope import equal, less, specialize
+from pycompile.symbolic.scope import at_most, equal, less, specialize
 
 CUBIC_SHARPNESS = -0.75
+MOST_FOLDED = 1 << 16  # elements, past which ATen folds patches faster
 
 
 class Taps(NamedTuple):
@@ -249,6 +250,7 @@ def patches_to_columns(x: Value, *options: Sequence[Size]) -> Value:
 
 @rehearsed(aten.col2im)
 def columns_to_patches(x: Value, sizes: Sequence[Size], *options: Sequence[Size]) -> Value:
+    require(at_most(x.meta.numel, MOST_FOLDED))
     plan, first = _patch_plan(sizes, *options), x.ndim - 1
     (rows, height, *_), (columns, width, *_) = plan
     result = ops.reshape(x.widened(), (*x.shape[:-2], x.shape[-2] // (height * width), height, width, rows, columns))
