@@ -1,13 +1,18 @@
 cmake_minimum_required(VERSION 3.20)
 project(pycompile LANGUAGES CXX)
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "pycompile runs only on Linux (on Windows, use WSL)")
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
+find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_C NO_EXTRAS csrc/frame_hook.cpp csrc/guards.cpp csrc/module.cpp csrc/plan.cpp csrc/tensor.cpp)
 target_compile_options(_C PRIVATE -Wall)
-target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 install(TARGETS _C DESTINATION pycompile)
 
 # The templates for products, once for each instruction set. `pycompile.runtime.host` picks among them.

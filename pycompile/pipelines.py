@@ -15,6 +15,7 @@ from pycompile.diagnostics import log
 from pycompile.graph import Graph, TensorMeta
 from pycompile.graph.fx import to_fx
 from pycompile.graph.interpreter import Interpreter, call_target
+from pycompile.graph.ir import filled_like
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import undrawn
 from pycompile.inductor.compiler import compile_prims
@@ -89,11 +90,7 @@ def _stand_in(meta: Any) -> Any:
 
 
 def _zeros(meta: Any) -> Any:
-    if not isinstance(meta, TensorMeta):
-        return hint(meta)
-    shape, strides = [hint(size) for size in meta.shape], [hint(step) for step in meta.strides]
-    extent = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, strides, strict=True))
-    return torch.zeros(extent, dtype=meta.dtype, device=meta.device).as_strided(shape, strides)
+    return filled_like(meta, 0) if isinstance(meta, TensorMeta) else hint(meta)
 
 
 def from_fx_compiler(compiler: FxCompiler) -> Pipeline:

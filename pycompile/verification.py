@@ -97,12 +97,11 @@ def _part(graph: Graph, inputs: Sequence[Node], start: int, stop: int) -> Graph:
     """These calls, with the results of the last taken apart. It gives all that the rest of the graph needs."""
     while stop < len(graph.nodes) and graph.nodes[stop].target is operator.getitem:
         stop += 1
-    part, needed = Graph(), {*graph.outputs, *[x for node in graph.nodes[stop:] for x in node.operands]}
-    new = {node: part.add_input(node.meta) for node in inputs}
-    for node in graph.nodes[start:stop]:
-        new[node] = part.add_like(node, new.__getitem__)
-    part.outputs = [new[x] for x in graph.nodes[start:stop] if x in needed and isinstance(x.meta, TensorMeta)]
-    return part
+    nodes, needed = (
+        graph.nodes[start:stop],
+        {*graph.outputs, *[x for node in graph.nodes[stop:] for x in node.operands]},
+    )
+    return Graph.of(inputs, nodes, [x for x in nodes if x in needed and isinstance(x.meta, TensorMeta)])
 
 
 def _alone(graph: Graph, examples: Sequence[Any], position: int) -> tuple[Graph, list[Any]]:

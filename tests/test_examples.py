@@ -1,8 +1,10 @@
 """Runs the examples in the docs with and without the compiler. They download small pretrained models."""
 
+import re
 import runpy
 from pathlib import Path
 
+import operator_table
 import pytest
 import torch
 from helpers import assert_compiled, assert_same
@@ -28,3 +30,24 @@ def test_example(name, monkeypatch):
     assert_same(*results)
     assert_compiled(graphs=None, fallbacks=None)
     assert pycompile.stats().graphs <= graphs
+
+
+@pytest.mark.parametrize("page", ["../README.md", "api.md", "troubleshooting.md", "extending.md"])
+def test_the_code_on_a_page_runs(page, monkeypatch, tmp_path):
+    """Its blocks are one program. Those that are only fragments are marked `py`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("pycompile.backends._registered", {})
+    blocks = re.findall(r"```python\n(.*?)```", (FOLDER.parent / page).read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
+    runpy.run_path("page.py")
+    assert_compiled(graphs=None, breaks=None, fallbacks=None)
+
+
+def test_every_name_of_torch_compiler_has_its_counterpart_listed():
+    page = (FOLDER.parent / "from-torch-compile.md").read_text(encoding="utf-8")
+    assert [name for name in torch.compiler.__all__ if f"`{name}`" not in page] == []
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.14"), reason="the page is generated with torch 2.14")
+def test_the_table_of_operators_is_current():
+    assert operator_table.PAGE.read_text(encoding="utf-8") == operator_table.page()

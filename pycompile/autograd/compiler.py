@@ -68,11 +68,8 @@ def _compile_whole(graph: Graph, forward: Forward, compilers: Compilers, options
 
 def _compile_control_flow(segment: Graph, forward: Forward, compile: Compile) -> Compiled:
     """Its subgraphs are compiled apart, and autograd follows whichever of them run."""
-    result = Graph()
-    new = {node: result.add_input(node.meta) for node in segment.inputs}
-    for node in segment.nodes:
-        new[node] = result.add_like(node, new.__getitem__)
-    result.outputs, call = [new[node] for node in segment.outputs], result.nodes[0]
+    result = Graph.of(segment.inputs, segment.nodes, segment.outputs)
+    call = result.nodes[0]
     assert call.modes
     call.modes = call.modes._replace(autocast=tuple((False, dtype) for _, dtype in call.modes.autocast))
     flags = call.target.needs_gradients(map_nodes(forward.values.__getitem__, segment.nodes[0].args[0]))

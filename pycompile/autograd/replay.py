@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pycompile.graph import Graph, map_leaves
 from pycompile.graph.interpreter import Interpreter, call_from_origin
+from pycompile.graph.modes import DispatchMode
 from pycompile.graph.randomness import RandomState, undrawn
 from pycompile.prims.decompose import decompose, run_prim
 from pycompile.prims.registry import DECOMPOSITIONS
@@ -19,12 +19,8 @@ from pycompile.tracing.shapes import infer
 from pycompile.tracing.standin import describe_value
 
 
-class KernelRandomness(TorchDispatchMode):
+class KernelRandomness(DispatchMode):
     """Makes eager's random operators draw the numbers that compiled kernels would."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

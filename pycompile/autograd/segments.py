@@ -110,12 +110,7 @@ def compile_segments(
         nodes = dict.fromkeys(graph.nodes[start:stop])
         inputs = [*sizes, *dict.fromkeys(x for node in nodes for x in node.operands if x not in nodes)]
         outputs = [node for node in nodes if node in graph.outputs or not nodes.keys() >= set(users[node])]
-        segment = Graph()
-        new = {node: segment.add_input(node.meta) for node in inputs}
-        for node in nodes:
-            new[node] = segment.add_like(node, new.__getitem__)
-        segment.outputs = [new[node] for node in outputs]
         autograd = [place_in_autograd(node, start) for node in inputs]
-        compiled = compile(segment, autograd)
+        compiled = compile(Graph.of(inputs, nodes, outputs), autograd)
         stages.append((compiled, [number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
     return in_stages(stages, [number[node] for node in graph.outputs])

@@ -41,6 +41,7 @@ class Assembly:
             moment = unsupported.origin and unsupported.origin.moment
             if not moment or (trace.stop_at or moment + 1) <= moment:
                 raise
+            unsupported.evidence = trace.guards.finish(())
             raise Refused from unsupported
         finally:
             trace.heap.release()
@@ -49,7 +50,8 @@ class Assembly:
         log.stage("frames", lambda: code.source)
         log.stage("guards", guards.describe)
         has_graph, left = bool(trace.recorder.graph.nodes), counters.fallbacks - fallbacks
-        return Variant(guards, Deferred(code), self.variants.dynamism, has_graph, bool(reason), left)
+        dynamism, evidence = self.variants.dynamism, self.captured.evidence
+        return Variant(guards, evidence, Deferred(code), dynamism, has_graph, bool(reason), left)
 
     def _code(self) -> FrameCode:
         builder, result, inputs, graph = (

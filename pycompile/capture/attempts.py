@@ -19,6 +19,7 @@ from pycompile.capture import library_models
 from pycompile.capture.calls import new_frame
 from pycompile.capture.decode import decode, live_slots
 from pycompile.capture.frames import Break, Entry, Frame, Suspended
+from pycompile.capture.guards import GuardTree
 from pycompile.capture.inputs import NewlyFixed, OverlappingInputs
 from pycompile.capture.instructions import NULL
 from pycompile.capture.interpreter import MOST_FRAMES, Stop, run_frame
@@ -45,6 +46,7 @@ class Captured:
     inputs: list[tuple[Source, Any]] = dataclasses.field(default_factory=list)
     is_break: bool = False
     reason: Unsupported | None = None  # for the break
+    evidence: GuardTree | None = None  # the guards of the attempt that ran into that reason
 
 
 def capture(
@@ -52,20 +54,21 @@ def capture(
 ) -> Captured:
     """`refusal` comes from a later stage, and names a call that must stay out of the graph."""
     stop_at, reason = refusal.origin.moment if refusal else None, refusal
-    may_write_inputs = True
+    evidence, may_write_inputs = refusal.evidence if refusal else None, True
     while True:
         t = Trace(_root_names(function, entry, values), dynamism, stop_at, may_write_inputs)
         try:
             with t.scope.entered():
                 captured = _attempt(t, function, entry, values, reason)
-            captured.reason = reason if captured.is_break else None
+            if captured.is_break:
+                captured.reason, captured.evidence = reason, evidence
             return captured
         except OverlappingInputs:
             may_write_inputs = False
             t.heap.release()
             continue
         except NewlyFixed:
-            stop_at, reason = None, None  # moments count anew
+            stop_at, reason, evidence = None, None, None  # moments count anew
             t.heap.release()
             continue
         except Unsupported as unsupported:
@@ -81,6 +84,7 @@ def capture(
                 if type(problem.value) is Unbuilt
                 else f"a {t.type_of(problem.value).__name__} object outlives the graph"
             )
+        evidence = evidence or t.guards.finish(())
         t.heap.release()
         if stop_at is not None and point >= stop_at:
             raise AssertionError(f"tracing again did not get past: {reason}")

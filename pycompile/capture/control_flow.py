@@ -9,10 +9,10 @@ import torch
 
 from pycompile.capture.models import Forward, named_model
 from pycompile.capture.operators import items_of, mapping_items
-from pycompile.capture.subgraphs import free_nodes, region, size_inputs, subgraph
+from pycompile.capture.subgraphs import free_nodes, region, size_inputs
 from pycompile.capture.values import Raised
 from pycompile.errors import Unsupported
-from pycompile.graph import Node, leaves, map_leaves
+from pycompile.graph import Graph, Node, leaves, map_leaves
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.scope import same_shape
@@ -74,7 +74,7 @@ def _record(
     ends = [[x._node for x in _tensors(results)] for _, results in bodies]
     used = [node for (nodes, _), outputs in zip(bodies, ends, strict=True) for node in free_nodes(nodes, outputs)]
     others = [node for node in dict.fromkeys(used) if node not in known]
-    graphs = [subgraph([*known, *others, *sizes], body[0], outputs) for body, outputs in zip(bodies, ends, strict=True)]
+    graphs = [Graph.of([*known, *others, *sizes], body[0], outputs) for body, outputs in zip(bodies, ends, strict=True)]
     results = [
         (x.dtype, x.device, layouts.order_of(layouts.preserved(x._meta.shape, x._meta.strides))) for x in _tensors(like)
     ]

@@ -15,10 +15,10 @@ import torch.utils.checkpoint
 from pycompile.capture.heap import Effect
 from pycompile.capture.models import model
 from pycompile.capture.operators import items_of
-from pycompile.capture.subgraphs import free_nodes, region, size_inputs, subgraph
+from pycompile.capture.subgraphs import free_nodes, region, size_inputs
 from pycompile.capture.values import Raised, Unbuilt
 from pycompile.errors import Unsupported
-from pycompile.graph import Node
+from pycompile.graph import Graph, Node
 from pycompile.graph.custom_function import CustomFunction
 from pycompile.symbolic.node import to_torch
 from pycompile.tracing.control_flow import ControlFlow
@@ -109,8 +109,8 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
         raise Unsupported("a custom autograd Function is given one tensor twice")
     function = CustomFunction(
         t.force(cls).__name__,
-        subgraph([*operands, *sizes], forward_nodes, ends),  # type: ignore[list-item]
-        {absent: subgraph([*tangents, *kept, *sizes], *part) for absent, (tangents, *part) in backwards.items()},
+        Graph.of([*operands, *sizes], forward_nodes, ends),  # type: ignore[list-item]
+        {absent: Graph.of([*tangents, *kept, *sizes], *part) for absent, (tangents, *part) in backwards.items()},
         differentiable,
         materializes=t.plain(context._materializes),
         argument_count=len(given),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Modes, Node, map_nodes
+from pycompile.graph import Modes, Node
 
 if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
@@ -27,15 +27,6 @@ def region(t: Trace, what: str) -> Iterator[list[Node]]:
     )
     if len(t.heap.effects) != effects or any(is_older):
         raise Unsupported(f"{what} has side effects")
-
-
-def subgraph(inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node | None]) -> Graph:
-    graph = Graph()
-    new = {node: graph.add_input(node.meta) for node in inputs}
-    for node in nodes:
-        new[node] = graph.add_like(node, new.__getitem__)
-    graph.outputs = map_nodes(new.__getitem__, list(outputs))
-    return graph
 
 
 def free_nodes(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[Node]:

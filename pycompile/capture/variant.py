@@ -61,12 +61,17 @@ class FrameCode(NamedTuple):
 
 class Variant(NamedTuple):
     guards: GuardTree
+    # What led to its graph break. A break is right without that too, but must not outlive its cause on disk.
+    evidence: GuardTree | None
     code: Deferred[FrameCode]
     dynamism: Dynamism
     # For `stats()`.
     has_graph: bool
     breaks: bool
     fallbacks: Counter[str]
+
+    def binds_to(self, roots: Sequence[Any]) -> bool:
+        return all(tree.binds_to(roots) for tree in (self.guards, self.evidence) if tree)
 
 
 def key_for(function: Any, values: Sequence[Any], *context: Any) -> str:
@@ -97,7 +102,7 @@ def load(key: str, roots: Sequence[Any], trusts_data: bool) -> Variant | None:
         was_in_use, kernels = name in store.in_use, counters.kernels
         try:
             variant: Variant | None = (data := store.read(name)) and pickle.loads(data)  # type: ignore[assignment]
-            if variant and variant.dynamism.trusts_data <= trusts_data and variant.guards.binds_to(roots):
+            if variant and variant.dynamism.trusts_data <= trusts_data and variant.binds_to(roots):
                 variant.code.get()
                 return variant
         except Exception:

@@ -6,7 +6,7 @@ import contextvars
 import dataclasses
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from pycompile.graph.modes import DispatchMode
 
 _record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
 
@@ -48,14 +48,10 @@ class Record:
         _record.reset(self.token)
 
 
-class Playback(TorchDispatchMode):
+class Playback(DispatchMode):
     def __init__(self, record: Record) -> None:
         super().__init__()
         self.outcomes = record.outcomes[::-1]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self.outcomes or str(func) != str(self.outcomes[-1][0]):

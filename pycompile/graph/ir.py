@@ -10,7 +10,7 @@ import torch
 
 from pycompile.graph.modes import Modes
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Size, product
+from pycompile.symbolic.expr import Size, hint, product
 from pycompile.symbolic.scope import depends_on_data
 
 DATA_DEPENDENT = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
@@ -39,6 +39,13 @@ class TensorMeta(NamedTuple):
         """A new dense tensor on the same device."""
         shape = tuple(shape)
         return TensorMeta(shape, dtype or self.dtype, self.device, layouts.dense(shape, order))
+
+
+def filled_like(meta: TensorMeta, value: float, fix: Callable[[Size], int] = hint) -> torch.Tensor:
+    """A real tensor with these strides. `fix` makes sizes concrete."""
+    shape, strides = [*map(fix, meta.shape)], [*map(fix, meta.strides)]
+    extent = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    return torch.full((extent,), value, dtype=meta.dtype, device=meta.device).as_strided(shape, strides)
 
 
 class Origin(NamedTuple):
@@ -110,6 +117,16 @@ class Graph:
         self.origin: Origin | None = None  # given to the nodes added from now on
         self.bucket_bytes = 0  # if not 0, gradients should arrive in portions of about this size
         self.overwrites: dict[int, int] = {}  # outputs that are new values of inputs, and may be computed in place
+
+    @classmethod
+    def of(cls, inputs: Iterable[Node], nodes: Iterable[Node], outputs: Iterable[Any]) -> Graph:
+        """A copy of a part of another graph."""
+        graph = cls()
+        new = {node: graph.add_input(node.meta) for node in inputs}
+        for node in nodes:
+            new[node] = graph.add_like(node, new.__getitem__)
+        graph.outputs = map_nodes(new.__getitem__, list(outputs))
+        return graph
 
     def origins(self) -> list[Origin]:
         return list(dict.fromkeys(node.origin.place for node in self.nodes if node.origin))

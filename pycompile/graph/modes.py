@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -40,3 +41,9 @@ class Modes(NamedTuple):
             before.apply()
             if not before.casts:
                 torch.clear_autocast_cache()
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import Dynamo to do the skipping

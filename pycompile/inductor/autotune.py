@@ -6,9 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.graph.ir import filled_like
 from pycompile.inductor.lazy import Lazy, natural_order
 from pycompile.inductor.lowering import Lowering, Target
 from pycompile.runtime import timing
@@ -26,7 +25,7 @@ def choose(compile: Callable[[Graph, Target], Any], lowering: Lowering, node: No
     device = graph.inputs[0].meta.device
 
     def race() -> str:
-        inputs = [_example(operand.meta) for operand in graph.inputs]
+        inputs = [filled_like(operand.meta, 0.125) for operand in graph.inputs]
         targets = {name: lowering.target._replace(choose=lambda *_, name=name: name, frozen=frozen) for name in names}
         runs = {
             name: functools.partial(compile(_alone(lowering, node), target), *inputs)
@@ -62,8 +61,3 @@ def _stored(lowering: Lowering, node: Node) -> TensorMeta:
         if view
         else value.meta.like(value.meta.shape, order=lowering.wanted.get(node) or natural_order(value))
     )
-
-
-def _example(meta: Any) -> torch.Tensor:
-    extent = 1 + sum((size - 1) * step for size, step in zip(meta.shape, meta.strides, strict=True))
-    return torch.full((extent,), 0.125, dtype=meta.dtype, device=meta.device).as_strided(meta.shape, meta.strides)

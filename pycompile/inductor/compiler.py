@@ -16,7 +16,7 @@ from pycompile.errors import ToolchainError, Unsupported
 from pycompile.graph import Graph
 from pycompile.graph.printer import target_name
 from pycompile.graph.randomness import devices_of, gpus_of
-from pycompile.inductor import autotune, freezing, products, recording  # noqa: F401  (`products` registers its lowerings)
+from pycompile.inductor import autotune, freezing, products, recording, rules  # noqa: F401  (they register lowerings)
 from pycompile.inductor.cpp.schedule import SCHEDULE as CPP_SCHEDULE
 from pycompile.inductor.fusion import fuse
 from pycompile.inductor.lazy import Program

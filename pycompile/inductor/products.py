@@ -12,7 +12,8 @@ from pycompile.graph import Node, TensorMeta
 from pycompile.inductor import scalars
 from pycompile.inductor.lazy import Lazy, natural_order
 from pycompile.inductor.loops import Index, Op, Template
-from pycompile.inductor.lowering import Lowering, Pinned, converted, lowers, padded, reduce, viewed
+from pycompile.inductor.lowering import Lowering, Pinned, lowers
+from pycompile.inductor.rules import converted, padded, reduce, viewed
 from pycompile.inductor.templates import attention, convolution, matmul
 from pycompile.inductor.templates.arguments import Ways, is_library_faster
 from pycompile.inductor.triton import matmul as triton_matmul

@@ -285,12 +285,16 @@ sum, prod = _reduction("sum", NUMBERS, torch.sum), _reduction("prod", NUMBERS, t
 amax, amin = _reduction("amax", DTYPES, torch.amax), _reduction("amin", DTYPES, torch.amin)
 
 
+def keeping_dtype(scan: Callable[..., torch.Tensor], x: torch.Tensor, dim: int) -> torch.Tensor:
+    return scan(x, dim, dtype=x.dtype)
+
+
 def _scan(name: str) -> Prim:
     def infer(x: TensorMeta, dim: int) -> TensorMeta:
         require(x.dtype in NUMBERS)
         return x.like(x.shape)
 
-    return Prim(name, "scan", infer, getattr(torch, name))
+    return Prim(name, "scan", infer, functools.partial(keeping_dtype, getattr(torch, name)))
 
 
 cumsum, cumprod = _scan("cumsum"), _scan("cumprod")

@@ -103,7 +103,10 @@ def read(name: str) -> bytes | None:
             data = (
                 whole[:-CHECKSUM_BYTES] if whole[-CHECKSUM_BYTES:] == _checksum(name, whole[:-CHECKSUM_BYTES]) else None
             )
-            path.unlink() if data is None else os.utime(path)  # the time tells eviction what is in use
+            if data is None:
+                path.unlink()
+            else:
+                os.utime(path)  # which tells eviction that it is in use
     if data is not None:
         in_use[name] = data
     return data

@@ -59,7 +59,8 @@ def _start(compiler: Sequence[str], source: str, path: Path, running: contextlib
     path.write_text(source, encoding="utf-8")
     command = [*compiler, *flags(), path.name, "-o", path.with_suffix(".so").name, "-lm", "-lc"]
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    job = subprocess.Popen(command, cwd=path.parent, errors="replace", process_group=0, **pipes)
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # that is meant for us
+    job = subprocess.Popen(command, cwd=path.parent, env=environment, errors="replace", process_group=0, **pipes)
     running.enter_context(job)
     running.callback(_stop, job)
     return job

@@ -9,6 +9,7 @@ import torch
 
 from pycompile.errors import Unsupported
 from pycompile.graph import TensorMeta, map_leaves
+from pycompile.graph.ir import filled_like
 from pycompile.prims.registry import tensors_in
 from pycompile.symbolic.expr import Expr, Size
 from pycompile.symbolic.scope import specialize
@@ -30,10 +31,7 @@ def rehearse(
             return None
         if not isinstance(leaf, TensorMeta):
             return fix(leaf) if isinstance(leaf, Expr) else leaf
-        shape, strides = [fix(n) for n in leaf.shape], [fix(n) for n in leaf.strides]
-        extent = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-        block = torch.zeros(extent, dtype=leaf.dtype, device="meta" if on_meta else leaf.device)
-        return block.as_strided(shape, strides)
+        return filled_like(leaf._replace(device=torch.device("meta")) if on_meta else leaf, 0, fix)
 
     def describe(result: Any) -> Any:
         if result is None or (type(result) is int and fix is not specialize):

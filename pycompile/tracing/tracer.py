@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.ir import is_custom_operator, is_sequence
+from pycompile.graph.modes import DispatchMode
 from pycompile.prims.ops import broadcast_shapes
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic import strides as layouts
@@ -40,14 +40,31 @@ def _batch_norm_backward(call: Any, x: StandIn, grad: StandIn, *args: Any) -> An
     return call(aten.native_batch_norm_backward.default, (grad, x, *tensors, True, eps, [True] * 3), {})
 
 
+def _as_strided_copy(call: Any, x: StandIn, *view: Any) -> Any:
+    result = call(aten.as_strided.default, (x, *view), {})
+    return call(aten.clone.default, (result,), {"memory_format": torch.contiguous_format})
+
+
+def _as_strided_scatter(call: Any, x: StandIn, piece: StandIn, *view: Any) -> Any:
+    if x._meta != x._memory.layout:
+        raise Unsupported("as_strided_scatter on a view")
+    call(aten.as_strided.default, (x, *view), {})  # for its checks
+    result = call(aten.clone.default, (x,), {})
+    call(aten.copy_.default, (call(aten.as_strided.default, (result, *view), {}), piece), {})
+    return result
+
+
 # cuDNN's operators give way to ATen's own, which fuse, and whose writes to the running statistics are known.
+# What reaches into a tensor's storage does so through `as_strided` alone.
 SUBSTITUTES: dict[Operator, Any] = {
     aten.cudnn_batch_norm.default: _batch_norm,
     aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
+    aten.as_strided_copy.default: _as_strided_copy,
+    aten.as_strided_scatter.default: _as_strided_scatter,
 }
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(DispatchMode):
     def __init__(self, graph: Graph | None = None) -> None:
         super().__init__()
         self.graph = graph
@@ -55,10 +72,6 @@ class Tracer(TorchDispatchMode):
         self.had_effect = self.met_custom_operator = False
         self.conjugates: list[tuple[Memory, Memory]] = []  # of copies that eager would have made views, and of what
         self.from_factory: StandIn | None = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would import Dynamo to do the skipping
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -175,6 +188,8 @@ class Tracer(TorchDispatchMode):
     def _write(self, op: Operator, args: Any, kwargs: Any, written: Sequence[str]) -> Any:
         arguments = schemas.named_arguments(op, args, kwargs)
         twin, twin_args, twin_kwargs = schemas.out_of_place_call(op, args, kwargs)
+        if twin in SUBSTITUTES:
+            raise Unsupported(f"{op} writes to an `out` argument")
         results = infer(twin, *_metas((twin_args, twin_kwargs)))
         results = tuple(results) if isinstance(results, tuple) and is_sequence(results) else (results,)
         new, updates = results[: -len(written)], results[-len(written) :]

@@ -1,6 +1,8 @@
 import pytest
 import torch
-from helpers import check, check_story, leaf
+from helpers import assert_compiled, assert_same, check, check_story, leaf
+
+import pycompile
 
 VIEWS = {
     "slice": lambda x: x[1:3, ::2],
@@ -102,3 +104,15 @@ def test_a_gradient_that_a_write_cuts_off_is_zeros_and_not_absent():
         return cleared, cleared * total.detach()
 
     check(function, leaf(3, 5))
+
+
+@pytest.mark.parametrize("skipped", [0, 3])
+def test_copies_by_raw_strides_see_the_whole_storage(skipped):
+    def function(x):
+        made = x.cos()
+        part = torch.as_strided_copy(made[2:], (2, 2), (3, 1), 1) + torch.as_strided_copy(x, (2, 2), (1, 2), 0)
+        return part, torch.as_strided_scatter(made, part * 2, (2, 2), (1, 4), 2).sin()
+
+    x = torch.randn(9 + skipped)[skipped:]
+    assert_same(pycompile.compile(function)(x), function(x))
+    assert_compiled(graphs=1 + bool(skipped), breaks=int(bool(skipped)))

@@ -1,5 +1,6 @@
 """What a later process finds in the cache. Where a new process is not the point, `reset()` stands in for one."""
 
+import copy
 import json
 import pickle
 import threading
@@ -97,6 +98,18 @@ def traces_of(source, **options):
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_program_is_a_miss(change):
     assert [traces_of(SOURCE), traces_of(SOURCE.replace(*CHANGES[change]))] == [1, change != "nothing"]
+
+
+def test_a_stored_graph_break_ends_with_its_cause():
+    def apply(function, x):
+        return function(x.sin()).cos()
+
+    x, seen = torch.randn(5), []
+    for function in (copy.deepcopy, copy.deepcopy, torch.relu):
+        pycompile.reset()
+        assert_same(pycompile.compile(apply)(function, x), apply(function, x))
+        seen.append((pycompile.stats().graph_breaks, bool(pycompile.stats().traces)))
+    assert seen == [(1, True), (1, False), (0, True)]
 
 
 def test_classes_of_one_name_are_told_apart():

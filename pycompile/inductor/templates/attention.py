@@ -11,7 +11,8 @@ import torch
 from pycompile.graph import Node, TensorMeta
 from pycompile.inductor.lazy import Lazy
 from pycompile.inductor.loops import TILE, Address, Buffer, Kernel, Nest, Op, Store, Strided, Template, rewritten
-from pycompile.inductor.lowering import Lowering, converted, viewed
+from pycompile.inductor.lowering import Lowering
+from pycompile.inductor.rules import converted, viewed
 from pycompile.inductor.templates.arguments import ELEMENT_TYPES, MOST_CALLBACK_ARGUMENTS, Ways, flattened, located
 from pycompile.inductor.templates.epilogue import FIRST_ROW, FIRST_UNIT, ROW_STEP, ROWS, STRIDE, UNITS
 from pycompile.prims import ops

@@ -12,7 +12,8 @@ import torch
 from pycompile.graph import Node
 from pycompile.inductor.lazy import Lazy
 from pycompile.inductor.loops import Buffer, Strided, Template
-from pycompile.inductor.lowering import Lowering, converted, padded, reshaped, viewed
+from pycompile.inductor.lowering import Lowering
+from pycompile.inductor.rules import converted, padded, reshaped, viewed
 from pycompile.inductor.templates import product as products
 from pycompile.inductor.templates import prologue
 from pycompile.inductor.templates.arguments import (

@@ -9,7 +9,8 @@ import torch
 from pycompile.graph import Node
 from pycompile.inductor.lazy import Lazy, natural_order
 from pycompile.inductor.loops import Buffer, Strided
-from pycompile.inductor.lowering import Lowering, viewed
+from pycompile.inductor.lowering import Lowering
+from pycompile.inductor.rules import viewed
 from pycompile.inductor.templates import product as products
 from pycompile.inductor.templates import prologue
 from pycompile.inductor.templates.arguments import (

@@ -12,7 +12,8 @@ from pycompile.graph import Node, TensorMeta
 from pycompile.inductor import scalars
 from pycompile.inductor.lazy import Lazy
 from pycompile.inductor.loops import Address, Buffer, Index, Op, Template, digits
-from pycompile.inductor.lowering import Lowering, reduce
+from pycompile.inductor.lowering import Lowering
+from pycompile.inductor.rules import reduce
 from pycompile.inductor.templates.arguments import Operand, Product, Ways, flattened, lanes, panel_width
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint

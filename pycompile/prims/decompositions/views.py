@@ -219,7 +219,7 @@ def clone(x: Value, memory_format: torch.memory_format | None = None) -> Value:
 for _name in (
     "alias.default expand.default diagonal.default permute.default view.default t.default transpose.int select.int "
     "slice.Tensor unfold.default unsqueeze.default squeeze.default squeeze.dim squeeze.dims unbind.int split.Tensor "
-    "split_with_sizes.default as_strided.default"
+    "split_with_sizes.default"
 ).split():
     _packet, _overload = _name.split(".")
     _view, _copy = (getattr(getattr(aten, _packet + suffix), _overload) for suffix in ("", "_copy"))
