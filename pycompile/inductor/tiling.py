@@ -16,7 +16,6 @@ from pycompile.inductor.loops import (
     stride_along,
     typical_stride,
 )
-from pycompile.prims.core import compute_dtype
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Size, Symbol, hint
 
@@ -139,19 +138,21 @@ def _in_blocks(nest: Nest) -> tuple[Nest, Nest] | None:
     place = len(parallel) if along_rows else nest.vector
     outer_loops = (*parallel[:place], block, *parallel[place:])
 
-    [store] = nest.stores
-    meta = store.buffer.meta.like(map(extent, outer_loops), compute_dtype(store.value.dtype))
-    partial = Buffer(meta._replace(dtype=store.value.dtype))
-    address = partial.address([loop.expr for loop in outer_loops])
     loops = (*outer_loops, *inner, *reduced[1:])
-    first = nest._replace(stores=(Store(partial, address, store.value, store.reduction),)).reindexed(
-        loops,
-        {outer: block.expr * size + (inner[0].expr if inner else 0)},
-        reduced=len(loops) - len(outer_loops),
-        vector=len(loops) - 1 if along_rows else place + 1,
-    )
+    first, total = with_partial_results(nest, outer_loops, block)
+    place_in_block = {outer: block.expr * size + (inner[0].expr if inner else 0)}
+    vector = len(loops) - 1 if along_rows else place + 1
+    return first.reindexed(loops, place_in_block, reduced=len(loops) - len(outer_loops), vector=vector), total
+
+
+def with_partial_results(nest: Nest, loops: Sequence[Symbol], piece: Symbol) -> tuple[Nest, Nest]:
+    """The reduction, stored by `loops` but yet to be reindexed to them, and the nest that combines its pieces."""
+    [store] = nest.stores
+    partial = Buffer(store.buffer.meta.like(map(extent, loops), store.value.dtype))
+    address = partial.address([loop.expr for loop in loops])
     total = store._replace(value=Op("load", store.value.dtype, partial, address))
-    return first, Nest((*parallel, block), 1, (total,), origins=nest.origins)
+    first = nest._replace(stores=(Store(partial, address, store.value, store.reduction),))
+    return first, Nest((*nest.parallel, piece), 1, (total,), origins=nest.origins)
 
 
 def leading_loops(nest: Nest) -> Sequence[Symbol]:

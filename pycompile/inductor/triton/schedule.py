@@ -8,7 +8,7 @@ from typing import Any
 from pycompile.diagnostics import log
 from pycompile.inductor import tiling
 from pycompile.inductor.fusion import Group, Schedule
-from pycompile.inductor.loops import Buffer, Call, Kernel, Nest, Op, Store, Strided, digits, extent, points
+from pycompile.inductor.loops import Buffer, Call, Kernel, Nest, Strided, digits, extent, points
 from pycompile.inductor.lowering import Operand
 from pycompile.inductor.triton import blocks
 from pycompile.inductor.triton.grid import arranged, scattering
@@ -38,15 +38,9 @@ def _normalised(nest: Nest) -> list[Nest]:
     piece = Symbol("piece", limit=pieces)
     within = Symbol("within", limit=size if even else expr.minimum(length - piece.expr * size, size))
     loops = (piece, *parallel) if grid.reads_along_x else (*parallel, piece)
-
-    [store] = nest.stores
-    partial = Buffer(store.buffer.meta.like(map(extent, loops), store.value.dtype))
-    address = partial.address([loop.expr for loop in loops])
     index = digits(piece.expr * size + within.expr, [extent(loop) for loop in reduced])
-    first = nest._replace(stores=(Store(partial, address, store.value, store.reduction),))
-    first = first.reindexed((*loops, within), dict(zip(reduced, index, strict=True)), reduced=1)
-    total = store._replace(value=Op("load", store.value.dtype, partial, address))
-    return [first, Nest((*parallel, piece), 1, (total,), origins=nest.origins)]
+    first, total = tiling.with_partial_results(nest, loops, piece)
+    return [first.reindexed((*loops, within), dict(zip(reduced, index, strict=True)), reduced=1), total]
 
 
 def _join(group: Group, nest: Nest) -> Nest | None:
