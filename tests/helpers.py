@@ -80,9 +80,14 @@ def compare(function, compiled, *inputs):
     assert_same(got_gradients, wanted_gradients, strides=False)
 
 
+def forget_stored_variants():
+    """Kernels stay in the cache. The `clean_slate` fixture undoes it."""
+    store.source_digest = uuid.uuid4().hex.__str__
+
+
 def check(function, *inputs, graphs=1, breaks=0, kernels=None, fallbacks=0, stored=True, **options):
     """Twice: traced, and then as it comes back from the cache."""
-    store.source_digest = uuid.uuid4().hex.__str__
+    forget_stored_variants()
     is_warm = (
         stored
         and options.keys().isdisjoint({"backend", "verify"})

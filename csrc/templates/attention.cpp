@@ -2,7 +2,7 @@
 //
 // Scores are held transposed, a row for each key and a lane for each query. The softmax then needs no sums across
 // lanes, and keys and values need no packing.
-#include "blocks.h"
+#include "transpose.h"
 
 namespace {
 

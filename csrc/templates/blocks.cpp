@@ -38,7 +38,10 @@ INLINE void multiply_tile(const float* left, i64 left_stride, LeftStep left_step
   i64 at = 0;
   for (; depth >= Unroll; depth -= Unroll, at += Unroll * left_step, right += Unroll * right_step) {
     asm("" : "+r"(at));
-    if (wish < last_wish) __builtin_prefetch(*wish++, 0, 2);
+    if (wish < last_wish) {
+      __builtin_prefetch(*wish++, 0, 2);
+      if (last_wish - wish > depth / Unroll) __builtin_prefetch(*wish++, 0, 2);
+    }
     UNROLLED for (int turn = 0; turn < Unroll; ++turn) step(at + turn * left_step, right + turn * right_step);
   }
   for (; Unroll > 1 && depth > 0; --depth, at += left_step, right += right_step) step(at, right);
@@ -57,59 +60,7 @@ void packed_tile(const float* left, i64 left_stride, const float* panel, i64 dep
                                                                        wishes.lines, wishes.lines + wishes.count);
 }
 
-constexpr int kSide = kLanes < 8 ? 4 : 8;
-using Side = V<float, kSide>;
-
-// Picks from two vectors, in the same way within each group of four lanes. 4 to 7 name the second's lanes.
-template <int... Picks>
-INLINE Side mix(Side a, Side b) {
-#if VECTOR_BYTES < 32
-#define PICKS Picks...
-#else
-#define PICKS (Picks + Picks / 4 * 4)..., (Picks + Picks / 4 * 4 + 4)...
-#endif
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, PICKS);
-#else
-  return __builtin_shuffle(a, b, V<int, kSide>{PICKS});
-#endif
-}
-
-// Four elements of a row, and then, if there is room, of the fourth row after it.
-INLINE Side quarters(const float* from, [[maybe_unused]] i64 stride) {
-#if defined(__AVX__)
-  Side both;
-  asm("vmovups %1, %x0; vinsertf128 $1, %2, %0, %0"
-      : "=&x"(both)
-      : "m"(*(const float (*)[4])from), "m"(*(const float (*)[4])(from + 4 * stride)));
-  return both;
-#else
-  return load<kSide>(from, kSide);
-#endif
-}
-
 }  // namespace
-
-void transpose(Block from, i64 rows, i64 columns, float* to, i64 to_stride) {
-  const i64 whole_rows = rows / kSide * kSide, whole_columns = columns / 4 * 4, stride = from.stride;
-  for (i64 row = 0; row < whole_rows; row += kSide) {
-    const float* source = from.data + row * stride;
-    float* target = to + row;
-    for (i64 column = 0; column < whole_columns; column += 4, source += 4, target += 4 * to_stride) {
-      Side in[4];
-      UNROLLED for (int at = 0; at < 4; ++at) in[at] = quarters(source + at * stride, stride);
-      Side low[2] = {mix<0, 4, 1, 5>(in[0], in[1]), mix<0, 4, 1, 5>(in[2], in[3])};
-      Side high[2] = {mix<2, 6, 3, 7>(in[0], in[1]), mix<2, 6, 3, 7>(in[2], in[3])};
-      store(target, mix<0, 1, 4, 5>(low[0], low[1]), kSide);
-      store(target + to_stride, mix<2, 3, 6, 7>(low[0], low[1]), kSide);
-      store(target + 2 * to_stride, mix<0, 1, 4, 5>(high[0], high[1]), kSide);
-      store(target + 3 * to_stride, mix<2, 3, 6, 7>(high[0], high[1]), kSide);
-    }
-  }
-  for (i64 row = whole_columns < columns ? 0 : whole_rows; row < rows; ++row)
-    for (i64 column = row < whole_rows ? whole_columns : 0; column < columns; ++column)
-      __builtin_memcpy(to + column * to_stride + row, from.data + row * stride + column, sizeof(float));
-}
 
 Tile find_tile(i64 rows, i64 columns, bool pairs) {
   Tile tile;

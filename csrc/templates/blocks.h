@@ -142,9 +142,6 @@ struct Block {
   Block from(i64 row, i64 column) const { return {data + row * stride + column * step, stride, step}; }
 };
 
-// Writes the transpose of a block whose rows are contiguous.
-void transpose(Block from, i64 rows, i64 columns, float* to, i64 to_stride);
-
 // What to do with the product: write it, or add it to what is there.
 enum Update { kAssign, kAdd };
 
@@ -154,7 +151,7 @@ void multiply(Block left, Block right, i64 rows, i64 columns, i64 depth, float* 
 
 // Cache lines to ask for, one at a time between multiplications: asked for together, they would stall the core.
 struct Wishes {
-  static constexpr i64 kMost = 256;
+  static constexpr i64 kMost = 512;
   const char* lines[kMost];
   i64 count;
 };

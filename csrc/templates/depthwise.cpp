@@ -15,17 +15,37 @@ struct Depthwise : Job {
   Output output;
 };
 
-// Where each tap of the next few pixels begins.
+// Where one tap of each of a few pixels begins.
 template <class T>
-void locate(const Operand& image, const T* data, Pixel& pixel, i64 count, const T* (*sources)[kPixels]) {
+struct alignas(64) Sources {
+  const T* of[8];
+  const T* operator[](int pixel) const { return of[pixel]; }
+};
+
+template <class T>
+void locate(const Operand& image, const T* data, Pixel& pixel, i64 count, Sources<T>* sources) {
   const Axis y = image.y, x = image.x;
-  const T* zeros = reinterpret_cast<const T*>(kZeros);
+  const i64 top = pixel.y * y.step + y.origin, left = pixel.x * x.step + x.origin;
+  const T *zeros = reinterpret_cast<const T*>(kZeros), *start = data + pixel.image * image.image_stride;
+  const i64 reach = (x.taps - 1) * x.dilation;
+  if (count == kPixels && pixel.x + kPixels <= x.pixels && x.holds(left + min(reach, 0)) &&
+      x.holds(left + (kPixels - 1) * x.step + max(reach, 0))) {  // neighbours, away from the sides
+    constexpr int lanes = kLanes / 2;
+    const auto apart = ramp<i64, lanes>() * (x.step * x.stride * i64(sizeof(T)));
+    for (i64 u = 0, row = top; u < y.taps; ++u, row += y.dilation)
+      for (i64 v = 0, column = left; v < x.taps; ++v, column += x.dilation, ++sources)
+        UNROLLED for (int at = 0; at < kPixels; at += lanes) {
+          const i64 first = i64(start + row * y.stride + (column + at * x.step) * x.stride);
+          store((i64*)sources->of + at, y.holds(row) ? apart + first : splat<i64, lanes>(i64(zeros)), lanes);
+        }
+    return pixel.advance(kPixels);
+  }
   for (i64 at = 0; at < kPixels; ++at) {
-    const T* start = data + pixel.image * image.image_stride;
+    start = data + pixel.image * image.image_stride;
     for (i64 u = 0, tap = 0, row = pixel.y * y.step + y.origin; u < y.taps; ++u, row += y.dilation) {
       const u64 width = at < count && y.holds(row) ? x.size : 0;
       for (i64 v = 0, column = pixel.x * x.step + x.origin; v < x.taps; ++v, column += x.dilation)
-        sources[tap++][at] = u64(column) < width ? start + row * y.stride + column * x.stride : zeros;
+        sources[tap++].of[at] = u64(column) < width ? start + row * y.stride + column * x.stride : zeros;
     }
     if (at < count) pixel.advance();
   }
@@ -42,7 +62,7 @@ INLINE const char* unread(const Operand& image, const T* data, const Pixel& pixe
 }
 
 template <int Vectors, class T, class Used>
-INLINE void convolve(const T* const (*sources)[kPixels], const float* const* weights, i64 taps, i64 channel, Used used,
+INLINE void convolve(const Sources<T>* sources, const float* const* weights, i64 taps, i64 channel, Used used,
                      float* to, i64 stride) {
   Vector sums[kPixels][Vectors];
   UNROLLED for (int at = 0; at < kPixels; ++at) UNROLLED for (int v = 0; v < Vectors; ++v) sums[at][v] = Vector{};
@@ -69,7 +89,7 @@ void convolve_block(const Depthwise& job, const T* data, Range rows, Range chann
     weights[tap] = static_cast<const float*>(job.other.data) + channels.first +
                    (tap / x.taps * y.dilation + y.origin) * y.stride +
                    (tap % x.taps * x.dilation + x.origin) * x.stride;
-  const T* sources[kMostTaps][kPixels];
+  Sources<T> sources[kMostTaps];
   const i64 bytes = kPixels * min(job.image.y.step * job.image.x.step, 4) * job.image.x.stride * sizeof(T);
   const i64 pace = min(bytes / max(channels.count / (2 * kLanes), 1), 4096);  // of asking for what the next pixels read
   Pixel pixel(rows.first, job.image.y.pixels, job.image.x.pixels);
@@ -95,7 +115,7 @@ void convolve_block(const Depthwise& job, const T* data, Range rows, Range chann
 template <class T>
 void correlate_block(const Depthwise& job, const T* data, Range rows, Range channels, float* sums, i64 stride) {
   const i64 taps = job.image.taps();
-  const T* sources[kMostTaps][kPixels];
+  Sources<T> sources[kMostTaps];
   fill_row(sums, taps * stride, 0);
   Pixel pixel(rows.first, job.image.y.pixels, job.image.x.pixels);
   for (i64 row = 0; row < rows.count; row += kPixels) {

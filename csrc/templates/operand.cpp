@@ -10,9 +10,12 @@ void Reader::select(i64 first_column, i64 columns) {
     const i64 dy = tap.y * y.dilation + y.origin, dx = tap.x * x.dilation + x.origin;
     const i64 offset =
         (tap.image * operand_.segment + channel) * operand_.channel_stride + dy * y.stride + dx * x.stride;
-    runs_[run_count_++] = {start_ + offset, int(dy), int(dx), int(length)};
+    runs_[run_count_++] = {start_ + offset, int(dy), int(dx), int(length), 1};
     columns -= length;
   }
+  for (i64 at = run_count_ - 1; operand_.channel_stride != 1 && at > 0; --at)
+    if (runs_[at].offset == runs_[at - 1].offset + 1 && runs_[at].length == runs_[at - 1].length)
+      runs_[at - 1].neighbours += runs_[at].neighbours;
 }
 
 template <class T>
@@ -40,19 +43,26 @@ void Reader::copy_weights(const T* data, i64 count, float* stage, i64 stride) co
   const i64 row_step = operand_.image_stride, step = operand_.channel_stride;
   const i64 together = step > row_step ? count : 1;  // rows that share cache lines
   for (i64 first = 0; first < count; first += together)
-    for (i64 at = 0; at < operand_.segment; at += 8) {
+    for (i64 at = 0; at < operand_.segment; at += kStrip) {
       float* to = stage + first * stride + at;
-      for (const Run *run = runs_, *end = run + run_count_; run < end; to += run++->length) {
+      for (const Run *run = runs_, *end = run + run_count_; run < end;) {
         const T* from = data + first * row_step + run->offset + at * step;
+        const i64 length = run->length;
         auto copy = [&](auto used) {
           for (i64 row = 0; row < together; ++row)
-            store(to + row * stride, gather<8>(from + row * row_step, used, [&](int lane) { return lane * step; }),
+            store(to + row * stride, gather<kStrip>(from + row * row_step, used, [&](int lane) { return lane * step; }),
                   used);
         };
-        if (run->length - at >= 8)
-          copy(Constant<8>{});
-        else if (run->length > at)
-          copy(int(run->length - at));
+        const i64 taps =
+            sizeof(T) == sizeof(float) && run->neighbours >= 4 && length - at >= kStrip ? run->neighbours : 1;
+        if (taps > 1)
+          for (i64 row = 0; row < together; ++row)
+            transpose_strip({(const float*)from + row * row_step, step}, taps, to + row * stride, length);
+        else if (length - at >= kStrip)
+          copy(Constant<kStrip>{});
+        else if (length > at)
+          copy(int(length - at));
+        run += taps, to += taps * length;
       }
     }
 }

@@ -1,7 +1,7 @@
 // The operands of products. One description covers matrices, the patches of an image and a convolution's weights.
 #pragma once
 
-#include "blocks.h"
+#include "transpose.h"
 
 // Along one axis of an image, tap t of pixel p lies at p * step + t * dilation + origin. Outside `size` it reads zero.
 struct Axis {
@@ -60,6 +60,7 @@ class Reader {
   struct Run {  // of channels, at one tap
     i64 offset;
     int y, x, length;
+    int neighbours;  // runs like this one, each an element further on, from this one on
   };
   template <class T>
   void copy_patches(const T* data, i64 first, i64 count, float* stage, i64 stride) const;

@@ -107,29 +107,41 @@ class Worker {
   // A transposed convolution goes through its taps backwards.
   bool flips() const { return job_.left.y.dilation < 0; }
 
+  // One input's weights for some outputs, with a row for each tap.
+  void read_weights(const float* first, i64 outputs, float (*taps)[kPanel]) const {
+    const Operand& from = job_.right;
+    const i64 step = from.image_stride;
+    // There are more streams here than the hardware follows.
+    for (i64 at = 0; at < outputs; at += flips() ? 2 : 1)
+      __builtin_prefetch(first + at * step + 6 * from.channel_stride);
+    if (from.x.stride == 1 && from.y.stride == kTaps)
+      return transpose({first, step}, outputs, kTaps * kTaps, *taps, kPanel);
+    for (int tap = 0; tap < kTaps * kTaps; ++tap)
+      each_vector(outputs,
+                  [&, start = first + tap / kTaps * from.y.stride + tap % kTaps * from.x.stride](i64 lane, auto used) {
+                    put(taps[tap] + lane, gather<kLanes>(start + lane * step, used, [&](int at) { return at * step; }));
+                  });
+  }
+
   void transform_weights() {
     const Operand& from = job_.right;
-    const i64 step = from.image_stride, down = flips() ? -from.y.stride : from.y.stride;
-    const i64 across = flips() ? -from.x.stride : from.x.stride;
-    const float* first =
-        static_cast<const float*>(from.data) + outputs_.first * step - flips() * (kTaps - 1) * (down + across);
-    for (i64 panel = 0; panel < outputs_.count; panel += kPanel)
-      for (i64 input = 0; input < inputs_; ++input)
-        each_vector(min(kPanel, outputs_.count - panel), [&](i64 lane, auto used) {
-          const float* taps = first + (panel + lane) * step + input * from.channel_stride;
+    const i64 first_tap = flips() ? kTaps * kTaps - 1 : 0, tap_step = flips() ? -1 : 1;
+    for (i64 panel = 0; panel < outputs_.count; panel += kPanel) {
+      const float* first = static_cast<const float*>(from.data) + (outputs_.first + panel) * from.image_stride;
+      const i64 outputs = min(kPanel, outputs_.count - panel);
+      alignas(64) float taps[kTaps * kTaps][kPanel] = {};
+      for (i64 input = 0; input < inputs_; ++input) {
+        read_weights(first + input * from.channel_stride, outputs, taps);
+        for (i64 lane = 0; lane < outputs; lane += kLanes) {
           float* to = weights_ + panel * inputs_ + input * kPanel + lane;
-          // There are more streams here than the hardware follows.
-          for (int at = 0; at < kLanes; at += flips() ? 2 : 1)
-            __builtin_prefetch(taps + at * step + 6 * from.channel_stride);
           for (i64 plane = 0; lane % kLine == 0 && plane < kPlanes; ++plane)
             __builtin_prefetch(to + plane * weights_plane_ + 3 * kPanel, 1);
           transform(
-              kWeightTable,
-              [&](int u, int v) {
-                return gather<kLanes>(taps + u * down + v * across, used, [&](int at) { return at * step; });
-              },
+              kWeightTable, [&](int u, int v) { return get(taps[first_tap + (u * kTaps + v) * tap_step] + lane); },
               [&](int u, int v, Vector value) { put(to + (u * kPoints + v) * weights_plane_, value); });
-        });
+        }
+      }
+    }
   }
 
   void transform_images() {

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_compiled, fresh_copy, gradients
+from helpers import assert_compiled, forget_stored_variants, fresh_copy, gradients
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -52,6 +52,7 @@ def check_way(way, function, *inputs, **options):
         return plan.load_plan(loaded, *args)
 
     pycompile.reset()
+    forget_stored_variants()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler.autotune, "choose", lambda compile, *args: choose(*args))
         patch.setattr(compiler, "load_plan", load_plan)
@@ -148,6 +149,9 @@ CONVOLUTIONS = {
     "stem": (3, 20, (7, 5), dict(stride=2, padding=(3, 2))),
     "one channel": (1, 5, (2, 3), dict(padding=(0, 4))),
     "dilated": (19, 17, (3, 2), dict(dilation=(2, 3), stride=(2, 3), padding=2)),
+    "few outputs": (40, 2, (3, 4), dict(padding=(2, 1))),
+    "few strided outputs": (40, 2, (4, 5), dict(padding=(1, 3), stride=(2, 3))),
+    "few inputs": (2, 33, (3, 2), dict(stride=(2, 3))),
     "grouped": (48, 72, (3, 3), dict(groups=3, padding=1)),
     "depthwise": (43, 43, (5, 3), dict(groups=43, padding=(2, 1))),
     "strided depthwise": (16, 16, (3, 3), dict(groups=16, padding=1, stride=2)),

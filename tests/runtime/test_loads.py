@@ -1,6 +1,7 @@
 """Compiled code in processes that fork, are interrupted, recurse, are debugged, or have many threads."""
 
 import gc
+import inspect
 import os
 import signal
 import sys
@@ -47,7 +48,8 @@ def test_an_interruption_at_any_moment_leaves_everything_clean():
         calls = iter(range(after, 0, -1))
 
         def tracer(frame, event, argument):
-            if "/pycompile/" in frame.f_code.co_filename and next(calls, 0) == 1:
+            may_be_closing = frame.f_code.co_flags & inspect.CO_GENERATOR  # Python drops what a finalizer raises
+            if "/pycompile/" in frame.f_code.co_filename and not may_be_closing and next(calls, 0) == 1:
                 raise KeyboardInterrupt
 
         pycompile.reset()
