@@ -1,6 +1,5 @@
 """Compiled code in processes that fork, are interrupted, recurse, are debugged, or have many threads."""
 
-import gc
 import inspect
 import os
 import signal
@@ -13,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_compiled, assert_same, check, compare, gradients, leaf, run_python
-from torch import nn
 
 import pycompile
 from pycompile.errors import CompileWarning
@@ -183,18 +181,24 @@ def test_a_very_long_loop_runs_in_eager():
 
 @pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer keeps freed memory")
 def test_training_does_not_grow():
-    model = pycompile.compile(nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 1)))
-    optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(4, 8)
-    step = pycompile.compile(optimizer.step)
+    """In a new process: the resident size of an old heap also rises when its holes are reused."""
+    program = """
+        import gc, os, pathlib, torch, pycompile
+        from torch import nn
 
-    def megabytes_after(steps):
-        for _ in range(steps):
-            optimizer.zero_grad()
-            model(x).square().mean().backward()
-            step()
-        gc.collect()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+        model = pycompile.compile(nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 1)))
+        optimizer, x = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(4, 8)
+        step = pycompile.compile(optimizer.step)
 
-    before = megabytes_after(200)
-    assert megabytes_after(20_000) - before < 2
-    assert_compiled(graphs=2)
+        for steps in (200, 20_000):
+            for _ in range(steps):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                step()
+            gc.collect()
+            print(int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
+        print(pycompile.stats().graphs, pycompile.stats().eager_frames)
+    """
+    before, after, *counts = map(int, run_python("-c", program).split())
+    assert after - before < 2 * 2**20
+    assert counts == [2, 0]
