@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import functools
+import operator
 import types
 from typing import TYPE_CHECKING, Any
 
@@ -272,6 +273,12 @@ def make_super(t: Trace, cls: Any, instance: Any) -> Any:
 @model(type)
 def type_of(t: Trace, value: Any) -> type:
     return t.type_of(value)
+
+
+@model(vars(type)["__or__"], vars(types.UnionType)["__or__"])
+def union_of(t: Trace, left: Any, right: Any) -> Any:
+    """`A | B`, which also runs when a nested function is annotated."""
+    return t.heap.observe(operator.or_, t.force(left), t.force(right))
 
 
 def _classes(t: Trace, classes: Any) -> list[Any]:

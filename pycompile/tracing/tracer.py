@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,10 +19,11 @@ from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, total
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import Real
-from pycompile.symbolic.scope import at_most, less, same_shape
+from pycompile.symbolic.scope import at_most, less, same_shape, specialize
 from pycompile.tracing import schemas
 from pycompile.tracing.constants import folded, is_small, known_value
 from pycompile.tracing.library_shapes import REVEALING
+from pycompile.tracing.matmul import symbolic_matmul
 from pycompile.tracing.schemas import Operator, aten
 from pycompile.tracing.shapes import infer
 from pycompile.tracing.standin import Memory, StandIn
@@ -61,6 +63,9 @@ SUBSTITUTES: dict[Operator, Any] = {
     aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
     aten.as_strided_copy.default: _as_strided_copy,
     aten.as_strided_scatter.default: _as_strided_scatter,
+    # Before torch 2.14, this is how an operator that knows nothing of symbols asks for sizes.
+    aten.size.default: lambda call, x: [*map(specialize, x._meta.shape)],
+    aten.stride.default: lambda call, x: [*map(specialize, x._meta.strides)],
 }
 
 
@@ -72,6 +77,15 @@ class Tracer(DispatchMode):
         self.had_effect = self.met_custom_operator = False
         self.conjugates: list[tuple[Memory, Memory]] = []  # of copies that eager would have made views, and of what
         self.from_factory: StandIn | None = None
+        self.exits = contextlib.ExitStack()
+
+    def __enter__(self) -> Tracer:
+        self.exits.enter_context(symbolic_matmul())
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with self.exits:
+            super().__exit__(*error)
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:

@@ -120,6 +120,19 @@ def test_resampling_and_padding_stay_symbolic():
     check_story(story, graphs=1, breaks=0, dynamic=True)
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [("bnk", "km"), ("bnk", "k"), ("k", "bkm"), ("nk", "bkm"), ("bnk", "bkm"), ("b1nk", "nkm"), ("nk", "km")],
+    ids="@".join,
+)
+def test_matmul_of_any_rank_stays_symbolic(shapes):
+    compiled = pycompile.compile(lambda a, b: a @ b, dynamic=True)
+    for sizes in ((2, 3, 4, 5), (7, 6, 9, 3)):
+        known = dict(zip("bnkm1", (*sizes, 1), strict=True))
+        compare(torch.matmul, compiled, *[leaf(*map(known.get, shape)) for shape in shapes])
+    assert_compiled()
+
+
 def test_an_operator_that_refuses_symbolic_sizes_has_them_specialized():
     def function(x, y):
         return F.interpolate(x, scale_factor=1.5, mode="bilinear", antialias=True), y * 2

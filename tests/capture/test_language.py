@@ -289,3 +289,13 @@ def test_returned_closures_and_iterators_work_afterwards():
         return bump(), read(), list(rows)
 
     check_story(story, graphs=1, breaks=0)
+
+
+def test_unions_of_classes_are_made_in_the_graph():
+    def function(x):
+        def double(y: torch.Tensor | int | None):
+            return y * 2 if isinstance(y, float | torch.Tensor) else y
+
+        return double(x), double(3)
+
+    check(function, torch.randn(3))

@@ -63,7 +63,7 @@ def test_launches_and_traffic(name, launches):
 
 def cubins(listed_kernels, tmp_path, *architectures):
     (tmp_path / "kernels").write_text("\n".join(listed_kernels) + "\n")
-    command = [sys.executable, Path(__file__).parents[1] / "cubins.py", tmp_path / "kernels", *architectures]
+    command = [sys.executable, Path(__file__).parents[2] / "cubins.py", tmp_path / "kernels", *architectures]
     return [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
 
 

@@ -96,7 +96,7 @@ assert programs[2] == -(-5000 // kernel.choices[0].height)
 def test_a_launch_picks_machine_code_that_suits_its_arguments(listed_kernels):
     x = torch.randn(4096)
     assert_same(pycompile.compile(lambda x: x * 2, dynamic=True)(x), x * 2)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
     subprocess.run([sys.executable, "-c", LAUNCHING, *listed_kernels], env=environment, check=True)
 
 
