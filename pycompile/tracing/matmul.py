@@ -16,7 +16,7 @@ from pycompile.prims.ops import broadcast_shapes
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.schemas import aten
 
-IS_NEEDED = torch.torch_version.TorchVersion(torch.__version__) < (2, 13)
+IS_NEEDED = torch.__version__ < "2.13"  # which compares as a version
 KEY_NAME = "TESTING_ONLY_GenericMode"
 KEY: Any = torch._C._parse_dispatch_key(KEY_NAME)
 
