@@ -184,6 +184,7 @@ def test_training_does_not_grow():
     """In a new process: the resident size of an old heap also rises when its holes are reused."""
     program = """
         import gc, os, pathlib, torch, pycompile
+        from helpers import assert_compiled
         from torch import nn
 
         model = pycompile.compile(nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 1)))
@@ -197,8 +198,7 @@ def test_training_does_not_grow():
                 step()
             gc.collect()
             print(int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"))
-        print(pycompile.stats().graphs, pycompile.stats().eager_frames)
+        assert_compiled(graphs=2)
     """
-    before, after, *counts = map(int, run_python("-c", program).split())
+    before, after = map(int, run_python("-c", program, cwd=Path(__file__).parents[1]).split())
     assert after - before < 2 * 2**20
-    assert counts == [2, 0]
