@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pycompile.graph.assumptions import read_symbol, symbols_in
-from pycompile.graph.ir import Graph, Node, Origin, map_leaves
+from pycompile.graph.ir import Graph, Node, Origin, is_sequence
 from pycompile.graph.modes import Modes
 from pycompile.symbolic.expr import Expr, Size, Symbol, substitute
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.real import Real, from_bits
 
 Call = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
+Sizes = dict[Symbol, Size]
 
 
 def call_target(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -40,52 +43,65 @@ def call_from_origin(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) ->
     )
 
 
+def _size_of(sizes: Sizes, size: Expr | Real) -> Any:
+    return to_torch(from_bits(substitute(size.bits, sizes)) if isinstance(size, Real) else substitute(size, sizes))
+
+
+def _reader(argument: Any) -> Callable[[dict[Node, Any], Sizes], Any]:
+    """Takes the argument apart once, because a graph may run at every step of a model."""
+    if isinstance(argument, Node):
+        return lambda values, sizes: values[argument]
+    if isinstance(argument, (Expr, Real)):
+        return lambda values, sizes: _size_of(sizes, argument)
+    if isinstance(argument, dict):
+        named = [(name, _reader(item)) for name, item in argument.items()]
+        return lambda values, sizes: {name: read(values, sizes) for name, read in named}
+    if isinstance(argument, slice):
+        bounds = _reader((argument.start, argument.stop, argument.step))
+        return lambda values, sizes: slice(*bounds(values, sizes))
+    if is_sequence(argument):
+        kind, items = list if isinstance(argument, list) else tuple, [_reader(item) for item in argument]
+        return lambda values, sizes: kind([read(values, sizes) for read in items])
+    return lambda values, sizes: argument
+
+
 class Interpreter:
     def __init__(self, graph: Graph, call: Call = call_target) -> None:
         self.graph, self.call = graph, call
-        last_user = {operand: node for node in graph.nodes for operand in (node, *node.operands)}
         firsts = {
             entry[0]: (node, entry)
             for node in reversed((*graph.inputs, *graph.nodes))
             for entry in symbols_in(node.meta)
         }
-        self.binds: dict[Node, list[Any]] = {}
+        binds: dict[Node, list[Any]] = defaultdict(list)
         for node, entry in firsts.values():
-            self.binds.setdefault(node, []).append(entry)
-        self.freed_after: dict[Node, list[Node]] = {}
+            binds[node].append(entry)
+        last_user = {operand: node for node in graph.nodes for operand in (node, *node.operands)}
         outputs = {output for output in graph.outputs if isinstance(output, Node)}
+        freed_after: dict[Node, list[Node]] = defaultdict(list)
         for operand, node in last_user.items():
             if operand not in outputs:
-                self.freed_after.setdefault(node, []).append(operand)
+                freed_after[node].append(operand)
+        self._input_sizes = [(node, entry) for node in graph.inputs for entry in binds[node]]
+        self._steps = [(x, _reader(x.args), _reader(x.kwargs), binds[x], freed_after[x]) for x in graph.nodes]
+        self._read_outputs = _reader(list(graph.outputs))
+        self._sets_modes = any(node.modes is not None for node in graph.nodes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Interpreter, (self.graph, self.call)
 
     def __call__(self, *inputs: Any) -> list[Any]:
         values = dict(zip(self.graph.inputs, inputs, strict=True))
-        sizes: dict[Symbol, Size] = {}
-
-        def bind(node: Node) -> None:
-            for symbol, place, dim in self.binds.get(node, ()):
-                sizes[symbol] = read_symbol(place, dim, values[node])
-
-        def fetch(leaf: Any) -> Any:
-            if isinstance(leaf, Node):
-                return values[leaf]
-            if isinstance(leaf, Real):
-                return to_torch(from_bits(substitute(leaf.bits, sizes)))
-            return to_torch(substitute(leaf, sizes)) if isinstance(leaf, Expr) else leaf
-
-        for node in self.graph.inputs:
-            bind(node)
-        with Modes.restored():
+        sizes: Sizes = {symbol: read_symbol(place, dim, values[x]) for x, (symbol, place, dim) in self._input_sizes}
+        with Modes.restored() if self._sets_modes else contextlib.nullcontext():
             modes = None
-            for node in self.graph.nodes:
+            for node, read_args, read_kwargs, binds, freed in self._steps:
                 if node.modes is not None and node.modes != modes:
                     modes = node.modes
                     modes.apply()
-                values[node] = self.call(node, map_leaves(fetch, node.args), map_leaves(fetch, node.kwargs))
-                bind(node)
-                for dead in self.freed_after.get(node, ()):
+                values[node] = self.call(node, read_args(values, sizes), read_kwargs(values, sizes))
+                for symbol, place, dim in binds:
+                    sizes[symbol] = read_symbol(place, dim, values[node])
+                for dead in freed:
                     del values[dead]
-        return [fetch(output) for output in self.graph.outputs]
+        return self._read_outputs(values, sizes)
