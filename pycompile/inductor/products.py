@@ -11,11 +11,12 @@ import torch
 from pycompile.graph import Node, TensorMeta
 from pycompile.inductor import scalars
 from pycompile.inductor.lazy import Lazy, natural_order
-from pycompile.inductor.loops import Index, Op, Template
+from pycompile.inductor.loops import Index, Op, Template, new_axes, stride_along
 from pycompile.inductor.lowering import Lowering, Pinned, lowers
 from pycompile.inductor.rules import converted, padded, reduce, viewed
 from pycompile.inductor.templates import attention, convolution, matmul
 from pycompile.inductor.templates.arguments import Ways, is_library_faster
+from pycompile.inductor.tiling import SHORTEST_VECTOR_LOOP
 from pycompile.inductor.triton import matmul as triton_matmul
 from pycompile.prims import ops
 from pycompile.prims.decompositions.helpers import aten
@@ -98,6 +99,15 @@ def _as_loops(self: Lowering, node: Node) -> Lazy:
     return reduce(self, node, "sum", Lazy(node.meta.like((*shape, a.meta.shape[-1])), term, [a, b], 1), [len(shape)])
 
 
+def _is_scattered(x: Lazy) -> bool:
+    """Many matrices in memory, whose rows or columns have no stride, as with the patches of an image."""
+    if min(map(hint, x.meta.shape[-2:])) < SHORTEST_VECTOR_LOOP or hint(x.meta.numel) < SMALL_MATRIX:
+        return False
+    loops, index = new_axes(x.meta.shape, "i")
+    element = x.at(index)
+    return element.name == "load" and any(stride_along(element.args[1], loop) is None for loop in loops[-2:])
+
+
 @lowers(ops.matmul)
 def matrix_product(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     (rows, columns), depth = node.meta.shape[-2:], a.meta.shape[-1]
@@ -105,7 +115,9 @@ def matrix_product(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     # With a single row or column, each element of the matrix is used once: loops keep up with memory, and they fuse.
     on_gpu = self.target.uses_triton(node.meta.device)
     streams = (on_gpu or matmul.suits_few_rows(a, b)) and hint(work) >= SMALL_MATRIX
-    if depth == 1 or (isinstance(work, int) and work <= SMALL_PRODUCT) or (1 in (rows, columns) and not streams):
+    # Loops would gather a scattered element for each use of it, where a template has it copied once.
+    is_small = isinstance(work, int) and work <= SMALL_PRODUCT and (on_gpu or not any(map(_is_scattered, (a, b))))
+    if depth == 1 or is_small or (1 in (rows, columns) and not streams):
         return _as_loops(self, node)
 
     def library() -> Lazy:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_compiled, forget_stored_variants, fresh_copy, gradients
+from helpers import assert_compiled, check, forget_stored_variants, fresh_copy, gradients
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -115,6 +115,23 @@ def test_an_epilogue_stores_in_another_order_and_keeps_what_the_backward_needs()
 
     for way in range(2):
         assert check_way(way, function, matrix(90, 70), matrix(70, 96), matrix(90, 96))
+
+
+@pytest.mark.parametrize("function", [torch.matmul, lambda a, b: a.mT @ b, lambda a, b: a @ b.mT])
+def test_small_products_read_both_operands_in_sequence(function, monkeypatch, capsys):
+    monkeypatch.setenv("PYCOMPILE_LOG", "kernels")
+    check(function, torch.randn(40, 16, 16), torch.randn(40, 16, 16), kernels=1)
+    code = capsys.readouterr().err
+    assert "load<" in code and "gather" not in code
+
+
+def test_small_products_of_patches_use_a_template(monkeypatch, capsys):
+    def mix_taps(weights, image):
+        return weights @ F.unfold(image, 3).view(16, 9, 144).permute(2, 1, 0)
+
+    monkeypatch.setenv("PYCOMPILE_LOG", "plan")
+    check(mix_taps, torch.randn(144, 9, 9), torch.randn(1, 16, 14, 14))
+    assert "pycompile product" in capsys.readouterr().err
 
 
 def test_bias_and_activation_need_no_pass_of_their_own(monkeypatch, capsys):
