@@ -18,12 +18,12 @@ def widened(value):
     return tree_map_only(torch.Tensor, widen, value)
 
 
-def assert_accurate(got, eager, exact, slack=SLACK, roundings=ROUNDINGS, scale=0.0):
+def assert_accurate(got, eager, exact, slack=SLACK, roundings=ROUNDINGS, scale=0.0, noise=0.0):
     """`got` is about as near to `exact` as `eager` is. The three are like nests of tensors and other values.
 
     `exact` is what eager gives for `widened` inputs. Shapes, dtypes, integers and whatever is no tensor must equal
     eager's. A NaN or an infinity must be eager's or `exact`'s. Where results cancel, as a sum's can, `scale` gives the
-    size of the terms, to which the `roundings` then apply.
+    size of the terms, to which the `roundings` then apply. `noise` is an error that eager might have made with less luck.
     """
     (ours, structure), (theirs, wanted_structure) = tree_flatten(got), tree_flatten(eager)
     assert structure == wanted_structure, (structure, wanted_structure)
@@ -35,12 +35,12 @@ def assert_accurate(got, eager, exact, slack=SLACK, roundings=ROUNDINGS, scale=0
             continue
         assert (a.dtype, a.shape) == (b.dtype, b.shape), f"{where}: {a.dtype} {a.shape}, not {b.dtype} {b.shape}"
         if b.is_floating_point() or b.is_complex():
-            _assert_floats_accurate(where, a.detach(), b.detach(), c.detach(), slack, roundings, scale)
+            _assert_floats_accurate(where, a.detach(), b.detach(), c.detach(), slack, roundings, scale, noise)
         else:
             assert torch.equal(a, b), f"{where} differs in {int((a != b).sum())} of {b.numel()} elements:\n{a}\n{b}"
 
 
-def _assert_floats_accurate(where, got, eager, exact, slack, roundings, scale):
+def _assert_floats_accurate(where, got, eager, exact, slack, roundings, scale, noise):
     if not got.numel() or torch.equal(got, eager):
         return
     limits = torch.finfo(eager.dtype)
@@ -52,10 +52,9 @@ def _assert_floats_accurate(where, got, eager, exact, slack, roundings, scale):
     error = _largest(got - exact, is_judged)
     eagers_error = _largest(eager - exact, is_judged & eager.isfinite())
     unit = limits.eps * max(_largest(exact, is_judged), scale, limits.smallest_normal)
-    allowed = slack * eagers_error + unit * (FLOAT64_ROUNDINGS if limits.bits == 64 else roundings)
-    assert error <= allowed, (
-        f"{where} is {error:.3g} from float64, eager is {eagers_error:.3g}, and {allowed:.3g} is allowed:\n{got}\n{exact}"
-    )
+    allowed = slack * max(eagers_error, noise) + unit * (FLOAT64_ROUNDINGS if limits.bits == 64 else roundings)
+    errors = f"{error:.3g} from float64, eager is {eagers_error:.3g}, and {allowed:.3g} is allowed"
+    assert error <= allowed, f"{where} is {errors}:\n{got}\n{exact}"
 
 
 def _as_real_float64(x):
