@@ -23,7 +23,7 @@ def assert_accurate(got, eager, exact, slack=SLACK, roundings=ROUNDINGS, scale=0
 
     `exact` is what eager gives for `widened` inputs. Shapes, dtypes, integers and whatever is no tensor must equal
     eager's. A NaN or an infinity must be eager's or `exact`'s. Where results cancel, as a sum's can, `scale` gives the
-    size of the terms, to which the `roundings` then apply. `noise` is an error that eager might have made with less luck.
+    size of the terms, to which the `roundings` then apply. `noise` is an error that eager avoids only by luck.
     """
     (ours, structure), (theirs, wanted_structure) = tree_flatten(got), tree_flatten(eager)
     assert structure == wanted_structure, (structure, wanted_structure)
