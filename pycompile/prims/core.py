@@ -45,7 +45,7 @@ class Prim:
 
     @property
     def has_effect(self) -> bool:
-        return self.kind == "random"
+        return self.kind in ("random", "check")
 
     def __repr__(self) -> str:
         return f"prims.{self.name}"

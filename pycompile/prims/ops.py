@@ -93,6 +93,8 @@ def _checked(index: torch.Tensor, size: int) -> torch.Tensor:
 where = Prim("where", "elementwise", _where, torch.where, functools.partial(_aligned, conditions=1))
 convert = Prim("convert", "elementwise", lambda x, dtype: x.like(x.shape, dtype), torch.Tensor.to)
 checked = Prim("checked", "elementwise", lambda index, size: index.like(index.shape), _checked)
+# Computes every element of its operand, for the checks among them that no result depends on. It has no result.
+evaluate = Prim("evaluate", "check", lambda x: x, lambda x: None)
 
 
 # Tensors made from nothing.
