@@ -1,4 +1,4 @@
-"""The ATen calls that can raise because of the values in their tensors. They must run even if their result is unused."""
+"""The ATen calls that can raise because of the values in their tensors. They run even if their result is unused."""
 
 from __future__ import annotations
 
