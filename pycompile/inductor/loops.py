@@ -279,6 +279,7 @@ class Call(NamedTuple):
     results: Any
     operands: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
+    may_alias: bool = False  # whether the program is prepared for results that share their operands' memory
 
     def revealed(self) -> list[tuple[Symbol, tuple[int, ...], int | None]]:
         return list(symbols_in(map_leaves(lambda x: x.meta if isinstance(x, Buffer) else x, self.results)))

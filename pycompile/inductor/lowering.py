@@ -189,7 +189,7 @@ class Lowering:
         outputs = tuple(buffer for buffer in leaves(results) if isinstance(buffer, Buffer))
         if may_keep:
             self.program.shared.update(operands, outputs)
-        self.program.steps.append(Call(function, args, kwargs, results, tuple(operands), outputs))
+        self.program.steps.append(Call(function, args, kwargs, results, tuple(operands), outputs, may_keep))
         return map_leaves(self.wrap, results)
 
     def output(self, node: Node) -> Strided | Size:

@@ -274,11 +274,14 @@ class Planner:
 
     def call(self, call: Call) -> None:
         slots: list[int] = []
+        tensors: list[int] = []  # those of the slots that hold no size
 
         def hole(item: Any) -> Any:
             if not isinstance(item, (Operand, Expr)):
                 return item
             slots.append(self.value(item.view if isinstance(item, Operand) else item))
+            if isinstance(item, Operand):
+                tensors.append(slots[-1])
             return Hole(len(slots) - 1)
 
         args, kwargs = map_leaves(hole, call.args), map_leaves(hole, call.kwargs)
@@ -294,25 +297,26 @@ class Planner:
             function, operands = CallTemplate(call.function, args, kwargs), slots
         result = self.new_object()
         self.emit("call", [result, self.new_object(function), *operands])
-        views = set(slots) - {self.tensors.get(buffer) for buffer in call.operands}
-        self.emit("release", sorted(views))
         for symbol, place, dim in call.revealed():
             if not self.sizes.is_bound(symbol):
                 number = self.new_object()
                 self.emit("call", [number, self.new_object(functools.partial(read_symbol, place, dim)), result])
                 self.emit("unbox", [self.sizes.bind(symbol), number])
-        self.receive(result, call.results)
+        self.receive(result, call.results, () if call.may_alias else tensors)
+        views = set(slots) - {self.tensors.get(buffer) for buffer in call.operands}
+        self.emit("release", sorted(views))
 
-    def receive(self, slot: int, results: Any) -> None:
+    def receive(self, slot: int, results: Any, apart_from: Sequence[int] = ()) -> None:
+        """Checks tensors that were made elsewhere. One that shares memory with those in `apart_from` is copied."""
         if isinstance(results, Buffer):
             self.tensors[results] = slot
-            self.emit("expect", [slot, results.meta.dtype], self.layout(results.meta))
+            self.emit("expect", [slot, results.meta.dtype, *apart_from], self.layout(results.meta))
             return
         for position, item in enumerate(results if is_sequence(results) else ()):
             if any(leaves(item)):
                 part = self.new_object()
                 self.emit("call", [part, self.new_object(operator.itemgetter(position)), slot])
-                self.receive(part, item)
+                self.receive(part, item, apart_from)
         self.emit("release", [slot])
 
 
