@@ -49,9 +49,11 @@ class SizeProgram {
       result = function == Minimum ? std::min(a, b) : std::max(a, b);
       return true;
     }
-    if (b == 0 || (b == -1 && a == INT64_MIN)) return false;
-    int64_t quotient = a / b - (a % b != 0 && (a < 0) != (b < 0));
-    result = function == FloorDivide ? quotient : a - quotient * b;
+    if (b == 0) return false;
+    if (b == -1) return !__builtin_mul_overflow(a, function == FloorDivide ? -1 : 0, &result);  // `/` could trap
+    const int64_t remainder = a % b;
+    const bool rounds_down = remainder != 0 && (remainder < 0) != (b < 0);
+    result = function == FloorDivide ? a / b - rounds_down : remainder + (rounds_down ? b : 0);
     return true;
   }
 

@@ -57,19 +57,18 @@ def as_position(op: Op, limit: Size) -> Size:
 
 
 def _fits(size: Size, dtype: torch.dtype) -> bool:
-    """Tensor sizes have no upper bound in their range, but always fit in 64 bits."""
-    return all(
-        abs(bound) < 2 ** INDEX_BITS[dtype] or (dtype == torch.int64 and abs(bound) == float("inf"))
-        for bound in expr.bounds(size)
-    )
+    """Whether the dtype holds every value of the size, and a kernel can compute it without wrapping."""
+    return all(abs(bound) < 2 ** INDEX_BITS[dtype] for bound in expr.bounds(size)) and expr.fits(size)
 
 
 def _on_indices(name: str, dtype: torch.dtype, sizes: list[Any], rest: tuple[Any, ...]) -> Op | None:
+    """The operation on exact integers, where that is what the dtype's wrapping arithmetic gives."""
     if name in INDEX_ARITHMETIC and _fits(result := INDEX_ARITHMETIC[name](*sizes), dtype):
         return index(result, dtype)
-    if name in INDEX_DIVISIONS and expr.known_le(0, sizes[0]) and expr.known_le(1, sizes[1]):
-        return index(INDEX_DIVISIONS[name](*sizes), dtype)
-    if name == "convert" and dtype in INDEX_BITS and _fits(sizes[0], dtype):
+    is_natural_division = name in INDEX_DIVISIONS and expr.known_le(0, sizes[0]) and expr.known_le(1, sizes[1])
+    if is_natural_division and expr.fits(result := INDEX_DIVISIONS[name](*sizes)):
+        return index(result, dtype)
+    if name == "convert" and dtype in INDEX_BITS and (dtype == torch.int64 or _fits(sizes[0], dtype)):
         return index(sizes[0], dtype)
     if name == "convert" and dtype.is_floating_point and _fits(sizes[0], torch.int32):
         return Op(name, dtype, index(sizes[0], torch.int32))

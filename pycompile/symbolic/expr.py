@@ -12,6 +12,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, Union
 
+from pycompile.errors import Unsupported
+
 Size: TypeAlias = Union[int, "Expr"]
 Monomial: TypeAlias = tuple["Atom", ...]
 Bounds: TypeAlias = tuple[float, float]
@@ -48,14 +50,18 @@ class Symbol(Atom):
 
     __slots__ = ("hint", "name")
 
-    def __init__(self, name: str, *, low: float = 0, limit: Size | None = None, hint: int = 0) -> None:
-        high = math.inf if limit is None else bounds(limit)[1] - 1
+    def __init__(
+        self, name: str, *, low: float = 0, high: float = math.inf, limit: Size | None = None, hint: int = 0
+    ) -> None:
+        high = high if limit is None else bounds(limit)[1] - 1
         self.name, self.hint = name, hint
-        super().__init__(f"{name}[{low}:{_key(limit)}={hint}]", frozenset(), (low, high), limit)
+        key = f"{name}[{low}:{high if limit is None else _key(limit)}={hint}]"
+        super().__init__(key, frozenset(), (low, high), limit)
         self.symbols = frozenset([self])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(type(self), low=self.bounds[0], limit=self.limit, hint=self.hint), (self.name,)
+        low, high = self.bounds
+        return functools.partial(type(self), low=low, high=high, limit=self.limit, hint=self.hint), (self.name,)
 
     def __repr__(self) -> str:
         return self.name
@@ -196,6 +202,20 @@ def product(sizes: Iterable[Size]) -> Size:
     return functools.reduce(operator.mul, sizes, 1)
 
 
+def checked_constant(value: int) -> int:
+    """A constant for generated code, which computes in 64 bits."""
+    if not -(2**63) <= value < 2**63:
+        raise Unsupported("a size or an index is computed with a number that does not fit in 64 bits")
+    return value
+
+
+def as_code(size: Size, show: Callable[[Atom], str]) -> str:
+    """The size as an expression in a kernel. `show` prints the atoms."""
+    for c in terms(size).values():
+        checked_constant(abs(c))
+    return render(size, show)
+
+
 def render(size: Size, show: Callable[[Any], str]) -> str:
     parts = [
         " * ".join([str(c)] * (c != 1 or not atoms) + [show(atom) for atom in atoms])
@@ -235,7 +255,9 @@ def split(size: Size, wanted: Callable[[Atom], bool]) -> dict[Monomial, Size]:
 
 
 def bounds(size: Size) -> Bounds:
-    low = high = 0.0
+    """The least and the greatest possible value. Each is an exact integer, or infinite."""
+    low: float = 0
+    high: float = 0
     for atoms, c in terms(size).items():
         span: Bounds = (c, c)
         for atom in atoms:
@@ -243,6 +265,20 @@ def bounds(size: Size) -> Bounds:
             span = (min(corners), max(corners))
         low, high = low + span[0], high + span[1]
     return low, high
+
+
+def fits(size: Size, bits: int = 64) -> bool:
+    """Whether the ranges prove that signed integers of this width hold every step of computing the size."""
+    magnitude: float = 0
+    for atoms, c in terms(size).items():
+        for atom in atoms:
+            if isinstance(atom, Apply) and not (fits(atom.left, bits) and fits(atom.right, bits)):
+                return False
+        factors = [abs(c), *[max(-atom.bounds[0], atom.bounds[1], 1) for atom in atoms]]
+        if max(factors) >= 2 ** (bits - 1):
+            return False
+        magnitude += math.prod(factors)
+    return magnitude < 2 ** (bits - 1)
 
 
 def known_le(a: Size, b: Size) -> bool:
@@ -354,9 +390,9 @@ def floordiv(a: Size, b: Size) -> Size:
         return quotient + floordiv(inner.left, inner.right * b)
     (low, high), (small, large) = bounds(rest), bounds(b)
     small = max(small, 1)
-    low = low if math.isinf(low) else low // small if low < 0 else 0 if math.isinf(large) else low // large
+    low = low if low == -math.inf else low // small if low < 0 else 0 if large == math.inf else low // max(large, 1)
     limit = exact_quotient(inner.limit, b) if inner and inner.limit is not None else None
-    return quotient + Apply("floordiv", rest, b, (low, high if math.isinf(high) else max(high, 0) // small), limit).expr
+    return quotient + Apply("floordiv", rest, b, (low, high if high == math.inf else max(high, 0) // small), limit).expr
 
 
 @functools.lru_cache(maxsize=4096)

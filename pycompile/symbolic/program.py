@@ -3,8 +3,20 @@
 from __future__ import annotations
 
 import functools
+import operator
+from collections.abc import Callable, Mapping
 
-from pycompile.symbolic.expr import Apply, Atom, Size, Symbol, terms
+from pycompile.errors import Unsupported
+from pycompile.symbolic.expr import Apply, Atom, Size, Symbol, checked_constant, terms
+
+FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "min": min,
+    "max": max,
+}
 
 
 class SizeProgram:
@@ -14,7 +26,7 @@ class SizeProgram:
         self._registers: dict[object, int] = {}
 
     def new_register(self, value: int = 0) -> int:
-        self.initial.append(value)
+        self.initial.append(checked_constant(value))
         return len(self.initial) - 1
 
     def bind(self, symbol: Symbol) -> int:
@@ -42,9 +54,12 @@ class SizeProgram:
         return pending
 
     def _polynomial(self, size: Size) -> int:
+        parts = list(terms(size).items())
+        if parts[0] == ((), 2**63):  # from a comparison with the least integer, which is also the bits of -0.0
+            parts = [*parts[1:], ((), 2**62), ((), 2**62)]
         products = [
             functools.reduce(functools.partial(self.apply, "mul"), map(self._atom, atoms), self.register(c))
-            for atoms, c in terms(size).items()
+            for atoms, c in parts
         ]
         return functools.reduce(functools.partial(self.apply, "add"), products)
 
@@ -52,3 +67,18 @@ class SizeProgram:
         if isinstance(atom, Apply):
             return self.apply(atom.function, self.register(atom.left), self.register(atom.right))
         return self._registers[atom]
+
+
+def overflows(size: Size, values: Mapping[Symbol, int]) -> bool:
+    """Whether the extension fails to compute the size, because a step passes 64 bits or divides by zero."""
+    program = SizeProgram()
+    registers = program.initial
+    try:
+        for symbol, value in values.items():
+            registers[program.bind(symbol)] = checked_constant(value)
+        program.register(size)
+        for function, result, left, right in program.pending:
+            registers[result] = checked_constant(FUNCTIONS[function](registers[left], registers[right]))
+    except (Unsupported, ZeroDivisionError):
+        return True
+    return False

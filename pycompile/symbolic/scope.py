@@ -8,14 +8,29 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pycompile.errors import Unsupported
-from pycompile.symbolic.expr import DataSymbol, Expr, Size, Symbol, as_atom, hint, known_le, split, substitute, symbols
+from pycompile.symbolic.expr import (
+    DataSymbol,
+    Expr,
+    Size,
+    Symbol,
+    as_atom,
+    fits,
+    hint,
+    known_le,
+    split,
+    substitute,
+    symbols,
+)
+from pycompile.symbolic.program import overflows
 
 RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
+UPPER_BOUNDS = (2**31 - 1, 2**63 - 1)  # of symbols: each takes the first that holds its example
 
 
 class Condition(NamedTuple):
@@ -62,8 +77,16 @@ class Scope:
             _current.reset(token)
 
     def new_symbol(self, example: int, low: float) -> Symbol:
-        self.symbols.append(Symbol(f"s{len(self.symbols)}", low=low, hint=example))
-        return self.symbols[-1]
+        """A symbol for an input. The caller guards `low`.
+
+        One with a lower bound gets an upper bound too, from which lowering proves that arithmetic cannot wrap.
+        """
+        high = math.inf if low == -math.inf else next((n for n in UPPER_BOUNDS if example <= n), math.inf)
+        symbol = Symbol(f"s{len(self.symbols)}", low=low, high=high, hint=example)
+        self.symbols.append(symbol)
+        if high < UPPER_BOUNDS[-1]:
+            self.conditions[Condition(int(high) - symbol.expr, ">=")] = None
+        return symbol
 
     def new_data_symbol(self, guess: int, low: float) -> Expr:
         self.data_symbols.append(DataSymbol(f"u{len(self.data_symbols)}", low=low, hint=guess))
@@ -90,10 +113,19 @@ class Scope:
                 return condition in self.assumptions
             self.assume(assumed)
         elif assumed not in self.conditions and not assumed.is_known():
-            self.conditions[assumed] = None
-            if assumed.relation == "==":
-                self._solve(assumed.size)
+            self._guard(assumed)
         return outcome
+
+    def _guard(self, condition: Condition) -> None:
+        """Guards compute in 64 bits and fail on overflow. One that would fail its own example fixes its symbols."""
+        example = {symbol: symbol.hint for symbol in sorted(symbols(condition.size))}
+        guards = [condition]
+        if not fits(condition.size) and overflows(condition.size, example):
+            guards = [Condition(symbol.expr - value, "==") for symbol, value in example.items()]
+        for guard in guards:
+            self.conditions[guard] = None
+            if guard.relation == "==":
+                self._solve(guard.size)
 
     def _solve(self, zero: Size) -> None:
         """Eliminates the newest symbol that `zero == 0` determines."""

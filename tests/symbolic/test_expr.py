@@ -1,4 +1,5 @@
 import itertools
+import math
 import operator
 
 import pytest
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 from pycompile.symbolic import expr, strides
 from pycompile.symbolic.expr import Symbol
 from pycompile.symbolic.node import from_torch, to_torch
-from pycompile.symbolic.scope import Condition, Scope
+from pycompile.symbolic.program import overflows
+from pycompile.symbolic.scope import Condition, Scope, less, specialize
 
 N = Symbol("n", low=2, hint=5)
 I, J = Symbol("i", limit=6), Symbol("j", limit=N.expr)  # noqa: E741
@@ -58,10 +60,35 @@ def test_index_arithmetic_of_a_reshape_cancels():
 def test_decisions_on_symints_become_conditions():
     with Scope().entered() as scope:
         a, b = (to_torch(scope.new_symbol(6, low=2).expr) for _ in range(2))
-        assert a + 1 > 2 and not scope.conditions
+        ranges = dict(scope.conditions)
+        assert a + 1 > 2 and a < 2**40 and scope.conditions == ranges
         assert a == b and a * 2 > 10
         assert scope.simplify(from_torch(a - b)) == 0
         assert Condition(from_torch(a * 2 - 11), ">=") in scope.conditions
+
+
+def test_bounds_are_exact_beyond_the_integers_of_a_float():
+    assert expr.bounds(I.expr + 2**62 + 1) == (2**62 + 1, 2**62 + 6)
+    assert not expr.known_le(2**60 + 1, expr.maximum(N.expr, 2**60))
+    assert expr.fits(I.expr + 2**63 - 6) and not expr.fits(I.expr + 2**63 - 5)
+    assert not expr.fits(I.expr * (2**62 + 1) % 7)
+
+
+@pytest.mark.parametrize(
+    ("example", "question"),
+    [
+        (2**40, lambda n: less(n * n, 2**70)),
+        (2**30, lambda n: less(5, n * n * n % 7)),
+        (-5, lambda n: less(n, 2**64)),
+        (2**63 - 1, lambda n: less(-5, n * 2 - n // 3)),
+        (-(2**63), specialize),
+    ],
+)
+def test_guards_can_be_computed_for_their_own_example(example, question):
+    with Scope().entered() as scope:
+        symbol = scope.new_symbol(example, low=2 if example > 0 else -math.inf)
+        assert question(symbol.expr) == question(example)
+        assert not any(overflows(size, {symbol: example}) for size, _ in scope.conditions)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))

@@ -88,7 +88,7 @@ class KernelPrinter:
             operands = ", ".join(self.size(side, special) for side in (atom.left, atom.right))
             return f"{'unsigned_' * unsigned}{atom.function}({operands})"
 
-        return expr.render(size, show)
+        return expr.as_code(size, show)
 
     def span(self, loop: Symbol, unit: int) -> tuple[str, str]:
         length = self.size(extent(loop))

@@ -131,7 +131,7 @@ class Printer:
                 return f"({a} {'%' if atom.function == 'mod' else '//'} {b})"
             return f"({a} - floordiv({a}, {b}) * {b})" if atom.function == "mod" else f"floordiv({a}, {b})"
 
-        return expr.render(size, show)
+        return expr.as_code(size, show)
 
     def pointer(self, buffer: Buffer, address: Size, axes: frozenset[str]) -> str:
         """With a lane for each place along `axes`."""
