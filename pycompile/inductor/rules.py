@@ -45,6 +45,13 @@ def elementwise(self: Lowering, node: Node, *args: Any) -> Lazy:
     return Lazy(node.meta, element, list(dict.fromkeys(parts)), cost)
 
 
+@lowers(ops.evaluate)
+def evaluate(self: Lowering, node: Node, x: Lazy) -> None:
+    if x.at(new_axes(x.meta.shape, "i")[1]).name not in ("index", "constant"):  # which have passed their checks
+        buffer = self.program.store(x, x.meta.like(x.meta.shape, order=natural_order(x)).strides)
+        buffer.kind = "fresh"  # a temporary that nothing reads would be dropped
+
+
 @lowers(ops.full)
 def full(self: Lowering, node: Node, shape: Any, value: Any, dtype: torch.dtype, device: Any) -> Lazy:
     element = scalars.constant(value, dtype)
