@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <limits>
 #include <stdexcept>
 #include <string>
 
@@ -48,6 +49,20 @@ struct {
   int8_t (*default_dtype)();
   void* library;  // null unless all of them were found
 } native;
+
+// The getters of `at::Context` behind `tracing.modes.SETTINGS`.
+constexpr const char* kSettings[] = {"deterministicAlgorithms",
+                                     "deterministicAlgorithmsWarnOnly",
+                                     "deterministicFillUninitializedMemory",
+                                     "userEnabledFlashSDP",
+                                     "userEnabledMemEfficientSDP",
+                                     "userEnabledMathSDP",
+                                     "userEnabledCuDNNSDP"};
+struct {
+  const void* context;
+  bool (*getters[std::size(kSettings)])(const void* context);
+} settings;
+
 constexpr const char* kDispatchKeys = "_ZN3c104impl26raw_local_dispatch_key_setE";
 PyObject *get_requires_grad, *get_is_neg, *get_is_conj, *get_thread_count;
 
@@ -87,8 +102,30 @@ bool answer(PyObject* getter, PyObject* tensor) {
       .is(py::handle(Py_True));
 }
 
+bool find_settings(void* library) {
+  const void* (*global_context)();
+  if (!find(library, "_ZN2at13globalContextEv", global_context)) return false;
+  settings.context = global_context();
+  for (size_t index = 0; index < std::size(kSettings); ++index) {
+    const std::string name = kSettings[index];
+    if (!find(library, "_ZNK2at7Context" + std::to_string(name.size()) + name + "Ev", settings.getters[index]))
+      return false;
+  }
+  return true;
+}
+
+// Whether this thread's arithmetic flushes denormals, which `torch.set_flush_denormal` switches.
+bool flushes_denormals() {
+#ifdef __x86_64__
+  return __builtin_ia32_stmxcsr() & 0x8040;  // the FTZ and DAZ bits. Arithmetic on a denormal would be slow.
+#else
+  volatile float smallest = std::numeric_limits<float>::min();
+  return smallest / 2 == 0;
+#endif
+}
+
 void find_native(void* library) {
-  if (find(library, "_ZNK3c1010TensorImpl13requires_gradEv", native.requires_grad) &&
+  if (find_settings(library) && find(library, "_ZNK3c1010TensorImpl13requires_gradEv", native.requires_grad) &&
       find(library, "_ZN2at6native6is_negERKNS_6TensorE", native.is_neg) &&
       find(library, "_ZN2at15get_num_threadsEv", native.thread_count) &&
       find(library, "_ZN3c1013InferenceMode10is_enabledEv", native.is_inference_mode) &&
@@ -231,8 +268,9 @@ Stamp modes_stamp() {
   if (!native.library) return {};
   // The dispatch keys that this thread includes and excludes show autocast, transforms and tracing.
   thread_local const auto* keys = static_cast<const uint64_t*>(dlsym(native.library, kDispatchKeys));
-  const uint64_t flags = 4 + 2 * native.is_inference_mode() + grad_enabled();
-  return {flags | uint8_t(native.default_dtype()) << 8 | native.dispatch_modes() << 16 | native.function_modes() << 40,
+  uint64_t flags = 8 + 4 * flushes_denormals() + 2 * native.is_inference_mode() + grad_enabled();
+  for (auto getter : settings.getters) flags = 2 * flags + getter(settings.context);
+  return {flags | uint8_t(native.default_dtype()) << 16 | native.dispatch_modes() << 24 | native.function_modes() << 44,
           keys[0], keys[1]};
 }
 

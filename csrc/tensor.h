@@ -45,7 +45,7 @@ int64_t thread_count();
 
 // Equal stamps mean equal states. A first word of zero means that the state is unknown.
 using Stamp = std::array<uint64_t, 3>;
-// Of grad mode, inference mode, whether autocast is on, the default dtype, and the modes that `tracing.modes` lists.
+// Of all that `tracing.modes.STAMPED_MODES` asks.
 Stamp modes_stamp();
 
 // torch's own OpenMP runtime, so that kernels share its threads.

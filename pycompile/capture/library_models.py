@@ -20,7 +20,7 @@ from pycompile.graph import Modes, leaves
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import depends_on_data
-from pycompile.tracing.modes import AMBIENT, FOREIGN_MODES
+from pycompile.tracing.modes import AMBIENT, FOREIGN_MODES, SETTINGS
 from pycompile.tracing.standin import StandIn
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ MODE_SWITCHES = (torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set
 # Asked again by the guards on every call.
 OBSERVED = (
     *FOREIGN_MODES,
-    *AMBIENT[2:],
-    *(torch.get_num_threads, C._get_deterministic_algorithms, C._get_deterministic_algorithms_warn_only),
+    *SETTINGS,
+    *(torch.get_default_dtype, torch.is_inference_mode_enabled, torch.get_num_threads),
     *(C._get_cudnn_enabled, C._get_mkldnn_enabled, C._is_torch_function_mode_enabled, C._get_float32_matmul_precision),
     *(C._is_fwd_grad_enabled, torch.is_anomaly_enabled, torch.distributed.is_initialized),
 )

@@ -1,6 +1,9 @@
+"""torch's modes and settings, which tracing depends on."""
+
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,8 +20,33 @@ FOREIGN_MODES = (
     C._are_functorch_transforms_active,
     C._is_tracing,
 )
+# Process-wide switches that choose which operators a torch call runs, or what those give.
+SETTINGS = (
+    C._get_deterministic_algorithms,
+    C._get_deterministic_algorithms_warn_only,
+    C._get_deterministic_fill_uninitialized_memory,
+    C._get_flash_sdp_enabled,
+    C._get_mem_efficient_sdp_enabled,
+    C._get_math_sdp_enabled,
+    C._get_cudnn_sdp_enabled,
+)
+
+
+def flushes_denormals() -> bool:
+    """Whether `torch.set_flush_denormal` is on in this thread. It also governs the constants that compilation folds."""
+    return sys.float_info.min / 2 == 0
+
+
+# What every torch call depends on, so every graph is guarded by it.
+AMBIENT = (
+    torch.is_grad_enabled,
+    C._is_any_autocast_enabled,
+    torch.get_default_dtype,
+    torch.is_inference_mode_enabled,
+    flushes_denormals,
+    *SETTINGS,
+)
 # The extension can tell, without calling them, that their answers are the same as last time.
-AMBIENT = (torch.is_grad_enabled, C._is_any_autocast_enabled, torch.get_default_dtype, torch.is_inference_mode_enabled)
 STAMPED_MODES = (*AMBIENT, *FOREIGN_MODES)
 
 

@@ -65,7 +65,7 @@ def test_breaks_inside_with_and_try():
         compiled = compile(function)
         return [compiled(torch.ones(2, requires_grad=True), position) for position in (0, 5, 1)], log
 
-    check_story(story)
+    check_story(story, breaks=6)
     assert torch.is_grad_enabled()
 
 
@@ -82,7 +82,7 @@ def test_iterators_still_follow_their_containers_after_a_break():
 
         return compile(function)(torch.ones(2), {"old": 3}, [4])
 
-    check_story(story)
+    check_story(story, breaks=4)
 
 
 def test_an_abandoned_generator_is_closed_at_once():
@@ -103,7 +103,7 @@ def test_an_abandoned_generator_is_closed_at_once():
 
         return compile(function)(torch.ones(2))
 
-    check_story(story)
+    check_story(story, breaks=3)
 
 
 def test_printing_logging_and_random(capsys, caplog):
@@ -156,7 +156,7 @@ def test_a_failure_in_a_kernel_raises_eagers_exception_after_eagers_writes(fail)
         compiled, x, log = compile(function, eager_random=True), torch.zeros(4), []
         return [outcome(compiled, x, torch.tensor([1, index]), log) for index in (2, 9, 3)], x, log
 
-    check_story(story, graphs=1, breaks=0)
+    check_story(story, graphs=1, breaks=0, fallbacks=1)
 
 
 def test_fullgraph_names_the_line_the_cause_and_a_remedy():

@@ -94,7 +94,7 @@ def test_a_branch_on_such_a_size_is_a_break():
         compiled = compile(lambda x: x + 1 if len(x.nonzero()) > 1 else x - 1)
         return [compiled(torch.tensor(values)) for values in ([0.0, 1.0], [1.0, 1.0])]
 
-    check_story(story, graphs=3, breaks=1)
+    check_story(story, graphs=3, breaks=1, fallbacks=1)
 
 
 def test_sizes_zero_and_one_and_mismatches():
@@ -104,7 +104,7 @@ def test_sizes_zero_and_one_and_mismatches():
             outcome(compiled, torch.ones(a, 2), torch.ones(b, 2)) for a, b in ((3, 3), (4, 1), (0, 1), (3, 4), (5, 5))
         ]
 
-    check_story(story)
+    check_story(story, breaks=1)
 
 
 def test_resampling_and_padding_stay_symbolic():

@@ -112,7 +112,7 @@ def test_aliasing_between_arguments():
                 results.append((compiled(*pick(memory := torch.arange(4.0)), *lists), memory, lists))
         return results
 
-    check_story(story)
+    check_story(story, breaks=1)
 
 
 def test_the_callers_modes():
@@ -193,3 +193,30 @@ def test_what_was_read_from_an_unchanged_dict_class_or_mode_is_not_trusted_once_
         return [*seen, function(x)]
 
     check_story(story)
+
+
+SWITCHES = {
+    "flush_denormal": torch.set_flush_denormal,
+    "deterministic": torch.use_deterministic_algorithms,
+    "warn_only": lambda on: torch.use_deterministic_algorithms(False, warn_only=on),
+    "fill": lambda on: setattr(torch.utils.deterministic, "fill_uninitialized_memory", not on),
+    **{
+        name: lambda on, name=name: getattr(torch.backends.cuda, f"enable_{name}_sdp")(not on)
+        for name in ("flash", "mem_efficient", "math", "cudnn")
+    },
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_code_is_used_only_under_the_settings_that_it_was_traced_with(name):
+    def story(compile):
+        compiled, results = compile(lambda x: (x * 0 + 1e-40).log().clamp(min=-1000)), []
+        try:
+            for is_on in (True, True, False, False, True):
+                SWITCHES[name](is_on)
+                results.append(compiled(torch.ones(3)))
+        finally:
+            SWITCHES[name](False)
+        return results
+
+    check_story(story, graphs=2, breaks=0)
