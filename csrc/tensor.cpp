@@ -51,13 +51,10 @@ struct {
 } native;
 
 // The getters of `at::Context` behind `tracing.modes.SETTINGS`.
-constexpr const char* kSettings[] = {"deterministicAlgorithms",
-                                     "deterministicAlgorithmsWarnOnly",
-                                     "deterministicFillUninitializedMemory",
-                                     "userEnabledFlashSDP",
-                                     "userEnabledMemEfficientSDP",
-                                     "userEnabledMathSDP",
-                                     "userEnabledCuDNNSDP"};
+constexpr const char* kSettings[] = {
+    "deterministicAlgorithms", "deterministicAlgorithmsWarnOnly", "deterministicFillUninitializedMemory",
+    "userEnabledFlashSDP",     "userEnabledMemEfficientSDP",      "userEnabledMathSDP",
+    "userEnabledCuDNNSDP"};
 struct {
   const void* context;
   bool (*getters[std::size(kSettings)])(const void* context);

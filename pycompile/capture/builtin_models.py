@@ -20,7 +20,7 @@ import torch
 
 from pycompile.capture import instructions, objects, polyfills
 from pycompile.capture.models import Forward, model
-from pycompile.capture.numbers import is_number, look
+from pycompile.capture.numbers import fits_64_bits, is_number, look
 from pycompile.capture.operators import items_of, iterate, mapping_items
 from pycompile.capture.sources import MISSING
 from pycompile.capture.values import SCALARS, Raised, is_a, is_scalar, name_of
@@ -130,7 +130,7 @@ def _extreme(beats: Any, on_sizes: Any, t: Trace, /, *args: Any, key: Any = None
         if default is MISSING:
             return t.native(max if beats is operator.gt else min, items)
         return default
-    if t.force(key) is None and {type(item) for item in items} <= {int, torch.SymInt}:
+    if t.force(key) is None and {type(item) for item in items} <= {int, torch.SymInt} and all(map(fits_64_bits, items)):
         return functools.reduce(on_sizes, items)
     if t.force(key) is None and len(items) > 1 and all(map(is_number, items)):
         return t.pure(max if beats is operator.gt else min, *items)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +12,12 @@ from pycompile.capture.sources import FETCHES, MISSING, Identity, Source
 from pycompile.diagnostics import log
 from pycompile.graph.ir import hashable
 from pycompile.runtime.extension import _C, device_code, dtype_code
-from pycompile.symbolic.expr import Symbol, evaluate
+from pycompile.symbolic.expr import FUNCTIONS, Symbol
 from pycompile.symbolic.program import SizeProgram
 from pycompile.symbolic.scope import RELATIONS, Condition
 from pycompile.tracing.modes import STAMPED_MODES
+
+SIZE_OPERATIONS = {"add": operator.add, "mul": operator.mul, **FUNCTIONS}
 
 
 class TensorPattern(NamedTuple):
@@ -28,6 +31,15 @@ class TensorPattern(NamedTuple):
 class SizeConditions(NamedTuple):
     symbols: tuple[Symbol, ...]
     conditions: tuple[Condition, ...]
+
+    def program(self) -> tuple[SizeProgram, list[int], dict[str, list[int]]]:
+        """The size program, the registers of the symbols, and by relation the registers to compare with zero."""
+        program = SizeProgram()
+        slots = [program.bind(symbol) for symbol in self.symbols]
+        tests: dict[str, list[int]] = {relation: [] for relation in RELATIONS}
+        for size, relation in self.conditions:
+            tests[relation].append(program.register(size))
+        return program, slots, tests
 
 
 class Once(NamedTuple):
@@ -57,10 +69,17 @@ def _matches(tensor: torch.Tensor, pattern: TensorPattern) -> bool:
 
 
 def _sizes_hold(*values: Any) -> bool:
-    *numbers, (symbols, conditions) = values
-    bound = dict(zip(symbols, numbers, strict=True))
-    fit = all(-(2**63) <= number < 2**63 for number in numbers)
-    return fit and all(RELATIONS[relation](evaluate(size, bound), 0) for size, relation in conditions)
+    """As in the extension, an overflow anywhere in the size program fails the guard."""
+    *numbers, sizes = values
+    program, slots, tests = sizes.program()
+    registers = list(program.initial)
+    for slot, number in zip(slots, numbers, strict=True):
+        registers[slot] = number
+    for function, result, left, right in program.pending:
+        registers[result] = SIZE_OPERATIONS[function](registers[left], registers[right])
+    if not all(-(2**63) <= number < 2**63 for number in registers):
+        return False
+    return all(RELATIONS[relation](registers[slot], 0) for relation in RELATIONS for slot in tests[relation])
 
 
 def _holds_once(*values: Any) -> bool:
@@ -228,8 +247,6 @@ def _for_extension(kind: str, operand: Any) -> tuple[str, Any]:
         dtype, device, *rest = operand
         return kind, (dtype_code(dtype), device_code(device), *rest, dtype.is_complex)
     if kind == "sizes":
-        program = SizeProgram()
-        slots = [program.bind(symbol) for symbol in operand.symbols]
-        tests = [[program.register(size) for size, r in operand.conditions if r == relation] for relation in RELATIONS]
-        return kind, (program.initial, slots, program.pending, *tests)
+        program, slots, tests = operand.program()
+        return kind, (program.initial, slots, program.pending, *tests.values())
     return kind, operand

@@ -39,6 +39,7 @@ class Inputs:
         self._tensors: dict[int, tuple[StandIn, Source, torch.Tensor]] = {}  # by the stand-in's id
         self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
         self.derived: set[Source] = set()  # computed from numbers that vary
+        self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
         self._size_guards: list[Condition] = []
 
     @staticmethod
@@ -88,14 +89,21 @@ class Inputs:
         self.guards.add("has_type", source, operand=int)
         return to_torch(self._symbol(source, value))
 
+    def require(self, condition: Condition) -> None:
+        """Guards a condition that holds for the example."""
+        self._size_guards.append(condition)
+
     def varies(self, unread: Unread) -> bool:
-        """For floats, and strings made from them."""
-        if type(unread.value) not in (float, str) or unread.traced is not MISSING:
+        """Whether a float, a string made from one, or an integer too wide for a symbol changes between calls."""
+        kind, source = type(unread.value), unread.source
+        if kind not in (int, float, str) or unread.traced is not MISSING:
             return False
-        is_float = type(unread.value) is float
-        return unread.source in self.derived or (
-            is_float and self.dynamism.varies(unread.source, unread.value, from_start=False)
-        )
+        if kind is int and abs(unread.value) <= LARGEST_SYMBOL:
+            return source in self.wide
+        if source in self.derived:
+            return True
+        from_start = kind is int and source.is_argument
+        return kind is not str and self.dynamism.varies(source, unread.value, from_start=from_start)
 
     def real_number(self, unread: Unread) -> Any:
         """A float as an input of the graph. 0 and 1 stay constants where derivatives may take short cuts for them."""
@@ -187,6 +195,10 @@ class Inputs:
         """For each input of the graph."""
         nodes = {tensor._node for tensor, _, _ in self._tensors.values() if tensor._memory.writes}
         return [node in nodes for node in graph.inputs]
+
+    def was_written(self, real: object) -> bool:
+        """Whether the graph so far writes to this real tensor."""
+        return id(real) in self._stand_ins and self._stand_ins[id(real)]._memory.writes > 0
 
     def may_write(self, base: StandIn) -> bool:
         real = self.real(base)

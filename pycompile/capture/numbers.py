@@ -1,22 +1,26 @@
 """Numbers that change between calls.
 
-Integer arithmetic that the size algebra knows stays symbolic. Any other function of such numbers is not computed by
-the trace at all: it becomes a source, which the guards compute on each call, exactly as Python does.
+Integer arithmetic that the size algebra knows stays symbolic while it fits in 64 bits. Any other function of such
+numbers is not computed by the trace at all: it becomes a source, which the guards compute on each call, exactly as
+Python does.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pycompile.capture.values import Unread, is_scalar
-from pycompile.symbolic.expr import Size, Symbol, evaluate
-from pycompile.symbolic.node import from_torch
-from pycompile.symbolic.scope import depends_on_data
+from pycompile.capture.values import Raised, Unread, is_scalar
+from pycompile.errors import Unsupported
+from pycompile.graph.assumptions import add_checks
+from pycompile.symbolic.expr import Apply, Atom, Expr, Size, Symbol, evaluate, hint, terms
+from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.symbolic.scope import Condition, depends_on_data
 
 if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
@@ -25,16 +29,63 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat)
 NOT_DERIVED = object()
 # Unlike Python's division, these never raise, so a float that comes from a tensor can go through them in the graph.
 IN_GRAPH = (operator.add, operator.sub, operator.mul, operator.neg, abs)
+LARGEST_SYMBOLIC = 2**61  # the difference of two such integers, which a comparison takes, still fits in 64 bits
 
 
 def look(t: Trace, value: Any) -> Any:
-    """Like `force`, but leaves a float or string that varies unread."""
+    """Like `force`, but leaves unread a float, string or wide integer that varies."""
     return value if type(value) is Unread and t.inputs.varies(value) else t.force(value)
 
 
 def is_number(value: Any) -> bool:
-    """Or another scalar. It must have been looked at."""
+    """Whether a value that `look` gave is a number or another scalar."""
     return is_scalar(value) or type(value) in (Unread, *SYMBOLIC)
+
+
+def _magnitude(size: Size) -> int:
+    """A bound on every intermediate value when the size is evaluated on the example."""
+
+    def of_atom(atom: Atom) -> int:
+        if isinstance(atom, Apply) and not (fits_64_bits(atom.left) and fits_64_bits(atom.right)):
+            return LARGEST_SYMBOLIC + 1
+        return max(abs(hint(atom.expr)), 1)
+
+    return sum(abs(coefficient) * math.prod(map(of_atom, atoms)) for atoms, coefficient in terms(size).items())
+
+
+def fits_64_bits(integer: Size | torch.SymInt) -> bool:
+    """Whether guards and kernels can compute with the integer, as it is in the example."""
+    return _magnitude(from_torch(integer)) <= LARGEST_SYMBOLIC
+
+
+def on_integers(t: Trace, function: Callable[..., object], *operands: int | torch.SymInt) -> object:
+    """Applies a function of the size algebra. The result is symbolic only for as long as it cannot wrap around."""
+    if all(type(operand) is int for operand in operands):
+        return t.native(function, *operands)
+    if all(map(fits_64_bits, operands)):
+        result = t.native(function, *operands)
+        if getattr(getattr(result, "node", None), "on_data", None):  # unlike a shape rule, Python may not guess
+            raise Unsupported("Python compares a number that depends on a tensor's values", "Keep it in a tensor.")
+        size = from_torch(result)
+        if not isinstance(size, Expr):
+            return size
+        if fits_64_bits(size):
+            _keep_in_range(t, size)
+            return to_torch(size)
+    if (derived := derive(t, function, operands, is_wide=True)) is NOT_DERIVED:
+        raise Unsupported("arithmetic on a number from a tensor may pass 64 bits", "Keep it in a tensor.")
+    return derived
+
+
+def _keep_in_range(t: Trace, size: Expr) -> None:
+    """Has the guards check the size's range, or the graph if it depends on data. An overflow fails either check."""
+    for margin in (LARGEST_SYMBOLIC - size, LARGEST_SYMBOLIC + size):
+        condition = Condition(margin, ">=")
+        if depends_on_data(size):
+            t.scope.assume(condition)
+            add_checks(t.recorder.graph)
+        elif not condition.is_known():
+            t.inputs.require(condition)
 
 
 def _evaluated(size: Size, symbols: Sequence[Symbol], *values: int) -> int:
@@ -50,17 +101,24 @@ def _as_source(t: Trace, value: Any) -> Any:
     return known[0] if size == symbols[0].expr else t.heap.observe(functools.partial(_evaluated, size, symbols), *known)
 
 
-def derive(t: Trace, function: Any, args: Sequence[Any]) -> Any:
+def derive(t: Trace, function: Any, args: Sequence[Any], is_wide: bool = False) -> Any:
     """The function's result as a source, if some of its arguments vary and the others are scalars."""
     values = [look(t, arg) for arg in args]
     if not all(map(is_number, values)) or all(map(is_scalar, values)):
         return NOT_DERIVED
     if any(type(value) is torch.SymFloat or depends_on_data(from_torch(value)) for value in values):
         return _in_graph(t, function, values)
-    result = t.native(t.heap.observe, function, *[_as_source(t, value) for value in values])
+    unread_types = [t.type_of(value) for value in values if type(value) is Unread]
+    try:
+        result = t.native(t.heap.observe, function, *[_as_source(t, value) for value in values])
+    except Raised:
+        t.plain(values)  # a handler may catch it, and other values need not raise
+        raise
     t.type_of(result)
     t.inputs.derived.add(result.source)
-    return result if type(result.value) in (float, str) else t.force(result)
+    if is_wide or int in unread_types:
+        t.inputs.wide.add(result.source)
+    return look(t, result)
 
 
 def _in_graph(t: Trace, function: Any, values: Sequence[Any]) -> Any:

@@ -17,11 +17,10 @@ from pycompile.capture.generators import ObjectIterator
 from pycompile.capture.guards import stored_length
 from pycompile.capture.heap import container_kind
 from pycompile.capture.models import Forward, model
-from pycompile.capture.numbers import SYMBOLIC, is_number, look
+from pycompile.capture.numbers import SYMBOLIC, is_number, look, on_integers
 from pycompile.capture.sources import MISSING
 from pycompile.capture.values import C_CALLABLES, Address, Raised, Unread, is_a
 from pycompile.errors import Unsupported
-from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.standin import StandIn
 
@@ -38,16 +37,9 @@ UNARY = {
 ON_SIZES = {"add", "sub", "mul", "floordiv", "mod", *MIRRORED}
 
 
-def _settled(result: Any) -> Any:
-    """A comparison is decided at once. Unlike a shape rule, Python may not go by a guess."""
-    if getattr(getattr(result, "node", None), "on_data", None):
-        raise Unsupported("Python compares a number that depends on a tensor's values", "Keep it in a tensor.")
-    return to_torch(from_torch(result))
-
-
 def _on_numbers(t: Trace, name: str, function: Any, a: Any, b: Any) -> Any:
     if name in ON_SIZES and {type(a), type(b)} <= {int, torch.SymInt}:
-        return _settled(t.native(function, a, b))
+        return on_integers(t, function, a, b)
     if name in ("eq", "ne") and (a is None or b is None):
         return (a is b) == (name == "eq")
     return t.pure(function, a, b)
@@ -101,7 +93,7 @@ def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
         and not more
         and function in (int, operator.index, operator.pos, round, operator.neg)
     ):
-        return -value if function is operator.neg else value
+        return on_integers(t, operator.sub, 0, value) if function is operator.neg else value
     if not is_number(value) and (special := t.special(value, method)) is not MISSING:
         return Forward(special, (value, *more))
     return t.pure(function, value, *more)

@@ -14,6 +14,7 @@ CODE_FIELDS = (
     "code consts names varnames freevars cellvars argcount posonlyargcount kwonlyargcount flags exceptiontable "
     "qualname firstlineno linetable"
 ).split()
+LONGEST_NAME = 400
 
 
 class Marker:
@@ -143,12 +144,24 @@ class Source:
 
     def __init__(self, kind: str, inputs: tuple[Source, ...], operand: Any) -> None:
         self.kind, self.inputs, self.operand = kind, inputs, operand
+        if kind == "call" and any(source.kind == "call" for source in inputs):
+            self.name = self._name()  # at once, since a chain of arithmetic may be too long for recursion
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Source, (self.kind, self.inputs, self.operand)
 
     @functools.cached_property
     def name(self) -> str:
+        return self._name()
+
+    def _name(self) -> str:
+        """The source as Python would spell it. A long one is cut short, as arithmetic can double it at each step."""
+        name = self._spelling()
+        if len(name) <= LONGEST_NAME or self.kind != "call":
+            return name
+        return f"{name[: LONGEST_NAME // 2]}...{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
+
+    def _spelling(self) -> str:
         names = [source.name for source in self.inputs]
         if self.kind == "root":
             return str(self.operand[1])
