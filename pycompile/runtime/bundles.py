@@ -9,8 +9,8 @@ from __future__ import annotations
 import os
 import tempfile
 import zipfile
-import zlib
 from pathlib import Path
+from typing import BinaryIO
 
 from pycompile.runtime import store
 
@@ -31,14 +31,20 @@ def load_cache(path: str | os.PathLike[str]) -> None:
 
     The file holds code that will run: trust it as you would a program.
     """
-    try:
-        with zipfile.ZipFile(path) as archive:
-            blobs = {name: archive.read(name) for name in archive.namelist()}
-        version = int(blobs.pop("format"))
-    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, NotImplementedError) as error:
-        raise ValueError(f"{os.fspath(path)} is damaged, or was not written by save_cache: {error}") from None
+    with open(path, "rb") as file:
+        try:
+            version, blobs = _read(file)
+        except Exception as error:  # damage reaches `zipfile` and its codecs in many ways, each with its own error
+            raise ValueError(f"{os.fspath(path)} is damaged, or was not written by save_cache: {error}") from None
     if version > FORMAT:
         raise ValueError(
             f"{os.fspath(path)} was saved by a newer pycompile (format {version}; this one reads up to {FORMAT})"
         )
     store.bundled.update(blobs)
+
+
+def _read(file: BinaryIO) -> tuple[int, dict[str, bytes]]:
+    """A bundle's format and its blobs. The format comes first, so that some other large archive is refused at once."""
+    with zipfile.ZipFile(file) as archive:
+        version = int(archive.read("format"))
+        return version, {name: archive.read(name) for name in archive.namelist() if name != "format"}

@@ -1,9 +1,11 @@
 """What a later process finds in the cache. Where a new process is not the point, `reset()` stands in for one."""
 
 import copy
+import itertools
 import json
 import pickle
 import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -174,6 +176,24 @@ def test_a_bad_bundle_is_refused_whole(tmp_path, fault):
     assert not store.bundled
 
 
+def test_any_flipped_bit_in_a_bundle_is_harmless_or_reported_as_damage(tmp_path, monkeypatch):
+    blobs = {"frames/a/b": b"variant" * 9, "kernels/c": b"library"}
+    monkeypatch.setattr(store, "in_use", blobs)
+    monkeypatch.setattr(store, "bundled", {})
+    pycompile.save_cache(path := tmp_path / "bundle")
+    data, refused = path.read_bytes(), 0
+    for position, bit in itertools.product(range(len(data)), range(8)):
+        path.write_bytes(data[:position] + bytes([data[position] ^ 1 << bit]) + data[position + 1 :])
+        try:
+            pycompile.load_cache(path)
+        except ValueError as error:
+            assert "is damaged" in str(error)
+            refused += 1
+    assert refused and store.bundled == blobs
+    with pytest.raises(FileNotFoundError):
+        pycompile.load_cache(tmp_path / "absent")
+
+
 def test_in_the_background_eager_runs_until_the_code_is_ready(monkeypatch):
     allowed, build = threading.Event(), toolchain.build_libraries
     monkeypatch.setattr(store, "read", lambda name: None)
@@ -183,7 +203,9 @@ def test_in_the_background_eager_runs_until_the_code_is_ready(monkeypatch):
     for _ in range(3):
         assert type(compiled(x).grad_fn) is type(model(x).grad_fn)
     allowed.set()
+    deadline = time.monotonic() + 120
     while not pycompile.stats().graphs:
+        assert time.monotonic() < deadline, "the code never became ready"
         result = compiled(x)
     monkeypatch.setattr(toolchain, "build_libraries", None)  # the backward is ready too
     assert_same(gradients(result, x), gradients(model(x), x))
