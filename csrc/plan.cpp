@@ -23,7 +23,8 @@ constexpr size_t kAlignment = 64, kHugePage = 1 << 21;
 // Integer registers that the launcher fills in.
 enum { kFaultAddress, kThreadCount };
 
-// Memory for intermediates. The largest block seen is kept between calls, so that its pages stay mapped.
+// Memory for intermediates. The largest block seen is kept between calls, so that its pages stay mapped, until many
+// calls in a row have left much of it unused.
 class Arena {
  public:
   Arena() = default;
@@ -31,8 +32,12 @@ class Arena {
   ~Arena() {
     if (block_.size > spare.size) std::swap(block_, spare);
     std::free(block_.memory);
+    const bool is_oversized = spare.size > needed_ + std::max(needed_ / 4, kToleratedExcess);
+    oversized_calls = is_oversized ? oversized_calls + 1 : 0;
+    if (oversized_calls >= kMaxOversizedCalls) release_spare();
   }
   void* reserve(size_t size) {
+    needed_ = size;
     std::swap(block_, spare);
     if (block_.size < size || !block_.memory) {
       std::free(std::exchange(block_, {}).memory);
@@ -53,8 +58,14 @@ class Arena {
     void* memory;
     size_t size;
   };
-  static inline Block spare{};  // the GIL protects it
+  static constexpr size_t kToleratedExcess = 32 << 20;  // bytes
+  static constexpr int kMaxOversizedCalls = 100;
+
+  // The GIL protects these two.
+  static inline Block spare{};
+  static inline int oversized_calls = 0;
   Block block_{};
+  size_t needed_ = 0;
 };
 
 struct Launch {

@@ -26,7 +26,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,10 +57,21 @@ class CallTemplate:
         return str(getattr(self.function, "__name__", self.function))
 
     def __call__(self, *values: Any) -> Any:
-        def fill(item: Any) -> Any:
-            return values[item.position] if type(item) is Hole else [*map(fill, item)] if is_sequence(item) else item
+        args = [_filled(item, values) for item in self.args]
+        kwargs = {name: _filled(item, values) for name, item in self.kwargs.items()}
+        return self.function(*args, **kwargs)
 
-        return self.function(*map(fill, self.args), **{name: fill(item) for name, item in self.kwargs.items()})
+
+def _filled(argument: Any, values: Sequence[object]) -> object:
+    """The argument with values in its holes.
+
+    As a closure that calls itself, this would be a cycle, and hold the call's tensors until the collector runs.
+    """
+    if type(argument) is Hole:
+        return values[argument.position]
+    if is_sequence(argument):
+        return [_filled(item, values) for item in argument]
+    return argument
 
 
 class Plan(NamedTuple):
