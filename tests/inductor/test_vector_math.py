@@ -7,6 +7,7 @@ import torch
 from helpers import assert_compiled
 
 import pycompile
+from pycompile.inductor import products
 from pycompile.runtime import host, toolchain
 
 # The largest error in units of the last place, and the range to look in.
@@ -40,6 +41,28 @@ def test_sixteen_bit_conversions_are_exact(dtype):
     convert = pycompile.compile(lambda every, wide: (every.float(), wide.to(dtype), (wide * 1.0001).to(dtype).float()))
     expected = every.float(), wide.to(dtype), (wide * 1.0001).to(dtype).float()
     torch.testing.assert_close(convert(every, wide), expected, rtol=0, atol=0, equal_nan=True)
+    assert_compiled()
+
+
+@pytest.mark.parametrize("capability", ["native", "portable"])
+def test_small_halves_survive_flush_denormal(capability, monkeypatch):
+    """They are normal numbers in float32. Vectors, single lanes and templates each convert in their own way."""
+
+    def convert(small, ones):
+        wide = small.float()
+        return wide * 1e6, small[:3].float() * 1e6, (wide * 0.75).half().float(), small.view(32, 64) @ ones
+
+    if capability == "portable":
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+        monkeypatch.setattr(products, "is_library_faster", lambda *args: False)
+    inputs = torch.arange(1, 2049).short().view(torch.float16), torch.ones(64, 20, dtype=torch.float16)
+    wanted = convert(*inputs)
+    torch.set_flush_denormal(True)
+    try:
+        got = pycompile.compile(convert)(*inputs)
+    finally:
+        torch.set_flush_denormal(False)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
     assert_compiled()
 
 

@@ -179,7 +179,9 @@ INLINE V<float, lanes<X>> from_half(X bits) {
     return wide;
   }
   Mask<X> word = widen(bits), magnitude = (word & 0x7fff) << 13;
-  Mask<X> finite = (Mask<X>)((Float)magnitude * 0x1p112f);
+  // A subnormal half is a normal float. No step on the way may be subnormal, or flush-denormal mode would zero it.
+  Mask<X> subnormal = (Mask<X>)(cast<float>(word & 0x3ff) * 0x1p-24f);
+  Mask<X> finite = magnitude < 0x00800000 ? subnormal : magnitude + 0x38000000;
   return (Float)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (word & 0x8000) << 16);
 }
 
