@@ -150,7 +150,8 @@ class Partitioner:
 
     def split(self, kept: Sequence[Node], written: Sequence[Node]) -> Partition:
         effects = [node for node in self.graph.nodes if node.has_effect and node not in self.late]
-        forward = _extract(self.graph, self.inputs, [*self.results, *kept], effects, is_backward=False)
+        checks = [node for node in self.graph.nodes if node.may_fail and node not in self.late]
+        forward = _extract(self.graph, self.inputs, [*self.results, *kept], effects + checks, is_backward=False)
         for position, node in enumerate(kept, len(self.results)):
             if node in self.exposed or node in written:
                 forward.outputs[position] = forward.add(

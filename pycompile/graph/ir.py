@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pycompile.graph import failures
 from pycompile.graph.modes import Modes
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint, product
@@ -106,6 +107,11 @@ class Node:
             return self.meta is None or is_random or is_custom_operator(self.target) or self.reveals_size
         return bool(getattr(self.target, "has_effect", False))
 
+    @property
+    def may_fail(self) -> bool:
+        """Whether it is a forward ATen call that checks values. Eager raises even if nothing uses the result."""
+        return not (self.origin and self.origin.backward) and failures.may_fail(self.target, self.args, self.meta)
+
 
 class Graph:
     """Nodes in execution order. Each symbol is revealed by the `meta` of an input, or of an earlier node."""
@@ -165,7 +171,7 @@ class Graph:
         """For functional graphs only."""
         live = {leaf for leaf in leaves(self.outputs) if isinstance(leaf, Node)}
         for node in reversed(self.nodes):
-            if node in live or node.has_effect:
+            if node in live or node.has_effect or node.may_fail:
                 live.add(node)
                 live.update(node.operands)
         self.nodes = [node for node in self.nodes if node in live]

@@ -13,6 +13,7 @@ from pycompile.graph.assumptions import add_checks
 from pycompile.graph.custom_operators import Recorded
 from pycompile.graph.ir import hashable, is_custom_operator
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
+from pycompile.prims.checks import checks_among, keep_checks
 from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values, require
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
@@ -48,6 +49,7 @@ def _as_promised(lowered: Any, node: Node) -> Any:
 def decompose(graph: Graph, eager_random: bool = False) -> Graph:
     result = Graph()
     values: dict[Node, Any] = {}
+    checks: list[Node] = []
 
     def wrap(node: Any) -> Any:
         return Value(node) if isinstance(node, Node) and isinstance(node.meta, TensorMeta) else node
@@ -68,7 +70,7 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
         if entry is not None and not (eager_random and node.has_effect):
             if isinstance(node.meta, TensorMeta) and 0 in node.meta.shape and not node.has_effect:
                 return ops.full(node.meta.shape, 0, node.meta.dtype, node.meta.device)
-            args = (node.meta.dtype, *node.args) if entry.pointwise else node.args
+            args, start = (node.meta.dtype, *node.args) if entry.pointwise else node.args, len(result.nodes)
             try:
                 args, kwargs = map_nodes(fetch, (args, node.kwargs))
                 if isinstance(node.meta, TensorMeta):
@@ -76,7 +78,7 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
                 lowered = entry.function(*args, **kwargs)
                 return ops.broadcast_to(lowered, node.meta.shape) if entry.pointwise else _as_promised(lowered, node)
             except Declined:
-                pass
+                del result.nodes[start:]
         args, kwargs = map_leaves(lambda x: float(x) if isinstance(x, Real) else x, (node.args, node.kwargs))
         target = Recorded(node.target) if is_custom_operator(node.target) else node.target
         call = result.add(target, map_nodes(pinned, args), map_nodes(pinned, kwargs), node.meta)
@@ -92,6 +94,8 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
             del result.nodes[start:]
             add_checks(result)
             result.nodes += later
+            if node.may_fail:
+                checks += checks_among(later)
         # `fresh` keeps an output from being an input or another output, once copies have been optimised away.
         own = {
             node: ops.fresh(wrap(pinned(node))) if node.target and isinstance(values[node], Value) else values[node]
@@ -100,7 +104,7 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
         }
         result.outputs = map_values(lambda value: value.node, map_nodes(own.__getitem__, graph.outputs))
     result.overwrites = graph.overwrites
-    return share_common_nodes(result.remove_dead_nodes())
+    return share_common_nodes(keep_checks(result, checks).remove_dead_nodes())
 
 
 def run_prim(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

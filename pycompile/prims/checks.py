@@ -1,0 +1,70 @@
+"""The pass that keeps the checks of indices and divisors that eager makes and no result needs.
+
+A back end computes only the elements that are used, so `table[ids][-1]` would look at the last index alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from pycompile.graph import Graph, Node, leaves
+from pycompile.prims import ops
+from pycompile.prims.core import INTEGERS, Prim
+
+CHECKING = (ops.checked, ops.quotient, ops.fmod)
+STORING = (ops.put, ops.cat, ops.pin, ops.cumsum, ops.cumprod)  # computed whole, however little of them is read
+REARRANGING = (ops.permute, ops.expand, ops.unsqueeze, ops.flip, ops.reshape)
+
+
+def checks_among(nodes: Iterable[Node]) -> list[Node]:
+    return [x for x in nodes if x.target in CHECKING and x.meta.dtype in INTEGERS and 0 not in x.meta.shape]
+
+
+def _read_whole(node: Node, from_data: Collection[Node]) -> list[Node]:
+    """The operands of which every element is computed if every element of the node is."""
+    prim = node.target
+    if not isinstance(prim, Prim):
+        return node.operands
+    if 0 in node.meta.shape:
+        return []
+    if prim is ops.take:
+        return node.operands[1:]
+    if prim in (ops.where, ops.bitwise_and) and not all(x in from_data for x in _deciding(node)):
+        return []  # a condition on positions may be decided at compile time, which drops the other operands
+    if prim in (ops.select, ops.narrow):
+        return node.operands if node.meta.numel == node.args[0].meta.numel else []
+    return [] if prim.kind == "view" and prim not in REARRANGING else node.operands
+
+
+def _deciding(node: Node) -> list[Node]:
+    return node.operands[:1] if node.target is ops.where else node.operands
+
+
+def _computed_whole(graph: Graph) -> set[Node]:
+    """What the forward's results and effects need in full. Nothing says that a backward will run."""
+    forward = [node for node in graph.nodes if not (node.origin and node.origin.backward)]
+    from_data = set(graph.inputs)
+    for node in forward:
+        if not isinstance(node.target, Prim) or not from_data.isdisjoint(node.operands):
+            from_data.add(node)
+    whole = {output for output in leaves(graph.outputs) if isinstance(output, Node)}
+    live = set(whole)
+    for node in reversed(forward):
+        if node in live or node.has_effect or node.may_fail:
+            live.update(node.operands)
+            if node in whole or node.target in STORING or not isinstance(node.target, Prim):
+                whole.update(_read_whole(node, from_data))
+    return whole
+
+
+def keep_checks(graph: Graph, checks: Sequence[Node]) -> Graph:
+    """Adds `evaluate` after each of the checks that would otherwise be made in part, or not at all."""
+    if not checks or not (unmade := set(checks) - _computed_whole(graph)):
+        return graph
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        graph.nodes.append(node)
+        if node in unmade:
+            graph.origin = node.origin
+            graph.add(ops.evaluate, (node,), None, None)
+    return graph
