@@ -12,13 +12,13 @@ from pycompile.autograd.chunking import with_chunked_losses
 from pycompile.autograd.dialects import Dialect
 from pycompile.autograd.epilogue import Compiled, keeping_random_state, without_autocast
 from pycompile.autograd.forward import Autograd, Forward
-from pycompile.autograd.function import Training
+from pycompile.autograd.function import Backward, Training
 from pycompile.autograd.joint import functional_forward, trace_joint
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.results import Results
 from pycompile.autograd.segments import Compile, compile_segments, find_cuts
 from pycompile.diagnostics import log
-from pycompile.graph import Graph, Modes, Node, TensorMeta, map_nodes
+from pycompile.graph import Graph, Modes, TensorMeta, map_nodes
 from pycompile.graph.checker import check_graph
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.printer import print_graph
@@ -109,30 +109,42 @@ def _compile_training(
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     run_forward = compilers.forward(halves.forward)
     sizes = [position for position, node in enumerate(halves.forward.inputs) if not isinstance(node.meta, TensorMeta)]
-    for kept, received in zip(
-        halves.forward.outputs[joint.result_count :], halves.backward.inputs[len(sizes) :], strict=False
-    ):
-        received.meta = kept.meta._replace(offset=0) if isinstance(kept, Node) else kept
-    builder = BackwardBuilder(
-        halves.backward, joint.reached_from, current_scope(), compilers.dialect, compilers.backward
-    )
+    backwards = []
+    for traced, half in zip(joint.backwards, halves.backwards, strict=True):
+        for position, received in zip(half.kept, half.graph.inputs[len(sizes) :], strict=False):
+            received.meta = halves.forward.outputs[position].meta._replace(offset=0)
+        group = traced.group
+        builder = BackwardBuilder(
+            half.graph, list(group.leaves.values()), current_scope(), compilers.dialect, compilers.backward
+        )
+        backward = Backward(
+            Deferred(builder),
+            roots=group.roots,
+            leaves=list(group.leaves),
+            kept=half.kept,
+            learnt=half.learnt,
+            checked_inputs=sorted(traced.kept_inputs.difference(written)),
+            checked_results=sorted(traced.kept_results),
+            depends_on=[position for position in half.depends_on if position not in written],
+            runs_once=group.saves_tensors or bool(half.kept),
+        )
+        backwards.append(backward)
     training = Training(
         Deferred(calls),
         run_forward,
-        Deferred(builder),
+        backwards,
         places=[(result.kind, result.position) for result in results.results],
-        differentiable=[result.differentiable for result in results.results],
+        requires_grad=[flags.requires_grad for flags in forward.autograd.values()],
         sizes=sizes,
         written=written,
-        checked_inputs=sorted(joint.kept_inputs.difference(written)),
-        checked_results=sorted(joint.kept_results),
         draws_on=gpus_of(calls) if draws else None,
         kernel_randomness=compilers.kernel_randomness,
         is_linear=not any(getattr(node.target, "has_custom_backward", False) for node in calls.nodes),
         is_stored=compilers.is_stored,
     )
     if options.background and compilers.is_stored:  # or the first backward would have to wait
-        training.backward_for((False,) * sum(training.differentiable))
+        for backward in backwards:
+            training.code_for(backward, (False,) * len(backward.roots))
     return training
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import torch
 
 from pycompile.graph import Graph, Node, Origin, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks
@@ -46,6 +49,7 @@ class Forward:
         self.last_write: dict[Memory, Node] = {}
         self.first_write: dict[Memory, Node] = {}
         self.first_tracked_write: dict[Memory, Node] = {}  # to an input, which then has a history
+        self.first_sequence_numbers: list[int] = []  # by call: that of the next node that autograd makes
         self.autograd = dict(zip(graph.inputs, autograd, strict=True))
         with self.tracer:
             self.outputs = Interpreter(graph, self._call)(*self.inputs)
@@ -58,8 +62,13 @@ class Forward:
         tensor._node = node
         return tensor
 
+    def position_of(self, function: torch.autograd.graph.Node) -> int:
+        """That of the call that made a node of the autograd graph, or -1 if it is an input's history."""
+        return bisect.bisect(self.first_sequence_numbers, function._sequence_nr()) - 1
+
     def _call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.aten.origin = node.origin
+        self.first_sequence_numbers.append(torch.autograd._get_sequence_nr())
         self.values[node] = result = node.target(*args, **kwargs)
         self.tracer.from_factory = None
         add_checks(self.aten)

@@ -1,4 +1,4 @@
-"""Runs a compiled forward and backward as one node of the autograd graph."""
+"""Runs a compiled forward, and puts a node into the autograd graph for each of its backwards."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import dataclasses
 import pickle
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from pycompile.autograd.epilogue import Compiled
+from pycompile.autograd.settings import Settings, current_settings, settings_applied
 from pycompile.diagnostics import log
 from pycompile.diagnostics.progress import progress
 from pycompile.diagnostics.stats import counters
@@ -23,111 +25,150 @@ from pycompile.tracing.modes import is_foreign_mode_active
 
 
 @dataclasses.dataclass
-class Training:
-    calls: Deferred[Graph]  # the torch calls, for a replay
-    forward: Callable[..., Sequence[Any]]
-    make_backward: Deferred[Callable[[tuple[bool, ...]], Any]]  # from which gradients are absent
-    places: list[tuple[str, int]]  # of the results, as `Result` has them
-    differentiable: list[bool]
-    sizes: list[int]  # positions among the inputs
-    written: list[int]
+class Backward:
+    """The backward of results that can be backpropagated apart from the others. Its lists hold positions."""
+
+    build: Deferred[Callable[[tuple[bool, ...]], Compiled]]  # from which gradients are absent
+    roots: list[int]  # among the results
+    leaves: list[int]  # among the inputs
+    kept: list[int]  # among the forward's outputs: tensors,
+    learnt: list[int]  # and sizes
     checked_inputs: list[int]  # eager keeps these, and refuses a backward once they have changed
     checked_results: list[int]
+    depends_on: list[int]  # the inputs that a replay needs unchanged
+    runs_once: bool  # unless the graph is retained. One that saves nothing can always run again.
+    code: dict[tuple[bool, ...], Compiled | None] = dataclasses.field(default_factory=dict)
+    name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # of its code on disk
+
+
+class Snapshot(NamedTuple):
+    """What a replay needs of one call of the forward."""
+
+    inputs: Sequence[Any]  # with copies of those that it writes to
+    random_state: RandomState | None
+    settings: Settings
+
+
+@dataclasses.dataclass
+class Training:
+    """A compiled graph whose results need gradients."""
+
+    calls: Deferred[Graph]  # the torch calls, for a replay
+    forward: Compiled
+    backwards: list[Backward]
+    places: list[tuple[str, int]]  # of the results, as `Result` has them
+    requires_grad: list[bool]  # by input
+    sizes: list[int]  # positions among the inputs
+    written: list[int]
     draws_on: Sequence[torch.device] | None  # the GPUs, if it draws random numbers
     kernel_randomness: bool
     is_linear: bool  # whether the backward is known to be linear in the gradients, which pruning relies on
     is_stored: bool
-    backwards: dict[tuple[bool, ...], Any] = dataclasses.field(default_factory=dict)
-    name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # of its backwards on disk
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
-        computed: list[bool] = []
+        had_grad = torch.is_grad_enabled()
         try:
-            with torch.enable_grad():  # the graph may turn gradients on by itself
-                return CompiledFunction.apply((self, computed), *inputs)
-        except Exception as error:
-            if computed:  # so it came from a hook on saved tensors
-                raise FinalFailure from error
-            raise
+            torch._C._set_grad_enabled(False)
+            random_state = None if self.draws_on is None else RandomState(self.draws_on)
+            outputs = self.forward(*inputs)
+            torch._C._set_grad_enabled(True)  # the graph may turn gradients on by itself
+            before = list(inputs)
+            for position in self.written:
+                before[position] = inputs[position].clone()
+            return self._with_history(inputs, outputs, Snapshot(before, random_state, current_settings()))
+        finally:
+            torch._C._set_grad_enabled(had_grad)
 
-    def backward_for(self, absent: tuple[bool, ...]) -> Any:
-        """None if only a replay will do."""
+    def _with_history(self, inputs: Sequence[Any], outputs: Sequence[Any], snapshot: Snapshot) -> list[Any]:
+        results = list(outputs[: len(self.places)])
+        try:
+            for backward in self.backwards:
+                call = self, backward, inputs, outputs, snapshot
+                roots = CompiledFunction.apply(call, *[inputs[at] for at in backward.leaves])
+                for position, root in zip(backward.roots, roots, strict=True):
+                    results[position] = root
+        except Exception as error:  # it came from a hook on saved tensors
+            raise FinalFailure from error
+        return results
+
+    def code_for(self, backward: Backward, absent: tuple[bool, ...], settings: Settings = ()) -> Compiled | None:
+        """None if only a replay will do. The code is built under the forward's `settings`, as it is stored with it."""
         if any(absent) and not self.is_linear:
             return None
-        if absent not in self.backwards:
+        if absent not in backward.code:
             try:
-                with collector_paused():
-                    self.backwards[absent] = self._load_or_build(absent)
+                with collector_paused(), settings_applied(settings):
+                    backward.code[absent] = self._load_or_build(backward, absent)
             except Exception as error:
-                self.backwards[absent], where = None, str(self.calls.get().nodes[0].origin)
+                backward.code[absent], where = None, str(self.calls.get().nodes[0].origin)
                 counters.eager_frames += 1
                 cause = "toolchain" if isinstance(error, ToolchainError) else where
                 log.warn_once(cause, f"pycompile runs the backward of {where} in eager: {error!r}")
-        return self.backwards[absent]
+        return backward.code[absent]
 
-    def _load_or_build(self, absent: tuple[bool, ...]) -> Any:
-        name, before = f"backwards/{store.digest(self.name, absent)}", counters.fallbacks.copy()
+    def _load_or_build(self, backward: Backward, absent: tuple[bool, ...]) -> Compiled:
+        name, before = f"backwards/{store.digest(backward.name, absent)}", counters.fallbacks.copy()
         if self.is_stored and (data := store.read(name)):
-            backward, fallbacks = pickle.loads(data)
+            code, fallbacks = pickle.loads(data)
             counters.fallbacks += fallbacks
-            return backward
+            return code
         with progress("a backward"):
-            backward = self.make_backward.get()(absent)
+            code = backward.build.get()(absent)
         if self.is_stored:
-            pickling.save(name, (backward, counters.fallbacks - before))
-        return backward
+            pickling.save(name, (code, counters.fallbacks - before))
+        return code
 
 
 class CompiledFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Training, list[bool]], *inputs: Any) -> tuple[Any, ...]:
-        training, computed = call
-        ctx.training, ctx.random_state = training, None if training.draws_on is None else RandomState(training.draws_on)
-        ctx.inputs = (
-            [x.clone() if position in training.written else x for position, x in enumerate(inputs)]
-            if training.written
-            else inputs
-        )
-        ctx.versions = [x._version if isinstance(x, torch.Tensor) and not x.is_inference() else 0 for x in ctx.inputs]
-        outputs = training.forward(*inputs)
-        computed.append(True)
-        results, kept = outputs[: len(training.places)], outputs[len(training.places) :]
-        checked = [inputs[at] for at in training.checked_inputs] + [results[at] for at in training.checked_results]
-        ctx.kept_count = sum(isinstance(value, torch.Tensor) for value in kept)
-        kept, ctx.learnt_sizes = kept[: ctx.kept_count], kept[ctx.kept_count :]
-        ctx.save_for_backward(*kept, *checked)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *[x for x, wanted in zip(results, training.differentiable, strict=True) if not wanted]
-        )
-        return tuple(results)
+    """Gives results that are already computed their history. Only the inputs that they lead to are its arguments."""
 
     @staticmethod
-    def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-        training: Training = ctx.training
-        arguments = list(ctx.saved_tensors[: ctx.kept_count])  # this is what raises on misuse
-        inputs = ctx.inputs
-        if inputs is None:
+    def forward(
+        ctx: Any, call: tuple[Training, Backward, Sequence[Any], Sequence[Any], Snapshot], *leaves: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        training, backward, inputs, outputs, snapshot = call
+        ctx.parts, ctx.snapshot = (training, backward), snapshot
+        ctx.sizes = [inputs[at] for at in training.sizes], [outputs[at] for at in backward.learnt]
+        ctx.versions = [_version(inputs[at]) for at in backward.depends_on]
+        ctx.save_for_backward(
+            *[outputs[at] for at in backward.kept],
+            *[inputs[at] for at in backward.checked_inputs],
+            *[outputs[at] for at in backward.checked_results],
+        )
+        ctx.set_materialize_grads(False)
+        if len(training.backwards) > 1:  # nodes that saved each other's very results would form a cycle
+            return tuple([outputs[at].detach() for at in backward.roots])
+        return tuple([outputs[at] for at in backward.roots])
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        training, backward = ctx.parts
+        absent = tuple([tangent is None for tangent in tangents])
+        if all(absent) and training.is_linear:  # reached only because a later node has edges for all its results
+            return (None,) * (1 + len(backward.leaves))
+        kept = list(ctx.saved_tensors[: len(backward.kept)]) if backward.runs_once else []  # this raises on misuse
+        snapshot = ctx.snapshot
+        if snapshot is None and backward.runs_once:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.inputs = None
-        present = [tangent for tangent, wanted in zip(tangents, training.differentiable, strict=True) if wanted]
+            ctx.snapshot = None
         # Anomaly detection is after the operator and the user's line, which a replay has.
         is_watched = torch.is_anomaly_enabled() or is_foreign_mode_active()
-        is_plain = not (torch.is_grad_enabled() or is_watched or any(map(_is_unusual, present)))
-        backward = training.backward_for(tuple(tangent is None for tangent in present)) if is_plain else None
-        if backward is None:
-            return None, *_replay(ctx, inputs, tangents)
-        arguments = [
-            *[inputs[at] for at in training.sizes],
-            *arguments,
-            *ctx.learnt_sizes,
-            *[x for x in present if x is not None],
-        ]
-        del inputs
-        ctx.maybe_clear_saved_tensors()
+        is_plain = not (torch.is_grad_enabled() or is_watched or any(map(_is_unusual, tangents)))
+        code = training.code_for(backward, absent, snapshot.settings if snapshot else ()) if is_plain else None
+        if code is None:
+            return None, *_replay(ctx, snapshot, tangents)
+        sizes, learnt = ctx.sizes
+        arguments = [*sizes, *kept, *learnt, *[tangent for tangent in tangents if tangent is not None]]
+        del snapshot, kept
+        if backward.runs_once:
+            ctx.maybe_clear_saved_tensors()
         with torch._C._DisableAutocast():
-            return None, *backward(arguments)
+            return None, *code(arguments)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _is_unusual(tangent: torch.Tensor | None) -> bool:
@@ -143,27 +184,23 @@ def _is_unusual(tangent: torch.Tensor | None) -> bool:
     )
 
 
-def _replay(ctx: Any, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-    training: Training = ctx.training
-    if any(
-        isinstance(x, torch.Tensor) and not x.is_inference() and x._version != old
-        for x, old in zip(inputs, ctx.versions, strict=True)
-    ):
+def _replay(ctx: Any, snapshot: Snapshot | None, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    from pycompile.autograd import replay  # it needs the decompositions, which are slow to import
+
+    training, backward = ctx.parts
+    graph = training.calls.get()
+    if snapshot is None:  # an earlier backward let go of the inputs, whose values do not matter to this node
+        snapshot = Snapshot(replay.blank_inputs(graph, ctx.sizes[0]), None, current_settings())
+    elif [_version(snapshot.inputs[at]) for at in backward.depends_on] != ctx.versions:
         raise RuntimeError(
             "an input of compiled code was modified by an inplace operation before a backward that must run it again"
         )
-    if any(ctx.needs_input_grad[1 + position] for position in training.written):
-        raise RuntimeError(
-            "compiled code that writes to an input that requires gradients cannot be differentiated twice"
-        )
-    from pycompile.autograd.replay import gradients_by_replay  # it needs the decompositions, which are slow to import
-
-    return gradients_by_replay(
-        training.calls.get(),
-        inputs,
-        training.written,
-        training.places,
-        tangents,
-        ctx.random_state,
-        training.kernel_randomness,
-    )
+    requires_grad = list(training.requires_grad)
+    for position, needs_grad in zip(backward.leaves, ctx.needs_input_grad[1:], strict=True):
+        requires_grad[position] = needs_grad
+    create_graph = torch.is_grad_enabled()
+    random_numbers = replay.same_random_numbers(graph, snapshot.random_state, training.kernel_randomness)
+    with torch.inference_mode(False), settings_applied(snapshot.settings), random_numbers:
+        inputs, results = replay.run_again(graph, snapshot.inputs, requires_grad, training.written, training.places)
+    roots, leaves = [results[at] for at in backward.roots], [inputs[at] for at in backward.leaves]
+    return replay.gradients(roots, tangents, leaves, create_graph)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 
 from pycompile.autograd.forward import Forward
 from pycompile.autograd.functionalize import Functionalizer
+from pycompile.autograd.groups import Group, independent_groups
 from pycompile.autograd.results import Result
 from pycompile.autograd.views import base_of
 from pycompile.errors import Unsupported
@@ -21,18 +23,24 @@ from pycompile.tracing.standin import StandIn
 UNKNOWN_ORIGIN = Origin("<unknown>", 0, "<unknown>")
 
 
+class TracedBackward(NamedTuple):
+    """The backward of one group of results. Its roots count among all the results, and its leaves among the inputs."""
+
+    group: Group
+    # What eager would keep for it: which inputs, which results, and how many bytes besides the inputs.
+    kept_inputs: frozenset[int]
+    kept_results: frozenset[int]
+    kept_bytes: int
+
+
 class Joint(NamedTuple):
-    """`graph` takes the inputs and then a gradient for each differentiable result. It gives the results, and then a
-    gradient or None for each input."""
+    """`graph` takes the inputs and then a gradient for each root of each backward. It gives the results, and then a
+    gradient or None for each leaf of each backward."""
 
     graph: Graph
     input_count: int
     result_count: int
-    # What eager would keep for its backward: which inputs, which results, and how many bytes besides the inputs.
-    kept_inputs: frozenset[int]
-    kept_results: frozenset[int]
-    kept_bytes: int
-    reached_from: list[set[int]]  # for each input, the results whose gradients lead to it
+    backwards: list[TracedBackward]
 
 
 def _densely(functional: Functionalizer, node: Node, strides: Sequence[Any]) -> Node:
@@ -58,62 +66,41 @@ def functional_forward(forward: Forward, results: Sequence[Result]) -> Functiona
 
 
 def trace_joint(forward: Forward, results: Sequence[Result]) -> Joint:
-    input_count, functional = len(forward.inputs), functional_forward(forward, results)
-    graph, forward_length = functional.graph, len(forward.aten.nodes)
-    roots = [(r.tensor, value.meta) for r, value in zip(results, graph.outputs, strict=True) if r.differentiable]
-    tangents = [forward.new_input(meta) for _, meta in roots]
-    for node in forward.aten.inputs[input_count:]:
-        functional.add_input(node)
+    functional = functional_forward(forward, results)
+    graph, inputs, early = functional.graph, list(forward.aten.inputs), {*forward.aten.inputs, *forward.aten.nodes}
     writes = [x._memory.writes for x in forward.inputs if isinstance(x, StandIn)]
-    targets = _targets(forward)
-    reached = _reached_from([tensor for tensor, _ in roots])
-    gradients = _run_backward(forward, targets, [tensor for tensor, _ in roots], tangents)
-    if writes != [x._memory.writes for x in forward.inputs if isinstance(x, StandIn)]:
-        raise Unsupported("the backward writes to an input")
-
-    kept = {
-        base_of(x)
-        for node in forward.aten.nodes[forward_length:]
-        for x in node.operands
-        if isinstance(x.meta, TensorMeta)
-    }
-    kept &= {*forward.aten.nodes[:forward_length], *forward.aten.inputs[:input_count]}
-    for node in forward.aten.nodes[forward_length:]:
-        functional.feed(node)
-    graph.origin = UNKNOWN_ORIGIN._replace(backward=True)
-    for node, gradient in zip(forward.aten.inputs, gradients, strict=False):
-        # With the input's own strides, autograd can keep the gradient instead of copying it.
-        value = None if gradient is None else functional.read(gradient._node)
-        graph.outputs.append(
-            value and _densely(functional, value, layouts.preserved(node.meta.shape, node.meta.strides))
+    targets, backwards = _targets(forward), []
+    differentiable = [position for position, result in enumerate(results) if result.differentiable]
+    roots = [results[position].tensor for position in differentiable]
+    bases = {at: base_of(result.node) for at, result in enumerate(results) if result.kind != "input"}
+    _label_backward_nodes(forward, roots)
+    for number, group in enumerate(independent_groups(roots, targets), 1):
+        group = group._replace(roots=[differentiable[root] for root in group.roots])
+        tangents = [forward.new_input(graph.outputs[root].meta) for root in group.roots]
+        for tangent in tangents:
+            functional.add_input(tangent._node)
+        start, forward.aten.origin = len(forward.aten.nodes), UNKNOWN_ORIGIN._replace(backward=number)
+        gradients = _run_backward(
+            forward, [targets[at] for at in group.leaves], [results[at].tensor for at in group.roots], tangents
         )
-    return Joint(
-        graph.remove_dead_nodes(),
-        input_count,
-        len(results),
-        frozenset(position for position, node in enumerate(forward.aten.inputs) if node in kept),
-        frozenset(
-            position
-            for position, result in enumerate(results)
-            if base_of(result.node) in kept and result.kind != "input"
-        ),
-        sum(hint(node.meta.numel) * node.meta.dtype.itemsize for node in kept if node.target),
-        [reached.get(id(targets.get(position)), set()) for position in range(input_count)],
-    )
+        if writes != [x._memory.writes for x in forward.inputs if isinstance(x, StandIn)]:
+            raise Unsupported("the backward writes to an input")
 
+        nodes = forward.aten.nodes[start:]
+        for node in nodes:
+            functional.feed(node)
+        graph.origin = UNKNOWN_ORIGIN._replace(backward=number)
+        for position, gradient in zip(group.leaves, gradients, strict=True):
+            # With the input's own strides, autograd can keep the gradient instead of copying it.
+            value, meta = None if gradient is None else functional.read(gradient._node), inputs[position].meta
+            graph.outputs.append(value and _densely(functional, value, layouts.preserved(meta.shape, meta.strides)))
 
-def _reached_from(roots: Sequence[StandIn]) -> dict[int, set[int]]:
-    """For each leaf of the autograd graph, by its id, the positions of the roots that lead to it."""
-    reached: dict[int, set[int]] = {}
-    for position, root in enumerate(roots):
-        pending, seen = [root.grad_fn], set()
-        while pending:
-            if (function := pending.pop()) is not None and function not in seen:
-                seen.add(function)
-                pending += [following for following, _ in function.next_functions]
-        for leaf in (root, *[function.variable for function in seen if hasattr(function, "variable")]):
-            reached.setdefault(id(leaf), set()).add(position)
-    return reached
+        kept = {base_of(x) for node in nodes for x in node.operands if isinstance(x.meta, TensorMeta)} & early
+        kept_inputs = frozenset(position for position, node in enumerate(inputs) if node in kept)
+        kept_results = frozenset(position for position, base in bases.items() if base in kept)
+        kept_bytes = sum(hint(node.meta.numel) * node.meta.dtype.itemsize for node in kept if node.target)
+        backwards.append(TracedBackward(group, kept_inputs, kept_results, kept_bytes))
+    return Joint(graph.remove_dead_nodes(), len(inputs), len(results), backwards)
 
 
 def _targets(forward: Forward) -> dict[int, Any]:
@@ -126,30 +113,32 @@ def _targets(forward: Forward) -> dict[int, Any]:
 
 
 def _run_backward(
-    forward: Forward, targets: dict[int, Any], roots: Sequence[StandIn], tangents: Sequence[StandIn]
-) -> list[Any]:
-    forward.aten.origin = UNKNOWN_ORIGIN._replace(backward=True)
-    _label_backward_nodes(forward, roots)
+    forward: Forward, targets: Sequence[StandIn], roots: Sequence[StandIn], tangents: Sequence[StandIn]
+) -> Sequence[Any]:
+    """A stand-in or None for each target."""
     with forward.tracer, torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
         # `torch.autograd.grad` would import sympy to check the shapes.
         try:
-            found = torch.autograd.Variable._execution_engine.run_backward(
+            return torch.autograd.Variable._execution_engine.run_backward(
                 tuple(roots),
                 tuple(tangents),
-                False,
-                False,
-                tuple(targets.values()),
+                keep_graph=True,
+                create_graph=False,
+                inputs=tuple(targets),
                 allow_unreachable=True,
                 accumulate_grad=False,
             )
         except (RuntimeError, Unsupported) as error:  # eager would fail too, but only if this backward is ever run
             raise Unsupported(f"its backward fails: {error}").at(forward.aten.origin) from error
-    gradients = dict(zip(targets, found, strict=True))
-    return [gradients.get(position) for position in range(len(forward.inputs))]
 
 
 def _label_backward_nodes(forward: Forward, roots: Sequence[StandIn]) -> None:
     """Gives the backward's operators the line of the forward call that they differentiate."""
+
+    def label(origin: Origin, gradients: object) -> None:
+        assert forward.aten.origin
+        forward.aten.origin = origin._replace(backward=forward.aten.origin.backward, checkpoint=0)
+
     pending = [(root.grad_fn, UNKNOWN_ORIGIN) for root in roots]
     seen = set()
     while pending:
@@ -157,6 +146,6 @@ def _label_backward_nodes(forward: Forward, roots: Sequence[StandIn]) -> None:
         if function is not None and function not in seen:
             seen.add(function)
             # A call may make several nodes, of which only the last is known by its result.
-            origin = (forward.origins.get(function) or origin)._replace(backward=True, checkpoint=0)
+            origin = forward.origins.get(function) or origin
             pending += [(following, origin) for following, _ in function.next_functions]
-            function.register_prehook(lambda _, origin=origin: setattr(forward.aten, "origin", origin))
+            function.register_prehook(functools.partial(label, origin))

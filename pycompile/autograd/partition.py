@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from pycompile.autograd.dialects import Dialect
-from pycompile.autograd.joint import Joint
+from pycompile.autograd.joint import Joint, TracedBackward
 from pycompile.autograd.mincut import Network
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
 from pycompile.graph.assumptions import symbols_in
 from pycompile.symbolic.expr import DataSymbol, hint
 
 
+class BackwardGraph(NamedTuple):
+    """`graph` takes the size inputs, some outputs of the forward, and its roots' gradients."""
+
+    graph: Graph
+    kept: list[int]  # positions among the forward's outputs: of tensors,
+    learnt: list[int]  # and of sizes that depend on data
+    depends_on: list[int]  # the positions of the forward's inputs whose values matter to the gradients
+
+
 class Partition(NamedTuple):
-    """`forward` gives the results, then the tensors and sizes that the backward needs. The backward takes the size
-    inputs, those, and the results' gradients."""
+    """`forward` gives the results, then the tensors and sizes that the backwards need."""
 
     forward: Graph
-    backward: Graph
+    backwards: list[BackwardGraph]
 
 
 def _bytes(node: Node) -> int:
@@ -38,37 +48,34 @@ def _ancestors(roots: Iterable[Node], given: Container[Node] = ()) -> set[Node]:
     return found
 
 
-class Partitioner:
+def _backward_number(node: Node) -> int:
+    """0 for a node of the forward."""
+    return node.origin.backward if node.origin else 0
+
+
+class Analysis:
+    """What is known about a joint graph before any of its backwards is cut off."""
+
     def __init__(self, joint: Joint, dialect: Dialect) -> None:
-        self.joint, self.graph, self.dialect = joint, joint.graph, dialect
-        self.inputs, self.tangents = self.graph.inputs[: joint.input_count], self.graph.inputs[joint.input_count :]
-        self.results, self.gradients = (
-            self.graph.outputs[: joint.result_count],
-            self.graph.outputs[joint.result_count :],
-        )
+        self.graph, self.dialect = joint.graph, dialect
+        self.inputs, self.results = self.graph.inputs[: joint.input_count], self.graph.outputs[: joint.result_count]
+        self.position = {node: at for at, node in enumerate((*self.graph.inputs, *self.graph.nodes))}
         self.users = self.graph.users()
-        self.late = set(self.tangents)  # what can only run in the backward
-        for node in self.graph.nodes:
-            if (node.has_effect and self.is_backward(node)) or not self.late.isdisjoint(node.operands):
-                self.late.add(node)
-        self.wanted = [
-            *filter(None, self.gradients),
-            *[node for node in self.graph.nodes if node.has_effect and node in self.late],
-        ]
-        needed = _ancestors(self.wanted)
-        self.early = [node for node in (*self.inputs, *self.graph.nodes) if node in needed and node not in self.late]
-        # The user may change these before the backward without eager minding, so only copies of them can be kept.
-        self.exposed = {node for at, node in enumerate(self.inputs) if at not in joint.kept_inputs}
-        self.exposed |= {self.base(node) for at, node in enumerate(self.results) if at not in joint.kept_results}
+        self.late = set(self.graph.inputs[joint.input_count :])  # what can only run in a backward
+        self.effects: defaultdict[int, list[Node]] = defaultdict(list)  # by the number of the backward
+        self.checks: list[Node] = []  # which the forward makes even if nothing uses their results
         self.in_memory = {False: set[Node](), True: set[Node]()}  # by pass: what is stored there in any case
         for node in self.graph.nodes:
+            number, operands = _backward_number(node), node.operands
+            if has_effect := node.has_effect:
+                self.effects[number].append(node)
+            if (has_effect and number) or not self.late.isdisjoint(operands):
+                self.late.add(node)
+            if node.may_fail and node not in self.late:
+                self.checks.append(node)
             if not dialect.fuses(node):
-                self.in_memory[self.is_backward(node)].update(map(self.base, node.operands))
+                self.in_memory[number > 0].update(map(self.base, operands))
         self.in_memory[False].update(self.inputs, map(self.base, self.results))
-
-    @staticmethod
-    def is_backward(node: Node) -> bool:
-        return bool(node.origin and node.origin.backward)
 
     def base(self, node: Node) -> Node:
         while node.target and self.dialect.is_view(node):
@@ -85,7 +92,7 @@ class Partitioner:
             or (node.target is operator.getitem and node.args[0].has_effect)
         ):
             return False
-        later = [user for user in self.users[node] if not self.is_backward(user)]
+        later = [user for user in self.users[node] if not _backward_number(user)]
         return all(
             user.origin
             and user.origin.checkpoint == region
@@ -95,20 +102,46 @@ class Partitioner:
 
     def is_costly(self, node: Node) -> bool:
         """Whether keeping it is better than computing it again, memory permitting."""
-        if self.is_backward(node) or self.is_checkpointed(node) or not node.operands:
+        if _backward_number(node) or self.is_checkpointed(node) or not node.operands:
             return False
         return not self.dialect.is_cheap(node) or (node in self.in_memory[False] and node in self.in_memory[True])
+
+    def extract(self, inputs: Sequence[Node], outputs: Sequence[Node | None], number: int) -> Graph:
+        """The forward, or the backward with this number. A backward recomputes each value as late as it can."""
+        graph, ends = Graph(), {*filter(None, outputs), *self.effects[number], *(() if number else self.checks)}
+        new = {node: graph.add_input(node.meta) for node in inputs}
+        for node in sorted(_ancestors(ends, new), key=self.position.__getitem__):
+            if not number or _backward_number(node) or node in ends:
+                for missing in sorted(_ancestors([node], new), key=self.position.__getitem__):
+                    new[missing] = graph.add_like(missing, new.__getitem__)
+        graph.outputs = map_nodes(new.__getitem__, list(outputs))
+        return graph
+
+
+class Partitioner:
+    """Chooses what the forward keeps for one backward, whose work ends in the `wanted` nodes."""
+
+    def __init__(self, analysis: Analysis, backward: TracedBackward, wanted: Sequence[Node]) -> None:
+        self.analysis, self.dialect, self.eager_bytes = analysis, analysis.dialect, backward.kept_bytes
+        needed = _ancestors(wanted)
+        self.early = sorted(needed - analysis.late, key=analysis.position.__getitem__)
+        self.used_late = {*wanted, *[operand for node in needed & analysis.late for operand in node.operands]}
+        # The user may change these before the backward without eager minding, so only copies of them can be kept.
+        self.exposed = {node for at, node in enumerate(analysis.inputs) if at not in backward.kept_inputs}
+        self.exposed |= {analysis.base(x) for at, x in enumerate(analysis.results) if at not in backward.kept_results}
 
     def cost(self, node: Node, by_traffic: bool) -> float:
         if (
             not isinstance(node.meta, TensorMeta)
             or (node.target and self.dialect.is_view(node))
-            or self.is_checkpointed(node)
+            or self.analysis.is_checkpointed(node)
         ):
             return math.inf
         if node.target is None and node not in self.exposed:
             return 1  # eager keeps it, and so do we
-        is_stored = node not in self.exposed and (node in self.in_memory[False] or not self.dialect.fuses(node))
+        is_stored = node not in self.exposed and (
+            node in self.analysis.in_memory[False] or not self.dialect.fuses(node)
+        )
         return 1 + _bytes(node) * (1 if is_stored or not by_traffic else 2)
 
     def cut(self, costly: Sequence[Node], by_traffic: bool) -> list[Node]:
@@ -117,7 +150,7 @@ class Partitioner:
             network.connect((node, "in"), (node, "out"), self.cost(node, by_traffic))
             for operand in node.operands:
                 network.connect((operand, "out"), (node, "in"), math.inf)
-            if node in self.gradients or not self.late.isdisjoint(self.users[node]):
+            if node in self.used_late:
                 network.connect((node, "out"), "sink", math.inf)
         for node in (*costly, *[node for node in self.early if node.target is None or node.has_effect]):
             network.connect("source", (node, "in"), math.inf)
@@ -128,11 +161,11 @@ class Partitioner:
         return sum(_bytes(node) for node in kept if node.target or node in self.exposed)
 
     def choose(self, budget: float) -> list[Node]:
-        costly = [node for node in self.early if self.is_costly(node) and node.target is not operator.getitem]
+        costly = [node for node in self.early if self.analysis.is_costly(node) and node.target is not operator.getitem]
         kept = self.cut(costly, by_traffic=True)
-        if self.memory(kept) > self.joint.kept_bytes:
+        if self.memory(kept) > self.eager_bytes:
             kept = self.cut(costly, by_traffic=False)
-        if budget == 1 and self.memory(kept) <= self.joint.kept_bytes:
+        if budget == 1 and self.memory(kept) <= self.eager_bytes:
             return kept
         # Gives up keeping more and more of the costly tensors: those that fuse first, and then the largest.
         costly.sort(
@@ -142,50 +175,40 @@ class Partitioner:
             )
         )
         least = self.memory(self.cut([], by_traffic=False))
-        allowed = least + budget * (min(self.memory(kept), max(self.joint.kept_bytes, least)) - least)
+        allowed = least + budget * (min(self.memory(kept), max(self.eager_bytes, least)) - least)
         count = bisect.bisect_left(
             range(len(costly)), True, key=lambda n: self.memory(self.cut(costly[n:], False)) <= allowed
         )
         return self.cut(costly[count:], by_traffic=False)
 
-    def split(self, kept: Sequence[Node], written: Sequence[Node]) -> Partition:
-        effects = [node for node in self.graph.nodes if node.has_effect and node not in self.late]
-        checks = [node for node in self.graph.nodes if node.may_fail and node not in self.late]
-        forward = _extract(self.graph, self.inputs, [*self.results, *kept], effects + checks, is_backward=False)
-        for position, node in enumerate(kept, len(self.results)):
-            if node in self.exposed or node in written:
-                forward.outputs[position] = forward.add(
-                    self.dialect.copy, (forward.outputs[position],), None, node.meta
-                )
-        sizes = [node for node in self.inputs if not isinstance(node.meta, TensorMeta)]
-        learnt = [
-            symbol.expr for node in effects for symbol, _, _ in symbols_in(node.meta) if isinstance(symbol, DataSymbol)
-        ]
-        forward.outputs += learnt
-        inputs = [*sizes, *kept, *[Node(None, (), {}, size) for size in learnt], *self.tangents]
-        return Partition(forward, _extract(self.graph, inputs, self.gradients, self.wanted, is_backward=True))
-
-
-def _extract(
-    source: Graph, inputs: Sequence[Node], outputs: Sequence[Node | None], also: Sequence[Node], is_backward: bool
-) -> Graph:
-    """The part that computes `outputs` from `inputs`. A backward recomputes each value as late as it can."""
-    graph = Graph()
-    new = {node: graph.add_input(node.meta) for node in inputs}
-    needed = _ancestors([*filter(None, outputs), *also], new)
-    position = {node: at for at, node in enumerate(source.nodes)}
-
-    for node in source.nodes:
-        if node in needed and node not in new and (not is_backward or Partitioner.is_backward(node) or node in outputs):
-            for missing in sorted(_ancestors([node], new), key=position.__getitem__):
-                new[missing] = graph.add_like(missing, new.__getitem__)
-    graph.outputs = map_nodes(new.__getitem__, list(outputs))
-    return graph
-
 
 def partition(joint: Joint, dialect: Dialect, budget: float, written: Sequence[int]) -> Partition:
-    partitioner = Partitioner(joint, dialect)
-    return partitioner.split(partitioner.choose(budget), [joint.graph.inputs[position] for position in written])
+    analysis = Analysis(joint, dialect)
+    tangents, gradients = iter(joint.graph.inputs[joint.input_count :]), iter(joint.graph.outputs[joint.result_count :])
+    sizes = [node for node in analysis.inputs if not isinstance(node.meta, TensorMeta)]
+    symbols = [symbol for node in analysis.effects[0] for symbol, _, _ in symbols_in(node.meta)]
+    learnt = [symbol.expr for symbol in symbols if isinstance(symbol, DataSymbol)]
+    overwritten = {analysis.inputs[position] for position in written}
+    places: dict[tuple[Node, bool], int] = {}  # among the forward's outputs, of a node or of a copy of it
+    parts = []
+    for number, backward in enumerate(joint.backwards, 1):
+        outputs = list(itertools.islice(gradients, len(backward.group.leaves)))
+        partitioner = Partitioner(analysis, backward, [*filter(None, outputs), *analysis.effects[number]])
+        kept = partitioner.choose(budget)
+        keys = [(node, node in partitioner.exposed or node in overwritten) for node in kept]
+        inputs = [*sizes, *kept, *[Node(None, (), {}, size) for size in learnt]]
+        inputs += itertools.islice(tangents, len(backward.group.roots))
+        read = [analysis.position[x] for x in partitioner.early if not x.target and isinstance(x.meta, TensorMeta)]
+        kept_at = [places.setdefault(key, joint.result_count + len(places)) for key in keys]
+        parts.append((analysis.extract(inputs, outputs, number), kept_at, read))
+
+    forward = analysis.extract(analysis.inputs, [*analysis.results, *[node for node, _ in places]], 0)
+    for (node, is_copied), position in places.items():
+        if is_copied:
+            forward.outputs[position] = forward.add(dialect.copy, (forward.outputs[position],), None, node.meta)
+    learnt_at = [len(forward.outputs) + at for at in range(len(learnt))]
+    forward.outputs += learnt
+    return Partition(forward, [BackwardGraph(graph, kept_at, learnt_at, read) for graph, kept_at, read in parts])
 
 
 def pruned(backward: Graph, absent: Sequence[bool], reached_from: Sequence[set[int]], dialect: Dialect) -> Graph:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from pycompile.graph import Graph, map_leaves
+from pycompile.graph import Graph, TensorMeta, leaves, map_leaves
+from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.interpreter import Interpreter, call_from_origin
+from pycompile.graph.ir import filled_like
 from pycompile.graph.modes import DispatchMode
 from pycompile.graph.randomness import RandomState, undrawn
 from pycompile.prims.decompose import decompose, run_prim
 from pycompile.prims.registry import DECOMPOSITIONS
+from pycompile.symbolic.expr import hint, substitute
 from pycompile.symbolic.scope import Scope
 from pycompile.tracing import schemas
 from pycompile.tracing.shapes import infer
-from pycompile.tracing.standin import describe_value
+from pycompile.tracing.standin import describe_value, meta_of
 
 
 class KernelRandomness(DispatchMode):
@@ -24,48 +28,98 @@ class KernelRandomness(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        writes = schemas.written_names(func, args)
-        twin = schemas.out_of_place(func) if writes else func
-        if torch.Tag.nondeterministic_seeded not in func.tags or twin not in DECOMPOSITIONS or "attention" in str(func):
+        if torch.Tag.nondeterministic_seeded not in func.tags or "attention" in str(func):
             return func(*args, **kwargs)
-        graph, tensors = Graph(), [arg for arg in args if isinstance(arg, torch.Tensor)]
-        nodes = [graph.add_input(describe_value(arg)) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        writes = schemas.written_names(func, args)
+        twin, *arguments = schemas.out_of_place_call(func, args, kwargs) if writes else (func, args, kwargs)
+        if twin not in DECOMPOSITIONS:
+            return func(*args, **kwargs)
+        graph, tensors = Graph(), [x for x in leaves(arguments) if isinstance(x, torch.Tensor)]
+        nodes = map_leaves(lambda x: graph.add_input(meta_of(x)) if isinstance(x, torch.Tensor) else x, arguments)
         with Scope().entered():
             results = graph.unpack(
-                graph.add(twin, nodes, kwargs, infer(twin, map_leaves(describe_value, args), kwargs))
+                graph.add(twin, nodes[0], nodes[1], infer(twin, *map_leaves(describe_value, arguments)))
             )
             graph.outputs = list(results) if isinstance(results, tuple) else [results]
             values = Interpreter(decompose(graph), run_prim)(*tensors)
-        return args[0].copy_(values[0]) if writes else tuple(values) if isinstance(results, tuple) else values[0]
+        if writes:
+            return schemas.named_arguments(func, args, kwargs)[writes[0]].copy_(values[0])
+        return tuple(values) if isinstance(results, tuple) else values[0]
 
 
-def gradients_by_replay(
+@contextlib.contextmanager
+def same_random_numbers(graph: Graph, state: RandomState | None, kernel_randomness: bool) -> Iterator[None]:
+    """Has the graph draw what it drew from `state` before, and leaves the generators as they are now."""
+    with undrawn(graph), KernelRandomness() if state and kernel_randomness else contextlib.nullcontext():
+        if state:
+            state.restore()
+        yield
+
+
+@contextlib.contextmanager
+def _requiring_grad(inputs: Sequence[object], wanted: Sequence[bool]) -> Iterator[None]:
+    """Thaws or freezes the leaves that were frozen or thawed since the forward.
+
+    A detached twin would not do: where eager saves the leaf itself, a second derivative reaches it once it is thawed.
+    """
+    changed = [
+        x
+        for x, flag in zip(inputs, wanted, strict=True)
+        if isinstance(x, torch.Tensor) and x.is_leaf and x.requires_grad != flag
+    ]
+    try:
+        for leaf in changed:
+            leaf.requires_grad_(not leaf.requires_grad)
+        yield
+    finally:
+        for leaf in changed:
+            leaf.requires_grad_(not leaf.requires_grad)
+
+
+def run_again(
     graph: Graph,
     inputs: Sequence[Any],
+    requires_grad: Sequence[bool],
     written: Sequence[int],
     places: Sequence[tuple[str, int]],
-    tangents: Sequence[torch.Tensor | None],
-    random_state: RandomState | None,
-    kernel_randomness: bool,
-) -> list[torch.Tensor | None]:
-    """`places` says where each tangent's result is found. Writes go to copies."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), undrawn(graph):
-        # An alias of its own for each input keeps one input's gradient from including what flows through another.
-        aliases = [x.view_as(x) if isinstance(x, torch.Tensor) and x.requires_grad else x for x in inputs]
+) -> tuple[list[Any], list[torch.Tensor]]:
+    """What to differentiate with respect to, and the results that `places` names. Writes go to copies."""
+    with torch.enable_grad(), _requiring_grad(inputs, requires_grad):
+        aliases = list(map(_alias, inputs, requires_grad))
         arguments = [x.clone() if position in written else x for position, x in enumerate(aliases)]
-        if random_state is not None:
-            random_state.restore()
-        with KernelRandomness() if kernel_randomness and random_state is not None else torch.enable_grad():
-            outputs = Interpreter(graph, call_from_origin)(*arguments)
-        found = [(arguments if kind == "input" else outputs)[position] for kind, position in places]
-        found = [
-            x._base if kind == "base" and x._base is not None else x for x, (kind, _) in zip(found, places, strict=True)
-        ]
-    pairs = [(result, tangent) for result, tangent in zip(found, tangents, strict=True) if tangent is not None]
-    targets = [x for x, original in zip(aliases, inputs, strict=True) if x is not original]
+        outputs = Interpreter(graph, call_from_origin)(*arguments)
+    found = [(arguments if kind == "input" else outputs)[position] for kind, position in places]
+    return aliases, [
+        x._base if kind == "base" and x._base is not None else x for x, (kind, _) in zip(found, places, strict=True)
+    ]
+
+
+def _alias(value: Any, requires_grad: bool) -> Any:
+    """An alias of its own for each input keeps one input's gradient from including what flows through another."""
+    if requires_grad:
+        return value.view_as(value)
+    return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
+
+
+def blank_inputs(graph: Graph, sizes: Sequence[int]) -> list[Any]:
+    """Zeros for the graph's tensors, given its other inputs."""
+    values = dict(zip([x for x in graph.inputs if not isinstance(x.meta, TensorMeta)], sizes, strict=True))
+    known = {symbol: size for node, size in values.items() for symbol, _, _ in symbols_in(node.meta)}
+    return [
+        values[node] if node in values else filled_like(node.meta, 0, lambda size: hint(substitute(size, known)))
+        for node in graph.inputs
+    ]
+
+
+def gradients(
+    roots: Sequence[torch.Tensor],
+    tangents: Sequence[torch.Tensor | None],
+    inputs: Sequence[torch.Tensor],
+    create_graph: bool,
+) -> list[torch.Tensor | None]:
+    pairs = [pair for pair in zip(roots, tangents, strict=True) if pair[0].requires_grad and pair[1] is not None]
     if not pairs:
         return [None] * len(inputs)
-    roots, seeds = zip(*pairs, strict=True)
-    gradients = iter(torch.autograd.grad(roots, targets, seeds, create_graph=create_graph, allow_unused=True))
-    return [next(gradients) if x is not original else None for x, original in zip(aliases, inputs, strict=True)]
+    (outputs, seeds), targets = zip(*pairs, strict=True), [x for x in inputs if x.requires_grad]
+    found = iter(torch.autograd.grad(outputs, targets, seeds, create_graph=create_graph, allow_unused=True))
+    return [next(found) if x.requires_grad else None for x in inputs]

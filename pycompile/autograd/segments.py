@@ -1,8 +1,9 @@
-"""Cuts a graph of torch calls into segments, each of which becomes an autograd node of its own.
+"""Cuts a graph of torch calls into segments, each of which has autograd nodes of its own.
 
 It is cut after an output that feeds later calls, since the gradient that a hook or `retain_grad` sees there includes
-what flows back from those. It is cut around control flow. And it is cut at `DistributedDataParallel`'s buckets, so that
-the gradients of the last layers are sent while those of the first are computed.
+what flows back from those. It is cut before a call that would tie independent outputs to one node, and around control
+flow. And it is cut at `DistributedDataParallel`'s buckets, so that the gradients of the last layers are sent while
+those of the first are computed.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 
 from pycompile.autograd.epilogue import in_stages
 from pycompile.autograd.forward import Autograd, Forward
+from pycompile.autograd.groups import separating_cuts
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.symbolic.expr import hint
@@ -55,7 +57,8 @@ def find_cuts(graph: Graph, forward: Forward) -> list[int]:
 
     cuts = {place for node in controls for place in (position[node], after(position[node]))} - {0, len(graph.nodes)}
     written = [x for x in graph.inputs if getattr(forward.values[x], "_memory", None) in forward.first_tracked_write]
-    for output in filter(is_differentiable, (*graph.outputs, *written)):
+    ends = list(filter(is_differentiable, (*graph.outputs, *written)))
+    for output in ends:
         cut = after(settled(output))
         aliases = sharers.get(forward.values[output]._memory, [output])
         if any(position[user] >= cut and is_differentiable(user) for alias in aliases for user in users[alias]):
@@ -72,7 +75,10 @@ def find_cuts(graph: Graph, forward: Forward) -> list[int]:
         if not is_clean(cut):
             cause = "the graph must be cut while views that are still to be written are in use"
             raise Unsupported(cause).at(graph.nodes[cut].origin)
-    return sorted(cuts.union(filter(is_clean, _bucket_ends(graph, forward))))
+    cuts.update(filter(is_clean, _bucket_ends(graph, forward)))
+    if len(ends) > 2:
+        cuts.update(list(separating_cuts([forward.values[x] for x in ends], forward.position_of, cuts, is_clean)))
+    return sorted(cuts)
 
 
 def _bucket_ends(graph: Graph, forward: Forward) -> Iterator[int]:

@@ -57,7 +57,7 @@ class Origin(NamedTuple):
     function: str
     moment: int = 0  # where capture must stop to leave this call out of the graph
     checkpoint: int = 0  # numbers the `checkpoint` call that it is inside, if any
-    backward: bool = False
+    backward: int = 0  # numbers the backward that it is part of, if any
 
     @property
     def place(self) -> Origin:
