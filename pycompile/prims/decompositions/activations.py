@@ -10,6 +10,7 @@ from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.helpers import aten, filled, is_float, wrap_dim
+from pycompile.prims.numbers import Number, as_float
 from pycompile.prims.registry import decomposes, elementwise, pointwise, preserving, rehearsed
 from pycompile.symbolic.scope import equal
 
@@ -97,7 +98,11 @@ def elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
     return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
 
 
-pointwise(aten.celu)(lambda x, alpha=1.0: elu(x, alpha, 1, 1 / alpha))
+@pointwise(aten.celu)
+def celu(x: Value, alpha: Number = 1.0) -> Value:
+    fixed = as_float(alpha)
+    require(fixed != 0)
+    return elu(x, fixed, 1, 1 / fixed)
 
 
 @pointwise(aten.elu_backward)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
-from pycompile.prims.decompositions.helpers import as_tensor, aten, filled, is_float, isnan, rsqrt
+from pycompile.prims.decompositions.helpers import as_tensor, aten, fill_value, filled, is_float, isnan, rsqrt
 from pycompile.prims.registry import as_truth, compared, contiguous, pointwise, preserving, promoted, rehearsed
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.scope import specialize
@@ -201,7 +202,7 @@ def logit_backward(grad: Value, x: Value, eps: float | None = None) -> Value:
 
 @pointwise(aten.round.decimals)
 def round_to(x: Value, decimals: int) -> Value:
-    require(is_float(x))
+    require(is_float(x) and abs(decimals) <= sys.float_info.max_10_exp)
     scale = 10.0 ** abs(decimals)
     return ops.round(x * scale) / scale if decimals >= 0 else ops.round(x / scale) * scale
 
@@ -223,4 +224,4 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 @pointwise(aten.masked_fill, convert=lambda dtype, args: args, layout=contiguous)
 def masked_fill(x: Value, mask: Value, value: Any) -> Value:
-    return ops.where(mask, value.to(x.dtype) if isinstance(value, Value) else value, x)
+    return ops.where(mask, fill_value(value, x), x)

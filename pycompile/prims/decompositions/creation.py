@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
-from pycompile.prims.core import DTYPES, FLOATS, INTEGERS, Value, require
+from pycompile.prims.core import DTYPES, FLOATS, Value, require
 from pycompile.prims.decompositions.helpers import aten
+from pycompile.prims.numbers import fits
 from pycompile.prims.registry import decomposes, preserving, rehearsed
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, ceildiv
@@ -39,16 +40,8 @@ def _dtype_of(value: Any) -> torch.dtype:
     )
 
 
-def _fits(value: Any, dtype: torch.dtype) -> bool:
-    if isinstance(value, (Expr, Real, complex)):
-        return isinstance(value, Expr) or (isinstance(value, Real) and dtype in FLOATS)
-    if dtype in INTEGERS:
-        return bool(torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max)
-    return dtype not in FLOATS or not math.isfinite(value) or abs(value) <= torch.finfo(dtype).max
-
-
 def _full(shape: Sequence[Size], value: Any, dtype: torch.dtype, device: torch.device) -> Value:
-    require(_fits(value, dtype) and all(at_most(0, size) for size in shape))
+    require(fits(value, dtype) and all(at_most(0, size) for size in shape))
     return ops.full(tuple(shape), value, dtype, device)
 
 
@@ -75,21 +68,45 @@ def _strided(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     return result._replace(strides=tuple(arguments["stride"]))
 
 
-def _constant_factories(value: int, plain: Any, new: Any, like: Any) -> None:
+def _uninitialized(dtype: torch.dtype) -> float:
+    """What `empty` holds. With deterministic algorithms, eager fills it with a value that shows if it is read."""
+    if not (torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory()):
+        return 0
+    return math.nan if dtype in FLOATS else True if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+def _constant_factories(value_for: Callable[[torch.dtype], float], plain: Any, new: Any, like: Any) -> None:
     @decomposes(plain)
     def factory(shape: Sequence[Size], **options: Any) -> Value:
         require(options.get("memory_format") in (None, torch.contiguous_format))
-        return full(shape, float(value), **options)
+        dtype, device = placement(options, torch.get_default_dtype())
+        return _full(shape, value_for(dtype), dtype, device)
 
-    decomposes(new)(lambda x, shape, **options: new_full(x, shape, value, **options))
-    decomposes(like, layout=preserving)(lambda x, **options: full_like(x, value, **options))
+    @decomposes(new)
+    def new_factory(x: Value, shape: Sequence[Size], **options: Any) -> Value:
+        dtype, device = placement(options, x.dtype, x)
+        return _full(shape, value_for(dtype), dtype, device)
+
+    decomposes(like, layout=preserving)(lambda x, **options: new_factory(x, x.shape, **options))
 
 
-_constant_factories(0, aten.empty.memory_format, aten.new_empty, aten.empty_like)
-_constant_factories(0, aten.zeros.default, aten.new_zeros, aten.zeros_like)
-_constant_factories(1, aten.ones.default, aten.new_ones, aten.ones_like)
-decomposes(aten.empty_strided, layout=_strided)(lambda shape, strides, **options: full(shape, 0.0, **options))
-decomposes(aten.new_empty_strided, layout=_strided)(lambda x, shape, _, **options: new_full(x, shape, 0, **options))
+_constant_factories(_uninitialized, aten.empty.memory_format, aten.new_empty, aten.empty_like)
+_constant_factories(lambda dtype: 0, aten.zeros.default, aten.new_zeros, aten.zeros_like)
+_constant_factories(lambda dtype: 1, aten.ones.default, aten.new_ones, aten.ones_like)
+
+
+@decomposes(aten.empty_strided, layout=_strided)
+def empty_strided(shape: Sequence[Size], strides: Sequence[Size], **options: Any) -> Value:
+    dtype, device = placement(options, torch.get_default_dtype())
+    return _full(shape, _uninitialized(dtype), dtype, device)
+
+
+@decomposes(aten.new_empty_strided, layout=_strided)
+def new_empty_strided(x: Value, shape: Sequence[Size], strides: Sequence[Size], **options: Any) -> Value:
+    dtype, device = placement(options, x.dtype, x)
+    return _full(shape, _uninitialized(dtype), dtype, device)
+
+
 decomposes(aten._efficientzerotensor)(lambda shape, **options: full(shape, 0.0, **options))
 decomposes(aten.zero, layout=preserving)(lambda x: full_like(x, 0))
 decomposes(aten.lift_fresh_copy)(lambda t: ops.constant(t) if t.ndim else ops.full((), t.item(), t.dtype, t.device))

@@ -10,6 +10,7 @@ import torch
 
 from pycompile.prims import ops
 from pycompile.prims.core import FLOATS, Prim, Value, require
+from pycompile.prims.numbers import fits
 from pycompile.symbolic.expr import Size, product
 from pycompile.symbolic.scope import at_most, less, specialize
 
@@ -46,6 +47,18 @@ def filled(like: Value, value: Any, shape: Sequence[Size] | None = None) -> Valu
 
 def as_tensor(x: Any, like: Value) -> Value:
     return x if isinstance(x, Value) else filled(like, x, ())
+
+
+def fill_value(value: Any, like: Value) -> Any:
+    """A tensor that stands for a number is refused by eager if the dtype cannot hold it, so it must not be narrowed."""
+    if not isinstance(value, Value):
+        return value
+    if value.node.target is ops.full:
+        is_safe = fits(value.node.args[1], like.dtype)
+    else:
+        is_safe = like.dtype == torch.bool or torch.promote_types(value.dtype, like.dtype) == like.dtype
+    require(is_safe)
+    return value.to(like.dtype)
 
 
 def along(x: Value, dim: int, rank: int) -> Value:

@@ -13,7 +13,8 @@ from pycompile.prims import ops
 from pycompile.prims.core import Value, map_values, require
 from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.creation import new_full
-from pycompile.prims.decompositions.helpers import aten, filled, wrap_dim
+from pycompile.prims.decompositions.helpers import aten, fill_value, filled, wrap_dim
+from pycompile.prims.numbers import fits
 from pycompile.prims.registry import decomposes, preserving, rehearsed
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
@@ -132,7 +133,7 @@ def index_copy(x: Value, dim: int, index: Value, values: Value) -> Value:
 @decomposes(aten.index_add.default)
 @_also_without_dimensions
 def index_add(x: Value, dim: int, index: Value, values: Value, alpha: Any = 1) -> Value:
-    require(alpha == 1 or x.dtype.is_floating_point)
+    require(alpha == 1 or (x.dtype.is_floating_point and fits(alpha, x.dtype)))
     return _put_slices(x, dim, index, values if alpha == 1 else values * alpha, True)
 
 
@@ -184,7 +185,7 @@ def scatter_sum(x: Value, dim: int, index: Value, values: Value, reduction: str,
 @_also_without_dimensions
 def index_fill(x: Value, dim: int, index: Value, value: Any) -> Value:
     dim = wrap_dim(dim, x.ndim)
-    values = ops.reshape(value.to(x.dtype), ()) if isinstance(value, Value) else new_full(x, (), value)
+    values = ops.reshape(fill_value(value, x), ()) if isinstance(value, Value) else new_full(x, (), value)
     return put_along(x, {dim: checked(index, x.shape[dim], wrap=True)}, dim, values, False)
 
 

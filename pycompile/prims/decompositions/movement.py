@@ -13,6 +13,7 @@ from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import aten, positions, wrap_dim, wrap_dims
 from pycompile.prims.decompositions.views import transpose, unsqueeze
+from pycompile.prims.numbers import fits
 from pycompile.prims.registry import (
     common_dtype,
     decomposes,
@@ -65,7 +66,7 @@ def _padded(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
 
 @decomposes(aten.constant_pad_nd, layout=_padded)
 def constant_pad(x: Value, amounts: Sequence[Size], value: Any = 0) -> Value:
-    require(len(amounts) % 2 == 0 and len(amounts) <= 2 * x.ndim)
+    require(len(amounts) % 2 == 0 and len(amounts) <= 2 * x.ndim and fits(value, x.dtype))
     margins: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
     for dim, before, after in zip(reversed(range(x.ndim)), amounts[::2], amounts[1::2], strict=False):
         cut_before, cut_after = (-amount if less(amount, 0) else 0 for amount in (before, after))

@@ -1,0 +1,46 @@
+"""Python numbers as arguments of operators. Eager refuses many that do not fit a dtype, symbolic or not."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from pycompile.symbolic.expr import Expr
+from pycompile.symbolic.real import Real
+from pycompile.symbolic.scope import at_most, less, specialize
+
+Number = bool | int | float | complex | Expr | Real
+MANTISSA_BITS, EXPONENTS, EXPONENT_BIAS = 52, 2048, 1023  # of a float64
+
+
+def as_float(number: Number) -> float:
+    """Its present value, which the compiled code then depends on."""
+    assert not isinstance(number, complex)
+    return float(specialize(number) if isinstance(number, Expr) else number)
+
+
+def limits(dtype: torch.dtype) -> tuple[float, float]:
+    """The lowest and the highest finite value."""
+    info = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
+    return info.min, info.max
+
+
+def _is_below(number: Real, limit: float) -> bool:
+    """In magnitude, going by the exponent alone. A number within a factor of two of the limit may be refused."""
+    biased_exponent = number.bits // 2**MANTISSA_BITS % EXPONENTS
+    return less(biased_exponent, math.frexp(limit)[1] - 1 + EXPONENT_BIAS)
+
+
+def fits(number: Number, dtype: torch.dtype) -> bool:
+    """True only if the dtype's range holds the number."""
+    if isinstance(number, complex):
+        return False
+    if dtype in (torch.bool, torch.float64):
+        return True
+    low, high = limits(dtype)
+    if isinstance(number, Real):
+        return low < 0 and _is_below(number, high)
+    if isinstance(number, Expr):
+        return high >= 2**63 - 1 or (at_most(int(low), number) and at_most(number, int(high)))
+    return low <= number <= high or (dtype.is_floating_point and not math.isfinite(number))
