@@ -18,7 +18,7 @@ from pycompile.prims.registry import in_format, is_channels_last
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, ceildiv, hint
 from pycompile.symbolic.real import Real
-from pycompile.symbolic.scope import at_most, current_scope, less
+from pycompile.symbolic.scope import at_most, current_scope, less, same_shape
 from pycompile.tracing.rehearsal import rehearse
 from pycompile.tracing.schemas import aten
 
@@ -80,6 +80,16 @@ def efficient_attention_backward(grad: TensorMeta, *args: Any, **kwargs: Any) ->
     return *attention_backward(grad, *args), None
 
 
+@rule(aten.addmm.default, aten.baddbmm.default)
+def scaled_product(bias: TensorMeta, a: TensorMeta, b: TensorMeta, **factors: Any) -> TensorMeta:
+    """For the float16 products that are left to ATen."""
+    require(bias.dtype == a.dtype == b.dtype == torch.float16 and a.ndim == b.ndim > 1)
+    require(same_shape((*a.shape[:-2], a.shape[-1]), b.shape[:-1]))
+    shape = (*a.shape[:-1], b.shape[-1])
+    require(same_shape(broadcast_shapes(bias.shape, shape), shape))
+    return a.like(shape)
+
+
 def _like_self(x: TensorMeta, *args: Any, **kwargs: Any) -> TensorMeta:
     return x.like(x.shape)
 
@@ -89,9 +99,9 @@ def _preserved(x: TensorMeta, *args: Any, **kwargs: Any) -> TensorMeta:
 
 
 rule(aten.index_put.default, aten._index_put_impl.default, aten.diagonal_scatter.default)(_preserved)
-rule(aten.scatter_reduce.two, aten.index_reduce.default)(_like_self)
+rule(aten.scatter_reduce.two, aten.index_reduce.default, aten.bernoulli.p)(_like_self)
 rule(aten.masked_scatter.default)(lambda x, mask, source: x.like(broadcast_shapes(x.shape, mask.shape)))
-rule(aten.bernoulli.p, aten.uniform.default, aten.normal_functional.default)(_preserved)
+rule(aten.uniform.default, aten.normal_functional.default)(_preserved)
 
 
 @rule(aten.cumsum.default, aten.cumprod.default)

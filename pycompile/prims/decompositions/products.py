@@ -10,9 +10,10 @@ import torch
 
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
-from pycompile.prims.core import Value, require
+from pycompile.prims.core import Value, compute_dtype, require
 from pycompile.prims.decompositions.arithmetic import scaled
 from pycompile.prims.decompositions.helpers import along, aten, is_float, keep_dims, per_dimension, reduce, wrap_dim
+from pycompile.prims.numbers import as_float, fits
 from pycompile.prims.registry import contiguous, decomposes, format_of, rehearsed
 from pycompile.symbolic.expr import Size, product
 from pycompile.symbolic.scope import at_most, less, same_shape, specialize
@@ -164,7 +165,11 @@ def attention_of_one_query(
 
 
 def _added(bias: Value, product: Value, beta: Any, alpha: Any) -> Value:
-    require(is_float(bias) and alpha != 0)
+    require(is_float(bias) and fits(alpha, compute_dtype(bias.dtype)) and fits(beta, compute_dtype(bias.dtype)))
+    alpha, beta = as_float(alpha), as_float(beta)
+    require(alpha != 0)  # a factor of zero hides NaNs
+    # A library may round the product before `alpha` brings it into float16's range. ATen's own call scales first.
+    require(alpha == 1 or bias.dtype != torch.float16)
     result: Value = scaled(product, alpha)
     spread = ops.broadcast_to(bias.widened(), result.shape)
     return (result if beta == 0 else result + scaled(spread, beta)).to(bias.dtype)

@@ -25,6 +25,7 @@ from pycompile.prims.decompositions.helpers import (
     wrap_dims,
 )
 from pycompile.prims.decompositions.views import diagonal
+from pycompile.prims.numbers import as_float
 from pycompile.prims.registry import decomposes, rehearsed
 from pycompile.symbolic.expr import bounds
 from pycompile.symbolic.scope import less
@@ -98,14 +99,30 @@ decomposes(aten.any.default, aten.any.dim, aten.any.dims)(_logical(ops.amax))
 decomposes(aten.all.default, aten.all.dim, aten.all.dims)(_logical(ops.amin))
 
 
+def _spread(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """The sum of squared deviations and the mean, in two passes."""
+    centre = average(x, dims, False)
+    deviation = x - keep_dims(centre, dims)
+    return reduce(ops.sum, deviation * deviation, dims, False), centre
+
+
+def _spread_in_float64(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """The same in one pass. With deviations from the first element, cancellation loses at most log2(count) bits."""
+    first = functools.reduce(lambda y, dim: ops.select(y, dim, 0), reversed(dims), x).to(torch.float64)
+    deviation = x.to(torch.float64) - keep_dims(first, dims)
+    total, squares = (reduce(ops.sum, terms, dims, False) for terms in (deviation, deviation * deviation))
+    offset = total / count(x, dims)
+    return ops.maximum(squares - total * offset, 0), first + offset
+
+
 def _moments(x: Value, dims: Any, correction: Any, keepdim: bool) -> tuple[Value, Value]:
-    """Variance and mean, in two passes."""
-    dims, correction = wrap_dims(dims, x.ndim), 1 if correction is None else correction
-    require(is_float(x) and correction == int(correction) and less(int(correction), count(x, dims)))
-    centre = average(x.widened(), dims, False)
-    deviation = x.widened() - keep_dims(centre, dims)
-    variance = reduce(ops.sum, deviation * deviation, dims, keepdim) / (count(x, dims) - int(correction))
-    return variance, keep_dims(centre, dims) if keepdim else centre
+    """Variance and mean. On the CPU eager accumulates in float64, which holds the square of any narrower float."""
+    dims, correction = wrap_dims(dims, x.ndim), 1 if correction is None else as_float(correction)
+    require(is_float(x) and correction % 1 == 0 and less(max(int(correction), 0), count(x, dims)))
+    is_wide = x.device.type == "cpu" and x.dtype in (torch.float32, torch.bfloat16)
+    squares, centre = _spread_in_float64(x, dims) if is_wide else _spread(x.widened(), dims)
+    variance = squares / (count(x, dims) - int(correction))
+    return (keep_dims(variance, dims), keep_dims(centre, dims)) if keepdim else (variance, centre)
 
 
 @decomposes(aten.var_mean.correction)
