@@ -4,6 +4,7 @@ import itertools
 import textwrap
 from pathlib import Path
 
+from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.core import PRIMS
 from pycompile.prims.decompose import DECOMPOSITIONS
 from pycompile.tracing.library_shapes import RULES
@@ -34,7 +35,7 @@ def listed(words):
 def page():
     prims = itertools.groupby(sorted(PRIMS.values(), key=lambda prim: prim.kind), lambda prim: prim.kind)
     rows = [f"| {kind} | {listed(sorted(prim.name for prim in group))} |" for kind, group in prims]
-    decomposed = [op for op in DECOMPOSITIONS if op.namespace == "aten"]
+    decomposed = [op for op in DECOMPOSITIONS if op.namespace == "aten" and not isinstance(op, StridedDraw)]
     groups = {
         "Decomposed, elementwise": [op for op in decomposed if DECOMPOSITIONS[op].pointwise],
         "Decomposed, others": [

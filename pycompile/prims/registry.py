@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 
 from pycompile.graph import TensorMeta, leaves
+from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.core import DTYPES, Value, compute_dtype, map_values, require
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
@@ -80,14 +81,14 @@ class Decomposition:
     pointwise: bool = False  # then `function` first takes the result's dtype, which eager is asked for
 
 
-DECOMPOSITIONS: dict[torch._ops.OpOverload, Decomposition] = {}
+DECOMPOSITIONS: dict[torch._ops.OpOverload | StridedDraw, Decomposition] = {}
 
 
-def _overloads(operators: Sequence[Any]) -> list[torch._ops.OpOverload]:
+def _overloads(operators: Sequence[Any]) -> list[torch._ops.OpOverload | StridedDraw]:
     """A packet stands for all its overloads that take tensors and write to none."""
     found = []
     for operator in operators:
-        if isinstance(operator, torch._ops.OpOverload):
+        if isinstance(operator, (torch._ops.OpOverload, StridedDraw)):
             found.append(operator)
             continue
         for schema in torch._C._jit_get_schemas_for_operator(operator._qualified_op_name):

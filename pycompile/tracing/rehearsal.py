@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pycompile.errors import Unsupported
-from pycompile.graph import TensorMeta, map_leaves
+from pycompile.graph import TensorMeta, leaves, map_leaves
 from pycompile.graph.ir import filled_like
 from pycompile.prims.registry import tensors_in
 from pycompile.symbolic.expr import Expr, Size
@@ -28,7 +28,7 @@ def rehearse(
 
     def example(leaf: Any) -> Any:
         if isinstance(leaf, torch.Generator):
-            return None
+            return None if on_meta else torch.Generator(leaf.device)
         if not isinstance(leaf, TensorMeta):
             return fix(leaf) if isinstance(leaf, Expr) else leaf
         return filled_like(leaf._replace(device=torch.device("meta")) if on_meta else leaf, 0, fix)
@@ -43,9 +43,14 @@ def rehearse(
         offset = 0
         if not isinstance(op, OnCopies) and is_view(op):
             offset = result.storage_offset() + args[0].offset * args[0].dtype.itemsize // result.itemsize
+        elif "unsafe" not in str(op) and result.untyped_storage()._cdata in storages:
+            # The unsafe views hide their aliasing by design, where nothing can notice it.
+            raise Unsupported(f"{op} returns its argument, though its schema promises a new tensor")
         return TensorMeta(
             tuple(result.shape), result.dtype, device if on_meta else result.device, result.stride(), offset
         )
 
     options = map_leaves(example, kwargs) | ({"device": "meta"} if on_meta and "device" in kwargs else {})
-    return map_leaves(describe, op(*map_leaves(example, args), **options))
+    examples = map_leaves(example, args)
+    storages = [x.untyped_storage()._cdata for x in leaves(examples) if isinstance(x, torch.Tensor) and not on_meta]
+    return map_leaves(describe, op(*examples, **options))

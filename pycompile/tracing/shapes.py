@@ -14,19 +14,31 @@ import torch
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph.failures import validates_values
 from pycompile.graph.ir import DATA_DEPENDENT, hashable
-from pycompile.prims import ops
 from pycompile.prims.core import Declined, Value, building, map_values
 from pycompile.prims.decompose import find_decomposition
 from pycompile.prims.registry import Decomposition, Layout, tensors_in
-from pycompile.symbolic.expr import Expr, hint
+from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import Real
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.library_shapes import REVEALING, RULES
+from pycompile.tracing.pointwise import infer_pointwise
 from pycompile.tracing.rehearsal import rehearse
-from pycompile.tracing.schemas import NOTICE_GRAD_MODE, OnCopies, aten, is_view, named_arguments, with_defaults
+from pycompile.tracing.schemas import (
+    NOTICE_GRAD_MODE,
+    OnCopies,
+    Operator,
+    argument_names,
+    aten,
+    is_view,
+    named_arguments,
+    with_defaults,
+)
 
 UNTAGGED_DATA_DEPENDENT = (aten._pack_padded_sequence, aten.linalg_lstsq)
+# Tensors that hold sizes, by their names in the schemas. Zeros in their place tell nothing, and may crash a kernel.
+SIZE_ARGUMENTS = frozenset("batch_sizes input_lengths target_lengths nested_size cpu_nested_shape_example".split())
 MEMO_LIMIT = 20_000
 
 _static_memo: dict[Any, Any] = {}
@@ -44,7 +56,7 @@ def infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     sizes = (n for x in arguments for n in ((*x.shape, *x.strides, x.offset) if isinstance(x, TensorMeta) else (x,)))
     is_static = not any(isinstance(size, (Expr, Real)) for size in sizes) and _underlying(op).namespace == "aten"
     memo = _static_memo if is_static else current_scope().memo
-    key = (op, hashable(args), hashable(kwargs), torch.get_default_dtype())
+    key = (op, hashable(args), hashable(kwargs), torch.get_default_dtype(), _refuses_nondeterminism())
     if key not in memo:
         if len(memo) > MEMO_LIMIT:
             memo.clear()
@@ -52,14 +64,19 @@ def infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return memo[key]
 
 
+def _refuses_nondeterminism() -> bool:
+    return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
+
+
 def _underlying(op: Any) -> Any:
     return op.op if isinstance(op, OnCopies) else op
 
 
 def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    entry = find_decomposition(op, tensors_in((args, kwargs)))
     with contextlib.suppress(Declined):
-        if (entry := find_decomposition(op, tensors_in((args, kwargs)))) and entry.layout:
-            results = _pointwise(op, args, kwargs) if entry.pointwise else _decomposed(entry, args, kwargs)
+        if entry and entry.layout:
+            results = infer_pointwise(op, args, kwargs) if entry.pointwise else _decomposed(entry, args, kwargs)
             return _with_layout(entry.layout, op, results, named_arguments(op, with_defaults(op, args), kwargs))
     with contextlib.suppress(Declined):
         if op in RULES:
@@ -67,15 +84,34 @@ def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     source = _underlying(op)
     masks = [x for x in tensors_in((args[1:], kwargs)) if x.dtype in (torch.bool, torch.uint8)]
     depends = bool(masks) if op is aten.index.Tensor else any(tag in source.tags for tag in DATA_DEPENDENT)
-    if depends or source.overloadpacket in UNTAGGED_DATA_DEPENDENT:
+    if depends or source.overloadpacket in UNTAGGED_DATA_DEPENDENT or _takes_sizes(source, args, kwargs):
         raise Unsupported(
             f"the result of {source} depends on a tensor's values",
             "Keep the value in a tensor, for example with torch.where.",
         )
-    if source.namespace == "aten" and torch.Tag.nondeterministic_seeded not in source.tags:  # it must draw nothing
-        with contextlib.suppress(RuntimeError, IndexError):  # zeros are not valid for every operator
-            return rehearse(op, args, kwargs, on_meta=False)
+    if source.namespace == "aten" and (options := _undrawing(source, args, kwargs)) is not None:
+        try:
+            return rehearse(op, args, options, on_meta=False)
+        except (RuntimeError, IndexError):
+            # The zeros may be to blame. But a meta kernel checks little, so only a call that is sure to be made for
+            # real, and to raise then if it must, can go by one.
+            if entry or not validates_values(source):
+                raise
     return rehearse(op, args, kwargs, on_meta=True)
+
+
+def _undrawing(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Keyword arguments with which the call draws nothing from the program's generators, if there are any."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return kwargs
+    devices = {x.device.type for x in tensors_in((args, kwargs))} | {getattr(kwargs.get("device"), "type", "cpu")}
+    takes_generator = "generator" in argument_names(op)[len(args) :]
+    return kwargs | {"generator": torch.Generator()} if takes_generator and devices == {"cpu"} else None
+
+
+def _takes_sizes(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    arguments = named_arguments(op, args, kwargs)
+    return op.namespace == "aten" and any(isinstance(arguments.get(name), TensorMeta) for name in SIZE_ARGUMENTS)
 
 
 def _with_layout(layout: Layout, op: Any, results: Any, arguments: dict[str, Any]) -> Any:
@@ -89,16 +125,3 @@ def _decomposed(entry: Decomposition, args: Sequence[Any], kwargs: dict[str, Any
 
     with building(Graph()):
         return map_values(lambda value: value.meta, entry.function(*map_leaves(wrap, args), **map_leaves(wrap, kwargs)))
-
-
-def _pointwise(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Eager itself says what the dtype is, and whether the call is allowed, on one element of each operand."""
-
-    def shrink(leaf: Any) -> Any:
-        if isinstance(leaf, TensorMeta):
-            return torch.ones((1,) * leaf.ndim, dtype=leaf.dtype, device=leaf.device)
-        return 0.5 if isinstance(leaf, Real) else hint(leaf) if isinstance(leaf, Expr) else leaf
-
-    probe = op(*map_leaves(shrink, args), **map_leaves(shrink, kwargs))
-    shape = ops.broadcast_shapes(*[x.shape for x in tensors_in((args, kwargs))])
-    return TensorMeta((), probe.dtype, probe.device, ()).like(shape)

@@ -11,6 +11,8 @@ from pycompile.graph.printer import describe
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.schemas import is_view
 
+HAS_NO_DATA = "pycompile's stand-in for a tensor has no data"
+
 
 @dataclasses.dataclass(eq=False)
 class Memory:
@@ -39,6 +41,8 @@ class StandIn(torch.Tensor):
         self: StandIn = torch.Tensor._make_wrapper_subclass(
             cls, sizes, strides, to_torch(meta.offset), dtype=meta.dtype, device=meta.device
         )
+        # A composite operator may read a tensor's data without the dispatcher, as a packed RNN does for its sizes.
+        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, HAS_NO_DATA)
         self._meta, self._memory, self._node = meta, memory or Memory(self, meta), None
         return self
 

@@ -13,6 +13,7 @@ from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.ir import is_custom_operator, is_sequence
 from pycompile.graph.modes import DispatchMode
+from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.ops import broadcast_shapes
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic import strides as layouts
@@ -26,7 +27,7 @@ from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.matmul import symbolic_matmul
 from pycompile.tracing.schemas import Operator, aten
 from pycompile.tracing.shapes import infer
-from pycompile.tracing.standin import Memory, StandIn
+from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn
 
 # With the elementwise operators, these are the ones in which a float can vary without a new compilation.
 TAKE_REALS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.fill_.Scalar)
@@ -83,9 +84,11 @@ class Tracer(DispatchMode):
         self.exits.enter_context(symbolic_matmul())
         return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         with self.exits:
-            super().__exit__(*error)
+            super().__exit__(kind, error, traceback)
+        if isinstance(error, RuntimeError) and HAS_NO_DATA in str(error):
+            raise Unsupported("an operator reads sizes from a tensor's values") from error
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -111,13 +114,15 @@ class Tracer(DispatchMode):
             return copy
         if func in SUBSTITUTES:
             return SUBSTITUTES[func](self._dispatch, *args, **kwargs)
-        if func not in TAKE_REALS and not getattr(DECOMPOSITIONS.get(_functional(func, args)), "pointwise", False):
+        if func not in TAKE_REALS and not _decomposes_pointwise(_functional(func, args)):
             args, kwargs = map_leaves(lambda leaf: float(leaf) if isinstance(leaf, Real) else leaf, (args, kwargs))
         if rewritten := self._by_nonzero(func, args):
             return self._dispatch(aten.index.Tensor, rewritten, {})
         if torch.Tag.inplace_view in func.tags:
             return self._restride(func, args, kwargs)
         if written := schemas.written_names(func, args):
+            if _is_strided_draw(func, args, written):
+                return self._draw(func, args, kwargs)
             return self._write(func, args, kwargs, written)
         meta = infer(func, *_metas((args, kwargs)))
         if func is aten.as_strided.default:
@@ -158,13 +163,14 @@ class Tracer(DispatchMode):
         result._constant = leaf.contiguous() if is_small(meta) else None
         return result
 
-    def _record(self, op: Operator, args: Any, kwargs: Any, meta: Any) -> Any:
+    def _record(self, op: Operator | StridedDraw, args: Any, kwargs: Any, meta: Any) -> Any:
         self.had_effect |= meta is None or op in REVEALING or torch.Tag.nondeterministic_seeded in op.tags
         self.met_custom_operator |= is_custom_operator(op)
         if self.graph is None:
             return None
         add_checks(self.graph)
-        target = schemas.ForTraining(op) if op in schemas.NOTICE_GRAD_MODE and torch.is_grad_enabled() else op
+        is_training = op in schemas.NOTICE_GRAD_MODE and torch.is_grad_enabled()
+        target = schemas.ForTraining(op) if is_training and isinstance(op, Operator) else op
         return self.graph.unpack(self.graph.add(target, map_leaves(node_of, args), map_leaves(node_of, kwargs), meta))
 
     def _results(self, node: Any, meta: Any, viewed: StandIn | None) -> Any:
@@ -199,6 +205,12 @@ class Tracer(DispatchMode):
         tensor._node, tensor._constant = view._node, None
         return tensor
 
+    def _draw(self, op: Operator, args: Any, kwargs: Any) -> StandIn:
+        target, layout = args[0], args[0]._meta
+        meta = layout._replace(strides=layouts.preserved(layout.shape, layout.strides), offset=0)
+        node = self._record(StridedDraw(op), (target, layout.strides, *args[1:]), kwargs, meta)
+        return self._dispatch(aten.copy_.default, (target, self._results(node, meta, None)), {})
+
     def _write(self, op: Operator, args: Any, kwargs: Any, written: Sequence[str]) -> Any:
         arguments = schemas.named_arguments(op, args, kwargs)
         twin, twin_args, twin_kwargs = schemas.out_of_place_call(op, args, kwargs)
@@ -218,6 +230,15 @@ class Tracer(DispatchMode):
         fresh = iter(self._results(self._record(op, args, kwargs, new), new, None))
         returned = [next(fresh) if name is None else arguments[name] for name in schemas.returned_arguments(op)]
         return schemas.as_returned(returned)
+
+
+def _is_strided_draw(op: Operator, args: Any, written: Sequence[str]) -> bool:
+    is_draw = op.namespace == "aten" and torch.Tag.nondeterministic_seeded in op.tags and written == ("self",)
+    return is_draw and not layouts.is_contiguous(args[0]._meta.shape, args[0]._meta.strides)
+
+
+def _decomposes_pointwise(op: Operator | schemas.OnCopies) -> bool:
+    return isinstance(op, Operator) and op in DECOMPOSITIONS and DECOMPOSITIONS[op].pointwise
 
 
 def _functional(op: Operator, args: Any) -> Any:
@@ -243,10 +264,19 @@ def _check_write(
         raise Unsupported(f"the result of {op} does not fit the tensor it is written to")
     if any(layouts.may_overlap(meta.shape, meta.strides) for meta in (old, target._memory.layout)):
         raise Unsupported(f"{op} writes to a tensor whose elements share memory")
-    for other in (operand._meta for operand in operands if operand._memory is target._memory):
+    sharing = [operand._meta for operand in operands if operand._memory is target._memory]
+    if sharing.count(old) > 1 and not _reads_in_step(op):
+        raise Unsupported(f"{op} reads memory that it also writes")
+    for other in sharing:
         meets = other != old and less(other.offset, _extent(old)) and less(old.offset, _extent(other))
         if meets and not _interleaved(old, other):
             raise Unsupported(f"{op} reads memory that it also writes")
+
+
+def _reads_in_step(op: Operator) -> bool:
+    """Whether an operand may be the very tensor written. Other operators refuse that, or read their own writes."""
+    is_elementwise = torch.Tag.pointwise in op.tags or _decomposes_pointwise(schemas.out_of_place(op))
+    return is_elementwise or op is aten.copy_.default or op.namespace != "aten" or "_foreach" in op.name()
 
 
 def _interleaved(a: TensorMeta, b: TensorMeta) -> bool:

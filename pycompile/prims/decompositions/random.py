@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.creation import placement
@@ -53,6 +54,11 @@ def rand_like(x: Value, **options: Any) -> Value:
 def bernoulli(x: Value, probability: float, generator: Any = None) -> Value:
     require(0 <= probability <= 1)
     return (uniform(x.shape, x.device, generator) < probability).to(x.dtype)
+
+
+decomposes(StridedDraw(aten.bernoulli_.float))(
+    lambda x, strides, probability=0.5, generator=None: bernoulli(x, probability, generator)
+)
 
 
 @decomposes(aten.native_dropout, layout=preserving)
