@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import uuid
 from pathlib import Path
 
@@ -13,9 +14,13 @@ from pycompile.runtime.triton_kernels import TritonKernel
 
 pytest.register_assert_rewrite("helpers")
 
+SEEDED_PROGRAMS = 60
+FIRST_FRESH_SEED = "PYCOMPILE_TESTS_FIRST_SEED"
+
 
 def pytest_addoption(parser):
     parser.addoption("--fuzz", type=int, metavar="N", help="run each fuzzer on N fresh programs")
+    parser.addoption("--seeds", metavar="FIRST[:END]", help="run the fuzzers on the programs with these seeds")
     parser.addoption(
         "--list-kernels", metavar="FILE", help="append the Triton kernels that are generated, for cubins.py"
     )
@@ -26,6 +31,8 @@ def pytest_configure(config):
     if not any("gpu" in Path(argument).parts for argument in config.args):
         os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported, by us or by torch
     fresh = config.getoption("--fuzz")
+    if fresh and not hasattr(config, "workerinput"):  # workers inherit it, so that all collect the same programs
+        os.environ[FIRST_FRESH_SEED] = str(random.randrange(10**6, 10**12))
     hypothesis.settings.register_profile(
         "pycompile",
         max_examples=fresh or 60,
@@ -35,6 +42,26 @@ def pytest_configure(config):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("pycompile")
+
+
+def program_seeds(config):
+    if chosen := config.getoption("--seeds"):
+        first, _, end = chosen.partition(":")
+        return range(int(first), int(end or int(first) + 1))
+    if fresh := config.getoption("--fuzz"):
+        return range(first := int(os.environ[FIRST_FRESH_SEED]), first + fresh)
+    return range(SEEDED_PROGRAMS)
+
+
+def pytest_report_header(config):
+    seeds = program_seeds(config)
+    return [f"fuzzers: --seeds {seeds.start}:{seeds.stop}"] if config.getoption("--fuzz") else []
+
+
+def pytest_generate_tests(metafunc):
+    """Each of a fuzzer's programs is a test, named by its seed."""
+    if "program_seed" in metafunc.fixturenames:
+        metafunc.parametrize("program_seed", program_seeds(metafunc.config))
 
 
 @pytest.fixture(scope="session", autouse=True)
