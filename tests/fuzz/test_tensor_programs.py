@@ -1,192 +1,149 @@
-"""Random tensor programs: views, writes, broadcasting, mixed dtypes, odd sizes and gradients.
+"""Random tensor programs, each compiled once and then called at other sizes, with other scalars and shared memory."""
 
-Values are small multiples of a half and most operators are exact on them, so that comparisons and ties agree.
-"""
-
+import functools
+import gc
+import os
 import random
 import warnings
 
+import pytest
 import torch
-import torch.nn.functional as F
-from helpers import assert_compiled, assert_same, fresh_copy, gradients
-from hypothesis import given, note
-from hypothesis import strategies as st
+from fuzz import tensor_programs
+from fuzz.tensor_inputs import build_arguments
+from fuzz.tensor_programs import MOST_ELEMENTS_WHEN_HUGE, REFUSALS, Rehearsal, Unfit
+from fuzz.tensor_runs import BACKWARDS, Jitter, Run, Usage, assert_same_numbers, assert_same_structure
+from fuzz.watching import listed_breaks, run_named
 
 import pycompile
 
-SIZES = (1, 2, 3, 5, 8, 17, 33)
-DTYPES = ("float32",) * 5 + ("float64", "int64", "int32", "uint8", "bool")
-# {a} and {b} are tensors, {d} and {e} dimensions of {a}, {n} a small number and {t} a dtype.
-STEPS = [
-    *(
-        "{a} + {b}",
-        "{a} - {b}",
-        "{a} * {b}",
-        "torch.maximum({a}, {b})",
-        "{a} < {b}",
-        "{a} == {b}",
-        "{a} * {n}",
-        "{n} - {a}",
-    ),
-    *(
-        "torch.where({a} > {b}, {a}, {b})",
-        "{a}.abs()",
-        "{a}.relu()",
-        "{a}.clamp(-1, {n})",
-        "{a} // 2",
-        "{a} % 3",
-        "{a} / 2",
-    ),
-    *(
-        "{a}.to(torch.{t})",
-        "{a}.clone()",
-        "{a}.contiguous()",
-        "{a}.detach()",
-        "torch.ones_like({a})",
-        "{a}.masked_fill({b} > 0, {n})",
-    ),
-    *(
-        "{a}.transpose({d}, {e})",
-        "{a}.unsqueeze({d})",
-        "{a}.squeeze()",
-        "{a}.select({d}, -1)",
-        "{a}.narrow({d}, 1, {n})",
-    ),
-    *(
-        "{a}[..., ::2]",
-        "{a}[{n}:]",
-        "{a}.flatten()",
-        "{a}.reshape(-1, {n})",
-        "{a}.expand({n}, *{a}.shape)",
-        "{a}.chunk(2, {d})[-1]",
-    ),
-    *(
-        "{a}.diagonal()",
-        "{a}.unfold({d}, {n}, {n})",
-        "{a}.flip({d})",
-        "{a}.roll({n}, {d})",
-        "{a}.repeat_interleave(2, {d})",
-    ),
-    *(
-        "{a}.sum({d})",
-        "{a}.sum({d}, keepdim=True)",
-        "{a}.sum()",
-        "{a}.amax({d}, keepdim=True)",
-        "{a}.argmax({d})",
-        "{a}.any({d})",
-    ),
-    *(
-        "{a}.min({d}).values",
-        "{a}.cumsum({d})",
-        "torch.cat([{a}, {b}], {d})",
-        "torch.stack([{a}, {a} + 1], {d})",
-        "{a}.tril()",
-    ),
-    *(
-        "F.pad({a}, ({n}, 1))",
-        "F.max_pool1d({a}, 2)",
-        "{a} @ {b}.mT",
-        "{a}.index_select({d}, torch.tensor([0, 0]))",
-        "{a}[{b}.bool().long()]",
-    ),
-    *(
-        "{a}.add_({b})",
-        "{a}.mul_({n})",
-        "{a}.copy_({b})",
-        "{a}.clamp_(max={n})",
-        "{a}.zero_()",
-        "{a}.__setitem__(0, {n}) or {a}",
-    ),
-    *("{a}.masked_fill_({b} > 0, 1)", "{a}[..., 1:].sub_(1)", "{a}.transpose(0, -1)[0].add_(1)"),
-]
-LAST_STEPS = ["{a}", "{a}", "{a}.softmax({d})", "{a}.sigmoid()", "{a}.mean({d})", "F.gelu({a})", "{a}.log_softmax({d})"]
+IS_INTERPRETED = os.environ.get("PYCOMPILE_TARGET") == "triton"  # which is too slow for huge sizes
+BACKENDS = ("inductor", "prims", "aot_eager")
+MOST_LINES = {"inductor": 12, "prims": 20, "aot_eager": 20}  # the C++ compiler takes most of the time
 
 
-def random_tensor(rng, shape):
-    dtype = getattr(torch, rng.choice(DTYPES))
-    shape = [1 if rng.random() < 0.15 else size for size in shape[rng.randrange(len(shape)) * (rng.random() < 0.3) :]]
-    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.4 else list(range(len(shape)))
-    x = torch.randint(-6 * dtype.is_signed, 7, [shape[dim] for dim in order]) / 2
-    x = x.to(dtype).permute([order.index(dim) for dim in range(len(shape))])
-    return x.requires_grad_(dtype.is_floating_point and rng.random() < 0.5)
+class Trial:
+    """One compiled program, and the calls that it has to get right."""
 
+    def __init__(self, program, usage, **options):
+        self.program, self.usage = program, usage
+        self.eager, self.wide = program.function(), program.function(is_wide=True)
+        self.compiled = pycompile.compile(self.eager, **options)
 
-def define(count, lines, results):
-    source = "\n    ".join(
-        [f"def program({', '.join(f'v{n}' for n in range(count))}):", *lines, f"return [{', '.join(results)}]"]
-    )
-    scope = {"torch": torch, "F": F}
-    exec(source, scope)
-    return source, scope["program"]
-
-
-def run(function, inputs):
-    arguments = fresh_copy(inputs)
-    results = function(*arguments)
-    return results, arguments, gradients(results, arguments)
-
-
-def is_usable(values):
-    """Exactly representable, so that the order of a sum does not matter."""
-    return all(x.ndim <= 5 and 0 < x.numel() < 60_000 and x.double().abs().max() < 2000 for x in values)
-
-
-def random_program(rng):
-    """Grows a program one line at a time, keeping the lines that eager accepts."""
-    shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 4))]
-    inputs, lines = [random_tensor(rng, shape) for _ in range(rng.randint(1, 3))], []
-    values = inputs
-    for steps in [STEPS] * rng.randint(4, 24) + [LAST_STEPS]:
-        a = rng.choice([len(values) - 1, rng.randrange(len(values))])
-        b, step = rng.randrange(len(values)), rng.choice(steps)
-        is_elementwise = values[a].shape == values[b].shape and "[{b}" not in step and "@" not in step
-        if "{b}" in step and not is_elementwise and values[a].numel() * values[b].numel() > 10**7:
-            continue  # the result might not fit in memory
-        dims = [rng.randrange(max(values[a].ndim, 1)) for _ in range(2)]
-        fields = dict(
-            a=f"v{a}",
-            b=f"v{b}",
-            d=dims[0],
-            e=dims[1],
-            n=rng.randint(1, 3),
-            t=rng.choice(DTYPES[4:8]),
-        )
-        line = f"v{len(values)} = {step.format(**fields)}"
+    def start(self, call):
+        """Runs the compiled forward. Gives a function that runs the backward and judges both, or None."""
         try:
-            found, _, slopes = run(
-                define(len(inputs), [*lines, line], [f"v{n}" for n in range(len(values) + 1)])[1], inputs
-            )
-        except (RuntimeError, IndexError, ValueError, TypeError):
-            continue
-        if is_usable([*found, *filter(torch.is_tensor, slopes or ())]):
-            values, lines = found, [*lines, line]
-    results = [f"v{n}" for n in range(len(inputs), len(values) - 1) if rng.random() < 0.25] + [
-        f"v{len(values) - 1}",
-        "v0 * 1",
-    ]
-    return *define(len(inputs), lines, results), inputs
+            rehearsal = Rehearsal(self.program, call, 2 * MOST_ELEMENTS_WHEN_HUGE)
+        except Unfit:
+            return None
+        except REFUSALS as error:
+            return self._check_refusal(call, error)
+        usage = self._possible_usage(call, rehearsal)
+        try:
+            eager, independent_roots = self._run_eager(call, usage)
+        except RuntimeError:  # a write has spoilt the backward, or eager lacks a derivative
+            eager, independent_roots = self._run_eager(call, usage := Usage(None, None))
+        print(call, usage)
+        with listed_breaks() as breaks:
+            got = Run(self.compiled, self.program, call, usage)
+        self._check_breaks(call, breaks)
+
+        def run_wide():
+            return Run(self.wide, self.program, call, usage, is_wide=True).backward(independent_roots)
+
+        @functools.cache
+        def jittered():
+            floats = [x.dtype for x in rehearsal.values if x.is_floating_point()]
+            with Jitter(max(floats, key=lambda dtype: torch.finfo(dtype).eps)):
+                return [run_wide() for _ in range(4)]
+
+        def finish():
+            print("judging", call)
+            assert_same_structure(got, eager)
+            got.backward(independent_roots)
+            are_exact = [*map(self.program.is_exact, self.program.results), *[True] * (1 + len(self.program.inputs))]
+            assert_same_numbers(got, eager, run_wide(), are_exact, jittered)
+            assert got.arguments.others["runs"] == eager.arguments.others["runs"], "a checkpoint ran more or less often"
+
+        return finish
+
+    def _run_eager(self, call, usage):
+        run = Run(self.eager, self.program, call, usage)
+        independent_roots = run.independent_roots()
+        return run.backward(independent_roots), independent_roots
+
+    def _possible_usage(self, call, rehearsal):
+        written = [x for x in rehearsal.inputs if x._version]
+        usage = self.usage
+        if written or "runs.add_" in self.program.source():  # a recomputation would write again, up to where it stops
+            usage = usage._replace(checkpoint=None)
+        is_reentrant = usage.checkpoint == "reentrant" or "use_reentrant=True" in self.program.source()
+        if usage.backward == "create_graph" and (is_reentrant or any(x.requires_grad for x in written)):
+            usage = usage._replace(backward="together")  # eager refuses the first, and compiled code the second
+        return usage
+
+    def _check_refusal(self, call, error):
+        """Compiled code raises what eager does, and has made the same writes by then."""
+        if "out of bounds" in str(error):  # a bad index need not raise if its element is unused
+            return
+        print(call, "raises", error)
+        written = []
+        for function in (self.compiled, self.eager):
+            arguments = build_arguments(self.program.inputs, call)
+            with pytest.raises(type(error)):
+                function(*arguments.tensors, **arguments.others)
+            written.append(arguments.tensors)
+        torch.testing.assert_close(*written, rtol=0, atol=0)
+
+    def _check_breaks(self, call, breaks):
+        """A write may break if its tensor shares memory with another of the graph's inputs, or with itself."""
+        lines = self.program.lines
+        for found in breaks:
+            *earlier, line = lines[: found.line - 1]
+            may_share = call.sharing or any(x.step.may_break or ".expand(" in x.text for x in earlier)
+            assert line.step.may_break or (line.step.writes and may_share), found
+
+    def check_counters(self):
+        stats = pycompile.stats()
+        assert stats.graphs and not stats.eager_frames, stats
+        assert set(stats.fallbacks) <= {name for line in self.program.lines for name in line.step.fallbacks}, stats
 
 
-def sharing(tensors):
-    addresses = [x.untyped_storage().data_ptr() for x in tensors]
-    return [addresses.index(address) for address in addresses]
+def later_calls(rng, program, example, dynamic):
+    if dynamic is False:
+        return [example._replace(seed=example.seed + 1)]
+    calls = [tensor_programs.varied(rng, program, example, tensor_programs.odd_sizes(rng, example.sizes))]
+    wants_huge, wants_tiny = rng.random() < 0.4, rng.random() < 0.4
+    huge = tensor_programs.huge_sizes(rng, program, example) if wants_huge else None
+    if huge:
+        calls += [tensor_programs.varied(rng, program, calls[0], huge)][IS_INTERPRETED:]
+    if wants_tiny:
+        calls.append(tensor_programs.varied(rng, program, calls[0], tensor_programs.tiny_sizes(rng, example.sizes)))
+    return calls
 
 
-@given(st.integers(0, 2**64))
-def test_tensor_programs(seed):
+def check_program(seed):
     rng = random.Random(seed)
-    torch.manual_seed(rng.getrandbits(32))
-    pycompile.reset()
+    options = {"backend": rng.choice(BACKENDS), "dynamic": rng.choice([True, True, True, True, None, False, False])}
+    program, example = tensor_programs.random_program(rng, MOST_LINES[options["backend"]])
+    usage = Usage(rng.choice(BACKWARDS), rng.choice([*[None] * 8, "reentrant", "non-reentrant", "non-reentrant"]))
+    calls = [example, *later_calls(rng, program, example, options["dynamic"])]
+    print(program.source(), *program.inputs, options, sep="\n")
+    trial = Trial(program, usage, **options)
+    started = filter(None, map(trial.start, calls))
+    for finish in list(started) if rng.random() < 0.3 else started:  # at times, all forwards precede all backwards
+        finish()
+    trial.check_counters()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Full collections would otherwise go through all of torch, again and again."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def test_tensor_programs(program_seed):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="torch|<string>")
-        source, program, inputs = random_program(rng)
-        dynamic, backend = rng.random() < 0.25, rng.choice(["inductor", "inductor", "prims", "aot_eager"])
-        note(f"{source}\n{[(x.shape, x.stride(), x.dtype, x.requires_grad) for x in inputs]} {dynamic=} {backend=}")
-        want, got = run(program, inputs), run(pycompile.compile(program, dynamic=dynamic, backend=backend), inputs)
-    assert_same(got[:2], want[:2])
-    assert sharing([*got[0], *got[1]]) == sharing([*want[0], *want[1]])
-    for a, b in zip(got[2] or (), want[2] or (), strict=True):
-        assert (a is None) == (b is None), (a, b)
-        if b is not None:
-            torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-4 * max(1, b.abs().max().item()))
-    assert_compiled(graphs=None, breaks=None, fallbacks=None)
+        warnings.filterwarnings("ignore", module="torch|<string>|fuzz")
+        run_named(f"tensor program {program_seed}", check_program, program_seed)
