@@ -10,6 +10,7 @@ import torch
 from pycompile.errors import FinalFailure
 from pycompile.graph.randomness import RandomState
 from pycompile.recipes import storable
+from pycompile.runtime.frozen import forget_prepared
 
 Compiled = Callable[..., Sequence[Any]]
 
@@ -27,6 +28,7 @@ def with_grad(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]
 def copy_unnoticed(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
     """Leaves the version counters alone, as a write through `.data` and batch norm's update of its statistics do."""
     torch._foreach_copy_([target.data for target in targets], values)
+    forget_prepared(targets)
 
 
 @storable

@@ -25,6 +25,7 @@ from pycompile.inductor.lowering import Target, lower
 from pycompile.inductor.planning import make_plan
 from pycompile.inductor.triton.schedule import schedule as triton_schedule
 from pycompile.options import Options, unknown
+from pycompile.runtime.frozen import Frozen
 from pycompile.runtime.plan import load_plan
 from pycompile.runtime.triton_kernels import TritonKernel, compile_ahead, import_triton
 
@@ -51,8 +52,10 @@ def compile_prims(
 ) -> Callable[..., Any]:
     """A consuming function takes its inputs in a list, and frees each once it is past it.
 
-    No guards stand before such a function, so it checks its inputs' strides itself. `frozen` inputs never change.
+    No guards stand before such a function, so it checks its inputs' strides itself. `frozen` inputs seldom
+    change, unless the graph itself writes to them.
     """
+    frozen = [position for position in frozen if position not in graph.overwrites.values()]
     target = Target(_uses_triton, frozen=frozen, tunes=options.mode.startswith("max-autotune"))
     if target.tunes:
         target = target._replace(choose=functools.partial(autotune.choose, _compile))
@@ -70,7 +73,9 @@ def _compile(graph: Graph, target: Target, consuming: bool = False, records: boo
     run = _build(program, target, label, consuming)
     if records and (gpus := gpus_of(graph)):
         run = recording.recorded(run, graph, gpus, consuming)
-    return freezing.Frozen(_build(setup, target, label, False), run, target.frozen) if setup and setup.outputs else run
+    if setup and setup.outputs:
+        return Frozen(_build(setup, target, label, False), run, freezing.weights_read(setup))
+    return run
 
 
 def _build(program: Program, target: Target, label: str, consuming: bool) -> Callable[..., Any]:

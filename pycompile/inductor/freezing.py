@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from pycompile.inductor.fusion import live_steps
 from pycompile.inductor.lazy import Program
@@ -42,24 +39,7 @@ def split_off(program: Program, frozen: Sequence[int]) -> Program:
     return setup
 
 
-class Frozen:
-    """Keeps what `setup` gives for each set of weights, since instances of a class share their code.
-
-    A write that a version counter notices runs it again.
-    """
-
-    def __init__(self, setup: Callable[..., Any], run: Callable[..., Any], frozen: Sequence[int]) -> None:
-        self.setup, self.run, self.weights_among = setup, run, operator.itemgetter(*frozen, frozen[0])
-        self.prepared: dict[tuple[int, ...], tuple[list[int], Sequence[Any], list[Any]]] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"prepared": {}}
-
-    def __call__(self, *inputs: Any) -> Any:
-        weights = self.weights_among(inputs)
-        key, versions, prepared = tuple(map(id, weights)), [weight._version for weight in weights], self.prepared
-        entry = prepared.get(key)
-        if entry is None or entry[0] != versions:
-            watchers = [weakref.ref(weight, lambda _: prepared.pop(key, None)) for weight in weights]
-            entry = prepared[key] = versions, self.setup(*inputs), watchers
-        return self.run(*inputs, *entry[1])
+def weights_read(setup: Program) -> list[int]:
+    """The positions of the inputs that the setup reads. The others may change freely."""
+    read = {buffer for step in setup.steps for buffer in step.reads()}
+    return [position for position, value in enumerate(setup.inputs) if isinstance(value, Buffer) and value in read]
