@@ -205,8 +205,9 @@ class Task {
 
 }  // namespace
 
-TEMPLATE(product) {
-  Product& product = *reinterpret_cast<Product*>(arguments);
+TEMPLATE(product) { run_product(*reinterpret_cast<Product*>(arguments), thread, count); }
+
+void run_product(Product& product, i64 thread, i64 count) {
   if (product.rows <= 0 || product.columns <= 0 || product.batches <= 0) return;
   const Blocking blocking(product, count);
   Writer writer(product.output);

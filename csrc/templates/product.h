@@ -12,3 +12,6 @@ struct Product : Job {
   Operand left, right;
   Output output;
 };
+
+// One thread's share of the GEMM that the `product` template computes.
+void run_product(Product& product, i64 thread, i64 count);

@@ -2,6 +2,7 @@
 //
 // A task takes some tiles of the image and some of the weights to the domain of those products, and the sums back,
 // all within the caches. A pixel's rounding error grows with its whole tile, so uneven tiles are done directly.
+// So is the whole convolution if its weights are such that direct sums would be exact.
 #include "product.h"
 
 namespace {
@@ -238,10 +239,42 @@ class Worker {
 
 static_assert(kPlanes * (kMostInputs * 64 + 24 * (kMostInputs + kMostOutputs + 4 * kLine)) + 65536 < kWorkspaceFloats);
 
+INLINE bool is_whole(float x) { return __builtin_truncf(x) == x; }
+
+// Whether some output's weights are sparse, whole numbers or short binary fractions, as those of masks, stencils and
+// identities are. Direct sums of those give exact zeros and integers, which the transforms would blur.
+//
+// Learnt weights are hardly ever like that, so a sample of each output's tells them apart. Weights are data: every
+// thread reads the same sample on every call, and comes to the same answer.
+bool has_exact_weights(const Product& job) {
+  constexpr int kSampledInputs = 2, kMaxWholeWeights = 1;
+  constexpr float kFinestFraction = 256;
+  const Operand& weights = job.right;
+  const u64 inputs = job.depth / (kTaps * kTaps);
+  u64 random = 0;
+  for (i64 output = 0; output < job.columns; ++output) {
+    int whole = 0, fractions = 0;
+    for (int sample = 0; sample < kSampledInputs; ++sample) {
+      random = random * 6364136223846793005 + 1442695040888963407;  // Knuth's generator: no pattern of zeros fits it
+      const i64 input = (random >> 32) * inputs >> 32;
+      const float* taps =
+          static_cast<const float*>(weights.data) + output * weights.image_stride + input * weights.channel_stride;
+      UNROLLED for (int tap = 0; tap < kTaps * kTaps; ++tap) {
+        const float weight = taps[tap / kTaps * weights.y.stride + tap % kTaps * weights.x.stride];
+        whole += is_whole(weight);
+        fractions += is_whole(weight * kFinestFraction);
+      }
+    }
+    if (whole > kMaxWholeWeights || fractions == kSampledInputs * kTaps * kTaps) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 TEMPLATE(winograd) {
   Product& job = *reinterpret_cast<Product*>(arguments);
+  if (has_exact_weights(job)) return run_product(job, thread, count);
   const i64 height = job.left.y.pixels, width = job.left.x.pixels, inputs = job.depth / (kTaps * kTaps);
   const i64 tiles = job.rows / (height * width) * ceildiv(height, kSide) * ceildiv(width, kSide);
   const i64 most_tiles = inputs <= 64 ? 12 : 24, tile_blocks = ceildiv(tiles, most_tiles),

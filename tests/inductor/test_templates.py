@@ -1,61 +1,21 @@
 """Products, convolutions and attention: every way of computing each, on every instruction set."""
 
-import platform
-import subprocess
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_compiled, check, forget_stored_variants, fresh_copy, gradients
+from forcing import forced
+from helpers import assert_compiled, check, fresh_copy, gradients, leaf
 from hypothesis import given
 from hypothesis import strategies as st
 
 import pycompile
-from pycompile.inductor import compiler
-from pycompile.runtime import host, plan
 
-SOURCES = sorted((Path(__file__).parents[2] / "csrc" / "templates").glob("*.cpp"))
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
-
-
-@pytest.fixture(scope="module")
-def wide_host(tmp_path_factory):
-    """The tiles of AVX-512 and its dot products of bfloat16, in instructions that any host has."""
-    library = tmp_path_factory.mktemp("wide") / "templates.so"
-    flags = [*host.HOSTS["AVX2"].flags] if host.host() is not host.PORTABLE else []
-    command = ["c++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-DVECTOR_BYTES=64"]
-    subprocess.run([*command, *flags, *SOURCES, "-o", library], check=True)
-    return host.Host(64, tuple(flags), library, multiplies_bfloat=True)
-
-
-@pytest.fixture(params=["native", "AVX2", "portable", "wide"])
-def each_host(request, monkeypatch):
-    if request.param == "AVX2" and (platform.machine() != "x86_64" or host.host() is not host.HOSTS["AVX512"]):
-        pytest.skip("it is the native one, or cannot run here")
-    hosts = {"native": host.host(), "AVX2": host.HOSTS["AVX2"], "portable": host.PORTABLE}
-    monkeypatch.setattr(host, "PORTABLE", hosts.get(request.param) or request.getfixturevalue("wide_host"))
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
 
 
 def check_way(way, function, *inputs, **options):
     """Compiles with the `way`-th template wherever there is a choice, and compares with eager in float64."""
-    launched = []
-
-    def choose(lowering, node, names):
-        templates = [name for name in names if name != "library"]
-        assert templates, f"{node.target} has no template"
-        return templates[way % len(templates)]
-
-    def load_plan(loaded, *args):
-        launched.extend(loaded.templates)
-        return plan.load_plan(loaded, *args)
-
-    pycompile.reset()
-    forget_stored_variants()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler.autotune, "choose", lambda compile, *args: choose(*args))
-        patch.setattr(compiler, "load_plan", load_plan)
+    with forced(way) as launched:
         arguments = fresh_copy(inputs)
         result = pycompile.compile(function, mode="max-autotune", fullgraph=True, **options)(*arguments)
         got = [result, *(gradients(result, arguments) or ())]
@@ -213,6 +173,34 @@ def test_winograd_keeps_an_outlier_from_its_neighbours(outlier):
     assert_compiled(graphs=2)
 
 
+EXACT_WEIGHTS = {
+    "identity": lambda: torch.eye(64)[:, :, None, None] * torch.rand(64, 64, 3, 3),
+    "whole numbers": lambda: torch.randint(1, 5, (64, 64, 3, 3)).float(),
+    "binary fractions": lambda: torch.randint(0, 8, (64, 64, 3, 3)) / 8 + 1 / 16,
+    "pruned": lambda: torch.randn(64, 64, 3, 3) * (torch.rand(64, 64, 3, 3) < 0.2),
+    "a hidden centre": lambda: torch.randn(64, 64, 3, 3) * (torch.arange(9).view(3, 3) != 4),
+    "one stencil": lambda: torch.cat([torch.randn(63, 64, 3, 3), torch.ones(1, 64, 3, 3)]),
+}
+
+
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+def test_winograd_leaves_exact_sums_exact(each_host, convolve):
+    """The same compiled code gets each kind of weights, after learnt ones."""
+    masks = F.one_hot(torch.randint(0, 64, (2, 24, 24)), 64).permute(0, 3, 1, 2).float()
+    with forced("winograd") as launched:
+        compiled = pycompile.compile(lambda x, w: convolve(x, w, padding=1), mode="max-autotune")
+        compiled(masks, torch.randn(64, 64, 3, 3))
+    for name, make in EXACT_WEIGHTS.items():
+        weight = make() if convolve is F.conv2d else make().transpose(0, 1).contiguous()
+        got, exact = compiled(masks, weight), convolve(masks.double(), weight.double(), padding=1)
+        is_exact = exact * 16 == (exact * 16).round()
+        assert is_exact.any() or name == "a hidden centre"
+        assert torch.equal(got.double()[is_exact], exact[is_exact]), name
+        assert (got - exact).abs().max() < 2e-6, name
+    assert launched == ["winograd"]
+    assert_compiled()
+
+
 def test_one_dimension_and_symbolic_sizes():
     def function(x, weight, other):
         return F.conv_transpose1d(F.conv1d(x, weight, stride=2, padding=1).relu(), other, stride=3)
@@ -276,18 +264,22 @@ def test_nan_and_infinity_reach_the_same_places():
     assert_compiled()
 
 
-@pytest.mark.parametrize("threads", [1, 3, 7])
-def test_the_result_does_not_depend_on_the_number_of_threads(threads):
-    def function(x, weight, image, kernel):
-        return (x @ weight).relu(), x[:2] @ weight, F.conv2d(image, kernel)
+def test_the_result_does_not_depend_on_the_number_of_threads():
+    def function(x, weight, image, kernel, taps, query):
+        images = F.conv2d(image, kernel), F.conv2d(image, kernel, stride=2), F.conv2d(image, taps, groups=64)
+        return (x @ weight).relu(), x[:2] @ weight, *images, F.scaled_dot_product_attention(query, query, query)
 
-    inputs = torch.randn(300, 500), torch.randn(500, 333), torch.randn(2, 32, 20, 20), torch.randn(48, 32, 3, 3)
-    compiled, before = pycompile.compile(function), torch.get_num_threads()
-    wanted = compiled(*inputs)
-    try:
+    def results(threads):
         torch.set_num_threads(threads)
-        torch.testing.assert_close(compiled(*inputs), wanted, rtol=1e-5, atol=1e-4)
+        outputs = compiled(*inputs)
+        return outputs, gradients(outputs, inputs)
+
+    shapes = (300, 500), (500, 333), (2, 64, 30, 30), (64, 64, 3, 3), (64, 1, 3, 3), (2, 3, 200, 16)
+    inputs, compiled, before = [leaf(*shape) for shape in shapes], pycompile.compile(function), torch.get_num_threads()
+    try:
+        first, *others = map(results, (1, 2, 3, 7))
     finally:
         torch.set_num_threads(before)
-    torch.testing.assert_close(wanted, function(*inputs), rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
+    torch.testing.assert_close(first[0], function(*inputs), rtol=1e-4, atol=1e-3)
     assert_compiled()
