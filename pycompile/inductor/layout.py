@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from pycompile.graph import Graph, Node
 from pycompile.inductor.loops import Index, Op, typical_stride, walk
+from pycompile.inductor.templates.arguments import prefers_channels_last
 from pycompile.prims import ops
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
@@ -18,7 +19,9 @@ def _order_wanted_by(user: Node, node: Node, wanted: Mapping[Node, Order]) -> Or
     if user.target is ops.pin:
         return layouts.order_of(user.args[1])
     if user.target in (ops.convolution, ops.weight_gradient):
-        return layouts.channels_last_order(node.meta.ndim)
+        eager_channels_last = user.args[-1]
+        channels_last = eager_channels_last or prefers_channels_last(node.meta)
+        return layouts.channels_last_order(node.meta.ndim) if channels_last else range(node.meta.ndim)
     if user.target is ops.unsqueeze and user in wanted:
         return [dim - (dim > user.args[1]) for dim in wanted[user] if dim != user.args[1]]
     if user.target is ops.permute and user in wanted:

@@ -15,12 +15,13 @@ from pycompile.inductor.loops import Index, Op, Template, new_axes, stride_along
 from pycompile.inductor.lowering import Lowering, Pinned, lowers
 from pycompile.inductor.rules import converted, padded, reduce, viewed
 from pycompile.inductor.templates import attention, convolution, matmul
-from pycompile.inductor.templates.arguments import Ways, is_library_faster
+from pycompile.inductor.templates.arguments import Ways, is_channels_last_safe, is_library_faster
 from pycompile.inductor.tiling import SHORTEST_VECTOR_LOOP
 from pycompile.inductor.triton import matmul as triton_matmul
 from pycompile.prims import ops
 from pycompile.prims.decompositions.helpers import aten
-from pycompile.symbolic.expr import hint
+from pycompile.prims.decompositions.products import Window
+from pycompile.symbolic.expr import bounds, hint
 from pycompile.symbolic.strides import channels_last_order
 
 SMALL_PRODUCT = 8192  # multiplications for each matrix, which take less time than setting up anything else
@@ -133,31 +134,42 @@ def matrix_product(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     return _best(self, node, matmul.ways, library, a, b)
 
 
-def _convolve_by_library(self: Lowering, node: Node, function: Any, order: Sequence[int], *args: Any) -> Lazy:
+def _convolve_by_library(
+    self: Lowering, node: Node, function: Callable[..., torch.Tensor], channels_last: bool, *args: Any
+) -> Lazy:
+    order = channels_last_order(node.meta.ndim) if channels_last else range(node.meta.ndim)
     return _library(self, node.meta, function, order, *[Pinned(self.in_order(x, order)) for x in args[:2]], *args[2:])
 
 
 @lowers(ops.convolution)
-def convolve(self: Lowering, node: Node, *args: Any) -> Lazy:
-    order = channels_last_order(node.meta.ndim)
-    return _best(
-        self, node, convolution.ways, lambda: _convolve_by_library(self, node, ops.convolve, order, *args), *args
-    )
+def convolve(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Lazy:
+    window = Window(*options)
+
+    def library() -> Lazy:
+        is_safe = is_channels_last_safe(x.meta)
+        channels_last = is_safe or window.channels_last
+        if window.is_gradient and window.transposed and not is_safe:
+            forward = node.meta.shape, *window[:3], window.groups, channels_last
+            return _convolve_by_library(self, node, ops.input_gradient, channels_last, x, weight, *forward)
+        return _convolve_by_library(self, node, ops.convolve, channels_last, x, weight, *options)
+
+    return _best(self, node, convolution.ways, library, x, weight, *options)
 
 
 @lowers(ops.weight_gradient)
-def weight_gradient(self: Lowering, node: Node, *args: Any) -> Lazy:
-    shape, stride = args[2:4]
-    # oneDNN corrupts memory in the weight gradient of a strided 1x1 convolution of few channels, if they are last.
-    is_unsafe = set(shape[2:]) == {1} and set(stride) != {1} and min(map(hint, shape[:2])) < 16
-    order = range(len(shape)) if is_unsafe else channels_last_order(len(shape))
-    return _best(
-        self,
-        node,
-        convolution.gradient_ways,
-        lambda: _convolve_by_library(self, node, ops.correlate, order, *args),
-        *args,
-    )
+def weight_gradient(self: Lowering, node: Node, grad: Lazy, x: Lazy, *options: Any) -> Lazy:
+    shape, stride, *rest, eager_channels_last = options
+
+    def library() -> Lazy:
+        # oneDNN corrupts memory in the weight gradient of a strided 1x1 convolution of few channels, if they are last.
+        least = [bounds(size)[0] for size in shape]
+        may_corrupt = max(least[2:]) <= 1 and set(stride) != {1} and min(least[:2]) < 16
+        channels_last = (eager_channels_last or is_channels_last_safe(x.meta)) and not may_corrupt
+        return _convolve_by_library(
+            self, node, ops.correlate, channels_last, grad, x, shape, stride, *rest, channels_last
+        )
+
+    return _best(self, node, convolution.gradient_ways, library, grad, x, *options)
 
 
 def _attention(templates: Callable[..., Ways], self: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:

@@ -331,6 +331,7 @@ def _convolved(
     transposed: bool,
     output_padding: Shape,
     groups: int,
+    *eager_call: bool,
 ) -> Shape:
     channels_in, channels_out = weight[1] * groups, weight[0]
     if transposed:
@@ -344,13 +345,42 @@ def _convolved(
 
 
 def convolve(x: torch.Tensor, weight: torch.Tensor, *options: Any) -> torch.Tensor:
-    return torch.convolution(x, weight, None, *options)
+    return torch.convolution(x, weight, None, *options[:6])
+
+
+def _unread(like: torch.Tensor, shape: Sequence[int], channels_last: bool) -> torch.Tensor:
+    """An operand of which ATen takes only the shape and the layout."""
+    order = layouts.channels_last_order(len(shape)) if channels_last else range(len(shape))
+    return torch.empty_permuted(shape, tuple(order), dtype=like.dtype, device=like.device)
+
+
+def input_gradient(
+    grad: torch.Tensor,
+    weight: torch.Tensor,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    channels_last: bool,
+) -> torch.Tensor:
+    """A transposed convolution, by the call that eager's backward makes."""
+    options = stride, padding, dilation, False, [0] * len(stride), groups, [True, False, False]
+    unread = _unread(grad, shape, channels_last)
+    return torch.ops.aten.convolution_backward.default(grad, unread, weight, None, *options)[0]
 
 
 def correlate(
-    grad: torch.Tensor, x: torch.Tensor, shape: Any, stride: Any, padding: Any, dilation: Any, groups: int
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    shape: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    channels_last: bool,
 ) -> torch.Tensor:
-    unread = x.new_empty_strided(shape, layouts.dense(shape, layouts.order_of(x.stride())))  # type: ignore[arg-type]
+    unread = _unread(x, shape, channels_last)
     options = stride, padding, dilation, False, [0] * len(stride), groups, [False, True, False]
     return torch.ops.aten.convolution_backward.default(grad, x, unread, None, *options)[1]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycompile.graph import leaves
+from pycompile.graph import TensorMeta, leaves
 from pycompile.inductor.loops import Address, Strided
 from pycompile.runtime.host import host
 from pycompile.symbolic.expr import Size
@@ -35,6 +35,20 @@ def is_library_faster(dtype: torch.dtype, ways: Ways) -> bool:
     if dtype == torch.bfloat16 and host().multiplies_bfloat:
         return host().has_matrix_unit or not any("pairs" in name for name in ways)
     return host().vector_bytes < 32
+
+
+def is_channels_last_safe(meta: TensorMeta) -> bool:
+    """Whether the library may be given channels last, which is faster, where eager gives it another layout.
+
+    oneDNN has other kernels for each layout, dtype and instruction set. Some of those for 16-bit floats crash or give
+    garbage on narrow, strided images, so only what tests/inductor/test_library_layouts.py has swept is trusted.
+    """
+    return meta.device.type != "cpu" or (meta.dtype == torch.float32 and host().vector_bytes >= 32)
+
+
+def prefers_channels_last(meta: TensorMeta) -> bool:
+    """Whether most convolutions of such a tensor want channels last, be they templates or library calls."""
+    return is_channels_last_safe(meta) or (meta.dtype in ELEMENT_TYPES and not is_library_faster(meta.dtype, {}))
 
 
 class Axis(NamedTuple):

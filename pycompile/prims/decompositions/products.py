@@ -14,7 +14,7 @@ from pycompile.prims.core import Value, compute_dtype, require
 from pycompile.prims.decompositions.arithmetic import scaled
 from pycompile.prims.decompositions.helpers import along, aten, is_float, keep_dims, per_dimension, reduce, wrap_dim
 from pycompile.prims.numbers import as_float, fits
-from pycompile.prims.registry import contiguous, decomposes, format_of, rehearsed
+from pycompile.prims.registry import contiguous, decomposes, format_of, is_channels_last, rehearsed
 from pycompile.symbolic.expr import Size, product
 from pycompile.symbolic.scope import at_most, less, same_shape, specialize
 from pycompile.symbolic.strides import channels_last_order, preserved
@@ -55,7 +55,7 @@ def convolved(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
 
 
 class Window(NamedTuple):
-    """A convolution's arguments after its tensors."""
+    """A convolution's arguments after its tensors, and how eager has the library compute it."""
 
     stride: tuple[Size, ...]
     padding: tuple[Size, ...]
@@ -63,9 +63,11 @@ class Window(NamedTuple):
     transposed: bool
     output_padding: tuple[Size, ...]
     groups: int
+    is_gradient: bool = False  # of the input of a convolution that goes the other way
+    channels_last: bool = False
 
     @classmethod
-    def of(cls, x: Value, *options: Any) -> Window:
+    def of(cls, x: Value, weight: Value, *options: Any) -> Window:
         """Of two or three dimensions: a line is an image of height 1."""
         require(is_float(x) and x.ndim in (3, 4, 5) and 0 not in x.shape)
         stride, padding, dilation, transposed, extra, groups = options
@@ -76,7 +78,8 @@ class Window(NamedTuple):
         require(all(less(0, n) for n in (groups, *stride, *dilation)))
         require(all(at_most(0, n) for n in (*padding, *extra)) and all(map(less, extra, stride)))
         stride, dilation = tuple(map(specialize, stride)), tuple(map(specialize, dilation))
-        return cls(stride, padding, dilation, transposed, extra, specialize(groups))
+        channels_last = x.ndim > 3 and (is_channels_last(x.meta) or is_channels_last(weight.meta))
+        return cls(stride, padding, dilation, transposed, extra, specialize(groups), channels_last=channels_last)
 
 
 def _as_image(x: Value) -> Value:
@@ -109,7 +112,7 @@ def _convolve(x: Value, weight: Value, window: Window) -> Value:
 @decomposes(aten.convolution, layout=convolved)
 def convolution(x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
     require(x.ndim == weight.ndim and 0 not in weight.shape)
-    result = _convolve(_as_image(x), _as_image(weight), Window.of(x, *options))
+    result = _convolve(_as_image(x), _as_image(weight), Window.of(x, weight, *options))
     require(bias is None or (bias.dtype == x.dtype and same_shape(bias.shape, result.shape[1:2])))
     return _like(result if bias is None else result + along(bias.widened(), 1, result.ndim), x)
 
@@ -119,15 +122,19 @@ def convolution_backward(
     grad: Value, x: Value, weight: Value, bias_shape: Any, *options: Any
 ) -> tuple[Value | None, ...]:
     """The input's gradient is the convolution the other way round."""
-    window, (slope, image, kernel) = Window.of(x, *options[:-1]), map(_as_image, (grad, x, weight))
-    reverse = window._replace(transposed=not window.transposed, output_padding=(0,) * len(window.stride))
+    window, (slope, image, kernel) = Window.of(x, weight, *options[:-1]), map(_as_image, (grad, x, weight))
+    reverse = window._replace(
+        transposed=not window.transposed, output_padding=(0,) * len(window.stride), is_gradient=True
+    )
     if reverse.transposed:
         covered = ops.convolution(slope, kernel, *reverse).shape
         reverse = reverse._replace(output_padding=tuple(map(operator.sub, image.shape[2:], covered[2:])))
     small, large = (image, slope) if window.transposed else (slope, image)
     gradients = (
         _like(ops.reshape(_convolve(slope, kernel, reverse), image.shape), x),
-        _like(ops.weight_gradient(small, large, kernel.shape, *window[:3], window.groups), weight),
+        _like(
+            ops.weight_gradient(small, large, kernel.shape, *window[:3], window.groups, window.channels_last), weight
+        ),
         ops.sum(grad.widened(), (0, *range(2, x.ndim))).to(grad.dtype),
     )
     return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, options[-1], strict=True))

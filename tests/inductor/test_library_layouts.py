@@ -1,0 +1,85 @@
+"""Convolutions that are left to the library: it gets a layout other than eager's only where that has been swept.
+
+`--fuzz N` makes the sweep longer, and `ONEDNN_MAX_CPU_ISA=AVX2` turns it on the kernels of older hosts.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from convolutions import convolutions
+from forcing import forced
+from helpers import assert_compiled, assert_same, compare, gradients
+from hypothesis import given
+
+import pycompile
+from pycompile.prims import ops
+
+
+def channels_last(x):
+    return x.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+
+
+@given(convolutions(ranks=(2, 2, 3)))
+def test_channels_last_is_safe_in_float32(case):
+    x, weight = case.operands(torch.float32)
+    wanted = ops.convolve(x.double(), weight.double(), *case.options)
+    assert_same(ops.convolve(channels_last(x), channels_last(weight), *case.options), wanted.float(), strides=False)
+    is_strided_pointwise = set(weight.shape[2:]) == {1} and set(case.stride) != {1}
+    if not case.transposed and not (is_strided_pointwise and min(weight.shape[:2]) < 16):
+        grad, options = torch.randn(wanted.shape) / 8, (weight.shape, *case.options[:3], case.groups)
+        got = ops.correlate(channels_last(grad), channels_last(x), *options, True)
+        assert_same(got, ops.correlate(grad.double(), x.double(), *options, False).float(), strides=False)
+
+
+def library_calls(function, *inputs):
+    """The convolutions that reach ATen, forward and backward, each with the strides of its image and weight."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        gradients(function(*inputs), inputs)
+    places = {"aten::convolution": slice(0, 2), "aten::convolution_backward": slice(1, 3)}
+    events = [event for event in profile.events() if event.name in places]
+    return {(event.name, str(event.structured_input_strides[places[event.name]])) for event in events}
+
+
+# The image, the weight, and the other arguments.
+NARROW = {
+    "short": ((2, 16, 3, 2), (2, 8, 3, 5), dict(stride=3, padding=2, groups=2)),
+    "wide padding": ((1, 4, 9, 23), (4, 2, 2, 2), dict(stride=2, padding=(5, 1), dilation=(2, 1), groups=2)),
+    "one column": ((3, 17, 13, 1), (19, 17, 5, 1), dict(stride=(4, 2), padding=(2, 1), dilation=(1, 2))),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("name", NARROW)
+def test_other_dtypes_get_the_calls_that_eager_makes(name, dtype, layout):
+    *shapes, options = NARROW[name]
+
+    def convolve(x, weight):
+        return F.conv2d(x, weight, **options)
+
+    if layout == torch.channels_last and dtype == torch.bfloat16:
+        pytest.skip("eager itself may crash")
+    inputs = [torch.randn(shape).to(dtype, memory_format=layout).requires_grad_() for shape in shapes]
+    with forced("library"):
+        compiled = pycompile.compile(convolve, mode="max-autotune")
+        compare(convolve, compiled, *inputs)
+    wanted = library_calls(convolve, *inputs)
+    assert len(wanted) == 2 and library_calls(compiled, *inputs) == wanted
+    assert_compiled()
+
+
+def test_a_strided_pointwise_gradient_avoids_channels_last_at_any_number_of_channels():
+    def convolve(x, weight):
+        return F.conv2d(x, weight, stride=2)
+
+    compiled = pycompile.compile(convolve, dynamic=True)
+    for channels in (24, 3):
+        x, weight = torch.randn(5, channels, 32, 56), (torch.randn(40, channels, 1, 1) / 64).requires_grad_()
+        calls = library_calls(compiled, x, weight)
+        assert [call for call in calls if call[0].endswith("backward")] == [
+            ("aten::convolution_backward", str([list(x.stride()), list(weight.stride())]))
+        ]
+        torch.testing.assert_close(
+            *[gradients(run(x, weight), weight) for run in (compiled, convolve)], rtol=1e-4, atol=1e-2
+        )
+    assert_compiled()
