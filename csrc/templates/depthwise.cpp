@@ -6,6 +6,7 @@ namespace {
 constexpr int kPixels = 6;
 constexpr i64 kMostTaps = 1024, kMostChannels = 640;
 constexpr i64 kTileFloats = 4096;
+constexpr i64 kSummedPixels = 256 * kPixels;  // a weight's gradient is summed in blocks of these, to round less
 const float kZeros[kMostChannels] = {};
 
 struct Depthwise : Job {
@@ -150,6 +151,8 @@ void each_block(Depthwise& job, i64 parts, i64 thread, i64 count, Body body) {
   });
 }
 
+static_assert(2 * kMostTaps * (kMostChannels + 2 * kLine) <= kWorkspaceFloats);
+
 }  // namespace
 
 TEMPLATE(depthwise) {
@@ -165,7 +168,13 @@ TEMPLATE(depthwise_gradient) {
   Writer writer(job.output);
   each_block(job, job.parts, thread, count, [&](auto* data, i64 part, Range rows, Range channels) {
     const i64 stride = padded_stride(channels.count);
-    correlate_block(job, data, rows, channels, job.workspace(thread), stride);
-    writer.write({job.workspace(thread), stride}, 0, part, 0, job.image.taps(), channels.first, channels.count);
+    const i64 floats = job.image.taps() * stride;
+    float *totals = job.workspace(thread), *sums = totals + floats;
+    fill_row(totals, floats, 0);
+    for (i64 done = 0; done < rows.count; done += kSummedPixels) {
+      correlate_block(job, data, {rows.first + done, min(kSummedPixels, rows.count - done)}, channels, sums, stride);
+      for (i64 at = 0; at < floats; at += kLanes) put(totals + at, get(totals + at) + get(sums + at));
+    }
+    writer.write({totals, stride}, 0, part, 0, job.image.taps(), channels.first, channels.count);
   });
 }

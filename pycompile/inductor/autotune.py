@@ -26,7 +26,7 @@ def choose(compile: Callable[[Graph, Target], Any], lowering: Lowering, node: No
 
     def race() -> str:
         inputs = [filled_like(operand.meta, 0.125) for operand in graph.inputs]
-        targets = {name: lowering.target._replace(choose=lambda *_, name=name: name, frozen=frozen) for name in names}
+        targets = {name: lowering.target._replace(choose=_preferring(name), frozen=frozen) for name in names}
         runs = {
             name: functools.partial(compile(_alone(lowering, node), target), *inputs)
             for name, target in targets.items()
@@ -35,6 +35,11 @@ def choose(compile: Callable[[Graph, Target], Any], lowering: Lowering, node: No
 
     winner = remembered((str(node.target), arguments, names, frozen, timing.machine(device)), race)
     return winner if winner in names else names[0]
+
+
+def _preferring(name: str) -> Callable[[Lowering, Node, Sequence[str]], str]:
+    """At the example's sizes, other ways may be on offer than at symbolic ones."""
+    return lambda lowering, node, names: name if name in names else names[0]
 
 
 def _alone(lowering: Lowering, node: Node) -> Graph:
