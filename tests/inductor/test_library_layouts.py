@@ -33,6 +33,7 @@ def test_channels_last_is_safe_in_float32(case):
 
 def library_calls(function, *inputs):
     """The convolutions that reach ATen, forward and backward, each with the strides of its image and weight."""
+    gradients(function(*inputs), inputs)  # or the profile would show tracing too
     with torch.profiler.profile(record_shapes=True) as profile:
         gradients(function(*inputs), inputs)
     places = {"aten::convolution": slice(0, 2), "aten::convolution_backward": slice(1, 3)}
@@ -48,8 +49,11 @@ NARROW = {
 }
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+# In 16 bits with channels last, eager itself may crash.
+FORMATS = [(dtype, torch.contiguous_format) for dtype in (torch.bfloat16, torch.float16, torch.float64)]
+
+
+@pytest.mark.parametrize("dtype, layout", [*FORMATS, (torch.float64, torch.channels_last)])
 @pytest.mark.parametrize("name", NARROW)
 def test_other_dtypes_get_the_calls_that_eager_makes(name, dtype, layout):
     *shapes, options = NARROW[name]
@@ -57,8 +61,6 @@ def test_other_dtypes_get_the_calls_that_eager_makes(name, dtype, layout):
     def convolve(x, weight):
         return F.conv2d(x, weight, **options)
 
-    if layout == torch.channels_last and dtype == torch.bfloat16:
-        pytest.skip("eager itself may crash")
     inputs = [torch.randn(shape).to(dtype, memory_format=layout).requires_grad_() for shape in shapes]
     with forced("library"):
         compiled = pycompile.compile(convolve, mode="max-autotune")
