@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -23,6 +22,7 @@ from pycompile.capture import (  # noqa: F401
     optimizers,
     polyfills,
     regions,
+    sets,
 )
 from pycompile.capture.decode import decode
 from pycompile.capture.frames import Frame
@@ -30,9 +30,19 @@ from pycompile.capture.generators import Generator
 from pycompile.capture.instructions import NULL
 from pycompile.capture.interpreter import run_frame
 from pycompile.capture.models import MODELS, NAMED_MODELS, Forward
-from pycompile.capture.recorder import NOT_RECORDED, is_torch_call
+from pycompile.capture.recorder import NOT_RECORDED
 from pycompile.capture.sources import MISSING
-from pycompile.capture.values import C_CALLABLES, Raised, is_a, is_bound_builtin, name_of
+from pycompile.capture.values import (
+    C_CALLABLES,
+    Raised,
+    is_a,
+    is_bound_builtin,
+    is_library,
+    is_ours,
+    is_torch_call,
+    name_of,
+    package_of,
+)
 from pycompile.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -49,18 +59,6 @@ FORWARDERS = (
     "compile_apart.<locals>.call_object",
     "_make_subclass.<locals>.compiled_method.<locals>.method",
 )
-
-
-def _package(function: Any) -> str:
-    return str(function.__globals__.get("__name__")).partition(".")[0]
-
-
-def is_ours(function: Any) -> bool:
-    return _package(function) == "pycompile"
-
-
-def is_library(function: Any) -> bool:
-    return _package(function) == "torch" or _package(function) in sys.stdlib_module_names
 
 
 def _may_break_inside(function: Any) -> bool:
@@ -92,7 +90,7 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
         t.heap.pin(function)
         if (result := t.recorder.call(function, args, kwargs)) is not NOT_RECORDED:
             return result
-    if kind is types.FunctionType and function.__name__ == "run" and _package(function) == "triton":
+    if kind is types.FunctionType and function.__name__ == "run" and package_of(function) == "triton":
         raise Unsupported("a Triton kernel is started", "Wrap it in a custom operator to keep it in the graph.")
     if kind is types.FunctionType:
         return (

@@ -15,7 +15,7 @@ from pycompile.capture.guards import stored_length
 from pycompile.capture.heap import container_kind
 from pycompile.capture.models import Forward, model
 from pycompile.capture.operators import items_of, iterate, mapping_items
-from pycompile.capture.values import is_a
+from pycompile.capture.values import checked_length, is_a
 from pycompile.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 OrderedDict, deque, defaultdict = collections.OrderedDict, collections.deque, collections.defaultdict
 VIEWS = tuple(type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items"))
-SEQUENCES, MAPPINGS, SETS = (list, tuple, torch.Size, deque), (dict, OrderedDict, defaultdict), (set, frozenset)
+SEQUENCES = (list, tuple, torch.Size, deque)
 
-# How a method takes each argument: as it is (v), as plain data (p), as a key (k), as a list of items (i), as a list of
-# keys (s), or as a container of the receiver's own kind (c). Then whether it reads (r), changes (w), or only adds (a).
+# How a method takes each argument: as it is (v), as plain data (p), as a key (k), as a list of items (i), or as a
+# container of the receiver's own kind (c). Then whether it reads (r), changes (w), or only adds (a).
 _SHARED = {
     "__len__": ("", "r"),
     "__iter__": ("", "r"),
@@ -56,19 +56,6 @@ MAPPING_METHODS = _SHARED | {
     "popitem": ("p", "w"),
     "move_to_end": ("kp", "w"),
 }
-SET_METHODS = _SHARED | {
-    "add": ("k", "a"),
-    "discard": ("k", "a"),
-    "remove": ("k", "w"),
-    "__contains__": ("k", "r"),
-    **dict.fromkeys(
-        "union intersection difference symmetric_difference issubset issuperset isdisjoint".split(), ("sss", "r")
-    ),
-    **dict.fromkeys("update intersection_update difference_update".split(), ("sss", "a")),
-    **dict.fromkeys(
-        [f"__{name}__" for name in "or and sub xor ror rand rsub rxor eq ne lt le gt ge".split()], ("c", "r")
-    ),
-}
 
 
 def own_methods(kinds: Sequence[type], *names: str) -> list[Any]:
@@ -82,30 +69,26 @@ def keys_of(t: Trace, items: Any) -> list[Any]:
 def _argument(t: Trace, form: str, value: Any) -> Any:
     if form == "c":
         return t.heap.contents(t.force(value))
-    return {"v": lambda t, v: v, "p": type(t).plain, "k": lambda t, v: t.heap.key(v), "i": items_of, "s": keys_of}[
-        form
-    ](t, value)
+    return {"v": lambda t, v: v, "p": type(t).plain, "k": lambda t, v: t.heap.key(v), "i": items_of}[form](t, value)
 
 
 def _method(method: Any, forms: str, access: str, t: Trace, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     receiver = t.force(receiver)
     if len(args) > len(forms):
         raise Unsupported(f"{method.__qualname__} is called with unusual arguments")
-    if forms == "c" and not is_a(
-        t.force(args[0]), (*SETS, *VIEWS) if is_a(receiver, SETS) else container_kind(receiver)
-    ):
+    if forms == "c" and not is_a(t.force(args[0]), container_kind(receiver)):
         return NotImplemented
     if method.__name__ in ("__mul__", "__rmul__") and t.type_of(args[0]) not in (int, bool):
         return NotImplemented
     values = [*[_argument(t, form, arg) for form, arg in zip(forms, args, strict=False)], *t.plain(kwargs).values()]
-    if method.__name__ == "__iter__" and is_a(receiver, SETS) and t.heap.is_external(receiver):
-        if t.heap.was_written(receiver):
-            raise Unsupported("iterating over a set after changing it")
-        return iter(t.heap.items(receiver))  # a copy need not have the same order
     if access != "a":
         contents = t.heap.contents(receiver)
     if access != "r":
         return t.native(t.heap.write, receiver, method, *values)
+    if method.__name__ in ("__mul__", "__rmul__"):
+        checked_length(container_kind(receiver).__len__(contents) * values[0])
+    if forms == "c":
+        checked_length(sum(map(container_kind(receiver).__len__, (contents, values[0]))))
     if type(receiver) is torch.Size and forms == "c":  # the result is a Size only if all its items are integers
         values = [tuple(map(t.force, values[0]))]
     if is_a(receiver, dict) and method.__name__ in ("keys", "values", "items", "__iter__", "__reversed__"):
@@ -114,7 +97,7 @@ def _method(method: Any, forms: str, access: str, t: Trace, receiver: Any, /, *a
 
 
 _kinds: Sequence[type]
-for _kinds, _table in ((SEQUENCES, SEQUENCE_METHODS), (MAPPINGS[:2], MAPPING_METHODS), (SETS, SET_METHODS)):
+for _kinds, _table in ((SEQUENCES, SEQUENCE_METHODS), ((dict, OrderedDict), MAPPING_METHODS)):
     for _name, (_forms, _access) in _table.items():
         for _descriptor in own_methods(_kinds, _name):
             model(_descriptor)(functools.partial(_method, _descriptor, _forms, _access))
@@ -148,6 +131,7 @@ for _kinds, _operator, _name in (
     ((set, dict, OrderedDict), "__ior__", "update"),
     ((set,), "__iand__", "intersection_update"),
     ((set,), "__isub__", "difference_update"),
+    ((set,), "__ixor__", "symmetric_difference_update"),
 ):
     model(*own_methods(_kinds, _operator))(functools.partial(_in_place, _name))
 
@@ -193,6 +177,10 @@ for _name in "eq ne lt le gt ge".split():
 
 @model(sorted)
 def sort(t: Trace, items: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
+    if t.force(key) is None and t.type_of(items) in (set, frozenset):
+        members = stored(t, items)
+        if all(type(member) is str for member in members):  # the result does not depend on the hash seed
+            return sorted(members, reverse=t.plain(reverse))
     values = items_of(t, items)
     ranks = t.plain(values if t.force(key) is None else [t.call(key, value) for value in values])
     return [values[i] for i in t.native(sorted, range(len(values)), key=ranks.__getitem__, reverse=t.plain(reverse))]
@@ -208,13 +196,9 @@ model(list.__init__)(lambda t, self, items=(): set_item(t, self, slice(None), it
 model(tuple)(lambda t, items=(): items if t.type_of(items) is tuple else tuple(items_of(t, items)))
 model(torch.Size)(lambda t, items=(): t.native(torch.Size, [t.force(item) for item in items_of(t, items)]))
 model(torch.Size.numel)(lambda t, shape: functools.reduce(functools.partial(t.call, operator.mul), t.force(shape), 1))
-model(set)(lambda t, items=(): set(keys_of(t, items)))
-model(frozenset)(lambda t, items=(): frozenset(keys_of(t, items)))
-model(set.__init__)(lambda t, self, items=(): t.call(set.update, self, items))
 model(deque.__init__)(
     lambda t, self, iterable=(), maxlen=None: deque.__init__(t.force(self), items_of(t, iterable), t.plain(maxlen))
 )
-model(instructions.build_set)(lambda t, *items: set(keys_of(t, items)))
 model(instructions.build_dict)(lambda t, *flat: dict(zip(map(t.heap.key, flat[::2]), flat[1::2], strict=True)))
 model(instructions.build_dict_with_keys)(lambda t, *flat: dict(zip(t.plain(flat[-1]), flat[:-1], strict=True)))
 
@@ -226,7 +210,7 @@ def unpack(t: Trace, values: Any, count: int) -> Any:
 
 @model(instructions.unpack_starred)
 def unpack_starred(t: Trace, values: Any, before: int, after: int) -> Any:
-    return t.native(instructions.unpack_starred, iterate(t, values), before, after)
+    return t.native(instructions.unpack_starred, items_of(t, values), before, after)
 
 
 @model(instructions.call_unpacked)

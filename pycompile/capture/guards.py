@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pycompile.capture.sources import FETCHES, MISSING, Identity, Source
+from pycompile.capture.values import SINGULAR, is_a, is_told_apart_by_repr
 from pycompile.diagnostics import log
 from pycompile.graph.ir import hashable
 from pycompile.runtime.extension import _C, device_code, dtype_code
@@ -118,6 +119,15 @@ SPELLINGS = {
 }
 
 
+def _exact(constant: object) -> object:
+    """A key that is equal only for constants that nothing can tell apart."""
+    if isinstance(constant, (tuple, frozenset)) and not is_a(constant, SINGULAR):
+        return type(constant), *map(_exact, constant)
+    if is_a(constant, SINGULAR):
+        return id(constant), type(constant)
+    return (type(constant), repr(constant)) if is_told_apart_by_repr(constant) else hashable(constant)
+
+
 class GuardSet:
     """Collects guards in the order of discovery, which puts the check of a value's type before any read from it."""
 
@@ -138,7 +148,7 @@ class GuardSet:
         self.guards.setdefault((call[:2], inputs), Guard("once", inputs, call))
 
     def source(self, kind: str, *inputs: Source, operand: Any = None) -> Source:
-        key = (kind, inputs, type(operand), operand if type(operand) is str else hashable(operand))
+        key = (kind, inputs, type(operand), operand if type(operand) is str else _exact(operand))
         if key not in self._sources:
             self._sources[key] = Source(kind, inputs, operand)
         return self._sources[key]

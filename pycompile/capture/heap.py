@@ -11,15 +11,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from pycompile.capture.guards import GuardSet, Once
+from pycompile.capture.purity import KEY_METHODS, require_builtin_methods
 from pycompile.capture.sources import FETCHES, MISSING, Source
-from pycompile.capture.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, Unread, is_a, is_bound_builtin, is_scalar
+from pycompile.capture.values import (
+    IMMUTABLE_TYPE_FLAG,
+    SINGULAR,
+    Address,
+    Unread,
+    checked_length,
+    is_a,
+    is_bound_builtin,
+    is_scalar,
+    is_told_apart_by_repr,
+)
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
 
 if TYPE_CHECKING:
     from pycompile.capture.inputs import Inputs
 
-LONGEST_CONTAINER = 100_000
 CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
 
 
@@ -48,9 +58,10 @@ def set_cell(cell: types.CellType, value: Any) -> None:
         cell.cell_contents = value
 
 
-def _is_constant(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_constant, value))
+def is_constant(value: Any) -> bool:
+    """Whether the guards can hold the value itself."""
+    if type(value) in (tuple, torch.Size, frozenset):
+        return all(map(is_constant, value))
     return value is MISSING or is_scalar(value) or is_a(value, SINGULAR)
 
 
@@ -58,6 +69,8 @@ class Heap:
     def __init__(self, guards: GuardSet, inputs: Inputs) -> None:
         self.guards, self.inputs = guards, inputs
         self.effects: list[Effect] = []
+        self.write_counts: collections.Counter[int] = collections.Counter()  # by the id of a container or its shadow
+        self.module_writes = 0  # to the globals of any module
         self._external: dict[int, tuple[Any, Source]] = {}
         self._proxies: dict[int, tuple[Any, Source]] = {}  # our own objects that stand for external ones
         self._unread: dict[Source, Unread] = {}
@@ -99,7 +112,7 @@ class Heap:
             return source
         if is_a(value, (type, types.ModuleType)):
             return self._external[id(self.adopt(value))][1]
-        if not _is_constant(value):
+        if not is_constant(value):
             raise Unsupported(f"a {type(value).__name__} that the traced code made cannot be looked up at run time")
         return self.guards.source("constant", operand=value)
 
@@ -144,7 +157,9 @@ class Heap:
             return self.inputs.integer(source, value)
         if is_scalar(value):
             self.inputs.varies(unread)  # notes the value, to see later whether it changes
-            self.guards.add("equals", source, operand=value)
+            if is_told_apart_by_repr(value):
+                self.type_of_unread(unread)
+            self.require_equal(self.observe(repr, unread) if is_told_apart_by_repr(value) else unread)
             return value
         if known := self._external.get(id(value)):
             self.guards.add("same", source, known[1])
@@ -157,7 +172,7 @@ class Heap:
             return self.inputs.tensor(source, value)
         if kind in (tuple, torch.Size):
             self.guards.add("length", source, operand=len(value))
-            items = tuple(self.fetch("item", unread, operand=index) for index in range(self._checked_length(value)))
+            items = tuple(self.fetch("item", unread, operand=index) for index in range(checked_length(len(value))))
             return (
                 self._proxy(items if kind is tuple else torch.Size(map(self.force, items)), source) if items else kind()
             )
@@ -174,11 +189,18 @@ class Heap:
         self._proxies[id(value)] = value, source
         return value
 
-    @staticmethod
-    def _checked_length(items: Any) -> int:
-        if len(items) > LONGEST_CONTAINER:
-            raise Unsupported(f"a container with more than {LONGEST_CONTAINER} items")
-        return len(items)
+    def class_of(self, value: object) -> type:
+        """The guarded class of an object. It is found through the object, since it may have no importable name."""
+        cls = type(value)
+        if cls.__flags__ & IMMUTABLE_TYPE_FLAG or self.is_external(cls):
+            return cls
+        source = self.source_of(value)
+        return self.type_of_unread(Unread(source, value)) if source else self.adopt(cls)
+
+    def require_equal(self, value: object) -> None:
+        """Guards a value that is constant as a whole, in one comparison."""
+        if isinstance(value, Unread):
+            self.guards.add("equals", value.source, operand=value.value)
 
     def pin(self, value: Any) -> None:
         """Guards that it is this very object."""
@@ -241,6 +263,10 @@ class Heap:
     def was_written(self, value: Any) -> bool:
         return id(value) in self._written
 
+    def written_keys(self, mapping: object) -> Iterable[object]:
+        """The keys of an external dict that the trace has set or deleted."""
+        return self._overlay.get(id(mapping), {}).keys()
+
     def is_untouched(self, container: Any) -> bool:
         return self.is_external(container) and id(container) not in self._written and id(container) not in self._shadows
 
@@ -262,11 +288,12 @@ class Heap:
     def _copy(self, container: Any) -> Any:
         kind = container_kind(container)
         if kind in (list, tuple):
-            length = self._checked_length(stored_items(container))
+            length = checked_length(kind.__len__(container))
             self.guards.add("length", self._external[id(container)][1], operand=length)
             return kind([self.fetch("item", container, operand=index) for index in range(length)])
         if kind is collections.deque:
             return kind(self.items(container), self.force(self.field(container, "maxlen")))
+        checked_length(kind.__len__(container))
         keys: Iterable[Any] = stored_items(container)
         if all(type(key) is str for key in keys):  # one comparison, in place of one for each key
             self.guards.add("equals", self.observe(stored_items, container).source, operand=keys)
@@ -281,6 +308,8 @@ class Heap:
     def key(self, value: Any) -> Any:
         """A value that a real dict or set can hash and compare without running any of the user's code."""
         value = self.force(value)
+        if is_a(value, SINGULAR):
+            require_builtin_methods(self, value, KEY_METHODS)
         if is_scalar(value) or is_a(value, SINGULAR) or type(value) is frozenset:
             return self.contents(value) if type(value) is frozenset else value
         if type(value) is torch.SymInt:
@@ -301,8 +330,10 @@ class Heap:
         self, target: Any, function: Callable[..., Any], *args: Any, key: Any = MISSING, value: Any = MISSING
     ) -> Any:
         """Does `function(target, *args)`. If that only sets one entry or field, `key` and `value` say which."""
+        self.write_counts[id(self._shadows.get(id(target), target))] += 1
         if not self.is_external(target):
             return function(target, *args)
+        self.module_writes += type(target) is dict and "__spec__" in target
         self._written[id(target)] = target
         result = None
         if key is not MISSING:

@@ -142,12 +142,6 @@ model(*own_methods(VIEWS, "__len__"))(lambda t, view: len(_view(t, view)))
 model(*own_methods(VIEWS, "__contains__"))(
     lambda t, view, item: Forward(list.__contains__, (list(_view(t, view)), item))
 )
-for _name in "or and sub xor ror rand rsub rxor eq ne lt le gt ge".split():
-    model(*own_methods(VIEWS, f"__{_name}__"))(
-        lambda t, view, other, name=_name: t.native(
-            getattr(set, f"__{name}__"), set(keys_of(t, view)), set(keys_of(t, other))
-        )
-    )
 for _name in "get keys values items copy __getitem__ __contains__ __iter__ __len__".split():
     model(getattr(types.MappingProxyType, _name))(
         lambda t, proxy, *args, name=_name: Forward(t.call(getattr, _mapping_of(t, proxy), name), args)

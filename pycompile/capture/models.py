@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
+
+from pycompile.capture.values import is_foreign, is_ours
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,11 +22,16 @@ class Forward(NamedTuple):
 MODELS: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by the id of the modelled function, which is kept alive here
 
 
+def _is_patch(target: object) -> bool:
+    """Whether the user had replaced the function that is to be modelled, by the time the tracer was imported."""
+    return is_foreign(target) and not (type(target) is types.FunctionType and is_ours(target))
+
+
 def model(*targets: Any) -> Callable[[Function], Function]:
     """Registers a function of the trace and the call's arguments, which may still be `Unread`."""
 
     def register(function: Function) -> Function:
-        MODELS.update({id(target): (target, function) for target in targets})
+        MODELS.update({id(target): (target, function) for target in targets if not _is_patch(target)})
         return function
 
     return register

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pycompile.capture import instructions, polyfills
+from pycompile.capture import instructions, polyfills, purity
 from pycompile.capture.models import Forward, model
 from pycompile.capture.sources import MISSING
-from pycompile.capture.values import C_FIELDS, IMMUTABLE_TYPE_FLAG, Raised, is_a, is_scalar
+from pycompile.capture.values import C_FIELDS, IMMUTABLE_TYPE_FLAG, Raised, is_a, is_library, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
 
@@ -120,7 +120,11 @@ def _generic(t: Trace, value: Any, name: str) -> Any:
 
 
 def _lazily(t: Trace, value: Any, name: str) -> Any:
-    """For namespaces that fill themselves in, once. That is done for real."""
+    """For namespaces that fill themselves in, once. That is done for real. Any other `__getattr__` is interpreted."""
+    hook = vars(value).get("__getattr__")
+    if type(hook) is types.FunctionType and not (is_library(hook) or purity.may_import(hook)):
+        found = _generic(t, t.heap.adopt(value), name)
+        return t.call(_generic(t, value, "__getattr__"), name) if found is MISSING else found
     t.heap.once(_fill_in, [t.heap.adopt(value)], name)
     found = _generic(t, value, name)
     is_computed = found is MISSING and ("__getattr__" in vars(value) or hasattr(type(value), "__getattr__"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 import types
@@ -19,7 +20,16 @@ from pycompile.capture.heap import container_kind
 from pycompile.capture.models import Forward, model
 from pycompile.capture.numbers import SYMBOLIC, is_number, look, on_integers
 from pycompile.capture.sources import MISSING
-from pycompile.capture.values import C_CALLABLES, Address, Raised, Unread, is_a
+from pycompile.capture.values import (
+    C_CALLABLES,
+    LONGEST_CONTAINER,
+    Address,
+    Raised,
+    Unread,
+    checked_length,
+    is_a,
+    is_scalar,
+)
 from pycompile.errors import Unsupported
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.standin import StandIn
@@ -34,6 +44,7 @@ UNARY = {
         function: f"__{function.__name__}__" for function in (abs, int, float, round, math.floor, math.ceil, math.trunc)
     },
 }
+SINGLETONS = (type(None), bool, torch.dtype)  # types whose equal values are one object
 ON_SIZES = {"add", "sub", "mul", "floordiv", "mod", *MIRRORED}
 
 
@@ -52,7 +63,7 @@ def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) 
     if (type(a) is Address) != (type(b) is Address) and a is not None and b is not None:
         raise Unsupported("the id of an object is used as a number")
     if type(a) in (str, bytes) and name == "mod":
-        return t.pure(function, a, b)
+        return Forward(type(a).__mod__, (a, b))
     reflected = f"__{MIRRORED[name]}__" if name in MIRRORED else f"__r{name}__"
     attempts = [(t.special(a, f"__{name}__"), a, b)]
     first, second = t.type_of(a), t.type_of(b)
@@ -107,6 +118,8 @@ for _function, _method in UNARY.items():
 def identical(t: Trace, a: Any, b: Any) -> bool:
     if t.type_of(a) is not t.type_of(b):
         return False
+    if type(a) is Unread and type(b) is Unread and t.type_of(a) not in SINGLETONS and is_scalar(a.value):
+        return bool(t.force(t.heap.observe(operator.is_, a, b)))  # equal scalars need not be one object
     a, b = t.force(a), t.force(b)
     if type(a) in (int, float, str, bytes, tuple, *SYMBOLIC) and a is not b:
         if type(a) is tuple or t.call(operator.eq, a, b):
@@ -225,7 +238,9 @@ def iterate(t: Trace, value: Any) -> Iterator[Any]:
 
 
 def items_of(t: Trace, value: Any) -> list[Any]:
-    return t.native(list, iterate(t, value))
+    items: list[Any] = t.native(list, itertools.islice(iterate(t, value), LONGEST_CONTAINER + 1))
+    checked_length(len(items))
+    return items
 
 
 def mapping_items(t: Trace, mapping: Any) -> list[tuple[Any, Any]]:

@@ -8,14 +8,14 @@ import functools
 import itertools
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pycompile.capture import objects
+from pycompile.capture import objects, sets
 from pycompile.capture.generators import ObjectIterator
-from pycompile.capture.heap import container_kind, set_cell, stored_items
+from pycompile.capture.heap import container_kind, set_cell, stored_items, stored_values
 from pycompile.capture.instructions import EXHAUSTED, NULL
 from pycompile.capture.recovery import Recovery
 from pycompile.capture.sources import FETCHES, MISSING, Source, instance_dict
@@ -31,9 +31,10 @@ from pycompile.tracing.standin import StandIn
 if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
 
-# Iterators whose `__reduce__` describes them.
-_SAMPLES: list[Any] = [[], (), "", "é", range(1), set(), collections.deque()]
+# Iterators whose `__reduce__` describes them. That of a set's or a deque's would lose the check for changes.
+_SAMPLES: list[Any] = [[], (), "", "é", range(1)]
 ITERATORS: set[type] = {*[type(iter(sample)) for sample in _SAMPLES], type(reversed([])), reversed, enumerate, zip}
+LONGEST_DISPLAY = 16  # a longer tuple of scalars is one constant
 FUNCTION_FIELDS = (
     "__defaults__",
     "__kwdefaults__",
@@ -47,6 +48,11 @@ FUNCTION_FIELDS = (
 
 def _advance(iterator: Any, count: int) -> None:
     collections.deque(itertools.islice(iterator, count), maxlen=0)
+
+
+def _set_entries(store: Callable[..., None], mapping: object, keys: Sequence[object], values: Sequence[object]) -> None:
+    for key, value in zip(keys, values, strict=True):
+        store(mapping, key, value)
 
 
 class Builder:
@@ -115,6 +121,10 @@ class Builder:
 
     def _immutable(self, value: Any) -> str | None:
         kind = type(value)
+        if kind is tuple and len(value) > LONGEST_DISPLAY and all(map(is_scalar, value)):
+            return self._named(value, self.constant(value))
+        if id(value) in self.trace.set_histories:
+            return self._set(value)
         if kind is tuple:
             return self._named(value, f"({self.values(value)})")
         if (
@@ -130,11 +140,7 @@ class Builder:
         if kind is super:
             return self._named(value, self.call(super, value.__thisclass__, value.__self__))
         if id(value) in self.trace.recipes:
-            _, function, mapping = self.trace.recipes[id(value)]
-            name = self._named(value, self.call(function, mapping))
-            if hasattr(value, "__next__"):
-                self.do(_advance, value, len(mapping) - len(self.trace.native(value.__reduce__)[1][0]))
-            return name
+            return self._view(value)
         if kind in ITERATORS:
             function, args, *state = value.__reduce__()
             name = self._named(value, self.call(function, *args))
@@ -142,6 +148,24 @@ class Builder:
                 self.lines.append(f"{name}.__setstate__({self.value(state[0])})")
             return name
         return None
+
+    def _set(self, value: object) -> str:
+        history = self.trace.set_histories[id(value)][1]
+        for _, arguments in history:
+            for argument in arguments:
+                if isinstance(argument, sets.SETS):  # its own order would change on the way to another process
+                    sets.guard_hashes(self.trace, argument)
+        return self._named(value, f"{self.constant(sets.replayed)}({self.constant(history)})")
+
+    def _view(self, value: Any) -> str:
+        view = self.trace.recipes[id(value)]
+        is_iterator = hasattr(value, "__next__")
+        if is_iterator and view.write_count != self.trace.heap.write_counts[id(view.owner)]:
+            raise CannotRebuild(value)  # a new iterator would not notice that the dict has changed
+        name = self._named(value, self.call(view.function, view.argument))
+        if is_iterator:
+            self.do(_advance, value, len(view.argument) - len(self.trace.native(value.__reduce__)[1][0]))
+        return name
 
     def _mutable(self, value: Any) -> str:
         """Created empty and filled afterwards, so that cycles work."""
@@ -169,8 +193,8 @@ class Builder:
 
     def _fill(self, value: Any, base: Any) -> None:
         if issubclass(base, dict):
-            for key, item in container_kind(value).items(value):
-                self.do(container_kind(value).__setitem__, value, key, item)
+            kind = container_kind(value)
+            self.do(_set_entries, kind.__setitem__, value, stored_items(value), stored_values(value))
         elif base in (list, set, collections.deque):
             self.do(base.__init__, value, stored_items(value), *[value.maxlen] if base is collections.deque else ())
         if type(value).__dictoffset__ and (fields := instance_dict(value)):

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from pycompile.capture.heap import container_kind
+from pycompile.capture.purity import is_unpatched
 from pycompile.capture.sources import MISSING
-from pycompile.capture.values import C_CALLABLES, Unread, is_a, is_scalar, name_of
+from pycompile.capture.values import Unread, is_a, is_scalar, is_torch_call, name_of
 from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
@@ -27,12 +28,6 @@ MOST_NODES = 20_000
 NOT_RECORDED = object()
 REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
 
-C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
-PYTHON_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
-INTERPRETED = frozenset(
-    "__iter__ __hash__ __deepcopy__ __format__ __repr__ __reduce_ex__ __setstate__ backward share_memory_ module_load "
-    "register_post_accumulate_grad_hook rename_".split()
-)
 BYPASS_DISPATCH = frozenset({"apply_", "map_", "map2_"})  # they would go for a stand-in's data
 # Calls that answer from metadata alone. Any other call that neither gives a tensor nor has an effect is refused.
 QUERIES = frozenset(
@@ -51,22 +46,6 @@ BINARY_METHODS = frozenset(
 )
 
 
-def is_torch_call(function: Any) -> bool:
-    if type(function) is types.FunctionType:
-        # `__module__` alone would also match a user's wrapper of such a function.
-        home = function.__globals__.get("__name__")
-        is_torchs = home in PYTHON_MODULES or (home == "torch._jit_internal" and function.__module__ in PYTHON_MODULES)
-        return is_torchs and function.__name__ not in INTERPRETED
-    if is_a(function, C_CALLABLES):
-        is_operator = function.__qualname__.startswith("_VariableFunctionsClass.")
-        return (
-            is_operator
-            or getattr(function, "__objclass__", None) is torch._C.TensorBase
-            or getattr(function, "__module__", None) in C_MODULES
-        )
-    return is_a(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
-
-
 class _NotAnArgument(Exception):
     pass
 
@@ -81,6 +60,7 @@ class Recorder:
         self.autocast_depth = 0
         self.has_custom_operators = False
         self.adapter: Callable[..., Any] | None = None  # while set, it rewrites each call
+        self._unpatched: dict[object, int] = {}  # torch's functions, with `Heap.module_writes` when last checked
 
     def _argument(self, value: Any) -> Any:
         if type(value) is Unread and type(value.value) is float and self.trace.inputs.varies(value):
@@ -105,10 +85,24 @@ class Recorder:
         except _NotAnArgument:
             return None
 
+    def may_record(self, function: object) -> bool:
+        """Whether a function can be recorded whole. One of torch's that would call a patch must be interpreted."""
+        heap = self.trace.heap
+        if type(function) is not types.FunctionType or not is_torch_call(function):
+            return True
+        if self._unpatched.get(function) != heap.module_writes and not is_unpatched(heap, function):
+            return False
+        self._unpatched[function] = heap.module_writes
+        return True
+
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], must: bool = False) -> Any:
         name = getattr(function, "__name__", "")
         if name in BYPASS_DISPATCH:
             raise Unsupported(f"{name} needs a real tensor")
+        if not self.may_record(function):
+            if must:
+                raise Unsupported(f"{name_of(function)} calls a function that has been patched")
+            return NOT_RECORDED
         try:
             args, kwargs = [self._argument(arg) for arg in args], {key: self._argument(v) for key, v in kwargs.items()}
         except _NotAnArgument as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import hashlib
 import pkgutil
@@ -15,6 +16,7 @@ CODE_FIELDS = (
     "qualname firstlineno linetable"
 ).split()
 LONGEST_NAME = 400
+BUILTIN_VALUES: tuple[Any, ...] = (int, float, complex, str, bytes)
 
 
 class Marker:
@@ -70,12 +72,20 @@ def _essence(constant: Any) -> Any:
     return tuple(map(_essence, constant)) if isinstance(constant, tuple) else constant
 
 
+def _builtin_value(member: enum.Enum) -> str:
+    """What C code sees in an enum's member. Its own `repr` may leave that out."""
+    values = [value for value in (member, member._value_) if isinstance(value, BUILTIN_VALUES)]
+    return " ".join(kind.__repr__(x) for x in values for kind in BUILTIN_VALUES if isinstance(x, kind))
+
+
 def describe(target: Any) -> str:
     """The name to import an object by, then whatever else tells it from others of that name."""
     if isinstance(target, types.CodeType):
         return f"{target.co_qualname} {hashlib.sha256(repr(_essence(target)).encode()).hexdigest()}"
     if isinstance(target, types.ModuleType):
         return target.__name__
+    if isinstance(target, enum.Enum):
+        return f"{type(target).__qualname__}.{target._name_} {describe(type(target))} {_builtin_value(target)}"
     if not hasattr(target, "__qualname__"):
         return repr(target)
     name = f"{getattr(target, '__module__', None)}:{target.__qualname__}"

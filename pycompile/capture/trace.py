@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,9 @@ from pycompile.capture.frames import Frame
 from pycompile.capture.guards import GuardSet
 from pycompile.capture.heap import Heap, container_kind
 from pycompile.capture.inputs import Inputs
+from pycompile.capture.purity import DATA_METHODS, Footprint, require_builtin_methods
 from pycompile.capture.recorder import Recorder
+from pycompile.capture.sets import Operation
 from pycompile.capture.values import (
     IMMUTABLE_TYPE_FLAG,
     SINGULAR,
@@ -20,14 +22,27 @@ from pycompile.capture.values import (
     Raised,
     Unbuilt,
     Unread,
+    checked_length,
     is_a,
+    is_library,
+    is_ours,
     is_scalar,
 )
 from pycompile.capture.variant import Dynamism
 from pycompile.errors import Unsupported
-from pycompile.graph import Origin
+from pycompile.graph import Modes, Origin
 from pycompile.symbolic.scope import Scope
 from pycompile.tracing.standin import StandIn
+
+
+class DictView(NamedTuple):
+    """A view of a dict or an iterator over one, and the call that made it."""
+
+    result: object
+    function: Callable[[Any], object]
+    argument: Sized  # the dict, or a view of it
+    owner: object  # the dict
+    write_count: int  # of the dict, at that time
 
 
 class Trace:
@@ -45,7 +60,10 @@ class Trace:
         self.innermost_call = 0  # at a break: the point at which to leave its whole frame out instead
         self.stop_at = stop_at
         self.births: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the point before each
-        self.recipes: dict[int, tuple[Any, Any, Any]] = {}
+        self.recipes: dict[int, DictView] = {}
+        self.set_histories: dict[int, tuple[object, list[Operation]]] = {}  # each with the set that it made
+        self.footprints: dict[int, Footprint] = {}  # of cached functions
+        self.initial_modes = Modes.current()
         self.addresses: dict[int, Any] = {}
         self.context_changes: dict[int, list[tuple[Any, Any]]] = {}  # by variable: tokens and values
         self.generators: list[Any] = []
@@ -66,14 +84,15 @@ class Trace:
 
     def derived_from(self, function: Callable[[Any], Any], mapping: Any) -> Any:
         """A view of a dict, or an iterator over one. It stays tied to the dict, so it is rebuilt by the same call."""
-        result = function(mapping)
-        self.recipes[id(result)] = result, function, mapping
+        result = self.born(function(mapping))
+        owner = self.recipes[id(mapping)].owner if id(mapping) in self.recipes else mapping
+        self.recipes[id(result)] = DictView(result, function, mapping, owner, self.heap.write_counts[id(owner)])
         return result
 
     def origin(self) -> Origin | None:
         """The innermost line that is the user's."""
-        frames = [frame for frame in self.frames if not calls.is_ours(frame.function)] or self.frames
-        users = [frame for frame in frames if not calls.is_library(frame.function)] or frames
+        frames = [frame for frame in self.frames if not is_ours(frame.function)] or self.frames
+        users = [frame for frame in frames if not is_library(frame.function)] or frames
         return users[-1].origin if users else None
 
     def locate(self, unsupported: Unsupported) -> None:
@@ -90,10 +109,9 @@ class Trace:
         elif (disguise := vars(cls).get("stands_for")) is not None and cls.__module__.startswith("pycompile."):
             cls = disguise
         cls = {torch.SymInt: int, torch.SymFloat: float}.get(cls, cls)
-        if cls.__flags__ & IMMUTABLE_TYPE_FLAG or self.heap.is_external(cls):
-            return cls
-        source = self.heap.source_of(value) if type(value) is cls else None  # which finds it even if it has no name
-        return self.heap.type_of_unread(Unread(source, value)) if source else self.heap.adopt(cls)
+        if cls is type(value):
+            return self.heap.class_of(value)
+        return cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.heap.adopt(cls)
 
     def special(self, value: Any, name: str) -> Any:
         """A special method, unbound."""
@@ -103,7 +121,10 @@ class Trace:
         """Real data, which C code can work on without meeting anything of ours or running any of the user's code."""
         value = self.force(value)
         kind = type(value)
-        if is_scalar(value) or is_a(value, SINGULAR):
+        if is_scalar(value):
+            return value
+        if is_a(value, SINGULAR):
+            require_builtin_methods(self.heap, value, DATA_METHODS)
             return value
         if kind in numbers.SYMBOLIC:
             return self.type_of(value)(value)
@@ -132,11 +153,15 @@ class Trace:
             return function(*args, **kwargs)
         except (LookupError, ValueError, ArithmeticError, StopIteration, AttributeError) as error:
             raise Raised(error.with_traceback(None)) from None
-        except (TypeError, RuntimeError) as error:  # perhaps only because it was given one of our objects
+        except (TypeError, RuntimeError, ImportError) as error:  # perhaps only as it was given one of our objects
+            if type(error) is RuntimeError and str(error).endswith("during iteration"):
+                raise Raised(error.with_traceback(None)) from None
             raise Unsupported(f"{type(error).__name__}: {error}") from None
 
     def pure(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs and (derived := numbers.derive(self, function, args)) is not numbers.NOT_DERIVED:
             return derived
         result = self.native(function, *self.plain(args), **self.plain(kwargs))
+        if container_kind(result):
+            checked_length(len(result))
         return result if is_scalar(result) else self.born(result)
