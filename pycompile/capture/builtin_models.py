@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import functools
-import importlib
 import inspect
 import itertools
 import math
@@ -18,12 +17,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from pycompile.capture import instructions, objects, polyfills
+from pycompile.capture import instructions, objects, polyfills, text
 from pycompile.capture.models import Forward, model
 from pycompile.capture.numbers import fits_64_bits, is_number, look
 from pycompile.capture.operators import items_of, iterate, mapping_items
 from pycompile.capture.sources import MISSING
-from pycompile.capture.values import SCALARS, Raised, is_a, is_scalar, name_of
+from pycompile.capture.values import SCALARS, Raised, is_scalar, name_of
 from pycompile.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ if TYPE_CHECKING:
 
 PURE_MODULES = ("math", "cmath", "unicodedata")
 PURE = (
-    *(bin, hex, oct, chr, ord, ascii, complex, bytes, range, sys.intern, instructions.build_string),
+    *(bin, hex, oct, chr, ord, complex, bytes, range, sys.intern, instructions.build_string),
     *(re.compile, re.match, re.search, re.fullmatch, re.sub, re.split, re.findall, re.escape),
     *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast),
 )
@@ -53,13 +52,10 @@ def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str,
     ):
         if name == "__init__":
             return t.native(function, error, *map(t.force, args[1:]), **kwargs)
-        return (
-            error
-            if name == "with_traceback"
-            else t.native(function, error)
-            if t.is_plain(error.args)
-            else t.plain(error)
-        )
+        if name == "with_traceback":
+            return error
+        if name in ("__str__", "__repr__"):
+            return text.of_exception(t, function, error)
     if owner is re.Match and not t.heap.is_external(match := t.force(args[0])):
         return t.native(function, match, *t.plain(args[1:]), **t.plain(kwargs))
     if (isinstance(owner, type) and owner in SCALARS) or (
@@ -73,38 +69,7 @@ def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str,
 
 model(slice)(lambda t, *bounds: slice(*bounds))
 model(str.join)(lambda t, separator, items: t.pure(str.join, separator, items_of(t, items)))
-model(instructions.import_name)(lambda t, *args: _import(t, *args))
 model(sys.exc_info)(lambda t: (t.type_of(t.handled), t.handled, None) if t.handled else t.heap.observe(sys.exc_info))
-
-
-def _import(t: Trace, level: Any, names: Any, name: str, scope: Any) -> Any:
-    """Importing for the first time is the one side effect that happens while tracing, and only then."""
-    module = t.native(instructions.import_name, t.plain(level), t.plain(names), name, scope)
-    if not t.plain(level):
-        t.heap.once(_load_module, (), name)
-    return t.heap.adopt(module)
-
-
-def _load_module(name: str) -> None:
-    importlib.import_module(name)
-
-
-model(importlib.import_module)(lambda t, *args: t.heap.adopt(t.pure(importlib.import_module, *args)))
-
-
-def _text(function: Any, methods: Sequence[str], t: Trace, value: Any = "", *more: Any) -> Any:
-    value = look(t, value)
-    for name in methods:
-        if type(method := t.special(value, name)) is types.FunctionType and not is_a(value, torch.Tensor):
-            return Forward(method, (value, *(more or [""]) * (name == "__format__")))
-    if is_a(value, BaseException) and not t.heap.is_external(value) and t.is_plain(value.args):
-        return t.native(function, value, *t.plain(more))
-    return t.pure(function, value, *more)
-
-
-model(repr)(functools.partial(_text, repr, ["__repr__"]))
-model(str)(functools.partial(_text, str, ["__str__", "__repr__"]))
-model(format)(functools.partial(_text, format, ["__format__", "__str__", "__repr__"]))
 
 
 @model(hash)
@@ -230,20 +195,6 @@ def call_partial(t: Trace, partial: Any, /, *args: Any, **kwargs: Any) -> Forwar
     return Forward(function, (*t.force(first), *args), dict(mapping_items(t, keywords)) | kwargs)
 
 
-@model(functools._lru_cache_wrapper.__call__)
-def call_cached(t: Trace, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """With arguments that the guards can supply, they make the call, which finds the cached result."""
-    values = [int(value) if type(value) is torch.SymInt else value for value in map(t.force, (*args, *kwargs.values()))]
-    if all(is_scalar(value) or (t.heap.source_of(value) and not is_a(value, torch.Tensor)) for value in values):
-        return t.native(t.heap.observe, _call_with_names, cached, tuple(kwargs), *values)
-    return Forward(t.call(getattr, cached, "__wrapped__"), args, kwargs)
-
-
-def _call_with_names(function: Any, names: Sequence[str], *values: Any) -> Any:
-    count = len(values) - len(names)
-    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
-
-
 def _getter(t: Trace, kind: Any, getter: Any, value: Any) -> Any:
     t.heap.pin(getter := t.force(getter))
     found = [
@@ -271,8 +222,13 @@ def signature(t: Trace, function: Any) -> Any:
     plain = t.force(t.heap.field(function, "__func__")) if is_method else function
     if type(plain) is not types.FunctionType or not t.heap.is_external(plain):
         raise Unsupported("the signature of something other than a function")
-    t.heap.pin(plain)
-    return t.born(inspect.signature(types.MethodType(plain, object()) if is_method else plain))
+    if t.heap.was_written(vars(plain)):
+        raise Unsupported("the signature of a function that the compiled code has changed")
+    return t.heap.observe(_signature, plain, is_method)
+
+
+def _signature(function: types.FunctionType, is_method: bool) -> inspect.Signature:
+    return inspect.signature(types.MethodType(function, object()) if is_method else function)
 
 
 # Context variables. A `set` that is reset within the trace leaves no trace.

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from pycompile.capture import (  # noqa: F401
     builtin_models,
+    cached_functions,
     composites,
     containers,
     control_flow,
     flex_attention,
     foreach,
+    imports,
     library_models,
     mappings,
     objects,
@@ -23,6 +25,7 @@ from pycompile.capture import (  # noqa: F401
     polyfills,
     regions,
     sets,
+    text,
 )
 from pycompile.capture.decode import decode
 from pycompile.capture.frames import Frame

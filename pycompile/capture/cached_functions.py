@@ -1,0 +1,55 @@
+"""Functions under `functools.lru_cache`. The guards make the call, so a hit gives the very object that eager gets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from pycompile.capture.heap import is_constant
+from pycompile.capture.models import Forward, model
+from pycompile.capture.purity import Footprint, require_independent
+from pycompile.capture.values import name_of
+from pycompile.errors import Unsupported
+from pycompile.graph import Modes
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+
+def _call(function: Callable[..., object], names: Sequence[str], *values: object) -> object:
+    count = len(values) - len(names)
+    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
+def _call_in_modes(modes: Modes, function: Callable[..., object], names: Sequence[str], *values: object) -> object:
+    with Modes.restored():
+        modes.apply()
+        return _call(function, names, *values)
+
+
+def _argument(t: Trace, value: object) -> object:
+    value = t.force(value)
+    if type(value) in (torch.SymInt, torch.Size, tuple, frozenset) and t.is_plain(value):
+        return t.plain(value)
+    return value
+
+
+@model(functools._lru_cache_wrapper.__call__)
+def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) -> object:
+    values = [_argument(t, value) for value in (*args, *kwargs.values())]
+    function = t.force(t.call(getattr, cached, "__wrapped__"))
+    unknown = [value for value in values if not (is_constant(value) or t.heap.source_of(value))]
+    if any(type(value) is StandIn for value in unknown):  # a new tensor is a new key, so the call is a miss
+        return Forward(function, args, kwargs)
+    if unknown:
+        raise Unsupported(f"{name_of(function)} is cached, and is given an object that the compiled code made")
+    require_independent(t.heap, function, values, t.footprints.setdefault(id(function), Footprint()))
+    call = _call if Modes.current() == t.initial_modes else functools.partial(_call_in_modes, Modes.current())
+    try:
+        return t.heap.observe(call, t.force(cached), tuple(kwargs), *values)
+    except Exception as error:  # no guard could show that it would raise again
+        raise Unsupported(f"{name_of(function)} raises {type(error).__name__}") from None
