@@ -14,6 +14,7 @@ from pycompile.capture import (  # noqa: F401
     composites,
     containers,
     control_flow,
+    fast_paths,
     flex_attention,
     foreach,
     imports,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,56 +70,21 @@ def _resampling(
     return operator, [input, sizes, *[bool(align_corners)] * (mode != "nearest"), *scales]
 
 
-@model(F.interpolate)
-def interpolate(t: Trace, /, *args: Any, **kwargs: Any) -> Any:
+def _interpolate(function: Callable[..., object], t: Trace, /, *args: Any, **kwargs: Any) -> Any:
     """ATen's front for these operators takes only concrete sizes."""
-    call = inspect.signature(F.interpolate).bind_partial(*args, **kwargs)
+    call = inspect.signature(function).bind_partial(*args, **kwargs)
     call.apply_defaults()
     given = t.recorder.arguments(call.arguments)
-    found = given and "input" in given and _resampling(**given)
-    return t.recorder.call(*found, {}) if found else t.recorder.call(F.interpolate, args, kwargs, must=True)
+    found = given and "input" in given and t.recorder.may_record(function) and _resampling(**given)
+    return t.recorder.call(*found, {}) if found else t.recorder.call(function, args, kwargs, must=True)
 
 
-# The fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`, in calls that fuse. Masks, which these
-# treat in ways of their own, are left to them.
+model(F.interpolate)(functools.partial(_interpolate, F.interpolate))
 
 
-def _attention(query: Any, key: Any, value: Any, width: int, heads: int, *rest: Any) -> Any:
-    weight, bias, out_weight, out_bias = rest[:4]
-    parts = zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
-    query, key, value = [F.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts]
-    return F.linear(
-        F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2), out_weight, out_bias
-    ), None
-
-
-def _encoder_layer(x: Any, *rest: Any) -> Any:
-    (width, heads), (uses_gelu, norm_first, eps) = rest[:2], rest[6:9]
-
-    def attend(y: Any) -> Any:
-        return _attention(y, y, y, width, heads, *rest[2:6])[0]
-
-    def feed_forward(y: Any) -> Any:
-        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(y, *rest[13:15])), *rest[15:17])
-
-    for block, (weight, bias) in ((attend, rest[9:11]), (feed_forward, rest[11:13])):
-        if norm_first:
-            x = block(F.layer_norm(x, (width,), weight, bias, eps)) + x
-        else:
-            x = F.layer_norm(block(x) + x, (width,), weight, bias, eps)
-    return x.contiguous()
-
-
-def _fast_path(function: Any, slow: Any, switches: Sequence[int], t: Trace, /, *args: Any, **kwargs: Any) -> Any:
-    """`switches` are the places of the arguments that must be None or False."""
-    is_plain = not kwargs and len(args) > max(switches) and type(t.force(args[0])) is StandIn
-    if is_plain and all(t.type_of(args[at]) in (type(None), bool) and not t.force(args[at]) for at in switches):
-        return Forward(slow, args)
-    return t.recorder.call(function, args, kwargs, must=True)
-
-
-for _fast, _slow, _switches in (
-    (torch._native_multi_head_attention, _attention, (9, 10)),
-    (torch._transformer_encoder_layer_fwd, _encoder_layer, (18,)),
-):
-    model(_fast)(functools.partial(_fast_path, _fast, _slow, _switches))
+@model(torch.Tensor.new)
+def new(t: Trace, tensor: object, /, *args: object, **kwargs: object) -> object:
+    """A `torch.Size` is a shape to it and a tuple is data, but a graph holds both as tuples."""
+    if len(args) == 1 and t.type_of(args[0]) is torch.Size:
+        return Forward(torch._C.TensorBase.new_empty, (tensor, *args), kwargs)
+    return t.recorder.call(torch._C.TensorBase.new, (tensor, *args), kwargs)

@@ -49,10 +49,11 @@ FIXED = (
     *(C._get_privateuse1_backend_name, C._is_autocast_available, C._autocast_supported_devices, C._get_accelerator),
 )
 ANSWERS = {
-    True: (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling),
     False: (torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_exporting),
     None: (C._get_tracing_state, C._log_api_usage_once, torch.clear_autocast_cache),
 }
+KEEPS_EAGER_PATH = ("torch.nn.modules.", "torch.nn.functional", "torch.nn.parallel.", "torch.optim.")
+NEEDS_COMPILED_PATH = ("torch.optim.optimizer", "torch.optim.sgd")  # in eager, they read numbers out of tensors
 
 for _function in OBSERVED:
     model(_function)(lambda t, *args, function=_function: t.heap.observe(function, *t.plain(args)))
@@ -60,6 +61,13 @@ for _function in FIXED:
     model(_function)(lambda t, *args, function=_function: _fixed(t, function, *t.plain(args)))
 for _answer, _functions in ANSWERS.items():
     model(*_functions)(lambda t, *args, answer=_answer: answer)
+
+
+@model(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
+def is_compiling(t: Trace) -> bool:
+    """False for torch's own modules and optimizers, which would otherwise skip checks and hooks, or change paths."""
+    caller = str(t.frames[-1].function.__globals__.get("__name__"))
+    return caller in NEEDS_COMPILED_PATH or not caller.startswith(KEEPS_EAGER_PATH)
 
 
 def _fixed(t: Trace, function: Any, *args: Any) -> Any:
