@@ -107,6 +107,7 @@ def _new(shape: Shape, dtype: torch.dtype, device: torch.device) -> TensorMeta:
 
 def _full(shape: Shape, value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     exact = torch.float64 if isinstance(value, float) or dtype in FLOATS else torch.int64
+    exact = torch.uint64 if exact is torch.int64 and value >= 2**63 else exact  # as eager takes such a scalar
     return torch.tensor(value, dtype=exact, device=device).to(dtype).expand(list(shape))  # type: ignore[arg-type]
 
 

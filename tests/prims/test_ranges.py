@@ -36,3 +36,8 @@ def test_a_float16_product_is_scaled_before_it_is_rounded(mode):
         return [torch.full(shape, 40.0).half() for shape in ((length,), (3, length, 64), (3, 64, length))]
 
     check_accurate(scores, operands(48), operands(131), mode=mode)
+
+
+@pytest.mark.parametrize("backend", ["prims", "inductor"])
+def test_a_scalar_that_fits_only_an_unsigned_integer(backend):
+    check_accurate(lambda x: (x * (2**63 + 5), x.int() + (2**64 - 1)), [torch.arange(5)], backend=backend)
