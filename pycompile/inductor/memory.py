@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import bisect
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,35 +22,54 @@ class Block(NamedTuple):
     last: int
 
 
-def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
-    """Each block with the blocks that it must lie above, lowest first.
+class Occupancy:
+    """The addresses in use during each run of waves: a segment tree, so that a long-lived block costs no more."""
 
-    The packing is done for the example sizes. Only the order is kept, which makes it valid for all sizes.
-    """
-    live: dict[int, list[tuple[int, int, Block]]] = {}
-    placed = []
-    for block in sorted(blocks, key=lambda block: -hint(block.size)):
-        size, start = max(hint(block.size), 1), 0
-        steps = range(block.first, block.last + 1)
-        neighbours = {id(entry): entry for step in steps for entry in live.get(step, ())}.values()
-        for low, high, _ in sorted(neighbours, key=lambda entry: entry[0]):
+    def __init__(self, waves: int) -> None:
+        self.leaves = 1 << waves.bit_length()
+        # For each node, the sorted edges of disjoint address ranges: in use in all of its waves, and in any of them.
+        self.throughout: dict[int, list[int]] = defaultdict(list)
+        self.at_times: dict[int, list[int]] = defaultdict(list)
+
+    def _nodes(self, block: Block) -> tuple[list[int], set[int]]:
+        """The nodes that make up the block's lifetime, and the ancestors of its first and last wave."""
+        left, right, parts = self.leaves + block.first, self.leaves + block.last, []
+        ancestors = {leaf >> level for leaf in (left, right) for level in range(1, leaf.bit_length())}
+        while left <= right:
+            parts += [left] * (left % 2) + [right] * (1 - right % 2)
+            left, right = (left + 1) // 2, (right - 1) // 2
+        return parts, ancestors
+
+    def place(self, block: Block, size: int) -> int:
+        """Takes the lowest range that is free for the block's whole lifetime, and gives its start."""
+        (parts, ancestors), start = self._nodes(block), 0
+        in_use = [*[self.at_times[node] for node in parts], *[self.throughout[node] for node in ancestors]]
+        for low, high in sorted(pair for edges in in_use for pair in zip(edges[::2], edges[1::2], strict=True)):
             if start + size <= low:
                 break
             start = max(start, high)
-        placed.append((start, start + size, block))
-        for step in steps:
-            live.setdefault(step, []).append(placed[-1])
-    return [
-        (
-            block,
-            list(
-                {
-                    b.key: b for step in range(block.first, block.last + 1) for low, _, b in live[step] if low < start
-                }.values()
-            ),
-        )
-        for start, _, block in sorted(placed, key=lambda entry: entry[0])
-    ]
+        for edges in (*[self.throughout[node] for node in parts], *[self.at_times[n] for n in (*parts, *ancestors)]):
+            below, above = bisect.bisect_left(edges, start), bisect.bisect_right(edges, start + size)
+            edges[below:above] = [start] * (1 - below % 2) + [start + size] * (1 - above % 2)
+        return start
+
+
+def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
+    """Each block with the blocks that it rests on, lowest first.
+
+    The packing is done for the example sizes. Only the order is kept, which makes it valid for all sizes.
+    """
+    waves, sizes = max((block.last + 1 for block in blocks), default=0), [max(hint(b.size), 1) for b in blocks]
+    occupancy, largest_first = Occupancy(waves), sorted(range(len(blocks)), key=lambda number: -sizes[number])
+    starts = {number: occupancy.place(blocks[number], sizes[number]) for number in largest_first}
+    topmost: list[int | None] = [None] * waves
+    stacked = []
+    for number in sorted(starts, key=starts.__getitem__):
+        block = blocks[number]
+        below = dict.fromkeys(topmost[block.first : block.last + 1])
+        stacked.append((block, [blocks[other] for other in below if other is not None]))
+        topmost[block.first : block.last + 1] = [number] * (block.last + 1 - block.first)
+    return stacked
 
 
 def in_waves(steps: Sequence[Step]) -> list[list[Step]]:

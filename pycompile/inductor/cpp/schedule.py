@@ -7,6 +7,7 @@ nothing else needs shrinks to one row of scratch. Elementwise nests that read a 
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -92,11 +93,12 @@ def _row_counts(group: Group, nest: Nest) -> Iterator[Size]:
     return (count for count in dict.fromkeys([finest, *coarser]) if hint(count) >= needed)
 
 
-def _within_row(buffer: Buffer, address: Size, row: Symbol) -> Size | None:
-    """The address, counted from the start of the row, if it lies in that row."""
+@functools.lru_cache(maxsize=4096)  # a group asks again about all its addresses whenever a nest joins
+def _within_row(numel: Size, address: Size, row: Symbol) -> Size | None:
+    """The address in a buffer of `numel` elements, counted from the start of the row, if it lies in that row."""
     if extent(row) == 1:
         return address
-    length = expr.exact_quotient(buffer.meta.numel, extent(row))
+    length = expr.exact_quotient(numel, extent(row))
     if length is None:
         return None
     inner = address - row.expr * length
@@ -108,7 +110,7 @@ def _stays_within_rows(nests: Sequence[Nest], row: Symbol) -> bool:
     reads = [(buffer, address) for nest in nests for buffer, address in nest.loads() if buffer in written]
     passed = {buffer for buffer, _ in reads}
     writes = [(store.buffer, store.address) for nest in nests for store in nest.stores if store.buffer in passed]
-    return all(_within_row(buffer, address, row) is not None for buffer, address in (*reads, *writes))
+    return all(_within_row(buffer.meta.numel, address, row) is not None for buffer, address in (*reads, *writes))
 
 
 def _can_merge(earlier: Sequence[Nest], nest: Nest) -> bool:
@@ -158,7 +160,7 @@ def _kernel(group: Group, private: set[Buffer]) -> Kernel:
 
     def localised(nest: Nest) -> Nest:
         def place(buffer: Buffer, address: Size) -> tuple[Buffer, Size]:
-            inner = _within_row(buffer, address, row) if buffer in scratch else None
+            inner = _within_row(buffer.meta.numel, address, row) if buffer in scratch else None
             return (buffer, address) if inner is None else (scratch[buffer], inner)
 
         values = rewritten(
