@@ -235,7 +235,7 @@ class Plan {
         objects.set(slots[0], Tensor(objects[slots[1]]).view(layout, integers[slots[2]]));
         break;
       case Step::Expect:
-        if (!has_strides(objects[slots[0]], layout, slots[1]))
+        if (!has_strides(objects[slots[0]], layout, slots[1]) || aliases_operand(slots, state))
           objects.set(slots[0], Tensor::allocate(layout, slots[1], Tensor(objects[slots[0]]).device())
                                     .attr("copy_")(py::handle(objects[slots[0]])));
         break;
@@ -277,6 +277,16 @@ class Plan {
     for (int64_t dim = 0; dim < actual.rank; ++dim)
       if (actual.sizes[dim] > 1 && actual.strides[dim] != promised.strides[dim]) return false;
     return true;
+  }
+
+  // Some operators return their argument, or a view of it, though their schema promises a new tensor.
+  static bool aliases_operand(const std::vector<int>& slots, State& state) {
+    for (size_t index = 2; index < slots.size(); index += 2) {
+      const int64_t distance = reinterpret_cast<int64_t>(Tensor(state.objects[slots[0]]).data()) -
+                               reinterpret_cast<int64_t>(Tensor(state.objects[slots[index]]).data());
+      if (distance >= 0 && distance < state.integers[slots[index + 1]]) return true;
+    }
+    return false;
   }
 
   static void launch(const Step& step, const int64_t* integers) {

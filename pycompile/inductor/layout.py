@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from pycompile.graph import Graph, Node
+from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.inductor.loops import Index, Op, typical_stride, walk
 from pycompile.inductor.templates.arguments import prefers_channels_last
 from pycompile.prims import ops
@@ -65,6 +65,11 @@ def with_unit_dimensions(shape: Sequence[Size], strides: Sequence[Size | None]) 
         result.append(following if step is None else step)
         following = result[-1] * size
     return tuple(reversed(result))
+
+
+def last_offset(meta: TensorMeta) -> Size:
+    """Of the last element from the first, in elements."""
+    return expr.total((size - 1) * step for size, step in zip(meta.shape, meta.strides, strict=True))
 
 
 def agree(shape: Sequence[Size], a: Sequence[Size], b: Sequence[Size]) -> bool:

@@ -13,7 +13,7 @@ from pycompile.diagnostics import log
 from pycompile.graph import TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import read_symbol
 from pycompile.graph.ir import is_sequence
-from pycompile.inductor import memory
+from pycompile.inductor import layout, memory
 from pycompile.inductor.cpp.printer import print_kernel, scratch_bytes
 from pycompile.inductor.lazy import Program
 from pycompile.inductor.loops import (
@@ -274,14 +274,15 @@ class Planner:
 
     def call(self, call: Call) -> None:
         slots: list[int] = []
-        tensors: list[int] = []  # those of the slots that hold no size
+        apart_from: list[int] = []
 
         def hole(item: Any) -> Any:
             if not isinstance(item, (Operand, Expr)):
                 return item
             slots.append(self.value(item.view if isinstance(item, Operand) else item))
-            if isinstance(item, Operand):
-                tensors.append(slots[-1])
+            if isinstance(item, Operand) and call.outputs and not call.may_alias:
+                span = (layout.last_offset(item.view.meta) + 1) * item.view.meta.dtype.itemsize
+                apart_from.extend([slots[-1], self.sizes.register(span)])
             return Hole(len(slots) - 1)
 
         args, kwargs = map_leaves(hole, call.args), map_leaves(hole, call.kwargs)
@@ -302,12 +303,12 @@ class Planner:
                 number = self.new_object()
                 self.emit("call", [number, self.new_object(functools.partial(read_symbol, place, dim)), result])
                 self.emit("unbox", [self.sizes.bind(symbol), number])
-        self.receive(result, call.results, () if call.may_alias else tensors)
+        self.receive(result, call.results, apart_from)
         views = set(slots) - {self.tensors.get(buffer) for buffer in call.operands}
         self.emit("release", sorted(views))
 
     def receive(self, slot: int, results: Any, apart_from: Sequence[int] = ()) -> None:
-        """Checks tensors that were made elsewhere. One that shares memory with those in `apart_from` is copied."""
+        """Checks tensors that were made elsewhere. `apart_from` holds the operands of the `expect` step."""
         if isinstance(results, Buffer):
             self.tensors[results] = slot
             self.emit("expect", [slot, results.meta.dtype, *apart_from], self.layout(results.meta))

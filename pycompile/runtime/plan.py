@@ -12,10 +12,12 @@ A step is `(kind, slots, extra)`. A layout is the registers of a tensor's sizes 
 | allocate | tensor, dtype, device           | layout                  | a tensor with storage of its own            |
 | wrap     | tensor, dtype, address          | layout                  | a tensor over arena memory                  |
 | view     | tensor, base, offset            | layout                  | a view                                      |
-| expect   | tensor, dtype                   | layout                  | checks a call's result, and mends its strides |
+| expect   | tensor, dtype, operands...      | layout                  | checks a call's result, and mends its strides |
 | call     | result, function, arguments...  |                         | a Python call                               |
 | run      | amount of work                  | launches                | kernels, in one parallel region             |
 | release  | objects...                      |                         | drops references                            |
+
+Each operand of `expect` is a tensor and the number of bytes that it spans. A result that lies there is copied.
 
 A launch says whether it waits for those before it, and gives the registers of its function and of its arguments, and
 its label for the profiler.

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from pycompile.diagnostics import log
-from pycompile.inductor import tiling
+from pycompile.inductor import layout, tiling
 from pycompile.inductor.fusion import Group, Schedule
 from pycompile.inductor.loops import Buffer, Call, Kernel, Nest, Strided, digits, extent, points
 from pycompile.inductor.lowering import Operand
@@ -63,7 +63,7 @@ def _finish(tunes: bool, group: Group, private: set[Buffer]) -> Call:
     for buffer in printed.buffers:
         buffer.kind = "fresh" if buffer.kind == "temporary" else buffer.kind  # torch's allocator knows about streams
     repeatable = not any(store.accumulates for store in grid.stores)
-    reaches = [_reach(buffer) for buffer in printed.buffers]
+    reaches = [layout.last_offset(buffer.meta) for buffer in printed.buffers]
     widest = functools.reduce(expr.maximum, [*reaches, points([grid.x]) * points([grid.r]), *printed.addressing])
     sizes = [widest, extent(grid.x), extent(grid.r) if grid.is_tiled else 1, *[size.expr for size in printed.sizes]]
     kernel = TritonKernel(
@@ -75,10 +75,6 @@ def _finish(tunes: bool, group: Group, private: set[Buffer]) -> Call:
     )
     tensors = [Operand(Strided(buffer, buffer.meta)) for buffer in printed.buffers]
     return Call(kernel, (*tensors, *sizes), {}, None, tuple(printed.buffers), ())
-
-
-def _reach(buffer: Buffer) -> expr.Size:
-    return expr.total((size - 1) * step for size, step in zip(buffer.meta.shape, buffer.meta.strides, strict=True))
 
 
 def schedule(tunes: bool) -> Schedule:
