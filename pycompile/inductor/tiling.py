@@ -20,7 +20,8 @@ from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Size, Symbol, hint
 
 SHORTEST_VECTOR_LOOP = 8
-# Reductions longer than these are done in blocks, for accuracy and to give every thread something to do.
+# Reductions longer than these are done in blocks, for the cache and to give every thread something to do. That goes
+# by the example's sizes, so accuracy does not rest on it: the printers keep a sum of any length accurate.
 LONGEST_ROW, ROW_BLOCK = 65536, 4096
 LONGEST_COLUMN, COLUMN_BLOCK = 64, 32
 ENOUGH_ROWS = 8

@@ -57,7 +57,10 @@ constexpr bool in_register = false;
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 max(i64 a, i64 b) { return a > b ? a : b; }
-INLINE i64 floordiv(i64 a, i64 b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+INLINE i64 floordiv(i64 a, i64 b) {
+  if (b == 0 || b == -1) return a * b;  // where `/` could trap
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
 INLINE i64 mod(i64 a, i64 b) { return a - floordiv(a, b) * b; }
 INLINE i64 unsigned_floordiv(u64 a, u64 b) { return a / b; }
 INLINE i64 unsigned_mod(u64 a, u64 b) { return a % b; }
@@ -329,6 +332,13 @@ INLINE X accumulate(X total, X a, X b) {
   } else {
     return a * b + total;
   }
+}
+
+// Moves `low` into `high`, and leaves in `low` what rounding lost (Kahan's compensation).
+template <class X>
+INLINE void carry(X& high, X& low) {
+  const X sum = high + low, lost = (high - sum) + low;
+  high = sum, low = lost - lost == 0 ? lost : X{};
 }
 
 // These two keep a NaN in `x`. The bound must not be one.

@@ -18,6 +18,7 @@ from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
 
 SHARE_UNIT = 64  # threads split a vector loop at multiples of this, which keeps them off each other's cache lines
 ACCUMULATORS = 4  # used in turn, to hide the latency of the combining instruction
+LONGEST_RUN = 256  # steps of a floating-point sum before it is carried, so that its error does not grow with its length
 
 
 class Printed(NamedTuple):
@@ -82,9 +83,8 @@ class KernelPrinter:
             if isinstance(atom, Symbol):
                 return self.name(atom)
             assert isinstance(atom, Apply)
-            unsigned = atom.function in ("floordiv", "mod") and all(
-                expr.bounds(x)[0] >= 0 for x in (atom.left, atom.right)
-            )
+            is_division = atom.function in ("floordiv", "mod")
+            unsigned = is_division and expr.bounds(atom.left)[0] >= 0 and expr.bounds(atom.right)[0] > 0
             operands = ", ".join(self.size(side, special) for side in (atom.left, atom.right))
             return f"{'unsigned_' * unsigned}{atom.function}({operands})"
 
@@ -121,6 +121,9 @@ class NestPrinter:
         for op in self.ops:
             depth = max((depth for depth, loop in enumerate(nest.loops, 1) if loop in op.symbols), default=0)
             self.by_depth.setdefault(depth, []).append(op)
+        sums = [store for store in self.reductions if store.reduction == "sum" and store.value.dtype.is_floating_point]
+        self.cut, self.run = self.place_of_carry() if sums else (None, 0)
+        self.carried = sums if self.cut else []
 
     def is_vector(self, op: Op) -> bool:
         return self.vector in op.symbols
@@ -139,21 +142,39 @@ class NestPrinter:
         if depth != len(self.nest.parallel):
             return lines + self.loop(depth, count)
         starts = [line for store in self.reductions for line in self.start(store)]
+        starts += ["i64 uncarried = 0;"] * bool(self.cut)
         return [*lines, *starts, *self.loop(depth, count), *[self.finish(store, count) for store in self.reductions]]
 
     def loop(self, depth: int, count: str) -> list[str]:
         loop, lanes = self.nest.loops[depth], self.lanes
-        if loop != self.vector:
+        if loop != self.vector and loop != self.cut:
             return block(self.kernel.loop_header(loop), self.body(depth + 1, count))
         (start, stop), length, index = self.kernel.span(loop, SHARE_UNIT), extent(loop), loop.name
         lines = [f"i64 {index} = {start}, end = {stop};"]
+        if loop != self.vector:
+            return block("", lines + self.steps(loop, 1, self.body(depth + 1, count)))
         if expr.bounds(length)[1] >= lanes:
-            lines += block(f"for (; {index} + {lanes} <= end; {index} += {lanes})", self.body(depth + 1, str(lanes)))
+            lines += self.steps(loop, lanes, self.body(depth + 1, str(lanes)))
         rest = length % lanes if not is_ragged(length) else length
         if rest != 0:
             left = str(rest) if isinstance(rest, int) else f"int(end - {index})"
             lines += block(f"if ({index} < end)", self.body(depth + 1, left))
         return block("", lines)
+
+    def steps(self, loop: Symbol, step: int, body: list[str]) -> list[str]:
+        """The whole steps of a loop that runs up to `end`: in runs, if it is the one that is cut."""
+        index = loop.name
+        if loop != self.cut:
+            return block(f"for (; {index} + {step} <= end; {index} += {step})", body)
+        run = self.run * step
+        carries = [line for store in self.carried for line in self.carry(store)]
+        lines = [
+            f"const i64 stop = min(end, {index} + {run});",
+            f"uncarried += stop - {index} + {step - 1};",
+            *block(f"for (; {index} + {step} <= stop; {index} += {step})", body),
+            *block(f"if (uncarried >= {run})", [*carries, "uncarried = 0;"]),
+        ]
+        return ["do {", *indented(lines), f"}} while ({index} + {step} <= end);"]
 
     def definition(self, op: Op, count: str) -> list[str]:
         lanes, name, kind = self.lanes if self.is_vector(op) else 1, self.names[op], lane_type(op.dtype)
@@ -217,6 +238,21 @@ class NestPrinter:
 
     # Reductions.
 
+    def place_of_carry(self) -> tuple[Symbol | None, int]:
+        """The innermost reduced loop whose range lets a sum pass `LONGEST_RUN` steps, and its own steps in a run."""
+        inside = 1
+        for loop in reversed(self.nest.loops[len(self.nest.parallel) :]):
+            most, step = expr.bounds(extent(loop))[1], self.lanes if loop == self.vector else 1
+            if most > LONGEST_RUN // inside * step:
+                return loop, LONGEST_RUN // inside
+            inside *= max(-(-int(most) // step), 1)
+        return None, 0
+
+    def carry(self, store: Store) -> list[str]:
+        first, *others = self.accumulators(store)
+        gathered = [f"{first} += {name}, {name} = {self.identity(store)};" for name in others]
+        return [*gathered, f"carry({self.reductions[store]}, {first});"]
+
     def accumulators(self, store: Store) -> list[str]:
         return [f"{self.reductions[store]}_{turn}" for turn in range(max(1, ACCUMULATORS // len(self.reductions)))]
 
@@ -230,7 +266,8 @@ class NestPrinter:
         return scalars.combine(COMBINE[store.reduction], store.value.dtype, [a, b])
 
     def start(self, store: Store) -> list[str]:
-        return [f"auto {name} = {self.identity(store)};" for name in self.accumulators(store)]
+        names = self.accumulators(store) + [self.reductions[store]] * (store in self.carried)
+        return [f"auto {name} = {self.identity(store)};" for name in names]
 
     def innermost(self, store: Store, count: str) -> list[str]:
         value = self.as_vector(store.value)
@@ -253,6 +290,8 @@ class NestPrinter:
         totals = self.accumulators(store)
         while len(totals) > 1:
             totals = [*totals[2:], f"({self.combined(store, *totals[:2])})"]
+        if store in self.carried:
+            totals = [f"({self.reductions[store]} + {totals[0]})"]
         if self.vector in self.nest.parallel:
             return self.write(store, totals[0], count)
         return self.write(
