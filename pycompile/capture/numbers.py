@@ -8,7 +8,6 @@ Python does.
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,8 +17,9 @@ import torch
 from pycompile.capture.values import Raised, Unread, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
-from pycompile.symbolic.expr import Apply, Atom, Expr, Size, Symbol, evaluate, hint, terms
+from pycompile.symbolic.expr import Expr, Size, Symbol, evaluate, hint, weight
 from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.symbolic.program import overflows
 from pycompile.symbolic.scope import Condition, depends_on_data
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ NOT_DERIVED = object()
 # Unlike Python's division, these never raise, so a float that comes from a tensor can go through them in the graph.
 IN_GRAPH = (operator.add, operator.sub, operator.mul, operator.neg, abs)
 LARGEST_SYMBOLIC = 2**61  # the difference of two such integers, which a comparison takes, still fits in 64 bits
+HEAVIEST_SYMBOLIC = 64  # divisions: a recurrence that uses its state twice doubles them at each step
 
 
 def look(t: Trace, value: Any) -> Any:
@@ -42,20 +43,14 @@ def is_number(value: Any) -> bool:
     return is_scalar(value) or type(value) in (Unread, *SYMBOLIC)
 
 
-def _magnitude(size: Size) -> int:
-    """A bound on every intermediate value when the size is evaluated on the example."""
-
-    def of_atom(atom: Atom) -> int:
-        if isinstance(atom, Apply) and not (fits_64_bits(atom.left) and fits_64_bits(atom.right)):
-            return LARGEST_SYMBOLIC + 1
-        return max(abs(hint(atom.expr)), 1)
-
-    return sum(abs(coefficient) * math.prod(map(of_atom, atoms)) for atoms, coefficient in terms(size).items())
+def _margins(size: Size) -> tuple[Size, Size]:
+    return LARGEST_SYMBOLIC - size, LARGEST_SYMBOLIC + size
 
 
 def fits_64_bits(integer: Size | torch.SymInt) -> bool:
     """Whether guards and kernels can compute with the integer, as it is in the example."""
-    return _magnitude(from_torch(integer)) <= LARGEST_SYMBOLIC
+    size = from_torch(integer)
+    return abs(hint(size)) <= LARGEST_SYMBOLIC and not any(map(overflows, _margins(size)))
 
 
 def on_integers(t: Trace, function: Callable[..., object], *operands: int | torch.SymInt) -> object:
@@ -69,7 +64,7 @@ def on_integers(t: Trace, function: Callable[..., object], *operands: int | torc
         size = from_torch(result)
         if not isinstance(size, Expr):
             return size
-        if fits_64_bits(size):
+        if weight(size, of_indices=False) <= HEAVIEST_SYMBOLIC and fits_64_bits(size):
             _keep_in_range(t, size)
             return to_torch(size)
     if (derived := derive(t, function, operands, is_wide=True)) is NOT_DERIVED:
@@ -79,7 +74,7 @@ def on_integers(t: Trace, function: Callable[..., object], *operands: int | torc
 
 def _keep_in_range(t: Trace, size: Expr) -> None:
     """Has the guards check the size's range, or the graph if it depends on data. An overflow fails either check."""
-    for margin in (LARGEST_SYMBOLIC - size, LARGEST_SYMBOLIC + size):
+    for margin in _margins(size):
         condition = Condition(margin, ">=")
         if depends_on_data(size):
             t.scope.assume(condition)

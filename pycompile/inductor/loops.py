@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -40,12 +41,13 @@ class Op:
     `name` is that of an elementwise primitive, or "load" (buffer, address), "constant" (number) or "index" (size).
     """
 
-    __slots__ = ("__weakref__", "args", "dtype", "name", "serial", "symbols")
+    __slots__ = ("__weakref__", "args", "dtype", "name", "serial", "symbols", "weight")
     name: str
     dtype: torch.dtype
     args: tuple[Any, ...]
     symbols: frozenset[Symbol]
     serial: int
+    weight: int  # of the heaviest index expression in it
 
     def __new__(cls, name: str, dtype: torch.dtype, *args: Any) -> Op:
         key = (name, dtype, repr(args[0]) if name == "constant" else args)
@@ -53,7 +55,9 @@ class Op:
         if self is None:
             self = _interned[key] = super().__new__(cls)
             self.name, self.dtype, self.args, self.serial = name, dtype, args, next(_serials)
-            self.symbols = frozenset().union(*[arg.symbols for arg in args if isinstance(arg, (Op, Expr))])
+            parts = [arg for arg in args if isinstance(arg, (Op, Expr))]
+            self.symbols = frozenset().union(*[part.symbols for part in parts])
+            self.weight = max([x.weight if isinstance(x, Op) else expr.weight(x, True) for x in parts], default=0)
         return self
 
     def operands(self) -> Iterator[Op]:
@@ -76,7 +80,7 @@ class Lookup(Atom):
 
     def __init__(self, value: Op, limit: Size) -> None:
         super().__init__(f"~{value.serial:020}", value.symbols, (0, expr.bounds(limit)[1] - 1), limit)
-        self.value = value
+        self.value, self.weight = value, 1 + value.weight
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
         return Lookup(substituted([self.value], values)[0], self.limit).expr
@@ -122,16 +126,27 @@ def rewritten(roots: Sequence[Op], rule: Callable[[Op], Op | None]) -> list[Op]:
 
 
 def substituted(roots: Sequence[Op], values: Mapping[Symbol, Size]) -> list[Op]:
+    """Each expression is substituted once, also one that several lookups lead to."""
     new: dict[Op, Op] = {}
 
     def update(arg: Any) -> Any:
         if isinstance(arg, Expr):
-            return expr.recombine(expr.substitute(arg, values))
+            return expr.recombine(update_size(arg))
         if not isinstance(arg, Op) or arg.symbols.isdisjoint(values):
             return arg
         if arg not in new:
             new[arg] = Op(arg.name, arg.dtype, *map(update, arg.args))
         return new[arg]
+
+    def update_size(size: Size) -> Size:
+        return size if expr.symbols(size).isdisjoint(values) else expr.map_atoms(size, update_atom)
+
+    def update_atom(atom: Atom) -> Size:
+        if atom.symbols.isdisjoint(values):
+            return atom.expr
+        if isinstance(atom, expr.Apply):
+            return expr.FUNCTIONS[atom.function](update_size(atom.left), update_size(atom.right))
+        return Lookup(update(atom.value), atom.limit).expr if isinstance(atom, Lookup) else atom.substitute(values)
 
     return [update(root) for root in roots]
 
@@ -236,6 +251,7 @@ def typical_stride(address: Size, loop: Symbol) -> float:
     return min(steps, default=0)
 
 
+@functools.lru_cache(maxsize=256)  # a lookup's walk meets those nested in it, which each walk theirs
 def _slope(atom: Atom, loop: Symbol) -> float:
     if isinstance(atom, expr.Apply):
         return max(typical_stride(atom.left, loop), 1)

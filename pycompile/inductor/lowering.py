@@ -17,7 +17,9 @@ from pycompile.inductor.loops import (
     Index,
     Op,
     Strided,
+    new_axes,
 )
+from pycompile.inductor.scalars import HEAVIEST_INDEX
 from pycompile.prims import ops
 from pycompile.prims.core import DTYPES, Prim
 from pycompile.symbolic import expr
@@ -30,7 +32,9 @@ COSTS = dict.fromkeys(CHEAP, 1) | {"div": 4, "sqrt": 4}
 FUNCTION_COST = 15
 WORTH_SHARING = 5  # a tensor that costs this much is stored, if it has several users
 WORTH_HOISTING = LOAD_COST + 2  # or this much, if each of its elements is read many times
-LONGEST_RECIPE = 120
+LONGEST_RECIPE, LONGEST_VIEW_RECIPE = 120, 160  # storing a view can take far more memory than storing what it shows
+REMAPPINGS = (ops.reshape, ops.pad, ops.take)
+FEW_REMAPPINGS = 3  # which cannot make an index heavy
 COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
 Rule = Callable[..., Any]
@@ -103,12 +107,19 @@ class Lowering:
         if self.frozen and node.operands and self.frozen.issuperset(node.operands):
             self.frozen.add(node)
         value = (RULES.get(node.target) or RULES[node.target.kind])(self, node, *args)
-        if node.target.kind in ("elementwise", "movement", "reduction"):
-            if node.origin:
-                value.origins[node.origin] = None
+        if node.target.kind not in ("elementwise", "movement", "reduction", "view"):
+            return value
+        if node.origin and not _is_view(node):
+            value.origins[node.origin] = None
+        value.remappings += node.target in REMAPPINGS
+        if node in self.scores:
+            return value
+        if _is_unwieldy(node, value):
+            view = self.strided(self.program.realize(value, self.wanted.get(node)))
+            return Lazy(view.meta, Pinned(view).at, cost=LOAD_COST)
+        if not _is_view(node):
             is_shared = self.uses[node] > 1 and (value.cost >= WORTH_SHARING or self.ends_up_stored(node))
-            is_long = self.is_running_total(node) or value.length > LONGEST_RECIPE
-            if (is_shared or is_long) and node not in self.scores:
+            if is_shared or self.is_running_total(node):
                 return self.program.realize(value, self.wanted.get(node))
         return value
 
@@ -222,6 +233,14 @@ class Pinned(Lazy):
 
         super().__init__(meta, load, cost=LOAD_COST)
         self.view = view
+
+
+def _is_unwieldy(node: Node, value: Lazy) -> bool:
+    """Whether a recipe must end here, for compile time to stay linear in the length of a chain."""
+    if value.length > (LONGEST_VIEW_RECIPE if _is_view(node) else LONGEST_RECIPE):
+        return True
+    may_be_heavy = node.target in REMAPPINGS and value.remappings > FEW_REMAPPINGS and 0 not in value.meta.shape
+    return may_be_heavy and value.at(new_axes(value.meta.shape, "i")[1]).weight > HEAVIEST_INDEX
 
 
 def _is_view(node: Node) -> bool:

@@ -25,6 +25,7 @@ INDEX_DIVISIONS = {"quotient": expr.floordiv, "fmod": expr.mod}  # for operands 
 # For a comparison of `a` with `b`, the condition on `b - a`.
 INDEX_COMPARISONS = {"lt": (1, ">="), "le": (0, ">="), "eq": (0, "=="), "ne": (0, "!=")}
 INDEX_BITS = {torch.int32: 31, torch.int64: 63}
+HEAVIEST_INDEX = 40  # divisions, bounds and lookups in one index expression
 
 LOSSLESS = {(torch.int32, torch.int64), (torch.bfloat16, torch.float32), (torch.float16, torch.float32)}
 
@@ -59,6 +60,11 @@ def as_position(op: Op, limit: Size) -> Size:
 def _fits(size: Size, dtype: torch.dtype) -> bool:
     """Whether the dtype holds every value of the size, and a kernel can compute it without wrapping."""
     return all(abs(bound) < 2 ** INDEX_BITS[dtype] for bound in expr.bounds(size)) and expr.fits(size)
+
+
+def _is_light(size: Size | None) -> bool:
+    """Unlike an index expression, an `Op` is computed once however often it is used."""
+    return size is not None and expr.weight(size, True) + expr.weight(size, False) <= HEAVIEST_INDEX
 
 
 def _on_indices(name: str, dtype: torch.dtype, sizes: list[Any], rest: tuple[Any, ...]) -> Op | None:
@@ -104,7 +110,7 @@ def apply(name: str, dtype: torch.dtype, *args: Any) -> Op:
             if known.name == "constant":
                 return other if known.args[0] else known
     sizes = [as_size(operand) for operand in operands]
-    if None not in sizes and (folded := _on_indices(name, dtype, sizes, args[len(operands) :])):
+    if all(map(_is_light, sizes)) and (folded := _on_indices(name, dtype, sizes, args[len(operands) :])):
         return folded
     if name == "checked":
         return Op(name, dtype, first, index(args[1]))

@@ -22,11 +22,12 @@ Bounds: TypeAlias = tuple[float, float]
 class Atom:
     """A factor that the polynomial does not look into. Equal keys mean equal atoms."""
 
-    __slots__ = ("bounds", "key", "limit", "symbols")
+    __slots__ = ("bounds", "key", "limit", "symbols", "weight")
 
     def __init__(self, key: str, symbols: frozenset[Symbol], bounds: Bounds, limit: Size | None = None) -> None:
         self.key, self.symbols, self.bounds = key, symbols, bounds
         self.limit = limit  # an exclusive upper bound, which unlike `bounds` may be symbolic
+        self.weight = 0  # how many atoms that are no symbols it takes to write this one out
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
@@ -84,6 +85,7 @@ class Apply(Atom):
     def __init__(self, function: str, left: Size, right: Size, span: Bounds, limit: Size | None = None) -> None:
         super().__init__(f"{function}({_key(left)},{_key(right)})", symbols(left) | symbols(right), span, limit)
         self.function, self.left, self.right = function, left, right
+        self.weight = 1 + sum(weight(side, of_indices=is_index(self)) for side in (left, right))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Apply, (self.function, self.left, self.right, self.bounds, self.limit)
@@ -190,6 +192,14 @@ def atoms_in(size: Size) -> Iterator[Atom]:
                 yield from atoms_in(atom.right)
 
 
+def weight(size: Size, of_indices: bool) -> int:
+    """The work of walking either the atoms that vary inside a loop, or the others.
+
+    An operand is written out at each use, so a chain of steps that each use theirs twice doubles it each time.
+    """
+    return sum(atom.weight for atoms in terms(size) for atom in atoms if atom.weight and is_index(atom) == of_indices)
+
+
 def total(sizes: Iterable[Size]) -> Size:
     result: dict[Monomial, int] = {}
     for size in sizes:
@@ -269,7 +279,7 @@ def bounds(size: Size) -> Bounds:
 
 def fits(size: Size, bits: int = 64) -> bool:
     """Whether the ranges prove that signed integers of this width hold every step of computing the size."""
-    magnitude: float = 0
+    most: float = 0
     for atoms, c in terms(size).items():
         for atom in atoms:
             if isinstance(atom, Apply) and not (fits(atom.left, bits) and fits(atom.right, bits)):
@@ -277,8 +287,24 @@ def fits(size: Size, bits: int = 64) -> bool:
         factors = [abs(c), *[max(-atom.bounds[0], atom.bounds[1], 1) for atom in atoms]]
         if max(factors) >= 2 ** (bits - 1):
             return False
-        magnitude += math.prod(factors)
-    return magnitude < 2 ** (bits - 1)
+        most += math.prod(factors)
+    return most < 2 ** (bits - 1)
+
+
+def magnitude(size: Size) -> Size:
+    """A bound on the absolute value that holds in every iteration of the loops, in terms of sizes alone."""
+
+    def of_atom(atom: Atom) -> Size:
+        if not is_index(atom):
+            return maximum(atom.expr, -atom.expr)
+        if not isinstance(atom, Apply):
+            return magnitude(atom.limit or 0)
+        left, right = magnitude(atom.left), magnitude(atom.right)
+        if atom.function == "floordiv":
+            return left // right + 1 if isinstance(atom.right, int) else left
+        return right if atom.function == "mod" else maximum(left, right)
+
+    return total(product(map(of_atom, atoms)) * abs(c) for atoms, c in terms(size).items())
 
 
 def known_le(a: Size, b: Size) -> bool:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from pycompile.errors import Unsupported
-from pycompile.symbolic.expr import Apply, Atom, Size, Symbol, checked_constant, terms
+from pycompile.symbolic.expr import Apply, Atom, Size, Symbol, checked_constant, fits, symbols, terms
 
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -69,13 +69,15 @@ class SizeProgram:
         return self._registers[atom]
 
 
-def overflows(size: Size, values: Mapping[Symbol, int]) -> bool:
-    """Whether the extension fails to compute the size, because a step passes 64 bits or divides by zero."""
+def overflows(size: Size) -> bool:
+    """Whether the extension fails to compute the size on the example, because a step passes 64 bits."""
+    if fits(size):
+        return False
     program = SizeProgram()
     registers = program.initial
     try:
-        for symbol, value in values.items():
-            registers[program.bind(symbol)] = checked_constant(value)
+        for symbol in symbols(size):
+            registers[program.bind(symbol)] = checked_constant(symbol.hint)
         program.register(size)
         for function, result, left, right in program.pending:
             registers[result] = checked_constant(FUNCTIONS[function](registers[left], registers[right]))

@@ -20,7 +20,6 @@ from pycompile.symbolic.expr import (
     Size,
     Symbol,
     as_atom,
-    fits,
     hint,
     known_le,
     split,
@@ -118,10 +117,9 @@ class Scope:
 
     def _guard(self, condition: Condition) -> None:
         """Guards compute in 64 bits and fail on overflow. One that would fail its own example fixes its symbols."""
-        example = {symbol: symbol.hint for symbol in sorted(symbols(condition.size))}
         guards = [condition]
-        if not fits(condition.size) and overflows(condition.size, example):
-            guards = [Condition(symbol.expr - value, "==") for symbol, value in example.items()]
+        if overflows(condition.size):
+            guards = [Condition(symbol.expr - symbol.hint, "==") for symbol in sorted(symbols(condition.size))]
         for guard in guards:
             self.conditions[guard] = None
             if guard.relation == "==":

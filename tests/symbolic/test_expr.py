@@ -88,7 +88,7 @@ def test_guards_can_be_computed_for_their_own_example(example, question):
     with Scope().entered() as scope:
         symbol = scope.new_symbol(example, low=2 if example > 0 else -math.inf)
         assert question(symbol.expr) == question(example)
-        assert not any(overflows(size, {symbol: example}) for size, _ in scope.conditions)
+        assert not any(overflows(size) for size, _ in scope.conditions)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
