@@ -98,6 +98,14 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, dtype: tl.constexp
 
 
 @triton.jit
+def widened(total: tl.tensor, index_type: tl.constexpr) -> tl.tensor:
+    """A kernel's wide variant, which has 64-bit indices, also sums in 64 bits."""
+    if index_type == tl.int64:
+        total = total.to(tl.float64)
+    return total
+
+
+@triton.jit
 def add_exponentials(peak: tl.tensor, total: tl.tensor, x: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     """Keeps `total` the sum of exp(x - peak) in each lane, while `peak` rises."""
     higher = maximum(peak, x)

@@ -17,6 +17,7 @@ from pycompile.inductor.lowering import COMBINE
 from pycompile.inductor.triton import blocks, scalars
 from pycompile.inductor.triton.grid import Grid
 from pycompile.prims.core import compute_dtype
+from pycompile.runtime.triton_kernels import NARROW_INDICES
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Expr, Size, Symbol
 
@@ -26,6 +27,7 @@ import triton.language as tl
 
 from pycompile.inductor.triton.prelude import *
 """
+LONGEST_RUN = 1024  # terms that one float32 accumulator may add up
 ACROSS_ROW = {
     "sum": "tl.sum({}, 1)",
     "prod": "tl.reduce({}, 1, multiply)",
@@ -38,7 +40,7 @@ class Printed(NamedTuple):
     source: str  # a module with `kernel(*buffers, *sizes, fault, HEIGHT, WIDTH, INDEX)`
     buffers: list[Buffer]
     sizes: list[Symbol]
-    addressing: list[Size]  # the magnitudes of the sizes that are computed with in the type INDEX
+    magnitudes: list[Size]  # if one of them reaches `NARROW_INDICES`, the kernel's wide variant must run
 
 
 def print_grid(grid: Grid) -> Printed:
@@ -53,6 +55,7 @@ class Printer:
         self.buffers: dict[Buffer, str] = {}
         self.sizes: dict[Symbol, str] = {}
         self.addressing: dict[Symbol, None] = {}
+        self.magnitudes: dict[Size, None] = {}
         self.count = 0
         self.is_flat = extent(grid.r) == 1
         self.is_looped = not grid.is_tiled and not blocks.is_persistent(grid)
@@ -71,7 +74,7 @@ class Printer:
         header = f"def kernel({', '.join([*self.buffers.values(), *self.sizes.values(), 'fault', *constants])}):"
         source = f"{IMPORTS}\n\n@triton.jit\n" + "\n    ".join([header, *casts, *self.lines]) + "\n"
         magnitudes = [expr.maximum(size.expr, -size.expr) for size in self.addressing]
-        return Printed(source, list(self.buffers), list(self.sizes), magnitudes)
+        return Printed(source, list(self.buffers), list(self.sizes), [*magnitudes, *self.magnitudes])
 
     def emit(self, line: str) -> None:
         self.lines.append(self.indent + line)
@@ -124,6 +127,8 @@ class Printer:
                 self.addressing.update({} if wide else {atom: None})
                 return self.sizes.setdefault(atom, f"size{len(self.sizes)}") + "i" * (not wide)
             assert isinstance(atom, Apply)
+            if not wide and not expr.fits(atom.expr, 32):  # an operand may be far larger than the address
+                self.magnitudes |= dict.fromkeys(map(expr.magnitude, (atom.left, atom.right)))
             a, b = f"({self.size(atom.left, wide)})", f"({self.size(atom.right, wide)})"
             if atom.function in ("min", "max"):
                 return f"tl.{atom.function}imum({a}, {b})"
@@ -246,8 +251,13 @@ class Printer:
         return {stem + suffix: start for suffix, start in starts.items()}
 
     def start(self, op: Op) -> None:
+        length, most = longest(self.grid.r), LONGEST_RUN * blocks.candidates(self.grid)[0].width
+        may_be_long = op.args[0] == "sum" and _wide(op) == torch.float32 and expr.bounds(length)[1] > most
+        if may_be_long:
+            self.magnitudes[(length - 1) // most * NARROW_INDICES] = None
         for name, value in self.accumulators(op).items():
-            self.emit(f"{name} = {scalars.filled('[HEIGHT, WIDTH]', value, _wide(op))}")
+            start = scalars.filled("[HEIGHT, WIDTH]", value, _wide(op))
+            self.emit(f"{name} = widened({start}, INDEX)" if may_be_long and value == 0 else f"{name} = {start}")
 
     def accumulate(self, op: Op) -> None:
         names, term = (

@@ -64,7 +64,7 @@ def _finish(tunes: bool, group: Group, private: set[Buffer]) -> Call:
         buffer.kind = "fresh" if buffer.kind == "temporary" else buffer.kind  # torch's allocator knows about streams
     repeatable = not any(store.accumulates for store in grid.stores)
     reaches = [layout.last_offset(buffer.meta) for buffer in printed.buffers]
-    widest = functools.reduce(expr.maximum, [*reaches, points([grid.x]) * points([grid.r]), *printed.addressing])
+    widest = functools.reduce(expr.maximum, [*reaches, points([grid.x]) * points([grid.r]), *printed.magnitudes])
     sizes = [widest, extent(grid.x), extent(grid.r) if grid.is_tiled else 1, *[size.expr for size in printed.sizes]]
     kernel = TritonKernel(
         printed.source,

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from accuracy import assert_accurate
 from helpers import assert_compiled, assert_same, check, leaf, outcome
 
 import pycompile
@@ -154,3 +155,23 @@ def test_without_triton_there_is_one_warning(monkeypatch):
         results = [pycompile.compile(f)(x) for f in (lambda x: x.sin() + 1, lambda x: x * 3)]
     assert len(warnings) == 1 and pycompile.stats().eager_frames == 2
     assert_same(results, [x.sin() + 1, x * 3])
+
+
+def test_a_sum_is_accurate_far_beyond_its_example():
+    def function(x):
+        return x.sum(0), (x - x.amax(0) * 2).square().sum(0), x.logsumexp(0)
+
+    compiled = pycompile.compile(function, dynamic=True)
+    for rows in (40, 33_000):
+        x = torch.full((rows, 8), 100.1)
+        assert_accurate(compiled(x), function(x), function(x.double()))
+    assert_compiled()
+
+
+def test_a_small_tensor_takes_an_index_that_passes_32_bits_on_its_way():
+    def function(x):
+        positions = torch.arange(len(x))
+        return x[(positions * 1_000_003_011).fmod(len(x))], x[(positions * 3_000_000_019).fmod(7)]
+
+    for dynamic in (False, True):
+        check(function, torch.randn(11), dynamic=dynamic)
