@@ -22,6 +22,7 @@ from pycompile.recipes import Deferred
 from pycompile.runtime import pickling, store
 from pycompile.runtime.collector import collector_paused
 from pycompile.tracing.modes import is_foreign_mode_active
+from pycompile.tracing.saved_tensors import checkpoint_hook, new_token
 
 
 @dataclasses.dataclass
@@ -130,11 +131,16 @@ class CompiledFunction(torch.autograd.Function):
         ctx.parts, ctx.snapshot = (training, backward), snapshot
         ctx.sizes = [inputs[at] for at in training.sizes], [outputs[at] for at in backward.learnt]
         ctx.versions = [_version(inputs[at]) for at in backward.depends_on]
-        ctx.save_for_backward(
-            *[outputs[at] for at in backward.kept],
-            *[inputs[at] for at in backward.checked_inputs],
-            *[outputs[at] for at in backward.checked_results],
-        )
+        kept = [outputs[at] for at in backward.kept]
+        ctx.signature = _signature(backward, kept) if backward.runs_once and checkpoint_hook() else None
+        if ctx.signature:
+            ctx.save_for_backward(_packed(ctx.signature, kept))
+        else:
+            ctx.save_for_backward(
+                *kept,
+                *[inputs[at] for at in backward.checked_inputs],
+                *[outputs[at] for at in backward.checked_results],
+            )
         ctx.set_materialize_grads(False)
         if len(training.backwards) > 1:  # nodes that saved each other's very results would form a cycle
             return tuple([outputs[at].detach() for at in backward.roots])
@@ -146,7 +152,7 @@ class CompiledFunction(torch.autograd.Function):
         absent = tuple([tangent is None for tangent in tangents])
         if all(absent) and training.is_linear:  # reached only because a later node has edges for all its results
             return (None,) * (1 + len(backward.leaves))
-        kept = list(ctx.saved_tensors[: len(backward.kept)]) if backward.runs_once else []  # this raises on misuse
+        kept = _kept(ctx, backward)
         snapshot = ctx.snapshot
         if snapshot is None and backward.runs_once:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
@@ -154,9 +160,9 @@ class CompiledFunction(torch.autograd.Function):
             ctx.snapshot = None
         # Anomaly detection is after the operator and the user's line, which a replay has.
         is_watched = torch.is_anomaly_enabled() or is_foreign_mode_active()
-        is_plain = not (torch.is_grad_enabled() or is_watched or any(map(_is_unusual, tangents)))
+        is_plain = kept is not None and not (torch.is_grad_enabled() or is_watched or any(map(_is_unusual, tangents)))
         code = training.code_for(backward, absent, snapshot.settings if snapshot else ()) if is_plain else None
-        if code is None:
+        if code is None or kept is None:
             return None, *_replay(ctx, snapshot, tangents)
         sizes, learnt = ctx.sizes
         arguments = [*sizes, *kept, *learnt, *[tangent for tangent in tangents if tangent is not None]]
@@ -165,6 +171,26 @@ class CompiledFunction(torch.autograd.Function):
             ctx.maybe_clear_saved_tensors()
         with torch._C._DisableAutocast():
             return None, *code(arguments)
+
+
+def _signature(backward: Backward, kept: Sequence[torch.Tensor]) -> object:
+    return backward.name, [x.shape for x in kept]
+
+
+def _packed(signature: object, kept: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One token in place of the tensors, as a checkpoint's second pass may run another variant, which keeps others."""
+    token = new_token()
+    vars(token.untyped_storage())["contents"] = signature, [x.detach() for x in kept]  # it outlives the tensor object
+    return token
+
+
+def _kept(ctx: Any, backward: Backward) -> list[torch.Tensor] | None:
+    """None if a checkpoint has computed those of other code."""
+    saved = ctx.saved_tensors if backward.runs_once else ()  # this raises on misuse
+    if not ctx.signature:
+        return list(saved[: len(backward.kept)])
+    signature, kept = vars(saved[0].untyped_storage()).get("contents", (None, None))
+    return kept if signature == ctx.signature else None
 
 
 def _version(tensor: torch.Tensor) -> int:

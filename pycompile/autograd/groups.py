@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch.autograd.graph import Node as GradFn
+
+from pycompile.tracing.saved_tensors import following, saves_tensors
 
 
 class Group(NamedTuple):
@@ -23,24 +24,6 @@ class Group(NamedTuple):
     roots: list[int]
     leaves: dict[int, set[int]]  # those that the roots lead to, each with the places in `roots` of the ones that do
     saves_tensors: bool
-
-
-@functools.cache
-def _saved_fields(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def saves_tensors(function: GradFn) -> bool:
-    """Whether a second backward through the node raises."""
-    if function.name().endswith("CopySlices"):  # it drops the node that it wraps
-        return True
-    fields = [getattr(function, name) for name in _saved_fields(type(function))]
-    saved = [item for field in fields for item in (field if isinstance(field, tuple) else [field])]
-    return any(item is not None and item.data is not None for item in saved)
-
-
-def following(function: GradFn) -> list[GradFn]:
-    return [other for other, _ in function.next_functions if other is not None]
 
 
 def bits(mask: int) -> Iterator[int]:

@@ -17,6 +17,7 @@ import torch
 
 from pycompile.capture import library_models
 from pycompile.capture.calls import new_frame
+from pycompile.capture.checkpoints import place_early_stop
 from pycompile.capture.decode import decode, live_slots
 from pycompile.capture.frames import Break, Entry, Frame, Suspended
 from pycompile.capture.guards import GuardTree
@@ -134,6 +135,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
     unfinished = [generator for generator in t.generators if generator.needs_closing]
     for leftover in (*unfinished, *[token for changes in t.context_changes.values() for token, _ in changes]):
         raise CannotRebuild(leftover)
+    place_early_stop(t, is_break and any(frame.instruction.handler for frame in outcome.frames))
     for effect, args in t.heap.effects:
         builder.do(effect, *args)
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)

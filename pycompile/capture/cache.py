@@ -25,6 +25,7 @@ from pycompile.graph import Graph, Origin
 from pycompile.options import Options
 from pycompile.runtime.collector import collector_paused
 from pycompile.runtime.extension import _C
+from pycompile.tracing.saved_tensors import may_run_twice
 
 RECOMPILE_REMEDY = "If that keeps changing, pass it as a tensor, or for sizes use dynamic=True."
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
@@ -101,13 +102,17 @@ class Variants(_C.Variants):
         known = len(self.trees)
         with workers.lock:
             # One job at a time, or what a frame calls in eager meanwhile would be compiled as well.
-            if self.cache.options.background and workers.are_busy and not (self.pending and self.pending[1].done()):
+            if self._may_defer() and workers.are_busy and not (self.pending and self.pending[1].done()):
                 return _C.RUN_IN_EAGER
             if len(self.trees) == known and not self.gave_up:  # or another thread has just compiled something
                 with self._giving_up_on_failure(function) as where:
                     self._extend(where, function, values)
         # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
         return self.dispatch(function, values, self.missed)
+
+    def _may_defer(self) -> bool:
+        """A checkpoint's two passes must save and draw alike, which eager and compiled code do not."""
+        return self.cache.options.background and not may_run_twice()
 
     def distrust_data(self) -> None:
         """From now on the graph breaks at sizes that depend on data, where guards can tell the cases apart."""
@@ -186,7 +191,7 @@ class Variants(_C.Variants):
                 assembly = Assembly(self, function, values)
             finally:
                 self.refusal = None
-            if not (key and options.background and assembly.trace.recorder.graph.nodes):
+            if not (key and self._may_defer() and assembly.trace.recorder.graph.nodes):
                 return finish()
         self.pending = os.getpid(), workers.start(finish)
         return None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.autograd.graph import Node as GradFn
 
 from pycompile.capture.heap import container_kind
 from pycompile.capture.purity import is_unpatched
@@ -50,10 +51,20 @@ class _NotAnArgument(Exception):
     pass
 
 
+class TrackedCall(NamedTuple):
+    """A call that autograd follows."""
+
+    histories: list[GradFn]  # of the tensors that it gives or writes to
+    first_sequence_number: int  # of the nodes that it made
+    effect_count: int  # of the side effects before it
+    is_in_block: bool  # that of a `with` or `try`
+
+
 class Recorder:
     def __init__(self, t: Trace, may_write_inputs: bool) -> None:
         self.trace, self.graph, self.may_write_inputs = t, Graph(), may_write_inputs
         self.checkpoint = 0
+        self.tracked: list[TrackedCall] = []
         self.writes: dict[Memory, int] = {}
         self.watched: set[Memory] = set()  # by hooks, which a later write would move to another value
         self.stand_ins: dict[Node | None, StandIn] = {}
@@ -120,7 +131,7 @@ class Recorder:
         self.stand_ins |= {operand._node: operand for operand in operands}
         wanted_grad = [operand.requires_grad for operand in operands]
         nodes = map_leaves(node_of, (args, kwargs))
-        known = len(self.trace.scope.data_symbols)
+        known, sequence_number = len(self.trace.scope.data_symbols), torch.autograd._get_sequence_nr()
         result = self._run(tracer, function, args, kwargs)
         revealed = {symbol for symbol, _, _ in symbols_in(map_leaves(describe_value, result))}
         if not revealed.issuperset(self.trace.scope.data_symbols[known:]):
@@ -132,6 +143,7 @@ class Recorder:
         self.has_custom_operators |= tracer.met_custom_operator
         if tracer.had_effect or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self._add(function, nodes, result)
+            self._track(tensors or operands[:1], sequence_number)
         elif not tensors and name not in QUERIES and result is not NotImplemented:
             if type(function) is types.FunctionType and not must:
                 return NOT_RECORDED
@@ -198,6 +210,11 @@ class Recorder:
         ):
             if type(value) is StandIn and value._node is None:
                 value._node, self.stand_ins[part] = part, value
+
+    def _track(self, tensors: Sequence[torch.Tensor], sequence_number: int) -> None:
+        if torch.is_grad_enabled() and (histories := [x.grad_fn for x in tensors if x.grad_fn is not None]):
+            is_in_block = any(frame.instruction.handler for frame in self.trace.frames)
+            self.tracked.append(TrackedCall(histories, sequence_number, len(self.trace.heap.effects), is_in_block))
 
     def placeholder(self, meta: TensorMeta) -> StandIn:
         """An input of a subgraph."""

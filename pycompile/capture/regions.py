@@ -1,4 +1,4 @@
-"""Autograd constructs: custom Functions, checkpoints and hooks on tensors."""
+"""Autograd constructs: custom Functions and hooks on tensors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.utils.checkpoint
 
 from pycompile.capture.heap import Effect
 from pycompile.capture.models import model
@@ -159,25 +158,6 @@ def _trace_backwards(
             raise Unsupported("a custom backward gives the wrong number of gradients")
         wanted = [gradient for gradient, arg in zip(gradients, args, strict=False) if type(arg) is StandIn]
         yield absent, ([x._node for x in tangents if x is not None], nodes, _nodes(wanted))
-
-
-@model(torch.utils.checkpoint.checkpoint)
-def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
-    """The calls go into the graph, marked so that the partition keeps only their outputs."""
-    for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
-        kwargs.pop(option, None)
-    if "context_fn" in kwargs or t.plain(use_reentrant) is None:
-        raise Unsupported("checkpoint with context_fn, or without use_reentrant")
-    needs_grad = (
-        t.call(getattr, arg, "requires_grad", False) for arg in args if issubclass(t.type_of(arg), torch.Tensor)
-    )
-    if t.plain(use_reentrant) and not any(needs_grad):
-        raise Unsupported("a reentrant checkpoint none of whose inputs requires gradients")
-    outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.steps
-    try:
-        return t.call(function, *args, **kwargs)
-    finally:
-        t.recorder.checkpoint = outer
 
 
 class HookHandle:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from pycompile.errors import Unsupported
@@ -13,20 +13,29 @@ if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
 
 
+def side_effects(t: Trace) -> Callable[[], bool]:
+    """Gives a test of whether, since now, an external object or a tensor that already exists has been written to."""
+    start, effects, writes = len(t.recorder.graph.nodes), len(t.heap.effects), dict(t.recorder.writes)
+
+    def happened() -> bool:
+        made = set(t.recorder.graph.nodes[start:])
+        written = (memory for memory, count in t.recorder.writes.items() if writes.get(memory) != count)
+        return len(t.heap.effects) != effects or any(memory.base._node not in made for memory in written)
+
+    return happened
+
+
 @contextlib.contextmanager
 def region(t: Trace, what: str) -> Iterator[list[Node]]:
     """Takes the nodes out of the main graph. The code must have no side effects."""
     nodes: list[Node] = []
-    start, effects, writes = len(t.recorder.graph.nodes), len(t.heap.effects), dict(t.recorder.writes)
+    start, had_effects = len(t.recorder.graph.nodes), side_effects(t)
     with Modes.restored():
         yield nodes
+    if had_effects():
+        raise Unsupported(f"{what} has side effects")
     nodes += t.recorder.graph.nodes[start:]
     del t.recorder.graph.nodes[start:]
-    is_older = (
-        memory.base._node not in nodes for memory, count in t.recorder.writes.items() if writes.get(memory) != count
-    )
-    if len(t.heap.effects) != effects or any(is_older):
-        raise Unsupported(f"{what} has side effects")
 
 
 def free_nodes(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[Node]:

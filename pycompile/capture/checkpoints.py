@@ -1,0 +1,127 @@
+"""`torch.utils.checkpoint`, inside compiled code and around it. Eager runs its function again during the backward."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from pycompile.capture.heap import Effect
+from pycompile.capture.models import model
+from pycompile.capture.operators import items_of
+from pycompile.capture.recorder import TrackedCall
+from pycompile.capture.subgraphs import region, side_effects
+from pycompile.capture.values import is_a, is_scalar
+from pycompile.errors import Unsupported
+from pycompile.graph import Node, map_nodes
+from pycompile.graph.custom_function import CustomFunction
+from pycompile.graph.ir import hashable
+from pycompile.tracing.saved_tensors import allow_early_stop, following, saves_tensors
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.trace import Trace
+
+REMEDY = "Move them out of the function, as the backward makes them a second time."
+
+
+@model(torch.utils.checkpoint.checkpoint)
+def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
+    """The calls go into the graph, marked so that the partition keeps only their outputs."""
+    for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
+        kwargs.pop(option, None)
+    is_reentrant = t.plain(use_reentrant)
+    if "context_fn" in kwargs or is_reentrant is None or (is_reentrant and kwargs):
+        raise Unsupported("checkpoint with context_fn, without use_reentrant, or with keywords that it refuses")
+    needs_grad = (
+        t.call(getattr, arg, "requires_grad", False) for arg in args if issubclass(t.type_of(arg), torch.Tensor)
+    )
+    if is_reentrant and not any(needs_grad):
+        raise Unsupported("a reentrant checkpoint none of whose inputs requires gradients")
+    if not torch.is_grad_enabled():
+        return t.call(function, *args, **kwargs)
+
+    def run() -> Any:
+        had_effects, written, tracked = side_effects(t), len(t.heap.local_writes), len(t.recorder.tracked)
+        outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.steps
+        try:
+            result = t.call(function, *args, **kwargs)
+        finally:
+            t.recorder.checkpoint = outer
+        runs_twice = is_reentrant or len(t.recorder.tracked) > tracked
+        if runs_twice and (had_effects() or _reaches(t, [function, args, kwargs], t.heap.local_writes[written:])):
+            raise Unsupported("a checkpointed function has side effects", REMEDY)
+        return result
+
+    return _reentrant(t, run) if is_reentrant else run()
+
+
+def _reaches(t: Trace, roots: list[Any], targets: Sequence[int]) -> bool:
+    """Whether one of these objects that the trace made, given by id, is still in reach of the roots or of the heap."""
+    wanted, seen = set(targets), set()
+    pending = [*roots, *[effect.args for effect in t.heap.effects]] if wanted else []
+    while pending:
+        value = pending.pop()
+        is_ours = type(value).__module__.startswith("pycompile.")
+        if id(value) in seen or is_ours or t.heap.source_of(value) or is_a(value, (type, types.ModuleType)):
+            continue
+        if id(value) in wanted:
+            return True
+        seen.add(id(value))
+        is_function = type(value) is types.FunctionType  # whose globals are external, yet may have no source
+        pending += (value.__closure__, value.__defaults__) if is_function else gc.get_referents(value)
+    return False
+
+
+def _reentrant(t: Trace, run: Callable[[], Any]) -> Any:
+    """Eager takes the values from a pass without gradients, and gives a history to each tensor that is returned bare."""
+    known = len(t.scope.data_symbols)
+    with region(t, "a checkpointed function") as untracked:
+        torch.set_grad_enabled(False)
+        run()
+    start = len(t.recorder.graph.nodes)
+    result = run()
+    if len(t.scope.data_symbols) > known or [*_calls(untracked)] != [*_calls(t.recorder.graph.nodes[start:])]:
+        raise Unsupported("what a reentrant checkpoint's function calls depends on the grad mode, or on data")
+    for item in map(t.force, items_of(t, t.force(result)) if t.type_of(result) is tuple else [result]):
+        is_differentiable = type(item) is StandIn and (item.is_floating_point() or item.is_complex())
+        if not (item.requires_grad if is_differentiable else type(item) is StandIn or is_scalar(item)):
+            raise Unsupported("a reentrant checkpoint returns a container, or a tensor without gradients")
+    return result
+
+
+def _calls(nodes: Sequence[Node]) -> Iterator[tuple[object, object]]:
+    for node in nodes:
+        if isinstance(node.target, CustomFunction):  # which is not a node where it needs no gradients
+            yield from _calls(node.target.forward.nodes)
+        elif node.target is not operator.getitem:
+            yield node.target, hashable(map_nodes(lambda operand: None, (node.args, node.kwargs)))
+
+
+def place_early_stop(t: Trace, breaks_in_block: bool) -> None:
+    """Has a checkpoint around this code repeat the side effects that precede the last call that saves a tensor.
+
+    An exception there would run the exits of the `with` and `try` blocks around that call, so then all are repeated.
+    Blocks that a graph break leaves open have no exits here, and must not be entered.
+    """
+    if t.recorder.tracked:
+        last = next(filter(_saves, reversed(t.recorder.tracked)), None) if t.heap.effects else None
+        count = 0 if not last or breaks_in_block else len(t.heap.effects) if last.is_in_block else last.effect_count
+        t.heap.effects.insert(count, Effect(allow_early_stop, ()))
+
+
+def _saves(call: TrackedCall) -> bool:
+    pending, seen = list(call.histories), set()
+    while pending:
+        function = pending.pop()
+        if function not in seen and function._sequence_nr() >= call.first_sequence_number:
+            if saves_tensors(function):
+                return True
+            seen.add(function)
+            pending += following(function)
+    return False
