@@ -21,6 +21,7 @@ struct {
   int32_t (*get_device_type)(Handle, int32_t*);
   int32_t (*get_device_index)(Handle, int32_t*);
   int32_t (*get_data_ptr)(Handle, void**);
+  int32_t (*get_storage_offset)(Handle, int64_t*);
   int32_t (*empty_strided)(int64_t, Sizes, Sizes, int32_t, int32_t, int32_t, Handle*);
   int32_t (*create_tensor_from_blob)(void*, int64_t, Sizes, Sizes, int64_t, int32_t, int32_t, int32_t, Handle*);
   int32_t (*_reinterpret_tensor)(Handle, int64_t, Sizes, Sizes, int64_t, Handle*);
@@ -152,6 +153,7 @@ void attach(const std::string& path, py::handle probe) {
   FIND(get_device_type);
   FIND(get_device_index);
   FIND(get_data_ptr);
+  FIND(get_storage_offset);
   FIND(empty_strided);
   FIND(create_tensor_from_blob);
   FIND(_reinterpret_tensor);
@@ -174,8 +176,9 @@ void attach(const std::string& path, py::handle probe) {
     runtime = {};
 }
 
-// Whether one of the first `written` tensors shares a range of addresses with any other.
-bool overlap(size_t written, const py::args& tensors) {
+// Whether one of the first `written` tensors shares a range of addresses with any other. With `by_storage`,
+// each range starts where the tensor's storage does, so all views of one tensor overlap.
+bool overlap(size_t written, bool by_storage, const py::args& tensors) {
   struct Span {
     char *first, *end;
     bool is_written;
@@ -187,8 +190,8 @@ bool overlap(size_t written, const py::args& tensors) {
     if (std::count(sizes, sizes + rank, 0)) continue;
     int64_t elements = 1;
     for (int64_t dim = 0; dim < rank; ++dim) elements += (sizes[dim] - 1) * strides[dim];
-    spans.push_back(
-        {tensor.data(), tensor.data() + elements * shim.dtype_element_size(tensor.dtype()), index < written});
+    int64_t skipped = by_storage ? tensor.storage_offset() : 0, bytes = shim.dtype_element_size(tensor.dtype());
+    spans.push_back({tensor.data() - skipped * bytes, tensor.data() + elements * bytes, index < written});
   }
   std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return a.first < b.first; });
   char *any_end = nullptr, *written_end = nullptr;
@@ -229,6 +232,8 @@ int32_t Tensor::device() const {
 Layout Tensor::layout() const {
   return {get(shim.get_dim, handle_), get(shim.get_sizes, handle_), get(shim.get_strides, handle_)};
 }
+
+int64_t Tensor::storage_offset() const { return get(shim.get_storage_offset, handle_); }
 
 char* Tensor::data() const { return static_cast<char*>(get(shim.get_data_ptr, handle_)); }
 

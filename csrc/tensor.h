@@ -28,6 +28,7 @@ class Tensor {
   int32_t dtype() const;
   int32_t device() const;  // type and index in one number
   Layout layout() const;
+  int64_t storage_offset() const;
   char* data() const;
   py::object view(Layout layout, int64_t offset) const;
 

@@ -32,8 +32,17 @@ def copy_unnoticed(targets: list[torch.Tensor], values: list[torch.Tensor]) -> N
 
 
 @storable
-def followed_by(compute: Compiled, epilogue: Compiled) -> Compiled:
-    return lambda *inputs: epilogue(*inputs, *compute(*inputs))
+def followed_by(compute: Compiled, epilogue: Compiled, writes: bool) -> Compiled:
+    def run(*inputs: Any) -> Sequence[Any]:
+        results = compute(*inputs)
+        try:
+            return epilogue(*inputs, *results)
+        except Exception as error:
+            if writes:  # some of them may have been made, and eager would make them again
+                raise FinalFailure from error
+            raise
+
+    return run
 
 
 @storable

@@ -83,4 +83,4 @@ class Results:
             and self.epilogue.outputs == self.epilogue.inputs[len(self.epilogue.inputs) - len(self.results) :]
         ):
             return compute
-        return followed_by(compute, Interpreter(self.epilogue))
+        return followed_by(compute, Interpreter(self.epilogue), any(x.kind == "input" for x in self.results))

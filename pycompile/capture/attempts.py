@@ -21,7 +21,7 @@ from pycompile.capture.checkpoints import place_early_stop
 from pycompile.capture.decode import decode, live_slots
 from pycompile.capture.frames import Break, Entry, Frame, Suspended
 from pycompile.capture.guards import GuardTree
-from pycompile.capture.inputs import NewlyFixed, OverlappingInputs
+from pycompile.capture.inputs import NewlyFixed, UnwritableInputs
 from pycompile.capture.instructions import NULL
 from pycompile.capture.interpreter import MOST_FRAMES, Stop, run_frame
 from pycompile.capture.rebuild import Builder
@@ -64,7 +64,7 @@ def capture(
             if captured.is_break:
                 captured.reason, captured.evidence = reason, evidence
             return captured
-        except OverlappingInputs:
+        except UnwritableInputs:
             may_write_inputs = False
             t.heap.release()
             continue
@@ -139,7 +139,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
     for effect, args in t.heap.effects:
         builder.do(effect, *args)
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
-    inputs = t.inputs.connect(t.recorder.graph)
+    inputs = t.inputs.connect(t.recorder.graph, bool(t.recorder.tracked))
     if modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs):
         t.recorder.graph.bucket_bytes = library_models.gradient_bucket_bytes(t)
     t.heap.finish()

@@ -24,8 +24,8 @@ LARGEST_SYMBOL = 2**62
 LARGEST_HALF = 65504  # beyond it, whether eager reports an overflow depends on the value
 
 
-class OverlappingInputs(Exception):
-    """The graph writes to an input that shares memory with another."""
+class UnwritableInputs(Exception):
+    """The graph writes to an input that shares memory with another, or to a view that autograd protects."""
 
 
 class NewlyFixed(Exception):
@@ -166,29 +166,34 @@ class Inputs:
         if offset:
             raise Unsupported("as_strided on an input that does not start at the beginning of its storage")
 
-    def connect(self, graph: Graph) -> list[tuple[Source, Any]]:
+    def connect(self, graph: Graph, has_gradients: bool) -> list[tuple[Source, Any]]:
         """Gives the graph its inputs, and returns where each comes from, with its present value."""
         if not graph.nodes:
             return []
         used = {operand for node in graph.nodes for operand in node.operands}
         tensors = [entry for entry in self._tensors.values() if entry[0]._node in used]
-        self._check_writes(tensors)
+        self._check_writes(tensors, has_gradients)
         for symbol in self.symbols:
             graph.add_input(symbol.expr)
         graph.inputs += [tensor._node for tensor, _, _ in tensors if tensor._node]
         return [*self.symbols.values(), *[(source, real) for _, source, real in tensors]]
 
-    def _check_writes(self, tensors: list[tuple[StandIn, Source, torch.Tensor]]) -> None:
+    def _check_writes(self, tensors: list[tuple[StandIn, Source, torch.Tensor]], has_gradients: bool) -> None:
+        """Views of one tensor share a version counter and a history, so to autograd even disjoint ones overlap."""
         ranked = sorted(tensors, key=lambda entry: not entry[0]._memory.writes)
         written = [entry for entry in ranked if entry[0]._memory.writes]
-        for _, source, real in written:  # whether eager allows the write depends on these
-            for query in (torch.Tensor.is_inference, *[_is_leaf_or_its_view] * real.requires_grad):
+        for tensor, source, real in written:  # whether eager allows the write depends on these
+            may_be_tracked = has_gradients and tensor.requires_grad
+            if may_be_tracked and _is_protected_view(real):
+                raise UnwritableInputs
+            queries = [*[_is_leaf_or_its_view] * real.requires_grad, *[_is_protected_view] * may_be_tracked]
+            for query in (torch.Tensor.is_inference, *queries):
                 self.guards.add("equals", self.guards.source("call", source, operand=query), operand=query(real))
         if written and len(ranked) > 1:
-            if _C.overlap(len(written), *[real for _, _, real in ranked]):
-                raise OverlappingInputs
-            count = self.guards.source("constant", operand=len(written))
-            overlap = self.guards.source("call", count, *[source for _, source, _ in ranked], operand=overlap_of)
+            if _C.overlap(len(written), has_gradients, *[real for _, _, real in ranked]):
+                raise UnwritableInputs
+            how = [self.guards.source("constant", operand=x) for x in (len(written), has_gradients)]
+            overlap = self.guards.source("call", *how, *[source for _, source, _ in ranked], operand=overlap_of)
             self.guards.add("equals", overlap, operand=False)
 
     def written(self, graph: Graph) -> list[bool]:
@@ -214,13 +219,19 @@ class Inputs:
             self.guards.add("sizes", *[source for source, _ in self.symbols.values()], operand=conditions)
 
 
-def overlap_of(written_count: int, *tensors: torch.Tensor) -> bool:
+def overlap_of(written_count: int, by_storage: bool, *tensors: torch.Tensor) -> bool:
     """Whether one of the first tensors shares memory with any other."""
-    return _C.overlap(written_count, *tensors)
+    return _C.overlap(written_count, by_storage, *tensors)
 
 
 def _is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
     return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+
+
+def _is_protected_view(tensor: torch.Tensor) -> bool:
+    """One of several that a call made, or one made without gradients. Autograd refuses to follow a write to it."""
+    autograd: Any = torch._C._autograd
+    return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
 
 
 def _is_special(value: float) -> bool:

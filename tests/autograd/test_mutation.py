@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import assert_compiled, assert_same, check, check_story, leaf
+from helpers import assert_compiled, assert_same, check, check_story, leaf, outcome
 
 import pycompile
 
@@ -116,3 +116,88 @@ def test_copies_by_raw_strides_see_the_whole_storage(skipped):
     x = torch.randn(9 + skipped)[skipped:]
     assert_same(pycompile.compile(function)(x), function(x))
     assert_compiled(graphs=1 + bool(skipped), breaks=int(bool(skipped)))
+
+
+def write_both(first, second, weight):
+    first[:2] += weight[:2]
+    second[:2] += weight[:2]
+    return weight.sin()
+
+
+def write_then_save(first, second, weight):
+    first.add_(1)
+    return second * weight
+
+
+def save_then_write(first, second, weight):
+    product = second * weight
+    first.add_(1)
+    return product
+
+
+def write_then_read(first, second, weight):
+    first.mul_(weight)
+    return second.exp()
+
+
+@pytest.mark.parametrize("function", [write_both, write_then_save, save_then_write, write_then_read])
+def test_disjoint_views_share_a_version_counter_and_a_history(function):
+    def story(compile):
+        compiled, found = compile(lambda *args: function(*args) * 2), []
+        for shares in (False, True):  # so that a guard must tell them apart
+            buffer, weight = torch.ones(2, 4), leaf(4)
+            result = compiled(buffer[0], buffer[1] if shares else torch.ones(4), weight)
+            error = outcome((result.sum() + buffer.sum()).backward)
+            found.append((buffer, result, error and error[0], not error and weight.grad))
+        return found
+
+    check_story(story)
+
+
+def test_disjoint_views_are_written_in_the_graph_where_there_are_no_gradients():
+    def story(compile):
+        buffer = torch.ones(2, 4)
+        return compile(write_both)(buffer[0], buffer[1], torch.randn(4)), buffer
+
+    check_story(story, graphs=1, breaks=0)
+
+
+REFUSED = {
+    "one of several views": lambda: torch.zeros(2, 4).unbind()[0],
+    "a view made without gradients": torch.no_grad()(lambda: torch.zeros(2, 4)[0]),
+    "an expanded tensor": lambda: torch.zeros(1).expand(4),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_write_that_is_refused_leaves_the_others_as_eager_does(name):
+    def function(before, target, after, weight):
+        before += weight
+        try:
+            target += weight
+        except RuntimeError:
+            return weight * 2
+        after += 1
+        return weight * 3
+
+    def story(compile):
+        compiled, found = compile(function), []
+        for target in (torch.zeros(4), REFUSED[name]()):
+            before, after = torch.zeros(4), torch.zeros(4)
+            found.append((compiled(before, target, after, leaf(4)), before, after))
+        return found
+
+    check_story(story)
+
+
+def test_a_write_back_that_fails_halfway_is_not_made_again(monkeypatch):
+    def fails_after_one(targets, values):
+        targets[0].copy_(values[0])
+        raise MemoryError
+
+    monkeypatch.setattr(torch, "_foreach_copy_", fails_after_one)
+    first, second = torch.zeros(4), torch.zeros(4)
+    with pytest.raises(MemoryError):
+        pycompile.compile(lambda a, b: (a.add_(1), b.add_(1)), backend="aot_eager")(first, second)
+    assert first.tolist() == [1] * 4
+    assert_compiled()
