@@ -15,7 +15,7 @@ from pycompile.capture.heap import Effect
 from pycompile.capture.models import model
 from pycompile.capture.operators import items_of
 from pycompile.capture.recorder import TrackedCall
-from pycompile.capture.subgraphs import region, side_effects
+from pycompile.capture.subgraphs import tensor_writes
 from pycompile.capture.values import is_a, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, map_nodes
@@ -47,18 +47,37 @@ def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None
         return t.call(function, *args, **kwargs)
 
     def run() -> Any:
-        had_effects, written, tracked = side_effects(t), len(t.heap.local_writes), len(t.recorder.tracked)
+        wrote, tracked = tensor_writes(t), len(t.recorder.tracked)
+        effects, written = len(t.heap.effects), len(t.heap.local_writes)
         outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.steps
         try:
             result = t.call(function, *args, **kwargs)
         finally:
             t.recorder.checkpoint = outer
         runs_twice = is_reentrant or len(t.recorder.tracked) > tracked
-        if runs_twice and (had_effects() or _reaches(t, [function, args, kwargs], t.heap.local_writes[written:])):
+        if runs_twice and (wrote() or not _cancel_out(t, effects) or _reaches(t, [function, args, kwargs], t.heap.local_writes[written:])):
             raise Unsupported("a checkpointed function has side effects", REMEDY)
         return result
 
     return _reentrant(t, run) if is_reentrant else run()
+
+
+def _cancel_out(t: Trace, start: int) -> bool:
+    """Whether the side effects from this one on only set attributes or entries, and put their old values back."""
+    entries: dict[tuple[int, str], tuple[Any, Any]] = {}
+    for function, args in t.heap.effects[start:]:
+        if function is not dict.__setitem__ or type(args[1]) is not str:
+            return False
+        entries[id(args[0]), args[1]] = args[0], args[2]
+    for (_, key), (mapping, new) in entries.items():
+        earlier = [effect for effect in t.heap.effects[:start] if effect.args and effect.args[0] is mapping]
+        if any(effect.function is not dict.__setitem__ for effect in earlier):
+            return False
+        values = [args[2] for _, args in earlier if type(args[1]) is str and args[1] == key]
+        old = values[-1] if values else t.heap.fetch("entry", mapping, operand=key)
+        if old is not new and t.force(old) is not t.force(new):
+            return False
+    return True
 
 
 def _reaches(t: Trace, roots: list[Any], targets: Sequence[int]) -> bool:
@@ -81,10 +100,11 @@ def _reaches(t: Trace, roots: list[Any], targets: Sequence[int]) -> bool:
 def _reentrant(t: Trace, run: Callable[[], Any]) -> Any:
     """Eager takes the values from a pass without gradients, and gives a history to each tensor that is returned bare."""
     known = len(t.scope.data_symbols)
-    with region(t, "a checkpointed function") as untracked:
-        torch.set_grad_enabled(False)
-        run()
     start = len(t.recorder.graph.nodes)
+    with torch.no_grad():
+        run()
+    untracked = t.recorder.graph.nodes[start:]
+    del t.recorder.graph.nodes[start:]
     result = run()
     if len(t.scope.data_symbols) > known or [*_calls(untracked)] != [*_calls(t.recorder.graph.nodes[start:])]:
         raise Unsupported("what a reentrant checkpoint's function calls depends on the grad mode, or on data")

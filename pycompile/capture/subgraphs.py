@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
 
 
-def side_effects(t: Trace) -> Callable[[], bool]:
-    """Gives a test of whether, since now, an external object or a tensor that already exists has been written to."""
-    start, effects, writes = len(t.recorder.graph.nodes), len(t.heap.effects), dict(t.recorder.writes)
+def tensor_writes(t: Trace) -> Callable[[], bool]:
+    """Gives a test of whether a tensor that exists now has been written to since."""
+    start, writes = len(t.recorder.graph.nodes), dict(t.recorder.writes)
 
     def happened() -> bool:
-        made = set(t.recorder.graph.nodes[start:])
-        written = (memory for memory, count in t.recorder.writes.items() if writes.get(memory) != count)
-        return len(t.heap.effects) != effects or any(memory.base._node not in made for memory in written)
+        older = [t.recorder.stand_ins.get(node) for node in free_nodes(t.recorder.graph.nodes[start:], ())]
+        memories = [tensor._memory for tensor in older if tensor is not None]
+        return any(t.recorder.writes.get(x) != writes.get(x) for x in memories)
 
     return happened
 
@@ -29,10 +29,10 @@ def side_effects(t: Trace) -> Callable[[], bool]:
 def region(t: Trace, what: str) -> Iterator[list[Node]]:
     """Takes the nodes out of the main graph. The code must have no side effects."""
     nodes: list[Node] = []
-    start, had_effects = len(t.recorder.graph.nodes), side_effects(t)
+    start, effects, wrote = len(t.recorder.graph.nodes), len(t.heap.effects), tensor_writes(t)
     with Modes.restored():
         yield nodes
-    if had_effects():
+    if len(t.heap.effects) != effects or wrote():
         raise Unsupported(f"{what} has side effects")
     nodes += t.recorder.graph.nodes[start:]
     del t.recorder.graph.nodes[start:]

@@ -1,6 +1,5 @@
 """`checkpoint` around compiled code and inside it."""
 
-import contextlib
 import gc
 import threading
 import weakref
@@ -138,16 +137,20 @@ class Cube(torch.autograd.Function):
         return grad * 3 * ctx.saved_tensors[0] ** 2
 
 
+STATE = {"is_busy": False, "owner": "nobody"}
+
+
 def tidy(x, extra):
-    parts = {}
-    with contextlib.nullcontext():
-        parts["y"] = Cube.apply(x).relu_()
+    parts, owner = {}, STATE["owner"]
+    STATE["is_busy"], STATE["owner"] = True, "tidy"
+    parts["y"] = F.dropout(Cube.apply(x).relu_(), 1e-9)
+    STATE["is_busy"], STATE["owner"] = False, owner
     return parts["y"], None, x.argmax()
 
 
 # Each with the number of graph breaks that it takes in the plain form, and in the reentrant one.
 BLOCKS = {
-    "writes only to its own values": (tidy, 0, 0),
+    "leaves nothing changed": (tidy, 0, 0),
     "leaves a loss in a list": (lambda x, extra: (x.cos(), extra.append(x.square())), 1, 1),
     "reads the grad mode": (lambda x, extra: (x.sin() * (2 if torch.is_grad_enabled() else 3),), 0, 1),
     "returns a list": (lambda x, extra: (x.cos(), [x.sin()]), 0, 1),
