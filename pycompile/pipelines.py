@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from pycompile.autograd import dialects
-from pycompile.autograd.compiler import Compilers, compile_calls
-from pycompile.autograd.epilogue import Compiled
+from pycompile.autograd.compiler import Compilers, stage_calls
+from pycompile.autograd.epilogue import Compiled, Staged
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, TensorMeta
 from pycompile.graph.fx import to_fx
@@ -26,7 +26,7 @@ from pycompile.symbolic.node import to_torch
 from pycompile.tracing.standin import StandIn
 
 FxCompiler = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Sequence[Any]]]
-Pipeline = Callable[[Graph, Sequence[Any], Options], Compiled]
+Pipeline = Callable[[Graph, Sequence[Any], Options], Staged]
 
 
 def _to_prims(options: Options, graph: Graph) -> Graph:
@@ -38,17 +38,17 @@ def _to_prims(options: Options, graph: Graph) -> Graph:
 def _through_prims(compilers: Callable[[Options, Sequence[Any]], Sequence[Any]], is_stored: bool = False) -> Pipeline:
     """`compilers` gives those of a forward, a backward, and a graph that needs no gradients."""
 
-    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Compiled:
+    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Staged:
         lower, (forward, backward, inference) = functools.partial(_to_prims, options), compilers(options, examples)
         stages = Compilers(lower, dialects.PRIMS, forward, backward, not options.eager_random, inference, is_stored)
-        return compile_calls(graph, examples, stages, options)
+        return stage_calls(graph, examples, stages, options)
 
     return compile
 
 
 def _through_aten(forward: Callable[[Graph], Compiled], backward: Callable[[Graph], Compiled]) -> Pipeline:
     compilers = Compilers(lambda graph: graph, dialects.ATEN, _untracked(forward), _listed(backward))
-    return lambda graph, examples, options: compile_calls(graph, examples, compilers, options)
+    return lambda graph, examples, options: stage_calls(graph, examples, compilers, options)
 
 
 def _untracked(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compiled]:
@@ -94,7 +94,7 @@ def _zeros(meta: Any) -> Any:
 
 
 def from_fx_compiler(compiler: FxCompiler) -> Pipeline:
-    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Compiled:
+    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Staged:
         # The backend may run the graph, which may write to its inputs.
         copies = [
             x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in examples
@@ -103,7 +103,8 @@ def from_fx_compiler(compiler: FxCompiler) -> Pipeline:
             copy if getattr(x, "is_leaf", True) else copy.clone() for copy, x in zip(copies, examples, strict=True)
         ]
         with undrawn(graph):
-            return compiler(to_fx(graph, _stand_in), copies)
+            compiled = compiler(to_fx(graph, _stand_in), copies)
+        return lambda: compiled
 
     return compile
 
@@ -119,7 +120,7 @@ def from_aten_compilers(forward: FxCompiler, backward: FxCompiler) -> Pipeline:
 _run_aten, _run_prims = (functools.partial(Interpreter, call=call) for call in (call_target, run_prim))
 # Each goes one stage further than the one before it.
 PIPELINES: dict[str, Pipeline] = {
-    "eager": lambda graph, examples, options: Interpreter(graph),
+    "eager": lambda graph, examples, options: lambda: Interpreter(graph),
     "aot_eager": _through_aten(_run_aten, _run_aten),
     "prims": _through_prims(lambda *_: (_untracked(_run_prims), _listed(_run_prims), None)),
     "inductor": _through_prims(_generators, is_stored=True),

@@ -62,7 +62,8 @@ def _inputs(examples: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 def _observe(graph: Graph, examples: Sequence[Any], options: Options, stage: str) -> tuple[Any, Any]:
     """The outputs with the inputs afterwards, and the gradients."""
     roots, inputs = _inputs(examples)
-    run = pipelines.PIPELINES[stage](graph, inputs, dataclasses.replace(options, eager_random=True, background=False))
+    options = dataclasses.replace(options, eager_random=True, background=False)
+    run = pipelines.PIPELINES[stage](graph, inputs, options)()
     with undrawn(graph):
         outputs = run(*inputs)
     ends, roots = ([x for x in side if getattr(x, "requires_grad", False)] for side in (outputs, roots))
@@ -167,7 +168,7 @@ def verify_call(model: Any, options: Options, compile: Callable[..., Any], /, *a
 
     def backend(graph: Graph, examples: Sequence[Any], options: Options) -> Any:
         verdicts.append(judge(graph, examples, options))
-        return Interpreter(graph)  # so that what still differs in the end is capture's doing
+        return lambda: Interpreter(graph)  # so that what still differs in the end is capture's doing
 
     def outcome(prepare: Callable[[Any], Any]) -> Any:
         tensors = {id(x): _copy(x) for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}

@@ -10,13 +10,13 @@ import torch
 
 from pycompile.autograd.chunking import with_chunked_losses
 from pycompile.autograd.dialects import Dialect
-from pycompile.autograd.epilogue import Compiled, keeping_random_state, without_autocast
+from pycompile.autograd.epilogue import Compiled, Staged, keeping_random_state, without_autocast
 from pycompile.autograd.forward import Autograd, Forward
 from pycompile.autograd.function import Backward, Training
-from pycompile.autograd.joint import functional_forward, trace_joint
+from pycompile.autograd.joint import Joint, functional_forward, trace_joint
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.results import Results
-from pycompile.autograd.segments import Compile, compile_segments, find_cuts
+from pycompile.autograd.segments import Stage, find_cuts, stage_segments
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Modes, TensorMeta, map_nodes
 from pycompile.graph.checker import check_graph
@@ -42,31 +42,37 @@ class Compilers(NamedTuple):
     is_stored: bool = False
 
 
-def compile_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, options: Options) -> Compiled:
+def stage_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, options: Options) -> Staged:
     autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
     with tracing_state():
         forward = Forward(graph, autograd)
-        run = _compile_whole(graph, forward, compilers, options)
-    run = without_autocast(run) if Modes.current().casts else run
+        staged = _stage_whole(graph, forward, compilers, options)
     draws = any(map(is_random, forward.aten.nodes)) or any(isinstance(x.target, ControlFlow) for x in graph.nodes)
-    return keeping_random_state(run, gpus_of(graph)) if draws else run
+
+    def finish() -> Compiled:
+        with tracing_state():
+            run = staged()
+        run = without_autocast(run) if Modes.current().casts else run
+        return keeping_random_state(run, gpus_of(graph)) if draws else run
+
+    return finish
 
 
-def _compile_whole(graph: Graph, forward: Forward, compilers: Compilers, options: Options) -> Compiled:
+def _stage_whole(graph: Graph, forward: Forward, compilers: Compilers, options: Options) -> Staged:
     plain = compilers._replace(inference=None)  # whose inputs are not those of the whole
 
-    def compile_part(part: Graph, autograd: Sequence[Autograd]) -> Compiled:
-        return _compile_whole(part, Forward(part, autograd), plain, options)
+    def stage_part(part: Graph, autograd: Sequence[Autograd]) -> Staged:
+        return _stage_whole(part, Forward(part, autograd), plain, options)
 
-    def compile_segment(segment: Graph, autograd: Sequence[Autograd]) -> Compiled:
-        return _compile_uncut(segment, Forward(segment, autograd), plain, options, compile_part)
+    def stage_segment(segment: Graph, autograd: Sequence[Autograd]) -> Staged:
+        return _stage_uncut(segment, Forward(segment, autograd), plain, options, stage_part)
 
     if cuts := find_cuts(graph, forward):
-        return compile_segments(graph, forward, cuts, compile_segment)
-    return _compile_uncut(graph, forward, compilers, options, compile_part)
+        return stage_segments(graph, forward, cuts, stage_segment)
+    return _stage_uncut(graph, forward, compilers, options, stage_part)
 
 
-def _compile_control_flow(segment: Graph, forward: Forward, compile: Compile) -> Compiled:
+def _stage_control_flow(segment: Graph, forward: Forward, stage: Stage) -> Staged:
     """Its subgraphs are compiled apart, and autograd follows whichever of them run."""
     result = Graph.of(segment.inputs, segment.nodes, segment.outputs)
     call = result.nodes[0]
@@ -74,11 +80,15 @@ def _compile_control_flow(segment: Graph, forward: Forward, compile: Compile) ->
     call.modes = call.modes._replace(autocast=tuple((False, dtype) for _, dtype in call.modes.autocast))
     flags = call.target.needs_gradients(map_nodes(forward.values.__getitem__, segment.nodes[0].args[0]))
     bodies = [
-        compile(body, [Autograd(wanted, is_leaf=False) for wanted in (*flags, *[False] * len(call.args[1]))])
+        stage(body, [Autograd(wanted, is_leaf=False) for wanted in (*flags, *[False] * len(call.args[1]))])
         for body in call.target.bodies
     ]
-    call.target = dataclasses.replace(call.target, bodies=bodies)
-    return Interpreter(result)
+
+    def finish() -> Compiled:
+        call.target = dataclasses.replace(call.target, bodies=[body() for body in bodies])
+        return Interpreter(result)
+
+    return finish
 
 
 def _lowered(graph: Graph, compilers: Compilers) -> Graph:
@@ -86,26 +96,27 @@ def _lowered(graph: Graph, compilers: Compilers) -> Graph:
     return check_graph(compilers.lower(graph))
 
 
-def _compile_uncut(calls: Graph, forward: Forward, compilers: Compilers, options: Options, parts: Compile) -> Compiled:
+def _stage_uncut(calls: Graph, forward: Forward, compilers: Compilers, options: Options, parts: Stage) -> Staged:
     if calls.nodes and isinstance(calls.nodes[0].target, ControlFlow):
-        return _compile_control_flow(calls, forward, parts)
+        return _stage_control_flow(calls, forward, parts)
     if chunked := with_chunked_losses(calls, forward):
         forward = Forward(chunked, list(forward.autograd.values()))
     results = Results(forward)
     if any(result.differentiable for result in results.results):
-        return results.finish(_compile_training(calls, forward, results, compilers, options))
+        joint = trace_joint(forward, results.results)
+        joint = joint._replace(graph=_lowered(joint.graph, compilers))
+        return lambda: results.finish(_compile_training(calls, forward, results, joint, compilers, options))
     graph = functional_forward(forward, results.results).graph.remove_dead_nodes()
     graph.overwrites = {at: result.position for at, result in enumerate(results.results) if result.kind == "input"}
-    return results.finish((compilers.inference or compilers.forward)(_lowered(graph, compilers)))
+    lowered = _lowered(graph, compilers)
+    return lambda: results.finish((compilers.inference or compilers.forward)(lowered))
 
 
 def _compile_training(
-    calls: Graph, forward: Forward, results: Results, compilers: Compilers, options: Options
+    calls: Graph, forward: Forward, results: Results, joint: Joint, compilers: Compilers, options: Options
 ) -> Compiled:
     draws = any(map(is_random, forward.aten.nodes))
     written = [result.position for result in results.results if result.kind == "input"]
-    joint = trace_joint(forward, results.results)
-    joint = joint._replace(graph=_lowered(joint.graph, compilers))
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     run_forward = compilers.forward(halves.forward)
     sizes = [position for position, node in enumerate(halves.forward.inputs) if not isinstance(node.meta, TensorMeta)]

@@ -13,6 +13,7 @@ from pycompile.recipes import storable
 from pycompile.runtime.frozen import forget_prepared
 
 Compiled = Callable[..., Sequence[Any]]
+Staged = Callable[[], Compiled]  # what is left once a graph is traced and lowered, which torch's settings do not affect
 
 
 @storable

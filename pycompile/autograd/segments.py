@@ -13,7 +13,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pycompile.autograd.epilogue import in_stages
+from pycompile.autograd.epilogue import Staged, in_stages
 from pycompile.autograd.forward import Autograd, Forward
 from pycompile.autograd.groups import separating_cuts
 from pycompile.errors import Unsupported
@@ -24,7 +24,7 @@ from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.standin import StandIn
 
 FIRST_BUCKET_BYTES = 1 << 20  # as torch has it
-Compile = Callable[[Graph, Sequence[Autograd]], Callable[..., Sequence[Any]]]
+Stage = Callable[[Graph, Sequence[Autograd]], Staged]
 
 
 def find_cuts(graph: Graph, forward: Forward) -> list[int]:
@@ -96,15 +96,13 @@ def _bucket_ends(graph: Graph, forward: Forward) -> Iterator[int]:
             room = graph.bucket_bytes
 
 
-def compile_segments(
-    graph: Graph, forward: Forward, cuts: Sequence[int], compile: Compile
-) -> Callable[..., Sequence[Any]]:
+def stage_segments(graph: Graph, forward: Forward, cuts: Sequence[int], stage: Stage) -> Staged:
     sizes = [node for node in graph.inputs if not isinstance(node.meta, TensorMeta)]
     users, position, stages = graph.users(), {node: at for at, node in enumerate(graph.nodes)}, []
 
     number = {node: at for at, node in enumerate((*graph.inputs, *graph.nodes))}
     writes = (position[node] for memory, node in forward.first_write.items() if memory.is_input)
-    first_write = min(writes, default=len(position))
+    first_write, ends = min(writes, default=len(position)), set(graph.outputs)
 
     def place_in_autograd(node: Node, start: int) -> Autograd:
         if node not in forward.autograd:
@@ -115,8 +113,8 @@ def compile_segments(
     for start, stop in zip((0, *cuts), (*cuts, len(graph.nodes)), strict=True):
         nodes = dict.fromkeys(graph.nodes[start:stop])
         inputs = [*sizes, *dict.fromkeys(x for node in nodes for x in node.operands if x not in nodes)]
-        outputs = [node for node in nodes if node in graph.outputs or not nodes.keys() >= set(users[node])]
+        outputs = [node for node in nodes if node in ends or not nodes.keys() >= set(users[node])]
         autograd = [place_in_autograd(node, start) for node in inputs]
-        compiled = compile(Graph.of(inputs, nodes, outputs), autograd)
-        stages.append((compiled, [number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
-    return in_stages(stages, [number[node] for node in graph.outputs])
+        staged = stage(Graph.of(inputs, nodes, outputs), autograd)
+        stages.append((staged, [number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
+    return lambda: in_stages([(staged(), *rest) for staged, *rest in stages], [number[node] for node in graph.outputs])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pycompile.capture.attempts import capture
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Assembly:
-    """Only the constructor looks at the program's objects, so `finish` may run on another thread."""
+    """Only the constructor looks at the program's objects and torch's settings, so `finish` may run on another thread."""
 
     def __init__(self, variants: Variants, function: Any, values: Sequence[Any]) -> None:
         self.variants, self.cache = variants, variants.cache
@@ -30,26 +31,49 @@ class Assembly:
         self.message = reason and f"{reason.origin or self.cache.name}: {reason.cause}. {reason.remedy}"
         if reason and self.cache.options.fullgraph and not reason.eager_raises:
             raise CompileError(f"graph break at {self.message}") from None
-
-    def finish(self) -> Variant:
-        trace, reason, fallbacks = self.trace, self.captured.reason, counters.fallbacks.copy()
+        self.fallbacks = counters.fallbacks.copy()
         try:
-            code = self._code()
-            trace.inputs.finish()
-            guards = trace.guards.finish(self.captured.builder.parameters)
+            with self._refusing():
+                self.staged = self._stage()
+        except BaseException:
+            self.trace.heap.release()
+            raise
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """Has the frame traced again without a call that a later stage cannot take."""
+        trace = self.trace
+        try:
+            yield
         except Unsupported as unsupported:
             moment = unsupported.origin and unsupported.origin.moment
             if not moment or (trace.stop_at or moment + 1) <= moment:
                 raise
             unsupported.evidence = trace.guards.finish(())
             raise Refused from unsupported
+
+    def _stage(self) -> Callable[[], Callable[..., Any]] | None:
+        graph = self.trace.recorder.graph
+        if self.captured.result is None or not graph.nodes:
+            return None
+        log.stage("capture", lambda: print_graph(graph), graph.origins(), self.cache.name)
+        with self.trace.scope.entered():
+            return self.cache.backend.stage(graph, [value for _, value in self.captured.inputs], self.cache.options)
+
+    def finish(self) -> Variant:
+        trace, reason = self.trace, self.captured.reason
+        try:
+            with self._refusing():
+                code = self._code()
+                trace.inputs.finish()
+                guards = trace.guards.finish(self.captured.builder.parameters)
         finally:
             trace.heap.release()
         if reason:
             log.stage("breaks", lambda: str(self.message), [reason.origin])
         log.stage("frames", lambda: code.source)
         log.stage("guards", guards.describe)
-        has_graph, left = bool(trace.recorder.graph.nodes), counters.fallbacks - fallbacks
+        has_graph, left = bool(trace.recorder.graph.nodes), counters.fallbacks - self.fallbacks
         dynamism, evidence = self.variants.dynamism, self.captured.evidence
         return Variant(guards, evidence, Deferred(code), dynamism, has_graph, bool(reason), left)
 
@@ -64,10 +88,9 @@ class Assembly:
             return builder.function(f"{builder.constant(_C)}.RUN_IN_EAGER", [], None, None)
         if self.captured.is_break and self.variants.entry.present is None:
             result = f"{builder.constant(resume)}(variants.cache.continue_frame, {result})"
-        if not graph.nodes:
+        if self.staged is None:
             return builder.function(result, [], None, None)
-        log.stage("capture", lambda: print_graph(graph), graph.origins(), self.cache.name)
         with self.trace.scope.entered():
-            compiled = self.cache.backend.compile(graph, [value for _, value in inputs], self.cache.options)
+            compiled = self.staged()
         failed = Recovery(graph, self.trace.inputs.written(graph), self.cache.backend.commits_last)
         return builder.function(result, [source for source, _ in inputs], compiled, failed)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from pycompile.graph import Modes
+from pycompile.tracing.modes import flushes_denormals
 
 
 class Workers:
@@ -29,8 +30,10 @@ class Workers:
 
     def start(self, work: Callable[[], Any]) -> Future[Any]:
         modes, is_inference = Modes.current(), torch.is_inference_mode_enabled()
+        flushes = flushes_denormals()
 
         def in_callers_modes() -> Any:
+            torch.set_flush_denormal(flushes)  # it belongs to a thread, and governs the constants that are folded
             with torch.inference_mode(is_inference):
                 modes.apply()
                 return work()

@@ -32,7 +32,8 @@ SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERA
 
 
 class Backend(NamedTuple):
-    compile: Callable[[Graph, Sequence[Any], Options], Callable[..., Any]]
+    # Does all that depends on torch's process-wide settings. What it gives does the rest, perhaps on another thread.
+    stage: Callable[[Graph, Sequence[Any], Options], Callable[[], Callable[..., Any]]]
     commits_last: bool  # whether its code leaves the inputs unchanged when it fails
     generates_code: bool = False  # which can be stored, and made in the background
 

@@ -55,7 +55,11 @@ def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None
         finally:
             t.recorder.checkpoint = outer
         runs_twice = is_reentrant or len(t.recorder.tracked) > tracked
-        if runs_twice and (wrote() or not _cancel_out(t, effects) or _reaches(t, [function, args, kwargs], t.heap.local_writes[written:])):
+        if runs_twice and (
+            wrote()
+            or not _cancel_out(t, effects)
+            or _reaches(t, [function, args, kwargs], t.heap.local_writes[written:])
+        ):
             raise Unsupported("a checkpointed function has side effects", REMEDY)
         return result
 

@@ -73,3 +73,15 @@ def test_second_derivatives_and_a_batch_that_is_all_ignored():
         return torch.autograd.grad(slope.pow(2).sum() * 100, w), nothing, torch.autograd.grad(nothing, b)
 
     check_story(story, graphs=1)
+
+
+def test_fewer_rows_than_the_example_had_chunks():
+    def story(compile):
+        loss, found = compile(lambda h, w, y: F.cross_entropy(F.linear(h, w), y), dynamic=True), []
+        for rows in (1200, 2, 3, 5):
+            h, w = leaf(rows, 16), leaf(CLASSES, 16)
+            value = loss(h, w, torch.randint(0, CLASSES, (rows,)))
+            found.append((value, torch.autograd.grad(value, (h, w))))
+        return found
+
+    check_story(story)

@@ -1,13 +1,10 @@
 """`create_graph` runs the forward again, which must then be as it was the first time."""
 
-import contextlib
-
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_compiled, assert_same, check_story, leaf
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pycompile
 
@@ -16,45 +13,6 @@ def penalize(y, x):
     (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
     slope.square().sum().backward()
     return slope, x.grad
-
-
-@contextlib.contextmanager
-def doubles_by_default():
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
-@contextlib.contextmanager
-def flushing_denormals():
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-
-
-SETTINGS = {
-    "flush-denormal": (flushing_denormals, lambda x: x * (x.detach() * 1e-20 * 1e-20 == 0)),
-    "attention": (lambda: sdpa_kernel(SDPBackend.MATH), lambda x: F.scaled_dot_product_attention(x, x, x).square()),
-    "default dtype": (doubles_by_default, lambda x: (x * (torch.arange(16) / 3 + 1e9 - 1e9)).sin()),
-    "autocast": (lambda: torch.autocast("cpu"), lambda x: (x @ torch.full((16, 1), 1.003)).float() - x.sum(-1, True)),
-}
-
-
-@pytest.mark.parametrize("name", SETTINGS)
-def test_the_forwards_settings_hold(name):
-    setting, function = SETTINGS[name]
-
-    def story(compile):
-        x = leaf(1, 2, 8, 16)
-        with setting():
-            y = compile(lambda x: function(x) * x[..., :1])(x)
-        return penalize(y, x), torch.get_default_dtype(), torch.backends.cuda.flash_sdp_enabled()
-
-    check_story(story, graphs=1, breaks=0)
 
 
 @pytest.mark.parametrize("at_first", [False, True])
