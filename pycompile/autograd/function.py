@@ -186,7 +186,7 @@ def _packed(signature: object, kept: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def _kept(ctx: Any, backward: Backward) -> list[torch.Tensor] | None:
     """None if a checkpoint has computed those of other code."""
-    saved = ctx.saved_tensors if backward.runs_once else ()  # this raises on misuse
+    saved: Sequence[torch.Tensor] = ctx.saved_tensors if backward.runs_once else ()  # this raises on misuse
     if not ctx.signature:
         return list(saved[: len(backward.kept)])
     signature, kept = vars(saved[0].untyped_storage()).get("contents", (None, None))

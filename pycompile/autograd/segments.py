@@ -117,4 +117,4 @@ def stage_segments(graph: Graph, forward: Forward, cuts: Sequence[int], stage: S
         autograd = [place_in_autograd(node, start) for node in inputs]
         staged = stage(Graph.of(inputs, nodes, outputs), autograd)
         stages.append((staged, [number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
-    return lambda: in_stages([(staged(), *rest) for staged, *rest in stages], [number[node] for node in graph.outputs])
+    return lambda: in_stages([(entry[0](), *entry[1:]) for entry in stages], [number[node] for node in graph.outputs])

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Assembly:
-    """Only the constructor looks at the program's objects and torch's settings, so `finish` may run on another thread."""
+    """Only the constructor reads the program's objects and torch's settings: `finish` may run on another thread."""
 
     def __init__(self, variants: Variants, function: Any, values: Sequence[Any]) -> None:
         self.variants, self.cache = variants, variants.cache

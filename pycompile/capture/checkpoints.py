@@ -47,19 +47,16 @@ def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None
         return t.call(function, *args, **kwargs)
 
     def run() -> Any:
-        wrote, tracked = tensor_writes(t), len(t.recorder.tracked)
-        effects, written = len(t.heap.effects), len(t.heap.local_writes)
+        wrote, tracked, effects = tensor_writes(t), len(t.recorder.tracked), len(t.heap.effects)
+        t.heap.local_writes.append([])
         outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.steps
         try:
             result = t.call(function, *args, **kwargs)
         finally:
-            t.recorder.checkpoint = outer
+            t.recorder.checkpoint, written = outer, t.heap.local_writes.pop()
+        older = [function, args, kwargs, *[effect.args for effect in t.heap.effects[:effects]]]
         runs_twice = is_reentrant or len(t.recorder.tracked) > tracked
-        if runs_twice and (
-            wrote()
-            or not _cancel_out(t, effects)
-            or _reaches(t, [function, args, kwargs], t.heap.local_writes[written:])
-        ):
+        if runs_twice and (wrote() or not _cancel_out(t, effects) or _reaches(t, older, written)):
             raise Unsupported("a checkpointed function has side effects", REMEDY)
         return result
 
@@ -84,10 +81,10 @@ def _cancel_out(t: Trace, start: int) -> bool:
     return True
 
 
-def _reaches(t: Trace, roots: list[Any], targets: Sequence[int]) -> bool:
-    """Whether one of these objects that the trace made, given by id, is still in reach of the roots or of the heap."""
-    wanted, seen = set(targets), set()
-    pending = [*roots, *[effect.args for effect in t.heap.effects]] if wanted else []
+def _reaches(t: Trace, roots: list[Any], targets: Sequence[Any]) -> bool:
+    """Whether one of these objects that the trace made is in reach of the roots."""
+    wanted, seen = set(map(id, targets)), set()
+    pending: list[Any] = [*roots] if wanted else []
     while pending:
         value = pending.pop()
         is_ours = type(value).__module__.startswith("pycompile.")
@@ -102,13 +99,13 @@ def _reaches(t: Trace, roots: list[Any], targets: Sequence[int]) -> bool:
 
 
 def _reentrant(t: Trace, run: Callable[[], Any]) -> Any:
-    """Eager takes the values from a pass without gradients, and gives a history to each tensor that is returned bare."""
+    """Eager takes the values from a pass without gradients, and gives a history to each tensor returned bare."""
     known = len(t.scope.data_symbols)
-    start = len(t.recorder.graph.nodes)
+    start, effects = len(t.recorder.graph.nodes), len(t.heap.effects)
     with torch.no_grad():
         run()
     untracked = t.recorder.graph.nodes[start:]
-    del t.recorder.graph.nodes[start:]
+    del t.recorder.graph.nodes[start:], t.heap.effects[effects:]  # these cancel out, and may hold its tensors
     result = run()
     if len(t.scope.data_symbols) > known or [*_calls(untracked)] != [*_calls(t.recorder.graph.nodes[start:])]:
         raise Unsupported("what a reentrant checkpoint's function calls depends on the grad mode, or on data")

@@ -71,7 +71,7 @@ class Heap:
         self.effects: list[Effect] = []
         self.write_counts: collections.Counter[int] = collections.Counter()  # by the id of a container or its shadow
         self.module_writes = 0  # to the globals of any module
-        self.local_writes: list[int] = []  # the ids of the written objects that the trace itself made
+        self.local_writes: list[list[Any]] = []  # each list here is given the written objects that the trace made
         self._external: dict[int, tuple[Any, Source]] = {}
         self._proxies: dict[int, tuple[Any, Source]] = {}  # our own objects that stand for external ones
         self._unread: dict[Source, Unread] = {}
@@ -333,7 +333,8 @@ class Heap:
         """Does `function(target, *args)`. If that only sets one entry or field, `key` and `value` say which."""
         self.write_counts[id(self._shadows.get(id(target), target))] += 1
         if not self.is_external(target):
-            self.local_writes.append(id(target))
+            for written in self.local_writes:
+                written.append(target)
             return function(target, *args)
         self.module_writes += type(target) is dict and "__spec__" in target
         self._written[id(target)] = target

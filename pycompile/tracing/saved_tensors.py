@@ -31,7 +31,7 @@ def following(function: GradFn) -> list[GradFn]:
 
 
 def checkpoint_hook() -> Callable[[torch.Tensor], object] | None:
-    """What packs saved tensors, if a `checkpoint` that is not reentrant is running its function, or running it again."""
+    """What packs saved tensors, if a `checkpoint` that is not reentrant is in either of its passes."""
     hooks = C._autograd._top_saved_tensors_default_hooks(False)
     return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint" else None
 

@@ -142,9 +142,11 @@ STATE = {"is_busy": False, "owner": "nobody"}
 
 def tidy(x, extra):
     parts, owner = {}, STATE["owner"]
-    STATE["is_busy"], STATE["owner"] = True, "tidy"
-    parts["y"] = F.dropout(Cube.apply(x).relu_(), 1e-9)
-    STATE["is_busy"], STATE["owner"] = False, owner
+    STATE["is_busy"], STATE["owner"] = True, parts
+    try:
+        parts["y"] = F.dropout(Cube.apply(x).relu_(), 1e-9)
+    finally:
+        STATE["is_busy"], STATE["owner"] = False, owner
     return parts["y"], None, x.argmax()
 
 
