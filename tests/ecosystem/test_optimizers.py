@@ -69,9 +69,14 @@ def test_inputs_are_written_in_place_and_their_versions_move():
         b.sub_(old.flip(0))
 
     compiled, a, b = check(update, torch.randn(70), torch.randn(70)), torch.randn(70), torch.randn(70)
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        pycompile.compile(lambda a, b: a.lerp_(b, 0.5))(a, b)
-    assert a._version and not any(event.cpu_memory_usage >= a.nbytes for event in profile.function_events[-3:])
+    for function, allocates in ((lambda a, b: a.lerp(b, 0.5), True), (lambda a, b: a.lerp_(b, 0.5), False)):
+        blend = pycompile.compile(function)
+        blend(a.clone(), b)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            blend(a, b)
+        sizes = [event.nbytes() for event in profile.profiler.kineto_results.events()]
+        assert (max(sizes) >= a.nbytes) == allocates
+    assert a._version
     compiled(a, b)
     assert b._version
 

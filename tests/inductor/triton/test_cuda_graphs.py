@@ -8,17 +8,43 @@ from torch import nn
 import pycompile
 from pycompile.inductor import compiler, recording
 from pycompile.runtime import cuda, cuda_graphs
+from pycompile.runtime.plan import load_plan
+
+
+def at_its_address(x):
+    """A tensor that stays where `x` is now, wherever `x` goes."""
+    return x.data if isinstance(x, torch.Tensor) else x
 
 
 class Tape:
+    """Replays one call of a plan, on the memory and with the numbers that it had when it was recorded."""
+
+    calls = None  # a list, while one is being recorded
+
     def __init__(self, function, sibling):
-        self.function, self.sibling, self.replays = function, sibling, 0
-        self.outputs = function()
+        self.sibling, self.replays, Tape.calls = sibling, 0, []
+        try:
+            self.outputs = function()
+            [self.call] = Tape.calls
+        finally:
+            Tape.calls = None
+
+    @staticmethod
+    def load_plan(plan, label, prelude, consuming):
+        run = load_plan(plan, label, prelude, consuming)
+
+        def noted(*arguments):
+            if Tape.calls is not None:
+                inputs = [at_its_address(x) for x in (arguments[0] if consuming else arguments)]
+                Tape.calls.append(lambda: run(*([list(inputs)] if consuming else inputs)))
+            return run(*arguments)
+
+        return noted
 
     def replay(self):
         self.replays += 1
-        for old, new in zip(self.outputs, self.function(), strict=True):
-            if isinstance(old, torch.Tensor) and old is not new:
+        for old, new in zip(self.outputs, self.call(), strict=True):
+            if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                 old.copy_(new)
 
 
@@ -32,6 +58,7 @@ def tapes(monkeypatch):
 
     monkeypatch.setenv("PYCOMPILE_TARGET", "cpp")
     monkeypatch.setattr(compiler, "gpus_of", lambda graph: [torch.device("cpu")])
+    monkeypatch.setattr(compiler, "load_plan", Tape.load_plan)
     monkeypatch.setattr(recording, "_obstacles", lambda graph, gpus: ())
     monkeypatch.setattr(cuda_graphs, "_by_stream", {})
     for name, stand_in in dict(record=record, stream=lambda device: 0, is_recording=lambda: False).items():
@@ -66,6 +93,31 @@ def test_weights_are_read_in_place_until_one_moves(tapes):
         assert_same(compiled(x), model(x))
     assert [tape.replays for tape in tapes] == [3, 4]
     assert_compiled()
+
+
+@torch.no_grad()
+def test_a_recording_is_not_replayed_on_storage_that_a_weight_has_left(tapes):
+    model, x = network(), torch.randn(4, 6)
+    compiled = pycompile.compile(model, mode="reduce-overhead")
+    for _ in range(3):
+        assert_same(compiled(x), model(x))
+    model[0].weight.data = torch.randn(8, 6)
+    assert_same(compiled(x), model(x))
+    tapes[0].replay()
+    assert not torch.allclose(tapes[0].outputs[0], model(x)), "the stand-in cannot show a stale recording"
+    assert_compiled()
+
+
+@torch.no_grad()
+def test_a_changing_number_is_not_baked_into_a_recording(tapes):
+    def scale(x, factor, shift):
+        return x.sin() * factor + shift
+
+    compiled, x = pycompile.compile(scale, mode="reduce-overhead", dynamic=True), torch.randn(5)
+    for numbers in [(2, 0.5), (3, 0.5), (3, 1.5), (2, 0.5)]:
+        assert_same([compiled(x, *numbers) for _ in range(3)], [scale(x, *numbers)] * 3)
+    assert sum(tape.replays for tape in tapes) >= 8
+    assert_compiled(graphs=None)
 
 
 @torch.no_grad()
