@@ -1,5 +1,7 @@
 """Real architectures, unmodified, each as one graph."""
 
+import copy
+
 import pytest
 import torch
 from helpers import assert_compiled, gradients
@@ -19,7 +21,7 @@ def language_model(family, **config):
 
 def image_model(name):
     model, x = pytest.importorskip("torchvision").models.get_model(name), torch.randn(2, 3, 64, 64)
-    return model, lambda run: run(x)
+    return model, lambda run: run(x.to(next(run.parameters()).dtype))
 
 
 IDS = torch.arange(18).view(2, 9) + 5
@@ -30,6 +32,10 @@ MODELS = {
     "resnet50": lambda: image_model("resnet50"),
     "mobilenet": lambda: image_model("mobilenet_v3_small"),
 }
+
+
+# A rounding error can flip a ReLU, which changes every gradient before it a little.
+TOLERANCES = {"resnet50": 2e-2, "mobilenet": 2e-2}
 
 
 def relative_error(got, want):
@@ -51,7 +57,21 @@ def test_inference(name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_gradients(name):
+    """In training mode, each parameter's on its own, against float64."""
     model, call = MODELS[name]()
-    got, want = (gradients(call(run), list(model.parameters())) for run in (pycompile.compile(model.eval()), model))
-    assert [x is None for x in got] == [x is None for x in want] and relative_error(got, want) < 1e-2
+    for module in model.train().modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    names, exact_model = [name for name, _ in model.named_parameters()], copy.deepcopy(model).double()
+    got, eager, exact = (
+        gradients(call(run), list(run.parameters())) for run in (pycompile.compile(model), model, exact_model)
+    )
+    assert [x is None for x in got] == [x is None for x in eager]
+    known = [row for row in zip(names, got, eager, exact, strict=True) if row[1] is not None]
+    # Some gradients, such as that of the keys' bias, cancel to nothing but rounding errors.
+    noise = 1e-6 * max(truth.square().mean().sqrt() for *_, truth in known)
+    for parameter, ours, theirs, truth in known:
+        allowed = 4 * (theirs - truth).norm() + TOLERANCES.get(name, 1e-4) * truth.norm() + noise * truth.numel() ** 0.5
+        assert (ours - truth).norm() <= allowed, parameter
     assert_compiled(fallbacks=None)
+    assert sum(pycompile.stats().fallbacks.values()) <= 2
