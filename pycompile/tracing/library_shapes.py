@@ -154,7 +154,7 @@ def item(x: TensorMeta) -> Any:
 
 
 def nonzero(x: TensorMeta) -> TensorMeta:
-    return x.like((_new_size(x.numel), x.ndim), torch.int64)
+    return x.like((_new_size(x.numel), x.ndim), torch.int64, order=(1, 0))
 
 
 def unique(x: TensorMeta, ordered: bool = True, inverse: bool = False, counts: bool = False) -> tuple[TensorMeta, ...]:

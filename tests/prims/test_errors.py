@@ -110,6 +110,7 @@ REFUSED = {
     "no pixels, nearest": lambda x: F.interpolate(x, size=0),
     "reflection": lambda x: F.pad(x, (4, 4), "reflect"),
     "mixed dtypes": lambda x: torch.complex(x, x.double()),
+    "too many dimensions": lambda x: x.view(*[1] * 64, -1).amax(-1),
     "out is the input": lambda x: torch.gather(x, 2, torch.zeros_like(x).long(), out=x),
 }
 

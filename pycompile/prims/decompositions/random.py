@@ -70,4 +70,5 @@ def dropout(x: Value, probability: float, training: bool | None) -> tuple[Value,
 
 @decomposes(aten.native_dropout_backward, layout=preserving)
 def dropout_backward(grad: Value, kept: Value, scale: float) -> Value:
+    require(is_float(grad))
     return (grad.widened() * kept.to(grad.widened().dtype) * scale).to(grad.dtype)
