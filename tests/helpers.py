@@ -14,6 +14,7 @@ import pycompile
 from pycompile.runtime import store
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TRITON_FALLBACKS = ("aten.cumsum.default", "aten.cumprod.default")  # only C++ has kernels for scans
 
 
 def significant_strides(tensor):
@@ -48,7 +49,13 @@ def assert_compiled(graphs=1, breaks=0, kernels=None, fallbacks=0):
         assert stats.kernels > 0, stats
     else:
         assert kernels is None or stats.kernels == kernels, stats
-    assert fallbacks is None or sum(stats.fallbacks.values()) == fallbacks, stats
+    assert fallbacks is None or sum(unexcused_fallbacks().values()) == fallbacks, stats
+
+
+def unexcused_fallbacks():
+    """Tests expect the fallbacks of the C++ target, also when they run under Triton."""
+    excused = TRITON_FALLBACKS if os.environ.get("PYCOMPILE_TARGET") == "triton" else ()
+    return {name: count for name, count in pycompile.stats().fallbacks.items() if name not in excused}
 
 
 def fresh_copy(value):
@@ -102,7 +109,7 @@ def check(function, *inputs, graphs=1, breaks=0, kernels=None, fallbacks=0, stor
     return compiled
 
 
-def check_story(story, graphs=None, breaks=None, fallbacks=None, **options):
+def check_story(story, graphs=None, breaks=0, fallbacks=0, **options):
     """Runs `story(compile)` with and without the compiler. All that it returns must agree."""
     torch.manual_seed(0)
     want = story(lambda function, **_: function)

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from pycompile.diagnostics import log
-from pycompile.diagnostics.stats import counters
 from pycompile.errors import ToolchainError, Unsupported
 from pycompile.graph import Graph
-from pycompile.graph.printer import target_name
 from pycompile.graph.randomness import devices_of, gpus_of
 from pycompile.inductor import autotune, freezing, products, recording, rules  # noqa: F401  (they register lowerings)
 from pycompile.inductor.cpp.schedule import SCHEDULE as CPP_SCHEDULE
+from pycompile.inductor.fallbacks import count_fallbacks
 from pycompile.inductor.fusion import fuse
 from pycompile.inductor.lazy import Program
 from pycompile.inductor.loops import Call
@@ -30,10 +29,6 @@ from pycompile.runtime.plan import load_plan
 from pycompile.runtime.triton_kernels import TritonKernel, compile_ahead, import_triton
 
 PRELUDE = importlib.resources.files("pycompile.inductor.cpp").joinpath("prelude.h").read_text(encoding="utf-8")
-# Calls that are chosen for speed, not for want of a lowering.
-LIBRARY_CALLS = ("attention", "convolution", "rnn_layer", "addmm", "baddbmm", "_local_scalar_dense")
-
-
 TARGETS = ("cpp", "triton")
 RECORDING_MODES = ("reduce-overhead", "max-autotune")
 
@@ -62,7 +57,7 @@ def compile_prims(
     if any([_uses_triton(device) for device in devices_of(graph)]):
         import_triton()
     run = _compile(graph, target, consuming, options.mode in RECORDING_MODES)
-    _count_fallbacks(graph)
+    count_fallbacks(graph, target)
     return run
 
 
@@ -85,11 +80,3 @@ def _build(program: Program, target: Target, label: str, consuming: bool) -> Cal
     plan = make_plan(program, steps, consuming)
     log.stage("plan", plan.describe)
     return load_plan(plan, label, PRELUDE, consuming)
-
-
-def _count_fallbacks(graph: Graph) -> None:
-    for node in graph.nodes:
-        name = target_name(node.target)
-        if name.startswith("aten.") and not any(word in name for word in LIBRARY_CALLS):
-            counters.fallbacks[name] += 1
-            log.stage("fallbacks", f"{node.origin}: {name} is left to ATen".__str__, [node.origin], name)

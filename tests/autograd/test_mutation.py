@@ -115,7 +115,7 @@ def test_copies_by_raw_strides_see_the_whole_storage(skipped):
 
     x = torch.randn(9 + skipped)[skipped:]
     assert_same(pycompile.compile(function)(x), function(x))
-    assert_compiled(graphs=1 + bool(skipped), breaks=int(bool(skipped)))
+    assert_compiled(graphs=1 + bool(skipped), breaks=int(bool(skipped)), fallbacks=1)
 
 
 def write_both(first, second, weight):

@@ -197,7 +197,7 @@ def test_eager_random_gives_eagers_stream():
         )
         return y, torch.autograd.grad(y.sum(), x), torch.rand(1)
 
-    check_story(story, graphs=1, breaks=0)
+    check_story(story, graphs=1, fallbacks=3)
 
 
 def saved_bytes(run, x, model):

@@ -13,6 +13,7 @@ from fuzz.tensor_inputs import build_arguments
 from fuzz.tensor_programs import MOST_ELEMENTS_WHEN_HUGE, REFUSALS, Rehearsal, Unfit
 from fuzz.tensor_runs import BACKWARDS, Jitter, Run, Usage, assert_same_numbers, assert_same_structure
 from fuzz.watching import listed_breaks, run_named
+from helpers import unexcused_fallbacks
 
 import pycompile
 
@@ -105,7 +106,11 @@ class Trial:
     def check_counters(self):
         stats = pycompile.stats()
         assert stats.graphs and not stats.eager_frames, stats
-        assert set(stats.fallbacks) <= {name for line in self.program.lines for name in line.step.fallbacks}, stats
+        lines = self.program.lines
+        allowed = {name for line in lines for name in line.step.fallbacks}
+        if any(view in line.text for line in lines for view in (".unfold(", ".expand(")):  # which have no inverse
+            allowed.add("pycompile.autograd.views.write_strided")
+        assert set(unexcused_fallbacks()) <= allowed, stats
 
 
 def later_calls(rng, program, example, dynamic):

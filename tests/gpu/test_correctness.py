@@ -38,7 +38,7 @@ def test_unaligned_inputs_on_another_stream(device):
     stream.wait_stream(torch.get_device_module(device).current_stream())
     with torch.get_device_module(device).stream(stream):
         assert_same([compiled(x[:-1]), compiled(x[1:])], [(part * 2).cumsum(0).sin() for part in (x[:-1], x[1:])])
-    assert_compiled(fallbacks=1)
+    assert_compiled(fallbacks=int(device.type == "cuda"))  # the scan
 
 
 def test_a_bad_index_is_an_error(device):

@@ -1,0 +1,43 @@
+"""Counts the calls that a graph leaves to ATen for want of a lowering."""
+
+from __future__ import annotations
+
+import inspect
+
+from pycompile.diagnostics import log
+from pycompile.diagnostics.stats import counters
+from pycompile.graph import Graph, Node
+from pycompile.graph.printer import target_name
+from pycompile.inductor.lowering import Target
+from pycompile.prims.core import Prim
+
+_FUSED_IN_THE_LIBRARY = (
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+    "mkldnn_rnn_layer",
+)
+# Calls that are chosen for speed, and the reading of a number. Products and convolutions are primitives, so one that is
+# still an ATen call has been declined, and counts.
+EXCUSED = frozenset(
+    [f"aten.{name}{suffix}.default" for name in _FUSED_IN_THE_LIBRARY for suffix in ("", "_backward")]
+    + ["aten._local_scalar_dense.default"]
+)
+
+
+def _fallback_name(node: Node, target: Target) -> str | None:
+    if isinstance(node.target, Prim):
+        is_left_to_aten = node.target.kind == "scan" and target.uses_triton(node.meta.device)
+        return f"aten.{node.target.name}.default" if is_left_to_aten else None
+    name = target_name(node.target)
+    # An earlier stage may stand a Python function in for several ATen calls. One with an effect is only a check.
+    is_composite = inspect.isfunction(node.target) and not node.has_effect
+    return name if is_composite or (name.startswith("aten.") and name not in EXCUSED) else None
+
+
+def count_fallbacks(graph: Graph, target: Target) -> None:
+    for node in graph.nodes:
+        if name := _fallback_name(node, target):
+            counters.fallbacks[name] += 1
+            log.stage("fallbacks", f"{node.origin}: {name} is left to ATen".__str__, [node.origin], name)
