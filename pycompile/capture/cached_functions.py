@@ -49,6 +49,7 @@ def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) ->
         raise Unsupported(f"{name_of(function)} is cached, and is given an object that the compiled code made")
     require_independent(t.heap, function, values, t.footprints.setdefault(id(function), Footprint()))
     call = _call if Modes.current() == t.initial_modes else functools.partial(_call_in_modes, Modes.current())
+    t.inputs.guard_sizes_so_far()  # a variant that does not fit must not make a call that the program would not
     try:
         return t.heap.observe(call, t.force(cached), tuple(kwargs), *values)
     except Exception as error:  # no guard could show that it would raise again

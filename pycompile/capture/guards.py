@@ -147,6 +147,9 @@ class GuardSet:
     def once(self, call: Once, *inputs: Source) -> None:
         self.guards.setdefault((call[:2], inputs), Guard("once", inputs, call))
 
+    def sizes(self, conditions: SizeConditions, *inputs: Source) -> None:
+        self.guards.setdefault((conditions, inputs), Guard("sizes", inputs, conditions))
+
     def source(self, kind: str, *inputs: Source, operand: Any = None) -> Source:
         key = (kind, inputs, type(operand), operand if type(operand) is str else _exact(operand))
         if key not in self._sources:

@@ -41,6 +41,7 @@ class Inputs:
         self.derived: set[Source] = set()  # computed from numbers that vary
         self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
         self._size_guards: list[Condition] = []
+        self._checked_early: set[Condition] = set()
 
     @staticmethod
     def accepts(value: Any) -> bool:
@@ -213,10 +214,20 @@ class Inputs:
     def release(self) -> None:
         self._tensors.clear()
 
+    def guard_sizes_so_far(self) -> None:
+        """Sizes are otherwise checked last, which is too late for a guard that calls the user's code."""
+        new = [found for found in (*self._size_guards, *self.scope.conditions) if found not in self._checked_early]
+        if new:
+            self._checked_early.update(new)
+            self._guard_sizes(new)
+
     def finish(self) -> None:
         if self.symbols:
-            conditions = SizeConditions(tuple(self.symbols), (*self._size_guards, *self.scope.conditions))
-            self.guards.add("sizes", *[source for source, _ in self.symbols.values()], operand=conditions)
+            self._guard_sizes([*self._size_guards, *self.scope.conditions])
+
+    def _guard_sizes(self, conditions: list[Condition]) -> None:
+        sources = [source for source, _ in self.symbols.values()]
+        self.guards.sizes(SizeConditions(tuple(self.symbols), tuple(conditions)), *sources)
 
 
 def overlap_of(written_count: int, by_storage: bool, *tensors: torch.Tensor) -> bool:

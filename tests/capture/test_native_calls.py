@@ -252,6 +252,18 @@ def test_a_cached_function_that_shares_nothing_is_no_break_and_keeps_its_results
     check_story(story, graphs=1, breaks=0, backend="eager")
 
 
+def test_a_variant_for_other_sizes_does_not_call_a_cached_function():
+    def story(compile):
+        table, misses = functools.cache(lambda key: key * 0.5), []
+        function = compile(lambda x: x + table(len(x)) if len(x) > 4 else x - 1, dynamic=True)
+        for length in (6, 3, 7, 6, 2):
+            table.cache_clear()
+            misses.append((function(torch.ones(length)), table.cache_info().misses))
+        return misses
+
+    check_story(story, graphs=3, breaks=0, backend="eager")
+
+
 def test_a_cached_function_runs_in_its_callers_grad_mode():
     def story(compile):
         weight = torch.ones(2, requires_grad=True)
