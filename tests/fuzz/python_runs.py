@@ -21,7 +21,7 @@ from pycompile.runtime import store
 FILE = "<fuzzed program>"
 MOST_SECONDS = 300
 # Breaks that follow from a break or an exception on another line.
-CONSEQUENCES = ("iterator that was created outside", "generator that was started outside", " is raised")
+CONSEQUENCES = ("iterator that was created outside", "generator that was started outside", " is raised", "a finalizer")
 
 
 def history(program, wrap):

@@ -20,6 +20,7 @@ import pycompile
 IS_INTERPRETED = os.environ.get("PYCOMPILE_TARGET") == "triton"  # which is too slow for huge sizes
 BACKENDS = ("inductor", "prims", "aot_eager")
 MOST_LINES = {"inductor": 12, "prims": 20, "aot_eager": 20}  # the C++ compiler takes most of the time
+CUT_BEFORE_A_WRITE = "views that are still to be written"  # where one result feeds another; it may be on any line
 
 
 class Trial:
@@ -101,7 +102,7 @@ class Trial:
         for found in breaks:
             *earlier, line = lines[: found.line - 1]
             may_share = call.sharing or any(x.step.may_break or ".expand(" in x.text for x in earlier)
-            assert line.step.may_break or (line.step.writes and may_share), found
+            assert line.step.may_break or (line.step.writes and may_share) or CUT_BEFORE_A_WRITE in found.message, found
 
     def check_counters(self):
         stats = pycompile.stats()
