@@ -30,6 +30,14 @@ def test_accuracy_does_not_depend_on_the_example(name, first):
     assert pycompile.stats().graphs <= 3
 
 
+def test_columns_that_do_not_fill_a_vector():
+    compiled = pycompile.compile(lambda x: x.sum(0), dynamic=True)
+    for shape in ((5, 10), (3, 29), (1000, 43)):
+        x = torch.randn(shape)
+        assert_same(compiled(x), x.sum(0))
+    assert_compiled()
+
+
 def test_columns_with_two_reduced_axes_that_do_not_merge():
     def function(x):
         return x[:, 1:].sum((0, 1))

@@ -150,31 +150,31 @@ class NestPrinter:
         if loop != self.vector and loop != self.cut:
             return block(self.kernel.loop_header(loop), self.body(depth + 1, count))
         (start, stop), length, index = self.kernel.span(loop, SHARE_UNIT), extent(loop), loop.name
-        lines = [f"i64 {index} = {start}, end = {stop};"]
+        lines = [f"i64 {index} = {start}, {index}_end = {stop};"]
         if loop != self.vector:
             return block("", lines + self.steps(loop, 1, self.body(depth + 1, count)))
         if expr.bounds(length)[1] >= lanes:
             lines += self.steps(loop, lanes, self.body(depth + 1, str(lanes)))
         rest = length % lanes if not is_ragged(length) else length
         if rest != 0:
-            left = str(rest) if isinstance(rest, int) else f"int(end - {index})"
-            lines += block(f"if ({index} < end)", self.body(depth + 1, left))
+            left = str(rest) if isinstance(rest, int) else f"int({index}_end - {index})"
+            lines += block(f"if ({index} < {index}_end)", self.body(depth + 1, left))
         return block("", lines)
 
     def steps(self, loop: Symbol, step: int, body: list[str]) -> list[str]:
-        """The whole steps of a loop that runs up to `end`: in runs, if it is the one that is cut."""
-        index = loop.name
+        """The whole steps of a loop: in runs, if it is the one that is cut."""
+        index, end = loop.name, f"{loop.name}_end"
         if loop != self.cut:
-            return block(f"for (; {index} + {step} <= end; {index} += {step})", body)
+            return block(f"for (; {index} + {step} <= {end}; {index} += {step})", body)
         run = self.run * step
         carries = [line for store in self.carried for line in self.carry(store)]
         lines = [
-            f"const i64 stop = min(end, {index} + {run});",
+            f"const i64 stop = min({end}, {index} + {run});",
             f"uncarried += stop - {index} + {step - 1};",
             *block(f"for (; {index} + {step} <= stop; {index} += {step})", body),
             *block(f"if (uncarried >= {run})", [*carries, "uncarried = 0;"]),
         ]
-        return ["do {", *indented(lines), f"}} while ({index} + {step} <= end);"]
+        return ["do {", *indented(lines), f"}} while ({index} + {step} <= {end});"]
 
     def definition(self, op: Op, count: str) -> list[str]:
         lanes, name, kind = self.lanes if self.is_vector(op) else 1, self.names[op], lane_type(op.dtype)
