@@ -88,3 +88,13 @@ def new(t: Trace, tensor: object, /, *args: object, **kwargs: object) -> object:
     if len(args) == 1 and t.type_of(args[0]) is torch.Size:
         return Forward(torch._C.TensorBase.new_empty, (tensor, *args), kwargs)
     return t.recorder.call(torch._C.TensorBase.new, (tensor, *args), kwargs)
+
+
+@model(torch._C._nn.one_hot)
+def one_hot(t: Trace, tensor: object, num_classes: object = -1) -> object:
+    """For stand-ins, ATen leaves out its check of the classes. Looking each one up fails where eager does."""
+    record = functools.partial(t.recorder.call, must=True)
+    result = record(torch._C._nn.one_hot, (tensor, num_classes), {})
+    valid = record(torch.arange, (result.shape[-1],), {"device": result.device})
+    record(torch.gather, (valid, 0, record(torch.flatten, (tensor,), {})), {})
+    return result

@@ -15,6 +15,7 @@ CHECKED = {
     "embedding": lambda x, n: F.embedding(n, x),
     "gather": lambda x, n: x.gather(1, n[:, None]),
     "index_add": lambda x, n: x.index_add(0, n, x),
+    "one_hot": lambda x, n: F.one_hot(n, num_classes=4),
     "cross entropy": lambda x, n: F.cross_entropy(x, n, reduction="none"),
     "probabilities": lambda x, n: F.binary_cross_entropy(n / 2, n * 0.0, reduction="none"),
     "a call of ATen": lambda x, n: F.embedding_bag(n[:, None], x),
@@ -39,6 +40,25 @@ def test_values_are_checked_however_little_of_the_result_is_used(name, use, grad
     with pytest.raises((IndexError, RuntimeError)) as eagers:
         program(x, BAD)
     assert outcome(compiled, x, BAD) == (eagers.type.__name__, str(eagers.value))
+
+
+@pytest.mark.parametrize("bad", [-1, 4])
+def test_one_hot_refuses_a_class_that_it_has_no_place_for(bad):
+    def function(x, classes):
+        return F.one_hot(classes, x.shape[1]) * x
+
+    compiled, x = check(function, torch.randn(3, 4), GOOD, dynamic=True), torch.randn(500, 4)
+    classes = torch.arange(500) % 4
+    assert_same(compiled(x, classes), function(x, classes))
+    classes[-1] = bad
+    assert outcome(compiled, x, classes) == outcome(function, x, classes)
+
+
+def test_a_changing_exponent_of_one_half_takes_a_root():
+    compiled, x = pycompile.compile(lambda x, exponent: 1 / x**exponent), torch.tensor([-torch.inf, -0.0, 4.0])
+    for exponent in (1.5, 2.5, 0.5, 3.5, -0.5):
+        assert_same(compiled(x, exponent), 1 / x**exponent)
+    assert_compiled(graphs=4)
 
 
 def test_a_check_that_the_result_makes_anyway_costs_no_kernel():

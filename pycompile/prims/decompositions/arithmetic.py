@@ -14,7 +14,8 @@ from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import as_tensor, aten, fill_value, filled, is_float, isnan, rsqrt
 from pycompile.prims.registry import as_truth, compared, contiguous, pointwise, preserving, promoted, rehearsed
 from pycompile.symbolic.expr import Expr
-from pycompile.symbolic.scope import specialize
+from pycompile.symbolic.real import Real, to_bits
+from pycompile.symbolic.scope import equal, specialize
 
 for prim in (
     *ops.RARE_FUNCTIONS,
@@ -124,6 +125,8 @@ def power(base: Any, exponent: Any) -> Value:
         exponent = specialize(exponent)
     if isinstance(exponent, Value):
         return ops.pow(base, exponent)
+    if isinstance(exponent, Real) and equal(exponent.bits % 2**62, to_bits(0.5)):  # of either sign
+        exponent = float(exponent)  # eager then takes a root, which differs from `pow` at -inf and -0
     if exponent in (0, 1, 2, 3, 4):
         result = base if exponent else filled(base, 1)
         for _ in range(int(exponent) - 1):
