@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 Plan = Callable[..., Sequence[object]]
-Key = tuple[int, ...]  # the ids of the weights' storages, and then the offsets
+Key = tuple[object, ...]  # the ids of the weights' storages, and then the offsets
 
 
 class Prepared(NamedTuple):
