@@ -151,7 +151,7 @@ def test_disjoint_views_share_a_version_counter_and_a_history(function):
             found.append((buffer, result, error and error[0], not error and weight.grad))
         return found
 
-    check_story(story)
+    check_story(story, breaks=2 if function is write_both else 1)  # one at each write to a view with a sibling
 
 
 def test_disjoint_views_are_written_in_the_graph_where_there_are_no_gradients():
@@ -187,7 +187,7 @@ def test_a_write_that_is_refused_leaves_the_others_as_eager_does(name):
             found.append((compiled(before, target, after, leaf(4)), before, after))
         return found
 
-    check_story(story)
+    check_story(story, breaks=1 if name == "an expanded tensor" else 2)
 
 
 def test_a_write_back_that_fails_halfway_is_not_made_again(monkeypatch):

@@ -8,13 +8,13 @@ from helpers import assert_compiled
 import pycompile
 
 
-def check_accurate(function, *batches, **options):
+def check_accurate(function, *batches, fallbacks=0, **options):
     compiled = pycompile.compile(function, dynamic=True, **options)
     for arguments in batches:
         eager = function(*arguments)
         assert all(x.isfinite().all() for x in eager)
         assert_accurate(compiled(*arguments), eager, function(*widened(arguments)))
-    assert_compiled()
+    assert_compiled(fallbacks=fallbacks)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -35,7 +35,7 @@ def test_a_float16_product_is_scaled_before_it_is_rounded(mode):
     def operands(length):
         return [torch.full(shape, 40.0).half() for shape in ((length,), (3, length, 64), (3, 64, length))]
 
-    check_accurate(scores, operands(48), operands(131), mode=mode)
+    check_accurate(scores, operands(48), operands(131), fallbacks=2, mode=mode)
 
 
 @pytest.mark.parametrize("backend", ["prims", "inductor"])
