@@ -19,8 +19,8 @@ import torch
 
 from pycompile.capture import instructions, objects, polyfills, text
 from pycompile.capture.models import Forward, model
-from pycompile.capture.numbers import fits_64_bits, is_number, look
-from pycompile.capture.operators import items_of, iterate, mapping_items
+from pycompile.capture.numbers import extreme_of, is_number, look
+from pycompile.capture.operators import call_special, is_stored, items_of, iterate, mapping_items, one_by_one
 from pycompile.capture.sources import MISSING
 from pycompile.capture.values import SCALARS, Raised, is_scalar, name_of
 from pycompile.errors import Unsupported
@@ -75,35 +75,55 @@ model(sys.exc_info)(lambda t: (t.type_of(t.handled), t.handled, None) if t.handl
 @model(hash)
 def hash_of(t: Trace, value: Any) -> Any:
     method = t.special(value, "__hash__")
-    return Forward(method, (value,)) if type(method) is types.FunctionType else t.heap.observe(hash, t.plain(value))
+    if type(method) is not types.FunctionType:
+        return t.heap.observe(hash, t.plain(value))
+    return t.pure(_as_hash, call_special(t, "__hash__", method, value))
+
+
+def _as_hash(number: int) -> int:
+    """What `hash` makes of the result of a `__hash__`."""
+    return number if -sys.maxsize - 1 <= number <= sys.maxsize and number != -1 else hash(number)
 
 
 def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, start: Any = MISSING) -> Any:
-    values, start = [look(t, item) for item in items_of(t, items)], neutral if start is MISSING else t.force(start)
-    if all(map(is_scalar, (start, *values))):
-        return t.pure(function, values, start=start)
-    return Forward(polyfills.fold, (combine, values, start))
+    total = neutral if start is MISSING else t.force(start)
+    rest = (look(t, item) for item in (items_of(t, items) if is_stored(t, items) else one_by_one(t, items)))
+    if is_scalar(total):  # the leading scalars go to the builtin, which may compensate for rounding
+        scalars, item = [], next(rest, MISSING)
+        while is_scalar(item):
+            scalars.append(item)
+            item = next(rest, MISSING)
+        total = t.pure(function, scalars, start=total)
+        if item is not MISSING:
+            total = t.call(combine, total, item)
+    return functools.reduce(functools.partial(t.call, combine), rest, total)
 
 
 model(sum)(functools.partial(_total, sum, operator.add, 0))
 model(math.prod)(functools.partial(_total, math.prod, operator.mul, 1))
 
 
-def _extreme(beats: Any, on_sizes: Any, t: Trace, /, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
-    items = [look(t, item) for item in (items_of(t, args[0]) if len(args) == 1 else args)]
-    if not items:
-        if default is MISSING:
-            return t.native(max if beats is operator.gt else min, items)
-        return default
-    if t.force(key) is None and {type(item) for item in items} <= {int, torch.SymInt} and all(map(fits_64_bits, items)):
-        return functools.reduce(on_sizes, items)
-    if t.force(key) is None and len(items) > 1 and all(map(is_number, items)):
-        return t.pure(max if beats is operator.gt else min, *items)
-    return Forward(polyfills.extreme, (beats, items, key))
+def _extreme(function: Any, beats: Any, t: Trace, /, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
+    if not args or (len(args) > 1 and default is not MISSING):
+        raise Unsupported(f"{function.__name__} is called with unusual arguments")
+    rest = (look(t, item) for item in one_by_one(t, args[0] if len(args) == 1 else args))
+    if (best := next(rest, MISSING)) is MISSING:
+        return t.native(function, ()) if default is MISSING else default
+    if (key := t.force(key)) is None and is_number(best):
+        others = list(rest)
+        if all(map(is_number, others)):
+            return extreme_of(t, function, [best, *others])
+        rest = (item for item in others)
+    best_rank = best if key is None else t.call(key, best)
+    for item in rest:
+        rank = item if key is None else t.call(key, item)
+        if t.call(bool, t.call(beats, rank, best_rank)):
+            best, best_rank = item, rank
+    return best
 
 
-model(max)(functools.partial(_extreme, operator.gt, torch.sym_max))
-model(min)(functools.partial(_extreme, operator.lt, torch.sym_min))
+model(max)(functools.partial(_extreme, max, operator.gt))
+model(min)(functools.partial(_extreme, min, operator.lt))
 
 
 # Lazy iterators are the real ones.
@@ -151,6 +171,8 @@ def _iterator(kind: Any, forms: str, t: Trace, /, *args: Any, **kwargs: Any) -> 
         "t": lambda value: Callback(t, t.force(value), functools.partial(t.call, bool)),
     }
     forms = forms.replace("*", forms[-2:-1] * len(args))
+    if len(args) > len(forms):
+        raise Unsupported(f"{kind.__name__} is called with unusual arguments")
     options = {name: value if name == "fillvalue" else t.plain(value) for name, value in kwargs.items()}
     return t.born(t.native(kind, *[convert[form](arg) for form, arg in zip(forms, args, strict=False)], **options))
 
@@ -222,7 +244,7 @@ def signature(t: Trace, function: Any) -> Any:
     plain = t.force(t.heap.field(function, "__func__")) if is_method else function
     if type(plain) is not types.FunctionType or not t.heap.is_external(plain):
         raise Unsupported("the signature of something other than a function")
-    if t.heap.was_written(vars(plain)):
+    if any(map(t.heap.was_written, (vars(plain), plain.__kwdefaults__, plain.__annotations__))):
         raise Unsupported("the signature of a function that the compiled code has changed")
     return t.heap.observe(_signature, plain, is_method)
 

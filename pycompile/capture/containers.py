@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,8 +14,8 @@ from pycompile.capture import instructions, polyfills
 from pycompile.capture.guards import stored_length
 from pycompile.capture.heap import container_kind
 from pycompile.capture.models import Forward, model
-from pycompile.capture.operators import items_of, iterate, mapping_items
-from pycompile.capture.values import checked_length, is_a
+from pycompile.capture.operators import is_stored, items_of, iterate, mapping_items, one_by_one
+from pycompile.capture.values import checked_length, is_a, is_nan
 from pycompile.errors import Unsupported
 
 if TYPE_CHECKING:
@@ -25,8 +25,8 @@ OrderedDict, deque, defaultdict = collections.OrderedDict, collections.deque, co
 VIEWS = tuple(type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items"))
 SEQUENCES = (list, tuple, torch.Size, deque)
 
-# How a method takes each argument: as it is (v), as plain data (p), as a key (k), as a list of items (i), or as a
-# container of the receiver's own kind (c). Then whether it reads (r), changes (w), or only adds (a).
+# How a method takes each argument: as it is (v), as plain data (p), as a key (k), or as a container of the
+# receiver's own kind (c). Then whether it reads (r), changes (w), or only adds (a).
 _SHARED = {
     "__len__": ("", "r"),
     "__iter__": ("", "r"),
@@ -42,8 +42,6 @@ SEQUENCE_METHODS = _SHARED | {
     "__rmul__": ("p", "r"),
     "append": ("v", "a"),
     "appendleft": ("v", "a"),
-    "extend": ("i", "a"),
-    "extendleft": ("i", "a"),
     "insert": ("pv", "a"),
     "reverse": ("", "a"),
     "rotate": ("p", "a"),
@@ -69,19 +67,21 @@ def keys_of(t: Trace, items: Any) -> list[Any]:
 def _argument(t: Trace, form: str, value: Any) -> Any:
     if form == "c":
         return t.heap.contents(t.force(value))
-    return {"v": lambda t, v: v, "p": type(t).plain, "k": lambda t, v: t.heap.key(v), "i": items_of}[form](t, value)
+    return {"v": lambda t, v: v, "p": type(t).plain, "k": lambda t, v: t.heap.key(v)}[form](t, value)
 
 
 def _method(method: Any, forms: str, access: str, t: Trace, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     receiver = t.force(receiver)
-    if len(args) > len(forms):
+    if len(args) > len(forms) or (kwargs and method.__objclass__ is not OrderedDict):
         raise Unsupported(f"{method.__qualname__} is called with unusual arguments")
     if forms == "c" and not is_a(t.force(args[0]), container_kind(receiver)):
         return NotImplemented
     if method.__name__ in ("__mul__", "__rmul__") and t.type_of(args[0]) not in (int, bool):
         return NotImplemented
     values = [*[_argument(t, form, arg) for form, arg in zip(forms, args, strict=False)], *t.plain(kwargs).values()]
-    if access != "a":
+    if access == "a" and method is not deque.insert:  # which fails if the deque is full
+        t.native(method, method.__objclass__(), *values)  # the write itself may be put off, so check its arguments
+    else:
         contents = t.heap.contents(receiver)
     if access != "r":
         return t.native(t.heap.write, receiver, method, *values)
@@ -93,7 +93,8 @@ def _method(method: Any, forms: str, access: str, t: Trace, receiver: Any, /, *a
         values = [tuple(map(t.force, values[0]))]
     if is_a(receiver, dict) and method.__name__ in ("keys", "values", "items", "__iter__", "__reversed__"):
         return t.derived_from(method, contents)
-    return t.born(t.native(method, contents, *values))
+    result = t.native(method, contents, *values)
+    return result if type(result) in SEQUENCES else t.born(result)  # `born` would keep each step of `items += more`
 
 
 _kinds: Sequence[type]
@@ -101,6 +102,20 @@ for _kinds, _table in ((SEQUENCES, SEQUENCE_METHODS), ((dict, OrderedDict), MAPP
     for _name, (_forms, _access) in _table.items():
         for _descriptor in own_methods(_kinds, _name):
             model(_descriptor)(functools.partial(_method, _descriptor, _forms, _access))
+
+
+def _extend(method: Callable[..., object], append: object, t: Trace, receiver: object, items: object, /) -> None:
+    receiver = t.force(receiver)
+    if is_stored(t, items) or t.force(items) is receiver:
+        t.native(t.heap.write, receiver, method, items_of(t, items))
+    else:
+        for item in one_by_one(t, items):
+            t.call(append, receiver, item)
+
+
+model(list.extend)(functools.partial(_extend, list.extend, list.append))
+model(deque.extend)(functools.partial(_extend, deque.extend, deque.append))
+model(deque.extendleft)(functools.partial(_extend, deque.extendleft, deque.appendleft))
 
 
 @model(*own_methods((dict, list, tuple, set, frozenset), "__len__"))
@@ -145,7 +160,7 @@ def _searching(fallback: Any, name: str, t: Trace, container: Any, wanted: Any) 
     items = stored(t, container)
     if not items and name != "index":
         return 0 if name == "count" else False
-    if t.is_plain(wanted) and t.is_plain(items):
+    if t.is_plain(wanted) and not is_nan(t.force(wanted)) and t.is_plain(items):
         return t.pure(getattr(list, name), items, wanted)
     return Forward(fallback, (items, wanted))
 
@@ -184,11 +199,6 @@ def sort(t: Trace, items: Any, /, *, key: Any = None, reverse: Any = False) -> l
     values = items_of(t, items)
     ranks = t.plain(values if t.force(key) is None else [t.call(key, value) for value in values])
     return [values[i] for i in t.native(sorted, range(len(values)), key=ranks.__getitem__, reverse=t.plain(reverse))]
-
-
-@model(list.sort)
-def sort_in_place(t: Trace, items: Any, /, **options: Any) -> None:
-    set_item(t, items, slice(None), sort(t, stored(t, items), **options))
 
 
 model(list)(lambda t, items=(): items_of(t, items))

@@ -119,10 +119,10 @@ SPELLINGS = {
 }
 
 
-def _exact(constant: object) -> object:
+def exact_key(constant: object) -> object:
     """A key that is equal only for constants that nothing can tell apart."""
     if isinstance(constant, (tuple, frozenset)) and not is_a(constant, SINGULAR):
-        return type(constant), *map(_exact, constant)
+        return type(constant), *map(exact_key, constant)
     if is_a(constant, SINGULAR):
         return id(constant), type(constant)
     return (type(constant), repr(constant)) if is_told_apart_by_repr(constant) else hashable(constant)
@@ -151,7 +151,7 @@ class GuardSet:
         self.guards.setdefault((conditions, inputs), Guard("sizes", inputs, conditions))
 
     def source(self, kind: str, *inputs: Source, operand: Any = None) -> Source:
-        key = (kind, inputs, type(operand), operand if type(operand) is str else _exact(operand))
+        key = (kind, inputs, type(operand), operand if type(operand) is str else exact_key(operand))
         if key not in self._sources:
             self._sources[key] = Source(kind, inputs, operand)
         return self._sources[key]

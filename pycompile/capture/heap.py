@@ -21,6 +21,7 @@ from pycompile.capture.values import (
     checked_length,
     is_a,
     is_bound_builtin,
+    is_nan,
     is_scalar,
     is_told_apart_by_repr,
 )
@@ -293,7 +294,8 @@ class Heap:
             self.guards.add("length", self._external[id(container)][1], operand=length)
             return kind([self.fetch("item", container, operand=index) for index in range(length)])
         if kind is collections.deque:
-            return kind(self.items(container), self.force(self.field(container, "maxlen")))
+            limit = self.force(self.field(container, "maxlen"))
+            return kind(self.items(container), None if limit is None else int(limit))
         checked_length(kind.__len__(container))
         keys: Iterable[Any] = stored_items(container)
         if all(type(key) is str for key in keys):  # one comparison, in place of one for each key
@@ -311,6 +313,8 @@ class Heap:
         value = self.force(value)
         if is_a(value, SINGULAR):
             require_builtin_methods(self, value, KEY_METHODS)
+        if is_nan(value):
+            raise Unsupported("NaN is used as a key")
         if is_scalar(value) or is_a(value, SINGULAR) or type(value) is frozenset:
             return self.contents(value) if type(value) is frozenset else value
         if type(value) is torch.SymInt:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from pycompile.capture.variant import Dynamism
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.runtime.extension import _C
-from pycompile.symbolic.expr import Size, Symbol, hint
+from pycompile.symbolic.expr import Size, Symbol, hint, symbols
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.real import Real, to_bits
 from pycompile.symbolic.scope import Condition, Scope
@@ -41,7 +42,7 @@ class Inputs:
         self.derived: set[Source] = set()  # computed from numbers that vary
         self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
         self._size_guards: list[Condition] = []
-        self._checked_early: set[Condition] = set()
+        self._checked_early = 0, 0  # how many of these, and of the scope's conditions
 
     @staticmethod
     def accepts(value: Any) -> bool:
@@ -75,9 +76,9 @@ class Inputs:
         self._size_guards.append(Condition(symbol.expr - 2 if value > 0 else -symbol.expr - 1, ">="))
         return symbol.expr
 
-    def specialize(self, symbols: set[Symbol]) -> None:
+    def specialize(self, refused: set[Symbol]) -> None:
         """Has the frame traced again with these as constants, if that can be done."""
-        names = {self.symbols[symbol][0].name for symbol in symbols if symbol in self.symbols}
+        names = {self.symbols[symbol][0].name for symbol in refused if symbol in self.symbols}
         if not names <= self.dynamism.fixed:
             self.dynamism.fixed |= names
             raise NewlyFixed
@@ -215,19 +216,21 @@ class Inputs:
         self._tensors.clear()
 
     def guard_sizes_so_far(self) -> None:
-        """Sizes are otherwise checked last, which is too late for a guard that calls the user's code."""
-        new = [found for found in (*self._size_guards, *self.scope.conditions) if found not in self._checked_early]
-        if new:
-            self._checked_early.update(new)
-            self._guard_sizes(new)
+        """Sizes are otherwise checked last, which is too late for a guard whose call may be costly or the user's."""
+        own, decided = self._size_guards, self.scope.conditions  # both only grow
+        own_count, decided_count = self._checked_early
+        new = [*own[own_count:], *islice(reversed(decided), len(decided) - decided_count)]
+        self._checked_early = len(own), len(decided)
+        if used := {symbol for condition in new for symbol in symbols(condition.size)}:
+            self._guard_sizes(sorted(used), new)
 
     def finish(self) -> None:
         if self.symbols:
-            self._guard_sizes([*self._size_guards, *self.scope.conditions])
+            self._guard_sizes(list(self.symbols), [*self._size_guards, *self.scope.conditions])
 
-    def _guard_sizes(self, conditions: list[Condition]) -> None:
-        sources = [source for source, _ in self.symbols.values()]
-        self.guards.sizes(SizeConditions(tuple(self.symbols), tuple(conditions)), *sources)
+    def _guard_sizes(self, used: list[Symbol], conditions: list[Condition]) -> None:
+        sources = [self.symbols[symbol][0] for symbol in used]
+        self.guards.sizes(SizeConditions(tuple(used), tuple(conditions)), *sources)
 
 
 def overlap_of(written_count: int, by_storage: bool, *tensors: torch.Tensor) -> bool:

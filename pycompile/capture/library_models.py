@@ -13,6 +13,7 @@ from pycompile.capture.heap import Effect
 from pycompile.capture.instructions import call_unpacked
 from pycompile.capture.models import Forward, model, named_model
 from pycompile.capture.operators import items_of
+from pycompile.capture.recorder import MOST_NODES
 from pycompile.capture.sources import MISSING
 from pycompile.capture.values import is_a
 from pycompile.errors import Unsupported
@@ -153,9 +154,15 @@ def _overrides_torch(t: Trace, *values: Any) -> bool:
 
 model(C._has_torch_function_unary, C._has_torch_function_variadic)(_overrides_torch)
 model(C._has_torch_function)(lambda t, values: _overrides_torch(t, *items_of(t, values)))
-model(torch.Tensor.__iter__)(lambda t, tensor: iter(t.call(torch.Tensor.unbind, tensor)))
 model(torch.Tensor.__hash__)(lambda t, tensor: Forward(id, (tensor,)))
 model(_C.call)(lambda t, variants, function, args, kwargs: Forward(call_unpacked, (function, args, kwargs)))
+
+
+@model(torch.Tensor.__iter__)
+def iterate_tensor(t: Trace, tensor: object) -> object:
+    if t.plain(t.call(len, tensor)) > MOST_NODES:
+        raise Unsupported(f"iterating over a tensor of more than {MOST_NODES} rows")
+    return Forward(iter, (t.call(t.call(getattr, tensor, "unbind"), 0),))
 
 
 @model(torch._check, torch._assert)

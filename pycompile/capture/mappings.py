@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import gc
+import itertools
 import operator
 import types
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from pycompile.capture import instructions, polyfills
 from pycompile.capture.containers import VIEWS, keys_of, own_methods, stored
 from pycompile.capture.heap import container_kind
 from pycompile.capture.models import Forward, model
-from pycompile.capture.operators import mapping_items
+from pycompile.capture.operators import mapping_entries, mapping_items
 from pycompile.capture.sources import MISSING
 from pycompile.capture.values import Raised, is_a
 from pycompile.errors import Unsupported
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
 
 OrderedDict, defaultdict = collections.OrderedDict, collections.defaultdict
+KEY_VIEWS: tuple[type, ...] = tuple(type(kind().keys()) for kind in (dict, OrderedDict))
 
 
 @model(dict.get)
@@ -55,7 +57,7 @@ def set_entry(t: Trace, mapping: Any, key: Any, value: Any) -> None:
     t.heap.write(mapping, container_kind(mapping).__setitem__, key, value, key=key, value=value)
 
 
-@model(dict.pop, OrderedDict.pop, dict.__delitem__, OrderedDict.__delitem__)
+@model(dict.pop, OrderedDict.pop)
 def pop(t: Trace, mapping: Any, key: Any, *default: Any) -> Any:
     mapping, key = t.force(mapping), t.heap.key(key)
     if (value := t.heap.entry(mapping, key)) is not MISSING:
@@ -63,6 +65,9 @@ def pop(t: Trace, mapping: Any, key: Any, *default: Any) -> Any:
     elif not default:
         raise Raised(KeyError(key))
     return default[0] if value is MISSING else value
+
+
+model(dict.__delitem__, OrderedDict.__delitem__)(lambda t, mapping, key: pop(t, mapping, key))
 
 
 def _assign(t: Trace, mapping: Any, key: Any, value: Any) -> None:
@@ -79,7 +84,7 @@ def set_default(t: Trace, mapping: Any, key: Any, default: Any = None) -> Any:
 
 @model(dict.update, OrderedDict.update, dict.__init__, OrderedDict.__init__, instructions.update_dict)
 def update(t: Trace, mapping: Any, other: Any = (), /, **more: Any) -> None:
-    for key, value in (*mapping_items(t, other), *more.items()):
+    for key, value in itertools.chain(mapping_entries(t, other), more.items()):
         _assign(t, mapping, key, value)
 
 
@@ -139,7 +144,10 @@ for _function in (iter, reversed):
         lambda t, view, function=_function: t.derived_from(function, _view(t, view))
     )
 model(*own_methods(VIEWS, "__len__"))(lambda t, view: len(_view(t, view)))
-model(*own_methods(VIEWS, "__contains__"))(
+model(*own_methods(KEY_VIEWS, "__contains__"))(
+    lambda t, view, key: Forward(dict.__contains__, (_mapping_of(t, view), key))
+)
+model(*own_methods([kind for kind in VIEWS if kind not in KEY_VIEWS], "__contains__"))(
     lambda t, view, item: Forward(list.__contains__, (list(_view(t, view)), item))
 )
 for _name in "get keys values items copy __getitem__ __contains__ __iter__ __len__".split():

@@ -8,6 +8,7 @@ Python does.
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ import torch
 from pycompile.capture.values import Raised, Unread, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
-from pycompile.symbolic.expr import Expr, Size, Symbol, evaluate, hint, weight
+from pycompile.symbolic.expr import FUNCTIONS, Expr, Size, Symbol, evaluate, hint, terms, weight
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.program import overflows
 from pycompile.symbolic.scope import Condition, depends_on_data
@@ -31,6 +32,7 @@ NOT_DERIVED = object()
 IN_GRAPH = (operator.add, operator.sub, operator.mul, operator.neg, abs)
 LARGEST_SYMBOLIC = 2**61  # the difference of two such integers, which a comparison takes, still fits in 64 bits
 HEAVIEST_SYMBOLIC = 64  # divisions: a recurrence that uses its state twice doubles them at each step
+MOST_TERMS = 64
 
 
 def look(t: Trace, value: Any) -> Any:
@@ -53,6 +55,22 @@ def fits_64_bits(integer: Size | torch.SymInt) -> bool:
     return abs(hint(size)) <= LARGEST_SYMBOLIC and not any(map(overflows, _margins(size)))
 
 
+def _is_short(size: Size) -> bool:
+    """Each step walks the whole expression, so a long one makes a running total quadratic."""
+    has_few_terms = len(terms(size)) <= MOST_TERMS or depends_on_data(size)  # the guards could not take it over
+    return has_few_terms and weight(size, of_indices=False) <= HEAVIEST_SYMBOLIC
+
+
+def extreme_of(t: Trace, function: Callable[..., object], values: Sequence[Any]) -> object:
+    """The `max` or `min` of numbers. It stays in the size algebra for as long as that is short."""
+    if {type(value) for value in values} <= {int, torch.SymInt} and all(map(fits_64_bits, values)):
+        steps = itertools.accumulate(map(from_torch, values), FUNCTIONS[function.__name__])
+        sizes = list(itertools.takewhile(lambda size: _is_short(size) or depends_on_data(size), steps))
+        if len(sizes) == len(values):
+            return to_torch(sizes[-1])
+    return t.pure(function, *values) if len(values) > 1 else values[0]
+
+
 def on_integers(t: Trace, function: Callable[..., object], *operands: int | torch.SymInt) -> object:
     """Applies a function of the size algebra. The result is symbolic only for as long as it cannot wrap around."""
     if all(type(operand) is int for operand in operands):
@@ -64,7 +82,7 @@ def on_integers(t: Trace, function: Callable[..., object], *operands: int | torc
         size = from_torch(result)
         if not isinstance(size, Expr):
             return size
-        if weight(size, of_indices=False) <= HEAVIEST_SYMBOLIC and fits_64_bits(size):
+        if _is_short(size) and fits_64_bits(size):
             _keep_in_range(t, size)
             return to_torch(size)
     if (derived := derive(t, function, operands, is_wide=True)) is NOT_DERIVED:
@@ -104,6 +122,7 @@ def derive(t: Trace, function: Any, args: Sequence[Any], is_wide: bool = False) 
     if any(type(value) is torch.SymFloat or depends_on_data(from_torch(value)) for value in values):
         return _in_graph(t, function, values)
     unread_types = [t.type_of(value) for value in values if type(value) is Unread]
+    t.inputs.guard_sizes_so_far()  # `2**n` under `if n < 64` must not be computed for just any n
     try:
         result = t.native(t.heap.observe, function, *[_as_source(t, value) for value in values])
     except Raised:
@@ -124,4 +143,4 @@ def _in_graph(t: Trace, function: Any, values: Sequence[Any]) -> Any:
     if not is_safe or not (is_float or function is operator.truediv):
         return NOT_DERIVED
     tensors = [t.call(torch.scalar_tensor, value, dtype=torch.float64) for value in values]
-    return t.call(torch.Tensor.item, tensors[0] if function is float else t.call(function, *tensors))
+    return t.call(torch._C.TensorBase.item, tensors[0] if function is float else t.call(function, *tensors))

@@ -188,6 +188,8 @@ def _attribute(t: Trace, value: Any, name: str, tail: bool = False) -> Any:
 @model(getattr)
 def get_attribute(t: Trace, value: Any, name: Any, *default: Any) -> Any:
     value, name = t.force(value), t.plain(name)
+    if len(default) > 1 or not isinstance(name, str):
+        raise Unsupported("getattr is called with unusual arguments")
     try:
         found = _attribute(t, value, name, tail=not default)
     except Raised as raised:

@@ -16,7 +16,7 @@ from pycompile.capture import instructions, polyfills
 from pycompile.capture.decode import BINARY
 from pycompile.capture.generators import ObjectIterator
 from pycompile.capture.guards import stored_length
-from pycompile.capture.heap import container_kind
+from pycompile.capture.heap import CONTAINERS, container_kind
 from pycompile.capture.models import Forward, model
 from pycompile.capture.numbers import SYMBOLIC, is_number, look, on_integers
 from pycompile.capture.sources import MISSING
@@ -28,6 +28,7 @@ from pycompile.capture.values import (
     Unread,
     checked_length,
     is_a,
+    is_foreign,
     is_scalar,
 )
 from pycompile.errors import Unsupported
@@ -45,7 +46,34 @@ UNARY = {
     },
 }
 SINGLETONS = (type(None), bool, torch.dtype)  # types whose equal values are one object
+RESULT_TYPES = {
+    **dict.fromkeys(("__len__", "__int__", "__index__", "__hash__"), int),
+    **dict.fromkeys(("__str__", "__repr__", "__format__"), str),
+    "__bool__": bool,
+    "__float__": float,
+}
 ON_SIZES = {"add", "sub", "mul", "floordiv", "mod", *MIRRORED}
+
+
+def call_special(t: Trace, name: str, method: object, *args: object) -> object:
+    """Calls a special method for a builtin. If Python would convert or refuse the result, that is left to Python."""
+    result = t.call(method, *args)
+    if type(method) is not types.FunctionType:
+        return result
+    kind = t.type_of(result)
+    if name == "__iter__":
+        is_valid = t.heap.lookup(kind, "__next__") is not MISSING
+    else:
+        is_valid = issubclass(kind, str) if RESULT_TYPES[name] is str else kind is RESULT_TYPES[name]
+    if not is_valid or (name == "__len__" and truth(t, t.call(operator.lt, result, 0))):
+        raise Unsupported(f"{name} returns an unusual {kind.__name__}")
+    return result
+
+
+def forward_special(t: Trace, name: str, method: object, *args: object) -> object:
+    """Like `call_special`, for a model to return."""
+    is_checked = type(method) is types.FunctionType and (name in RESULT_TYPES or name == "__iter__")
+    return call_special(t, name, method, *args) if is_checked else Forward(method, args)
 
 
 def _on_numbers(t: Trace, name: str, function: Any, a: Any, b: Any) -> Any:
@@ -89,8 +117,14 @@ for _name in (*[name.rstrip("_") for name in BINARY], *MIRRORED):
     model(_function)(functools.partial(_binary, _name, _function, False))
     if _name not in MIRRORED:
         model(getattr(operator, f"__i{_name}__"))(functools.partial(_binary, _name, _function, True))
-model(divmod)(lambda t, a, b: (t.call(operator.floordiv, a, b), t.call(operator.mod, a, b)))
 model(pow)(lambda t, *args: Forward(operator.pow, args) if len(args) == 2 else t.pure(pow, *args))
+
+
+@model(divmod)
+def quotient_and_remainder(t: Trace, a: object, b: object) -> object:
+    if {t.type_of(a), t.type_of(b)} == {int}:
+        return t.call(operator.floordiv, a, b), t.call(operator.mod, a, b)
+    return _binary("divmod", divmod, False, t, a, b)
 
 
 def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
@@ -98,7 +132,7 @@ def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
     if type(value) is StandIn and function in (int, float, operator.index) and not more:
         if function is operator.index and value.dtype.is_floating_point:
             raise Unsupported("a floating-point tensor is used as an index")
-        return t.call(function, t.call(torch.Tensor.item, value))
+        return t.call(function, t.call(torch._C.TensorBase.item, value))
     if (
         type(value) is torch.SymInt
         and not more
@@ -106,7 +140,7 @@ def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
     ):
         return on_integers(t, operator.sub, 0, value) if function is operator.neg else value
     if not is_number(value) and (special := t.special(value, method)) is not MISSING:
-        return Forward(special, (value, *more))
+        return forward_special(t, method, special, value, *more)
     return t.pure(function, value, *more)
 
 
@@ -161,28 +195,31 @@ def truth(t: Trace, value: Any = False) -> bool:
     if is_number(value):
         return bool(value)
     if type(value) is StandIn and known_value(value) is not None:
-        return bool(t.call(torch.Tensor.item, value))
+        return bool(t.call(torch._C.TensorBase.item, value))
     if is_a(value, torch.Tensor):
         raise Unsupported(
             "a branch on a tensor's value", "Use torch.where, or move the branch out of the compiled code."
         )
     if (method := t.special(value, "__bool__")) is not MISSING:
-        return truth(t, t.call(method, value))
+        return truth(t, call_special(t, "__bool__", method, value))
     if (method := t.special(value, "__len__")) is MISSING:
         return True
     if is_a(method, C_CALLABLES) and t.heap.is_untouched(value) and stored_length(value) > 0:
         return t.force(t.heap.observe(bool, value))
-    return truth(t, t.call(method, value))
+    return truth(t, call_special(t, "__len__", method, value))
 
 
 def _through(name: str, t: Trace, value: Any, *args: Any) -> Any:
     value = t.force(value)
     method = t.special(value, name)
     if method is MISSING and name == "__getitem__" and is_a(value, type):
+        hook = t.force(t.heap.lookup(value, "__class_getitem__"))
+        if type(hook) is classmethod and is_foreign(hook.__func__) and type(hook.__func__) is types.FunctionType:
+            return Forward(t.call(getattr, value, "__class_getitem__"), args)
         return t.heap.observe(operator.getitem, value, t.heap.key(args[0]))
     if method is MISSING or method is None:
         raise Unsupported(f"a {t.type_of(value).__name__} has no {name}")
-    return Forward(method, (value, *args))
+    return forward_special(t, name, method, value, *args)
 
 
 for _function, _method in {
@@ -210,11 +247,11 @@ def make_iterator(t: Trace, value: Any) -> Any:
         raise Raised(TypeError(f"'{t.type_of(value).__name__}' object is not iterable"))
     if is_a(method, C_CALLABLES) and t.special(value, "__next__") is not MISSING:
         return value
-    return Forward(method, (value,))
+    return forward_special(t, "__iter__", method, value)
 
 
 @model(next)
-def next_item(t: Trace, iterator: Any, *default: Any) -> Any:
+def next_item(t: Trace, iterator: Any, default: Any = MISSING, /) -> Any:
     iterator = t.force(iterator)
     method = t.special(iterator, "__next__")
     if method is MISSING or (is_a(method, C_CALLABLES) and t.heap.is_external(iterator)):
@@ -222,8 +259,8 @@ def next_item(t: Trace, iterator: Any, *default: Any) -> Any:
     try:
         return t.native(next, iterator) if is_a(method, C_CALLABLES) else t.call(method, iterator)
     except Raised as raised:
-        if default and isinstance(raised.exception, StopIteration):
-            return default[0]
+        if default is not MISSING and isinstance(raised.exception, StopIteration):
+            return default
         raise
 
 
@@ -243,8 +280,22 @@ def items_of(t: Trace, value: Any) -> list[Any]:
     return items
 
 
-def mapping_items(t: Trace, mapping: Any) -> list[tuple[Any, Any]]:
-    """As `dict(mapping)` reads them."""
+def one_by_one(t: Trace, value: object) -> Iterator[object]:
+    """The value's items, each made only when it is asked for. A generator sees what was done with the earlier ones."""
+    iterator, count = iterate(t, value), 0
+    while (item := t.native(next, iterator, instructions.EXHAUSTED)) is not instructions.EXHAUSTED:
+        count = checked_length(count + 1)
+        yield item
+
+
+def is_stored(t: Trace, iterable: object) -> bool:
+    """Whether iterating runs none of the program's code, so that all items may be read at once."""
+    kind = t.type_of(iterable)
+    return kind in (*CONTAINERS, torch.Size, range, str, bytes)
+
+
+def mapping_entries(t: Trace, mapping: Any) -> Iterator[tuple[Any, Any]]:
+    """One by one, as `dict.update` reads them."""
     mapping = t.force(mapping)
     kind = container_kind(mapping)
     if (
@@ -252,11 +303,15 @@ def mapping_items(t: Trace, mapping: Any) -> list[tuple[Any, Any]]:
         and t.special(mapping, "__iter__") is kind.__iter__
         and (kind is dict or type(mapping) is kind)
     ):
-        return list(kind.items(t.heap.contents(mapping)))
-    if not t.call(hasattr, mapping, "keys"):
-        return [
-            (t.heap.key(key), value)
-            for key, value in (t.call(instructions.unpack, pair, 2) for pair in iterate(t, mapping))
-        ]
-    keys = items_of(t, t.call(t.call(getattr, mapping, "keys")))
-    return [(t.heap.key(key), t.call(operator.getitem, mapping, key)) for key in keys]
+        yield from list(kind.items(t.heap.contents(mapping)))
+    elif t.call(hasattr, mapping, "keys"):
+        for key in items_of(t, t.call(t.call(getattr, mapping, "keys"))):
+            yield t.heap.key(key), t.call(operator.getitem, mapping, key)
+    else:
+        for pair in one_by_one(t, mapping):
+            key, value = t.call(instructions.unpack, pair, 2)
+            yield t.heap.key(key), value
+
+
+def mapping_items(t: Trace, mapping: Any) -> list[tuple[Any, Any]]:
+    return list(mapping_entries(t, mapping))

@@ -17,8 +17,8 @@ TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignor
 
 def construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     instance = cls.__new__(cls, *args, **kwargs)
-    if isinstance(instance, cls):
-        type(instance).__init__(instance, *args, **kwargs)
+    if isinstance(instance, cls) and (result := type(instance).__init__(instance, *args, **kwargs)) is not None:
+        raise TypeError(f"__init__() should return None, not '{type(result).__name__}'")
     return instance
 
 
@@ -54,33 +54,35 @@ def any_of(items: Iterable[Any]) -> bool:
     return False
 
 
-def fold(function: Callable[[Any, Any], Any], items: Iterable[Any], total: Any) -> Any:
-    for item in items:
+@polyfill(functools.reduce)
+def reduce(function: Callable[[Any, Any], Any], items: Iterable[Any], initial: Any = EXHAUSTED) -> Any:
+    rest = iter(items)
+    total = next(rest, EXHAUSTED) if initial is EXHAUSTED else initial
+    if total is EXHAUSTED:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    for item in rest:
         total = function(total, item)
     return total
 
 
-@polyfill(functools.reduce)
-def reduce(function: Callable[[Any, Any], Any], items: Iterable[Any], *initial: Any) -> Any:
-    rest = iter(items)
-    first = initial[0] if initial else next(rest, EXHAUSTED)
-    if first is EXHAUSTED:
-        raise TypeError("reduce() of empty iterable with no initial value")
-    return fold(function, rest, first)
-
-
-def extreme(beats: Callable[[Any, Any], Any], items: list[Any], key: Callable[[Any], Any] | None) -> Any:
-    best = items[0]
-    best_rank = best if key is None else key(best)
-    for item in items[1:]:
-        rank = item if key is None else key(item)
-        if beats(rank, best_rank):
-            best, best_rank = item, rank
-    return best
+@polyfill(list.sort)
+def sort_in_place(items: list[object], /, **options: Any) -> None:
+    """As in CPython, the key function finds the list empty."""
+    saved = list.copy(items)
+    list.clear(items)
+    try:
+        saved = sorted(saved, **options)
+    finally:
+        is_changed = list.__len__(items) > 0
+        list.__setitem__(items, slice(None), saved)
+    if is_changed:
+        raise ValueError("list modified during sort")
 
 
 def same_or_equal(a: Any, b: Any) -> bool:
-    """How containers compare their items."""
+    """How containers compare their items. A NaN is found only as the very object."""
+    if isinstance(a, float) and isinstance(b, float):
+        return a == b or (a != a and b != b and a is b)
     return bool(a == b) if isinstance(a, (int, float, str, bytes, tuple)) else a is b or bool(a == b)
 
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from pycompile.capture.decode import BINARY_OPERATORS, COMPARISONS, decode
 from pycompile.capture.sources import FETCHES, MISSING
 from pycompile.capture.values import (
     C_CALLABLES,
@@ -39,6 +40,9 @@ KEY_METHODS = ("__hash__", "__eq__")
 DATA_METHODS = (
     *KEY_METHODS,
     *[f"__{name}__" for name in "ne lt le gt ge bool len iter index int float complex pow".split()],
+)
+OPERATOR_SIGNS = frozenset(
+    [*[sign.__name__.rstrip("_") for sign in BINARY_OPERATORS], *COMPARISONS.values(), "neg", "invert", "setitem"]
 )
 
 MAX_REACHABLE_OBJECTS = 50_000
@@ -99,11 +103,23 @@ def _callees(heap: Heap, function: types.FunctionType) -> Iterator[tuple[object,
             yield heap.lookup(torch.Tensor, name), real
 
 
+def _has_patched_operator(heap: Heap, function: types.FunctionType) -> bool:
+    """Whether an operator that the function spells as a sign, such as `/`, is the user's for tensors."""
+    steps = (step for instruction in decode(function.__code__).instructions for step in instruction.steps)
+    signs = dict.fromkeys(step[1].__name__.rstrip("_") for step in steps if step[0] == "apply")
+    names = [f"__{prefix}{sign}__" for sign in signs if sign in OPERATOR_SIGNS for prefix in ("", "r")]
+    methods = (heap.force(heap.lookup(torch.Tensor, name)) for name in names)
+    return any(method is not MISSING and is_foreign(method) for method in methods)
+
+
 def is_unpatched(heap: Heap, function: types.FunctionType) -> bool:
     """Whether one of torch's functions calls only torch's own code. If so, that is guarded."""
     pending, seen = [function], {id(function)}
     while pending:
-        for traced, real in _callees(heap, pending.pop()):
+        caller = pending.pop()
+        if is_torch_call(caller) and _has_patched_operator(heap, caller):
+            return False
+        for traced, real in _callees(heap, caller):
             if not callable(real) or (is_a(real, type) and not is_foreign(real)):
                 continue
             if is_foreign(real) or heap.force(traced) is not real:  # the latter: the traced code has patched it

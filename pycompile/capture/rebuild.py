@@ -150,7 +150,7 @@ class Builder:
         return None
 
     def _set(self, value: object) -> str:
-        history = self.trace.set_histories[id(value)][1]
+        history = self.trace.set_histories[id(value)][1].operations()
         for _, arguments in history:
             for argument in arguments:
                 if isinstance(argument, sets.SETS):  # its own order would change on the way to another process

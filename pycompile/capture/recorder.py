@@ -12,7 +12,7 @@ from torch.autograd.graph import Node as GradFn
 from pycompile.capture.heap import container_kind
 from pycompile.capture.purity import is_unpatched
 from pycompile.capture.sources import MISSING
-from pycompile.capture.values import Unread, is_a, is_scalar, is_torch_call, name_of
+from pycompile.capture.values import Unread, checked_length, is_a, is_scalar, is_torch_call, name_of
 from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
@@ -72,6 +72,7 @@ class Recorder:
         self.has_custom_operators = False
         self.adapter: Callable[..., Any] | None = None  # while set, it rewrites each call
         self._unpatched: dict[object, int] = {}  # torch's functions, with `Heap.module_writes` when last checked
+        self._item_count = 0  # in the nested sequences that the present call is given
 
     def _argument(self, value: Any) -> Any:
         if type(value) is Unread and type(value.value) is float and self.trace.inputs.varies(value):
@@ -84,13 +85,16 @@ class Recorder:
         if type(value) is slice:
             return slice(*map(self._argument, (value.start, value.stop, value.step)))
         if (kind := container_kind(value)) in (list, tuple):
-            return kind([self._argument(item) for item in kind.__iter__(self.trace.heap.contents(value))])
+            items = self.trace.heap.contents(value)
+            self._item_count = checked_length(self._item_count + kind.__len__(items))
+            return kind([self._argument(item) for item in kind.__iter__(items)])
         if is_a(value, type) and value in (int, float, bool, complex):
             return value
         raise _NotAnArgument(self.trace.type_of(value))
 
     def arguments(self, values: dict[str, Any]) -> dict[str, Any] | None:
         """As a torch function would be given them, with floats made constants. None if it could not be."""
+        self._item_count = 0
         try:
             return {name: self._argument(self.trace.force(value)) for name, value in values.items()}
         except _NotAnArgument:
@@ -114,6 +118,7 @@ class Recorder:
             if must:
                 raise Unsupported(f"{name_of(function)} calls a function that has been patched")
             return NOT_RECORDED
+        self._item_count = 0
         try:
             args, kwargs = [self._argument(arg) for arg in args], {key: self._argument(v) for key, v in kwargs.items()}
         except _NotAnArgument as error:

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from pycompile.capture import instructions
 from pycompile.capture.containers import VIEWS, keys_of, own_methods
 from pycompile.capture.heap import container_kind, is_constant, stored_items
 from pycompile.capture.models import model
+from pycompile.capture.operators import is_stored, one_by_one
 from pycompile.capture.values import CannotRebuild, Raised, is_a, is_scalar
 from pycompile.errors import Unsupported
 
@@ -23,12 +24,28 @@ AnySet: TypeAlias = set[object] | frozenset[object]
 Operation: TypeAlias = tuple[Callable[..., Any], tuple[object, ...]]  # a method or a constructor, and its arguments
 
 SETS = (set, frozenset)
-MAX_HISTORY = 1000
 
 KEY_WRITES = ("add", "discard", "remove")
 BULK_WRITES = ("clear", "update", "intersection_update", "difference_update", "symmetric_difference_update")
 BULK_READS = "copy union intersection difference symmetric_difference issubset issuperset isdisjoint".split()
+# Given a generator, these work on each item before they ask for the next.
+ITEMWISE: dict[object, Callable[..., object]] = {set.update: set.add, set.difference_update: set.discard}
+STOPS_AT = {"isdisjoint": True, "issuperset": False}  # an item that is a member, or one that is not
 OPERATORS = [f"__{name}__" for name in "or and sub xor ror rand rsub rxor eq ne lt le gt ge".split()]
+
+
+class History(NamedTuple):
+    """How a set was made: the last operation, and those before it."""
+
+    operation: Operation
+    earlier: History | None
+
+    def operations(self) -> list[Operation]:
+        found, link = [self.operation], self
+        while link.earlier:
+            link = link.earlier
+            found.append(link.operation)
+        return found[::-1]
 
 
 def replayed(history: Sequence[Operation]) -> AnySet:
@@ -49,10 +66,10 @@ def _is_literal(value: object) -> bool:
 
 def _extend_history(t: Trace, result: object, receiver: object, operation: Operation) -> None:
     """Notes how a set of literals was made, so that it can be rebuilt in the same order."""
-    history = [] if receiver is None else t.set_histories.get(id(receiver), (None, None))[1]
+    earlier = t.set_histories.get(id(receiver), (None, None))[1]
     t.set_histories.pop(id(result), None)
-    if history is not None and len(history) < MAX_HISTORY and all(map(_is_literal, operation[1])):
-        t.set_histories[id(result)] = result, [*history, operation]
+    if (receiver is None or earlier) and all(map(_is_literal, operation[1])):
+        t.set_histories[id(result)] = result, History(operation, earlier)
 
 
 def _table(t: Trace, members: AnySet) -> AnySet:
@@ -85,8 +102,20 @@ for _kind in SETS:
 model(instructions.build_set)(lambda t, *items: _construct(set, t, items))
 
 
+def _is_lazy(t: Trace, iterable: object) -> bool:
+    return not (is_stored(t, iterable) or issubclass(t.type_of(iterable), SETS))
+
+
 def _write(method: Callable[..., object], t: Trace, members: object, /, *args: object) -> None:
     members = t.force(members)
+    if method in ITEMWISE and len(args) > 1:
+        for arg in args:
+            _write(method, t, members, arg)
+        return
+    if method in ITEMWISE and args and _is_lazy(t, args[0]):
+        for item in one_by_one(t, args[0]):
+            _write(ITEMWISE[method], t, members, item)
+        args = ((),)  # the method may still shrink the table
     arguments = tuple(t.heap.key(arg) if method.__name__ in KEY_WRITES else operand(t, arg) for arg in args)
     if method.__name__ == "remove":  # whether it raises depends on the members
         t.heap.contents(members)
@@ -97,6 +126,8 @@ def _write(method: Callable[..., object], t: Trace, members: object, /, *args: o
 def _read(method: Callable[..., object], t: Trace, members: object, /, *args: object) -> object:
     if method.__name__ in OPERATORS and not all(issubclass(t.type_of(arg), SETS) for arg in args):
         return NotImplemented
+    if method.__name__ in STOPS_AT and len(args) == 1 and _is_lazy(t, args[0]):
+        return all(contains(t, members, item) is not STOPS_AT[method.__name__] for item in one_by_one(t, args[0]))
     members = _table(t, t.force(members))
     tables = [_table(t, arg) if isinstance(arg, SETS) else operand(t, arg) for arg in map(t.force, args)]
     result = t.native(method, members, *tables)

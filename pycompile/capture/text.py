@@ -11,7 +11,7 @@ import torch
 
 from pycompile.capture.models import MODELS, Forward, model
 from pycompile.capture.numbers import is_number, look
-from pycompile.capture.operators import items_of
+from pycompile.capture.operators import forward_special, items_of
 from pycompile.capture.values import C_CALLABLES, SINGULAR, is_a
 from pycompile.errors import Unsupported
 
@@ -87,7 +87,7 @@ def _convert(function: Callable[..., object], name: str, t: Trace, value: object
     arguments = (value, *(more or [""])) if function is format else (value,)
     method = t.special(value, name)
     if not is_a(method, C_CALLABLES) or id(method) in MODELS:
-        return Forward(method, arguments)
+        return forward_special(t, name, method, *arguments)
     if isinstance(value, BaseException) and not t.heap.is_external(value):
         return of_exception(t, function, value)
     return _render(function, t, *arguments)

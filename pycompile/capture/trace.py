@@ -14,7 +14,7 @@ from pycompile.capture.heap import Heap, container_kind
 from pycompile.capture.inputs import Inputs
 from pycompile.capture.purity import DATA_METHODS, Footprint, require_builtin_methods
 from pycompile.capture.recorder import Recorder
-from pycompile.capture.sets import Operation
+from pycompile.capture.sets import History
 from pycompile.capture.values import (
     IMMUTABLE_TYPE_FLAG,
     SINGULAR,
@@ -61,8 +61,9 @@ class Trace:
         self.stop_at = stop_at
         self.births: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the point before each
         self.recipes: dict[int, DictView] = {}
-        self.set_histories: dict[int, tuple[object, list[Operation]]] = {}  # each with the set that it made
+        self.set_histories: dict[int, tuple[object, History]] = {}  # each with the set that it made
         self.footprints: dict[int, Footprint] = {}  # of cached functions
+        self.cached_calls: dict[int, dict[object, tuple[object, object]]] = {}  # of each: arguments and traced result
         self.initial_modes = Modes.current()
         self.addresses: dict[int, Any] = {}
         self.context_changes: dict[int, list[tuple[Any, Any]]] = {}  # by variable: tokens and values

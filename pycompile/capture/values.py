@@ -83,6 +83,11 @@ def is_scalar(value: Any) -> bool:
     return kind in SCALARS or (kind.__module__ == "numpy" and issubclass(kind, numbers.Number))
 
 
+def is_nan(value: object) -> bool:
+    """Containers tell one NaN from another by identity, which no guard on a scalar covers."""
+    return is_scalar(value) and bool(value != value)
+
+
 def is_told_apart_by_repr(scalar: object) -> bool:
     """Whether `==` ignores part of the scalar: a range's bounds, or NumPy's signs of zero and units of time."""
     return type(scalar) is range or type(scalar).__module__ == "numpy"

@@ -1,6 +1,8 @@
 """Python's integers never wrap around, also once they change between calls."""
 
+import functools
 import sys
+import tracemalloc
 
 import pytest
 import torch
@@ -75,3 +77,27 @@ def test_an_error_of_arithmetic_is_handled_only_for_the_numbers_that_raise_it():
         return [compiled(torch.ones(2), rate) for rate in (0.25, 0.5, 0.75, 0.5)]
 
     check_story(story, graphs=2, breaks=0)
+
+
+def test_guards_compute_only_what_the_program_would():
+    def story(compile):
+        compiled = compile(lambda x, n: (x + 1, "ab" * n if n < 20 else ""))
+        results = [compiled(torch.ones(2), n) for n in (3, 4, 5, 30)]
+        tracemalloc.start()
+        try:
+            return results, compiled(torch.ones(2), 10**7), tracemalloc.get_traced_memory()[1] < 10**6
+        finally:
+            tracemalloc.stop()
+
+    check_story(story, graphs=3, breaks=0, backend="eager")
+
+
+@pytest.mark.parametrize(
+    "reduce", [max, sum, lambda lengths: functools.reduce(min, lengths)], ids=["max", "sum", "running min"]
+)
+def test_hundreds_of_changing_integers_are_reduced(reduce):
+    def story(compile):
+        compiled = compile(lambda x, lengths: x + reduce(lengths))
+        return [compiled(torch.ones(2), [n * k % 97 + k for n in range(400)]) for k in (200, 300, 500, 7000)]
+
+    check_story(story, graphs=2, breaks=0, backend="eager")

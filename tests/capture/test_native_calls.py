@@ -23,6 +23,7 @@ PATCHES = {
     "function of torch": (torch, "relu", torch.abs),
     "function of torch, by the user's": (torch, "relu", lambda x: x * 3),
     "method": (torch.Tensor, "softmax", lambda x, dim, **_: SOFTMAX(-x, dim)),
+    "operator": (torch.Tensor, "__truediv__", lambda x, y: x.div(y).neg()),
     "default": (F.leaky_relu, "__defaults__", (0.5, False)),
 }
 
@@ -42,7 +43,8 @@ def test_a_patch_reaches_torchs_own_functions(name, is_first):
 
         @compile
         def function(x):
-            return F.softmax(F.relu(x) + F.leaky_relu(x), -1) + attention(x, x, x, need_weights=False)[0]
+            y = F.softmax(F.relu(x) + F.leaky_relu(x), -1) + F.softsign(x)
+            return y + attention(x, x, x, need_weights=False)[0]
 
         for is_patched in (is_first, not is_first, is_first):
             patch = patched(name) if is_patched else pytest.MonkeyPatch()
@@ -329,3 +331,51 @@ def test_a_size_is_not_a_tuple():
     for function in (lambda x: x.new(x.size()).fill_(1), lambda x: x.new(tuple(x.size())) + 1):
         assert_same(pycompile.compile(function)(x), function(x))
     assert_compiled(graphs=None, breaks=None)
+
+
+@pytest.mark.parametrize("limit", [0, 1, 2])
+def test_a_cache_that_drops_results_computes_them_again(limit):
+    def story(compile):
+        make = functools.lru_cache(limit)(lambda n: [n])
+        compiled = compile(lambda x: (x + 1, make(1) is (make(2), make(1))[1]))
+        return [compiled(torch.ones(2)) for _ in range(2)]
+
+    check_story(story, breaks=None if limit == 1 else 0, backend="eager")
+
+
+def test_a_new_tensor_is_a_hit_the_second_time():
+    def story(compile):
+        double = functools.cache(lambda x: x * 2)
+        return compile(lambda x: (double(y := x + 1), double(y.add_(1))))(torch.ones(2))
+
+    check_story(story, graphs=1, breaks=0, backend="eager")
+
+
+def test_a_class_is_subscripted_in_its_place():
+    def story(compile):
+        asked = []
+
+        class Registry:
+            def __class_getitem__(cls, key):
+                asked.append(key)
+                return key + 2
+
+        compiled = compile(lambda x: x + Registry[1] + Registry[1])
+        return [compiled(torch.ones(2)) for _ in range(2)], asked
+
+    check_story(story, graphs=1, breaks=0, backend="eager")
+
+
+def test_a_signature_shows_a_default_that_was_just_written():
+    def story(compile):
+        def target(*, scale=1):
+            pass
+
+        @compile
+        def function(x):
+            target.__kwdefaults__["scale"] += 1
+            return x + 1, inspect.signature(target).parameters["scale"].default
+
+        return [function(torch.ones(2)) for _ in range(2)]
+
+    check_story(story, breaks=None, backend="eager")
