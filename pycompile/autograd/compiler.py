@@ -13,7 +13,7 @@ from pycompile.autograd.dialects import Dialect
 from pycompile.autograd.epilogue import Compiled, Staged, keeping_random_state, without_autocast
 from pycompile.autograd.forward import Autograd, Forward
 from pycompile.autograd.function import Backward, Training
-from pycompile.autograd.joint import Joint, functional_forward, trace_joint
+from pycompile.autograd.joint import Joint, functional_forward, partly_needed_inputs, trace_joint
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.results import Results
 from pycompile.autograd.segments import Stage, find_cuts, stage_segments
@@ -21,6 +21,7 @@ from pycompile.diagnostics import log
 from pycompile.graph import Graph, Modes, TensorMeta, map_nodes
 from pycompile.graph.checker import check_graph
 from pycompile.graph.interpreter import Interpreter
+from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import gpus_of, is_random
 from pycompile.options import Options
@@ -115,9 +116,13 @@ def _stage_uncut(calls: Graph, forward: Forward, compilers: Compilers, options: 
 def _compile_training(
     calls: Graph, forward: Forward, results: Results, joint: Joint, compilers: Compilers, options: Options
 ) -> Compiled:
-    draws = any(map(is_random, forward.aten.nodes))
+    # A custom operator may draw without a tag that says so.
+    draws = any(is_random(node) or is_custom_operator(node.target) for node in forward.aten.nodes)
+    is_linear = not any(getattr(node.target, "has_custom_backward", False) for node in calls.nodes)
     written = [result.position for result in results.results if result.kind == "input"]
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
+    input_position = {node: at for at, node in enumerate(halves.forward.inputs)}
+    passed_on = list(map(input_position.get, halves.forward.outputs))
     run_forward = compilers.forward(halves.forward)
     sizes = [position for position, node in enumerate(halves.forward.inputs) if not isinstance(node.meta, TensorMeta)]
     backwards = []
@@ -137,6 +142,8 @@ def _compile_training(
             checked_inputs=sorted(traced.kept_inputs.difference(written)),
             checked_results=sorted(traced.kept_results),
             depends_on=[position for position in half.depends_on if position not in written],
+            needed_by=partly_needed_inputs(joint, group.roots) if is_linear else {},
+            kept_inputs=[passed_on[position] for position in half.kept],
             runs_once=group.saves_tensors or bool(half.kept),
         )
         backwards.append(backward)
@@ -150,7 +157,7 @@ def _compile_training(
         written=written,
         draws_on=gpus_of(calls) if draws else None,
         kernel_randomness=compilers.kernel_randomness,
-        is_linear=not any(getattr(node.target, "has_custom_backward", False) for node in calls.nodes),
+        is_linear=is_linear,
         is_stored=compilers.is_stored,
     )
     if options.background and compilers.is_stored:  # or the first backward would have to wait

@@ -37,9 +37,17 @@ class Backward:
     checked_inputs: list[int]  # eager keeps these, and refuses a backward once they have changed
     checked_results: list[int]
     depends_on: list[int]  # the inputs that a replay needs unchanged
+    # The inputs that only some of the roots are computed from, with the places of those in `roots`. Such an input
+    # may change before a backward of the other roots, as the weights of one head do before the backward of another.
+    needed_by: dict[int, list[int]]
+    kept_inputs: list[int | None]  # the input that each of `kept` is, if any
     runs_once: bool  # unless the graph is retained. One that saves nothing can always run again.
     code: dict[tuple[bool, ...], Compiled | None] = dataclasses.field(default_factory=dict)
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # of its code on disk
+
+    def needs(self, position: int | None, absent: Sequence[bool]) -> bool:
+        """Whether an input matters to the gradients that have arrived."""
+        return position not in self.needed_by or not all(absent[root] for root in self.needed_by[position])
 
 
 class Snapshot(NamedTuple):
@@ -136,11 +144,13 @@ class CompiledFunction(torch.autograd.Function):
         if ctx.signature:
             ctx.save_for_backward(_packed(ctx.signature, kept))
         else:
-            ctx.save_for_backward(
+            saved = [
                 *kept,
                 *[inputs[at] for at in backward.checked_inputs],
                 *[outputs[at] for at in backward.checked_results],
-            )
+            ]
+            ctx.save_for_backward(*saved)
+            ctx.saved_versions = list(map(_version, saved)) if backward.needed_by else None
         ctx.set_materialize_grads(False)
         if len(training.backwards) > 1:  # nodes that saved each other's very results would form a cycle
             return tuple([outputs[at].detach() for at in backward.roots])
@@ -152,7 +162,7 @@ class CompiledFunction(torch.autograd.Function):
         absent = tuple([tangent is None for tangent in tangents])
         if all(absent) and training.is_linear:  # reached only because a later node has edges for all its results
             return (None,) * (1 + len(backward.leaves))
-        kept = _kept(ctx, backward)
+        kept = _kept(ctx, backward, absent)
         snapshot = ctx.snapshot
         if snapshot is None and backward.runs_once:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
@@ -184,9 +194,24 @@ def _packed(signature: object, kept: Sequence[torch.Tensor]) -> torch.Tensor:
     return token
 
 
-def _kept(ctx: Any, backward: Backward) -> list[torch.Tensor] | None:
+def _saved(ctx: Any, backward: Backward, absent: Sequence[bool]) -> Sequence[torch.Tensor]:
+    """Raises on misuse, as `saved_tensors` does, except for a change to an input that only absent gradients need."""
+    try:
+        return ctx.saved_tensors
+    except RuntimeError:
+        if ctx.signature or not backward.needed_by or any(x.unpack_hook for x in ctx._raw_saved_tensors):
+            raise
+        saved = [x.data for x in ctx._raw_saved_tensors]
+        positions = [*backward.kept_inputs, *backward.checked_inputs, *[None] * len(backward.checked_results)]
+        for tensor, version, position in zip(saved, ctx.saved_versions, positions, strict=True):
+            if _version(tensor) != version and backward.needs(position, absent):
+                raise
+        return saved
+
+
+def _kept(ctx: Any, backward: Backward, absent: Sequence[bool]) -> list[torch.Tensor] | None:
     """None if a checkpoint has computed those of other code."""
-    saved: Sequence[torch.Tensor] = ctx.saved_tensors if backward.runs_once else ()  # this raises on misuse
+    saved = _saved(ctx, backward, absent) if backward.runs_once else ()
     if not ctx.signature:
         return list(saved[: len(backward.kept)])
     signature, kept = vars(saved[0].untyped_storage()).get("contents", (None, None))
@@ -214,10 +239,13 @@ def _replay(ctx: Any, snapshot: Snapshot | None, tangents: Sequence[torch.Tensor
     from pycompile.autograd import replay  # it needs the decompositions, which are slow to import
 
     training, backward = ctx.parts
-    graph = training.calls.get()
+    graph, absent = training.calls.get(), [tangent is None for tangent in tangents]
     if snapshot is None:  # an earlier backward let go of the inputs, whose values do not matter to this node
         snapshot = Snapshot(replay.blank_inputs(graph, ctx.sizes[0]), None, current_settings())
-    elif [_version(snapshot.inputs[at]) for at in backward.depends_on] != ctx.versions:
+    elif any(
+        _version(snapshot.inputs[at]) != version and backward.needs(at, absent)
+        for at, version in zip(backward.depends_on, ctx.versions, strict=True)
+    ):
         raise RuntimeError(
             "an input of compiled code was modified by an inplace operation before a backward that must run it again"
         )

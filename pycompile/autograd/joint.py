@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 
 from pycompile.autograd.forward import Forward
 from pycompile.autograd.functionalize import Functionalizer
-from pycompile.autograd.groups import Group, independent_groups
+from pycompile.autograd.groups import Group, bits, independent_groups
 from pycompile.autograd.results import Result
 from pycompile.autograd.views import base_of
 from pycompile.errors import Unsupported
@@ -101,6 +102,18 @@ def trace_joint(forward: Forward, results: Sequence[Result]) -> Joint:
         kept_bytes = sum(hint(node.meta.numel) * node.meta.dtype.itemsize for node in kept if node.target)
         backwards.append(TracedBackward(group, kept_inputs, kept_results, kept_bytes))
     return Joint(graph.remove_dead_nodes(), len(inputs), len(results), backwards)
+
+
+def partly_needed_inputs(joint: Joint, roots: Sequence[int]) -> dict[int, list[int]]:
+    """The inputs that some of the roots are computed from and others are not, each with the places of the former."""
+    masks: dict[Node, int] = defaultdict(int)
+    for place, root in enumerate(roots):
+        masks[joint.graph.outputs[root]] |= 1 << place
+    for node in reversed(joint.graph.nodes if len(roots) > 1 else ()):
+        for operand in node.operands:
+            masks[operand] |= masks[node]
+    inputs = joint.graph.inputs[: joint.input_count]
+    return {at: list(bits(masks[x])) for at, x in enumerate(inputs) if 0 < masks[x].bit_count() < len(roots)}
 
 
 def _targets(forward: Forward) -> dict[int, Any]:

@@ -74,3 +74,19 @@ def test_only_inputs_that_the_gradient_depends_on_must_stay_unchanged():
         return penalize(y, x)
 
     check_story(story, graphs=1, breaks=0)
+
+
+@torch.library.custom_op("pycompile_tests::replayed_noise", mutates_args=())
+def noise_like(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+noise_like.register_fake(lambda x: torch.empty_like(x))
+
+
+def test_a_custom_operator_draws_the_same_random_numbers():
+    def story(compile):
+        y = compile(lambda x: x.sin() * noise_like(x.detach()))(x := leaf(8))
+        return penalize(y, x), torch.rand(2)
+
+    check_story(story, graphs=1, fallbacks=None)

@@ -128,3 +128,25 @@ def test_heads_on_one_trunk_are_one_node():
     first, second = pycompile.compile(lambda x: [head(h) for h in [trunk(x)] for head in heads])(leaf(4, 8))
     assert first.grad_fn is second.grad_fn
     assert_compiled()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("changed", ["first head", "second head", "trunk"])
+def test_one_head_is_stepped_before_the_backward_of_another(changed, create_graph):
+    def story(compile):
+        parts = nn.ModuleDict({name: network() for name in ("trunk", "first head", "second head")})
+
+        def heads(x):
+            hidden = parts["trunk"](x).tanh()
+            return parts["first head"](hidden), parts["second head"](hidden)
+
+        first, second = compile(heads)(leaf(4, 8))
+        backward(first, retain_graph=True)
+        with torch.no_grad():
+            torch._foreach_mul_(list(parts[changed].parameters()), 0.5)
+        weights = [*parts["trunk"].parameters(), *parts["second head"].parameters()]
+        found = outcome(lambda: torch.autograd.grad(second.square().sum(), weights, create_graph=create_graph))
+        assert (found[0] == "RuntimeError") == (changed != "first head")
+        return found if changed == "first head" else None
+
+    check_story(story, graphs=1)
