@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from pycompile.graph.modes import DispatchMode
 
 BACKWARDS = ("together", "together", "in turn", "in turn", "twice", "create_graph")
+# These subtract inside, so their errors go by the size of their input, and may have one sign throughout.
+CANCELLING = (torch.ops.aten.gelu.default, torch.ops.aten.native_layer_norm.default)
 
 
 class Usage(NamedTuple):
@@ -91,14 +93,17 @@ class Jitter(DispatchMode):
 
     def __init__(self, dtype):
         super().__init__()
-        self.dtype = dtype
+        self.eps = torch.finfo(dtype).eps
+        self.exact_in = torch.float32 if dtype == torch.float64 else dtype  # every result fits float64
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         is_fresh = not any(returned.alias_info for returned in func._schema.returns) and "empty" not in str(func)
         for x in result if isinstance(result, tuple) else [result]:
-            if is_fresh and torch.is_tensor(x) and x.is_floating_point() and not torch.equal(x.to(self.dtype), x):
-                x.add_(torch.randn_like(x) * x.abs().max() * torch.finfo(self.dtype).eps)
+            if is_fresh and torch.is_tensor(x) and x.is_floating_point() and not torch.equal(x.to(self.exact_in), x):
+                x.add_(torch.randn_like(x) * x.abs().max() * self.eps)
+                if func in CANCELLING:
+                    x.add_(torch.randn(()) * args[0].abs().max() * self.eps)
         return result
 
 

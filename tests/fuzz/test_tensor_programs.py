@@ -21,6 +21,7 @@ IS_INTERPRETED = os.environ.get("PYCOMPILE_TARGET") == "triton"  # which is too 
 BACKENDS = ("inductor", "prims", "aot_eager")
 MOST_LINES = {"inductor": 12, "prims": 20, "aot_eager": 20}  # the C++ compiler takes most of the time
 CUT_BEFORE_A_WRITE = "views that are still to be written"  # where one result feeds another; it may be on any line
+SPOILT_BACKWARD = "its backward fails"
 
 
 class Trial:
@@ -39,15 +40,16 @@ class Trial:
             return None
         except REFUSALS as error:
             return self._check_refusal(call, error)
-        usage = self._possible_usage(call, rehearsal)
+        usage, has_backward = self._possible_usage(call, rehearsal), True
         try:
             eager, independent_roots = self._run_eager(call, usage)
         except RuntimeError:  # a write has spoilt the backward, or eager lacks a derivative
             eager, independent_roots = self._run_eager(call, usage := Usage(None, None))
+            has_backward = False
         print(call, usage)
         with listed_breaks() as breaks:
             got = Run(self.compiled, self.program, call, usage)
-        self._check_breaks(call, breaks)
+        self._check_breaks(call, [x for x in breaks if has_backward or SPOILT_BACKWARD not in x.message])
 
         def run_wide():
             return Run(self.wide, self.program, call, usage, is_wide=True).backward(independent_roots)
@@ -79,14 +81,12 @@ class Trial:
         if written or "runs.add_" in self.program.source():  # a recomputation would write again, up to where it stops
             usage = usage._replace(checkpoint=None)
         is_reentrant = usage.checkpoint == "reentrant" or "use_reentrant=True" in self.program.source()
-        if usage.backward == "create_graph" and (is_reentrant or any(x.requires_grad for x in written)):
-            usage = usage._replace(backward="together")  # eager refuses the first, and compiled code the second
+        if usage.backward == "create_graph" and is_reentrant:  # which eager refuses
+            usage = usage._replace(backward="together")
         return usage
 
     def _check_refusal(self, call, error):
         """Compiled code raises what eager does, and has made the same writes by then."""
-        if "out of bounds" in str(error):  # a bad index need not raise if its element is unused
-            return
         print(call, "raises", error)
         written = []
         for function in (self.compiled, self.eager):
@@ -102,6 +102,7 @@ class Trial:
         for found in breaks:
             *earlier, line = lines[: found.line - 1]
             may_share = call.sharing or any(x.step.may_break or ".expand(" in x.text for x in earlier)
+            may_share = may_share or any(other.line < found.line for other in breaks)  # views are inputs after a break
             assert line.step.may_break or (line.step.writes and may_share) or CUT_BEFORE_A_WRITE in found.message, found
 
     def check_counters(self):
@@ -111,6 +112,8 @@ class Trial:
         allowed = {name for line in lines for name in line.step.fallbacks}
         if any(view in line.text for line in lines for view in (".unfold(", ".expand(")):  # which have no inverse
             allowed.add("pycompile.autograd.views.write_strided")
+        if any("full_like" in line.text for line in lines) and torch.uint8 in {x.dtype for x in self.program.inputs}:
+            allowed.add("aten.full_like.default")  # ATen wraps a negative value around
         assert set(unexcused_fallbacks()) <= allowed, stats
 
 
