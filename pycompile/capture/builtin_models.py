@@ -158,8 +158,11 @@ class Callback:
         self.trace, self.function, self.finish = t, function, finish
 
     def __call__(self, *args: Any) -> Any:
-        result = args[0] if self.function is None else self.trace.call(self.function, *args)
-        return self.finish(result) if self.finish else result
+        try:
+            result = args[0] if self.function is None else self.trace.call(self.function, *args)
+            return self.finish(result) if self.finish else result
+        except Raised as raised:  # a StopIteration ends the iterator, as in `map(next, iterators)`
+            raise raised.exception if isinstance(raised.exception, StopIteration) else raised from None
 
 
 def _iterator(kind: Any, forms: str, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
@@ -182,7 +185,9 @@ for _kind, _forms in ITERATORS.items():
 model(vars(itertools.chain)["from_iterable"])(
     lambda t, cls, groups: t.born(itertools.chain.from_iterable(iterate(t, group) for group in iterate(t, groups)))
 )
-model(itertools.starmap)(lambda t, f, rows: t.born(t.call(f, *items_of(t, row)) for row in iterate(t, rows)))
+model(itertools.starmap)(
+    lambda t, f, rows: t.born(itertools.starmap(Callback(t, f), (items_of(t, row) for row in iterate(t, rows))))
+)
 model(itertools.groupby)(
     lambda t, items, key=None: t.born(itertools.groupby(iterate(t, items), Callback(t, t.force(key), t.plain)))
 )

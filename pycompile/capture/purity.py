@@ -98,6 +98,8 @@ def _callees(heap: Heap, function: types.FunctionType) -> Iterator[tuple[object,
                 yield heap.entry(scope, name), real
             elif is_a(real, types.ModuleType) and not any(vars(real) is known for known in scopes):
                 scopes.append(heap.instance_dict(heap.force(heap.entry(scope, name))))
+            elif scope is vars(torch._VF) and hasattr(torch._C._VariableFunctions, name):
+                heap.entry(scope, name)  # its `__getattr__` serves the name for as long as no patch is there
     for name in names:
         if callable(real := FETCHES["class_lookup"](torch.Tensor, name)):
             yield heap.lookup(torch.Tensor, name), real

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 import operator
 
@@ -51,6 +52,8 @@ CONSUMERS = {
     "sum from scalars": lambda x, seen: sum(x.add_(1) if n > 1 else n + 0.5 for n in range(4)),
     "product": lambda x, seen: math.prod(x.add_(1) for _ in range(3)),
     "max": lambda x, seen: max((seen.append(n) or n for n in range(3)), key=lambda n: 2 * len(seen) - n),
+    "map": lambda x, seen: list(map(next, [iter([1]), iter([]), iter([2])])),
+    "starmap": lambda x, seen: seen.extend(itertools.starmap(next, [[iter([1])], [iter([])], [iter([2])]])),
     "sort": lambda x, seen: sorted_in_place([3, 1, 2]),
 }
 

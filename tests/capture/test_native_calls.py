@@ -379,3 +379,13 @@ def test_a_signature_shows_a_default_that_was_just_written():
         return [function(torch.ones(2)) for _ in range(2)]
 
     check_story(story, breaks=None, backend="eager")
+
+
+def test_a_patch_that_hides_a_forwarded_operator_is_seen():
+    def story(compile):
+        compiled = compile(lambda x: F.dropout(x + 1, 0.0))
+        before = compiled(torch.ones(2))
+        with mock.patch.object(torch._VF, "dropout", lambda x, *_: x * 7):
+            return before, compiled(torch.ones(2))
+
+    check_story(story, graphs=2, breaks=0, backend="eager")
