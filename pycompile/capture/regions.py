@@ -52,9 +52,9 @@ class Context:
 
 
 @contextlib.contextmanager
-def _region(t: Trace) -> Iterator[list[Node]]:
+def _region(t: Trace, grad: bool = False) -> Iterator[list[Node]]:
     with region(t, "a custom autograd Function") as nodes:
-        torch.set_grad_enabled(False)
+        torch.set_grad_enabled(grad)
         yield nodes
     if any(isinstance(node.target, ControlFlow) for node in nodes):
         raise Unsupported("control flow inside a custom autograd Function")
@@ -73,6 +73,7 @@ def _nodes(tensors: Sequence[Any]) -> list[Node | None]:
 
 
 _APPLY = vars(torch.autograd.Function)["apply"]  # a class method, in Python or in C depending on the release
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda context: None).__code__
 
 
 @model(getattr(_APPLY, "__func__", _APPLY))
@@ -95,7 +96,9 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
     differentiable = [
         x is not None and id(x) not in constant and (x.is_floating_point() or x.is_complex()) for x in outputs
     ]
-    backwards = dict(_trace_backwards(t, cls, context, outputs, args))
+    backward = t.force(t.call(getattr, cls, "backward"))
+    is_once = isinstance(backward, types.FunctionType) and backward.__code__ is _ONCE_DIFFERENTIABLE
+    backwards = dict(_trace_backwards(t, cls, context, outputs, args, [False] if is_once else [False, True]))
 
     # The backward gets what it uses from the forward, which passes on whatever came from further outside.
     kept = list(
@@ -109,9 +112,10 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
     function = CustomFunction(
         t.force(cls).__name__,
         Graph.of([*operands, *sizes], forward_nodes, ends),  # type: ignore[list-item]
-        {absent: Graph.of([*tangents, *kept, *sizes], *part) for absent, (tangents, *part) in backwards.items()},
+        {case: Graph.of([*tangents, *kept, *sizes], *part) for case, (tangents, *part) in backwards.items()},
         differentiable,
         materializes=t.plain(context._materializes),
+        is_once_differentiable=is_once,
         argument_count=len(given),
         size_count=len(sizes),
     )
@@ -132,14 +136,17 @@ def define_function_class(t: Trace, body: Any, name: Any, *bases: Any) -> Unbuil
 
 
 def _trace_backwards(
-    t: Trace, cls: Any, context: Context, outputs: Sequence[Any], args: Sequence[Any]
+    t: Trace, cls: Any, context: Context, outputs: Sequence[Any], args: Sequence[Any], grad_modes: Sequence[bool]
 ) -> Iterator[Any]:
-    """For each pattern of absent gradients that the backward can take: its inputs, nodes and outputs."""
+    """For each grad mode and pattern of absent gradients that the backward can take: its inputs, nodes and outputs.
+
+    `create_graph` runs it with gradients on, which it may look at or turn off in places.
+    """
     choices = [[True] if x is None else [False] if t.plain(context._materializes) else [False, True] for x in outputs]
     if sum(len(choice) > 1 for choice in choices) > MOST_OPTIONAL_GRADIENTS:
         raise Unsupported("a custom autograd Function has too many optional gradients")
     fields = dict(vars(context))
-    for absent in itertools.product(*choices):
+    for grad, *absent in itertools.product(grad_modes, *choices):
         tangents = [
             None if missing else t.recorder.placeholder(x._meta.like(x._meta.shape))
             for x, missing in zip(outputs, absent, strict=True)
@@ -147,17 +154,19 @@ def _trace_backwards(
         context.__dict__ = dict(fields)
         start = len(t.recorder.graph.nodes)
         try:
-            with _region(t) as nodes, torch._C._DisableAutocast():
+            with _region(t, grad) as nodes, torch._C._DisableAutocast():
                 gradients = _tensors(t, t.call(t.call(getattr, cls, "backward"), context, *tangents))
         except (Unsupported, Raised) as error:
-            if not any(absent) or t.plain(context._materializes):
+            # As in eager, what fails only with gradients on makes only `create_graph` fail.
+            is_refused = grad and (isinstance(error, Raised) or error.eager_raises)
+            if not is_refused and (not any(absent) or t.plain(context._materializes)):
                 raise Unsupported(f"the backward of {t.force(cls).__name__}: {error}") from None
             del t.recorder.graph.nodes[start:]
             continue
         if len(gradients) < len(args) or any(x is not None for x in gradients[len(args) :]):
             raise Unsupported("a custom backward gives the wrong number of gradients")
         wanted = [gradient for gradient, arg in zip(gradients, args, strict=False) if type(arg) is StandIn]
-        yield absent, ([x._node for x in tangents if x is not None], nodes, _nodes(wanted))
+        yield (grad, *absent), ([x._node for x in tangents if x is not None], nodes, _nodes(wanted))
 
 
 class HookHandle:

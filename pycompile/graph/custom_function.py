@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.function import once_differentiable
 
-from pycompile.graph.interpreter import Interpreter, call_target
+from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.ir import Graph
 
 
@@ -18,11 +19,11 @@ class CustomFunction:
 
     name: str
     forward: Graph  # gives the outputs, then the tensors that the backward uses
-    backwards: dict[
-        tuple[bool, ...], Graph
-    ]  # by which gradients are absent. They take the others, those tensors and the sizes.
+    # By the grad mode, and then by which gradients are absent. They take the others, those tensors and the sizes.
+    backwards: dict[tuple[bool, ...], Graph]
     differentiable: Sequence[bool]
     materializes: bool
+    is_once_differentiable: bool
     argument_count: int
     size_count: int
 
@@ -55,14 +56,15 @@ class _Apply(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-        graph = ctx.function.backwards.get(tuple(tangent is None for tangent in tangents))
-        if graph is None:
-            raise RuntimeError(f"the backward of {ctx.function.name} cannot do without the gradients that are absent")
-        creates_graph = torch.is_grad_enabled()
+        run = once_differentiable(_backward) if ctx.function.is_once_differentiable else _backward
+        return run(ctx, *tangents)
 
-        def call(*call: Any) -> Any:
-            with torch.set_grad_enabled(creates_graph or torch.is_grad_enabled()):  # it was traced with gradients off
-                return call_target(*call)
 
-        present = [tangent.contiguous() for tangent in tangents if tangent is not None]
-        return None, None, *Interpreter(graph, call)(*present, *ctx.saved_tensors, *ctx.sizes)
+def _backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    function, creates_graph = ctx.function, torch.is_grad_enabled()
+    graph = function.backwards.get((creates_graph, *[tangent is None for tangent in tangents]))
+    if graph is None:
+        cause = "create_graph=True and the gradients that arrived" if creates_graph else "the gradients that arrived"
+        raise RuntimeError(f"the backward of {function.name} cannot run with {cause}")
+    present = [tangent.contiguous() for tangent in tangents if tangent is not None]
+    return None, None, *Interpreter(graph)(*present, *ctx.saved_tensors, *ctx.sizes)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_compiled, assert_same, check_story, leaf
+from helpers import assert_compiled, assert_same, check_story, leaf, outcome
 from torch import nn
 
 import pycompile
@@ -90,3 +90,57 @@ def test_a_custom_operator_draws_the_same_random_numbers():
         return penalize(y, x), torch.rand(2)
 
     check_story(story, graphs=1, fallbacks=None)
+
+
+def slope_without_gradients(ctx, gradient):
+    with torch.no_grad():
+        slope = 2 * ctx.saved_tensors[0]
+    return gradient * slope
+
+
+def slope_by_grad_mode(ctx, gradient):
+    (x,) = ctx.saved_tensors
+    return gradient * 2 * (x if torch.is_grad_enabled() else x.detach())
+
+
+BACKWARDS = {
+    "no_grad": slope_without_gradients,
+    "is_grad_enabled": slope_by_grad_mode,
+    "once_differentiable": torch.autograd.function.once_differentiable(slope_by_grad_mode),
+}
+
+
+@pytest.mark.parametrize("outer", [torch.sin, torch.neg])  # whether the Function's gradient requires one itself
+@pytest.mark.parametrize("name", BACKWARDS)
+def test_a_custom_backward_has_eagers_grad_mode(name, outer):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        backward = staticmethod(BACKWARDS[name])
+
+    def story(compile):
+        y = compile(lambda x: outer(Square.apply(x.sin())))(x := leaf(8))
+        return outcome(penalize, y, x)
+
+    check_story(story, graphs=1)
+
+
+def test_a_custom_backward_that_cannot_be_differentiated_stays_in_the_graph():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return torch.mul(gradient * 2, ctx.saved_tensors[0], out=torch.empty_like(gradient))
+
+    def story(compile):
+        function, x = compile(lambda x: Square.apply(x.sin()).sum()), leaf(8)
+        return torch.autograd.grad(function(x), x), outcome(penalize, function(x), x)[0]
+
+    check_story(story, graphs=1)
