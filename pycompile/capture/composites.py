@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -98,3 +99,22 @@ def one_hot(t: Trace, tensor: object, num_classes: object = -1) -> object:
     valid = record(torch.arange, (result.shape[-1],), {"device": result.device})
     record(torch.gather, (valid, 0, record(torch.flatten, (tensor,), {})), {})
     return result
+
+
+def _unsafe_split(safe: Callable[..., object], t: Trace, /, tensor: object, *args: object, **kwargs: object) -> object:
+    """The pieces are views, though the schema hides it. Unlike those of `split`, they may be written to."""
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    lengths = [piece.shape[t.plain(dim)] for piece in t.call(safe, tensor, *args, **kwargs)]
+    starts = itertools.accumulate(lengths, initial=0)
+    return tuple(t.call(torch.narrow, tensor, dim, *span) for span in zip(starts, lengths, strict=False))
+
+
+for _name in ("chunk", "split", "split_with_sizes"):
+    _spellings = [getattr(owner, f"unsafe_{_name}") for owner in (torch, torch.Tensor)]
+    model(*_spellings)(functools.partial(_unsafe_split, getattr(aten, _name)))
+
+
+@model(aten._unsafe_view, aten._unsafe_view.default)
+def unsafe_view(t: Trace, /, *args: object, **kwargs: object) -> object:
+    """The result is a view, though the schema hides it."""
+    return Forward(aten.view.default, args, kwargs)

@@ -201,3 +201,23 @@ def test_a_write_back_that_fails_halfway_is_not_made_again(monkeypatch):
         pycompile.compile(lambda a, b: (a.add_(1), b.add_(1)), backend="aot_eager")(first, second)
     assert first.tolist() == [1] * 4
     assert_compiled()
+
+
+UNSAFE_VIEWS = {
+    "chunk": lambda x: x.unsafe_chunk(2, 1)[1],
+    "split": lambda x: torch.unsafe_split(x, 4, dim=-1)[1],
+    "split_with_sizes": lambda x: x.unsafe_split_with_sizes([1, len(x) - 1])[1],
+    "view": lambda x: torch.ops.aten._unsafe_view(x, [-1]),
+}
+
+
+@pytest.mark.parametrize("name", UNSAFE_VIEWS)
+def test_a_write_goes_through_a_view_that_its_schema_hides(name):
+    view = UNSAFE_VIEWS[name]
+
+    def function(x):
+        made = x.cos()
+        return view(x).add_(1).sum() + view(made).mul_(2).sum(), made
+
+    check(function, torch.randn(3, 6))
+    check(lambda x: view(x * 2).sigmoid_(), leaf(3, 6))

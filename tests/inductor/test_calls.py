@@ -4,9 +4,11 @@ import pytest
 import torch
 from helpers import check
 
+import pycompile
 from pycompile.prims.decompose import DECOMPOSITIONS
 
 
+@pycompile.allow_in_graph
 def alias(x, start=0):
     """A view, though the operator's schema promises a new tensor."""
     return x.unsafe_split_with_sizes([start, len(x) - start])[1]
@@ -26,7 +28,7 @@ RETURN_THEIR_ARGUMENT = {
 def test_a_result_that_aliases_its_operand_is_not_overwritten(name, dynamic, monkeypatch):
     monkeypatch.delitem(DECOMPOSITIONS, torch.ops.aten.unsafe_split_with_sizes.default)
     function, x = RETURN_THEIR_ARGUMENT[name], torch.randn(4, 6)
-    compiled = check(function, x, dynamic=dynamic, fallbacks=1)
+    compiled = check(function, x, dynamic=dynamic, fallbacks=1, stored=False)
     kept = compiled(x)
     compiled(torch.zeros(4, 6))
     torch.testing.assert_close(kept, function(x))
