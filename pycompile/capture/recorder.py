@@ -17,7 +17,7 @@ from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.ir import is_sequence
-from pycompile.symbolic.expr import symbols
+from pycompile.symbolic.expr import Expr, Size, symbols, weight
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.standin import Memory, StandIn, describe_value
 from pycompile.tracing.tracer import Tracer, node_of
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
 
 MOST_NODES = 20_000
+MAX_SIZE_WEIGHT = 64  # divisions in a size: splitting a tensor and joining its parts doubles them at each step
 NOT_RECORDED = object()
 REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
 
@@ -49,6 +50,12 @@ BINARY_METHODS = frozenset(
 
 class _NotAnArgument(Exception):
     pass
+
+
+def _sizes_in(values: object) -> list[Size]:
+    metas = leaves(map_leaves(describe_value, values))
+    sizes = leaves([(x.shape, x.strides) if isinstance(x, TensorMeta) else x for x in metas])
+    return [size for size in sizes if isinstance(size, Expr)]
 
 
 class TrackedCall(NamedTuple):
@@ -145,6 +152,7 @@ class Recorder:
             )
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
         self._check(tracer, name, tensors, operands, wanted_grad)
+        self._bound_sizes(name, result)
         self.has_custom_operators |= tracer.met_custom_operator
         if tracer.had_effect or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self._add(function, nodes, result)
@@ -166,12 +174,17 @@ class Recorder:
             raise
         except Exception as error:
             if any(words in str(error) for words in REFUSES_SYMBOLS):
-                metas = leaves(map_leaves(describe_value, (args, kwargs)))
-                sizes = leaves([(x.shape, x.strides) if isinstance(x, TensorMeta) else x for x in metas])
-                self.trace.inputs.specialize({symbol for size in sizes for symbol in symbols(size)})
+                self.trace.inputs.specialize({symbol for size in _sizes_in((args, kwargs)) for symbol in symbols(size)})
             unsupported = Unsupported(f"{name_of(function)} failed with {type(error).__name__}: {error}")
             unsupported.eager_raises = True
             raise unsupported from error
+
+    def _bound_sizes(self, name: str, result: object) -> None:
+        """Makes constants of the symbols in a size whose expression has grown too large to work with."""
+        for size in _sizes_in(result):
+            if weight(size, of_indices=False) > MAX_SIZE_WEIGHT:
+                self.trace.inputs.specialize(set(symbols(size)))
+                raise Unsupported(f"the size that {name} gives is too long an expression")
 
     def _check(
         self, tracer: Tracer, name: str, results: list[Any], operands: list[StandIn], wanted_grad: list[bool]

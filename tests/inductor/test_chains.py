@@ -80,3 +80,15 @@ def test_a_recurrence_on_a_length():
     for length in (500, 90_001):
         compare(function, compiled, torch.randn(length))
     assert_compiled()
+
+
+def test_sizes_that_double_in_length_at_each_step_become_constants():
+    def chain(x):
+        for _ in range(24):
+            x = torch.cat([x[:, 1::2], x[:, ::2]], 1)
+        return x + 1
+
+    compiled = pycompile.compile(chain, dynamic=True, backend="prims")
+    for rows in (3, 400):
+        compare(chain, compiled, torch.randn(rows, 17))
+    assert_compiled()
