@@ -14,7 +14,7 @@ from pycompile.graph.modes import DispatchMode
 
 BACKWARDS = ("together", "together", "in turn", "in turn", "twice", "create_graph")
 # These subtract inside, so their errors go by the size of their input, and may have one sign throughout.
-CANCELLING = (torch.ops.aten.gelu.default, torch.ops.aten.native_layer_norm.default)
+CANCELLING = (torch.ops.aten.gelu, torch.ops.aten.gelu_backward, torch.ops.aten.native_layer_norm)
 
 
 class Usage(NamedTuple):
@@ -102,7 +102,7 @@ class Jitter(DispatchMode):
         for x in result if isinstance(result, tuple) else [result]:
             if is_fresh and torch.is_tensor(x) and x.is_floating_point() and not torch.equal(x.to(self.exact_in), x):
                 x.add_(torch.randn_like(x) * x.abs().max() * self.eps)
-                if func in CANCELLING:
+                if func.overloadpacket in CANCELLING:
                     x.add_(torch.randn(()) * args[0].abs().max() * self.eps)
         return result
 

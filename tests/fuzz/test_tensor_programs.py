@@ -21,7 +21,7 @@ IS_INTERPRETED = os.environ.get("PYCOMPILE_TARGET") == "triton"  # which is too 
 BACKENDS = ("inductor", "prims", "aot_eager")
 MOST_LINES = {"inductor": 12, "prims": 20, "aot_eager": 20}  # the C++ compiler takes most of the time
 CUT_BEFORE_A_WRITE = "views that are still to be written"  # where one result feeds another; it may be on any line
-SPOILT_BACKWARD = "its backward fails"
+SPOILT_BACKWARD = "its backward fails"  # as a later write changes what the line has saved
 
 
 class Trial:
@@ -40,16 +40,15 @@ class Trial:
             return None
         except REFUSALS as error:
             return self._check_refusal(call, error)
-        usage, has_backward = self._possible_usage(call, rehearsal), True
+        usage = self._possible_usage(call, rehearsal)
         try:
             eager, independent_roots = self._run_eager(call, usage)
         except RuntimeError:  # a write has spoilt the backward, or eager lacks a derivative
             eager, independent_roots = self._run_eager(call, usage := Usage(None, None))
-            has_backward = False
         print(call, usage)
         with listed_breaks() as breaks:
             got = Run(self.compiled, self.program, call, usage)
-        self._check_breaks(call, [x for x in breaks if has_backward or SPOILT_BACKWARD not in x.message])
+        self._check_breaks(call, breaks)
 
         def run_wide():
             return Run(self.wide, self.program, call, usage, is_wide=True).backward(independent_roots)
@@ -100,6 +99,8 @@ class Trial:
         """A write may break if its tensor shares memory with another of the graph's inputs, or with itself."""
         lines = self.program.lines
         for found in breaks:
+            if SPOILT_BACKWARD in found.message and any(later.step.writes for later in lines[found.line - 1 :]):
+                continue
             *earlier, line = lines[: found.line - 1]
             may_share = call.sharing or any(x.step.may_break or ".expand(" in x.text for x in earlier)
             may_share = may_share or any(other.line < found.line for other in breaks)  # views are inputs after a break
