@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -12,9 +12,12 @@ from pycompile.autograd.epilogue import copy_unnoticed, followed_by, with_grad
 from pycompile.autograd.forward import Forward
 from pycompile.autograd.views import base_of, chain_of
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Node
+from pycompile.graph import Graph, Node, leaves
+from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.interpreter import Interpreter
 from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import Expr
+from pycompile.symbolic.scope import depends_on_data
 from pycompile.tracing.standin import StandIn
 
 
@@ -71,10 +74,17 @@ class Results:
             if result in self._data_aliases:
                 handle = self.epilogue.add(getattr, (handle, "data"), None, None)
                 continue
+            self._require_known_sizes(leaves((view.args, view.kwargs)), result)
             # An output that requires gradients shows whether its view was taken with them on.
             function = with_grad(view.op, output.grad_fn is not None) if output.requires_grad else view.op
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
         return handle
+
+    def _require_known_sizes(self, arguments: Iterable[object], view: Node) -> None:
+        """The epilogue knows a size that depends on data only if it is a dimension of one of the results."""
+        needed = {symbol for size in arguments if depends_on_data(size) for symbol in cast(Expr, size).symbols}
+        if needed and not needed <= {symbol for x in self.epilogue.inputs for symbol, _, _ in symbols_in(x.meta)}:
+            raise Unsupported("a result is a view whose size or place depends on a tensor's values").at(view.origin)
 
     def finish(self, compute: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
         """The whole function, given the one that computes the results."""

@@ -140,3 +140,14 @@ def test_an_operator_that_refuses_symbolic_sizes_has_them_specialized():
     compiled = check(function, torch.randn(2, 3, 8, 9), torch.randn(5), dynamic=True, fallbacks=1)
     compare(function, compiled, torch.randn(2, 3, 8, 9), torch.randn(7))
     assert_compiled(fallbacks=1)
+
+
+@pytest.mark.parametrize("view", [lambda x, n: x[:n], lambda x, n: (x * 2)[n:], lambda x, n: x.narrow(0, n, 1)])
+def test_a_result_that_is_a_view_placed_by_data(view):
+    def function(x, lengths):
+        return view(x.add_(1), lengths.sum().item())
+
+    compiled = pycompile.compile(function)
+    for length in (2, 3):
+        compare(function, compiled, torch.randn(9), torch.tensor([length, 1]))
+    assert_compiled(graphs=None, breaks=None, fallbacks=None)
