@@ -80,10 +80,17 @@ def _table(t: Trace, members: AnySet) -> AnySet:
     return members if all(is_constant(key) or t.heap.is_external(key) for key in stored_items(members)) else contents
 
 
+def _require_known_order(t: Trace, *sets: object) -> None:
+    """A set that is made from others takes its order from theirs, which is not known for a changed external one."""
+    if any(map(t.heap.was_written, sets)):
+        raise Unsupported("a set is made from another after changing it")
+
+
 def operand(t: Trace, iterable: object) -> object:
     """A snapshot of an iterable as keys. A set or a dict stays one, since CPython sizes its table by those."""
     iterable = t.force(iterable)
     if isinstance(iterable, SETS):
+        _require_known_order(t, iterable)
         return container_kind(iterable)(_table(t, iterable))
     if type(iterable) is dict:
         return dict.fromkeys(t.heap.contents(iterable))
@@ -112,6 +119,8 @@ def _write(method: Callable[..., object], t: Trace, members: object, /, *args: o
         for arg in args:
             _write(method, t, members, arg)
         return
+    if method is set.update and args and t.force(args[0]) is members:
+        return  # CPython does nothing, where a snapshot could make the table grow
     if method in ITEMWISE and args and _is_lazy(t, args[0]):
         for item in one_by_one(t, args[0]):
             _write(ITEMWISE[method], t, members, item)
@@ -128,10 +137,12 @@ def _read(method: Callable[..., object], t: Trace, members: object, /, *args: ob
         return NotImplemented
     if method.__name__ in STOPS_AT and len(args) == 1 and _is_lazy(t, args[0]):
         return all(contains(t, members, item) is not STOPS_AT[method.__name__] for item in one_by_one(t, args[0]))
-    members = _table(t, t.force(members))
+    given = [t.force(members), *map(t.force, args)]
+    members = _table(t, given[0])
     tables = [_table(t, arg) if isinstance(arg, SETS) else operand(t, arg) for arg in map(t.force, args)]
     result = t.native(method, members, *tables)
     if isinstance(result, SETS) and result is not members:
+        _require_known_order(t, *given)
         snapshots = tuple(container_kind(table)(table) for table in tables)
         if id(members) in t.set_histories:
             _extend_history(t, result, members, (method, snapshots))

@@ -389,3 +389,24 @@ def test_a_patch_that_hides_a_forwarded_operator_is_seen():
             return before, compiled(torch.ones(2))
 
     check_story(story, graphs=2, breaks=0, backend="eager")
+
+
+SET_CHANGES = {
+    "joined with itself": (lambda members: members.update(members), 0),
+    "copied after a change": (lambda members: members.discard(0) or members.add(32) or [*members.copy()], None),
+    "added to another after a change": (lambda members: members.discard(0) or [*{1} | members], None),
+}
+
+
+@pytest.mark.parametrize("name", SET_CHANGES)
+def test_a_callers_set_has_eagers_order(name):
+    change, breaks = SET_CHANGES[name]
+
+    def story(compile):
+        function, found = compile(lambda x, members: (x + 1, change(members))), []
+        for items in ([16, 0, 8], [0, 24, 8, 16], [0, 7, 15]):
+            members = set(items)
+            found.append((function(torch.ones(2), members), list(members)))
+        return found
+
+    check_story(story, breaks=breaks, backend="eager")

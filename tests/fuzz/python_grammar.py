@@ -252,7 +252,7 @@ NAMES = set(GAINS)
         extra = set([16, 8, 0][{v} % 2 :]) ; NAMES.discard('flow') ; NAMES = set(reversed(GAINS))
     """),
     edits={"members": ["set([0, 8])", "set([8, 0])", "set([0, 16])"]},
-    break_causes=("iterating over a set after changing it", "generator object outlives the graph"),
+    break_causes=("after changing it", "generator object outlives the graph"),
 )
 CACHES = Theme(
     setup="""
