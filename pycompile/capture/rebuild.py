@@ -150,12 +150,9 @@ class Builder:
         return None
 
     def _set(self, value: object) -> str:
-        history = self.trace.set_histories[id(value)][1].operations()
-        for _, arguments in history:
-            for argument in arguments:
-                if isinstance(argument, sets.SETS):  # its own order would change on the way to another process
-                    sets.guard_hashes(self.trace, argument)
-        return self._named(value, f"{self.constant(sets.replayed)}({self.constant(history)})")
+        history = self.trace.set_histories[id(value)][1]
+        sets.guard_operand_hashes(self.trace, history)
+        return self._named(value, f"{self.constant(sets.replayed)}({self.constant(history.operations())})")
 
     def _view(self, value: Any) -> str:
         view = self.trace.recipes[id(value)]

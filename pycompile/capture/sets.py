@@ -25,6 +25,8 @@ Operation: TypeAlias = tuple[Callable[..., Any], tuple[object, ...]]  # a method
 
 SETS = (set, frozenset)
 
+MAX_OPERAND_HISTORY = 64  # operations. Past that, a copy stands for an operand, though its order may differ.
+
 KEY_WRITES = ("add", "discard", "remove")
 BULK_WRITES = ("clear", "update", "intersection_update", "difference_update", "symmetric_difference_update")
 BULK_READS = "copy union intersection difference symmetric_difference issubset issuperset isdisjoint".split()
@@ -39,6 +41,7 @@ class History(NamedTuple):
 
     operation: Operation
     earlier: History | None
+    length: int  # with the histories of its operands
 
     def operations(self) -> list[Operation]:
         found, link = [self.operation], self
@@ -48,17 +51,23 @@ class History(NamedTuple):
         return found[::-1]
 
 
+def _resolved(arguments: Sequence[object]) -> list[object]:
+    return [replayed(x.operations()) if isinstance(x, History) else x for x in arguments]
+
+
 def replayed(history: Sequence[Operation]) -> AnySet:
     """The set that these operations make, with the same hash table as the program's own."""
     (construct, arguments), *rest = history
-    current: AnySet = construct(*arguments)
+    current: AnySet = construct(*_resolved(arguments))
     for method, arguments in rest:
-        if (result := method(current, *arguments)) is not None:
+        if (result := method(current, *_resolved(arguments))) is not None:
             current = result
     return current
 
 
 def _is_literal(value: object) -> bool:
+    if isinstance(value, History):
+        return True
     if isinstance(value, (list, tuple, dict, *SETS)):
         return container_kind(value) is type(value) and all(map(_is_literal, value))
     return is_scalar(value)
@@ -69,7 +78,26 @@ def _extend_history(t: Trace, result: object, receiver: object, operation: Opera
     earlier = t.set_histories.get(id(receiver), (None, None))[1]
     t.set_histories.pop(id(result), None)
     if (receiver is None or earlier) and all(map(_is_literal, operation[1])):
-        t.set_histories[id(result)] = result, History(operation, earlier)
+        length = 1 + sum(x.length for x in (earlier, *operation[1]) if isinstance(x, History))
+        t.set_histories[id(result)] = result, History(operation, earlier, length)
+
+
+def _snapshot(t: Trace, value: object) -> object:
+    """An operand as it is now. A set's history keeps its order, which a copy need not."""
+    if not isinstance(value, SETS):
+        return value
+    history = t.set_histories.get(id(value), (None, None))[1]
+    return history if history and history.length <= MAX_OPERAND_HISTORY else container_kind(value)(value)
+
+
+def _for_replay(t: Trace, value: object) -> object:
+    """An operand of a write that is replayed after the graph. An external set will then be as it is now."""
+    snapshot = value if t.heap.is_external(value) else _snapshot(t, value)
+    if not isinstance(snapshot, History):
+        return snapshot
+    twin = replayed(snapshot.operations())
+    t.set_histories[id(twin)] = twin, snapshot
+    return twin
 
 
 def _table(t: Trace, members: AnySet) -> AnySet:
@@ -87,11 +115,11 @@ def _require_known_order(t: Trace, *sets: object) -> None:
 
 
 def operand(t: Trace, iterable: object) -> object:
-    """A snapshot of an iterable as keys. A set or a dict stays one, since CPython sizes its table by those."""
+    """An iterable as keys. A set or a dict stays one, since CPython sizes its table by those."""
     iterable = t.force(iterable)
     if isinstance(iterable, SETS):
         _require_known_order(t, iterable)
-        return container_kind(iterable)(_table(t, iterable))
+        return _table(t, iterable)
     if type(iterable) is dict:
         return dict.fromkeys(t.heap.contents(iterable))
     return keys_of(t, iterable)
@@ -100,7 +128,8 @@ def operand(t: Trace, iterable: object) -> object:
 def _construct(kind: type, t: Trace, iterable: object = (), /) -> object:
     keys = operand(t, iterable)
     result = t.born(kind(keys))
-    _extend_history(t, result, None, (kind, (keys,)))
+    if result is not keys:  # a frozenset is its own copy
+        _extend_history(t, result, None, (kind, (_snapshot(t, keys),)))
     return result
 
 
@@ -128,8 +157,13 @@ def _write(method: Callable[..., object], t: Trace, members: object, /, *args: o
     arguments = tuple(t.heap.key(arg) if method.__name__ in KEY_WRITES else operand(t, arg) for arg in args)
     if method.__name__ == "remove":  # whether it raises depends on the members
         t.heap.contents(members)
+    snapshots = arguments
+    if method.__name__ not in KEY_WRITES:
+        snapshots = tuple(_snapshot(t, argument) for argument in arguments)
+        if t.heap.is_external(members):
+            arguments = tuple(_for_replay(t, argument) for argument in arguments)
     t.native(t.heap.write, members, method, *arguments)
-    _extend_history(t, members, members, (method, arguments))
+    _extend_history(t, members, members, (method, snapshots))
 
 
 def _read(method: Callable[..., object], t: Trace, members: object, /, *args: object) -> object:
@@ -143,7 +177,7 @@ def _read(method: Callable[..., object], t: Trace, members: object, /, *args: ob
     result = t.native(method, members, *tables)
     if isinstance(result, SETS) and result is not members:
         _require_known_order(t, *given)
-        snapshots = tuple(container_kind(table)(table) for table in tables)
+        snapshots = tuple(_snapshot(t, table) for table in tables)
         if id(members) in t.set_histories:
             _extend_history(t, result, members, (method, snapshots))
         else:
@@ -164,6 +198,16 @@ def contains(t: Trace, members: object, item: object) -> object:
     if t.heap.is_untouched(members) and is_constant(key):  # the other members are free to change
         return t.force(t.heap.observe(container_kind(members).__contains__, members, key))
     return key in t.heap.contents(members)
+
+
+def guard_operand_hashes(t: Trace, history: History) -> None:
+    """The order of the sets among a history's operands would change on the way to another process."""
+    for _, arguments in history.operations():
+        for argument in arguments:
+            if isinstance(argument, History):
+                guard_operand_hashes(t, argument)
+            elif isinstance(argument, SETS):
+                guard_hashes(t, argument)
 
 
 def guard_hashes(t: Trace, members: Sequence[object] | AnySet) -> None:

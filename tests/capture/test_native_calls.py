@@ -393,6 +393,7 @@ def test_a_patch_that_hides_a_forwarded_operator_is_seen():
 
 SET_CHANGES = {
     "joined with itself": (lambda members: members.update(members), 0),
+    "given a set whose copy has another order": (lambda members: members.update({8, 0, 16} | {1, 2}), 0),
     "copied after a change": (lambda members: members.discard(0) or members.add(32) or [*members.copy()], None),
     "added to another after a change": (lambda members: members.discard(0) or [*{1} | members], None),
 }
@@ -404,7 +405,7 @@ def test_a_callers_set_has_eagers_order(name):
 
     def story(compile):
         function, found = compile(lambda x, members: (x + 1, change(members))), []
-        for items in ([16, 0, 8], [0, 24, 8, 16], [0, 7, 15]):
+        for items in ([16, 0, 8], [0, 24, 8, 16], [0, 7, 15], [0, 8]):
             members = set(items)
             found.append((function(torch.ones(2), members), list(members)))
         return found
