@@ -65,7 +65,10 @@ class Trial:
             got.backward(independent_roots)
             are_exact = [*map(self.program.is_exact, self.program.results), *[True] * (1 + len(self.program.inputs))]
             assert_same_numbers(got, eager, run_wide(), are_exact, jittered)
-            assert got.arguments.others["runs"] == eager.arguments.others["runs"], "a checkpoint ran more or less often"
+            ours, theirs = (run.arguments.others["runs"] for run in (got, eager))
+            # Eager also recomputes what leads to an unused argument of a reentrant checkpoint, for no gradient.
+            may_skip = "use_reentrant=True" in self.program.source()
+            assert ours == theirs or (may_skip and ours < theirs), "a checkpoint ran more or less often"
 
         return finish
 
