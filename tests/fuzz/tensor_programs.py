@@ -91,6 +91,9 @@ class Rehearsal:
         exec(line.text, self.scopes[0])
         with float64_by_default():
             exec(widen(line.text), self.scopes[1])
+        narrow, widened = ([scope[f"v{n}"]._version for n in range(len(self.values))] for scope in self.scopes)
+        if narrow != widened:  # a cast that copies is an alias in float64, and has been written through
+            raise Unfit
         value, wide = (scope[name].detach() for scope in self.scopes)
         if value.ndim > 5 or not 0 < value.numel() <= self.most_elements:
             raise Unfit

@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import random
+import re
 import warnings
 
 import pytest
@@ -21,6 +22,7 @@ IS_INTERPRETED = os.environ.get("PYCOMPILE_TARGET") == "triton"  # which is too 
 BACKENDS = ("inductor", "prims", "aot_eager")
 MOST_LINES = {"inductor": 12, "prims": 20, "aot_eager": 20}  # the C++ compiler takes most of the time
 CUT_BEFORE_A_WRITE = "views that are still to be written"  # where one result feeds another; it may be on any line
+ALIASING = re.compile(r"\.(expand|detach)\(")  # steps whose results alias in ways that a write cannot follow
 SPOILT_BACKWARD = "its backward fails"  # as a later write changes what the line has saved
 
 
@@ -105,8 +107,8 @@ class Trial:
             if SPOILT_BACKWARD in found.message and any(later.step.writes for later in lines[found.line - 1 :]):
                 continue
             *earlier, line = lines[: found.line - 1]
-            may_share = call.sharing or any(x.step.may_break or ".expand(" in x.text for x in earlier)
-            may_share = may_share or any(other.line < found.line for other in breaks)  # views are inputs after a break
+            is_resumed = pycompile.stats().graph_breaks > 1  # views are inputs after a break, in this call or another
+            may_share = call.sharing or is_resumed or any(x.step.may_break or ALIASING.search(x.text) for x in earlier)
             assert line.step.may_break or (line.step.writes and may_share) or CUT_BEFORE_A_WRITE in found.message, found
 
     def check_counters(self):
