@@ -28,7 +28,9 @@ bool forced_eager = false;
 // The compiled variants of one frame. Python subclasses it to say what happens when none fits.
 class Variants {
  public:
-  void add(std::shared_ptr<Guards> guards, py::object run) { variants_.push_back({std::move(guards), std::move(run)}); }
+  void add(std::shared_ptr<Guards> guards, py::object run, bool is_last_resort) {
+    variants_.insert(is_last_resort ? variants_.begin() : variants_.end(), {std::move(guards), std::move(run)});
+  }
   void clear() { variants_.clear(); }
 
   // Runs the newest variant whose guards hold. Null if there is none.

@@ -74,6 +74,8 @@ def trace_joint(forward: Forward, results: Sequence[Result]) -> Joint:
     differentiable = [position for position, result in enumerate(results) if result.differentiable]
     roots = [results[position].tensor for position in differentiable]
     bases = {at: base_of(result.node) for at, result in enumerate(results) if result.kind != "input"}
+    # Eager recomputes a checkpoint's results rather than keeping them, so the user is free to write to them.
+    bases = {at: base for at, base in bases.items() if not (base.origin and base.origin.checkpoint)}
     _label_backward_nodes(forward, roots)
     for number, group in enumerate(independent_groups(roots, targets), 1):
         group = group._replace(roots=[differentiable[root] for root in group.roots])

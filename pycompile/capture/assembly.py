@@ -75,7 +75,8 @@ class Assembly:
         log.stage("guards", guards.describe)
         has_graph, left = bool(trace.recorder.graph.nodes), counters.fallbacks - self.fallbacks
         dynamism, evidence = self.variants.dynamism, self.captured.evidence
-        return Variant(guards, evidence, Deferred(code), dynamism, has_graph, bool(reason), left)
+        is_for_error = bool(reason and reason.eager_raises)
+        return Variant(guards, evidence, Deferred(code), dynamism, is_for_error, has_graph, bool(reason), left)
 
     def _code(self) -> FrameCode:
         builder, result, inputs, graph = (

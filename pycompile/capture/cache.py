@@ -198,7 +198,7 @@ class Variants(_C.Variants):
         return None
 
     def _adopt(self, variant: Variant) -> None:
-        self.add(variant.guards.compiled(), variant.code.get().function(self))
+        self.add(variant.guards.compiled(), variant.code.get().function(self), variant.is_for_error)
         self.trees.append(variant.guards)
         counters.graph_breaks += variant.breaks
         counters.graphs += variant.has_graph

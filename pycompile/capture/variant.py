@@ -65,6 +65,8 @@ class Variant(NamedTuple):
     evidence: GuardTree | None
     code: Deferred[FrameCode]
     dynamism: Dynamism
+    # It breaks where eager raised. Its guards may also admit good calls, which must keep their own variants.
+    is_for_error: bool
     # For `stats()`.
     has_graph: bool
     breaks: bool

@@ -175,3 +175,25 @@ def test_what_has_gradients_after_a_checkpoint(name, reentrant):
         return result, extra, x.grad
 
     check_story(story, graphs=1, breaks=breaks[reentrant])
+
+
+def test_a_checkpoints_result_may_be_written_to():
+    def story(compile):
+        x = leaf(3, 5)
+        y = compile(lambda x: checkpoint(lambda p: (p * 2).softmax(0), x, use_reentrant=False))(x)
+        return torch.autograd.grad(y.mul_(3)[0].sum(), x)
+
+    check_story(story, graphs=1)
+
+
+def test_a_call_that_raises_between_the_passes_changes_neither():
+    def story(compile):
+        function = compile(lambda x, y: (part := x.chunk(2, 1)[-1], part * y), dynamic=True)
+        x, y = leaf(4, 3), leaf(4, 3)
+        results = checkpoint(function, x, y, use_reentrant=False)
+        with pytest.raises(RuntimeError, match="must match"):
+            function(leaf(4, 19), leaf(4, 19))
+        assert type(function(x, y)[1].grad_fn) is type(results[1].grad_fn)
+        return torch.autograd.grad(results[1].sum(), (x, y))
+
+    check_story(story, breaks=None)
