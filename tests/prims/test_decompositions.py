@@ -96,3 +96,9 @@ def test_tensors_without_dimensions_or_elements():
 
 def test_gradients_through_conjugates():
     check(lambda x: torch.fft.ifft(x * 2).abs(), torch.randn(3, 8, requires_grad=True), fallbacks=None)
+
+
+@pytest.mark.parametrize(("shifts", "dims"), [(1, 2), (4, 2), ((1, 0), (2, 3)), ((1, 2), (2, 3)), (1, None)])
+def test_a_roll_keeps_channels_last_only_where_eager_does(shifts, dims):
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    check(lambda x: x.roll(shifts) if dims is None else x.roll(shifts, dims), x, backend="prims")

@@ -92,7 +92,16 @@ def flip(x: Value, dims: Sequence[int]) -> Value:
     return ops.flip(x, wrap_dims(dims, x.ndim)) if dims else x
 
 
-@decomposes(aten.roll, layout=format_of("self"))
+def _rolled(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
+    """Eager joins two parts along each dimension, and the result is contiguous if one of them is empty."""
+    x, dims = arguments["self"], arguments["dims"]
+    moves = dims and not any(
+        equal(shift % x.shape[dim], 0) for shift, dim in zip(arguments["shifts"], dims, strict=True)
+    )
+    return format_of("self")(result, arguments) if moves else result.like(result.shape)
+
+
+@decomposes(aten.roll, layout=_rolled)
 def roll(x: Value, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
     require(less(0, x.meta.numel) and (x.ndim or not dims) and shifts and len(shifts) == max(len(dims), 1))
     if not dims:
