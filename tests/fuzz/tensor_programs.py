@@ -103,6 +103,9 @@ class Rehearsal:
             raise Unfit
         self.values.append(self.scopes[0][name])
 
+    def writes_an_input(self):
+        return any(x._version for x in self.inputs)
+
     def differentiate(self):
         """Raises if a write has spoilt what the backward needs."""
         if roots := [x for x in self.values if x.requires_grad]:

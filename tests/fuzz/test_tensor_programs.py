@@ -23,6 +23,7 @@ BACKENDS = ("inductor", "prims", "aot_eager")
 MOST_LINES = {"inductor": 12, "prims": 20, "aot_eager": 20}  # the C++ compiler takes most of the time
 CUT_BEFORE_A_WRITE = "views that are still to be written"  # where one result feeds another; it may be on any line
 ALIASING = re.compile(r"\.(expand|detach)\(")  # steps whose results alias in ways that a write cannot follow
+WRITTEN_SINCE = "before a backward that must run it again"  # a documented limit of `create_graph`
 SPOILT_BACKWARD = "its backward fails"  # as a later write changes what the line has saved
 
 
@@ -64,7 +65,12 @@ class Trial:
         def finish():
             print("judging", call)
             assert_same_structure(got, eager)
-            got.backward(independent_roots)
+            try:
+                got.backward(independent_roots)
+            except RuntimeError as error:
+                if usage.backward == "create_graph" and WRITTEN_SINCE in str(error) and rehearsal.writes_an_input():
+                    return
+                raise
             are_exact = [*map(self.program.is_exact, self.program.results), *[True] * (1 + len(self.program.inputs))]
             assert_same_numbers(got, eager, run_wide(), are_exact, jittered)
             ours, theirs = (run.arguments.others["runs"] for run in (got, eager))
@@ -80,9 +86,10 @@ class Trial:
         return run.backward(independent_roots), independent_roots
 
     def _possible_usage(self, call, rehearsal):
-        written = [x for x in rehearsal.inputs if x._version]
         usage = self.usage
-        if written or "runs.add_" in self.program.source():  # a recomputation would write again, up to where it stops
+        if (
+            rehearsal.writes_an_input() or "runs.add_" in self.program.source()
+        ):  # a recomputation would write again, up to where it stops
             usage = usage._replace(checkpoint=None)
         is_reentrant = usage.checkpoint == "reentrant" or "use_reentrant=True" in self.program.source()
         if usage.backward == "create_graph" and is_reentrant:  # which eager refuses
