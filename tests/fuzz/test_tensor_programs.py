@@ -68,7 +68,8 @@ class Trial:
             try:
                 got.backward(independent_roots)
             except RuntimeError as error:
-                if usage.backward == "create_graph" and WRITTEN_SINCE in str(error) and rehearsal.writes_an_input():
+                writes = any(line.step.writes for line in self.program.lines)  # perhaps to a later graph's input
+                if usage.backward == "create_graph" and WRITTEN_SINCE in str(error) and writes:
                     return
                 raise
             are_exact = [*map(self.program.is_exact, self.program.results), *[True] * (1 + len(self.program.inputs))]
