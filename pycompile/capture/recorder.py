@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pycompile.capture.trace import Trace
 
 MOST_NODES = 20_000
-MAX_SIZE_WEIGHT = 64  # divisions in a size: splitting a tensor and joining its parts doubles them at each step
+MAX_SIZE_WEIGHT = 256  # divisions in a size: splitting a tensor and joining its parts doubles them at each step
 NOT_RECORDED = object()
 REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
 
