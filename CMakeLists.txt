@@ -15,7 +15,7 @@ target_compile_options(_C PRIVATE -Wall)
 target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 install(TARGETS _C DESTINATION pycompile)
 
-# The templates for products, once for each instruction set. `pycompile.runtime.host` picks among them.
+# The templates for products, once for each instruction set. `pycompile.runtime.cpu.isa` picks among them.
 file(GLOB template_sources CONFIGURE_DEPENDS csrc/templates/*.cpp)
 function(add_templates name vector_bytes)
   add_library(templates_${name} MODULE ${template_sources})

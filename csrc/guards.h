@@ -1,4 +1,4 @@
-// The guard checker. `pycompile.capture.guards` defines what the operations mean, and holds their Python twin.
+// The guard checker. `pycompile.capture.guards.checks` defines what the operations mean, and holds their Python twin.
 #pragma once
 
 #include <string>

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import pycompile
-from pycompile.runtime import store
-from pycompile.runtime.triton_kernels import TritonKernel
+from pycompile.runtime.cache import store
+from pycompile.runtime.gpu.triton_kernels import TritonKernel
 
 pytest.register_assert_rewrite("helpers")
 

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pycompile.runtime.triton_kernels import Blocks, TritonKernel
+from pycompile.runtime.gpu.triton_kernels import Blocks, TritonKernel
 
 
 def kernel_from(line):

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import pycompile
-from pycompile.runtime import store
+from pycompile.runtime.cache import store
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 TRITON_FALLBACKS = ("aten.cumsum.default", "aten.cumprod.default")  # only C++ has kernels for scans

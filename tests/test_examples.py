@@ -36,7 +36,7 @@ def test_example(name, monkeypatch):
 def test_the_code_on_a_page_runs(page, monkeypatch, tmp_path):
     """Its blocks are one program. Those that are only fragments are marked `py`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("pycompile.backends._registered", {})
+    monkeypatch.setattr("pycompile.driver.backends._registered", {})
     blocks = re.findall(r"```python\n(.*?)```", (FOLDER.parent / page).read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
     runpy.run_path("page.py")

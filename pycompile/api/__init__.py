@@ -11,5 +11,5 @@ from pycompile.api.markers import (
     is_compiling,
     mark_dynamic,
 )
-from pycompile.backends import aot_backend, list_backends, register_backend
-from pycompile.runtime.bundles import load_cache, save_cache
+from pycompile.driver.backends import aot_backend, list_backends, register_backend
+from pycompile.runtime.cache.bundles import load_cache, save_cache

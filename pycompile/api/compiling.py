@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from pycompile import backends
 from pycompile.api import functions, modules
 from pycompile.diagnostics import log
 from pycompile.diagnostics import stats as statistics
+from pycompile.driver import backends
 from pycompile.options import SPELLINGS, parse_options
-from pycompile.runtime import kernel_cache, store
+from pycompile.runtime.cache import store
+from pycompile.runtime.cpu import loader
 from pycompile.runtime.extension import _C
 
 
@@ -91,7 +92,7 @@ def stats() -> statistics.Stats:
 def reset() -> None:
     """Drops compiled code from memory and zeroes `stats()`. What is on disk stays."""
     functions.clear_caches()
-    kernel_cache.forget_loaded()
+    loader.forget_loaded()
     log.forget_warnings()
     statistics.clear()
     _C.release_arena()

@@ -10,9 +10,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pycompile.backends import find_backend
-from pycompile.capture.cache import Backend, Cache, describe_code, stance
-from pycompile.capture.values import name_of
+from pycompile.capture.dispatch.cache import Backend, Cache, describe_code, stance
+from pycompile.capture.interpreter.values import name_of
+from pycompile.driver.backends import find_backend
 from pycompile.options import Options, unknown
 from pycompile.runtime.extension import _C
 

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pycompile.api.functions import compile_apart
-from pycompile.backends import BUILT_IN
-from pycompile.capture.cache import Backend
+from pycompile.capture.dispatch.cache import Backend
+from pycompile.driver.backends import BUILT_IN
 from pycompile.options import Options, parse_options
 from pycompile.runtime.timing import kernel_times
 
 if TYPE_CHECKING:
     from pycompile.diagnostics.explanation import Explanation
-    from pycompile.verification import Verdict
+    from pycompile.driver.verification import Verdict
 
 
 def _checked(model: Any, mode: Any = None, dynamic: Any = None, options: Any = None, **more: Any) -> Options:
@@ -41,7 +41,7 @@ def verify(model: Any, **settings: Any) -> Callable[..., Verdict]:
     Its result is true if they agree. If not, it names the first stage and operator that differ, and the script that it
     has written to reproduce that.
     """
-    from pycompile.verification import verify_call
+    from pycompile.driver.verification import verify_call
 
     def compile(target: Any, backend: Any, options: Options) -> Any:
         return compile_apart(target, Backend(backend, commits_last=False), options)

@@ -10,12 +10,12 @@ import torch
 
 from pycompile.autograd.chunking import with_chunked_losses
 from pycompile.autograd.dialects import Dialect
-from pycompile.autograd.epilogue import Compiled, Staged, keeping_random_state, without_autocast
 from pycompile.autograd.forward import Autograd, Forward
-from pycompile.autograd.function import Backward, Training
 from pycompile.autograd.joint import Joint, functional_forward, partly_needed_inputs, trace_joint
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.results import Results
+from pycompile.autograd.runtime.function import Backward, Training
+from pycompile.autograd.runtime.wrappers import Compiled, Staged, keeping_random_state, without_autocast
 from pycompile.autograd.segments import Stage, find_cuts, stage_segments
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Modes, TensorMeta, map_nodes

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from pycompile.autograd.epilogue import copy_unnoticed, followed_by, with_grad
 from pycompile.autograd.forward import Forward
+from pycompile.autograd.runtime.wrappers import copy_unnoticed, followed_by, with_grad
 from pycompile.autograd.views import base_of, chain_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, leaves

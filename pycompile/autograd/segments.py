@@ -13,9 +13,9 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pycompile.autograd.epilogue import Staged, in_stages
 from pycompile.autograd.forward import Autograd, Forward
 from pycompile.autograd.groups import separating_cuts
+from pycompile.autograd.runtime.wrappers import Staged, in_stages
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.symbolic.expr import hint

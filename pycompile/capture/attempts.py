@@ -15,20 +15,20 @@ from typing import Any
 
 import torch
 
-from pycompile.capture import library_models
+from pycompile.capture.bytecode.decode import decode, live_slots
+from pycompile.capture.bytecode.frames import Break, Entry, Frame, Suspended
+from pycompile.capture.bytecode.intrinsics import NULL
 from pycompile.capture.calls import new_frame
-from pycompile.capture.checkpoints import place_early_stop
-from pycompile.capture.decode import decode, live_slots
-from pycompile.capture.frames import Break, Entry, Frame, Suspended
-from pycompile.capture.guards import GuardTree
-from pycompile.capture.inputs import NewlyFixed, UnwritableInputs
-from pycompile.capture.instructions import NULL
-from pycompile.capture.interpreter import MOST_FRAMES, Stop, run_frame
-from pycompile.capture.rebuild import Builder
-from pycompile.capture.sources import Source
-from pycompile.capture.trace import Trace
-from pycompile.capture.values import CannotRebuild, Raised, Unbuilt, Unread, is_a
-from pycompile.capture.variant import Dynamism
+from pycompile.capture.codegen import Builder
+from pycompile.capture.dispatch.variant import Dynamism
+from pycompile.capture.guards.checks import GuardTree
+from pycompile.capture.guards.sources import Source
+from pycompile.capture.interpreter.inputs import NewlyFixed, UnwritableInputs
+from pycompile.capture.interpreter.loop import MOST_FRAMES, Stop, run_frame
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import CannotRebuild, Raised, Unbuilt, Unread, is_a
+from pycompile.capture.pytorch import torch_state
+from pycompile.capture.pytorch.checkpoints import place_early_stop
 from pycompile.diagnostics import log
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
@@ -114,7 +114,7 @@ def _room_to_recurse() -> Iterator[None]:
 
 def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reason: Unsupported | None) -> Captured:
     builder = Builder(t)
-    if not library_models.guard_ambient_state(t):
+    if not torch_state.guard_ambient_state(t):
         cause = "under a dispatch or function mode, a torch.func transform or forward-mode autograd"
         log.stage("eager", lambda: f"{function.__qualname__} runs in eager by design: it is called {cause}")
         return Captured(t, builder, None)
@@ -126,7 +126,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
             outcome: Any = run_frame(t, frame).value
         except Stop as stop:
             outcome, t.innermost_call = stop.with_traceback(None), stop.frames[-1].called_at
-        library_models.log_mode_changes(t, modes, caches_casts)
+        torch_state.log_mode_changes(t, modes, caches_casts)
         is_break = type(outcome) is Stop
         if is_break and outcome.call and reason and reason.eager_raises:  # other arguments may well be fine
             for argument in outcome.call[1]:
@@ -141,7 +141,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
     inputs = t.inputs.connect(t.recorder.graph, bool(t.recorder.tracked))
     if modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs):
-        t.recorder.graph.bucket_bytes = library_models.gradient_bucket_bytes(t)
+        t.recorder.graph.bucket_bytes = torch_state.gradient_bucket_bytes(t)
     t.heap.finish()
     return Captured(t, builder, result, inputs, is_break)
 

@@ -8,35 +8,19 @@ import types
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from pycompile.capture import (  # noqa: F401
-    builtin_models,
-    cached_functions,
-    composites,
-    containers,
-    control_flow,
-    fast_paths,
-    flex_attention,
-    foreach,
-    imports,
-    library_models,
-    mappings,
+from pycompile.capture.bytecode.decode import decode
+from pycompile.capture.bytecode.frames import Frame
+from pycompile.capture.bytecode.intrinsics import NULL
+from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter import (
     objects,
-    operators,
-    optimizers,
-    polyfills,
-    regions,
-    sets,
-    text,
+    polyfills,  # noqa: F401
 )
-from pycompile.capture.decode import decode
-from pycompile.capture.frames import Frame
-from pycompile.capture.generators import Generator
-from pycompile.capture.instructions import NULL
-from pycompile.capture.interpreter import run_frame
-from pycompile.capture.models import MODELS, NAMED_MODELS, Forward
-from pycompile.capture.recorder import NOT_RECORDED
-from pycompile.capture.sources import MISSING
-from pycompile.capture.values import (
+from pycompile.capture.interpreter.generators import Generator
+from pycompile.capture.interpreter.loop import run_frame
+from pycompile.capture.interpreter.recorder import NOT_RECORDED
+from pycompile.capture.interpreter.registry import MODELS, NAMED_MODELS, Forward
+from pycompile.capture.interpreter.values import (
     C_CALLABLES,
     Raised,
     is_a,
@@ -47,10 +31,30 @@ from pycompile.capture.values import (
     name_of,
     package_of,
 )
+from pycompile.capture.pytorch import (
+    composites,  # noqa: F401
+    control_flow,  # noqa: F401
+    custom_autograd,  # noqa: F401
+    fast_paths,  # noqa: F401
+    flex_attention,  # noqa: F401
+    foreach,  # noqa: F401
+    optimizers,
+    torch_state,
+)
+from pycompile.capture.stdlib import (
+    builtin_functions,
+    cached_functions,  # noqa: F401
+    containers,  # noqa: F401
+    imports,  # noqa: F401
+    mappings,  # noqa: F401
+    operators,  # noqa: F401
+    sets,  # noqa: F401
+    text,  # noqa: F401
+)
 from pycompile.errors import Unsupported
 
 if TYPE_CHECKING:
-    from pycompile.capture.trace import Trace
+    from pycompile.capture.interpreter.trace import Trace
 
 ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 MARKERS = ("_torchdynamo_disable", "_dynamo_marked_constant", "_pycompile_in_graph")
@@ -110,7 +114,7 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
         if method is not None:
             return Forward(method, (owner, *args), kwargs)
     if is_a(function, (*C_CALLABLES, types.MethodWrapperType)):
-        return builtin_models.call_builtin(t, function, args, kwargs)
+        return builtin_functions.call_builtin(t, function, args, kwargs)
     method = t.special(function, "__call__")
     if method is MISSING:
         raise Raised(TypeError(f"'{t.type_of(function).__name__}' object is not callable"))
@@ -139,7 +143,7 @@ def _marked(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         raise Unsupported(f"{function.__qualname__} is marked to run uncompiled", "Remove the marker to compile it.")
     if vars(function).get("_pycompile_in_graph"):
         return t.recorder.call(function, args, kwargs, must=True)
-    return library_models.assume_constant(t, function, args, kwargs)
+    return torch_state.assume_constant(t, function, args, kwargs)
 
 
 def inline(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from pycompile.runtime import store
+from pycompile.runtime.cache import store
 
 KINDS = {
     "frames": "variants",

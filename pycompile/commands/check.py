@@ -34,7 +34,7 @@ def _extension() -> str:
 
 
 def _compiler() -> str:
-    toolchain = _module("pycompile.runtime.toolchain")
+    toolchain = _module("pycompile.runtime.cpu.toolchain")
     toolchain.build_libraries(["int answer() { return 42; }"])
     command = [*toolchain.find_compiler(), "--version"]
     return subprocess.run(command, capture_output=True, errors="replace", check=True).stdout.partition("\n")[0]
@@ -46,12 +46,12 @@ def _openmp() -> str:
 
 
 def _vectors() -> str:
-    width = _module("pycompile.runtime.host").host().vector_bytes
+    width = _module("pycompile.runtime.cpu.isa").host().vector_bytes
     return f"{8 * width} bits ({_module('torch').backends.cpu.get_cpu_capability()})"
 
 
 def _cache() -> str:
-    store = _module("pycompile.runtime.store")
+    store = _module("pycompile.runtime.cache.store")
     store.limit()
     return _unless(store.exposure() or store.obstacle(), str(store.directory()))
 

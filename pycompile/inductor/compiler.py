@@ -14,19 +14,25 @@ from pycompile.diagnostics import log
 from pycompile.errors import ToolchainError, Unsupported
 from pycompile.graph import Graph
 from pycompile.graph.randomness import devices_of, gpus_of
-from pycompile.inductor import autotune, freezing, products, recording, rules  # noqa: F401  (they register lowerings)
+from pycompile.inductor import contractions  # noqa: F401  (they register lowerings)
 from pycompile.inductor.cpp.schedule import SCHEDULE as CPP_SCHEDULE
 from pycompile.inductor.fallbacks import count_fallbacks
-from pycompile.inductor.fusion import fuse
-from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import Call
-from pycompile.inductor.lowering import Target, lower
+from pycompile.inductor.ir.lazy import Program
+from pycompile.inductor.ir.loops import Call
+from pycompile.inductor.lowering import (
+    autotune,
+    rules,  # noqa: F401  (they register lowerings)
+)
+from pycompile.inductor.lowering.context import Target, lower
+from pycompile.inductor.passes import freezing
+from pycompile.inductor.passes.fusion import fuse
 from pycompile.inductor.planning import make_plan
+from pycompile.inductor.triton import eligibility
 from pycompile.inductor.triton.schedule import schedule as triton_schedule
 from pycompile.options import Options, unknown
 from pycompile.runtime.frozen import Frozen
+from pycompile.runtime.gpu.triton_kernels import TritonKernel, compile_ahead, import_triton
 from pycompile.runtime.plan import load_plan
-from pycompile.runtime.triton_kernels import TritonKernel, compile_ahead, import_triton
 
 PRELUDE = importlib.resources.files("pycompile.inductor.cpp").joinpath("prelude.h").read_text(encoding="utf-8")
 TARGETS = ("cpp", "triton")
@@ -67,7 +73,7 @@ def _compile(graph: Graph, target: Target, consuming: bool = False, records: boo
     label = f"pycompile {'backward' if consuming else 'graph'} at {next(iter(graph.origins()), 'an unknown line')}"
     run = _build(program, target, label, consuming)
     if records and (gpus := gpus_of(graph)):
-        run = recording.recorded(run, graph, gpus, consuming)
+        run = eligibility.recorded(run, graph, gpus, consuming)
     if setup and setup.outputs:
         return Frozen(_build(setup, target, label, False), run, freezing.weights_read(setup))
     return run

@@ -8,7 +8,7 @@ from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.graph import Graph, Node
 from pycompile.graph.printer import target_name
-from pycompile.inductor.lowering import Target
+from pycompile.inductor.lowering.context import Target
 from pycompile.prims.core import Prim
 
 _FUSED_IN_THE_LIBRARY = (

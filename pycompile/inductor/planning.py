@@ -13,10 +13,11 @@ from pycompile.diagnostics import log
 from pycompile.graph import TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import read_symbol
 from pycompile.graph.ir import is_sequence
-from pycompile.inductor import layout, memory
 from pycompile.inductor.cpp.printer import print_kernel, scratch_bytes
-from pycompile.inductor.lazy import Program
-from pycompile.inductor.loops import (
+from pycompile.inductor.cpp.templates.abi import QUEUES, WORKSPACE_FLOATS
+from pycompile.inductor.ir import layout
+from pycompile.inductor.ir.lazy import Program
+from pycompile.inductor.ir.loops import (
     TILE,
     TILE_PLACE,
     Address,
@@ -29,11 +30,11 @@ from pycompile.inductor.loops import (
     extent,
     points,
 )
-from pycompile.inductor.lowering import COSTS, FUNCTION_COST, Operand
-from pycompile.inductor.memory import Block, stack_blocks
-from pycompile.inductor.templates.arguments import QUEUES, WORKSPACE_FLOATS
-from pycompile.runtime import store
-from pycompile.runtime.host import host
+from pycompile.inductor.lowering.context import COSTS, FUNCTION_COST, Operand
+from pycompile.inductor.passes import memory
+from pycompile.inductor.passes.memory import Block, stack_blocks
+from pycompile.runtime.cache import store
+from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.plan import FAULT_ADDRESS, THREAD_COUNT, CallTemplate, Hole, Plan, itself_if_unshared
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Expr, Size, Symbol

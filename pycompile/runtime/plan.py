@@ -35,9 +35,9 @@ import torch
 
 from pycompile.graph.ir import is_sequence
 from pycompile.recipes import storable
+from pycompile.runtime.cpu.isa import host
+from pycompile.runtime.cpu.loader import function_address, load_kernels
 from pycompile.runtime.extension import _C, device_code, dtype_code
-from pycompile.runtime.host import host
-from pycompile.runtime.kernel_cache import function_address, load_kernels
 
 CODES: dict[type, Callable[[Any], int]] = {int: int, torch.dtype: dtype_code, torch.device: device_code}
 FAULT_ADDRESS, THREAD_COUNT = 0, 1  # integer registers that the extension fills in

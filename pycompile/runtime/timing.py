@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from pycompile.diagnostics import log
+from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.extension import _C
-from pycompile.runtime.host import host
 
 ROUNDS = 5
 MARGIN = 0.97  # a challenger must be clearly faster than the rule's choice

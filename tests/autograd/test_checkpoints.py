@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pycompile
-from pycompile.autograd import function
-from pycompile.capture.background import workers
+from pycompile.autograd.runtime import function
+from pycompile.capture.dispatch.background import workers
 
 both_forms = pytest.mark.parametrize("reentrant", [False, True])
 

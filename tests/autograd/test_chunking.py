@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from helpers import check, check_story, leaf
 
-from pycompile.inductor import memory
+from pycompile.inductor.passes import memory
 
 CLASSES = 4500
 

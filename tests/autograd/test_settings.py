@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pycompile
 from pycompile.autograd import compiler
-from pycompile.capture.background import workers
+from pycompile.capture.dispatch.background import workers
 from pycompile.tracing.modes import flushes_denormals
 
 

@@ -8,7 +8,7 @@ import torch
 from helpers import assert_compiled, assert_same, check_story, outcome
 
 import pycompile
-from pycompile.capture.values import LONGEST_CONTAINER
+from pycompile.capture.interpreter.values import LONGEST_CONTAINER
 
 
 def emptied():

@@ -7,7 +7,7 @@ from helpers import assert_compiled, assert_same, check_story
 
 import pycompile
 from pycompile.capture.attempts import Entry, capture
-from pycompile.capture.inputs import Dynamism
+from pycompile.capture.interpreter.inputs import Dynamism
 from pycompile.errors import CompileWarning
 
 SCALE = 2

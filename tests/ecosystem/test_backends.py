@@ -3,7 +3,7 @@ import torch
 from helpers import assert_compiled, assert_same, check, leaf
 
 import pycompile
-from pycompile import backends
+from pycompile.driver import backends
 from pycompile.errors import CompileWarning
 
 

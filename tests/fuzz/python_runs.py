@@ -16,7 +16,7 @@ from helpers import assert_same, outcome
 
 import pycompile
 from pycompile.errors import CompileWarning
-from pycompile.runtime import store
+from pycompile.runtime.cache import store
 
 FILE = "<fuzzed program>"
 MOST_SECONDS = 300

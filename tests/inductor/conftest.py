@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pycompile.runtime import host
+from pycompile.runtime.cpu import isa
 
 SOURCES = sorted((Path(__file__).parents[2] / "csrc" / "templates").glob("*.cpp"))
 
@@ -14,16 +14,16 @@ SOURCES = sorted((Path(__file__).parents[2] / "csrc" / "templates").glob("*.cpp"
 def wide_host(tmp_path_factory):
     """The tiles of AVX-512 and its dot products of bfloat16, in instructions that any host has."""
     library = tmp_path_factory.mktemp("wide") / "templates.so"
-    flags = [*host.HOSTS["AVX2"].flags] if host.host() is not host.PORTABLE else []
+    flags = [*isa.HOSTS["AVX2"].flags] if isa.host() is not isa.PORTABLE else []
     command = ["c++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-DVECTOR_BYTES=64"]
     subprocess.run([*command, *flags, *SOURCES, "-o", library], check=True)
-    return host.Host(64, tuple(flags), library, multiplies_bfloat=True)
+    return isa.Host(64, tuple(flags), library, multiplies_bfloat=True)
 
 
 @pytest.fixture(params=["native", "AVX2", "portable", "wide"])
 def each_host(request, monkeypatch):
-    if request.param == "AVX2" and (platform.machine() != "x86_64" or host.host() is not host.HOSTS["AVX512"]):
+    if request.param == "AVX2" and (platform.machine() != "x86_64" or isa.host() is not isa.HOSTS["AVX512"]):
         pytest.skip("it is the native one, or cannot run here")
-    hosts = {"native": host.host(), "AVX2": host.HOSTS["AVX2"], "portable": host.PORTABLE}
-    monkeypatch.setattr(host, "PORTABLE", hosts.get(request.param) or request.getfixturevalue("wide_host"))
+    hosts = {"native": isa.host(), "AVX2": isa.HOSTS["AVX2"], "portable": isa.PORTABLE}
+    monkeypatch.setattr(isa, "PORTABLE", hosts.get(request.param) or request.getfixturevalue("wide_host"))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")

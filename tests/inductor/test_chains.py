@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import assert_compiled, compare
 
 import pycompile
-from pycompile.inductor.scalars import HEAVIEST_INDEX
+from pycompile.inductor.ir.simplify import HEAVIEST_INDEX
 from pycompile.symbolic.expr import Apply
 
 ORDER = torch.arange(58 * 7) * 3 % (58 * 7)

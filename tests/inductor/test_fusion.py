@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from helpers import check
 
-from pycompile.inductor.memory import Block, stack_blocks
+from pycompile.inductor.passes.memory import Block, stack_blocks
 
 
 def rotary(x, angle):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from pycompile.inductor.memory import Block, stack_blocks
+from pycompile.inductor.passes.memory import Block, stack_blocks
 
 
 def offsets(stacked, sizes):

@@ -7,8 +7,8 @@ import torch
 from helpers import assert_compiled
 
 import pycompile
-from pycompile.inductor import products
-from pycompile.runtime import host, toolchain
+from pycompile.inductor import contractions
+from pycompile.runtime.cpu import isa, toolchain
 
 # The largest error in units of the last place, and the range to look in.
 BOUNDS = {"exp": (2, -103, 88), "log": (2, 0, 3e38), "tanh": (7, -10, 10), "erf": (7, -5, 5)}
@@ -54,7 +54,7 @@ def test_small_halves_survive_flush_denormal(capability, monkeypatch):
 
     if capability == "portable":
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
-        monkeypatch.setattr(products, "is_library_faster", lambda *args: False)
+        monkeypatch.setattr(contractions, "is_library_faster", lambda *args: False)
     inputs = torch.arange(1, 2049).short().view(torch.float16), torch.ones(64, 20, dtype=torch.float16)
     wanted = convert(*inputs)
     torch.set_flush_denormal(True)
@@ -85,8 +85,8 @@ def test_portable_code_on_a_host_without_vector_instructions():
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"ATEN_CPU_CAPABILITY": "default"}, check=True)
 
 
-@pytest.mark.skipif(host.host() is host.PORTABLE, reason="needs a compiler for x86")
-@pytest.mark.parametrize("capability", host.HOSTS)
+@pytest.mark.skipif(isa.host() is isa.PORTABLE, reason="needs a compiler for x86")
+@pytest.mark.parametrize("capability", isa.HOSTS)
 def test_every_x86_variant_builds(capability, monkeypatch, tmp_path):
     """This host may not be able to run them all, so the test stops at the assembler."""
     built = []

@@ -13,7 +13,7 @@ from helpers import assert_compiled, compare, leaf, run_python
 import pycompile
 from pycompile.diagnostics import progress
 from pycompile.errors import CompileWarning
-from pycompile.runtime import store
+from pycompile.runtime.cache import store
 
 
 @pytest.fixture(autouse=True)

@@ -15,9 +15,11 @@ from helpers import assert_compiled, assert_same, compare, gradients, leaf, run_
 from torch import nn
 
 import pycompile
-from pycompile.capture import variant
-from pycompile.runtime import store, toolchain
-from pycompile.runtime.host import PORTABLE
+from pycompile.capture.dispatch import variant
+from pycompile.runtime.cache import store
+from pycompile.runtime.cache.store import source_digest
+from pycompile.runtime.cpu import toolchain
+from pycompile.runtime.cpu.isa import PORTABLE
 
 PROGRAM = """
 import json, sys, warnings
@@ -52,7 +54,7 @@ for rows in (8, 9, 10):
     step()
 if sys.argv[1:2] == ["save"]:
     pycompile.save_cache(sys.argv[2])
-print(json.dumps([vars(pycompile.stats()), "pycompile.capture.trace" in sys.modules]))
+print(json.dumps([vars(pycompile.stats()), "pycompile.capture.interpreter.trace" in sys.modules]))
 """
 
 
@@ -211,3 +213,10 @@ def test_in_the_background_eager_runs_until_the_code_is_ready(monkeypatch):
     assert_same(gradients(result, x), gradients(model(x), x))
     assert type(result.grad_fn) is not type(model(x).grad_fn) and pycompile.stats().traces == 1
     assert_compiled()
+
+
+def test_the_digest_of_the_compiler_covers_every_package(monkeypatch):
+    read = []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or b"")
+    source_digest.__wrapped__()
+    assert {Path(pycompile.__file__).parent / name for name in ("options.py", "inductor/cpp/prelude.h")} <= set(read)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from pycompile.inductor.cpp import scalars
 from pycompile.inductor.cpp.scalars import TYPES, lane_type
-from pycompile.inductor.loops import Buffer, Kernel, Lookup, Nest, Op, Store, extent, is_ragged, stride_along
-from pycompile.inductor.lowering import COMBINE
+from pycompile.inductor.ir.loops import Buffer, Kernel, Lookup, Nest, Op, Store, extent, is_ragged, stride_along
+from pycompile.inductor.lowering.context import COMBINE
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pycompile.inductor.loops import Op
+from pycompile.inductor.ir.loops import Op
 
 # For each dtype, its type in memory and its type in a lane.
 TYPES = {

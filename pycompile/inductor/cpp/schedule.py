@@ -12,9 +12,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pycompile.inductor import tiling
-from pycompile.inductor.fusion import Group, Schedule
-from pycompile.inductor.loops import (
+from pycompile.inductor.cpp.templates import epilogue
+from pycompile.inductor.ir.loops import (
     Buffer,
     Epilogue,
     Kernel,
@@ -27,7 +26,8 @@ from pycompile.inductor.loops import (
     points,
     rewritten,
 )
-from pycompile.inductor.templates import epilogue
+from pycompile.inductor.passes import tiling
+from pycompile.inductor.passes.fusion import Group, Schedule
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pycompile.inductor.loops import extent, is_ragged, points
+from pycompile.inductor.ir.loops import extent, is_ragged, points
 from pycompile.inductor.triton.grid import Grid
-from pycompile.runtime.triton_kernels import Blocks
+from pycompile.runtime.gpu.triton_kernels import Blocks
 from pycompile.symbolic.expr import hint
 
 ENOUGH_PROGRAMS = 256  # about two for each multiprocessor

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pycompile.inductor.loops import (
+from pycompile.inductor.ir.loops import (
     Buffer,
     Nest,
     Op,
@@ -23,7 +23,7 @@ from pycompile.inductor.loops import (
     stride_along,
     typical_stride,
 )
-from pycompile.inductor.tiling import main_read
+from pycompile.inductor.passes.tiling import main_read
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 

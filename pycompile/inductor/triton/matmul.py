@@ -7,10 +7,10 @@ import functools
 import torch
 
 from pycompile.graph import Node
-from pycompile.inductor.lazy import Lazy
-from pycompile.inductor.loops import Op
-from pycompile.inductor.lowering import Lowering
-from pycompile.inductor.templates.arguments import Ways
+from pycompile.inductor.cpp.templates.abi import Ways
+from pycompile.inductor.ir.lazy import Lazy
+from pycompile.inductor.ir.loops import Op
+from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.triton.blocks import PRODUCT_TILES
 from pycompile.symbolic.expr import Symbol, hint
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import torch
 
-from pycompile.inductor.loops import Buffer, Lookup, Op, Store, extent, is_ragged, longest
-from pycompile.inductor.lowering import COMBINE
+from pycompile.inductor.ir.loops import Buffer, Lookup, Op, Store, extent, is_ragged, longest
+from pycompile.inductor.lowering.context import COMBINE
 from pycompile.inductor.triton import blocks, scalars
 from pycompile.inductor.triton.grid import Grid
 from pycompile.prims.core import compute_dtype
-from pycompile.runtime.triton_kernels import NARROW_INDICES
+from pycompile.runtime.gpu.triton_kernels import NARROW_INDICES
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Expr, Size, Symbol
 

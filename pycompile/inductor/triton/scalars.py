@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pycompile.inductor.loops import Op
+from pycompile.inductor.ir.loops import Op
 from pycompile.prims.core import compute_dtype
 
 SIGNS = dict(add="+", sub="-", mul="*", div="/", eq="==", ne="!=", lt="<", le="<=")

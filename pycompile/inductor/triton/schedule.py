@@ -6,14 +6,15 @@ import functools
 from typing import Any
 
 from pycompile.diagnostics import log
-from pycompile.inductor import layout, tiling
-from pycompile.inductor.fusion import Group, Schedule
-from pycompile.inductor.loops import Buffer, Call, Kernel, Nest, Strided, digits, extent, points
-from pycompile.inductor.lowering import Operand
+from pycompile.inductor.ir import layout
+from pycompile.inductor.ir.loops import Buffer, Call, Kernel, Nest, Strided, digits, extent, points
+from pycompile.inductor.lowering.context import Operand
+from pycompile.inductor.passes import tiling
+from pycompile.inductor.passes.fusion import Group, Schedule
 from pycompile.inductor.triton import blocks
 from pycompile.inductor.triton.grid import arranged, scattering
 from pycompile.inductor.triton.printer import print_grid
-from pycompile.runtime.triton_kernels import TritonKernel
+from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Symbol, hint
 

@@ -6,8 +6,9 @@ from helpers import assert_compiled, assert_same, gradients, leaf
 from torch import nn
 
 import pycompile
-from pycompile.inductor import compiler, recording
-from pycompile.runtime import cuda, cuda_graphs
+from pycompile.inductor import compiler
+from pycompile.inductor.triton import eligibility
+from pycompile.runtime.gpu import cuda, cuda_graphs
 from pycompile.runtime.plan import load_plan
 
 
@@ -59,7 +60,7 @@ def tapes(monkeypatch):
     monkeypatch.setenv("PYCOMPILE_TARGET", "cpp")
     monkeypatch.setattr(compiler, "gpus_of", lambda graph: [torch.device("cpu")])
     monkeypatch.setattr(compiler, "load_plan", Tape.load_plan)
-    monkeypatch.setattr(recording, "_obstacles", lambda graph, gpus: ())
+    monkeypatch.setattr(eligibility, "_obstacles", lambda graph, gpus: ())
     monkeypatch.setattr(cuda_graphs, "_by_stream", {})
     for name, stand_in in dict(record=record, stream=lambda device: 0, is_recording=lambda: False).items():
         monkeypatch.setattr(cuda, name, stand_in)

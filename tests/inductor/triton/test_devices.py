@@ -14,11 +14,12 @@ import pycompile
 from pycompile.errors import ToolchainError
 from pycompile.graph import Graph, TensorMeta, map_leaves
 from pycompile.graph.interpreter import Interpreter
-from pycompile.inductor import compiler, recording
+from pycompile.inductor import compiler
+from pycompile.inductor.triton import eligibility
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose, run_prim
-from pycompile.runtime import cuda
-from pycompile.runtime.triton_kernels import TritonKernel
+from pycompile.runtime.gpu import cuda
+from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.symbolic.expr import Symbol, evaluate
 from pycompile.symbolic.scope import Scope
 from pycompile.tracing.shapes import infer
@@ -60,7 +61,7 @@ def test_a_graph_on_two_devices_gets_kernels_for_each(monkeypatch):
 
 def test_what_cannot_be_recorded_runs_without_and_says_why(monkeypatch, capsys):
     monkeypatch.setenv("PYCOMPILE_LOG", "cudagraphs")
-    assert recording.recorded(print, mixed_graph(), [GPU], False) is print
+    assert eligibility.recorded(print, mixed_graph(), [GPU], False) is print
     assert "uses a tensor on the CPU" in capsys.readouterr().err
 
 

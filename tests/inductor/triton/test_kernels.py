@@ -11,7 +11,8 @@ from helpers import assert_compiled, assert_same, check, leaf, outcome
 import pycompile
 from pycompile.errors import CompileWarning
 from pycompile.inductor import compiler
-from pycompile.runtime import timing, triton_kernels
+from pycompile.runtime import timing
+from pycompile.runtime.gpu import triton_kernels
 
 FUNCTIONS = {
     "pointwise": lambda x, w: (F.gelu(x + w) * 0.5 + x.tanh(), x.t().relu() * 2, (x > w) | (x < -1)),

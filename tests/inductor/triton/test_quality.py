@@ -12,7 +12,7 @@ from helpers import assert_compiled, check, gradients, leaf
 from torch import nn
 
 import pycompile
-from pycompile.runtime.triton_kernels import TritonKernel
+from pycompile.runtime.gpu.triton_kernels import TritonKernel
 
 
 def block(width):

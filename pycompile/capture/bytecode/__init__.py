@@ -1,0 +1,1 @@
+"""Decodes and encodes bytecode. Only this package knows how the versions of Python differ."""

@@ -1,0 +1,128 @@
+"""A frame's state, and the steps that only move values around, which are the same for traced and for real values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pycompile.capture.bytecode.decode import Instruction, Program, decode
+from pycompile.capture.bytecode.intrinsics import EXHAUSTED, NULL
+from pycompile.graph import Origin
+
+JUMPED = object()  # what a step returns once it has set `index`; the rest of its instruction is skipped
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """Where tracing starts. Its values are the arguments or, after a break, those in the slots and on the stack."""
+
+    index: int = 0
+    present: tuple[bool, ...] | None = None
+
+
+class Suspended(NamedTuple):
+    """What is fixed about a frame at a break. Its values come with each call."""
+
+    instruction: int
+    step: int
+    slot_count: int
+
+
+class Break(NamedTuple):
+    """Frames, outermost first, as `(Suspended, function, values)`. The innermost waits for `call`, if there is one."""
+
+    frames: tuple[tuple[Suspended, Any, list[Any]], ...]
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Frame:
+    function: Any
+    program: Program
+    slots: list[Any]  # `NULL` where unbound
+    stack: list[Any]
+    index: int = 0  # of the current instruction
+    step: int = 0  # within it
+    resumable: bool = False  # whether a graph break may stop inside this frame
+    called_at: int = 0  # the last step before it began at which a break was possible
+    handling: bool = False  # whether it is dealing with an exception
+    scopes: Any = None  # its globals and builtins, once read
+
+    @classmethod
+    def continued(cls, function: Any, entry: Entry, values: Sequence[Any]) -> Frame:
+        program, rest = decode(function.__code__), iter(values)
+        state = [next(rest) if here else NULL for here in entry.present or ()]
+        return cls(function, program, state[: len(program.slots)], state[len(program.slots) :], entry.index)
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.program.instructions[self.index]
+
+    @property
+    def origin(self) -> Origin:
+        code = self.function.__code__
+        return Origin(code.co_filename, self.instruction.line, code.co_name)
+
+    def pop_many(self, count: int) -> list[Any]:
+        start = len(self.stack) - count
+        values = self.stack[start:]
+        del self.stack[start:]
+        return values
+
+    def pop_call(self, count: int, names: tuple[str, ...] | None) -> tuple[Any, list[Any], dict[str, Any]]:
+        names = self.stack.pop() if names is None else names
+        function, *args = [value for value in self.pop_many(count + 2) if value is not NULL]
+        positional = len(args) - len(names)
+        return function, args[:positional], dict(zip(names, args[positional:], strict=True))
+
+
+def _swap(frame: Frame, depth: int) -> None:
+    frame.stack[-1], frame.stack[-depth] = frame.stack[-depth], frame.stack[-1]
+
+
+def _pop(frame: Frame) -> None:
+    frame.stack.pop()
+
+
+def _jump(frame: Frame, target: int) -> object:
+    frame.index = target
+    return JUMPED
+
+
+def _leave_if_exhausted(frame: Frame, target: int) -> object:
+    if frame.stack[-1] is not EXHAUSTED:
+        return None
+    del frame.stack[-2:]
+    return _jump(frame, target)
+
+
+def _take(frame: Frame, slot: int) -> None:
+    frame.stack.append(frame.slots[slot])
+    frame.slots[slot] = NULL
+
+
+def _sink(frame: Frame, depth: int) -> None:
+    value = frame.stack.pop()
+    frame.stack.insert(len(frame.stack) - depth, value)
+
+
+MOVES: dict[str, Callable[..., object]] = {
+    "push": lambda frame, value: frame.stack.append(value),
+    "pop": _pop,
+    "copy": lambda frame, depth: frame.stack.append(frame.stack[-depth]),
+    "swap": _swap,
+    "lift": lambda frame, depth: frame.stack.append(frame.stack.pop(-depth)),
+    "sink": _sink,
+    "drop_null": lambda frame, count: frame.stack.extend([v for v in frame.pop_many(count) if v is not NULL]),
+    "fill_null": lambda frame: frame.stack.append(None if (top := frame.stack.pop()) is NULL else top),
+    "collect": lambda frame, kind, count: frame.stack.append(kind(frame.pop_many(count))),
+    "slice": lambda frame, count: frame.stack.append(slice(*frame.pop_many(count))),
+    "spread": lambda frame: frame.stack.extend(reversed(frame.stack.pop())),
+    "negate": lambda frame: frame.stack.append(not frame.stack.pop()),
+    "store": lambda frame, slot: frame.slots.__setitem__(slot, frame.stack.pop()),
+    "take": _take,
+    "jump": _jump,
+    "jump_if": lambda frame, sense, target: _jump(frame, target) if frame.stack.pop() is sense else None,
+    "leave_if_exhausted": _leave_if_exhausted,
+}

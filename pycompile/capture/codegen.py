@@ -1,0 +1,245 @@
+"""Writes the function that stands in for a traced frame: it runs the graph, replays the side effects, and returns
+the result, building on the way the objects that the trace made. No text of the user's goes into its source."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import sys
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture.bytecode.intrinsics import EXHAUSTED, NULL
+from pycompile.capture.dispatch.deopt import Recovery
+from pycompile.capture.dispatch.variant import FrameCode
+from pycompile.capture.guards.sources import FETCHES, MISSING, Source, instance_dict
+from pycompile.capture.interpreter import objects
+from pycompile.capture.interpreter.generators import ObjectIterator
+from pycompile.capture.interpreter.heap import container_kind, set_cell, stored_items, stored_values
+from pycompile.capture.interpreter.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, CannotRebuild, is_a, is_scalar
+from pycompile.capture.stdlib import sets
+from pycompile.graph.custom_operators import Record
+from pycompile.symbolic import expr
+from pycompile.symbolic.expr import Apply, Atom, Symbol
+from pycompile.symbolic.node import from_torch
+from pycompile.symbolic.scope import depends_on_data
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+# Iterators whose `__reduce__` describes them. That of a set's or a deque's would lose the check for changes.
+_SAMPLES: list[Any] = [[], (), "", "é", range(1)]
+ITERATORS: set[type] = {*[type(iter(sample)) for sample in _SAMPLES], type(reversed([])), reversed, enumerate, zip}
+LONGEST_DISPLAY = 16  # a longer tuple of scalars is one constant
+FUNCTION_FIELDS = (
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotate__" if sys.version_info >= (3, 14) else "__annotations__",
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+)
+
+
+def _advance(iterator: Any, count: int) -> None:
+    collections.deque(itertools.islice(iterator, count), maxlen=0)
+
+
+def _set_entries(store: Callable[..., None], mapping: object, keys: Sequence[object], values: Sequence[object]) -> None:
+    for key, value in zip(keys, values, strict=True):
+        store(mapping, key, value)
+
+
+class Builder:
+    def __init__(self, t: Trace) -> None:
+        self.trace = t
+        self.parameters: dict[Source, str] = {}
+        self.namespace: dict[str, Any] = {}
+        self.lines: list[str] = []
+        self._built: dict[int, tuple[Any, str]] = {}
+
+    def constant(self, value: Any) -> str:
+        self.namespace[f"constant{len(self.namespace)}"] = value
+        return f"constant{len(self.namespace) - 1}"
+
+    def parameter(self, source: Source) -> str:
+        return self.parameters.setdefault(source, f"input{len(self.parameters)}")
+
+    def call(self, function: Any, *args: Any) -> str:
+        """An expression for the call, with traced values as arguments."""
+        return f"{self.constant(function)}({', '.join(map(self.value, args))})"
+
+    def do(self, function: Any, *args: Any) -> None:
+        line = self.call(function, *args)
+        self.lines.append(line)
+
+    def _named(self, value: Any, expression: str) -> str:
+        name = f"value{len(self._built)}"
+        self._built[id(value)] = value, name
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def values(self, values: Iterable[Any]) -> str:
+        return "".join(f"{self.value(value)}, " for value in values)
+
+    def value(self, value: Any) -> str:
+        """An expression for the real counterpart of a traced value."""
+        if id(value) in self._built:
+            return self._built[id(value)][1]
+        if source := self.trace.heap.source_of(value):
+            return self.parameter(source)
+        if is_scalar(value) or is_a(value, SINGULAR) or any(value is marker for marker in (NULL, MISSING, EXHAUSTED)):
+            return self.constant(value)
+        if type(value) is StandIn:
+            outputs = self.trace.recorder.graph.outputs
+            outputs.append(value._node)
+            return self._named(value, f"outputs[{len(outputs) - 1}]")
+        if type(value) is torch.SymFloat or (type(value) is torch.SymInt and depends_on_data(from_torch(value))):
+            dtype = torch.float64 if type(value) is torch.SymFloat else torch.int64
+            return f"{self.value(self.trace.recorder.call(torch.scalar_tensor, [value], {'dtype': dtype}))}.item()"
+        if type(value) is torch.SymInt:
+            return f"({self._size(from_torch(value))})"
+        if type(value) is Address:
+            return self.call(id, value.target)
+        if type(value) is ObjectIterator:
+            return self.value(value.target)
+        return self._immutable(value) or self._mutable(value)
+
+    def _size(self, size: expr.Size) -> str:
+        def show(atom: Atom) -> str:
+            if isinstance(atom, Symbol):
+                return self.parameter(self.trace.inputs.symbols[atom][0])
+            assert isinstance(atom, Apply)
+            return f"{self.constant(expr.FUNCTIONS[atom.function])}({self._size(atom.left)}, {self._size(atom.right)})"
+
+        return expr.render(size, show)
+
+    def _immutable(self, value: Any) -> str | None:
+        kind = type(value)
+        if kind is tuple and len(value) > LONGEST_DISPLAY and all(map(is_scalar, value)):
+            return self._named(value, self.constant(value))
+        if id(value) in self.trace.set_histories:
+            return self._set(value)
+        if kind is tuple:
+            return self._named(value, f"({self.values(value)})")
+        if (
+            kind is frozenset
+            or (is_a(value, tuple) and kind.__flags__ & IMMUTABLE_TYPE_FLAG)
+            or kind.__module__ == "torch.return_types"
+        ):
+            return self._named(value, self.call(kind, tuple(value)))
+        if kind is slice:
+            return self._named(value, self.call(slice, value.start, value.stop, value.step))
+        if kind is types.MethodType:
+            return self._named(value, self.call(kind, value.__func__, value.__self__))
+        if kind is super:
+            return self._named(value, self.call(super, value.__thisclass__, value.__self__))
+        if id(value) in self.trace.recipes:
+            return self._view(value)
+        if kind in ITERATORS:
+            function, args, *state = value.__reduce__()
+            name = self._named(value, self.call(function, *args))
+            if state and state[0] is not None:
+                self.lines.append(f"{name}.__setstate__({self.value(state[0])})")
+            return name
+        return None
+
+    def _set(self, value: object) -> str:
+        history = self.trace.set_histories[id(value)][1]
+        sets.guard_operand_hashes(self.trace, history)
+        return self._named(value, f"{self.constant(sets.replayed)}({self.constant(history.operations())})")
+
+    def _view(self, value: Any) -> str:
+        view = self.trace.recipes[id(value)]
+        is_iterator = hasattr(value, "__next__")
+        if is_iterator and view.write_count != self.trace.heap.write_counts[id(view.owner)]:
+            raise CannotRebuild(value)  # a new iterator would not notice that the dict has changed
+        name = self._named(value, self.call(view.function, view.argument))
+        if is_iterator:
+            self.do(_advance, value, len(view.argument) - len(self.trace.native(value.__reduce__)[1][0]))
+        return name
+
+    def _mutable(self, value: Any) -> str:
+        """Created empty and filled afterwards, so that cycles work."""
+        kind = type(value)
+        if kind is types.CellType:
+            name = self._named(value, self.call(kind))
+            if (contents := FETCHES["contents"](value)) is not MISSING:
+                self.do(set_cell, value, contents)
+            return name
+        if kind is types.FunctionType:
+            return self._function(value) if id(value) in self.trace.births else self.constant(value)  # or it is ours
+        if kind is functools.partial:
+            name = self._named(value, self.call(kind, print))
+            self.do(kind.__setstate__, value, (value.func, value.args, value.keywords, vars(value)))
+            return name
+        base = next(base for base in kind.__mro__ if base.__flags__ & IMMUTABLE_TYPE_FLAG)
+        if base not in (*objects.CREATABLE, tuple) or kind.__module__.startswith("pycompile."):
+            raise CannotRebuild(value)
+        if kind is list:
+            name = self._named(value, "[]")
+        else:
+            name = self._named(value, self.call(base.__new__, kind, *([stored_items(value)] if base is tuple else ())))
+        self._fill(value, base)
+        return name
+
+    def _fill(self, value: Any, base: Any) -> None:
+        if issubclass(base, dict):
+            kind = container_kind(value)
+            self.do(_set_entries, kind.__setitem__, value, stored_items(value), stored_values(value))
+        elif base in (list, set, collections.deque):
+            self.do(base.__init__, value, stored_items(value), *[value.maxlen] if base is collections.deque else ())
+        if type(value).__dictoffset__ and (fields := instance_dict(value)):
+            line = f"{self.call(instance_dict, value)}.update({self.value(tuple(fields.items()))})"
+            self.lines.append(line)
+        slots = [
+            field
+            for cls in type(value).__mro__
+            if cls is collections.defaultdict or not cls.__flags__ & IMMUTABLE_TYPE_FLAG
+            for field in vars(cls).values()
+            if type(field) is types.MemberDescriptorType
+        ]
+        for slot in slots:
+            if (item := FETCHES["attribute"](value, slot.__name__)) is not MISSING:
+                self.do(object.__setattr__, value, slot.__name__, item)
+
+    def _function(self, function: Any) -> str:
+        cells = function.__closure__ or ()
+        new = [cell for cell in cells if id(cell) not in self._built and not self.trace.heap.source_of(cell)]
+        for cell in new:  # a function may be in its own closure
+            self._named(cell, self.call(types.CellType))
+        name = self._named(
+            function, self.call(types.FunctionType, function.__code__, function.__globals__, None, None, cells)
+        )
+        for cell in new:
+            if (contents := FETCHES["contents"](cell)) is not MISSING:
+                self.do(set_cell, cell, contents)
+        for field, item in (*[(field, getattr(function, field)) for field in FUNCTION_FIELDS], *vars(function).items()):
+            if item is not None:
+                self.do(setattr, function, field, item)
+        return name
+
+    def function(self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Recovery | None) -> FrameCode:
+        """The function of the values of `parameters`."""
+        body = [*self.lines, f"return {result}"]
+        if graph is not None:
+            inputs = "".join(f"{self.parameter(source)}, " for source in graph_inputs)
+            call, details = f"outputs = {self.constant(graph)}({inputs})", f"variants, error, ({inputs})"
+            if self.trace.recorder.has_custom_operators:
+                call = f"with {self.constant(Record)}() as record: {call}"
+                details += f", record, {', '.join(map(self.parameter, self.trace.guards.roots))}"
+            body[:0] = [
+                "try:",
+                f"    {call}",
+                "except Exception as error:",
+                f"    return {self.constant(failed)}({details})",
+            ]
+        return FrameCode(
+            "\n    ".join([f"def compiled_frame({', '.join(self.parameters.values())}):", *body]), self.namespace
+        )

@@ -1,0 +1,206 @@
+"""The compiled variants of a function, and what happens when none of them fits a call."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import threading
+import traceback
+import types
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from pycompile.capture.bytecode.frames import Entry
+from pycompile.capture.dispatch import variant as stored
+from pycompile.capture.dispatch.background import workers
+from pycompile.capture.dispatch.variant import Dynamism, Variant
+from pycompile.capture.guards.checks import GuardTree
+from pycompile.diagnostics import log
+from pycompile.diagnostics.progress import progress
+from pycompile.diagnostics.stats import counters
+from pycompile.errors import CompileError, Refused, ToolchainError, TooLong, Unsupported
+from pycompile.graph import Graph, Origin
+from pycompile.options import Options
+from pycompile.runtime.collector import collector_paused
+from pycompile.runtime.extension import _C
+from pycompile.tracing.saved_tensors import may_run_twice
+
+RECOMPILE_REMEDY = "If that keeps changing, pass it as a tensor, or for sizes use dynamic=True."
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+
+
+class Backend(NamedTuple):
+    # Does all that depends on torch's process-wide settings. What it gives does the rest, perhaps on another thread.
+    stage: Callable[[Graph, Sequence[Any], Options], Callable[[], Callable[..., Any]]]
+    commits_last: bool  # whether its code leaves the inputs unchanged when it fails
+    generates_code: bool = False  # which can be stored, and made in the background
+
+
+_thread = threading.local()
+
+
+def describe_code(code: types.CodeType) -> str:
+    return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
+
+
+class Stance:
+    name = "default"
+
+    def set(self, name: str) -> str:
+        """Gives the stance before."""
+        before, self.name = self.name, name
+        _C.force_eager(name == "force_eager")
+        return before
+
+
+stance = Stance()
+
+
+class Cache:
+    """All that has been compiled for one function or module class, under one set of options."""
+
+    def __init__(self, name: str, backend: Backend, options: Options) -> None:
+        self.name, self.backend, self.options = options.name or name, backend, options
+        self.entry = Variants(self, Entry())
+        self.continuations: dict[tuple[Any, Entry], Variants] = {}
+
+    def clear(self) -> None:
+        self.entry.forget()
+        self.continuations.clear()
+
+    def continue_frame(self, function: Any, entry: Entry, values: tuple[Any, ...]) -> Any:
+        key = (function.__code__, entry)
+        variants = self.continuations.get(key) or self.continuations.setdefault(key, Variants(self, entry))
+        return variants.dispatch(function, values, variants.missed)
+
+
+class Variants(_C.Variants):
+    """The variants of one frame, from one entry point. The extension picks among them."""
+
+    def __init__(self, cache: Cache, entry: Entry) -> None:
+        super().__init__()
+        self.cache, self.entry = cache, entry
+        self.forget()
+
+    def forget(self) -> None:
+        self.clear()
+        self.trees: list[GuardTree] = []
+        self.dynamism = Dynamism(self.cache.options.dynamic)
+        self.has_graph = self.gave_up = False
+        self.refusal: Any = None  # the call that the next trace must leave out
+        self.pending: tuple[int, Future[Variant]] | None = None  # with the process in whose background it runs
+
+    def missed(self, function: Any, values: tuple[Any, ...]) -> Any:
+        if self.gave_up or getattr(_thread, "compiling", False) or function.__code__.co_flags & SUSPENDS:
+            return _C.RUN_IN_EAGER
+        if stance.name == "fail_on_recompile" and self.trees:
+            guard = self._failed_guard(function, values)
+            raise CompileError(f"{self.cache.name} must be compiled again, as this guard fails: {guard}")
+        if stance.name == "eager_on_recompile" and self.trees:
+            return _C.RUN_IN_EAGER
+        known = len(self.trees)
+        with workers.lock:
+            # One job at a time, or what a frame calls in eager meanwhile would be compiled as well.
+            if self._may_defer() and workers.are_busy and not (self.pending and self.pending[1].done()):
+                return _C.RUN_IN_EAGER
+            if len(self.trees) == known and not self.gave_up:  # or another thread has just compiled something
+                with self._giving_up_on_failure(function) as where:
+                    self._extend(where, function, values)
+        # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
+        return self.dispatch(function, values, self.missed)
+
+    def _may_defer(self) -> bool:
+        """A checkpoint's two passes must save and draw alike, which eager and compiled code do not."""
+        return self.cache.options.background and not may_run_twice()
+
+    def distrust_data(self) -> None:
+        """From now on the graph breaks at sizes that depend on data, where guards can tell the cases apart."""
+        if self.dynamism.trusts_data and not self.cache.options.fullgraph:
+            self.dynamism.trusts_data = False
+            self.clear()
+            self.trees = []
+
+    def _failed_guard(self, function: Any, values: tuple[Any, ...]) -> str:
+        return self.trees[-1].explain(self.trees[-1].first_failure((function, *values)))
+
+    @contextlib.contextmanager
+    def _giving_up_on_failure(self, function: Any) -> Iterator[str]:
+        where = self.cache.name if self.entry.present is None else f"the rest of {describe_code(function.__code__)}"
+        try:
+            _thread.compiling = True
+            with collector_paused():
+                yield where
+        except CompileError:
+            raise
+        except Exception as error:
+            expected = isinstance(error, (TooLong, ToolchainError, Unsupported))
+            cause = str(error) if expected else f"the compiler failed with {type(error).__name__}: {error}"
+            log.stage("failures", traceback.format_exc)
+            if self.cache.options.fullgraph:
+                raise CompileError(f"{where} cannot be compiled: {cause}") from error
+            self.gave_up = True
+            counters.eager_frames += 1
+            subject = "toolchain" if isinstance(error, ToolchainError) else where
+            log.warn_once(subject, f"pycompile runs {where} in eager: {cause}")
+        finally:
+            _thread.compiling = False
+
+    def _extend(self, where: str, function: Any, values: tuple[Any, ...]) -> None:
+        """Adds a variant, or gets a step nearer to one."""
+        (pending, self.pending), options = (self.pending, None), self.cache.options
+        if self.trees and not pending and not self.refusal:
+            cause, code = self._failed_guard(function, values), function.__code__
+            origin = Origin(code.co_filename, code.co_firstlineno, code.co_name)
+            log.stage("recompiles", lambda: f"{where}: it no longer holds that {cause}. {RECOMPILE_REMEDY}", [origin])
+            if len(self.trees) >= options.recompile_limit:
+                if self.has_graph:
+                    raise TooLong(f"recompile_limit is reached, and this guard keeps failing: {cause}")
+                self.gave_up = True  # there was only Python to run here
+                return
+        try:
+            is_ready = pending and pending[0] == os.getpid()
+            variant = pending[1].result() if pending and is_ready else self._load_or_compile(where, function, values)
+        except Refused as refused:
+            self.refusal = refused.__cause__
+            return
+        if variant:
+            self._adopt(variant)
+
+    def _load_or_compile(self, where: str, function: Any, values: tuple[Any, ...]) -> Variant | None:
+        """None if it goes on in the background."""
+        backend, options, key = self.cache.backend, self.cache.options, None
+        if backend.generates_code and not options.verify:
+            key = stored.key_for(function, values, self.entry, options)
+            wants_log = log.wanted_stages() - {"cache"}  # a stored variant would print nothing
+            if not wants_log and (variant := stored.load(key, (function, *values), self.dynamism.trusts_data)):
+                self.dynamism.learn_from(variant.dynamism)
+                counters.fallbacks += variant.fallbacks
+                return variant
+        from pycompile.capture.convert import Assembly  # a process that starts warm never needs the tracer
+
+        def finish() -> Variant:
+            variant = assembly.finish()
+            if key and assembly.trace.guards.is_storable:
+                stored.save(key, variant)
+            return variant
+
+        counters.traces += not self.refusal
+        with progress(where):
+            try:
+                assembly = Assembly(self, function, values)
+            finally:
+                self.refusal = None
+            if not (key and self._may_defer() and assembly.trace.recorder.graph.nodes):
+                return finish()
+        self.pending = os.getpid(), workers.start(finish)
+        return None
+
+    def _adopt(self, variant: Variant) -> None:
+        self.add(variant.guards.compiled(), variant.code.get().function(self), variant.is_for_error)
+        self.trees.append(variant.guards)
+        counters.graph_breaks += variant.breaks
+        counters.graphs += variant.has_graph
+        counters.recompiles += variant.has_graph and self.has_graph
+        self.has_graph |= variant.has_graph

@@ -1,0 +1,72 @@
+"""What happens when a compiled graph fails at run time, for example on an index that is out of range."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from pycompile.capture.dispatch.trampoline import run_from
+from pycompile.diagnostics import log
+from pycompile.diagnostics.stats import counters
+from pycompile.errors import AssumptionFailed, FinalFailure
+from pycompile.graph import Graph
+from pycompile.graph.custom_operators import Playback, Record
+from pycompile.graph.interpreter import Interpreter
+from pycompile.graph.randomness import undrawn
+from pycompile.recipes import Deferred
+from pycompile.runtime.extension import _C
+
+if TYPE_CHECKING:
+    from pycompile.capture.dispatch.cache import Variants
+
+
+class Recovery:
+    """Nothing has been changed yet, so the frame runs again in eager, and raises or handles eager's own exception."""
+
+    def __init__(self, graph: Graph, written: Sequence[bool], commits_last: bool) -> None:
+        self.graph, self.written, self.commits_last = Deferred[Graph](graph), written, commits_last
+
+    def __call__(
+        self, variants: Variants, error: Exception, inputs: Sequence[Any], record: Record | None = None, *frame: Any
+    ) -> Any:
+        """A graph with custom operators also gives their outcomes, and the frame's function and values."""
+        if isinstance(error, FinalFailure):
+            raise error.__cause__ or error from None
+        log.stage("failures", traceback.format_exc)
+        if any(self.written) and not self.commits_last:
+            raise error
+        if isinstance(error, AssumptionFailed):
+            variants.distrust_data()
+        elif record is None and self._eager_succeeds(inputs):  # so the fault is the compiler's, not the program's
+            counters.eager_frames += 1
+            where = str(self.graph.get().nodes[0].origin)
+            log.warn_once(where, f"pycompile runs {where} in eager: its compiled code failed with {error!r}")
+        if record is None:
+            return _C.RUN_IN_EAGER
+        function, *values = frame
+        with Playback(record):
+            return (
+                _call(function, values)
+                if variants.entry.present is None
+                else run_from(function, variants.entry, values)
+            )
+
+    def _eager_succeeds(self, inputs: Sequence[Any]) -> bool:
+        try:
+            with undrawn(self.graph.get()):
+                copies = [x.clone() if writes else x for x, writes in zip(inputs, self.written, strict=True)]
+                Interpreter(self.graph.get())(*copies)
+        except Exception:
+            return False
+        return True
+
+
+def _call(function: Any, values: list[Any]) -> Any:
+    """`values` are those of the function's parameters."""
+    code = function.__code__
+    keywords = values.pop() if code.co_flags & inspect.CO_VARKEYWORDS else {}
+    rest = values.pop() if code.co_flags & inspect.CO_VARARGS else ()
+    named = dict(zip(code.co_varnames[code.co_argcount :], values[code.co_argcount :], strict=False))
+    return function(*values[: code.co_argcount], *rest, **named, **keywords)

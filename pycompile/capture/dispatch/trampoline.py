@@ -1,0 +1,88 @@
+"""Runs a graph break: the call that could not be captured, then the rest of each frame, innermost first.
+
+A frame's continuation returns here when it breaks again, so the call stack does not grow with the number of breaks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pycompile.capture.bytecode.decode import decode
+from pycompile.capture.bytecode.encode import run_rest
+from pycompile.capture.bytecode.frames import JUMPED, MOVES, Break, Entry, Frame
+from pycompile.capture.bytecode.intrinsics import NULL
+from pycompile.graph.interpreter import call_from
+from pycompile.runtime.extension import _C
+
+# Runs a frame's compiled continuation: gives its result, another `Break`, or `RUN_IN_EAGER`.
+Continue = Callable[[Any, Entry, tuple[Any, ...]], Any]
+
+
+def _call_from(frame: Frame, *call: Any) -> Any:
+    return call_from(frame.origin, frame.function.__globals__, *call)
+
+
+def _finish_instruction(frame: Frame, value: Any) -> None:
+    frame.stack.append(value)
+    for name, *arguments in frame.instruction.steps[frame.step + 1 :]:
+        if name == "apply":
+            frame.stack.append(_call_from(frame, arguments[0], frame.pop_many(arguments[1]), {}))
+        elif name == "call":
+            frame.stack.append(_call_from(frame, *frame.pop_call(*arguments)))
+        elif MOVES[name](frame, *arguments) is JUMPED:
+            return
+    frame.index += 1
+
+
+def _continue(frame: Frame, compiled: Continue) -> Any:
+    if frame.instruction.steps == (("return",),):
+        return frame.stack[-1]
+    state = frame.slots + frame.stack
+    entry = Entry(frame.index, tuple(value is not NULL for value in state))
+    outcome = compiled(frame.function, entry, tuple(value for value in state if value is not NULL))
+    return _in_eager(frame) if outcome is _C.RUN_IN_EAGER else outcome
+
+
+def _in_eager(frame: Frame, error: BaseException | None = None) -> Any:
+    return run_rest(frame.function, frame.index, frame.slots, frame.stack, error)
+
+
+def run_from(function: Any, entry: Entry, values: Sequence[Any]) -> Any:
+    return _in_eager(Frame.continued(function, entry, values))
+
+
+def _thawed(stopped: Break) -> list[Frame]:
+    """Takes the values out of `stopped`, so that each object dies when the program lets go of it."""
+    frames = []
+    for (index, step, count), function, values in stopped.frames:
+        frames.append(Frame(function, decode(function.__code__), values[:count], values[count:], index, step))
+        values.clear()
+    return frames
+
+
+def resume(compiled: Continue, outcome: Any) -> Any:
+    frames: list[Frame] = []
+    error: BaseException | None = None
+    try:
+        while frames or type(outcome) is Break:
+            try:
+                if error is not None:
+                    frame = frames.pop()
+                    if frame.instruction.handler:
+                        outcome, error = _in_eager(frame, error), None
+                elif type(outcome) is Break:
+                    frames += _thawed(outcome)
+                    call, outcome = outcome.call, None
+                    outcome = _call_from(frames[-1], *call) if call else _in_eager(frames.pop())
+                    del call
+                else:
+                    _finish_instruction(frames[-1], outcome)
+                    outcome = _continue(frames.pop(), compiled)
+            except BaseException as raised:
+                outcome, error = None, raised
+        if error is not None:
+            raise error
+        return outcome
+    finally:
+        error = None  # its traceback refers to this frame

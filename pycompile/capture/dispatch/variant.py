@@ -1,0 +1,115 @@
+"""One compiled variant of a frame, and its life on disk. A process that loads one neither traces nor builds."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pickle
+import platform
+import sys
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.capture.guards.checks import GuardTree
+from pycompile.capture.guards.sources import Source, describe
+from pycompile.capture.interpreter.values import is_a
+from pycompile.diagnostics import log
+from pycompile.diagnostics.stats import counters
+from pycompile.recipes import Deferred
+from pycompile.runtime.cache import pickling, store
+from pycompile.runtime.cpu.isa import host
+
+MOST_STORED = 32  # variants under one key. Each that does not fit costs a check.
+
+
+@dataclasses.dataclass
+class Dynamism:
+    """Decides which numbers are symbolic. It lasts across the traces of one frame, to see what changes."""
+
+    setting: bool | None
+    trusts_data: bool = True  # until an assumption about a size that depends on data has failed
+    seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
+    fixed: set[str] = dataclasses.field(default_factory=set)  # sources whose values some operator must know
+
+    def varies(self, source: Source, value: Any, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
+        key = (source.name, dim, rank)
+        if self.seen.setdefault(key, value) != value:
+            self.seen[key] = None
+        return self.setting is not False and (self.seen[key] is None or (bool(self.setting) and from_start))
+
+    def learn_from(self, other: Dynamism) -> None:
+        self.seen |= {key: value if self.seen.get(key, value) == value else None for key, value in other.seen.items()}
+        self.fixed |= other.fixed
+
+
+class FrameCode(NamedTuple):
+    """The source of `compiled_frame`, which stands in for a frame, and the objects that it names."""
+
+    source: str
+    constants: dict[str, Any]
+
+    def function(self, variants: Any) -> Callable[..., Any]:
+        scope = self.constants | {"variants": variants}
+        exec(compile(self.source, "<pycompile>", "exec"), scope)
+        return scope.pop("compiled_frame")
+
+
+class Variant(NamedTuple):
+    guards: GuardTree
+    # What led to its graph break. A break is right without that too, but must not outlive its cause on disk.
+    evidence: GuardTree | None
+    code: Deferred[FrameCode]
+    dynamism: Dynamism
+    # It breaks where eager raised. Its guards may also admit good calls, which must keep their own variants.
+    is_for_error: bool
+    # For `stats()`.
+    has_graph: bool
+    breaks: bool
+    fallbacks: Counter[str]
+
+    def binds_to(self, roots: Sequence[Any]) -> bool:
+        return all(tree.binds_to(roots) for tree in (self.guards, self.evidence) if tree)
+
+
+def key_for(function: Any, values: Sequence[Any], *context: Any) -> str:
+    """Names all that guards do not check. The outline of the values only keeps unrelated variants apart."""
+    environment = [os.environ.get(name) for name in ("PYCOMPILE_TARGET", "TRITON_INTERPRET")]
+    versions = store.source_digest(), torch.__version__, torch.version.git_version, sys.version_info, sys.flags.optimize
+    machine = platform.machine(), host()._replace(templates=None), environment  # type: ignore[arg-type]
+    return f"frames/{store.digest(versions, machine, describe(function.__code__), context, _outline(values, 2))}"
+
+
+def _outline(value: Any, depth: int) -> Any:
+    if is_a(value, torch.nn.Module):
+        return [type(module).__qualname__ for module in torch.nn.Module.modules(value)]
+    if type(value) is torch.Tensor:
+        return value.dtype, value.ndim, sorted(getattr(value, "_dynamo_dynamic_indices", ()))
+    return [_outline(item, depth - 1) for item in value[:8]] if type(value) is tuple and depth else None
+
+
+def save(key: str, variant: Variant) -> None:
+    if pickling.save(f"{key}/{time.time_ns():x}-{os.getpid():x}", variant):
+        for name in store.listing(key)[:-MOST_STORED]:
+            store.remove(name)
+
+
+def load(key: str, roots: Sequence[Any], trusts_data: bool) -> Variant | None:
+    """The oldest variant that fits, as that is the one that tracing would give."""
+    for name in store.listing(key):
+        was_in_use, kernels = name in store.in_use, counters.kernels
+        try:
+            variant: Variant | None = (data := store.read(name)) and pickle.loads(data)  # type: ignore[assignment]
+            if variant and variant.dynamism.trusts_data <= trusts_data and variant.binds_to(roots):
+                variant.code.get()
+                return variant
+        except Exception:
+            log.stage("cache", traceback.format_exc)
+            counters.kernels = kernels
+        if not was_in_use:
+            store.in_use.pop(name, None)
+    return None

@@ -1,0 +1,1 @@
+"""Guards: where values come from, what is checked of them, and which numbers are symbolic."""

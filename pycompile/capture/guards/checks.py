@@ -1,0 +1,265 @@
+"""Guards: the facts that a trace relied on, as data. The extension checks them; `first_failure` is its Python twin."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.capture.guards.sources import FETCHES, MISSING, Identity, Source
+from pycompile.capture.interpreter.values import SINGULAR, is_a, is_told_apart_by_repr
+from pycompile.diagnostics import log
+from pycompile.graph.ir import hashable
+from pycompile.runtime.extension import _C, device_code, dtype_code
+from pycompile.symbolic.expr import FUNCTIONS, Symbol
+from pycompile.symbolic.program import SizeProgram
+from pycompile.symbolic.scope import RELATIONS, Condition
+from pycompile.tracing.modes import STAMPED_MODES
+
+SIZE_OPERATIONS = {"add": operator.add, "mul": operator.mul, **FUNCTIONS}
+
+
+class TensorPattern(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    sizes: tuple[int, ...]  # -1 matches anything
+    strides: tuple[int, ...]
+    requires_grad: bool
+
+
+class SizeConditions(NamedTuple):
+    symbols: tuple[Symbol, ...]
+    conditions: tuple[Condition, ...]
+
+    def program(self) -> tuple[SizeProgram, list[int], dict[str, list[int]]]:
+        """The size program, the registers of the symbols, and by relation the registers to compare with zero."""
+        program = SizeProgram()
+        slots = [program.bind(symbol) for symbol in self.symbols]
+        tests: dict[str, list[int]] = {relation: [] for relation in RELATIONS}
+        for size, relation in self.conditions:
+            tests[relation].append(program.register(size))
+        return program, slots, tests
+
+
+class Once(NamedTuple):
+    """What holds, or has to be done, once in each process. Only stored guards make the call, when they are loaded."""
+
+    function: Callable[..., Any]
+    constants: tuple[Any, ...]
+    result: Any
+
+
+class Guard(NamedTuple):
+    kind: str
+    inputs: tuple[Source, ...]
+    operand: Any
+
+    def __str__(self) -> str:
+        return SPELLINGS[self.kind].format(", ".join(source.name for source in self.inputs), self.operand)
+
+
+def _matches(tensor: torch.Tensor, pattern: TensorPattern) -> bool:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg() or tensor.is_conj():
+        return False
+    if (tensor.dtype, tensor.device, tensor.ndim) != (pattern.dtype, pattern.device, len(pattern.sizes)):
+        return False
+    numbers = zip(pattern.sizes + pattern.strides, (*tensor.shape, *tensor.stride()), strict=True)
+    return tensor.requires_grad == pattern.requires_grad and all(wanted in (-1, actual) for wanted, actual in numbers)
+
+
+def _sizes_hold(*values: Any) -> bool:
+    """As in the extension, an overflow anywhere in the size program fails the guard."""
+    *numbers, sizes = values
+    program, slots, tests = sizes.program()
+    registers = list(program.initial)
+    for slot, number in zip(slots, numbers, strict=True):
+        registers[slot] = number
+    for function, result, left, right in program.pending:
+        registers[result] = SIZE_OPERATIONS[function](registers[left], registers[right])
+    if not all(-(2**63) <= number < 2**63 for number in registers):
+        return False
+    return all(RELATIONS[relation](registers[slot], 0) for relation in RELATIONS for slot in tests[relation])
+
+
+def _holds_once(*values: Any) -> bool:
+    *inputs, (function, constants, result) = values
+    return bool(function(*inputs, *constants) == result)
+
+
+def stored_length(value: Any) -> int:
+    bases: tuple[Any, ...] = (dict, list, tuple, set, frozenset)
+    return next((base.__len__(value) for base in bases if isinstance(value, base)), -1)
+
+
+CHECKS: dict[str, Any] = {
+    "is": lambda value, identity: identity.matches(value),
+    "has_type": lambda value, identity: identity.matches(type(value)),
+    "once": _holds_once,
+    "equals": lambda value, wanted: type(value) is type(wanted) and hashable(value) == hashable(wanted),
+    "length": lambda value, length: stored_length(value) == length,
+    "present": lambda value, wanted: (value is not MISSING) == wanted,
+    "same": lambda a, b, _: a is b,
+    "distinct": lambda *values: len(set(map(id, values[:-1]))) == len(values) - 1,
+    "tensor": _matches,
+    "sizes": _sizes_hold,
+}
+SPELLINGS = {
+    "is": "{0} is {1}",
+    "has_type": "{0} is of type {1}",
+    "equals": "{0} == {1!r}",
+    "once": "once, {1.function.__name__}({0}, *{1.constants}) == {1.result!r}",
+    "length": "len({0}) == {1}",
+    "present": "{0} exists: {1}",
+    "same": "{0} are one object",
+    "distinct": "{0} are different objects",
+    "tensor": "{0} fits {1}",
+    "sizes": "{1.symbols} = ({0}) satisfy {1.conditions}",
+}
+
+
+def exact_key(constant: object) -> object:
+    """A key that is equal only for constants that nothing can tell apart."""
+    if isinstance(constant, (tuple, frozenset)) and not is_a(constant, SINGULAR):
+        return type(constant), *map(exact_key, constant)
+    if is_a(constant, SINGULAR):
+        return id(constant), type(constant)
+    return (type(constant), repr(constant)) if is_told_apart_by_repr(constant) else hashable(constant)
+
+
+class GuardSet:
+    """Collects guards in the order of discovery, which puts the check of a value's type before any read from it."""
+
+    def __init__(self, root_names: Sequence[str]) -> None:
+        self.roots = [Source("root", (), root) for root in enumerate(root_names)]
+        self.guards: dict[tuple[Any, tuple[Source, ...]], Guard] = {}
+        self._sources: dict[Any, Source] = {}
+        self._identities: dict[int, Identity] = {}
+        self.is_storable = True
+
+    def identity(self, target: Any) -> Identity:
+        known = self._identities.get(id(target))
+        if known is None or known.get() is not target:
+            known = self._identities[id(target)] = Identity(target)
+        return known
+
+    def once(self, call: Once, *inputs: Source) -> None:
+        self.guards.setdefault((call[:2], inputs), Guard("once", inputs, call))
+
+    def sizes(self, conditions: SizeConditions, *inputs: Source) -> None:
+        self.guards.setdefault((conditions, inputs), Guard("sizes", inputs, conditions))
+
+    def source(self, kind: str, *inputs: Source, operand: Any = None) -> Source:
+        key = (kind, inputs, type(operand), operand if type(operand) is str else exact_key(operand))
+        if key not in self._sources:
+            self._sources[key] = Source(kind, inputs, operand)
+        return self._sources[key]
+
+    def add(self, kind: str, *inputs: Source, operand: Any = None) -> None:
+        if (kind, inputs) not in self.guards:
+            self.guards[kind, inputs] = Guard(
+                kind, inputs, self.identity(operand) if kind in ("is", "has_type") else operand
+            )
+
+    def finish(self, results: Iterable[Source]) -> GuardTree:
+        steps: list[Source | Guard] = []
+        fetched = set(self.roots)
+
+        def fetch(source: Source) -> Source:
+            if source not in fetched:
+                for base in source.inputs:
+                    fetch(base)
+                fetched.add(source)
+                steps.append(source)
+            return source
+
+        checked = {
+            guard.inputs[0] for guard in self.guards.values() if guard.kind in ("is", "has_type", "equals", "same")
+        }
+        for guard in self.guards.values():
+            if guard.kind == "present" and guard.inputs[0] in checked:
+                continue
+            for source in guard.inputs:
+                fetch(source)
+            steps.append(guard)
+        tree = GuardTree(self.roots, steps, [fetch(source) for source in results])
+        for identity, bases in tree.ancestry().items():
+            identity.bases = bases
+        return tree
+
+
+class GuardTree(NamedTuple):
+    """Fetches and checks in the order they run, and the sources whose values the compiled code takes."""
+
+    roots: Sequence[Source]
+    steps: Sequence[Source | Guard]
+    results: Sequence[Source]
+
+    def first_failure(self, roots: Sequence[Any], is_first: bool = False) -> int:
+        """The position of the first step that fails, or -1."""
+        values = dict(zip(self.roots, roots, strict=True))
+        for position, step in enumerate(self.steps):
+            inputs = [values[source] for source in step.inputs]
+            try:
+                if isinstance(step, Source):
+                    values[step] = FETCHES[step.kind](*inputs, step.operand)
+                elif (is_first or step.kind != "once") and not CHECKS[step.kind](*inputs, step.operand):
+                    return position
+            except Exception:
+                return position
+        return -1
+
+    def identities(self) -> list[Identity]:
+        return list(dict.fromkeys(step.operand for step in self.steps if type(step.operand) is Identity))
+
+    def ancestry(self) -> dict[Identity, dict[int, Identity]]:
+        """How the classes among the identities descend from each other, which `isinstance` has relied on."""
+        classes = {id(x.get()): x for x in self.identities() if isinstance(x.get(), type)}
+        return {
+            identity: {
+                at: classes[id(base)] for at, base in enumerate(identity.get().__mro__) if at and id(base) in classes
+            }
+            for identity in classes.values()
+        }
+
+    def binds_to(self, roots: Sequence[Any]) -> bool:
+        """For a tree that was loaded: checks it in full, and ties its identities to this process's objects."""
+        if (position := self.first_failure(roots, is_first=True)) >= 0:
+            log.stage("cache", lambda: f"a stored variant does not fit: it does not hold that {self.explain(position)}")
+            return False
+        are_distinct = len({id(identity.get()) for identity in self.identities()}) == len(self.identities())
+        return are_distinct and all(identity.bases == bases for identity, bases in self.ancestry().items())
+
+    def explain(self, position: int) -> str:
+        step = self.steps[position]
+        return f"{step.name} can be read" if isinstance(step, Source) else str(step)
+
+    def describe(self) -> str:
+        return "\n".join(str(step) for step in self.steps if isinstance(step, Guard))
+
+    def compiled(self) -> Any:
+        sources = [*self.roots, *[step for step in self.steps if isinstance(step, Source)]]
+        registers = {source: number for number, source in enumerate(sources)}
+        operations = []
+        for step in self.steps:
+            kind, operand = _for_extension(step.kind, step.operand)
+            operations.append((kind, [registers[source] for source in step.inputs if step.kind != "once"], operand))
+        return _C.Guards(len(self.roots), operations, [registers[source] for source in self.results], MISSING)
+
+
+def _for_extension(kind: str, operand: Any) -> tuple[str, Any]:
+    if kind == "once":  # it keeps its place, so that the twins number their steps alike
+        return "distinct", None
+    if isinstance(operand, Identity):
+        variants = {"is": ("is", "is_referent"), "referent": ("constant", "referent"), "has_type": (kind, kind)}
+        return variants[kind][operand.is_weak], operand.reference
+    if kind == "call" and any(operand is query for query in STAMPED_MODES):
+        return "mode", operand
+    if kind == "tensor":
+        dtype, device, *rest = operand
+        return kind, (dtype_code(dtype), device_code(device), *rest, dtype.is_complex)
+    if kind == "sizes":
+        program, slots, tests = operand.program()
+        return kind, (program.initial, slots, program.pending, *tests.values())
+    return kind, operand

@@ -1,0 +1,372 @@
+"""The trace's view of objects that existed before it. Reads add guards. Writes go to an overlay, and to a log that
+the compiled code replays."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from pycompile.capture.guards.checks import GuardSet, Once
+from pycompile.capture.guards.sources import FETCHES, MISSING, Source
+from pycompile.capture.interpreter.purity import KEY_METHODS, require_builtin_methods
+from pycompile.capture.interpreter.values import (
+    IMMUTABLE_TYPE_FLAG,
+    SINGULAR,
+    Address,
+    Unread,
+    checked_length,
+    is_a,
+    is_bound_builtin,
+    is_nan,
+    is_scalar,
+    is_told_apart_by_repr,
+)
+from pycompile.errors import Unsupported
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.inputs import Inputs
+
+CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
+
+
+class Effect(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+def container_kind(value: Any) -> Any:
+    return next((kind for kind in CONTAINERS if is_a(value, kind)), None)
+
+
+def stored_items(container: Any) -> tuple[Any, ...]:
+    """Whatever a subclass overrides."""
+    return tuple((container_kind(container) or type(container)).__iter__(container))
+
+
+def stored_values(mapping: Any) -> tuple[Any, ...]:
+    return tuple(container_kind(mapping).values(mapping))
+
+
+def set_cell(cell: types.CellType, value: Any) -> None:
+    if value is MISSING:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value
+
+
+def is_constant(value: Any) -> bool:
+    """Whether the guards can hold the value itself."""
+    if type(value) in (tuple, torch.Size, frozenset):
+        return all(map(is_constant, value))
+    return value is MISSING or is_scalar(value) or is_a(value, SINGULAR)
+
+
+class Heap:
+    def __init__(self, guards: GuardSet, inputs: Inputs) -> None:
+        self.guards, self.inputs = guards, inputs
+        self.effects: list[Effect] = []
+        self.write_counts: collections.Counter[int] = collections.Counter()  # by the id of a container or its shadow
+        self.module_writes = 0  # to the globals of any module
+        self.local_writes: list[list[Any]] = []  # each list here is given the written objects that the trace made
+        self._external: dict[int, tuple[Any, Source]] = {}
+        self._proxies: dict[int, tuple[Any, Source]] = {}  # our own objects that stand for external ones
+        self._unread: dict[Source, Unread] = {}
+        self._overlay: dict[int, dict[Any, Any]] = {}  # entries, fields or contents that have been written
+        self._shadows: dict[int, Any] = {}  # copies of the containers that have been read whole
+        self._pending: dict[int, list[Effect]] = {}  # writes that a later shadow must take in
+        self._lookups: dict[tuple[int, str], Any] = {}
+        self._written: dict[int, Any] = {}
+        self._compared: dict[Source, None] = {}
+
+    def is_external(self, value: Any) -> bool:
+        return id(value) in self._external
+
+    def source_of(self, value: Any) -> Source | None:
+        if type(value) is Unread:
+            return value.source
+        entry = self._external.get(id(value)) or self._proxies.get(id(value))
+        return entry[1] if entry else self.inputs.source_of(value)
+
+    def adopt(self, value: Any) -> Any:
+        """Makes a class or module external that the trace came by without a source."""
+        if not self.is_external(value):
+            self._external[id(value)] = value, self.guards.source("referent", operand=self.guards.identity(value))
+        return value
+
+    def fetch(self, kind: str, *bases: Any, operand: Any = None) -> Any:
+        """A value read from external objects or constants: `Unread`, or `MISSING`."""
+        source = self.guards.source(kind, *map(self._as_source, bases), operand=operand)
+        if source not in self._unread:
+            real = [self.real(base) for base in bases]
+            self._unread[source] = Unread(source, FETCHES[kind](*real, operand))
+        if self._unread[source].value is MISSING:
+            self.guards.add("present", source, operand=False)
+            return MISSING
+        return self._unread[source]
+
+    def _as_source(self, value: Any) -> Source:
+        if source := self.source_of(value):
+            return source
+        if is_a(value, (type, types.ModuleType)):
+            return self._external[id(self.adopt(value))][1]
+        if not is_constant(value):
+            raise Unsupported(f"a {type(value).__name__} that the traced code made cannot be looked up at run time")
+        return self.guards.source("constant", operand=value)
+
+    def real(self, value: Any) -> Any:
+        if type(value) is Unread:
+            return value.value
+        if type(value) is StandIn and self.inputs.source_of(value):
+            return self.inputs.real(value)
+        return self._unread[self._proxies[id(value)][1]].value if id(value) in self._proxies else value
+
+    def observe(self, function: Callable[..., Any], *args: Any) -> Any:
+        """The result of a call without side effects, which the guards make again each time."""
+        return self.fetch("call", *args, operand=function)
+
+    def once(self, function: Callable[..., Any], bases: Sequence[Any], *constants: Any) -> Any:
+        """Makes a call now, and in any process that loads the guards, where it must give the same result."""
+        result = function(*map(self.real, bases), *constants)
+        self.guards.once(Once(function, constants, result), *map(self._as_source, bases))
+        return result
+
+    def root(self, source: Source, value: Any) -> Unread:
+        return self._unread.setdefault(source, Unread(source, value))
+
+    def type_of_unread(self, unread: Unread) -> type:
+        self.guards.add("has_type", unread.source, operand=type(unread.value))
+        cls = type(unread.value)
+        if not cls.__flags__ & IMMUTABLE_TYPE_FLAG and not self.is_external(cls):
+            self._external[id(cls)] = cls, self.guards.source("type", unread.source)
+        return cls
+
+    def force(self, value: Any) -> Any:
+        """Looks at a value, and guards as much of it as tells what it is."""
+        if type(value) is not Unread:
+            return value
+        if value.traced is MISSING:
+            value.traced = self._trace(value)
+        return value.traced
+
+    def _trace(self, unread: Unread) -> Any:
+        source, value, kind = unread.source, unread.value, type(unread.value)
+        if kind is int:
+            return self.inputs.integer(source, value)
+        if is_scalar(value):
+            self.inputs.varies(unread)  # notes the value, to see later whether it changes
+            if is_told_apart_by_repr(value):
+                self.type_of_unread(unread)
+            self.require_equal(self.observe(repr, unread) if is_told_apart_by_repr(value) else unread)
+            return value
+        if known := self._external.get(id(value)):
+            self.guards.add("same", source, known[1])
+            return value
+        if is_a(value, SINGULAR) and not is_bound_builtin(value):
+            self.guards.add("is", source, operand=value)
+        else:
+            self.type_of_unread(unread)
+        if self.inputs.accepts(value):
+            return self.inputs.tensor(source, value)
+        if kind in (tuple, torch.Size):
+            self.guards.add("length", source, operand=len(value))
+            items = tuple(self.fetch("item", unread, operand=index) for index in range(checked_length(len(value))))
+            return (
+                self._proxy(items if kind is tuple else torch.Size(map(self.force, items)), source) if items else kind()
+            )
+        if kind is slice:
+            return self._proxy(
+                slice(*[self.fetch("attribute", unread, operand=n) for n in ("start", "stop", "step")]), source
+            )
+        self._external[id(value)] = value, source
+        if kind is types.FunctionType:
+            self.force(self.field(value, "__code__"))
+        return value
+
+    def _proxy(self, value: Any, source: Source) -> Any:
+        self._proxies[id(value)] = value, source
+        return value
+
+    def class_of(self, value: object) -> type:
+        """The guarded class of an object. It is found through the object, since it may have no importable name."""
+        cls = type(value)
+        if cls.__flags__ & IMMUTABLE_TYPE_FLAG or self.is_external(cls):
+            return cls
+        source = self.source_of(value)
+        return self.type_of_unread(Unread(source, value)) if source else self.adopt(cls)
+
+    def require_equal(self, value: object) -> None:
+        """Guards a value that is constant as a whole, in one comparison."""
+        if isinstance(value, Unread):
+            self.guards.add("equals", value.source, operand=value.value)
+
+    def pin(self, value: Any) -> None:
+        """Guards that it is this very object."""
+        if self.is_external(value):
+            self.guards.add("is", self._external[id(value)][1], operand=value)
+
+    def compare_identity(self, value: Any) -> None:
+        """Notes that the trace relies on this object being none of the others so noted."""
+        if (source := self.source_of(value)) and not is_a(value, SINGULAR):
+            self._compared[source] = None
+
+    def lookup(self, cls: type, name: str) -> Any:
+        """A class attribute, from the first base that has it."""
+        key = (id(cls), name)
+        if key not in self._lookups:
+            if cls.__flags__ & IMMUTABLE_TYPE_FLAG:
+                self._lookups[key] = FETCHES["class_lookup"](cls, name)
+            else:
+                self._lookups[key] = self.fetch("class_lookup", cls, operand=name)
+        return self._lookups[key]
+
+    def _read(self, base: Any, key: Any, fetch: Callable[[], Any]) -> Any:
+        written = self._overlay.get(id(base))
+        if written and key in written:
+            return written[key]
+        value = fetch()
+        if value is not MISSING:
+            self.guards.add("present", value.source, operand=True)
+        return value
+
+    def field(self, base: Any, name: str) -> Any:
+        """An attribute that a C descriptor provides, such as a slot."""
+        if not self.is_external(base):
+            return FETCHES["attribute"](base, name)
+        return self._read(base, (name,), lambda: self.fetch("attribute", base, operand=name))
+
+    def instance_dict(self, base: Any) -> dict[str, Any]:
+        if not self.source_of(base):
+            return FETCHES["instance_dict"](base, None)
+        return self.force(self.fetch("instance_dict", base))
+
+    def cell(self, cell: types.CellType) -> Any:
+        if not self.is_external(cell):
+            return FETCHES["contents"](cell)
+        return self._read(cell, None, lambda: self.fetch("contents", cell))
+
+    def entry(self, mapping: dict[Any, Any], key: Any) -> Any:
+        if type(key) is Address and self.is_untouched(mapping) and self.source_of(key.target):
+            return self._read(mapping, key, lambda: self.fetch("entry", mapping, self.observe(id, key.target)))
+        if type(key) is Address and any(type(other) is int for other in dict.keys(self.contents(mapping))):
+            raise Unsupported("the id of an object is looked up among numbers")
+        if not self.is_external(mapping) or id(mapping) in self._shadows:
+            return dict.get(self._shadows.get(id(mapping), mapping), key, MISSING)
+        if is_scalar(key):
+            return self._read(mapping, key, lambda: self.fetch("entry", mapping, operand=key))
+        if self.source_of(key) or is_a(key, type):
+            return self._read(mapping, key, lambda: self.fetch("entry", mapping, key))
+        return dict.get(self.contents(mapping), key, MISSING)
+
+    def was_written(self, value: Any) -> bool:
+        return id(value) in self._written
+
+    def written_keys(self, mapping: object) -> Iterable[object]:
+        """The keys of an external dict that the trace has set or deleted."""
+        return self._overlay.get(id(mapping), {}).keys()
+
+    def is_untouched(self, container: Any) -> bool:
+        return self.is_external(container) and id(container) not in self._written and id(container) not in self._shadows
+
+    def contents(self, container: Any) -> Any:
+        """A container of our own with the same items: the container itself, unless it is external."""
+        if not self.is_external(container):
+            return container
+        if id(container) not in self._shadows:
+            self._shadows[id(container)] = shadow = self._copy(container)
+            self._proxies[id(shadow)] = shadow, self._external[id(container)][1]
+            for function, args in self._pending.pop(id(container), ()):
+                function(shadow, *args)
+        return self._shadows[id(container)]
+
+    def items(self, container: Any) -> tuple[Any, ...]:
+        """An external container's items as the trace found them, in its own order."""
+        return self.force(self.observe(stored_items, container))
+
+    def _copy(self, container: Any) -> Any:
+        kind = container_kind(container)
+        if kind in (list, tuple):
+            length = checked_length(kind.__len__(container))
+            self.guards.add("length", self._external[id(container)][1], operand=length)
+            return kind([self.fetch("item", container, operand=index) for index in range(length)])
+        if kind is collections.deque:
+            limit = self.force(self.field(container, "maxlen"))
+            return kind(self.items(container), None if limit is None else int(limit))
+        checked_length(kind.__len__(container))
+        keys: Iterable[Any] = stored_items(container)
+        if all(type(key) is str for key in keys):  # one comparison, in place of one for each key
+            self.guards.add("equals", self.observe(stored_items, container).source, operand=keys)
+        else:
+            keys = [self.key(key) for key in self.items(container)]
+        if kind in (set, frozenset):
+            return kind(keys)
+        if all(map(is_scalar, keys)):
+            return kind((key, self.fetch("entry", container, operand=key)) for key in keys)
+        return kind(zip(keys, self.force(self.observe(stored_values, container)), strict=True))
+
+    def key(self, value: Any) -> Any:
+        """A value that a real dict or set can hash and compare without running any of the user's code."""
+        value = self.force(value)
+        if is_a(value, SINGULAR):
+            require_builtin_methods(self, value, KEY_METHODS)
+        if is_nan(value):
+            raise Unsupported("NaN is used as a key")
+        if is_scalar(value) or is_a(value, SINGULAR) or type(value) is frozenset:
+            return self.contents(value) if type(value) is frozenset else value
+        if type(value) is torch.SymInt:
+            return int(value)
+        if type(value) in (tuple, torch.Size):
+            return type(value)([self.key(item) for item in value])
+        hashes_by_identity = (
+            self.force(self.lookup(type(value), "__hash__")) is object.__hash__ or type(value) is StandIn
+        )
+        if not hashes_by_identity or (
+            type(value) is not StandIn and self.force(self.lookup(type(value), "__eq__")) is not object.__eq__
+        ):
+            raise Unsupported(f"a {type(value).__name__} object is used as a key")
+        self.compare_identity(value)
+        return value
+
+    def write(
+        self, target: Any, function: Callable[..., Any], *args: Any, key: Any = MISSING, value: Any = MISSING
+    ) -> Any:
+        """Does `function(target, *args)`. If that only sets one entry or field, `key` and `value` say which."""
+        self.write_counts[id(self._shadows.get(id(target), target))] += 1
+        if not self.is_external(target):
+            for written in self.local_writes:
+                written.append(target)
+            return function(target, *args)
+        self.module_writes += type(target) is dict and "__spec__" in target
+        self._written[id(target)] = target
+        result = None
+        if key is not MISSING:
+            self._overlay.setdefault(id(target), {})[key] = value
+        if id(target) in self._shadows:
+            result = function(self._shadows[id(target)], *args)
+        else:
+            self._pending.setdefault(id(target), []).append(Effect(function, args))
+        self.effects.append(Effect(function, (target, *args)))
+        return result
+
+    def release(self) -> None:
+        """Lets go of the program's objects now. The trace is full of cycles, so it is itself freed only later."""
+        for unread in self._unread.values():
+            unread.value = unread.traced = None
+        for table in (self._external, self._proxies, self._shadows, self._written):
+            table.clear()
+        self.inputs.release()
+
+    def finish(self) -> None:
+        """Guards against aliasing that the trace did not see, and would have been changed by."""
+        for kind in dict.fromkeys(container_kind(target) or type(target) for target in self._written.values()):
+            peers = [
+                source for value, source in self._external.values() if (container_kind(value) or type(value)) is kind
+            ]
+            if len(peers) > 1:
+                self.guards.add("distinct", *peers)
+        if len(self._compared) > 1:
+            self.guards.add("distinct", *self._compared)

@@ -1,0 +1,256 @@
+"""The tensors and integers that enter a graph, and which of their sizes are symbolic."""
+
+from __future__ import annotations
+
+import math
+from itertools import islice
+from typing import Any
+
+import torch
+
+from pycompile.capture.dispatch.variant import Dynamism
+from pycompile.capture.guards.checks import GuardSet, SizeConditions, TensorPattern
+from pycompile.capture.guards.sources import MISSING, Source
+from pycompile.capture.interpreter.values import Unread
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.runtime.extension import _C
+from pycompile.symbolic.expr import Size, Symbol, hint, symbols
+from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.real import Real, to_bits
+from pycompile.symbolic.scope import Condition, Scope
+from pycompile.tracing.standin import StandIn, input_stand_in
+
+LARGEST_SYMBOL = 2**62
+LARGEST_HALF = 65504  # beyond it, whether eager reports an overflow depends on the value
+
+
+class UnwritableInputs(Exception):
+    """The graph writes to an input that shares memory with another, or to a view that autograd protects."""
+
+
+class NewlyFixed(Exception):
+    """Some numbers that were symbolic no longer are."""
+
+
+class Inputs:
+    def __init__(self, guards: GuardSet, scope: Scope, dynamism: Dynamism) -> None:
+        self.guards, self.scope, self.dynamism = guards, scope, dynamism
+        self.symbols: dict[Symbol, tuple[Source, int]] = {}
+        self._tensors: dict[int, tuple[StandIn, Source, torch.Tensor]] = {}  # by the stand-in's id
+        self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
+        self.derived: set[Source] = set()  # computed from numbers that vary
+        self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
+        self._size_guards: list[Condition] = []
+        self._checked_early = 0, 0  # how many of these, and of the scope's conditions
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        """Other tensors are opaque objects: whatever uses one runs in eager."""
+        if not issubclass(type(value), torch.Tensor):
+            return False
+        cls = type(value)
+        is_plain = cls is torch.Tensor or (
+            cls.__torch_function__ is torch._C._disabled_torch_function_impl
+            and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        )
+        return (
+            is_plain
+            and value.layout == torch.strided
+            and not (value.is_nested or value.is_quantized or value.is_neg() or value.is_conj() or value.is_meta)
+        )
+
+    def source_of(self, value: Any) -> Source | None:
+        return self._tensors[id(value)][1] if id(value) in self._tensors else None
+
+    def real(self, tensor: StandIn) -> torch.Tensor:
+        return self._tensors[id(tensor)][2]
+
+    def _symbol(self, source: Source, value: int) -> Size:
+        """0 and 1 never become symbols: they change what broadcasting and strides mean."""
+        if source.name in self.dynamism.fixed:
+            self.guards.add("equals", source, operand=value)
+            return value
+        symbol = self.scope.new_symbol(value, low=2 if value > 0 else -math.inf)
+        self.symbols[symbol] = source, value
+        self._size_guards.append(Condition(symbol.expr - 2 if value > 0 else -symbol.expr - 1, ">="))
+        return symbol.expr
+
+    def specialize(self, refused: set[Symbol]) -> None:
+        """Has the frame traced again with these as constants, if that can be done."""
+        names = {self.symbols[symbol][0].name for symbol in refused if symbol in self.symbols}
+        if not names <= self.dynamism.fixed:
+            self.dynamism.fixed |= names
+            raise NewlyFixed
+
+    def integer(self, source: Source, value: int) -> Any:
+        varies = source in self.derived or self.dynamism.varies(source, value, from_start=source.is_argument)
+        if not varies or value in (0, 1) or abs(value) > LARGEST_SYMBOL:
+            self.guards.add("equals", source, operand=value)
+            return value
+        self.guards.add("has_type", source, operand=int)
+        return to_torch(self._symbol(source, value))
+
+    def require(self, condition: Condition) -> None:
+        """Guards a condition that holds for the example."""
+        self._size_guards.append(condition)
+
+    def varies(self, unread: Unread) -> bool:
+        """Whether a float, a string made from one, or an integer too wide for a symbol changes between calls."""
+        kind, source = type(unread.value), unread.source
+        if kind not in (int, float, str) or unread.traced is not MISSING:
+            return False
+        if kind is int and abs(unread.value) <= LARGEST_SYMBOL:
+            return source in self.wide
+        if source in self.derived:
+            return True
+        from_start = kind is int and source.is_argument
+        return kind is not str and self.dynamism.varies(source, unread.value, from_start=from_start)
+
+    def real_number(self, unread: Unread) -> Any:
+        """A float as an input of the graph. 0 and 1 stay constants where derivatives may take short cuts for them."""
+        is_special = _is_special if torch.is_grad_enabled() else _is_huge
+        special = self.guards.source("call", unread.source, operand=is_special)
+        self.guards.add("has_type", unread.source, operand=float)
+        self.guards.add("equals", special, operand=is_special(unread.value))
+        if is_special(unread.value):
+            self.guards.add("equals", unread.source, operand=unread.value)
+            return unread.value
+        source, bits = self.guards.source("call", unread.source, operand=to_bits), to_bits(unread.value)
+        symbol = next((symbol for symbol, entry in self.symbols.items() if entry[0] is source), None)
+        symbol = symbol or self.scope.new_symbol(bits, low=-math.inf)
+        self.symbols[symbol] = source, bits
+        return to_torch(Real(symbol.expr))
+
+    def tensor(self, source: Source, real: torch.Tensor) -> StandIn:
+        if (known := self._stand_ins.get(id(real))) is not None:
+            self.guards.add("same", source, self._tensors[id(known)][1])
+            return known
+        meta = self._meta(source, real)
+        sizes, strides = (tuple(n if isinstance(n, int) else -1 for n in part) for part in (meta.shape, meta.strides))
+        self.guards.add(
+            "tensor", source, operand=TensorPattern(real.dtype, real.device, sizes, strides, real.requires_grad)
+        )
+        tensor = input_stand_in(meta, real.requires_grad, real.is_leaf)
+        tensor._node = Node(None, (), {}, meta)
+        self._tensors[id(tensor)], self._stand_ins[id(real)] = (tensor, source, real), tensor
+        return tensor
+
+    def _meta(self, source: Source, real: torch.Tensor) -> TensorMeta:
+        def part(method: Any, dim: int) -> Source:
+            return self.guards.source("item", self.guards.source("call", source, operand=method), operand=dim)
+
+        marked = getattr(real, "_dynamo_dynamic_indices", ())
+        is_state = type(real) is not torch.Tensor or "._buffers" in source.name or "['_buffers']" in source.name
+        shape: list[Size] = list(real.shape)
+        for dim, size in enumerate(real.shape):
+            varies = self.dynamism.varies(source, size, dim, real.ndim, from_start=not is_state) or dim in marked
+            if varies and size > 1 and not isinstance(real, torch.nn.Parameter):
+                shape[dim] = self._symbol(part(torch.Tensor.size, dim), size)
+        strides: list[Size] = list(real.stride())
+        if shape != list(real.shape):
+            products: dict[int, Size] = {0: 0, 1: 1}
+            for dim in sorted(range(real.ndim), key=lambda dim: (real.stride(dim), -dim)):
+                step = products.get(real.stride(dim))
+                if step is None or not isinstance(step, int):
+                    actual = self._symbol(part(torch.Tensor.stride, dim), real.stride(dim))
+                    self._size_guards += [] if step is None else [Condition(actual - step, "==")]
+                    step = actual if step is None else step
+                strides[dim] = step
+                products[hint(step * shape[dim])] = step * shape[dim]
+        return TensorMeta(tuple(shape), real.dtype, real.device, tuple(strides))
+
+    def check_addressed(self, base: StandIn) -> None:
+        """Stand-ins start at offset 0, whatever the real tensors do."""
+        offset = self.real(base).storage_offset()
+        source = self.guards.source("call", self._tensors[id(base)][1], operand=torch.Tensor.storage_offset)
+        self.guards.add("equals", source, operand=offset)
+        if offset:
+            raise Unsupported("as_strided on an input that does not start at the beginning of its storage")
+
+    def connect(self, graph: Graph, has_gradients: bool) -> list[tuple[Source, Any]]:
+        """Gives the graph its inputs, and returns where each comes from, with its present value."""
+        if not graph.nodes:
+            return []
+        used = {operand for node in graph.nodes for operand in node.operands}
+        tensors = [entry for entry in self._tensors.values() if entry[0]._node in used]
+        self._check_writes(tensors, has_gradients)
+        for symbol in self.symbols:
+            graph.add_input(symbol.expr)
+        graph.inputs += [tensor._node for tensor, _, _ in tensors if tensor._node]
+        return [*self.symbols.values(), *[(source, real) for _, source, real in tensors]]
+
+    def _check_writes(self, tensors: list[tuple[StandIn, Source, torch.Tensor]], has_gradients: bool) -> None:
+        """Views of one tensor share a version counter and a history, so to autograd even disjoint ones overlap."""
+        ranked = sorted(tensors, key=lambda entry: not entry[0]._memory.writes)
+        written = [entry for entry in ranked if entry[0]._memory.writes]
+        for tensor, source, real in written:  # whether eager allows the write depends on these
+            may_be_tracked = has_gradients and tensor.requires_grad
+            if may_be_tracked and _is_protected_view(real):
+                raise UnwritableInputs
+            queries = [*[_is_leaf_or_its_view] * real.requires_grad, *[_is_protected_view] * may_be_tracked]
+            for query in (torch.Tensor.is_inference, *queries):
+                self.guards.add("equals", self.guards.source("call", source, operand=query), operand=query(real))
+        if written and len(ranked) > 1:
+            if _C.overlap(len(written), has_gradients, *[real for _, _, real in ranked]):
+                raise UnwritableInputs
+            how = [self.guards.source("constant", operand=x) for x in (len(written), has_gradients)]
+            overlap = self.guards.source("call", *how, *[source for _, source, _ in ranked], operand=overlap_of)
+            self.guards.add("equals", overlap, operand=False)
+
+    def written(self, graph: Graph) -> list[bool]:
+        """For each input of the graph."""
+        nodes = {tensor._node for tensor, _, _ in self._tensors.values() if tensor._memory.writes}
+        return [node in nodes for node in graph.inputs]
+
+    def was_written(self, real: object) -> bool:
+        """Whether the graph so far writes to this real tensor."""
+        return id(real) in self._stand_ins and self._stand_ins[id(real)]._memory.writes > 0
+
+    def may_write(self, base: StandIn) -> bool:
+        real = self.real(base)
+        is_view_of_leaf = not real.is_leaf and _is_leaf_or_its_view(real)  # which its stand-in does not know
+        return not real.is_inference() and not (torch.is_grad_enabled() and is_view_of_leaf)
+
+    def release(self) -> None:
+        self._tensors.clear()
+
+    def guard_sizes_so_far(self) -> None:
+        """Sizes are otherwise checked last, which is too late for a guard whose call may be costly or the user's."""
+        own, decided = self._size_guards, self.scope.conditions  # both only grow
+        own_count, decided_count = self._checked_early
+        new = [*own[own_count:], *islice(reversed(decided), len(decided) - decided_count)]
+        self._checked_early = len(own), len(decided)
+        if used := {symbol for condition in new for symbol in symbols(condition.size)}:
+            self._guard_sizes(sorted(used), new)
+
+    def finish(self) -> None:
+        if self.symbols:
+            self._guard_sizes(list(self.symbols), [*self._size_guards, *self.scope.conditions])
+
+    def _guard_sizes(self, used: list[Symbol], conditions: list[Condition]) -> None:
+        sources = [self.symbols[symbol][0] for symbol in used]
+        self.guards.sizes(SizeConditions(tuple(used), tuple(conditions)), *sources)
+
+
+def overlap_of(written_count: int, by_storage: bool, *tensors: torch.Tensor) -> bool:
+    """Whether one of the first tensors shares memory with any other."""
+    return _C.overlap(written_count, by_storage, *tensors)
+
+
+def _is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+
+
+def _is_protected_view(tensor: torch.Tensor) -> bool:
+    """One of several that a call made, or one made without gradients. Autograd refuses to follow a write to it."""
+    autograd: Any = torch._C._autograd
+    return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
+
+
+def _is_special(value: float) -> bool:
+    return value in (0, 1) or _is_huge(value)
+
+
+def _is_huge(value: float) -> bool:
+    return not abs(value) < LARGEST_HALF

@@ -1,0 +1,320 @@
+"""The symbolic interpreter's loop, and the steps that need the trace."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pycompile.capture.bytecode import intrinsics
+from pycompile.capture.bytecode.frames import JUMPED, MOVES, Frame
+from pycompile.capture.bytecode.intrinsics import NULL
+from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter.heap import set_cell
+from pycompile.capture.interpreter.registry import model
+from pycompile.capture.interpreter.values import Raised, Unread, is_a
+from pycompile.errors import TooLong, Unsupported
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+MOST_STEPS = 2_000_000
+MOST_FRAMES = 100
+# They look at their caller's frame, so a break must let CPython run that frame.
+FRAME_INSPECTORS = (locals, vars, dir, eval, exec, breakpoint, sys._getframe)
+
+
+class Exit(NamedTuple):
+    value: Any
+    yielded: bool = False
+
+
+class Stop(BaseException):
+    """The trace has come to its graph break. Without `call`, the innermost frame must go on in CPython."""
+
+    def __init__(self, frames: list[Frame], call: tuple[Any, list[Any], dict[str, Any]] | None) -> None:
+        self.frames, self.call = frames, call
+
+
+@dataclasses.dataclass
+class OuterException:
+    """What a handler keeps on the stack: the exception that was being handled before."""
+
+    exception: BaseException | None
+
+
+def run_frame(t: Trace, frame: Frame, thrown: BaseException | None = None) -> Exit:
+    if len(t.frames) >= MOST_FRAMES:
+        raise Unsupported(f"calls are nested more than {MOST_FRAMES} deep")
+    t.frames.append(frame)
+    try:
+        while True:
+            try:
+                if thrown is not None:
+                    raise Raised(thrown)
+                return _run(t, frame)
+            except Raised as raised:
+                thrown = None
+                if not _enter_handler(t, frame, raised.exception):
+                    raise
+    except Unsupported as unsupported:
+        t.locate(unsupported)
+        raise
+    finally:
+        t.frames.pop()
+
+
+def _run(t: Trace, frame: Frame) -> Exit:
+    program = frame.program.instructions
+    while True:
+        steps = program[frame.index].steps
+        t.steps += 1
+        if frame.resumable and not frame.handling:
+            t.point = t.steps
+            if t.steps == t.stop_at:
+                _stop(t, frame)
+        if t.steps > MOST_STEPS:
+            raise TooLong(f"it runs more than {MOST_STEPS} Python instructions")
+        for frame.step, step in enumerate(steps):
+            traced = STEPS.get(step[0])
+            outcome = traced(t, frame, *step[1:]) if traced else MOVES[step[0]](frame, *step[1:])
+            if outcome is JUMPED:
+                break
+            if outcome is not None:
+                return outcome  # type: ignore[return-value]
+        else:
+            frame.index += 1
+
+
+def _stop(t: Trace, frame: Frame) -> None:
+    """Ends the trace just before the current instruction's first call."""
+    stack, slots = list(frame.stack), list(frame.slots)
+    for frame.step, (name, *arguments) in enumerate(frame.instruction.steps):  # noqa: B020
+        if name in ("apply", "call"):
+            call = (
+                (arguments[0], frame.pop_many(arguments[1]), {}) if name == "apply" else _pop_call(t, frame, *arguments)
+            )
+            callee = call[0].value if type(call[0]) is Unread else call[0]
+            if not any(callee is inspector for inspector in FRAME_INSPECTORS):
+                raise Stop(list(t.frames), call)
+            t.force(call[0])
+        if name == "globals":
+            _globals(t, frame)
+        elif name in MOVES and name not in ("jump", "store", "take"):
+            MOVES[name](frame, *arguments)
+        else:
+            break
+    frame.stack, frame.slots = stack, slots
+    raise Stop(list(t.frames), None)
+
+
+def _enter_handler(t: Trace, frame: Frame, exception: BaseException) -> bool:
+    if t.handled is not None and t.handled is not exception and exception.__context__ is None:
+        exception.__context__ = t.handled
+    handler = frame.instruction.handler
+    if handler is None:
+        t.raised_at = t.raised_at or t.origin()
+        return False
+    t.raised_at = None
+    del frame.stack[handler.depth :]
+    frame.stack += [*[0] * handler.pushes_position, exception]
+    frame.index, frame.handling = handler.target, True
+    return True
+
+
+Step = Callable[..., object]
+STEPS: dict[str, Step] = {}
+
+
+def step(name: str) -> Callable[[Step], Step]:
+    return lambda function: STEPS.setdefault(name, function)
+
+
+def _drop(t: Trace, value: Any) -> None:
+    """An object's finalizer, such as a generator's `finally`, can only run at a graph break. So one comes next."""
+    real = value.value if type(value) is Unread else value
+    t.awaits_finalizer |= hasattr(type(real), "__del__") and t.heap.source_of(value) is not None
+
+
+def _let_finalizers_run(t: Trace) -> None:
+    if t.awaits_finalizer:
+        raise Unsupported("an object with a finalizer is dropped")
+
+
+step("pop")(lambda t, frame: _drop(t, frame.stack.pop()))
+
+
+@step("store")
+def _store(t: Trace, frame: Frame, slot: int) -> None:
+    _drop(t, frame.slots[slot])
+    MOVES["store"](frame, slot)
+
+
+@step("apply")
+def _apply(t: Trace, frame: Frame, function: Any, count: int) -> None:
+    _let_finalizers_run(t)
+    frame.stack.append(t.invoke(function, frame.pop_many(count), {}, tail=True))
+
+
+def _pop_call(t: Trace, frame: Frame, count: int, names: Any) -> tuple[Any, list[Any], dict[str, Any]]:
+    if names is None:
+        frame.stack[-1] = tuple(map(t.force, t.force(frame.stack[-1])))
+    function, args, kwargs = frame.pop_call(count, names)
+    if not args and (function.value if type(function) is Unread else function) is super and t.force(function):
+        code, slots = frame.function.__code__, frame.program.slots
+        instance = t.heap.cell(t.force(frame.slots[0])) if slots[0] in code.co_cellvars else frame.slots[0]
+        args = [t.heap.cell(t.force(frame.slots[slots.index("__class__")])), instance]
+    return function, args, kwargs
+
+
+@step("call")
+def _call(t: Trace, frame: Frame, count: int, names: Any) -> None:
+    _let_finalizers_run(t)
+    frame.stack.append(t.invoke(*_pop_call(t, frame, count, names), tail=True))
+
+
+@step("return")
+def _return(t: Trace, frame: Frame) -> Exit:
+    return Exit(frame.stack.pop())
+
+
+@step("yield")
+def _yield(t: Trace, frame: Frame) -> Exit:
+    return Exit(frame.stack.pop(), yielded=True)
+
+
+@step("send")
+def _send(t: Trace, frame: Frame, target: int, drops_receiver: bool) -> object:
+    value, receiver = t.force(frame.stack.pop()), frame.stack[-1]
+    try:
+        frame.stack.append(
+            t.call(next, receiver) if value is None else t.call(t.call(getattr, receiver, "send"), value)
+        )
+        return None
+    except Raised as raised:
+        if not isinstance(raised.exception, StopIteration):
+            raise
+        frame.stack[len(frame.stack) - drops_receiver :] = [raised.exception.value]
+        return MOVES["jump"](frame, target)
+
+
+@step("unsupported")
+def _unsupported(t: Trace, frame: Frame, name: str) -> None:
+    raise Unsupported(f"the instruction {name}")
+
+
+@step("load")
+def _load(t: Trace, frame: Frame, slot: int) -> None:
+    if frame.slots[slot] is NULL:
+        raise Unsupported(f"the variable {frame.program.slots[slot]} has no value")
+    frame.stack.append(frame.slots[slot])
+
+
+@step("make_cell")
+def _make_cell(t: Trace, frame: Frame, slot: int) -> None:
+    frame.slots[slot] = types.CellType() if frame.slots[slot] is NULL else types.CellType(frame.slots[slot])
+
+
+@step("load_cell")
+def _load_cell(t: Trace, frame: Frame, slot: int) -> None:
+    value = t.heap.cell(t.force(frame.slots[slot]))
+    if value is MISSING:
+        raise Unsupported(f"the variable {frame.program.slots[slot]} has no value")
+    frame.stack.append(value)
+
+
+@step("store_cell")
+def _store_cell(t: Trace, frame: Frame, slot: int) -> None:
+    value = MISSING if (top := frame.stack.pop()) is NULL else top
+    t.heap.write(t.force(frame.slots[slot]), set_cell, value, key=None, value=value)
+
+
+def _scope(t: Trace, frame: Frame, name: str) -> dict[str, Any]:
+    frame.scopes = frame.scopes or {}
+    if name not in frame.scopes:
+        frame.scopes[name] = t.force(t.heap.field(frame.function, name))
+    return frame.scopes[name]
+
+
+@step("globals")
+def _globals(t: Trace, frame: Frame) -> None:
+    frame.stack.append(_scope(t, frame, "__globals__"))
+
+
+@step("load_global")
+def _load_global(t: Trace, frame: Frame, name: str) -> None:
+    for scope in ("__globals__", "__builtins__"):
+        if (value := t.heap.entry(_scope(t, frame, scope), name)) is not MISSING:
+            return frame.stack.append(value)
+    raise Raised(NameError(f"name '{name}' is not defined", name=name))
+
+
+@step("make_function")
+def _make_function(t: Trace, frame: Frame) -> None:
+    code = t.force(frame.stack.pop())
+    _scope(t, frame, "__builtins__")  # the new function shares both scopes, which must be known as external
+    closure = tuple(types.CellType() for _ in code.co_freevars)
+    frame.stack.append(t.born(types.FunctionType(code, _scope(t, frame, "__globals__"), closure=closure)))
+
+
+@step("set_function_part")
+def _set_function_part(t: Trace, frame: Frame, part: str) -> None:
+    function, value = t.force(frame.stack.pop()), t.heap.contents(t.force(frame.stack.pop()))
+    if part == "closure":
+        function = t.born(
+            types.FunctionType(function.__code__, function.__globals__, closure=tuple(map(t.force, value)))
+        )
+    elif part == "__annotations__":
+        function.__annotations__ = dict(zip(map(t.force, value[::2]), value[1::2], strict=True))
+    else:
+        setattr(function, part, value)
+    frame.stack.append(function)
+
+
+@step("enter_handler")
+def _push_exception(t: Trace, frame: Frame) -> None:
+    frame.stack.insert(len(frame.stack) - 1, OuterException(t.handled))
+    t.handled = frame.stack[-1]
+
+
+@step("leave_handler")
+def _pop_exception(t: Trace, frame: Frame) -> None:
+    t.handled = frame.stack.pop().exception
+    goes_on_raising = frame.program.instructions[frame.index + 1].steps == (("reraise",),)
+    frame.handling = goes_on_raising or any(type(value) is OuterException for value in frame.stack)
+
+
+@step("reraise")
+def _reraise(t: Trace, frame: Frame) -> None:
+    raise Raised(frame.stack.pop())
+
+
+@step("raise_current")
+def _raise_current(t: Trace, frame: Frame) -> None:
+    if t.handled is None:
+        raise Unsupported("a bare raise outside any traced handler")
+    raise Raised(t.handled)
+
+
+@step("exit_with_exception")
+def _exit_with_exception(t: Trace, frame: Frame, depth: int) -> None:
+    exception = frame.stack[-1]
+    frame.stack.append(t.call(frame.stack[-depth], t.type_of(exception), exception, None))
+
+
+def exception_from(t: Trace, value: Any) -> BaseException:
+    value = t.force(value)
+    value = t.call(value) if is_a(value, type) else value
+    if not is_a(value, BaseException) or t.heap.is_external(value):
+        raise Unsupported("raising something other than a new exception")
+    return value
+
+
+@model(intrinsics.throw)
+def throw(t: Trace, exception: Any, *cause: Any) -> None:
+    error = exception_from(t, exception)
+    if cause:
+        error.__cause__ = None if t.force(cause[0]) is None else exception_from(t, cause[0])
+    raise Raised(error)

@@ -1,0 +1,146 @@
+"""Numbers that change between calls.
+
+Integer arithmetic that the size algebra knows stays symbolic while it fits in 64 bits. Any other function of such
+numbers is not computed by the trace at all: it becomes a source, which the guards compute on each call, exactly as
+Python does.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture.interpreter.values import Raised, Unread, is_scalar
+from pycompile.errors import Unsupported
+from pycompile.graph.assumptions import add_checks
+from pycompile.symbolic.expr import FUNCTIONS, Expr, Size, Symbol, evaluate, hint, terms, weight
+from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.symbolic.program import overflows
+from pycompile.symbolic.scope import Condition, depends_on_data
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat)
+NOT_DERIVED = object()
+# Unlike Python's division, these never raise, so a float that comes from a tensor can go through them in the graph.
+IN_GRAPH = (operator.add, operator.sub, operator.mul, operator.neg, abs)
+LARGEST_SYMBOLIC = 2**61  # the difference of two such integers, which a comparison takes, still fits in 64 bits
+HEAVIEST_SYMBOLIC = 64  # divisions: a recurrence that uses its state twice doubles them at each step
+MOST_TERMS = 64
+
+
+def look(t: Trace, value: Any) -> Any:
+    """Like `force`, but leaves unread a float, string or wide integer that varies."""
+    return value if type(value) is Unread and t.inputs.varies(value) else t.force(value)
+
+
+def is_number(value: Any) -> bool:
+    """Whether a value that `look` gave is a number or another scalar."""
+    return is_scalar(value) or type(value) in (Unread, *SYMBOLIC)
+
+
+def _margins(size: Size) -> tuple[Size, Size]:
+    return LARGEST_SYMBOLIC - size, LARGEST_SYMBOLIC + size
+
+
+def fits_64_bits(integer: Size | torch.SymInt) -> bool:
+    """Whether guards and kernels can compute with the integer, as it is in the example."""
+    size = from_torch(integer)
+    return abs(hint(size)) <= LARGEST_SYMBOLIC and not any(map(overflows, _margins(size)))
+
+
+def _is_short(size: Size) -> bool:
+    """Each step walks the whole expression, so a long one makes a running total quadratic."""
+    has_few_terms = len(terms(size)) <= MOST_TERMS or depends_on_data(size)  # the guards could not take it over
+    return has_few_terms and weight(size, of_indices=False) <= HEAVIEST_SYMBOLIC
+
+
+def extreme_of(t: Trace, function: Callable[..., object], values: Sequence[Any]) -> object:
+    """The `max` or `min` of numbers. It stays in the size algebra for as long as that is short."""
+    if {type(value) for value in values} <= {int, torch.SymInt} and all(map(fits_64_bits, values)):
+        steps = itertools.accumulate(map(from_torch, values), FUNCTIONS[function.__name__])
+        sizes = list(itertools.takewhile(lambda size: _is_short(size) or depends_on_data(size), steps))
+        if len(sizes) == len(values):
+            return to_torch(sizes[-1])
+    return t.pure(function, *values) if len(values) > 1 else values[0]
+
+
+def on_integers(t: Trace, function: Callable[..., object], *operands: int | torch.SymInt) -> object:
+    """Applies a function of the size algebra. The result is symbolic only for as long as it cannot wrap around."""
+    if all(type(operand) is int for operand in operands):
+        return t.native(function, *operands)
+    if all(map(fits_64_bits, operands)):
+        result = t.native(function, *operands)
+        if getattr(getattr(result, "node", None), "on_data", None):  # unlike a shape rule, Python may not guess
+            raise Unsupported("Python compares a number that depends on a tensor's values", "Keep it in a tensor.")
+        size = from_torch(result)
+        if not isinstance(size, Expr):
+            return size
+        if _is_short(size) and fits_64_bits(size):
+            _keep_in_range(t, size)
+            return to_torch(size)
+    if (derived := derive(t, function, operands, is_wide=True)) is NOT_DERIVED:
+        raise Unsupported("arithmetic on a number from a tensor may pass 64 bits", "Keep it in a tensor.")
+    return derived
+
+
+def _keep_in_range(t: Trace, size: Expr) -> None:
+    """Has the guards check the size's range, or the graph if it depends on data. An overflow fails either check."""
+    for margin in _margins(size):
+        condition = Condition(margin, ">=")
+        if depends_on_data(size):
+            t.scope.assume(condition)
+            add_checks(t.recorder.graph)
+        elif not condition.is_known():
+            t.inputs.require(condition)
+
+
+def _evaluated(size: Size, symbols: Sequence[Symbol], *values: int) -> int:
+    return evaluate(size, dict(zip(symbols, values, strict=True)))
+
+
+def _as_source(t: Trace, value: Any) -> Any:
+    if type(value) is not torch.SymInt:
+        return value
+    size = from_torch(value)
+    symbols = sorted(size.symbols)
+    known = [t.heap.root(*t.inputs.symbols[symbol]) for symbol in symbols]
+    return known[0] if size == symbols[0].expr else t.heap.observe(functools.partial(_evaluated, size, symbols), *known)
+
+
+def derive(t: Trace, function: Any, args: Sequence[Any], is_wide: bool = False) -> Any:
+    """The function's result as a source, if some of its arguments vary and the others are scalars."""
+    values = [look(t, arg) for arg in args]
+    if not all(map(is_number, values)) or all(map(is_scalar, values)):
+        return NOT_DERIVED
+    if any(type(value) is torch.SymFloat or depends_on_data(from_torch(value)) for value in values):
+        return _in_graph(t, function, values)
+    unread_types = [t.type_of(value) for value in values if type(value) is Unread]
+    t.inputs.guard_sizes_so_far()  # `2**n` under `if n < 64` must not be computed for just any n
+    try:
+        result = t.native(t.heap.observe, function, *[_as_source(t, value) for value in values])
+    except Raised:
+        t.plain(values)  # a handler may catch it, and other values need not raise
+        raise
+    t.type_of(result)
+    t.inputs.derived.add(result.source)
+    if is_wide or int in unread_types:
+        t.inputs.wide.add(result.source)
+    return look(t, result)
+
+
+def _in_graph(t: Trace, function: Any, values: Sequence[Any]) -> Any:
+    is_float = any(t.type_of(value) is float for value in values) or function is float
+    is_safe = function in (*IN_GRAPH, float) or (
+        function is operator.truediv and is_scalar(values[1]) and values[1] != 0
+    )
+    if not is_safe or not (is_float or function is operator.truediv):
+        return NOT_DERIVED
+    tensors = [t.call(torch.scalar_tensor, value, dtype=torch.float64) for value in values]
+    return t.call(torch._C.TensorBase.item, tensors[0] if function is float else t.call(function, *tensors))

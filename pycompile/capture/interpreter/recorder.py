@@ -1,0 +1,253 @@
+"""Records torch calls in the graph, after running them on stand-ins to learn their results."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.autograd.graph import Node as GradFn
+
+from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter.heap import container_kind
+from pycompile.capture.interpreter.purity import is_unpatched
+from pycompile.capture.interpreter.values import Unread, checked_length, is_a, is_scalar, is_torch_call, name_of
+from pycompile.errors import TooLong, Unsupported
+from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph.assumptions import add_checks, symbols_in
+from pycompile.graph.ir import is_sequence
+from pycompile.symbolic.expr import Expr, Size, symbols, weight
+from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.tracing.standin import Memory, StandIn, describe_value
+from pycompile.tracing.tracer import Tracer, node_of
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+MOST_NODES = 20_000
+MAX_SIZE_WEIGHT = 256  # divisions in a size: splitting a tensor and joining its parts doubles them at each step
+NOT_RECORDED = object()
+REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
+
+BYPASS_DISPATCH = frozenset({"apply_", "map_", "map2_"})  # they would go for a stand-in's data
+# Calls that answer from metadata alone. Any other call that neither gives a tensor nor has an effect is refused.
+QUERIES = frozenset(
+    "size stride dim ndimension numel nelement element_size is_contiguous is_floating_point is_complex is_signed item "
+    "is_conj is_neg get_device result_type is_same_size broadcast_shapes type dim_order __len__ __setitem__".split()
+)
+METADATA = frozenset(
+    "shape dtype device ndim layout requires_grad itemsize nbytes is_cpu is_cuda is_xpu is_mps is_xla is_meta "
+    "is_sparse is_sparse_csr is_mkldnn is_nested is_quantized".split()
+)
+VIEW_ATTRIBUTES = frozenset("T mT H mH real imag data".split())
+BINARY_METHODS = frozenset(
+    f"__{prefix}{name}__"
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift eq ne lt le gt ge".split()
+    for prefix in ("", "r", "i")
+)
+
+
+class _NotAnArgument(Exception):
+    pass
+
+
+def _sizes_in(values: object) -> list[Size]:
+    metas = leaves(map_leaves(describe_value, values))
+    sizes = leaves([(x.shape, x.strides) if isinstance(x, TensorMeta) else x for x in metas])
+    return [size for size in sizes if isinstance(size, Expr)]
+
+
+class TrackedCall(NamedTuple):
+    """A call that autograd follows."""
+
+    histories: list[GradFn]  # of the tensors that it gives or writes to
+    first_sequence_number: int  # of the nodes that it made
+    effect_count: int  # of the side effects before it
+    is_in_block: bool  # that of a `with` or `try`
+
+
+class Recorder:
+    def __init__(self, t: Trace, may_write_inputs: bool) -> None:
+        self.trace, self.graph, self.may_write_inputs = t, Graph(), may_write_inputs
+        self.checkpoint = 0
+        self.tracked: list[TrackedCall] = []
+        self.writes: dict[Memory, int] = {}
+        self.watched: set[Memory] = set()  # by hooks, which a later write would move to another value
+        self.stand_ins: dict[Node | None, StandIn] = {}
+        self.autocast_depth = 0
+        self.has_custom_operators = False
+        self.adapter: Callable[..., Any] | None = None  # while set, it rewrites each call
+        self._unpatched: dict[object, int] = {}  # torch's functions, with `Heap.module_writes` when last checked
+        self._item_count = 0  # in the nested sequences that the present call is given
+
+    def _argument(self, value: Any) -> Any:
+        if type(value) is Unread and type(value.value) is float and self.trace.inputs.varies(value):
+            return self.trace.inputs.real_number(value)
+        value = self.trace.force(value)
+        if type(value) in (StandIn, torch.SymInt, torch.SymFloat, torch.Size):
+            return value
+        if is_scalar(value):
+            return value.item() if type(value).__module__ == "numpy" else value
+        if type(value) is slice:
+            return slice(*map(self._argument, (value.start, value.stop, value.step)))
+        if (kind := container_kind(value)) in (list, tuple):
+            items = self.trace.heap.contents(value)
+            self._item_count = checked_length(self._item_count + kind.__len__(items))
+            return kind([self._argument(item) for item in kind.__iter__(items)])
+        if is_a(value, type) and value in (int, float, bool, complex):
+            return value
+        raise _NotAnArgument(self.trace.type_of(value))
+
+    def arguments(self, values: dict[str, Any]) -> dict[str, Any] | None:
+        """As a torch function would be given them, with floats made constants. None if it could not be."""
+        self._item_count = 0
+        try:
+            return {name: self._argument(self.trace.force(value)) for name, value in values.items()}
+        except _NotAnArgument:
+            return None
+
+    def may_record(self, function: object) -> bool:
+        """Whether a function can be recorded whole. One of torch's that would call a patch must be interpreted."""
+        heap = self.trace.heap
+        if type(function) is not types.FunctionType or not is_torch_call(function):
+            return True
+        if self._unpatched.get(function) != heap.module_writes and not is_unpatched(heap, function):
+            return False
+        self._unpatched[function] = heap.module_writes
+        return True
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], must: bool = False) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in BYPASS_DISPATCH:
+            raise Unsupported(f"{name} needs a real tensor")
+        if not self.may_record(function):
+            if must:
+                raise Unsupported(f"{name_of(function)} calls a function that has been patched")
+            return NOT_RECORDED
+        self._item_count = 0
+        try:
+            args, kwargs = [self._argument(arg) for arg in args], {key: self._argument(v) for key, v in kwargs.items()}
+        except _NotAnArgument as error:
+            kind = error.args[0]
+            if self.trace.heap.lookup(kind, "__torch_function__") is MISSING and not hasattr(kind, "__array__"):
+                if name in BINARY_METHODS:
+                    return NotImplemented
+                if type(function) is types.FunctionType and not must:
+                    return NOT_RECORDED
+            raise Unsupported(f"{name_of(function)} is given a {kind.__name__}") from None
+        if self.adapter:
+            function, args = self.adapter(function, args)
+        tracer = Tracer()
+        operands = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is StandIn]
+        self.stand_ins |= {operand._node: operand for operand in operands}
+        wanted_grad = [operand.requires_grad for operand in operands]
+        nodes = map_leaves(node_of, (args, kwargs))
+        known, sequence_number = len(self.trace.scope.data_symbols), torch.autograd._get_sequence_nr()
+        result = self._run(tracer, function, args, kwargs)
+        revealed = {symbol for symbol, _, _ in symbols_in(map_leaves(describe_value, result))}
+        if not revealed.issuperset(self.trace.scope.data_symbols[known:]):
+            raise Unsupported(
+                f"{name_of(function)} uses a number that depends on a tensor's values", "Keep it in a tensor."
+            )
+        tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
+        self._check(tracer, name, tensors, operands, wanted_grad)
+        self._bound_sizes(name, result)
+        self.has_custom_operators |= tracer.met_custom_operator
+        if tracer.had_effect or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
+            self._add(function, nodes, result)
+            self._track(tensors or operands[:1], sequence_number)
+        elif not tensors and name not in QUERIES and result is not NotImplemented:
+            if type(function) is types.FunctionType and not must:
+                return NOT_RECORDED
+            raise Unsupported(f"{name_of(function)} needs a real tensor")
+        add_checks(self.graph)
+        return (
+            result if tensors or type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
+        )
+
+    def _run(self, tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            with tracer:
+                return function(*args, **kwargs)
+        except Unsupported:
+            raise
+        except Exception as error:
+            if any(words in str(error) for words in REFUSES_SYMBOLS):
+                self.trace.inputs.specialize({symbol for size in _sizes_in((args, kwargs)) for symbol in symbols(size)})
+            unsupported = Unsupported(f"{name_of(function)} failed with {type(error).__name__}: {error}")
+            unsupported.eager_raises = True
+            raise unsupported from error
+
+    def _bound_sizes(self, name: str, result: object) -> None:
+        """Makes constants of the symbols in a size whose expression has grown too large to work with."""
+        for size in _sizes_in(result):
+            if weight(size, of_indices=False) > MAX_SIZE_WEIGHT:
+                self.trace.inputs.specialize(set(symbols(size)))
+                raise Unsupported(f"the size that {name} gives is too long an expression")
+
+    def _check(
+        self, tracer: Tracer, name: str, results: list[Any], operands: list[StandIn], wanted_grad: list[bool]
+    ) -> None:
+        if any(type(tensor) is not StandIn for tensor in results):
+            raise Unsupported(f"{name} returns a tensor that cannot be traced")
+        for copy, source in tracer.conjugates:
+            if any(x._memory is copy for x in results) and any(x._memory is source for x in operands):
+                raise Unsupported(f"{name} returns a lazily conjugated view", "Use torch.conj_physical.")
+        new_leaves = [x for x in results if x._node is None and x.requires_grad and not x._is_view() and x.is_leaf]
+        changed = [x for x, before in zip(operands, wanted_grad, strict=True) if x.requires_grad != before]
+        if new_leaves or any(not x._is_view() and x.is_leaf for x in changed):
+            raise Unsupported(f"{name} makes a tensor a new leaf of the autograd graph, or detaches it in place")
+        for x in (x for x in operands if x._memory in tracer.touched and x._memory.writes):
+            owner = x if x._base is None else x._base
+            if owner is not x._memory.base and owner.grad_fn is not None:
+                raise Unsupported(f"{name} gives a detached tensor a history of its own")
+        self.writes |= {memory: memory.writes for memory in tracer.touched if memory.writes}
+        if not self.watched.isdisjoint(tracer.touched):
+            raise Unsupported(f"{name} writes to a tensor that has a hook")
+        for memory in (memory for memory in tracer.touched if memory.is_input):
+            if memory.addressed:
+                self.trace.inputs.check_addressed(memory.base)
+            if memory.writes and not (self.may_write_inputs and self.trace.inputs.may_write(memory.base)):
+                raise Unsupported(
+                    f"{name} writes to an input that shares memory with another, or that autograd protects"
+                )
+
+    def _add(self, function: Any, arguments: Any, result: Any) -> None:
+        if len(self.graph.nodes) >= MOST_NODES:
+            raise TooLong(f"it makes more than {MOST_NODES} torch calls")
+        self.graph.origin = (origin := self.trace.origin()) and origin._replace(
+            moment=self.trace.point, checkpoint=self.checkpoint
+        )
+        node = self.graph.add(function, arguments[0], arguments[1], map_leaves(describe_value, result))
+        node.modes = Modes.current()
+        for part, value in (
+            zip(leaves(self.graph.unpack(node)), leaves(result), strict=True)
+            if is_sequence(result)
+            else [(node, result)]
+        ):
+            if type(value) is StandIn and value._node is None:
+                value._node, self.stand_ins[part] = part, value
+
+    def _track(self, tensors: Sequence[torch.Tensor], sequence_number: int) -> None:
+        if torch.is_grad_enabled() and (histories := [x.grad_fn for x in tensors if x.grad_fn is not None]):
+            is_in_block = any(frame.instruction.handler for frame in self.trace.frames)
+            self.tracked.append(TrackedCall(histories, sequence_number, len(self.trace.heap.effects), is_in_block))
+
+    def placeholder(self, meta: TensorMeta) -> StandIn:
+        """An input of a subgraph."""
+        tensor = StandIn(meta)
+        tensor._node = Node(None, (), {}, meta)
+        return tensor
+
+    def attribute(self, tensor: StandIn, name: str) -> Any:
+        if name in METADATA:
+            return getattr(tensor, name)
+        if name in VIEW_ATTRIBUTES:
+            return self.call(getattr, (tensor, name), {})
+        is_input = self.trace.inputs.source_of(tensor) is not None
+        if is_input and name in ("grad", "is_leaf", "__dict__") and not (tensor._memory.writes and name == "is_leaf"):
+            return self.trace.heap.fetch("attribute", tensor, operand=name)
+        if name in ("is_leaf", "grad", "grad_fn") and not tensor.requires_grad:
+            return getattr(tensor, name)
+        raise Unsupported(f"the attribute {name} of a tensor")

@@ -1,0 +1,49 @@
+"""Traces a part of the program into a graph of its own."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from pycompile.errors import Unsupported
+from pycompile.graph import Modes, Node
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+
+def tensor_writes(t: Trace) -> Callable[[], bool]:
+    """Gives a test of whether a tensor that exists now has been written to since."""
+    start, writes = len(t.recorder.graph.nodes), dict(t.recorder.writes)
+
+    def happened() -> bool:
+        older = [t.recorder.stand_ins.get(node) for node in free_nodes(t.recorder.graph.nodes[start:], ())]
+        memories = [tensor._memory for tensor in older if tensor is not None]
+        return any(t.recorder.writes.get(x) != writes.get(x) for x in memories)
+
+    return happened
+
+
+@contextlib.contextmanager
+def region(t: Trace, what: str) -> Iterator[list[Node]]:
+    """Takes the nodes out of the main graph. The code must have no side effects."""
+    nodes: list[Node] = []
+    start, effects, wrote = len(t.recorder.graph.nodes), len(t.heap.effects), tensor_writes(t)
+    with Modes.restored():
+        yield nodes
+    if len(t.heap.effects) != effects or wrote():
+        raise Unsupported(f"{what} has side effects")
+    nodes += t.recorder.graph.nodes[start:]
+    del t.recorder.graph.nodes[start:]
+
+
+def free_nodes(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[Node]:
+    """Those that are used, and come from outside."""
+    used = dict.fromkeys([*[operand for node in nodes for operand in node.operands], *filter(None, outputs)])
+    inside = set(nodes)
+    return [node for node in used if node not in inside]
+
+
+def size_inputs(t: Trace) -> list[Node]:
+    return [Node(None, (), {}, symbol.expr) for symbol in t.inputs.symbols]

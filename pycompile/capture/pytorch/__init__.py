@@ -1,0 +1,1 @@
+"""Handlers for those of torch's functions that cannot simply be recorded."""

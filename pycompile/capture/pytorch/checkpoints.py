@@ -1,0 +1,148 @@
+"""`torch.utils.checkpoint`, inside compiled code and around it. Eager runs its function again during the backward."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from pycompile.capture.interpreter.heap import Effect
+from pycompile.capture.interpreter.recorder import TrackedCall
+from pycompile.capture.interpreter.registry import model
+from pycompile.capture.interpreter.subgraphs import tensor_writes
+from pycompile.capture.interpreter.values import is_a, is_scalar
+from pycompile.capture.stdlib.operators import items_of
+from pycompile.errors import Unsupported
+from pycompile.graph import Node, map_nodes
+from pycompile.graph.custom_function import CustomFunction
+from pycompile.graph.ir import hashable
+from pycompile.tracing.saved_tensors import allow_early_stop, following, saves_tensors
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+REMEDY = "Move them out of the function, as the backward makes them a second time."
+
+
+@model(torch.utils.checkpoint.checkpoint)
+def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
+    """The calls go into the graph, marked so that the partition keeps only their outputs."""
+    for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
+        kwargs.pop(option, None)
+    is_reentrant = t.plain(use_reentrant)
+    if "context_fn" in kwargs or is_reentrant is None or (is_reentrant and kwargs):
+        raise Unsupported("checkpoint with context_fn, without use_reentrant, or with keywords that it refuses")
+    needs_grad = (
+        t.call(getattr, arg, "requires_grad", False) for arg in args if issubclass(t.type_of(arg), torch.Tensor)
+    )
+    if is_reentrant and not any(needs_grad):
+        raise Unsupported("a reentrant checkpoint none of whose inputs requires gradients")
+    if not torch.is_grad_enabled():
+        return t.call(function, *args, **kwargs)
+
+    def run() -> Any:
+        wrote, tracked, effects = tensor_writes(t), len(t.recorder.tracked), len(t.heap.effects)
+        t.heap.local_writes.append([])
+        outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.steps
+        try:
+            result = t.call(function, *args, **kwargs)
+        finally:
+            t.recorder.checkpoint, written = outer, t.heap.local_writes.pop()
+        older = [function, args, kwargs, *[effect.args for effect in t.heap.effects[:effects]]]
+        runs_twice = is_reentrant or len(t.recorder.tracked) > tracked
+        if runs_twice and (wrote() or not _cancel_out(t, effects) or _reaches(t, older, written)):
+            raise Unsupported("a checkpointed function has side effects", REMEDY)
+        return result
+
+    return _reentrant(t, run) if is_reentrant else run()
+
+
+def _cancel_out(t: Trace, start: int) -> bool:
+    """Whether the side effects from this one on only set attributes or entries, and put their old values back."""
+    entries: dict[tuple[int, str], tuple[Any, Any]] = {}
+    for function, args in t.heap.effects[start:]:
+        if function is not dict.__setitem__ or type(args[1]) is not str:
+            return False
+        entries[id(args[0]), args[1]] = args[0], args[2]
+    for (_, key), (mapping, new) in entries.items():
+        earlier = [effect for effect in t.heap.effects[:start] if effect.args and effect.args[0] is mapping]
+        if any(effect.function is not dict.__setitem__ for effect in earlier):
+            return False
+        values = [args[2] for _, args in earlier if type(args[1]) is str and args[1] == key]
+        old = values[-1] if values else t.heap.fetch("entry", mapping, operand=key)
+        if old is not new and t.force(old) is not t.force(new):
+            return False
+    return True
+
+
+def _reaches(t: Trace, roots: list[Any], targets: Sequence[Any]) -> bool:
+    """Whether one of these objects that the trace made is in reach of the roots."""
+    wanted, seen = set(map(id, targets)), set()
+    pending: list[Any] = [*roots] if wanted else []
+    while pending:
+        value = pending.pop()
+        is_ours = type(value).__module__.startswith("pycompile.")
+        if id(value) in seen or is_ours or t.heap.source_of(value) or is_a(value, (type, types.ModuleType)):
+            continue
+        if id(value) in wanted:
+            return True
+        seen.add(id(value))
+        is_function = type(value) is types.FunctionType  # whose globals are external, yet may have no source
+        pending += (value.__closure__, value.__defaults__) if is_function else gc.get_referents(value)
+    return False
+
+
+def _reentrant(t: Trace, run: Callable[[], Any]) -> Any:
+    """Eager takes the values from a pass without gradients, and gives a history to each tensor returned bare."""
+    known = len(t.scope.data_symbols)
+    start, effects = len(t.recorder.graph.nodes), len(t.heap.effects)
+    with torch.no_grad():
+        run()
+    untracked = t.recorder.graph.nodes[start:]
+    del t.recorder.graph.nodes[start:], t.heap.effects[effects:]  # these cancel out, and may hold its tensors
+    result = run()
+    if len(t.scope.data_symbols) > known or [*_calls(untracked)] != [*_calls(t.recorder.graph.nodes[start:])]:
+        raise Unsupported("what a reentrant checkpoint's function calls depends on the grad mode, or on data")
+    for item in map(t.force, items_of(t, t.force(result)) if t.type_of(result) is tuple else [result]):
+        is_differentiable = type(item) is StandIn and (item.is_floating_point() or item.is_complex())
+        if not (item.requires_grad if is_differentiable else type(item) is StandIn or is_scalar(item)):
+            raise Unsupported("a reentrant checkpoint returns a container, or a tensor without gradients")
+    return result
+
+
+def _calls(nodes: Sequence[Node]) -> Iterator[tuple[object, object]]:
+    for node in nodes:
+        if isinstance(node.target, CustomFunction):  # which is not a node where it needs no gradients
+            yield from _calls(node.target.forward.nodes)
+        elif node.target is not operator.getitem:
+            yield node.target, hashable(map_nodes(lambda operand: None, (node.args, node.kwargs)))
+
+
+def place_early_stop(t: Trace, breaks_in_block: bool) -> None:
+    """Has a checkpoint around this code repeat the side effects that precede the last call that saves a tensor.
+
+    An exception there would run the exits of the `with` and `try` blocks around that call, so then all are repeated.
+    Blocks that a graph break leaves open have no exits here, and must not be entered.
+    """
+    if t.recorder.tracked:
+        last = next(filter(_saves, reversed(t.recorder.tracked)), None) if t.heap.effects else None
+        count = 0 if not last or breaks_in_block else len(t.heap.effects) if last.is_in_block else last.effect_count
+        t.heap.effects.insert(count, Effect(allow_early_stop, ()))
+
+
+def _saves(call: TrackedCall) -> bool:
+    pending, seen = list(call.histories), set()
+    while pending:
+        function = pending.pop()
+        if function not in seen and function._sequence_nr() >= call.first_sequence_number:
+            if saves_tensors(function):
+                return True
+            seen.add(function)
+            pending += following(function)
+    return False

@@ -1,0 +1,120 @@
+"""torch functions whose own way down to ATen does not suit stand-ins. Each is recorded in another form."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+
+from pycompile.capture.interpreter.registry import Forward, model
+from pycompile.graph import leaves
+from pycompile.tracing.schemas import aten
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+# By mode and number of dimensions.
+RESAMPLERS = {
+    **{("nearest", rank): getattr(aten, f"upsample_nearest{rank}d").default for rank in (1, 2, 3)},
+    ("linear", 1): aten.upsample_linear1d.default,
+    ("bilinear", 2): aten.upsample_bilinear2d.default,
+    ("bicubic", 2): aten.upsample_bicubic2d.default,
+    ("trilinear", 3): aten.upsample_trilinear3d.default,
+}
+
+
+def _max_pool1d(function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    """Without gradients, eager has a CPU kernel whose result is contiguous. Stand-ins are not given that route."""
+    result = t.recorder.call(function, args, kwargs, must=True)
+    is_direct = type(result) is StandIn and result.is_cpu and not result.requires_grad
+    return t.call(torch.Tensor.contiguous, result) if is_direct else result
+
+
+for _function in (torch.max_pool1d, F.max_pool1d):
+    model(_function)(functools.partial(_max_pool1d, _function))
+
+
+def _each(value: Any, rank: int) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else [value] * rank
+
+
+def _resampling(
+    input: Any,
+    size: Any,
+    scale_factor: Any,
+    mode: str,
+    align_corners: Any,
+    recompute_scale_factor: Any,
+    antialias: bool,
+) -> tuple[Any, list[Any]] | None:
+    """The operator and its arguments, if there are symbolic sizes and nothing unusual."""
+    if type(input) is not StandIn or not any(type(n) is torch.SymInt for n in leaves((input.shape, size))):
+        return None
+    rank = input.ndim - 2
+    scales, sizes, operator = _each(scale_factor, rank), _each(size, rank), RESAMPLERS.get((mode, rank))
+    is_usual = not (antialias or recompute_scale_factor or (mode == "nearest" and align_corners is not None))
+    if not (operator and is_usual and len(scales) == len(sizes) == rank and (size is None) != (scale_factor is None)):
+        return None
+    if size is None:
+        if not all(type(scale) in (int, float) and scale % 1 == 0 for scale in scales):
+            return None
+        sizes, scales = (
+            [n * int(scale) for n, scale in zip(input.shape[2:], scales, strict=True)],
+            [*map(float, scales)],
+        )
+    return operator, [input, sizes, *[bool(align_corners)] * (mode != "nearest"), *scales]
+
+
+def _interpolate(function: Callable[..., object], t: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    """ATen's front for these operators takes only concrete sizes."""
+    call = inspect.signature(function).bind_partial(*args, **kwargs)
+    call.apply_defaults()
+    given = t.recorder.arguments(call.arguments)
+    found = given and "input" in given and t.recorder.may_record(function) and _resampling(**given)
+    return t.recorder.call(*found, {}) if found else t.recorder.call(function, args, kwargs, must=True)
+
+
+model(F.interpolate)(functools.partial(_interpolate, F.interpolate))
+
+
+@model(torch.Tensor.new)
+def new(t: Trace, tensor: object, /, *args: object, **kwargs: object) -> object:
+    """A `torch.Size` is a shape to it and a tuple is data, but a graph holds both as tuples."""
+    if len(args) == 1 and t.type_of(args[0]) is torch.Size:
+        return Forward(torch._C.TensorBase.new_empty, (tensor, *args), kwargs)
+    return t.recorder.call(torch._C.TensorBase.new, (tensor, *args), kwargs)
+
+
+@model(torch._C._nn.one_hot)
+def one_hot(t: Trace, tensor: object, num_classes: object = -1) -> object:
+    """For stand-ins, ATen leaves out its check of the classes. Looking each one up fails where eager does."""
+    record = functools.partial(t.recorder.call, must=True)
+    result = record(torch._C._nn.one_hot, (tensor, num_classes), {})
+    valid = record(torch.arange, (result.shape[-1],), {"device": result.device})
+    record(torch.gather, (valid, 0, record(torch.flatten, (tensor,), {})), {})
+    return result
+
+
+def _unsafe_split(safe: Callable[..., object], t: Trace, /, tensor: object, *args: object, **kwargs: object) -> object:
+    """The pieces are views, though the schema hides it. Unlike those of `split`, they may be written to."""
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    lengths = [piece.shape[t.plain(dim)] for piece in t.call(safe, tensor, *args, **kwargs)]
+    starts = itertools.accumulate(lengths, initial=0)
+    return tuple(t.call(torch.narrow, tensor, dim, *span) for span in zip(starts, lengths, strict=False))
+
+
+for _name in ("chunk", "split", "split_with_sizes"):
+    _spellings = [getattr(owner, f"unsafe_{_name}") for owner in (torch, torch.Tensor)]
+    model(*_spellings)(functools.partial(_unsafe_split, getattr(aten, _name)))
+
+
+@model(aten._unsafe_view, aten._unsafe_view.default)
+def unsafe_view(t: Trace, /, *args: object, **kwargs: object) -> object:
+    """The result is a view, though the schema hides it."""
+    return Forward(aten.view.default, args, kwargs)

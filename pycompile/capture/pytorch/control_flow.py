@@ -1,0 +1,118 @@
+"""`torch.cond`, `torch.while_loop` and `associative_scan`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture.interpreter.registry import Forward, named_model
+from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_inputs
+from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.stdlib.operators import items_of, mapping_items
+from pycompile.errors import Unsupported
+from pycompile.graph import Graph, Node, leaves, map_leaves
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.scope import same_shape
+from pycompile.tracing.control_flow import Cond, WhileLoop
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+Body = tuple[list[Node], list[Any]]  # its nodes and its results
+
+
+def _tree(t: Trace, value: Any) -> Any:
+    """Tensors, and perhaps None, in plain containers."""
+    value = t.force(value)
+    if type(value) in (tuple, list):
+        return type(value)(_tree(t, item) for item in items_of(t, value))
+    if type(value) is dict:
+        return {key: _tree(t, item) for key, item in mapping_items(t, value)}
+    if type(value) is StandIn:
+        t.recorder.stand_ins[value._node] = value
+    elif value is not None:
+        raise Unsupported(f"control flow passes on a {t.type_of(value).__name__}", "Make it a tensor.")
+    return value
+
+
+def _tensors(tree: Any) -> list[Any]:
+    return [leaf for leaf in leaves(tree) if leaf is not None]
+
+
+def _filled(tree: Any, tensors: Iterator[Any]) -> Any:
+    return map_leaves(lambda leaf: leaf if leaf is None else next(tensors), tree)
+
+
+def _outline(tree: Any) -> Any:
+    return map_leaves(lambda leaf: leaf if leaf is None else f"{leaf.dtype} {leaf.device}", tree)
+
+
+def _traced(t: Trace, function: Any, args: Sequence[Any]) -> tuple[list[Node], Any]:
+    try:
+        with region(t, "a function under control flow") as nodes:
+            result = _tree(t, t.call(function, *args))
+    except Raised as raised:  # perhaps on a path that is never taken
+        raise Unsupported(f"a function under control flow raises {raised.exception!r}") from None
+    return nodes, result
+
+
+def _require_alike(a: Any, b: Any, what: str) -> None:
+    pairs = zip(_tensors(a), _tensors(b), strict=False)
+    if _outline(a) != _outline(b) or not all(same_shape(x._meta.shape, y._meta.shape) for x, y in pairs):
+        raise Unsupported(f"{what} differ in structure, dtype or shape")
+
+
+def _record(
+    t: Trace, kind: Any, given: Sequence[Any], leading: Sequence[Any], bodies: Sequence[Body], like: Any
+) -> Any:
+    """The bodies know the `given` tensors as `leading`. The results resemble `like`."""
+    known, sizes = [x._node for x in leading], size_inputs(t)
+    ends = [[x._node for x in _tensors(results)] for _, results in bodies]
+    used = [node for (nodes, _), outputs in zip(bodies, ends, strict=True) for node in free_nodes(nodes, outputs)]
+    others = [node for node in dict.fromkeys(used) if node not in known]
+    graphs = [Graph.of([*known, *others, *sizes], body[0], outputs) for body, outputs in zip(bodies, ends, strict=True)]
+    results = [
+        (x.dtype, x.device, layouts.order_of(layouts.preserved(x._meta.shape, x._meta.strides))) for x in _tensors(like)
+    ]
+    tensors, shapes = [*given, *map(t.recorder.stand_ins.__getitem__, others)], [[*x.shape] for x in _tensors(like)]
+    found = t.recorder.call(kind(graphs, results), [tensors, [to_torch(node.meta) for node in sizes], shapes], {})
+    return _filled(like, iter(found))
+
+
+@named_model("torch._higher_order_ops.cond", "cond")
+def cond(t: Trace, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    pred, operands = t.force(pred), items_of(t, operands)
+    if type(pred) is not StandIn:
+        return Forward(true_fn if t.call(bool, pred) else false_fn, operands)
+    branches = [_traced(t, function, operands) for function in (true_fn, false_fn)]
+    _require_alike(branches[0][1], branches[1][1], "the results of the two branches")
+    if pred._meta.numel != 1:
+        raise Unsupported("the predicate of torch.cond has several elements")
+    return _record(t, Cond, [pred], [pred], branches, branches[0][1])
+
+
+@named_model("torch._higher_order_ops.while_loop", "while_loop")
+def while_loop(t: Trace, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
+    start = tuple(_tree(t, carried_inputs))
+    carried = [t.recorder.placeholder(x._meta.like(x._meta.shape)) for x in _tensors(start)]
+    test, step = (_traced(t, function, _filled(start, iter(carried))) for function in (cond_fn, body_fn))
+    if type(test[1]) is not StandIn or test[1]._meta.numel != 1:
+        raise Unsupported("the test of while_loop does not give a tensor of one element")
+    _require_alike(tuple(_tensors(start)), tuple(_tensors(step[1])), "what while_loop carries in and out")
+    return _record(t, WhileLoop, _tensors(start), carried, [test, step], tuple(_tensors(start)))
+
+
+@named_model("torch._higher_order_ops.associative_scan", "associative_scan")
+def associative_scan(t: Trace, combine_fn: Any, xs: Any, dim: Any, reverse: Any = False, combine_mode: Any = "") -> Any:
+    """One slice after another."""
+    xs, step = _tree(t, xs), -1 if t.plain(reverse) else 1
+    slices = [*zip(*[t.call(torch.Tensor.unbind, x, dim) for x in _tensors(xs)], strict=True)][::step]
+    totals = [_filled(xs, iter(slices[0]))]
+    for following in slices[1:]:
+        totals.append(_tree(t, t.call(combine_fn, totals[-1], _filled(xs, iter(following)))))
+    columns = zip(*map(_tensors, totals[::step]), strict=True)
+    return _filled(xs, (t.call(torch.stack, column, dim) for column in columns))

@@ -1,0 +1,185 @@
+"""The fast paths of `nn.MultiheadAttention` and the transformer encoder, in calls that fuse.
+
+Masks, which these operators treat in ways of their own, are left to them. The functions here are interpreted, and call
+only torch's C functions, since a patch of `torch.nn.functional` does not reach eager's fast paths either.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from pycompile.capture.interpreter.registry import Forward, model
+from pycompile.errors import Unsupported
+from pycompile.graph.assumptions import add_checks
+from pycompile.symbolic.node import from_torch
+from pycompile.symbolic.scope import Condition
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+NN: Any = torch._C._nn
+FUNCTIONS: Any = torch._C._VariableFunctions
+linear, gelu, scaled_dot_product_attention = NN.linear, NN.gelu, NN.scaled_dot_product_attention
+arange, layer_norm, relu = FUNCTIONS.arange, FUNCTIONS.layer_norm, FUNCTIONS.relu
+
+
+@dataclasses.dataclass
+class PaddedBatch:
+    """Stands for the nested tensor that an encoder makes of a padded batch, on its way through the layers.
+
+    It cannot be rebuilt, so any other use of it moves a graph break to before the real one is made.
+    """
+
+    values: Tensor  # batch, length, width
+    is_token: Tensor  # batch, length
+    is_nested = True
+    requires_grad = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def dim(self) -> int:
+        return 3
+
+    def to_padded_tensor(self, padding: float, size: Sequence[int]) -> Tensor:
+        return self.values.masked_fill(~self.is_token[..., None], padding).view(size)
+
+    def __getattr__(self, name: str) -> object:
+        raise AttributeError(name)
+
+
+@model(PaddedBatch.__getattr__)
+def _other_attribute(t: Trace, batch: object, name: str) -> None:
+    raise Unsupported(f"the attribute {name} of a nested tensor")
+
+
+def _left_aligned(is_token: Tensor) -> Tensor:
+    """The mask with each row's tokens moved to its start."""
+    return arange(is_token.shape[1], device=is_token.device) < is_token.sum(1, keepdim=True)
+
+
+def _misplaced(is_token: Tensor) -> object:
+    return (_left_aligned(is_token) != is_token).sum().item()
+
+
+def _require_batch_and_mask(t: Trace, batch: object, is_token: object) -> None:
+    batch, is_token = t.force(batch), t.force(is_token)
+    if not (isinstance(batch, StandIn) and isinstance(is_token, StandIn) and is_token.dtype == torch.bool):
+        raise Unsupported("a nested tensor is made of unusual arguments")
+    if batch.ndim != 3 or batch.shape[:2] != is_token.shape:
+        raise Unsupported("a padding mask does not fit its batch")
+
+
+@model(FUNCTIONS._nested_tensor_from_mask_left_aligned)
+def is_left_aligned(t: Trace, batch: object, is_token: object) -> bool:
+    """Padding nearly always comes last. The graph checks that, as it does for a size that depends on data."""
+    _require_batch_and_mask(t, batch, is_token)
+    t.scope.assume(Condition(from_torch(t.call(_misplaced, is_token)), "=="))
+    add_checks(t.recorder.graph)
+    return True
+
+
+def _padded(batch: Tensor, is_token: Tensor) -> tuple[Tensor, Tensor]:
+    is_token = _left_aligned(is_token)
+    return batch.masked_fill(~is_token[..., None], 0), is_token
+
+
+@model(FUNCTIONS._nested_tensor_from_mask)
+def nest(t: Trace, batch: object, is_token: object, mask_check: object = True) -> object:
+    _require_batch_and_mask(t, batch, is_token)
+    is_for_layers = t.frames[-1].function.__globals__.get("__name__") == "torch.nn.modules.transformer"
+    if t.plain(mask_check) or not is_for_layers:
+        raise Unsupported("a nested tensor is made")
+    return t.born(PaddedBatch(*t.call(_padded, batch, is_token)))
+
+
+def _attend(
+    inputs: Sequence[Tensor], heads: int, weights: Sequence[Tensor], is_visible: Tensor | None = None
+) -> Tensor:
+    in_weight, in_bias, out_weight, out_bias = weights
+    parts = zip(inputs, in_weight.chunk(3), in_bias.chunk(3), strict=True)
+    query, key, value = [linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts]
+    attended = scaled_dot_product_attention(query, key, value, is_visible)
+    return linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *rest: Any) -> tuple[Tensor, None]:
+    return _attend((query, key, value), heads, rest[:4]), None
+
+
+def _encoder_layer(
+    source: Tensor | PaddedBatch,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    uses_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    first_norm_weight: Tensor,
+    first_norm_bias: Tensor,
+    second_norm_weight: Tensor,
+    second_norm_bias: Tensor,
+    up_weight: Tensor,
+    up_bias: Tensor,
+    down_weight: Tensor,
+    down_bias: Tensor,
+    *mask: object,
+) -> Tensor:
+    x = source.values if isinstance(source, PaddedBatch) else source
+    is_visible = source.is_token[:, None, None] if isinstance(source, PaddedBatch) else None
+
+    def attend(y: Tensor) -> Tensor:
+        return _attend((y, y, y), heads, (in_weight, in_bias, out_weight, out_bias), is_visible)
+
+    def feed_forward(y: Tensor) -> Tensor:
+        return linear((gelu if uses_gelu else relu)(linear(y, up_weight, up_bias)), down_weight, down_bias)
+
+    blocks = (attend, first_norm_weight, first_norm_bias), (feed_forward, second_norm_weight, second_norm_bias)
+    for block, weight, bias in blocks:
+        if norm_first:
+            x = block(layer_norm(x, (width,), weight, bias, eps)) + x
+        else:
+            x = layer_norm(block(x) + x, (width,), weight, bias, eps)
+    return x.contiguous()
+
+
+def _fast_path(
+    function: object,
+    fused: Callable[..., object],
+    switches: Sequence[int],
+    t: Trace,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """`switches` are the places of the arguments that must be None or False."""
+    is_usual = not kwargs and len(args) > max(switches)
+    if is_usual and all(t.type_of(args[at]) in (type(None), bool) and not t.force(args[at]) for at in switches):
+        source = t.force(args[0])
+        if type(source) is StandIn:
+            return Forward(fused, args)
+        if type(source) is PaddedBatch and fused is _encoder_layer:
+            return t.born(PaddedBatch(t.call(fused, *args), source.is_token))
+    return t.recorder.call(function, args, kwargs, must=True)
+
+
+for _function, _fused, _switches in (
+    (FUNCTIONS._native_multi_head_attention, _attention, (9, 10)),
+    (FUNCTIONS._transformer_encoder_layer_fwd, _encoder_layer, (18,)),
+):
+    model(_function)(functools.partial(_fast_path, _function, _fused, _switches))

@@ -1,0 +1,76 @@
+"""`torch._foreach_*` functions as one call for each tensor, so that they fuse, and factors that are tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture.interpreter.registry import model
+from pycompile.capture.stdlib.operators import items_of
+from pycompile.errors import Unsupported
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+COUNTERPARTS: dict[str, Any] = {
+    "norm": torch.linalg.vector_norm,
+    "pow": torch.pow,
+    **{f"maximum{suffix}": getattr(torch.Tensor, f"clamp_min{suffix}") for suffix in ("", "_")},
+    **{f"minimum{suffix}": getattr(torch.Tensor, f"clamp_max{suffix}") for suffix in ("", "_")},
+}
+# Functions with a factor that Python's argument parser would read out of a tensor, and that factor's name.
+FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+
+
+def _with_factor(function: Any, factor: str, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    if issubclass(t.type_of(kwargs.get(factor)), torch.Tensor) and len(args) > 1:
+        scale, operand = t.force(kwargs[factor]), t.force(args[1])
+        if all(type(x) is StandIn and x.is_floating_point() for x in (scale, operand)) and not scale.ndim:
+            scale = t.call(torch.Tensor.detach, kwargs.pop(factor))
+            args = (args[0], t.call(torch.Tensor.to, t.call(torch.mul, operand, scale), operand.dtype), *args[2:])
+    return t.recorder.call(function, args, kwargs)
+
+
+for _name, _factor in FACTORS.items():
+    for _function in (getattr(torch, _name), getattr(torch.Tensor, _name), getattr(torch.Tensor, f"{_name}_")):
+        model(_function)(functools.partial(_with_factor, _function, _factor))
+
+
+def _for_each(name: str, function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    arguments = list(args)
+    if name.startswith("addc") and len(arguments) == 4:
+        factors = arguments.pop()
+        is_vector = issubclass(t.type_of(factors), torch.Tensor)
+        kwargs["value"] = t.call(torch.Tensor.unbind, factors) if is_vector else factors
+    given = dict(enumerate(arguments)) | kwargs
+    lists = {key: items_of(t, x) for key, x in given.items() if issubclass(t.type_of(x), (list, tuple))}
+    if len({len(items) for items in lists.values()}) != 1 or not all(lists.values()) or {"self", "scalars"} & {*given}:
+        raise Unsupported(f"torch._foreach_{name} is called with unusual arguments")
+    results = []
+    for row in zip(*lists.values(), strict=True):
+        one = given | dict(zip(lists, row, strict=True))
+        results.append(
+            t.call(function, *[one[at] for at in range(len(arguments))], **{key: one[key] for key in kwargs})
+        )
+    return args[0] if name.endswith("_") else tuple(results)
+
+
+for _name in (name.removeprefix("_foreach_") for name in dir(torch) if name.startswith("_foreach_")):
+    if _function := COUNTERPARTS.get(_name, getattr(torch.Tensor, _name, None)):
+        model(getattr(torch, f"_foreach_{_name}"))(functools.partial(_for_each, _name, _function))
+
+
+@model(torch._C._group_tensors_by_device_and_dtype)
+def group_tensors(t: Trace, columns: Any, with_indices: Any) -> dict[Any, Any]:
+    lists = [items_of(t, column) for column in items_of(t, columns)]
+    groups: dict[Any, Any] = {}
+    for position, first in enumerate(lists[0]):
+        key = tuple(t.call(getattr, first, name) for name in ("device", "dtype"))
+        members, indices = groups.setdefault(key, ([[] for _ in lists], []))
+        for member, items in zip(members, lists, strict=True):
+            member += items[position : position + 1]
+        indices += [position] * bool(t.plain(with_indices))
+    return groups

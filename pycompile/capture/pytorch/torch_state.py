@@ -1,0 +1,214 @@
+"""torch's functions that are not operators: modes, questions about the process, and markers."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture.bytecode.intrinsics import call_unpacked
+from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter.heap import Effect
+from pycompile.capture.interpreter.recorder import MOST_NODES
+from pycompile.capture.interpreter.registry import Forward, model, named_model
+from pycompile.capture.interpreter.values import is_a
+from pycompile.capture.stdlib.operators import items_of
+from pycompile.errors import Unsupported
+from pycompile.graph import Modes, leaves
+from pycompile.runtime.extension import _C
+from pycompile.symbolic.node import from_torch
+from pycompile.symbolic.scope import depends_on_data
+from pycompile.tracing.modes import AMBIENT, FOREIGN_MODES, SETTINGS
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+C: Any = torch._C
+
+MODE_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled)
+MODE_SWITCHES = (torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set_autocast_cache_enabled)
+# Asked again by the guards on every call.
+OBSERVED = (
+    *FOREIGN_MODES,
+    *SETTINGS,
+    *(torch.get_default_dtype, torch.is_inference_mode_enabled, torch.get_num_threads),
+    *(C._get_cudnn_enabled, C._get_mkldnn_enabled, C._is_torch_function_mode_enabled, C._get_float32_matmul_precision),
+    *(C._is_fwd_grad_enabled, torch.is_anomaly_enabled, torch.distributed.is_initialized),
+)
+# They do not change while a process runs.
+FIXED = (
+    *(
+        torch.cuda.is_available,
+        torch.cuda.device_count,
+        torch.backends.mps.is_available,
+        torch.distributed.is_available,
+    ),
+    *(C._get_privateuse1_backend_name, C._is_autocast_available, C._autocast_supported_devices, C._get_accelerator),
+)
+ANSWERS = {
+    False: (torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_exporting),
+    None: (C._get_tracing_state, C._log_api_usage_once, torch.clear_autocast_cache),
+}
+KEEPS_EAGER_PATH = ("torch.nn.modules.", "torch.nn.functional", "torch.nn.parallel.", "torch.optim.")
+NEEDS_COMPILED_PATH = ("torch.optim.optimizer", "torch.optim.sgd")  # in eager, they read numbers out of tensors
+
+for _function in OBSERVED:
+    model(_function)(lambda t, *args, function=_function: t.heap.observe(function, *t.plain(args)))
+for _function in FIXED:
+    model(_function)(lambda t, *args, function=_function: _fixed(t, function, *t.plain(args)))
+for _answer, _functions in ANSWERS.items():
+    model(*_functions)(lambda t, *args, answer=_answer: answer)
+
+
+@model(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
+def is_compiling(t: Trace) -> bool:
+    """False for torch's own modules and optimizers, which would otherwise skip checks and hooks, or change paths."""
+    caller = str(t.frames[-1].function.__globals__.get("__name__"))
+    return caller in NEEDS_COMPILED_PATH or not caller.startswith(KEEPS_EAGER_PATH)
+
+
+def _fixed(t: Trace, function: Any, *args: Any) -> Any:
+    return copy.copy(t.native(t.heap.once, function, (), *args))
+
+
+def guard_ambient_state(t: Trace) -> bool:
+    """Guards what every torch call depends on. False if the frame must run in eager."""
+    for function in AMBIENT:
+        t.force(t.heap.observe(function))
+    if C._is_any_autocast_enabled():
+        _guard_autocast(t)
+    dual_level = t.heap.entry(t.heap.instance_dict(t.heap.adopt(torch.autograd.forward_ad)), "_current_level")
+    states = [dual_level, *[t.heap.observe(function) for function in FOREIGN_MODES]]
+    for state in states:
+        t.guards.add("equals", state.source, operand=state.value)
+    return dual_level.value < 0 and not any(state.value for state in states[1:])
+
+
+def gradient_bucket_bytes(t: Trace) -> int:
+    """The size of the portions in which a surrounding `DistributedDataParallel` sends gradients, or 0."""
+    wrapper = t.force(t.heap.lookup(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module"))
+    return 0 if wrapper is None else int(t.force(t.heap.entry(t.heap.instance_dict(wrapper), "bucket_bytes_cap")))
+
+
+def autocast_state() -> tuple[Any, ...]:
+    return Modes.current().autocast, torch.is_autocast_cache_enabled()
+
+
+def _guard_autocast(t: Trace) -> None:
+    state = t.heap.observe(autocast_state)
+    t.guards.add("equals", state.source, operand=state.value)
+
+
+# Modes are really switched while tracing, so that torch calls see them. `log_mode_changes` keeps what lasts.
+
+
+def _on_autocast(function: Any, t: Trace, *args: Any) -> Any:
+    _guard_autocast(t)
+    if args and type(device := t.plain(args[0])) is str and device not in ("cpu", "cuda"):
+        if function in MODE_SWITCHES:
+            raise Unsupported(f"autocast on the device {device}")
+        return t.heap.observe(function, device)
+    return t.pure(function, *args)
+
+
+for _function in (*MODE_QUERIES, *MODE_SWITCHES, C._is_any_autocast_enabled):
+    model(_function)(functools.partial(_on_autocast, _function))
+model(torch.is_grad_enabled)(lambda t: torch.is_grad_enabled())
+model(C._set_grad_enabled)(lambda t, enabled: t.pure(C._set_grad_enabled, enabled))
+
+
+@model(torch.autocast_increment_nesting)
+def enter_autocast(t: Trace) -> int:
+    t.recorder.autocast_depth += 1
+    return t.recorder.autocast_depth
+
+
+@model(torch.autocast_decrement_nesting)
+def leave_autocast(t: Trace) -> int:
+    if not t.recorder.autocast_depth:
+        raise Unsupported("leaving an autocast region that was entered outside the graph")
+    t.recorder.autocast_depth -= 1
+    return t.recorder.autocast_depth
+
+
+def log_mode_changes(t: Trace, before: Modes, cache_was_enabled: bool) -> None:
+    now = Modes.current()
+    t.heap.effects += [Effect(C._set_grad_enabled, (now.grad,))] * (now.grad != before.grad)
+    if now.autocast != before.autocast:
+        t.heap.effects.append(Effect(now.apply, ()))
+    if torch.is_autocast_cache_enabled() != cache_was_enabled:
+        t.heap.effects.append(Effect(torch.set_autocast_cache_enabled, (not cache_was_enabled,)))
+    t.heap.effects += [Effect(torch.autocast_increment_nesting, ())] * t.recorder.autocast_depth
+
+
+def _overrides_torch(t: Trace, *values: Any) -> bool:
+    return any(
+        type(t.force(value)) is not StandIn and t.heap.lookup(t.type_of(value), "__torch_function__") is not MISSING
+        for value in values
+    )
+
+
+model(C._has_torch_function_unary, C._has_torch_function_variadic)(_overrides_torch)
+model(C._has_torch_function)(lambda t, values: _overrides_torch(t, *items_of(t, values)))
+model(torch.Tensor.__hash__)(lambda t, tensor: Forward(id, (tensor,)))
+model(_C.call)(lambda t, variants, function, args, kwargs: Forward(call_unpacked, (function, args, kwargs)))
+
+
+@model(torch.Tensor.__iter__)
+def iterate_tensor(t: Trace, tensor: object) -> object:
+    if t.plain(t.call(len, tensor)) > MOST_NODES:
+        raise Unsupported(f"iterating over a tensor of more than {MOST_NODES} rows")
+    return Forward(iter, (t.call(t.call(getattr, tensor, "unbind"), 0),))
+
+
+@model(torch._check, torch._assert)
+def check(t: Trace, condition: Any, message: Any = None) -> None:
+    if not t.call(bool, condition):
+        raise Unsupported("a check fails")
+
+
+@named_model("torch.fx.experimental.symbolic_shapes", "has_free_unbacked_symbols")
+def has_size_from_data(t: Trace, value: Any) -> bool:
+    value = t.force(value)
+    return any(depends_on_data(from_torch(size)) for size in leaves(value.shape if type(value) is StandIn else value))
+
+
+@model(torch.Tensor.requires_grad_)
+def keep_requires_grad(t: Trace, tensor: Any, requires_grad: Any = True) -> Any:
+    if t.call(getattr, tensor, "requires_grad") != t.plain(requires_grad):
+        raise Unsupported("requires_grad_ changes a tensor's place in the autograd graph")
+    return tensor
+
+
+def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls the function once, now."""
+
+    def real(value: Any) -> Any:
+        value = t.force(value)
+        return t.heap.real(value) if t.heap.source_of(value) else t.plain(value)
+
+    t.guards.is_storable = False  # another process must ask again
+    result = t.native(function, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
+    if is_a(result, torch.Tensor) or not t.is_plain(result):
+        return t.heap.root(t.guards.source("referent", operand=t.guards.identity(result)), result)
+    return result
+
+
+# A profiler's labels cost nothing until it is switched on.
+
+
+@model(torch.profiler.record_function.__enter__)
+def enter_label(t: Trace, label: Any) -> Any:
+    if t.force(t.heap.observe(C._autograd._profiler_enabled)):
+        raise Unsupported("a profiler label while the profiler is on", "This lasts only while it is.")
+    return label
+
+
+@model(torch.profiler.record_function.__exit__)
+def leave_label(t: Trace, label: Any, *error: Any) -> None:
+    if t.type_of(t.call(getattr, label, "record")) is not type(None):
+        raise Unsupported("a profiler label while the profiler is on", "This lasts only while it is.")

@@ -1,0 +1,1 @@
+"""Handlers for Python's builtins and standard library."""

@@ -1,0 +1,306 @@
+"""Builtin functions, and the standard library's functions in C."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import inspect
+import itertools
+import math
+import operator
+import re
+import sys
+import types
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from pycompile.capture.bytecode import intrinsics
+from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter import objects, polyfills
+from pycompile.capture.interpreter.numbers import extreme_of, is_number, look
+from pycompile.capture.interpreter.registry import Forward, model
+from pycompile.capture.interpreter.values import SCALARS, Raised, is_scalar, name_of
+from pycompile.capture.stdlib import text
+from pycompile.capture.stdlib.operators import call_special, is_stored, items_of, iterate, mapping_items, one_by_one
+from pycompile.errors import Unsupported
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+PURE_MODULES = ("math", "cmath", "unicodedata")
+PURE = (
+    *(bin, hex, oct, chr, ord, complex, bytes, range, sys.intern, intrinsics.build_string),
+    *(re.compile, re.match, re.search, re.fullmatch, re.sub, re.split, re.findall, re.escape),
+    *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast),
+)
+for _function in PURE:
+    model(_function)(
+        functools.partial(lambda function, t, /, *args, **kwargs: t.pure(function, *args, **kwargs), _function)
+    )
+
+
+def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A function in C that has no model of its own."""
+    owner, name = getattr(function, "__objclass__", None) or getattr(function, "__self__", None), function.__name__
+    if name == "__new__" and isinstance(owner, type) and args:
+        return objects.create(t, owner, *args, **kwargs)
+    if (
+        isinstance(owner, type)
+        and issubclass(owner, BaseException)
+        and not t.heap.is_external(error := t.force(args[0]))
+    ):
+        if name == "__init__":
+            return t.native(function, error, *map(t.force, args[1:]), **kwargs)
+        if name == "with_traceback":
+            return error
+        if name in ("__str__", "__repr__"):
+            return text.of_exception(t, function, error)
+    if owner is re.Match and not t.heap.is_external(match := t.force(args[0])):
+        return t.native(function, match, *t.plain(args[1:]), **t.plain(kwargs))
+    if (isinstance(owner, type) and owner in SCALARS) or (
+        isinstance(owner, types.ModuleType) and owner.__name__ in PURE_MODULES
+    ):
+        return t.pure(function, *args, **kwargs)
+    if args and is_scalar(t.heap.real(args[0])) and isinstance(owner, type) and isinstance(t.heap.real(args[0]), owner):
+        return t.pure(function, *args, **kwargs)
+    raise Unsupported(f"a call to {name_of(function)}, which is not written in Python")
+
+
+model(slice)(lambda t, *bounds: slice(*bounds))
+model(str.join)(lambda t, separator, items: t.pure(str.join, separator, items_of(t, items)))
+model(sys.exc_info)(lambda t: (t.type_of(t.handled), t.handled, None) if t.handled else t.heap.observe(sys.exc_info))
+
+
+@model(hash)
+def hash_of(t: Trace, value: Any) -> Any:
+    method = t.special(value, "__hash__")
+    if type(method) is not types.FunctionType:
+        return t.heap.observe(hash, t.plain(value))
+    return t.pure(_as_hash, call_special(t, "__hash__", method, value))
+
+
+def _as_hash(number: int) -> int:
+    """What `hash` makes of the result of a `__hash__`."""
+    return number if -sys.maxsize - 1 <= number <= sys.maxsize and number != -1 else hash(number)
+
+
+def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, start: Any = MISSING) -> Any:
+    total = neutral if start is MISSING else t.force(start)
+    rest = (look(t, item) for item in (items_of(t, items) if is_stored(t, items) else one_by_one(t, items)))
+    if is_scalar(total):  # the leading scalars go to the builtin, which may compensate for rounding
+        scalars, item = [], next(rest, MISSING)
+        while is_scalar(item):
+            scalars.append(item)
+            item = next(rest, MISSING)
+        total = t.pure(function, scalars, start=total)
+        if item is not MISSING:
+            total = t.call(combine, total, item)
+    return functools.reduce(functools.partial(t.call, combine), rest, total)
+
+
+model(sum)(functools.partial(_total, sum, operator.add, 0))
+model(math.prod)(functools.partial(_total, math.prod, operator.mul, 1))
+
+
+def _extreme(function: Any, beats: Any, t: Trace, /, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
+    if not args or (len(args) > 1 and default is not MISSING):
+        raise Unsupported(f"{function.__name__} is called with unusual arguments")
+    rest = (look(t, item) for item in one_by_one(t, args[0] if len(args) == 1 else args))
+    if (best := next(rest, MISSING)) is MISSING:
+        return t.native(function, ()) if default is MISSING else default
+    if (key := t.force(key)) is None and is_number(best):
+        others = list(rest)
+        if all(map(is_number, others)):
+            return extreme_of(t, function, [best, *others])
+        rest = (item for item in others)
+    best_rank = best if key is None else t.call(key, best)
+    for item in rest:
+        rank = item if key is None else t.call(key, item)
+        if t.call(bool, t.call(beats, rank, best_rank)):
+            best, best_rank = item, rank
+    return best
+
+
+model(max)(functools.partial(_extreme, max, operator.gt))
+model(min)(functools.partial(_extreme, min, operator.lt))
+
+
+# Lazy iterators are the real ones.
+# Each argument is an iterable (i), plain (p), a value (v), a function (f) or a test (t).
+ITERATORS = {
+    enumerate: "ip",
+    zip: "i*",
+    map: "fi*",
+    filter: "ti",
+    itertools.chain: "i*",
+    itertools.islice: "ip*",
+    itertools.zip_longest: "i*",
+    itertools.product: "i*",
+    itertools.repeat: "vp",
+    itertools.count: "p*",
+    itertools.cycle: "i",
+    itertools.pairwise: "i",
+    itertools.combinations: "ip",
+    itertools.combinations_with_replacement: "ip",
+    itertools.permutations: "ip",
+    itertools.takewhile: "ti",
+    itertools.dropwhile: "ti",
+    itertools.filterfalse: "ti",
+    itertools.tee: "ip",
+}
+
+
+class Callback:
+    """A function of the traced program that C code can call."""
+
+    def __init__(self, t: Trace, function: Any, finish: Any = None) -> None:
+        self.trace, self.function, self.finish = t, function, finish
+
+    def __call__(self, *args: Any) -> Any:
+        try:
+            result = args[0] if self.function is None else self.trace.call(self.function, *args)
+            return self.finish(result) if self.finish else result
+        except Raised as raised:  # a StopIteration ends the iterator, as in `map(next, iterators)`
+            raise raised.exception if isinstance(raised.exception, StopIteration) else raised from None
+
+
+def _iterator(kind: Any, forms: str, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    convert = {
+        "i": lambda value: iterate(t, value),
+        "p": t.plain,
+        "v": lambda value: value,
+        "f": lambda value: Callback(t, value),
+        "t": lambda value: Callback(t, t.force(value), functools.partial(t.call, bool)),
+    }
+    forms = forms.replace("*", forms[-2:-1] * len(args))
+    if len(args) > len(forms):
+        raise Unsupported(f"{kind.__name__} is called with unusual arguments")
+    options = {name: value if name == "fillvalue" else t.plain(value) for name, value in kwargs.items()}
+    return t.born(t.native(kind, *[convert[form](arg) for form, arg in zip(forms, args, strict=False)], **options))
+
+
+for _kind, _forms in ITERATORS.items():
+    model(_kind)(functools.partial(_iterator, _kind, _forms))
+model(vars(itertools.chain)["from_iterable"])(
+    lambda t, cls, groups: t.born(itertools.chain.from_iterable(iterate(t, group) for group in iterate(t, groups)))
+)
+model(itertools.starmap)(
+    lambda t, f, rows: t.born(itertools.starmap(Callback(t, f), (items_of(t, row) for row in iterate(t, rows))))
+)
+model(itertools.groupby)(
+    lambda t, items, key=None: t.born(itertools.groupby(iterate(t, items), Callback(t, t.force(key), t.plain)))
+)
+model(itertools.accumulate)(
+    lambda t, items, func=None, *, initial=None: t.born(
+        itertools.accumulate(iterate(t, items), Callback(t, t.force(func) or operator.add), initial=t.force(initial))
+    )
+)
+
+
+@model(reversed)
+def reverse(t: Trace, sequence: Any) -> Any:
+    if t.type_of(sequence) in (tuple, torch.Size, str):
+        return reversed(t.force(sequence))
+    method = t.special(sequence, "__reversed__")
+    return Forward(polyfills.iterate_backwards if method is MISSING else method, (sequence,))
+
+
+# Callable objects in C.
+
+
+@model(functools.partial)
+def make_partial(t: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    partial = functools.partial(print)  # given its parts afterwards, or it would look inside the function
+    t.native(partial.__setstate__, (t.force(function), args, kwargs, None))  # type: ignore[attr-defined]
+    return partial
+
+
+@model(functools.partial.__call__)
+def call_partial(t: Trace, partial: Any, /, *args: Any, **kwargs: Any) -> Forward:
+    function, first, keywords = (t.heap.field(t.force(partial), name) for name in ("func", "args", "keywords"))
+    return Forward(function, (*t.force(first), *args), dict(mapping_items(t, keywords)) | kwargs)
+
+
+def _getter(t: Trace, kind: Any, getter: Any, value: Any) -> Any:
+    t.heap.pin(getter := t.force(getter))
+    found = [
+        t.call(operator.getitem, value, key)
+        if kind is operator.itemgetter
+        else functools.reduce(functools.partial(t.call, getattr), key.split("."), value)
+        for key in getter.__reduce__()[1]
+    ]
+    return tuple(found) if len(found) > 1 else found[0]
+
+
+for _kind in (operator.itemgetter, operator.attrgetter):
+    model(_kind)(lambda t, *keys, kind=_kind: t.pure(kind, *keys))
+    model(_kind.__call__)(lambda t, getter, value, kind=_kind: _getter(t, kind, getter, value))
+model(staticmethod.__call__)(
+    lambda t, method, /, *args, **kw: Forward(t.heap.field(t.force(method), "__func__"), args, kw)
+)
+model(weakref.ref.__call__)(lambda t, reference: t.heap.observe(operator.call, reference))
+
+
+@model(inspect.signature)
+def signature(t: Trace, function: Any) -> Any:
+    function = t.force(function)
+    is_method = type(function) is types.MethodType
+    plain = t.force(t.heap.field(function, "__func__")) if is_method else function
+    if type(plain) is not types.FunctionType or not t.heap.is_external(plain):
+        raise Unsupported("the signature of something other than a function")
+    if any(map(t.heap.was_written, (vars(plain), plain.__kwdefaults__, plain.__annotations__))):
+        raise Unsupported("the signature of a function that the compiled code has changed")
+    return t.heap.observe(_signature, plain, is_method)
+
+
+def _signature(function: types.FunctionType, is_method: bool) -> inspect.Signature:
+    return inspect.signature(types.MethodType(function, object()) if is_method else function)
+
+
+# Context variables. A `set` that is reset within the trace leaves no trace.
+
+
+class Token:
+    stands_for = contextvars.Token
+
+
+def _current(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
+@model(contextvars.ContextVar.get)
+def get_variable(t: Trace, variable: Any, *default: Any) -> Any:
+    variable = t.force(variable)
+    token = t.context_changes.get(id(variable))
+    value = (
+        token[-1][1]
+        if token
+        else t.heap.observe(contextvars.ContextVar.get, variable, MISSING)
+        if default
+        else t.heap.observe(_current, variable)
+    )
+    if value is MISSING and not default:
+        raise Raised(LookupError(variable.name))
+    return default[0] if value is MISSING else value
+
+
+@model(contextvars.ContextVar.set)
+def set_variable(t: Trace, variable: Any, value: Any) -> Token:
+    token = t.born(Token())
+    t.heap.compare_identity(t.force(variable))
+    t.context_changes.setdefault(id(t.force(variable)), []).append((token, value))
+    return token
+
+
+@model(contextvars.ContextVar.reset)
+def reset_variable(t: Trace, variable: Any, token: Any) -> None:
+    changes = t.context_changes.get(id(t.force(variable)))
+    if not changes or changes[-1][0] is not token:
+        raise Unsupported("a context variable is reset to before the trace")
+    changes.pop()

@@ -1,0 +1,71 @@
+"""Functions under `functools.lru_cache`. The guards make the call, so a hit gives the very object that eager gets."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from pycompile.capture.guards.checks import exact_key
+from pycompile.capture.interpreter.heap import is_constant
+from pycompile.capture.interpreter.purity import Footprint, require_independent
+from pycompile.capture.interpreter.registry import Forward, model
+from pycompile.capture.interpreter.values import name_of
+from pycompile.errors import Unsupported
+from pycompile.graph import Modes
+from pycompile.tracing.standin import StandIn
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+
+def _call(function: Callable[..., object], names: Sequence[str], *values: object) -> object:
+    count = len(values) - len(names)
+    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
+def _call_in_modes(modes: Modes, function: Callable[..., object], names: Sequence[str], *values: object) -> object:
+    with Modes.restored():
+        modes.apply()
+        return _call(function, names, *values)
+
+
+def _limit(cached: functools._lru_cache_wrapper[object]) -> int | None:
+    return cached.cache_info().maxsize
+
+
+def _argument(t: Trace, value: object) -> object:
+    value = t.force(value)
+    if type(value) in (torch.SymInt, torch.Size, tuple, frozenset) and t.is_plain(value):
+        return t.plain(value)
+    return value
+
+
+@model(functools._lru_cache_wrapper.__call__)
+def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) -> object:
+    values = [_argument(t, value) for value in (*args, *kwargs.values())]
+    function = t.force(t.call(getattr, cached, "__wrapped__"))
+    limit = t.heap.once(_limit, [t.force(cached)])
+    if limit == 0:
+        return Forward(function, args, kwargs)
+    calls = t.cached_calls.setdefault(id(function), {})
+    key = (tuple(kwargs), *[exact_key(value) if is_constant(value) else id(value) for value in values])
+    if key in calls and limit is not None and len(calls) > limit:  # the guards make equal calls only once
+        raise Unsupported(f"{name_of(function)} is called again, and its cache may have dropped the first result")
+    unknown = [value for value in values if not (is_constant(value) or t.heap.source_of(value))]
+    if any(type(value) is StandIn for value in unknown):  # a new tensor is a new key, so the call is a miss
+        if key not in calls:
+            calls[key] = values, t.call(function, *args, **kwargs)
+        return calls[key][1]
+    if unknown:
+        raise Unsupported(f"{name_of(function)} is cached, and is given an object that the compiled code made")
+    calls[key] = values, None
+    require_independent(t.heap, function, values, t.footprints.setdefault(id(function), Footprint()))
+    call = _call if Modes.current() == t.initial_modes else functools.partial(_call_in_modes, Modes.current())
+    t.inputs.guard_sizes_so_far()  # a variant that does not fit must not make a call that the program would not
+    try:
+        return t.heap.observe(call, t.force(cached), tuple(kwargs), *values)
+    except Exception as error:  # no guard could show that it would raise again
+        raise Unsupported(f"{name_of(function)} raises {type(error).__name__}") from None

@@ -1,0 +1,157 @@
+"""Dicts and their views. Single entries are read and written without guarding the rest."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import itertools
+import operator
+import types
+from typing import TYPE_CHECKING, Any
+
+from pycompile.capture.bytecode import intrinsics
+from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter import polyfills
+from pycompile.capture.interpreter.heap import container_kind
+from pycompile.capture.interpreter.registry import Forward, model
+from pycompile.capture.interpreter.values import Raised, is_a
+from pycompile.capture.stdlib.containers import VIEWS, keys_of, own_methods, stored
+from pycompile.capture.stdlib.operators import mapping_entries, mapping_items
+from pycompile.errors import Unsupported
+
+if TYPE_CHECKING:
+    from pycompile.capture.interpreter.trace import Trace
+
+OrderedDict, defaultdict = collections.OrderedDict, collections.defaultdict
+KEY_VIEWS: tuple[type, ...] = tuple(type(kind().keys()) for kind in (dict, OrderedDict))
+
+
+@model(dict.get)
+def get(t: Trace, mapping: Any, key: Any, default: Any = None) -> Any:
+    value = t.heap.entry(t.force(mapping), t.heap.key(key))
+    return default if value is MISSING else value
+
+
+model(dict.__contains__)(lambda t, d, key: get(t, d, key, MISSING) is not MISSING)
+
+
+@model(dict.__getitem__)
+def get_entry(t: Trace, mapping: Any, key: Any) -> Any:
+    if (value := get(t, mapping, key, MISSING)) is not MISSING:
+        return value
+    if (missing := t.special(mapping, "__missing__")) is not MISSING:
+        return Forward(missing, (mapping, key))
+    raise Raised(KeyError(t.heap.key(key)))
+
+
+@model(defaultdict.__missing__)
+def make_default(t: Trace, mapping: Any, key: Any) -> Any:
+    if (factory := t.force(t.heap.field(t.force(mapping), "default_factory"))) is None:
+        raise Raised(KeyError(t.heap.key(key)))
+    t.call(operator.setitem, mapping, key, value := t.call(factory))
+    return value
+
+
+@model(dict.__setitem__, OrderedDict.__setitem__)
+def set_entry(t: Trace, mapping: Any, key: Any, value: Any) -> None:
+    mapping, key = t.force(mapping), t.heap.key(key)
+    t.heap.write(mapping, container_kind(mapping).__setitem__, key, value, key=key, value=value)
+
+
+@model(dict.pop, OrderedDict.pop)
+def pop(t: Trace, mapping: Any, key: Any, *default: Any) -> Any:
+    mapping, key = t.force(mapping), t.heap.key(key)
+    if (value := t.heap.entry(mapping, key)) is not MISSING:
+        t.heap.write(mapping, container_kind(mapping).__delitem__, key, key=key)
+    elif not default:
+        raise Raised(KeyError(key))
+    return default[0] if value is MISSING else value
+
+
+model(dict.__delitem__, OrderedDict.__delitem__)(lambda t, mapping, key: pop(t, mapping, key))
+
+
+def _assign(t: Trace, mapping: Any, key: Any, value: Any) -> None:
+    """Unlike `dict`, `OrderedDict` goes through a subclass's `__setitem__`."""
+    t.call(operator.setitem if is_a(t.force(mapping), OrderedDict) else dict.__setitem__, mapping, key, value)
+
+
+@model(dict.setdefault, OrderedDict.setdefault)
+def set_default(t: Trace, mapping: Any, key: Any, default: Any = None) -> Any:
+    if (value := get(t, mapping, key, MISSING)) is MISSING:
+        _assign(t, mapping, key, value := default)
+    return value
+
+
+@model(dict.update, OrderedDict.update, dict.__init__, OrderedDict.__init__, intrinsics.update_dict)
+def update(t: Trace, mapping: Any, other: Any = (), /, **more: Any) -> None:
+    for key, value in itertools.chain(mapping_entries(t, other), more.items()):
+        _assign(t, mapping, key, value)
+
+
+@model(intrinsics.merge_keywords)
+def merge_keywords(t: Trace, mapping: Any, other: Any) -> None:
+    for key, value in mapping_items(t, other):
+        if t.heap.entry(t.force(mapping), key) is not MISSING:
+            raise Unsupported(f"the keyword argument {key} is given twice")
+        set_entry(t, mapping, key, value)
+
+
+@model(defaultdict.__init__)
+def initialise_defaultdict(t: Trace, mapping: Any, factory: Any = None, /, *args: Any, **more: Any) -> None:
+    t.force(mapping).default_factory = t.force(factory)
+    update(t, mapping, *args, **more)
+
+
+@model(dict.__eq__, OrderedDict.__eq__)
+def equal_mappings(t: Trace, a: Any, b: Any) -> Any:
+    if not is_a(b := t.force(b), dict):
+        return NotImplemented
+    if is_a(b, OrderedDict) and is_a(t.force(a), OrderedDict) and not t.call(operator.eq, stored(t, a), stored(t, b)):
+        return False
+    return Forward(polyfills.equal_mappings, [dict(dict.items(t.heap.contents(t.force(d)))) for d in (a, b)])
+
+
+model(dict.__ne__, OrderedDict.__ne__)(lambda t, a, b: Forward(object.__ne__, (a, b)))
+model(dict)(lambda t, other=(), /, **more: dict(mapping_items(t, other)) | more)
+model(dict.__or__)(
+    lambda t, a, b: dict(mapping_items(t, a) + mapping_items(t, b)) if is_a(t.force(b), dict) else NotImplemented
+)
+model(vars(dict)["fromkeys"])(lambda t, cls, keys, value=None: t.call(cls, dict.fromkeys(keys_of(t, keys), value)))
+model(types.SimpleNamespace.__init__)(lambda t, self, /, **fields: vars(t.force(self)).update(fields))
+
+
+def _underlying(view: Any) -> Any:
+    """A view or a proxy refers to nothing but its mapping, and has no other way to give it."""
+    return gc.get_referents(view)[0]
+
+
+def _mapping_of(t: Trace, view: Any) -> Any:
+    view = t.force(view)
+    return t.force(t.heap.observe(_underlying, view)) if t.heap.is_external(view) else _underlying(view)
+
+
+def _view(t: Trace, view: Any) -> Any:
+    """A view of our own."""
+    view = t.force(view)
+    if not t.heap.is_external(view):
+        return view
+    mapping = _mapping_of(t, view)
+    return t.call(getattr(container_kind(mapping), type(view).__name__.partition("_")[2]), mapping)
+
+
+for _function in (iter, reversed):
+    model(*own_methods(VIEWS, f"__{_function.__name__}__"))(
+        lambda t, view, function=_function: t.derived_from(function, _view(t, view))
+    )
+model(*own_methods(VIEWS, "__len__"))(lambda t, view: len(_view(t, view)))
+model(*own_methods(KEY_VIEWS, "__contains__"))(
+    lambda t, view, key: Forward(dict.__contains__, (_mapping_of(t, view), key))
+)
+model(*own_methods([kind for kind in VIEWS if kind not in KEY_VIEWS], "__contains__"))(
+    lambda t, view, item: Forward(list.__contains__, (list(_view(t, view)), item))
+)
+for _name in "get keys values items copy __getitem__ __contains__ __iter__ __len__".split():
+    model(getattr(types.MappingProxyType, _name))(
+        lambda t, proxy, *args, name=_name: Forward(t.call(getattr, _mapping_of(t, proxy), name), args)
+    )

@@ -1,0 +1,1 @@
+"""Wires the stages into backends, and checks their results against eager."""

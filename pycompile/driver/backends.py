@@ -1,0 +1,74 @@
+"""Backends by name. The stages behind them are imported only once there is a graph to compile."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pycompile.capture.dispatch.cache import Backend
+from pycompile.graph import Graph
+from pycompile.options import Options, unknown
+
+ENTRY_POINT_GROUPS = ("pycompile_backends", "torch_dynamo_backends")
+
+
+def _pipelines() -> Any:
+    return importlib.import_module("pycompile.driver.pipelines")
+
+
+def _built_in(name: str, graph: Graph, examples: Sequence[Any], options: Options) -> Any:
+    if options.verify:
+        importlib.import_module("pycompile.driver.verification").require_agreement(graph, examples, options, name)
+    return _pipelines().PIPELINES[name](graph, examples, options)
+
+
+BUILT_IN = {
+    name: Backend(functools.partial(_built_in, name), commits_last=name != "eager", generates_code=name == "inductor")
+    for name in ("inductor", "prims", "aot_eager", "eager")
+}
+_registered: dict[str, Any] = {}
+
+
+def _entry_points() -> dict[str, Any]:
+    metadata = importlib.import_module("importlib.metadata")
+    return {point.name: point for group in ENTRY_POINT_GROUPS[::-1] for point in metadata.entry_points(group=group)}
+
+
+def list_backends() -> list[str]:
+    """The names that `compile` takes as its `backend`."""
+    return sorted({*BUILT_IN, *_registered, *_entry_points()})
+
+
+def register_backend(compiler_fn: Any = None, name: str | None = None) -> Any:
+    """Gives a backend a name, by default the function's own. It also serves as a decorator."""
+    if compiler_fn is None:
+        return functools.partial(register_backend, name=name)
+    if not (callable(compiler_fn) or isinstance(compiler_fn, Backend)):
+        raise TypeError(f"a backend is a function of a GraphModule and its example inputs, not {compiler_fn!r}")
+    name = getattr(compiler_fn, "__name__", None) if name is None else name
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"this backend needs a string as its name, not {name!r}")
+    if name in BUILT_IN or _registered.setdefault(name, compiler_fn) is not compiler_fn:
+        raise ValueError(f"there is a backend named {name!r} already")
+    return compiler_fn
+
+
+def aot_backend(forward_compiler: Callable[..., Any], backward_compiler: Callable[..., Any] | None = None) -> Any:
+    """A backend that hands functional ATen graphs to these compilers, as `(GraphModule, example_inputs)`."""
+    if not callable(forward_compiler) or not (backward_compiler is None or callable(backward_compiler)):
+        raise TypeError("aot_backend takes functions of a GraphModule and its example inputs")
+    return Backend(_pipelines().from_aten_compilers(forward_compiler, backward_compiler or forward_compiler), True)
+
+
+def find_backend(backend: Any) -> Backend:
+    if isinstance(backend, Backend):
+        return backend
+    if callable(backend):
+        return Backend(_pipelines().from_fx_compiler(backend), commits_last=False)
+    if not isinstance(backend, str) or not (
+        backend in BUILT_IN or backend in _registered or backend in _entry_points()
+    ):
+        raise unknown("backend", backend, list_backends())
+    return BUILT_IN.get(backend) or find_backend(_registered.get(backend) or _entry_points()[backend].load())

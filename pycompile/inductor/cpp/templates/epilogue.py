@@ -1,0 +1,96 @@
+"""Recasts elementwise nests that read a template's sums, so that they run on one tile at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from pycompile.inductor.cpp.templates.abi import MOST_CALLBACK_ARGUMENTS, MOST_COLUMNS, lanes, panel_width
+from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Nest, Op, Template, digits, extent, rewritten, stride_along
+from pycompile.inductor.passes import tiling
+from pycompile.symbolic import expr
+from pycompile.symbolic.expr import Size, Symbol, hint
+
+STRIDE, FIRST_ROW, ROW_STEP, ROWS, FIRST_UNIT, UNITS = (symbol.expr for symbol in TILE_PLACE)
+
+
+def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[Nest, int] | None:
+    """The nest with its loops in the order of the sums, and how many of them run over rows.
+
+    None unless it reads just one element of the sums, or of what `earlier` nests have stored in the same order.
+    """
+    if template.columns is None or nest.reduced or not nest.loops:
+        return None
+    sums, (columns, of_batch) = template.results[0], template.columns
+    stores = [(store, other) for other in earlier for store in other.stores]
+    written = {sums, *[store.buffer for store, _ in stores]}
+    scrambled = {store.buffer for store, other in stores if store.address != _position(other.loops)}
+    loads = [(buffer, address) for buffer, address in nest.loads() if buffer in written]
+    if len({address for _, address in loads}) != 1 or any(buffer in scrambled for buffer, _ in loads):
+        return None
+    address = loads[0][1]
+    loops = sorted(nest.loops, key=lambda loop: -hint(stride_along(address, loop) or 0))
+    if address != _position(loops) or expr.product(map(extent, loops)) != sums.meta.numel:
+        return None
+    if not (cut := _cut_at(nest._replace(loops=tuple(loops)), columns)):
+        return None
+    unit = math.lcm(_unit(*cut), *[_unit(*_cut_at(other, columns) or cut) for other in earlier])
+    fits = (
+        unit
+        and of_batch % unit == 0
+        and unit <= template.largest_unit
+        and math.lcm(unit, panel_width()) <= MOST_COLUMNS
+    )
+    arguments = {x for n in (*earlier, nest) for op in n.ops() for x in (*op.symbols, *n.reads(), *n.writes())}
+    return cut if fits and len(arguments) < MOST_CALLBACK_ARGUMENTS // 2 else None
+
+
+def _position(loops: Sequence[Symbol]) -> Size:
+    return expr.total(loop.expr * expr.product(map(extent, loops[at + 1 :])) for at, loop in enumerate(loops))
+
+
+def _cut_at(nest: Nest, columns: Size) -> tuple[Nest, int] | None:
+    inner: Size = 1
+    for position in reversed(range(len(nest.loops))):
+        loop = nest.loops[position]
+        if inner * extent(loop) == columns:
+            return nest, position
+        rest = expr.exact_quotient(columns, inner)
+        if rest not in (None, 1) and expr.exact_quotient(extent(loop), rest) is not None:
+            return tiling.split(nest, loop, rest), position + 1
+        inner = inner * extent(loop)
+    return None
+
+
+def _unit(nest: Nest, row_loops: int) -> int:
+    """Tiles divide only the outermost of the loops over columns. 0 if the others have no fixed length."""
+    unit = expr.product(map(extent, nest.loops[row_loops + 1 :]))
+    return unit if isinstance(unit, int) else 0
+
+
+def on_tile(nests: Sequence[Nest], template: Template) -> tuple[list[Nest], int]:
+    """Nests that `as_matrix` gave, over one tile, and the unit of its columns."""
+    assert template.columns
+    sums, (columns, of_batch) = template.results[0], template.columns
+    cuts = [cut for nest in nests if (cut := _cut_at(nest, columns))]
+    unit = math.lcm(*[_unit(*cut) for cut in cuts])
+    if unit == 1 and of_batch % lanes() == 0:
+        unit = lanes()  # which spares the code for a last, partial vector
+    result = []
+    for nest, row_loops in cuts:
+        inner = nest.loops[row_loops + 1 :]
+        per_unit = unit // _unit(nest, row_loops)
+        row, column = Symbol("r", limit=ROWS), Symbol("c", limit=UNITS * per_unit)
+        in_tile = Op("load", torch.float32, TILE, row.expr * STRIDE + _position([column, *inner]))
+        values = rewritten(
+            [store.value for store in nest.stores],
+            lambda op, load=in_tile: load if op.name == "load" and op.args[0] is sums else None,  # type: ignore[misc]
+        )
+        stores = tuple(store._replace(value=value) for store, value in zip(nest.stores, values, strict=True))
+        index = digits(FIRST_ROW + row.expr * ROW_STEP, [extent(loop) for loop in nest.loops[:row_loops]])
+        places = dict(zip(nest.loops, [*index, FIRST_UNIT * per_unit + column.expr], strict=False))
+        nest = nest._replace(stores=stores).reindexed([row, column, *inner], places, vector=len(inner) + 1)
+        result.append(tiling.renumbered(nest))
+    return result, unit

@@ -1,0 +1,1 @@
+"""The loop representation: buffers, loop nests, scalar expressions and layouts."""

@@ -1,0 +1,88 @@
+"""Chooses the order of dimensions in memory, wherever eager's strides do not bind."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.inductor.cpp.templates.abi import prefers_channels_last
+from pycompile.inductor.ir.loops import Index, Op, typical_stride, walk
+from pycompile.prims import ops
+from pycompile.symbolic import expr
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import Size, Symbol
+
+Order = Sequence[int]
+
+
+def _order_wanted_by(user: Node, node: Node, wanted: Mapping[Node, Order]) -> Order | None:
+    if user.target is ops.pin:
+        return layouts.order_of(user.args[1])
+    if user.target in (ops.convolution, ops.weight_gradient):
+        eager_channels_last = user.args[-1]
+        channels_last = eager_channels_last or prefers_channels_last(node.meta)
+        return layouts.channels_last_order(node.meta.ndim) if channels_last else range(node.meta.ndim)
+    if user.target is ops.unsqueeze and user in wanted:
+        return [dim - (dim > user.args[1]) for dim in wanted[user] if dim != user.args[1]]
+    if user.target is ops.permute and user in wanted:
+        return [user.args[1][dim] for dim in wanted[user]]
+    if user.target is ops.reshape and user in wanted and list(wanted[user]) == sorted(wanted[user]):
+        return range(node.meta.ndim)
+    return None
+
+
+def wanted_orders(graph: Graph, users: Mapping[Node, list[Node]]) -> dict[Node, Order]:
+    """For each tensor that a consumer needs in a certain order, that order, so that its producer can write it so."""
+    wanted: dict[Node, Order] = {}
+    for node in reversed(graph.nodes):
+        orders = (_order_wanted_by(user, node, wanted) for user in users[node])
+        if (order := next((order for order in orders if order is not None), None)) is not None:
+            wanted[node] = order
+    return wanted
+
+
+def order_of_reads(value: Op, index: Index) -> list[int]:
+    """The order in which the largest buffer that `value` reads lies in memory.
+
+    Intermediates come before inputs of the same size, so that a chosen layout spreads along a residual connection.
+    """
+    loops = {dim: loop for dim, i in enumerate(index) if isinstance(loop := expr.as_atom(i), Symbol)}
+    best: tuple[tuple[int, bool], dict[int, float]] = ((0, False), {})
+    for op in walk([value]):
+        if op.name == "load":
+            steps = {dim: step for dim, loop in loops.items() if (step := typical_stride(op.args[1], loop))}
+            reach = expr.hint(expr.product(loops[dim].limit or 1 for dim in steps))
+            best = max(best, ((reach, op.args[0].kind != "input"), steps), key=lambda entry: entry[0])
+    ranked = iter(sorted(best[1], key=lambda dim: -best[1][dim]))
+    return [next(ranked) if dim in best[1] else dim for dim in range(len(index))]
+
+
+def with_unit_dimensions(shape: Sequence[Size], strides: Sequence[Size | None]) -> tuple[Size, ...]:
+    """Fills in strides for the dimensions of size 1, as a contiguous tensor has them."""
+    result: list[Size] = []
+    following: Size = 1
+    for size, step in zip(reversed(shape), reversed(strides), strict=True):
+        result.append(following if step is None else step)
+        following = result[-1] * size
+    return tuple(reversed(result))
+
+
+def last_offset(meta: TensorMeta) -> Size:
+    """Of the last element from the first, in elements."""
+    return expr.total((size - 1) * step for size, step in zip(meta.shape, meta.strides, strict=True))
+
+
+def agree(shape: Sequence[Size], a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
+
+
+def dense_counterpart(shape: Sequence[Size], strides: Sequence[Size]) -> tuple[Size, ...]:
+    """The strides themselves if they are dense, and otherwise dense ones in the same order."""
+    ranked = iter(dim for dim in layouts.order_of(strides) if strides[dim] != 0)
+    dense = layouts.dense(shape, [dim if step == 0 else next(ranked) for dim, step in enumerate(strides)])
+    return tuple(strides) if 0 in shape or agree(shape, strides, dense) else dense
+
+
+def is_dense(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
+    """Unlike its namesake among eager's rules, it adds no guard."""
+    return agree(shape, strides, dense_counterpart(shape, strides))

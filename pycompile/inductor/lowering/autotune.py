@@ -1,0 +1,68 @@
+"""`mode="max-autotune"`: times the ways of computing a product, and remembers the winner on disk."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.graph.ir import filled_like
+from pycompile.inductor.ir.lazy import Lazy, natural_order
+from pycompile.inductor.lowering.context import Lowering, Target
+from pycompile.runtime import timing
+from pycompile.runtime.cache.store import remembered
+from pycompile.symbolic.expr import Expr, hint
+
+
+def choose(compile: Callable[[Graph, Target], Any], lowering: Lowering, node: Node, names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return names[0]
+    graph = _alone(lowering, node)
+    frozen = [position for position, operand in enumerate(node.operands) if operand in lowering.frozen]
+    call = graph.nodes[0]
+    arguments = map_nodes(lambda operand: operand.meta, (call.args, call.kwargs))
+    device = graph.inputs[0].meta.device
+
+    def race() -> str:
+        inputs = [filled_like(operand.meta, 0.125) for operand in graph.inputs]
+        targets = {name: lowering.target._replace(choose=_preferring(name), frozen=frozen) for name in names}
+        runs = {
+            name: functools.partial(compile(_alone(lowering, node), target), *inputs)
+            for name, target in targets.items()
+        }
+        return timing.fastest(runs, device)
+
+    winner = remembered((str(node.target), arguments, names, frozen, timing.machine(device)), race)
+    return winner if winner in names else names[0]
+
+
+def _preferring(name: str) -> Callable[[Lowering, Node, Sequence[str]], str]:
+    """At the example's sizes, other ways may be on offer than at symbolic ones."""
+    return lambda lowering, node, names: name if name in names else names[0]
+
+
+def _alone(lowering: Lowering, node: Node) -> Graph:
+    """A graph of just this node, at the example sizes, with its operands laid out as they will be."""
+    graph = Graph()
+
+    def concrete(leaf: Any) -> Any:
+        if isinstance(leaf, Node):
+            return graph.add_input(concrete(_stored(lowering, leaf)))
+        if isinstance(leaf, TensorMeta):
+            return leaf._replace(shape=tuple(map(hint, leaf.shape)), strides=tuple(map(hint, leaf.strides)), offset=0)
+        return hint(leaf) if isinstance(leaf, Expr) else leaf
+
+    call = graph.add(node.target, *map_leaves(concrete, (node.args, node.kwargs, node.meta)))
+    graph.outputs = list(leaves(graph.unpack(call)))
+    return graph
+
+
+def _stored(lowering: Lowering, node: Node) -> TensorMeta:
+    value: Lazy = lowering.values[node]
+    view = value.in_memory()
+    return (
+        view.meta
+        if view
+        else value.meta.like(value.meta.shape, order=lowering.wanted.get(node) or natural_order(value))
+    )

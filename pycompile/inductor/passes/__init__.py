@@ -1,0 +1,1 @@
+"""Passes over loop nests, shared by all targets."""

@@ -1,0 +1,107 @@
+"""Groups loop nests with those whose results they read, or that read the same. A target says what may join."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pycompile.inductor.ir.lazy import Program
+from pycompile.inductor.ir.loops import Buffer, Call, Nest, Step, Template, points
+from pycompile.symbolic.expr import hint
+
+MOST_NESTS = 24
+
+
+@dataclasses.dataclass(eq=False)
+class Group:
+    position: int
+    schedule: Schedule | None  # None for a call
+    whole: Step | None = None  # a step that was not a nest
+    nests: list[Nest] = dataclasses.field(default_factory=list)
+    arrangement: Any = None  # the schedule's own notes
+    needed_later: bool = False
+
+
+class Schedule(NamedTuple):
+    normalised: Callable[[Nest], Sequence[Nest]]
+    # The nest in the form in which it joins the group, or None if that is illegal or does not pay.
+    join: Callable[[Group, Nest], Nest | None]
+    # It is also given the buffers that nothing outside the group uses.
+    finish: Callable[[Group, set[Buffer]], Step]
+
+
+def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> list[Step]:
+    groups: list[Group] = []
+    writers: dict[Buffer, list[Group]] = {}
+    last_reader: dict[Buffer, Group] = {}
+    readers: dict[Buffer, set[Group]] = {}
+    barrier = -1  # nothing may run before a call that reveals or checks a size that it could depend on
+    for position, (step, schedule) in enumerate(_normalised_steps(program, schedule_for)):
+        reads, writes = step.reads(), step.writes()
+        producers = {
+            group: None
+            for buffer in (*reads, *(() if isinstance(step, Nest) else writes))
+            for group in writers.get(buffer, ())
+        }
+        home = None
+        if isinstance(step, Nest):
+            large = [buffer for buffer in reads if hint(buffer.meta.numel) * 2 >= hint(points(step.loops))]
+            siblings = [last_reader[b] for b in large if b in last_reader] + writers.get(writes[0], [])
+            candidates = [g for g in {*producers, *siblings} if g.position > barrier and g.schedule is schedule]
+            candidates.sort(key=lambda group: (not isinstance(group.whole, Template), -group.position))
+            home = next((group for group in candidates if _join(group, step, list(producers), position)), None)
+        if home is None:
+            home = (
+                Group(position, schedule, None, [step]) if isinstance(step, Nest) else Group(position, schedule, step)
+            )
+            groups.append(home)
+        if isinstance(step, Call) and step.concerns_sizes:
+            barrier = position
+        for group in producers:
+            group.needed_later |= group is not home
+        for buffer in writes:
+            writers.setdefault(buffer, []).append(home)
+        for buffer in reads:
+            last_reader[buffer] = home
+            readers.setdefault(buffer, set()).add(home)
+
+    def finish(group: Group) -> Any:
+        written = [buffer for step in (*group.nests, group.whole) if step for buffer in step.writes()]
+        private = {b for b in written if b.in_arena and {*writers[b], *readers.get(b, ())} == {group}}
+        return group.schedule.finish(group, private) if group.schedule else group.whole
+
+    return [finish(group) for group in sorted(groups, key=lambda group: group.position)]
+
+
+def live_steps(program: Program) -> list[Nest | Step]:
+    live: set[Buffer] = set()
+    kept = []
+    for step in reversed(program.steps):
+        if isinstance(step, Call) or any(buffer in live or buffer.kind != "temporary" for buffer in step.writes()):
+            live.update(step.reads())
+            kept.append(step)
+    return kept[::-1]
+
+
+def _normalised_steps(
+    program: Program, schedule_for: Callable[[torch.device], Schedule]
+) -> Iterator[tuple[Nest | Step, Schedule | None]]:
+    for step in live_steps(program):
+        schedule = None if isinstance(step, Call) else schedule_for(step.writes()[0].meta.device)
+        for part in schedule.normalised(step) if schedule and isinstance(step, Nest) else [step]:
+            yield part, schedule
+
+
+def _join(group: Group, nest: Nest, producers: Sequence[Group], position: int) -> bool:
+    """A group that nothing has used yet can move later."""
+    must_move = any(producer.position > group.position for producer in producers)
+    if not group.schedule or len(group.nests) >= MOST_NESTS or (must_move and group.needed_later):
+        return False
+    if (joined := group.schedule.join(group, nest)) is None:
+        return False
+    group.nests.append(joined)
+    group.position = position if must_move else group.position
+    return True

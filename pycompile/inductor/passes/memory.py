@@ -1,0 +1,168 @@
+"""Shares memory between buffers that are never live together: temporaries in one arena, and results in place."""
+
+from __future__ import annotations
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pycompile.inductor.ir import layout
+from pycompile.inductor.ir.loops import Buffer, Call, Kernel, Step
+from pycompile.symbolic.expr import Size, hint
+
+WORTH_REUSING = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
+LARGEST_WAVE = 4  # all its buffers are live together
+
+
+class Block(NamedTuple):
+    key: Any
+    size: Size
+    first: int  # waves
+    last: int
+
+
+class Occupancy:
+    """The addresses in use during each run of waves: a segment tree, so that a long-lived block costs no more."""
+
+    def __init__(self, waves: int) -> None:
+        self.leaves = 1 << waves.bit_length()
+        # For each node, the sorted edges of disjoint address ranges: in use in all of its waves, and in any of them.
+        self.throughout: dict[int, list[int]] = defaultdict(list)
+        self.at_times: dict[int, list[int]] = defaultdict(list)
+
+    def _nodes(self, block: Block) -> tuple[list[int], set[int]]:
+        """The nodes that make up the block's lifetime, and the ancestors of its first and last wave."""
+        left, right, parts = self.leaves + block.first, self.leaves + block.last, []
+        ancestors = {leaf >> level for leaf in (left, right) for level in range(1, leaf.bit_length())}
+        while left <= right:
+            parts += [left] * (left % 2) + [right] * (1 - right % 2)
+            left, right = (left + 1) // 2, (right - 1) // 2
+        return parts, ancestors
+
+    def place(self, block: Block, size: int) -> int:
+        """Takes the lowest range that is free for the block's whole lifetime, and gives its start."""
+        (parts, ancestors), start = self._nodes(block), 0
+        in_use = [*[self.at_times[node] for node in parts], *[self.throughout[node] for node in ancestors]]
+        for low, high in sorted(pair for edges in in_use for pair in zip(edges[::2], edges[1::2], strict=True)):
+            if start + size <= low:
+                break
+            start = max(start, high)
+        for edges in (*[self.throughout[node] for node in parts], *[self.at_times[n] for n in (*parts, *ancestors)]):
+            below, above = bisect.bisect_left(edges, start), bisect.bisect_right(edges, start + size)
+            edges[below:above] = [start] * (1 - below % 2) + [start + size] * (1 - above % 2)
+        return start
+
+
+def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
+    """Each block with the blocks that it rests on, lowest first.
+
+    The packing is done for the example sizes. Only the order is kept, which makes it valid for all sizes.
+    """
+    waves, sizes = max((block.last + 1 for block in blocks), default=0), [max(hint(b.size), 1) for b in blocks]
+    occupancy, largest_first = Occupancy(waves), sorted(range(len(blocks)), key=lambda number: -sizes[number])
+    starts = {number: occupancy.place(blocks[number], sizes[number]) for number in largest_first}
+    topmost: list[int | None] = [None] * waves
+    stacked = []
+    for number in sorted(starts, key=starts.__getitem__):
+        block = blocks[number]
+        below = dict.fromkeys(topmost[block.first : block.last + 1])
+        stacked.append((block, [blocks[other] for other in below if other is not None]))
+        topmost[block.first : block.last + 1] = [number] * (block.last + 1 - block.first)
+    return stacked
+
+
+def in_waves(steps: Sequence[Step]) -> list[list[Step]]:
+    """Neighbours that need not wait for each other. A call is alone, and so is a kernel among those with scratch."""
+    waves: list[list[Step]] = []
+    read: set[Buffer] = set()
+    written: set[Buffer] = set()
+    for step in steps:
+        is_free = written.isdisjoint((*step.reads(), *step.writes())) and read.isdisjoint(step.writes())
+        members = (step, *waves[-1]) if waves and is_free and len(waves[-1]) < LARGEST_WAVE else ()
+        if not members or any(isinstance(x, Call) for x in members) or sum(bool(scratch_of(x)) for x in members) > 1:
+            waves.append([])
+            read, written = set(), set()
+        waves[-1].append(step)
+        read.update(step.reads())
+        written.update(step.writes())
+    return waves
+
+
+def scratch_of(step: Step) -> Sequence[Buffer]:
+    return step.scratch if isinstance(step, Kernel) else ()
+
+
+def lifetimes(waves: Sequence[Sequence[Step]]) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last wave that uses each buffer."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for position, wave in enumerate(waves):
+        for buffer in (buffer for step in wave for buffer in (*step.reads(), *step.writes())):
+            spans[buffer] = (spans.get(buffer, (position,))[0], position)
+    return spans
+
+
+def byte_count(buffer: Buffer) -> int:
+    return hint(buffer.meta.numel) * buffer.meta.dtype.itemsize
+
+
+def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs: bool) -> dict[Buffer, Buffer]:
+    """For buffers with storage of their own, the dying buffer whose memory each takes over. Never one of `kept`."""
+    spans, donors = lifetimes(waves), {}
+
+    def is_reusable(buffer: Buffer) -> bool:
+        if buffer.kind != "input":
+            return buffer.kind == "result"
+        is_dense = layout.is_dense(buffer.meta.shape, buffer.meta.strides)
+        return owns_inputs and byte_count(buffer) >= WORTH_REUSING and is_dense
+
+    for position, wave in enumerate(waves):
+        readers = Counter(buffer for step in wave for buffer in step.reads())
+        for kernel in (step for step in wave if isinstance(step, Kernel)):
+            dying = [b for b in kernel.reads() if spans[b][1] == position and readers[b] == 1 and b not in kept]
+            spare = list(filter(is_reusable, dying))
+            for target in kernel.writes():
+                is_new = target.kind == "fresh" and spans[target][0] == position
+                if is_new and (donor := _overwritable(kernel, target, spare)):
+                    donors[target] = donor
+                    spare.remove(donor)
+    return donors
+
+
+def find_overwrites(
+    waves: Sequence[Sequence[Step]], wanted: Mapping[Buffer, Buffer], kept: set[Buffer]
+) -> dict[Buffer, Buffer]:
+    """Those new values of inputs that can go straight into them: nothing can fail any more, or needs the old value."""
+    if not wanted:
+        return {}
+    spans, found = lifetimes(waves), {}
+    last_risk = max((position for position, wave in enumerate(waves) if any(map(_may_fail, wave))), default=-1)
+    for target, source in wanted.items():
+        first, last_read = spans.get(target, (-1,))[0], spans.get(source, (-1, -1))[1]
+        if target.kind != "fresh" or source in kept or first <= last_risk or last_read > first:
+            continue
+        readers = [step for step in waves[first] if source in step.reads()]
+        if all(isinstance(step, Kernel) and _overwritable(step, target, [source]) for step in readers):
+            found[target] = source
+    return found
+
+
+def _may_fail(step: Step) -> bool:
+    if isinstance(step, Call):
+        return True
+    ops = (op for kernel in step.kernels() for nest in kernel.nests for op in nest.ops())
+    return any(op.name in ("checked", "quotient", "fmod") and not op.dtype.is_floating_point for op in ops)
+
+
+def _overwritable(kernel: Kernel, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:
+    """One of the candidates that the kernel reads only where it is about to write the target."""
+    stores = [(nest, store) for nest in kernel.nests for store in nest.stores if store.buffer is target]
+    if len(stores) != 1 or stores[0][1].reduction:
+        return None
+    [(writer, store)] = stores
+    for buffer in candidates:
+        reads = {(nest is writer, address) for nest in kernel.nests for read, address in nest.loads() if read is buffer}
+        is_alike = buffer.meta.dtype == target.meta.dtype and buffer.meta.numel == target.meta.numel
+        if is_alike and reads == {(True, store.address)}:
+            return buffer
+    return None

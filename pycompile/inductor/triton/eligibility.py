@@ -1,0 +1,49 @@
+"""Whether a graph can be recorded as a CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.graph import Graph, TensorMeta, leaves
+from pycompile.graph.ir import is_custom_operator
+from pycompile.graph.printer import target_name
+from pycompile.recipes import storable
+from pycompile.runtime.gpu.cuda_graphs import Replayed, explain_refusal
+from pycompile.symbolic.real import Real
+
+
+def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
+    if len(gpus) > 1:
+        yield "it uses several GPUs"
+    for node in graph.nodes:
+        what = f"{target_name(node.target)} at {node.origin}"
+        devices = {meta.device.type for meta in leaves(node.meta) if isinstance(meta, TensorMeta)}
+        operands = {x.meta.device.type for x in node.operands if isinstance(x.meta, TensorMeta)}
+        if isinstance(node.target, torch._ops.OpOverload) and node.reveals_size:
+            yield f"{what} has to wait for the GPU to learn a size"
+        if is_custom_operator(node.target):
+            yield f"{what} is a custom operator, which must run on every call"
+        if any(isinstance(leaf, Real) for leaf in leaves((node.args, node.kwargs))):
+            yield f"{what} takes a float that changes from call to call"
+        # Attention's random seed is on the CPU, except during a recording. It is only ever handed on.
+        is_handed_on = getattr(node.target, "kind", "") == "layout" or target_name(node.target) == "operator.getitem"
+        if not is_handed_on and (devices == {"cpu"} or operands == {"cpu"}):
+            yield f"{what} uses a tensor on the CPU"
+
+
+@storable
+def _replayed(*arguments: Any) -> Replayed:
+    return Replayed(*arguments)
+
+
+def recorded(
+    run: Callable[..., Any], graph: Graph, gpus: Sequence[torch.device], consuming: bool
+) -> Callable[..., Any]:
+    name = str(next((node.origin for node in graph.nodes if node.origin), "a graph"))
+    for obstacle in _obstacles(graph, gpus):
+        explain_refusal(name, obstacle)
+        return run
+    return _replayed(run, gpus[0], name, consuming)

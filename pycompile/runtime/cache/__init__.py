@@ -1,0 +1,1 @@
+"""The cache on disk, and bundles of it."""

@@ -1,0 +1,1 @@
+"""The host's instruction set, the C++ toolchain, and the loading of kernels."""

@@ -1,0 +1,1 @@
+"""CUDA, CUDA graphs, and the launching of Triton kernels."""
