@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pycompile.capture.dispatch.cache import Backend, Cache, describe_code, stance
-from pycompile.capture.interpreter.values import name_of
-from pycompile.driver.backends import find_backend
+from pycompile.capture.python_types import name_of
+from pycompile.driver.backends import find_backend, new_cache
 from pycompile.options import Options, unknown
 from pycompile.runtime.extension import _C
 
@@ -37,7 +37,7 @@ def cache_for(owner: Any, role: str, settings: Settings) -> Cache:
     caches = _by_owner[id(owner)]
     if key not in caches:
         name = f"{owner.__qualname__}.{role.rpartition('.')[2]}" if isinstance(owner, type) else describe_code(owner)
-        caches[key] = Cache(name, find_backend(settings.backend), settings.options)
+        caches[key] = new_cache(name, find_backend(settings.backend), settings.options)
         _all_caches.add(caches[key])
     return caches[key]
 
@@ -74,7 +74,7 @@ def compile_apart(target: Any, backend: Backend, options: Options) -> Any:
     def call_object(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
-    cache = Cache(name_of(target), backend, options)
+    cache = new_cache(name_of(target), backend, options)
     _all_caches.add(cache)
     return functools.wraps(target, updated=())(compiled_function(call_object, cache))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pycompile.capture.interpreter.registry import model
+from pycompile.capture.registry import model
 from pycompile.errors import Unsupported
 
 

@@ -18,15 +18,16 @@ import torch
 from pycompile.capture.bytecode.decode import decode, live_slots
 from pycompile.capture.bytecode.frames import Break, Entry, Frame, Suspended
 from pycompile.capture.bytecode.intrinsics import NULL
-from pycompile.capture.calls import new_frame
+from pycompile.capture.calls import invoke, new_frame
 from pycompile.capture.codegen import Builder
-from pycompile.capture.dispatch.variant import Dynamism
 from pycompile.capture.guards.checks import GuardTree
+from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import Source
 from pycompile.capture.interpreter.inputs import NewlyFixed, UnwritableInputs
 from pycompile.capture.interpreter.loop import MOST_FRAMES, Stop, run_frame
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import CannotRebuild, Raised, Unbuilt, Unread, is_a
+from pycompile.capture.interpreter.values import CannotRebuild, Raised, Unbuilt, Unread
+from pycompile.capture.python_types import is_a
 from pycompile.capture.pytorch import torch_state
 from pycompile.capture.pytorch.checkpoints import place_early_stop
 from pycompile.diagnostics import log
@@ -57,7 +58,7 @@ def capture(
     stop_at, reason = refusal.origin.moment if refusal else None, refusal
     evidence, may_write_inputs = refusal.evidence if refusal else None, True
     while True:
-        t = Trace(_root_names(function, entry, values), dynamism, stop_at, may_write_inputs)
+        t = Trace(invoke, _root_names(function, entry, values), dynamism, stop_at, may_write_inputs)
         try:
             with t.scope.entered():
                 captured = _attempt(t, function, entry, values, reason)
@@ -73,10 +74,10 @@ def capture(
             t.heap.release()
             continue
         except Unsupported as unsupported:
-            point, reason = t.point, unsupported.with_traceback(None)
+            point, reason = t.stack.break_step, unsupported.with_traceback(None)
             reason.__cause__ = reason.__context__ = None
         except Raised as raised:
-            point, reason = t.point, Unsupported(f"{type(raised.exception).__name__} is raised")
+            point, reason = t.stack.break_step, Unsupported(f"{type(raised.exception).__name__} is raised")
             reason.origin, reason.eager_raises = t.raised_at, True
         except CannotRebuild as problem:
             point = t.births.get(id(problem.value), (None, t.innermost_call))[1]

@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pycompile.capture.bytecode.decode import decode
 from pycompile.capture.bytecode.frames import Frame
@@ -19,10 +19,10 @@ from pycompile.capture.interpreter import (
 from pycompile.capture.interpreter.generators import Generator
 from pycompile.capture.interpreter.loop import run_frame
 from pycompile.capture.interpreter.recorder import NOT_RECORDED
-from pycompile.capture.interpreter.registry import MODELS, NAMED_MODELS, Forward
-from pycompile.capture.interpreter.values import (
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.python_types import (
     C_CALLABLES,
-    Raised,
     is_a,
     is_bound_builtin,
     is_library,
@@ -41,6 +41,7 @@ from pycompile.capture.pytorch import (
     optimizers,
     torch_state,
 )
+from pycompile.capture.registry import MODELS, NAMED_MODELS, Forward
 from pycompile.capture.stdlib import (
     builtin_functions,
     cached_functions,  # noqa: F401
@@ -52,9 +53,6 @@ from pycompile.capture.stdlib import (
     text,  # noqa: F401
 )
 from pycompile.errors import Unsupported
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 MARKERS = ("_torchdynamo_disable", "_dynamo_marked_constant", "_pycompile_in_graph")
@@ -153,7 +151,7 @@ def inline(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any],
     frame = new_frame(t, function, _bind(t, function, args, kwargs))
     if flags & inspect.CO_GENERATOR:
         return Generator(t, frame)
-    caller, frame.called_at = t.frames[-1], t.point
+    caller, frame.called_at = t.stack.frames[-1], t.stack.break_step
     frame.resumable = tail and caller.resumable and not caller.handling and _may_break_inside(function)
     return run_frame(t, frame).value
 

@@ -9,7 +9,7 @@ import itertools
 import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -20,7 +20,9 @@ from pycompile.capture.guards.sources import FETCHES, MISSING, Source, instance_
 from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.heap import container_kind, set_cell, stored_items, stored_values
-from pycompile.capture.interpreter.values import IMMUTABLE_TYPE_FLAG, SINGULAR, Address, CannotRebuild, is_a, is_scalar
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import Address, CannotRebuild
+from pycompile.capture.python_types import IMMUTABLE_TYPE_FLAG, SINGULAR, is_a, is_scalar
 from pycompile.capture.stdlib import sets
 from pycompile.graph.custom_operators import Record
 from pycompile.symbolic import expr
@@ -28,9 +30,6 @@ from pycompile.symbolic.expr import Apply, Atom, Symbol
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import depends_on_data
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 # Iterators whose `__reduce__` describes them. That of a set's or a deque's would lose the check for changes.
 _SAMPLES: list[Any] = [[], (), "", "é", range(1)]

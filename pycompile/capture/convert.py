@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pycompile.capture.attempts import capture
+from pycompile.capture.dispatch.cache import Variants
 from pycompile.capture.dispatch.deopt import Recovery
 from pycompile.capture.dispatch.trampoline import resume
 from pycompile.capture.dispatch.variant import FrameCode, Variant
@@ -17,12 +18,12 @@ from pycompile.graph.printer import print_graph
 from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
 
-if TYPE_CHECKING:
-    from pycompile.capture.dispatch.cache import Variants
 
+class FrameConversion:
+    """Turns one frame into a variant.
 
-class Assembly:
-    """Only the constructor reads the program's objects and torch's settings: `finish` may run on another thread."""
+    Only the constructor reads the program's objects and torch's settings: `finish` may run on another thread.
+    """
 
     def __init__(self, variants: Variants, function: Any, values: Sequence[Any]) -> None:
         self.variants, self.cache = variants, variants.cache
@@ -38,6 +39,8 @@ class Assembly:
         except BaseException:
             self.trace.heap.release()
             raise
+        self.is_storable = self.trace.guards.is_storable
+        self.has_graph = bool(self.trace.recorder.graph.nodes)
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -73,10 +76,10 @@ class Assembly:
             log.stage("breaks", lambda: str(self.message), [reason.origin])
         log.stage("frames", lambda: code.source)
         log.stage("guards", guards.describe)
-        has_graph, left = bool(trace.recorder.graph.nodes), counters.fallbacks - self.fallbacks
+        left = counters.fallbacks - self.fallbacks
         dynamism, evidence = self.variants.dynamism, self.captured.evidence
         is_for_error = bool(reason and reason.eager_raises)
-        return Variant(guards, evidence, Deferred(code), dynamism, is_for_error, has_graph, bool(reason), left)
+        return Variant(guards, evidence, Deferred(code), dynamism, is_for_error, self.has_graph, bool(reason), left)
 
     def _code(self) -> FrameCode:
         builder, result, inputs, graph = (

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.metadata
 import importlib.util
 import platform
 import subprocess
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pycompile import versions
 from pycompile.errors import ToolchainError
-
-
-def _module(name: str) -> Any:
-    return importlib.import_module(name)
 
 
 def _unless(complaint: str | None, finding: str) -> str:
@@ -25,39 +20,52 @@ def _unless(complaint: str | None, finding: str) -> str:
 
 
 def _torch() -> str:
-    return str(_module("torch").__version__)
+    import torch
+
+    return str(torch.__version__)
 
 
 def _extension() -> str:
-    _module("pycompile.runtime.extension")
+    import pycompile.runtime.extension  # noqa: F401
+
     return importlib.metadata.version("pycompile")
 
 
 def _compiler() -> str:
-    toolchain = _module("pycompile.runtime.cpu.toolchain")
+    from pycompile.runtime.cpu import toolchain
+
     toolchain.build_libraries(["int answer() { return 42; }"])
     command = [*toolchain.find_compiler(), "--version"]
     return subprocess.run(command, capture_output=True, errors="replace", check=True).stdout.partition("\n")[0]
 
 
 def _openmp() -> str:
-    is_found = _module("pycompile.runtime.extension")._C.has_openmp()
-    return _unless(None if is_found else "torch has no OpenMP runtime", f"{_module('torch').get_num_threads()} threads")
+    import torch
+
+    from pycompile.runtime.extension import _C
+
+    return _unless(None if _C.has_openmp() else "torch has no OpenMP runtime", f"{torch.get_num_threads()} threads")
 
 
 def _vectors() -> str:
-    width = _module("pycompile.runtime.cpu.isa").host().vector_bytes
-    return f"{8 * width} bits ({_module('torch').backends.cpu.get_cpu_capability()})"
+    import torch
+
+    from pycompile.runtime.cpu.isa import host
+
+    return f"{8 * host().vector_bytes} bits ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def _cache() -> str:
-    store = _module("pycompile.runtime.cache.store")
+    from pycompile.runtime.cache import store
+
     store.limit()
     return _unless(store.exposure() or store.obstacle(), str(store.directory()))
 
 
 def _has_gpu() -> bool:
-    return bool(_module("torch").cuda.is_available())
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def _triton() -> str:
@@ -67,17 +75,23 @@ def _triton() -> str:
 
 
 def _gpu() -> str:
-    return f"{_module('torch').cuda.get_device_name()}: {_training('cuda')}" if _has_gpu() else "none"
+    import torch
+
+    return f"{torch.cuda.get_device_name()}: {_training('cuda')}" if _has_gpu() else "none"
 
 
 def _training(device: str = "cpu") -> str:
-    torch, api = _module("torch"), _module("pycompile.api")
+    import torch
+
+    from pycompile import api
+    from pycompile.diagnostics.comparison import difference
+
     layers = torch.nn.Linear(64, 96), torch.nn.GELU(), torch.nn.LayerNorm(96), torch.nn.Linear(96, 8)
     model, x = torch.nn.Sequential(*layers).to(device), torch.randn(40, 64, device=device)
     api.reset()
     losses = [function(x).square().mean() for function in (api.compile(model, fullgraph=True), model)]
     got, want = [(loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses]
-    complaint = _module("pycompile.diagnostics.comparison").difference(got, want)
+    complaint = difference(got, want)
     is_compiled = api.stats().kernels and not api.stats().eager_frames
     return _unless(complaint or (None if is_compiled else "it ran in eager"), "forward and backward agree with eager")
 

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pycompile.capture.dispatch.cache import Backend
+from pycompile.capture.dispatch.cache import Backend, Cache, Conversion, Variants
 from pycompile.graph import Graph
 from pycompile.options import Options, unknown
 
 ENTRY_POINT_GROUPS = ("pycompile_backends", "torch_dynamo_backends")
 
 
-def _pipelines() -> Any:
-    return importlib.import_module("pycompile.driver.pipelines")
+def _convert_frame(variants: Variants, function: types.FunctionType, values: Sequence[object]) -> Conversion:
+    from pycompile.capture.convert import FrameConversion
+
+    return FrameConversion(variants, function, values)
+
+
+def new_cache(name: str, backend: Backend, options: Options) -> Cache:
+    return Cache(name, backend, options, _convert_frame)
 
 
 def _built_in(name: str, graph: Graph, examples: Sequence[Any], options: Options) -> Any:
+    from pycompile.driver.pipelines import PIPELINES
+
     if options.verify:
-        importlib.import_module("pycompile.driver.verification").require_agreement(graph, examples, options, name)
-    return _pipelines().PIPELINES[name](graph, examples, options)
+        from pycompile.driver.verification import require_agreement
+
+        require_agreement(graph, examples, options, name)
+    return PIPELINES[name](graph, examples, options)
 
 
 BUILT_IN = {
@@ -32,7 +42,8 @@ _registered: dict[str, Any] = {}
 
 
 def _entry_points() -> dict[str, Any]:
-    metadata = importlib.import_module("importlib.metadata")
+    from importlib import metadata  # which is slow to import
+
     return {point.name: point for group in ENTRY_POINT_GROUPS[::-1] for point in metadata.entry_points(group=group)}
 
 
@@ -59,14 +70,18 @@ def aot_backend(forward_compiler: Callable[..., Any], backward_compiler: Callabl
     """A backend that hands functional ATen graphs to these compilers, as `(GraphModule, example_inputs)`."""
     if not callable(forward_compiler) or not (backward_compiler is None or callable(backward_compiler)):
         raise TypeError("aot_backend takes functions of a GraphModule and its example inputs")
-    return Backend(_pipelines().from_aten_compilers(forward_compiler, backward_compiler or forward_compiler), True)
+    from pycompile.driver.pipelines import from_aten_compilers
+
+    return Backend(from_aten_compilers(forward_compiler, backward_compiler or forward_compiler), True)
 
 
 def find_backend(backend: Any) -> Backend:
     if isinstance(backend, Backend):
         return backend
     if callable(backend):
-        return Backend(_pipelines().from_fx_compiler(backend), commits_last=False)
+        from pycompile.driver.pipelines import from_fx_compiler
+
+        return Backend(from_fx_compiler(backend), commits_last=False)
     if not isinstance(backend, str) or not (
         backend in BUILT_IN or backend in _registered or backend in _entry_points()
     ):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -50,18 +49,10 @@ class Prim:
     def __repr__(self) -> str:
         return f"prims.{self.name}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _prim_named, (self.name,)
-
     def __call__(self, *args: Any) -> Value:
         args = self.prepare(*args) if self.prepare else args
         meta = self.infer(*map_values(lambda value: value.meta, args))
         return Value(_graph.get().add(self, map_values(lambda value: value.node, args), None, meta))
-
-
-def _prim_named(name: str) -> Prim:
-    importlib.import_module("pycompile.prims.ops")
-    return PRIMS[name]
 
 
 def _operator(name: str, swap: bool = False) -> Callable[[Value, Any], Value]:

@@ -5,6 +5,7 @@ Operands of an elementwise primitive have one shape and one dtype: broadcasting 
 
 from __future__ import annotations
 
+import copyreg
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 
 from pycompile.graph import TensorMeta
 from pycompile.graph.randomness import draw_seed
-from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, Prim, Value, compute_dtype, require
+from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, PRIMS, Prim, Value, compute_dtype, require
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, product, total
 from pycompile.symbolic.scope import depends_on_data, equal, same_shape
@@ -402,3 +403,10 @@ def _attended(scores: TensorMeta, products: Any, query: Any, key: Any, value: Te
 
 
 attend = Prim("attend", "product", _attended, attend_densely)
+
+
+def _named(name: str) -> Prim:
+    return PRIMS[name]
+
+
+copyreg.pickle(Prim, lambda prim: (_named, (prim.name,)))  # so loading one imports this module, which defines it

@@ -1,7 +1,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 
@@ -35,6 +36,8 @@ class StandIn(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    trace_view: ClassVar[Callable[..., object]]  # set by the tracer, without which there are no views
+
     @staticmethod
     def __new__(cls, meta: TensorMeta, memory: Memory | None = None) -> StandIn:
         sizes, strides = [to_torch(size) for size in meta.shape], [to_torch(step) for step in meta.strides]
@@ -52,11 +55,9 @@ class StandIn(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Outside a tracer, only autograd gets here: it takes a view again to bring its `grad_fn` up to date."""
-        from pycompile.tracing.tracer import Tracer  # which imports this module
-
         if not is_view(func):
             raise Unsupported(f"{func} was called on a tensor that has no data")
-        return Tracer().__torch_dispatch__(func, types, args, kwargs)
+        return cls.trace_view(func, types, args, kwargs)
 
     def _restride(self, meta: TensorMeta) -> None:
         """For `squeeze_` and its kin, which change the tensor object itself."""

@@ -294,3 +294,6 @@ def _interleaved(a: TensorMeta, b: TensorMeta) -> bool:
 
 def node_of(value: Any) -> Node | Any:
     return value._node if isinstance(value, StandIn) else from_torch(value)
+
+
+StandIn.trace_view = lambda *call: Tracer().__torch_dispatch__(*call)

@@ -9,7 +9,7 @@ from helpers import assert_compiled, check, leaf
 from torch import nn
 
 import pycompile
-from pycompile.capture.interpreter.registry import MODELS
+from pycompile.capture.registry import MODELS
 from pycompile.inductor.cpp import scalars
 from pycompile.prims.registry import DECOMPOSITIONS
 

@@ -10,13 +10,14 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pycompile.capture.bytecode.frames import Entry
 from pycompile.capture.dispatch import variant as stored
 from pycompile.capture.dispatch.background import workers
-from pycompile.capture.dispatch.variant import Dynamism, Variant
+from pycompile.capture.dispatch.variant import Variant
 from pycompile.capture.guards.checks import GuardTree
+from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.diagnostics import log
 from pycompile.diagnostics.progress import progress
 from pycompile.diagnostics.stats import counters
@@ -37,6 +38,18 @@ class Backend(NamedTuple):
     commits_last: bool  # whether its code leaves the inputs unchanged when it fails
     generates_code: bool = False  # which can be stored, and made in the background
 
+
+class Conversion(Protocol):
+    """A frame that has been traced, and whose code is still to be made."""
+
+    is_storable: bool
+    has_graph: bool
+
+    def finish(self) -> Variant: ...
+
+
+# Traces a function on the values of its frame. A cache is given one, so that a warm start need not import the tracer.
+ConvertFrame: TypeAlias = Callable[["Variants", types.FunctionType, Sequence[object]], Conversion]
 
 _thread = threading.local()
 
@@ -61,8 +74,11 @@ stance = Stance()
 class Cache:
     """All that has been compiled for one function or module class, under one set of options."""
 
-    def __init__(self, name: str, backend: Backend, options: Options) -> None:
-        self.name, self.backend, self.options = options.name or name, backend, options
+    def __init__(self, name: str, backend: Backend, options: Options, convert_frame: ConvertFrame) -> None:
+        self.name = options.name or name
+        self.backend = backend
+        self.options = options
+        self.convert_frame = convert_frame
         self.entry = Variants(self, Entry())
         self.continuations: dict[tuple[Any, Entry], Variants] = {}
 
@@ -178,21 +194,20 @@ class Variants(_C.Variants):
                 self.dynamism.learn_from(variant.dynamism)
                 counters.fallbacks += variant.fallbacks
                 return variant
-        from pycompile.capture.convert import Assembly  # a process that starts warm never needs the tracer
 
         def finish() -> Variant:
-            variant = assembly.finish()
-            if key and assembly.trace.guards.is_storable:
+            variant = conversion.finish()
+            if key and conversion.is_storable:
                 stored.save(key, variant)
             return variant
 
         counters.traces += not self.refusal
         with progress(where):
             try:
-                assembly = Assembly(self, function, values)
+                conversion = self.cache.convert_frame(self, function, values)
             finally:
                 self.refusal = None
-            if not (key and self._may_defer() and assembly.trace.recorder.graph.nodes):
+            if not (key and self._may_defer() and conversion.has_graph):
                 return finish()
         self.pending = os.getpid(), workers.start(finish)
         return None

@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pycompile.capture.dispatch.cache import Variants
 from pycompile.capture.dispatch.trampoline import run_from
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
@@ -17,9 +18,6 @@ from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.randomness import undrawn
 from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
-
-if TYPE_CHECKING:
-    from pycompile.capture.dispatch.cache import Variants
 
 
 class Recovery:

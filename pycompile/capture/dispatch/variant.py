@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import pickle
 import platform
@@ -16,8 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from pycompile.capture.guards.checks import GuardTree
-from pycompile.capture.guards.sources import Source, describe
-from pycompile.capture.interpreter.values import is_a
+from pycompile.capture.guards.dynamism import Dynamism
+from pycompile.capture.guards.sources import describe
+from pycompile.capture.python_types import is_a
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.recipes import Deferred
@@ -25,26 +25,6 @@ from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.cpu.isa import host
 
 MOST_STORED = 32  # variants under one key. Each that does not fit costs a check.
-
-
-@dataclasses.dataclass
-class Dynamism:
-    """Decides which numbers are symbolic. It lasts across the traces of one frame, to see what changes."""
-
-    setting: bool | None
-    trusts_data: bool = True  # until an assumption about a size that depends on data has failed
-    seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
-    fixed: set[str] = dataclasses.field(default_factory=set)  # sources whose values some operator must know
-
-    def varies(self, source: Source, value: Any, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
-        key = (source.name, dim, rank)
-        if self.seen.setdefault(key, value) != value:
-            self.seen[key] = None
-        return self.setting is not False and (self.seen[key] is None or (bool(self.setting) and from_start))
-
-    def learn_from(self, other: Dynamism) -> None:
-        self.seen |= {key: value if self.seen.get(key, value) == value else None for key, value in other.seen.items()}
-        self.fixed |= other.fixed
 
 
 class FrameCode(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pycompile.capture.guards.sources import FETCHES, MISSING, Identity, Source
-from pycompile.capture.interpreter.values import SINGULAR, is_a, is_told_apart_by_repr
+from pycompile.capture.python_types import SINGULAR, is_a, is_told_apart_by_repr
 from pycompile.diagnostics import log
 from pycompile.graph.ir import hashable
 from pycompile.runtime.extension import _C, device_code, dtype_code

@@ -7,17 +7,14 @@ from __future__ import annotations
 
 import operator
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.interpreter.loop import exception_from, run_frame
-from pycompile.capture.interpreter.registry import model
+from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.registry import model
 from pycompile.errors import Unsupported
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
-
 
 MATCHING = ("enter_handler", "leave_handler", "load_global", "collect", "copy", "swap", "apply", "jump_if")
 CATCH_ALL = ("BaseException", "GeneratorExit")

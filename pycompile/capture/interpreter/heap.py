@@ -6,21 +6,20 @@ from __future__ import annotations
 import collections
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from pycompile.capture.guards.checks import GuardSet, Once
 from pycompile.capture.guards.sources import FETCHES, MISSING, Source
-from pycompile.capture.interpreter.purity import KEY_METHODS, require_builtin_methods
-from pycompile.capture.interpreter.values import (
+from pycompile.capture.interpreter.inputs import Inputs
+from pycompile.capture.interpreter.values import Address, CannotRebuild, Unbuilt, Unread, checked_length
+from pycompile.capture.python_types import (
     IMMUTABLE_TYPE_FLAG,
     SINGULAR,
-    Address,
-    Unread,
-    checked_length,
     is_a,
     is_bound_builtin,
+    is_foreign,
     is_nan,
     is_scalar,
     is_told_apart_by_repr,
@@ -28,9 +27,12 @@ from pycompile.capture.interpreter.values import (
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
 
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.inputs import Inputs
-
+KEY_METHODS = ("__hash__", "__eq__")
+# With those that make text, which `text` routes through the interpreter, these are all that C code calls on data.
+DATA_METHODS = (
+    *KEY_METHODS,
+    *[f"__{name}__" for name in "ne lt le gt ge bool len iter index int float complex pow".split()],
+)
 CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
 
 
@@ -191,6 +193,31 @@ class Heap:
         self._proxies[id(value)] = value, source
         return value
 
+    def type_of(self, value: Any) -> type:
+        """The guarded class that the traced program sees: `int` for a symbol, `Tensor` for a stand-in."""
+        if type(value) is Unread:
+            return self.type_of_unread(value)
+        cls = type(value)
+        if cls is Unbuilt:
+            raise CannotRebuild(value)
+        if cls is StandIn:
+            cls = type(self.inputs.real(value)) if self.inputs.source_of(value) else torch.Tensor
+        elif (disguise := vars(cls).get("stands_for")) is not None and cls.__module__.startswith("pycompile."):
+            cls = disguise
+        cls = {torch.SymInt: int, torch.SymFloat: float}.get(cls, cls)
+        if cls is type(value):
+            return self.class_of(value)
+        return cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.adopt(cls)
+
+    def require_builtin_methods(self, value: object, names: Sequence[str]) -> None:
+        """Guards that these special methods of an enum member, a class or a module are not the user's."""
+        if type(value).__flags__ & IMMUTABLE_TYPE_FLAG:
+            return
+        cls = self.class_of(value)
+        for name in names:
+            if (method := self.force(self.lookup(cls, name))) is not MISSING and is_foreign(method):
+                raise Unsupported(f"a function written in C would call {cls.__name__}.{name}")
+
     def class_of(self, value: object) -> type:
         """The guarded class of an object. It is found through the object, since it may have no importable name."""
         cls = type(value)
@@ -312,7 +339,7 @@ class Heap:
         """A value that a real dict or set can hash and compare without running any of the user's code."""
         value = self.force(value)
         if is_a(value, SINGULAR):
-            require_builtin_methods(self, value, KEY_METHODS)
+            self.require_builtin_methods(value, KEY_METHODS)
         if is_nan(value):
             raise Unsupported("NaN is used as a key")
         if is_scalar(value) or is_a(value, SINGULAR) or type(value) is frozenset:

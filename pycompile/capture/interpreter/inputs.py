@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pycompile.capture.dispatch.variant import Dynamism
 from pycompile.capture.guards.checks import GuardSet, SizeConditions, TensorPattern
+from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import MISSING, Source
 from pycompile.capture.interpreter.values import Unread
 from pycompile.errors import Unsupported

@@ -6,19 +6,18 @@ import dataclasses
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.bytecode.frames import JUMPED, MOVES, Frame
 from pycompile.capture.bytecode.intrinsics import NULL
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.heap import set_cell
-from pycompile.capture.interpreter.registry import model
-from pycompile.capture.interpreter.values import Raised, Unread, is_a
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import Raised, Unread
+from pycompile.capture.python_types import is_a
+from pycompile.capture.registry import model
 from pycompile.errors import TooLong, Unsupported
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 MOST_STEPS = 2_000_000
 MOST_FRAMES = 100
@@ -46,9 +45,9 @@ class OuterException:
 
 
 def run_frame(t: Trace, frame: Frame, thrown: BaseException | None = None) -> Exit:
-    if len(t.frames) >= MOST_FRAMES:
+    if len(t.stack.frames) >= MOST_FRAMES:
         raise Unsupported(f"calls are nested more than {MOST_FRAMES} deep")
-    t.frames.append(frame)
+    t.stack.frames.append(frame)
     try:
         while True:
             try:
@@ -63,19 +62,19 @@ def run_frame(t: Trace, frame: Frame, thrown: BaseException | None = None) -> Ex
         t.locate(unsupported)
         raise
     finally:
-        t.frames.pop()
+        t.stack.frames.pop()
 
 
 def _run(t: Trace, frame: Frame) -> Exit:
     program = frame.program.instructions
     while True:
         steps = program[frame.index].steps
-        t.steps += 1
+        t.stack.steps += 1
         if frame.resumable and not frame.handling:
-            t.point = t.steps
-            if t.steps == t.stop_at:
+            t.stack.break_step = t.stack.steps
+            if t.stack.steps == t.stop_at:
                 _stop(t, frame)
-        if t.steps > MOST_STEPS:
+        if t.stack.steps > MOST_STEPS:
             raise TooLong(f"it runs more than {MOST_STEPS} Python instructions")
         for frame.step, step in enumerate(steps):
             traced = STEPS.get(step[0])
@@ -98,7 +97,7 @@ def _stop(t: Trace, frame: Frame) -> None:
             )
             callee = call[0].value if type(call[0]) is Unread else call[0]
             if not any(callee is inspector for inspector in FRAME_INSPECTORS):
-                raise Stop(list(t.frames), call)
+                raise Stop(list(t.stack.frames), call)
             t.force(call[0])
         if name == "globals":
             _globals(t, frame)
@@ -107,7 +106,7 @@ def _stop(t: Trace, frame: Frame) -> None:
         else:
             break
     frame.stack, frame.slots = stack, slots
-    raise Stop(list(t.frames), None)
+    raise Stop(list(t.stack.frames), None)
 
 
 def _enter_handler(t: Trace, frame: Frame, exception: BaseException) -> bool:
@@ -115,7 +114,7 @@ def _enter_handler(t: Trace, frame: Frame, exception: BaseException) -> bool:
         exception.__context__ = t.handled
     handler = frame.instruction.handler
     if handler is None:
-        t.raised_at = t.raised_at or t.origin()
+        t.raised_at = t.raised_at or t.stack.origin()
         return False
     t.raised_at = None
     del frame.stack[handler.depth :]

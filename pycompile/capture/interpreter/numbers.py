@@ -11,11 +11,14 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from pycompile.capture.interpreter.values import Raised, Unread, is_scalar
+from pycompile.capture.interpreter.heap import container_kind
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import SYMBOLIC, Raised, Unread, checked_length
+from pycompile.capture.python_types import is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
 from pycompile.symbolic.expr import FUNCTIONS, Expr, Size, Symbol, evaluate, hint, terms, weight
@@ -23,10 +26,6 @@ from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.program import overflows
 from pycompile.symbolic.scope import Condition, depends_on_data
 
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat)
 NOT_DERIVED = object()
 # Unlike Python's division, these never raise, so a float that comes from a tensor can go through them in the graph.
 IN_GRAPH = (operator.add, operator.sub, operator.mul, operator.neg, abs)
@@ -68,7 +67,7 @@ def extreme_of(t: Trace, function: Callable[..., object], values: Sequence[Any])
         sizes = list(itertools.takewhile(lambda size: _is_short(size) or depends_on_data(size), steps))
         if len(sizes) == len(values):
             return to_torch(sizes[-1])
-    return t.pure(function, *values) if len(values) > 1 else values[0]
+    return constant_fold(t, function, *values) if len(values) > 1 else values[0]
 
 
 def on_integers(t: Trace, function: Callable[..., object], *operands: int | torch.SymInt) -> object:
@@ -133,6 +132,16 @@ def derive(t: Trace, function: Any, args: Sequence[Any], is_wide: bool = False) 
     if is_wide or int in unread_types:
         t.inputs.wide.add(result.source)
     return look(t, result)
+
+
+def constant_fold(t: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The result of a pure function of plain data. If numbers among the arguments vary, the guards compute it."""
+    if not kwargs and (derived := derive(t, function, args)) is not NOT_DERIVED:
+        return derived
+    result = t.native(function, *t.plain(args), **t.plain(kwargs))
+    if container_kind(result):
+        checked_length(len(result))
+    return result if is_scalar(result) else t.born(result)
 
 
 def _in_graph(t: Trace, function: Any, values: Sequence[Any]) -> Any:

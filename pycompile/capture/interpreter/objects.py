@@ -7,20 +7,19 @@ import collections
 import functools
 import operator
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import polyfills, purity
-from pycompile.capture.interpreter.registry import Forward, model
-from pycompile.capture.interpreter.values import C_FIELDS, IMMUTABLE_TYPE_FLAG, Raised, is_a, is_library, is_scalar
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.python_types import C_FIELDS, IMMUTABLE_TYPE_FLAG, is_a, is_library, is_scalar
+from pycompile.capture.registry import Forward, model
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 FUNCTIONS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, functools._lru_cache_wrapper)
 # Modules whose types in C look attributes up as `object` does, apart from those in `OWN_LOOKUP`.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pycompile.capture.bytecode.intrinsics import EXHAUSTED
-from pycompile.capture.interpreter.registry import polyfill
+from pycompile.capture.registry import polyfill
 
 TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 

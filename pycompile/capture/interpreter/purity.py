@@ -1,7 +1,7 @@
 """The rule for code that runs natively, at trace time or in a guard: it is pure in what is guarded, or it is a break.
 
 Three kinds of native call can reach state that the trace does not see, and each has its check here:
-- C code calls the special methods of enums and classes (`require_builtin_methods`).
+- C code calls the special methods of enums and classes (`Heap.require_builtin_methods`).
 - torch's functions in Python, which are recorded whole, read their globals (`is_unpatched`).
 - Cached functions are called by the guards, before the frame's writes are replayed (`require_independent`).
 """
@@ -13,15 +13,14 @@ import dis
 import gc
 import types
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from pycompile.capture.bytecode.decode import BINARY_OPERATORS, COMPARISONS, decode
 from pycompile.capture.guards.sources import FETCHES, MISSING
-from pycompile.capture.interpreter.values import (
+from pycompile.capture.interpreter.heap import Heap
+from pycompile.capture.python_types import (
     C_CALLABLES,
-    IMMUTABLE_TYPE_FLAG,
     is_a,
     is_foreign,
     is_library,
@@ -32,15 +31,6 @@ from pycompile.capture.interpreter.values import (
 )
 from pycompile.errors import Unsupported
 
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.heap import Heap
-
-KEY_METHODS = ("__hash__", "__eq__")
-# With those that make text, which `text` routes through the interpreter, these are all that C code calls on data.
-DATA_METHODS = (
-    *KEY_METHODS,
-    *[f"__{name}__" for name in "ne lt le gt ge bool len iter index int float complex pow".split()],
-)
 OPERATOR_SIGNS = frozenset(
     [*[sign.__name__.rstrip("_") for sign in BINARY_OPERATORS], *COMPARISONS.values(), "neg", "invert", "setitem"]
 )
@@ -52,16 +42,6 @@ MUTATING_METHODS = frozenset(
 )
 MUTABLE_CONTAINERS = (list, dict, set, collections.deque)
 MODULE_STATE = ("_parameters", "_buffers", "_modules")  # where an `nn.Module` keeps most of its attributes
-
-
-def require_builtin_methods(heap: Heap, value: object, names: Sequence[str]) -> None:
-    """Guards that these special methods of an enum member, a class or a module are not the user's."""
-    if type(value).__flags__ & IMMUTABLE_TYPE_FLAG:
-        return
-    cls = heap.class_of(value)
-    for name in names:
-        if (method := heap.force(heap.lookup(cls, name))) is not MISSING and is_foreign(method):
-            raise Unsupported(f"a function written in C would call {cls.__name__}.{name}")
 
 
 def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:

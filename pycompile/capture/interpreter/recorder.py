@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import Node as GradFn
 
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter.heap import container_kind
+from pycompile.capture.interpreter.heap import Heap, container_kind
 from pycompile.capture.interpreter.purity import is_unpatched
-from pycompile.capture.interpreter.values import Unread, checked_length, is_a, is_scalar, is_torch_call, name_of
+from pycompile.capture.interpreter.stack import CallStack
+from pycompile.capture.interpreter.values import Unread, checked_length
+from pycompile.capture.python_types import is_a, is_scalar, is_torch_call, name_of
 from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.ir import is_sequence
 from pycompile.symbolic.expr import Expr, Size, symbols, weight
 from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.symbolic.scope import Scope
 from pycompile.tracing.standin import Memory, StandIn, describe_value
 from pycompile.tracing.tracer import Tracer, node_of
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 MOST_NODES = 20_000
 MAX_SIZE_WEIGHT = 256  # divisions in a size: splitting a tensor and joining its parts doubles them at each step
@@ -68,8 +68,15 @@ class TrackedCall(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, t: Trace, may_write_inputs: bool) -> None:
-        self.trace, self.graph, self.may_write_inputs = t, Graph(), may_write_inputs
+    """Builds the graph of torch calls."""
+
+    def __init__(self, heap: Heap, scope: Scope, stack: CallStack, may_write_inputs: bool) -> None:
+        self.heap = heap
+        self.inputs = heap.inputs
+        self.scope = scope
+        self.stack = stack
+        self.may_write_inputs = may_write_inputs
+        self.graph = Graph()
         self.checkpoint = 0
         self.tracked: list[TrackedCall] = []
         self.writes: dict[Memory, int] = {}
@@ -82,9 +89,9 @@ class Recorder:
         self._item_count = 0  # in the nested sequences that the present call is given
 
     def _argument(self, value: Any) -> Any:
-        if type(value) is Unread and type(value.value) is float and self.trace.inputs.varies(value):
-            return self.trace.inputs.real_number(value)
-        value = self.trace.force(value)
+        if type(value) is Unread and type(value.value) is float and self.inputs.varies(value):
+            return self.inputs.real_number(value)
+        value = self.heap.force(value)
         if type(value) in (StandIn, torch.SymInt, torch.SymFloat, torch.Size):
             return value
         if is_scalar(value):
@@ -92,24 +99,24 @@ class Recorder:
         if type(value) is slice:
             return slice(*map(self._argument, (value.start, value.stop, value.step)))
         if (kind := container_kind(value)) in (list, tuple):
-            items = self.trace.heap.contents(value)
+            items = self.heap.contents(value)
             self._item_count = checked_length(self._item_count + kind.__len__(items))
             return kind([self._argument(item) for item in kind.__iter__(items)])
         if is_a(value, type) and value in (int, float, bool, complex):
             return value
-        raise _NotAnArgument(self.trace.type_of(value))
+        raise _NotAnArgument(self.heap.type_of(value))
 
     def arguments(self, values: dict[str, Any]) -> dict[str, Any] | None:
         """As a torch function would be given them, with floats made constants. None if it could not be."""
         self._item_count = 0
         try:
-            return {name: self._argument(self.trace.force(value)) for name, value in values.items()}
+            return {name: self._argument(self.heap.force(value)) for name, value in values.items()}
         except _NotAnArgument:
             return None
 
     def may_record(self, function: object) -> bool:
         """Whether a function can be recorded whole. One of torch's that would call a patch must be interpreted."""
-        heap = self.trace.heap
+        heap = self.heap
         if type(function) is not types.FunctionType or not is_torch_call(function):
             return True
         if self._unpatched.get(function) != heap.module_writes and not is_unpatched(heap, function):
@@ -130,7 +137,7 @@ class Recorder:
             args, kwargs = [self._argument(arg) for arg in args], {key: self._argument(v) for key, v in kwargs.items()}
         except _NotAnArgument as error:
             kind = error.args[0]
-            if self.trace.heap.lookup(kind, "__torch_function__") is MISSING and not hasattr(kind, "__array__"):
+            if self.heap.lookup(kind, "__torch_function__") is MISSING and not hasattr(kind, "__array__"):
                 if name in BINARY_METHODS:
                     return NotImplemented
                 if type(function) is types.FunctionType and not must:
@@ -143,10 +150,10 @@ class Recorder:
         self.stand_ins |= {operand._node: operand for operand in operands}
         wanted_grad = [operand.requires_grad for operand in operands]
         nodes = map_leaves(node_of, (args, kwargs))
-        known, sequence_number = len(self.trace.scope.data_symbols), torch.autograd._get_sequence_nr()
+        known, sequence_number = len(self.scope.data_symbols), torch.autograd._get_sequence_nr()
         result = self._run(tracer, function, args, kwargs)
         revealed = {symbol for symbol, _, _ in symbols_in(map_leaves(describe_value, result))}
-        if not revealed.issuperset(self.trace.scope.data_symbols[known:]):
+        if not revealed.issuperset(self.scope.data_symbols[known:]):
             raise Unsupported(
                 f"{name_of(function)} uses a number that depends on a tensor's values", "Keep it in a tensor."
             )
@@ -174,7 +181,7 @@ class Recorder:
             raise
         except Exception as error:
             if any(words in str(error) for words in REFUSES_SYMBOLS):
-                self.trace.inputs.specialize({symbol for size in _sizes_in((args, kwargs)) for symbol in symbols(size)})
+                self.inputs.specialize({symbol for size in _sizes_in((args, kwargs)) for symbol in symbols(size)})
             unsupported = Unsupported(f"{name_of(function)} failed with {type(error).__name__}: {error}")
             unsupported.eager_raises = True
             raise unsupported from error
@@ -183,7 +190,7 @@ class Recorder:
         """Makes constants of the symbols in a size whose expression has grown too large to work with."""
         for size in _sizes_in(result):
             if weight(size, of_indices=False) > MAX_SIZE_WEIGHT:
-                self.trace.inputs.specialize(set(symbols(size)))
+                self.inputs.specialize(set(symbols(size)))
                 raise Unsupported(f"the size that {name} gives is too long an expression")
 
     def _check(
@@ -207,8 +214,8 @@ class Recorder:
             raise Unsupported(f"{name} writes to a tensor that has a hook")
         for memory in (memory for memory in tracer.touched if memory.is_input):
             if memory.addressed:
-                self.trace.inputs.check_addressed(memory.base)
-            if memory.writes and not (self.may_write_inputs and self.trace.inputs.may_write(memory.base)):
+                self.inputs.check_addressed(memory.base)
+            if memory.writes and not (self.may_write_inputs and self.inputs.may_write(memory.base)):
                 raise Unsupported(
                     f"{name} writes to an input that shares memory with another, or that autograd protects"
                 )
@@ -216,8 +223,8 @@ class Recorder:
     def _add(self, function: Any, arguments: Any, result: Any) -> None:
         if len(self.graph.nodes) >= MOST_NODES:
             raise TooLong(f"it makes more than {MOST_NODES} torch calls")
-        self.graph.origin = (origin := self.trace.origin()) and origin._replace(
-            moment=self.trace.point, checkpoint=self.checkpoint
+        self.graph.origin = (origin := self.stack.origin()) and origin._replace(
+            moment=self.stack.break_step, checkpoint=self.checkpoint
         )
         node = self.graph.add(function, arguments[0], arguments[1], map_leaves(describe_value, result))
         node.modes = Modes.current()
@@ -231,8 +238,8 @@ class Recorder:
 
     def _track(self, tensors: Sequence[torch.Tensor], sequence_number: int) -> None:
         if torch.is_grad_enabled() and (histories := [x.grad_fn for x in tensors if x.grad_fn is not None]):
-            is_in_block = any(frame.instruction.handler for frame in self.trace.frames)
-            self.tracked.append(TrackedCall(histories, sequence_number, len(self.trace.heap.effects), is_in_block))
+            is_in_block = any(frame.instruction.handler for frame in self.stack.frames)
+            self.tracked.append(TrackedCall(histories, sequence_number, len(self.heap.effects), is_in_block))
 
     def placeholder(self, meta: TensorMeta) -> StandIn:
         """An input of a subgraph."""
@@ -245,9 +252,9 @@ class Recorder:
             return getattr(tensor, name)
         if name in VIEW_ATTRIBUTES:
             return self.call(getattr, (tensor, name), {})
-        is_input = self.trace.inputs.source_of(tensor) is not None
+        is_input = self.inputs.source_of(tensor) is not None
         if is_input and name in ("grad", "is_leaf", "__dict__") and not (tensor._memory.writes and name == "is_leaf"):
-            return self.trace.heap.fetch("attribute", tensor, operand=name)
+            return self.heap.fetch("attribute", tensor, operand=name)
         if name in ("is_leaf", "grad", "grad_fn") and not tensor.requires_grad:
             return getattr(tensor, name)
         raise Unsupported(f"the attribute {name} of a tensor")

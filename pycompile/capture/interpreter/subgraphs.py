@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from pycompile.capture.interpreter.trace import Trace
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes, Node
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 
 def tensor_writes(t: Trace) -> Callable[[], bool]:

@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from pycompile.capture import calls
-from pycompile.capture.bytecode.frames import Frame
-from pycompile.capture.dispatch.variant import Dynamism
 from pycompile.capture.guards.checks import GuardSet
-from pycompile.capture.interpreter import numbers
-from pycompile.capture.interpreter.heap import Heap, container_kind
+from pycompile.capture.guards.dynamism import Dynamism
+from pycompile.capture.interpreter.heap import DATA_METHODS, Heap, container_kind
 from pycompile.capture.interpreter.inputs import Inputs
-from pycompile.capture.interpreter.purity import DATA_METHODS, Footprint, require_builtin_methods
+from pycompile.capture.interpreter.purity import Footprint
 from pycompile.capture.interpreter.recorder import Recorder
+from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.values import (
-    IMMUTABLE_TYPE_FLAG,
-    SINGULAR,
-    CannotRebuild,
+    SYMBOLIC,
     Raised,
-    Unbuilt,
-    Unread,
-    checked_length,
-    is_a,
-    is_library,
-    is_ours,
-    is_scalar,
+    SetHistory,
 )
-from pycompile.capture.stdlib.sets import History
+from pycompile.capture.python_types import SINGULAR, is_a, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes, Origin
 from pycompile.symbolic.scope import Scope
 from pycompile.tracing.standin import StandIn
+
+# Calls a function in a trace, with arguments, keywords, and whether it is a tail call.
+Invoke: TypeAlias = Callable[["Trace", object, Sequence[object], dict[str, object], bool], object]
 
 
 class DictView(NamedTuple):
@@ -47,22 +40,25 @@ class DictView(NamedTuple):
 
 
 class Trace:
+    """One attempt to trace a frame. Handlers get it as their first argument, `t`."""
+
     def __init__(
-        self, root_names: Sequence[str], dynamism: Dynamism, stop_at: int | None, may_write_inputs: bool
+        self, invoke: Invoke, root_names: Sequence[str], dynamism: Dynamism, stop_at: int | None, may_write_inputs: bool
     ) -> None:
-        self.guards, self.scope = GuardSet(root_names), Scope(dynamism.trusts_data)
+        self._invoke = invoke
+        self.guards = GuardSet(root_names)
+        self.scope = Scope(dynamism.trusts_data)
         self.inputs = Inputs(self.guards, self.scope, dynamism)
         self.heap = Heap(self.guards, self.inputs)
+        self.stack = CallStack()
+        self.recorder = Recorder(self.heap, self.scope, self.stack, may_write_inputs)
         self.force = self.heap.force
-        self.recorder = Recorder(self, may_write_inputs)
-        self.frames: list[Frame] = []
-        self.steps = 0  # instructions so far. Tracing is deterministic, so a count names a moment in a later attempt.
-        self.point = 0  # the last step at which a graph break was possible
+        self.type_of = self.heap.type_of
         self.innermost_call = 0  # at a break: the point at which to leave its whole frame out instead
         self.stop_at = stop_at
         self.births: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the point before each
         self.recipes: dict[int, DictView] = {}
-        self.set_histories: dict[int, tuple[object, History]] = {}  # each with the set that it made
+        self.set_histories: dict[int, tuple[object, SetHistory]] = {}  # each with the set that it made
         self.footprints: dict[int, Footprint] = {}  # of cached functions
         self.cached_calls: dict[int, dict[object, tuple[object, object]]] = {}  # of each: arguments and traced result
         self.initial_modes = Modes.current()
@@ -75,13 +71,13 @@ class Trace:
 
     def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool = False) -> Any:
         """`tail` says that the result is what the current instruction pushes, with nothing left for us to do."""
-        return calls.invoke(self, function, args, kwargs, tail)
+        return self._invoke(self, function, args, kwargs, tail)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return calls.invoke(self, function, args, kwargs, False)
+        return self._invoke(self, function, args, kwargs, False)
 
     def born(self, value: Any) -> Any:
-        self.births.setdefault(id(value), (value, self.point))
+        self.births.setdefault(id(value), (value, self.stack.break_step))
         return value
 
     def derived_from(self, function: Callable[[Any], Any], mapping: Any) -> Any:
@@ -91,29 +87,8 @@ class Trace:
         self.recipes[id(result)] = DictView(result, function, mapping, owner, self.heap.write_counts[id(owner)])
         return result
 
-    def origin(self) -> Origin | None:
-        """The innermost line that is the user's."""
-        frames = [frame for frame in self.frames if not is_ours(frame.function)] or self.frames
-        users = [frame for frame in frames if not is_library(frame.function)] or frames
-        return users[-1].origin if users else None
-
     def locate(self, unsupported: Unsupported) -> None:
-        unsupported.origin = unsupported.origin or self.origin()
-
-    def type_of(self, value: Any) -> type:
-        if type(value) is Unread:
-            return self.heap.type_of_unread(value)
-        cls = type(value)
-        if cls is Unbuilt:
-            raise CannotRebuild(value)
-        if cls is StandIn:
-            cls = type(self.inputs.real(value)) if self.inputs.source_of(value) else torch.Tensor
-        elif (disguise := vars(cls).get("stands_for")) is not None and cls.__module__.startswith("pycompile."):
-            cls = disguise
-        cls = {torch.SymInt: int, torch.SymFloat: float}.get(cls, cls)
-        if cls is type(value):
-            return self.heap.class_of(value)
-        return cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.heap.adopt(cls)
+        unsupported.origin = unsupported.origin or self.stack.origin()
 
     def special(self, value: Any, name: str) -> Any:
         """A special method, unbound."""
@@ -126,9 +101,9 @@ class Trace:
         if is_scalar(value):
             return value
         if is_a(value, SINGULAR):
-            require_builtin_methods(self.heap, value, DATA_METHODS)
+            self.heap.require_builtin_methods(value, DATA_METHODS)
             return value
-        if kind in numbers.SYMBOLIC:
+        if kind in SYMBOLIC:
             return self.type_of(value)(value)
         if kind is slice:
             return slice(*map(self.plain, (value.start, value.stop, value.step)))
@@ -159,11 +134,3 @@ class Trace:
             if type(error) is RuntimeError and str(error).endswith("during iteration"):
                 raise Raised(error.with_traceback(None)) from None
             raise Unsupported(f"{type(error).__name__}: {error}") from None
-
-    def pure(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (derived := numbers.derive(self, function, args)) is not numbers.NOT_DERIVED:
-            return derived
-        result = self.native(function, *self.plain(args), **self.plain(kwargs))
-        if container_kind(result):
-            checked_length(len(result))
-        return result if is_scalar(result) else self.born(result)

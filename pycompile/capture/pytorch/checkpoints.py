@@ -6,16 +6,17 @@ import gc
 import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.recorder import TrackedCall
-from pycompile.capture.interpreter.registry import model
 from pycompile.capture.interpreter.subgraphs import tensor_writes
-from pycompile.capture.interpreter.values import is_a, is_scalar
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.python_types import is_a, is_scalar
+from pycompile.capture.registry import model
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, map_nodes
@@ -23,9 +24,6 @@ from pycompile.graph.custom_function import CustomFunction
 from pycompile.graph.ir import hashable
 from pycompile.tracing.saved_tensors import allow_early_stop, following, saves_tensors
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 REMEDY = "Move them out of the function, as the backward makes them a second time."
 
@@ -49,7 +47,7 @@ def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None
     def run() -> Any:
         wrote, tracked, effects = tensor_writes(t), len(t.recorder.tracked), len(t.heap.effects)
         t.heap.local_writes.append([])
-        outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.steps
+        outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.stack.steps
         try:
             result = t.call(function, *args, **kwargs)
         finally:

@@ -6,18 +6,16 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from pycompile.capture.interpreter.registry import Forward, model
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.registry import Forward, model
 from pycompile.graph import leaves
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 # By mode and number of dimensions.
 RESAMPLERS = {

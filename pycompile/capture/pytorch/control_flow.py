@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from pycompile.capture.interpreter.registry import Forward, named_model
 from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_inputs
+from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.registry import Forward, named_model
 from pycompile.capture.stdlib.operators import items_of, mapping_items
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, leaves, map_leaves
@@ -18,9 +19,6 @@ from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.scope import same_shape
 from pycompile.tracing.control_flow import Cond, WhileLoop
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 Body = tuple[list[Node], list[Any]]  # its nodes and its results
 

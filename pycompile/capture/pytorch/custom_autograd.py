@@ -7,14 +7,15 @@ import contextlib
 import itertools
 import types
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from pycompile.capture.interpreter.heap import Effect
-from pycompile.capture.interpreter.registry import model
 from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_inputs
+from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised, Unbuilt
+from pycompile.capture.registry import model
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node
@@ -22,9 +23,6 @@ from pycompile.graph.custom_function import CustomFunction
 from pycompile.symbolic.node import to_torch
 from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 MOST_OPTIONAL_GRADIENTS = 4  # a backward that can see absent gradients is traced for each combination of them
 

@@ -9,20 +9,18 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pycompile.capture.interpreter.registry import Forward, model
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.registry import Forward, model
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import Condition
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 NN: Any = torch._C._nn
 FUNCTIONS: Any = torch._C._VariableFunctions
@@ -99,7 +97,7 @@ def _padded(batch: Tensor, is_token: Tensor) -> tuple[Tensor, Tensor]:
 @model(FUNCTIONS._nested_tensor_from_mask)
 def nest(t: Trace, batch: object, is_token: object, mask_check: object = True) -> object:
     _require_batch_and_mask(t, batch, is_token)
-    is_for_layers = t.frames[-1].function.__globals__.get("__name__") == "torch.nn.modules.transformer"
+    is_for_layers = t.stack.frames[-1].function.__globals__.get("__name__") == "torch.nn.modules.transformer"
     if t.plain(mask_check) or not is_for_layers:
         raise Unsupported("a nested tensor is made")
     return t.born(PaddedBatch(*t.call(_padded, batch, is_token)))

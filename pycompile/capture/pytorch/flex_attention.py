@@ -6,20 +6,18 @@ import math
 import sys
 import types
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from pycompile.capture.interpreter.registry import Forward, model, named_model
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.registry import Forward, model, named_model
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, leaves
 from pycompile.prims.decompositions.products import VISIBILITY_BLOCK, attend
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 RANK = 4  # batch, head, query, key
 # With the pointwise operators, these mean for all scores at once what they mean for one.

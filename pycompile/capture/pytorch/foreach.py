@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from pycompile.capture.interpreter.registry import model
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.registry import model
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 COUNTERPARTS: dict[str, Any] = {
     "norm": torch.linalg.vector_norm,

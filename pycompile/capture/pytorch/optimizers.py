@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from pycompile.capture.interpreter.registry import Forward, named_model
+from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Unread
+from pycompile.capture.registry import Forward, named_model
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 
 @named_model("torch._dynamo.decorators", "graph_break")
 def graph_break(t: Trace, *args: Any, **kwargs: Any) -> None:
     """Optimizers ask for breaks around their step, which we have no need of."""
-    if t.frames[-1].function.__globals__.get("__name__") != "torch.optim.optimizer":
+    if t.stack.frames[-1].function.__globals__.get("__name__") != "torch.optim.optimizer":
         raise Unsupported("graph_break() is called", "Remove the call.")
 
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from pycompile.capture.bytecode.intrinsics import call_unpacked
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.heap import Effect
+from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.recorder import MOST_NODES
-from pycompile.capture.interpreter.registry import Forward, model, named_model
-from pycompile.capture.interpreter.values import is_a
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.python_types import is_a
+from pycompile.capture.registry import Forward, model, named_model
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes, leaves
@@ -23,9 +25,6 @@ from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import depends_on_data
 from pycompile.tracing.modes import AMBIENT, FOREIGN_MODES, SETTINGS
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 C: Any = torch._C
 
@@ -67,7 +66,7 @@ for _answer, _functions in ANSWERS.items():
 @model(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
 def is_compiling(t: Trace) -> bool:
     """False for torch's own modules and optimizers, which would otherwise skip checks and hooks, or change paths."""
-    caller = str(t.frames[-1].function.__globals__.get("__name__"))
+    caller = str(t.stack.frames[-1].function.__globals__.get("__name__"))
     return caller in NEEDS_COMPILED_PATH or not caller.startswith(KEEPS_EAGER_PATH)
 
 
@@ -112,13 +111,13 @@ def _on_autocast(function: Any, t: Trace, *args: Any) -> Any:
         if function in MODE_SWITCHES:
             raise Unsupported(f"autocast on the device {device}")
         return t.heap.observe(function, device)
-    return t.pure(function, *args)
+    return constant_fold(t, function, *args)
 
 
 for _function in (*MODE_QUERIES, *MODE_SWITCHES, C._is_any_autocast_enabled):
     model(_function)(functools.partial(_on_autocast, _function))
 model(torch.is_grad_enabled)(lambda t: torch.is_grad_enabled())
-model(C._set_grad_enabled)(lambda t, enabled: t.pure(C._set_grad_enabled, enabled))
+model(C._set_grad_enabled)(lambda t, enabled: constant_fold(t, C._set_grad_enabled, enabled))
 
 
 @model(torch.autocast_increment_nesting)

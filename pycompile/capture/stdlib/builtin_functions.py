@@ -13,22 +13,21 @@ import sys
 import types
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import objects, polyfills
-from pycompile.capture.interpreter.numbers import extreme_of, is_number, look
-from pycompile.capture.interpreter.registry import Forward, model
-from pycompile.capture.interpreter.values import SCALARS, Raised, is_scalar, name_of
+from pycompile.capture.interpreter.numbers import constant_fold, extreme_of, is_number, look
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.python_types import SCALARS, is_scalar, name_of
+from pycompile.capture.registry import Forward, model
 from pycompile.capture.stdlib import text
 from pycompile.capture.stdlib.operators import call_special, is_stored, items_of, iterate, mapping_items, one_by_one
 from pycompile.errors import Unsupported
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 PURE_MODULES = ("math", "cmath", "unicodedata")
 PURE = (
@@ -38,7 +37,9 @@ PURE = (
 )
 for _function in PURE:
     model(_function)(
-        functools.partial(lambda function, t, /, *args, **kwargs: t.pure(function, *args, **kwargs), _function)
+        functools.partial(
+            lambda function, t, /, *args, **kwargs: constant_fold(t, function, *args, **kwargs), _function
+        )
     )
 
 
@@ -63,14 +64,14 @@ def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str,
     if (isinstance(owner, type) and owner in SCALARS) or (
         isinstance(owner, types.ModuleType) and owner.__name__ in PURE_MODULES
     ):
-        return t.pure(function, *args, **kwargs)
+        return constant_fold(t, function, *args, **kwargs)
     if args and is_scalar(t.heap.real(args[0])) and isinstance(owner, type) and isinstance(t.heap.real(args[0]), owner):
-        return t.pure(function, *args, **kwargs)
+        return constant_fold(t, function, *args, **kwargs)
     raise Unsupported(f"a call to {name_of(function)}, which is not written in Python")
 
 
 model(slice)(lambda t, *bounds: slice(*bounds))
-model(str.join)(lambda t, separator, items: t.pure(str.join, separator, items_of(t, items)))
+model(str.join)(lambda t, separator, items: constant_fold(t, str.join, separator, items_of(t, items)))
 model(sys.exc_info)(lambda t: (t.type_of(t.handled), t.handled, None) if t.handled else t.heap.observe(sys.exc_info))
 
 
@@ -79,7 +80,7 @@ def hash_of(t: Trace, value: Any) -> Any:
     method = t.special(value, "__hash__")
     if type(method) is not types.FunctionType:
         return t.heap.observe(hash, t.plain(value))
-    return t.pure(_as_hash, call_special(t, "__hash__", method, value))
+    return constant_fold(t, _as_hash, call_special(t, "__hash__", method, value))
 
 
 def _as_hash(number: int) -> int:
@@ -95,7 +96,7 @@ def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, s
         while is_scalar(item):
             scalars.append(item)
             item = next(rest, MISSING)
-        total = t.pure(function, scalars, start=total)
+        total = constant_fold(t, function, scalars, start=total)
         if item is not MISSING:
             total = t.call(combine, total, item)
     return functools.reduce(functools.partial(t.call, combine), rest, total)
@@ -236,7 +237,7 @@ def _getter(t: Trace, kind: Any, getter: Any, value: Any) -> Any:
 
 
 for _kind in (operator.itemgetter, operator.attrgetter):
-    model(_kind)(lambda t, *keys, kind=_kind: t.pure(kind, *keys))
+    model(_kind)(lambda t, *keys, kind=_kind: constant_fold(t, kind, *keys))
     model(_kind.__call__)(lambda t, getter, value, kind=_kind: _getter(t, kind, getter, value))
 model(staticmethod.__call__)(
     lambda t, method, /, *args, **kw: Forward(t.heap.field(t.force(method), "__func__"), args, kw)

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from pycompile.capture.guards.checks import exact_key
 from pycompile.capture.interpreter.heap import is_constant
 from pycompile.capture.interpreter.purity import Footprint, require_independent
-from pycompile.capture.interpreter.registry import Forward, model
-from pycompile.capture.interpreter.values import name_of
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.python_types import name_of
+from pycompile.capture.registry import Forward, model
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 
 def _call(function: Callable[..., object], names: Sequence[str], *values: object) -> object:

@@ -6,7 +6,7 @@ import collections
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,13 +14,13 @@ from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards.checks import stored_length
 from pycompile.capture.interpreter import polyfills
 from pycompile.capture.interpreter.heap import container_kind
-from pycompile.capture.interpreter.registry import Forward, model
-from pycompile.capture.interpreter.values import checked_length, is_a, is_nan
+from pycompile.capture.interpreter.numbers import constant_fold
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import checked_length
+from pycompile.capture.python_types import is_a, is_nan
+from pycompile.capture.registry import Forward, model
 from pycompile.capture.stdlib.operators import is_stored, items_of, iterate, mapping_items, one_by_one
 from pycompile.errors import Unsupported
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 OrderedDict, deque, defaultdict = collections.OrderedDict, collections.deque, collections.defaultdict
 VIEWS = tuple(type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items"))
@@ -162,7 +162,7 @@ def _searching(fallback: Any, name: str, t: Trace, container: Any, wanted: Any) 
     if not items and name != "index":
         return 0 if name == "count" else False
     if t.is_plain(wanted) and not is_nan(t.force(wanted)) and t.is_plain(items):
-        return t.pure(getattr(list, name), items, wanted)
+        return constant_fold(t, getattr(list, name), items, wanted)
     return Forward(fallback, (items, wanted))
 
 

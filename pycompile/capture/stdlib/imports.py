@@ -9,15 +9,12 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter.registry import model
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.registry import model
 from pycompile.errors import Unsupported
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 
 def _load(name: str, members: Sequence[str]) -> None:

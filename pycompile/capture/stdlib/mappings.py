@@ -7,20 +7,19 @@ import gc
 import itertools
 import operator
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import polyfills
 from pycompile.capture.interpreter.heap import container_kind
-from pycompile.capture.interpreter.registry import Forward, model
-from pycompile.capture.interpreter.values import Raised, is_a
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.python_types import is_a
+from pycompile.capture.registry import Forward, model
 from pycompile.capture.stdlib.containers import VIEWS, keys_of, own_methods, stored
 from pycompile.capture.stdlib.operators import mapping_entries, mapping_items
 from pycompile.errors import Unsupported
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 OrderedDict, defaultdict = collections.OrderedDict, collections.defaultdict
 KEY_VIEWS: tuple[type, ...] = tuple(type(kind().keys()) for kind in (dict, OrderedDict))

@@ -8,7 +8,7 @@ import math
 import operator
 import types
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -19,25 +19,14 @@ from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import polyfills
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.heap import CONTAINERS, container_kind
-from pycompile.capture.interpreter.numbers import SYMBOLIC, is_number, look, on_integers
-from pycompile.capture.interpreter.registry import Forward, model
-from pycompile.capture.interpreter.values import (
-    C_CALLABLES,
-    LONGEST_CONTAINER,
-    Address,
-    Raised,
-    Unread,
-    checked_length,
-    is_a,
-    is_foreign,
-    is_scalar,
-)
+from pycompile.capture.interpreter.numbers import constant_fold, is_number, look, on_integers
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import LONGEST_CONTAINER, SYMBOLIC, Address, Raised, Unread, checked_length
+from pycompile.capture.python_types import C_CALLABLES, is_a, is_foreign, is_scalar
+from pycompile.capture.registry import Forward, model
 from pycompile.errors import Unsupported
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.standin import StandIn
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 UNARY = {
@@ -82,7 +71,7 @@ def _on_numbers(t: Trace, name: str, function: Any, a: Any, b: Any) -> Any:
         return on_integers(t, function, a, b)
     if name in ("eq", "ne") and (a is None or b is None):
         return (a is b) == (name == "eq")
-    return t.pure(function, a, b)
+    return constant_fold(t, function, a, b)
 
 
 def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) -> Any:
@@ -118,7 +107,7 @@ for _name in (*[name.rstrip("_") for name in BINARY], *MIRRORED):
     model(_function)(functools.partial(_binary, _name, _function, False))
     if _name not in MIRRORED:
         model(getattr(operator, f"__i{_name}__"))(functools.partial(_binary, _name, _function, True))
-model(pow)(lambda t, *args: Forward(operator.pow, args) if len(args) == 2 else t.pure(pow, *args))
+model(pow)(lambda t, *args: Forward(operator.pow, args) if len(args) == 2 else constant_fold(t, pow, *args))
 
 
 @model(divmod)
@@ -142,7 +131,7 @@ def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
         return on_integers(t, operator.sub, 0, value) if function is operator.neg else value
     if not is_number(value) and (special := t.special(value, method)) is not MISSING:
         return forward_special(t, method, special, value, *more)
-    return t.pure(function, value, *more)
+    return constant_fold(t, function, value, *more)
 
 
 for _function, _method in UNARY.items():

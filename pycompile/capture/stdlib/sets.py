@@ -7,21 +7,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.interpreter.heap import container_kind, is_constant, stored_items
-from pycompile.capture.interpreter.registry import model
-from pycompile.capture.interpreter.values import CannotRebuild, Raised, is_a, is_scalar
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import CannotRebuild, Raised, SetHistory, SetOperation
+from pycompile.capture.python_types import is_a, is_scalar
+from pycompile.capture.registry import model
 from pycompile.capture.stdlib.containers import VIEWS, keys_of, own_methods
 from pycompile.capture.stdlib.operators import is_stored, one_by_one
 from pycompile.errors import Unsupported
 
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
-
 AnySet: TypeAlias = set[object] | frozenset[object]
-Operation: TypeAlias = tuple[Callable[..., Any], tuple[object, ...]]  # a method or a constructor, and its arguments
 
 SETS = (set, frozenset)
 
@@ -36,26 +34,11 @@ STOPS_AT = {"isdisjoint": True, "issuperset": False}  # an item that is a member
 OPERATORS = [f"__{name}__" for name in "or and sub xor ror rand rsub rxor eq ne lt le gt ge".split()]
 
 
-class History(NamedTuple):
-    """How a set was made: the last operation, and those before it."""
-
-    operation: Operation
-    earlier: History | None
-    length: int  # with the histories of its operands
-
-    def operations(self) -> list[Operation]:
-        found, link = [self.operation], self
-        while link.earlier:
-            link = link.earlier
-            found.append(link.operation)
-        return found[::-1]
-
-
 def _resolved(arguments: Sequence[object]) -> list[object]:
-    return [replayed(x.operations()) if isinstance(x, History) else x for x in arguments]
+    return [replayed(x.operations()) if isinstance(x, SetHistory) else x for x in arguments]
 
 
-def replayed(history: Sequence[Operation]) -> AnySet:
+def replayed(history: Sequence[SetOperation]) -> AnySet:
     """The set that these operations make, with the same hash table as the program's own."""
     (construct, arguments), *rest = history
     current: AnySet = construct(*_resolved(arguments))
@@ -66,20 +49,20 @@ def replayed(history: Sequence[Operation]) -> AnySet:
 
 
 def _is_literal(value: object) -> bool:
-    if isinstance(value, History):
+    if isinstance(value, SetHistory):
         return True
     if isinstance(value, (list, tuple, dict, *SETS)):
         return container_kind(value) is type(value) and all(map(_is_literal, value))
     return is_scalar(value)
 
 
-def _extend_history(t: Trace, result: object, receiver: object, operation: Operation) -> None:
+def _extend_history(t: Trace, result: object, receiver: object, operation: SetOperation) -> None:
     """Notes how a set of literals was made, so that it can be rebuilt in the same order."""
     earlier = t.set_histories.get(id(receiver), (None, None))[1]
     t.set_histories.pop(id(result), None)
     if (receiver is None or earlier) and all(map(_is_literal, operation[1])):
-        length = 1 + sum(x.length for x in (earlier, *operation[1]) if isinstance(x, History))
-        t.set_histories[id(result)] = result, History(operation, earlier, length)
+        length = 1 + sum(x.length for x in (earlier, *operation[1]) if isinstance(x, SetHistory))
+        t.set_histories[id(result)] = result, SetHistory(operation, earlier, length)
 
 
 def _snapshot(t: Trace, value: object) -> object:
@@ -93,7 +76,7 @@ def _snapshot(t: Trace, value: object) -> object:
 def _for_replay(t: Trace, value: object) -> object:
     """An operand of a write that is replayed after the graph. An external set will then be as it is now."""
     snapshot = value if t.heap.is_external(value) else _snapshot(t, value)
-    if not isinstance(snapshot, History):
+    if not isinstance(snapshot, SetHistory):
         return snapshot
     twin = replayed(snapshot.operations())
     t.set_histories[id(twin)] = twin, snapshot
@@ -200,11 +183,11 @@ def contains(t: Trace, members: object, item: object) -> object:
     return key in t.heap.contents(members)
 
 
-def guard_operand_hashes(t: Trace, history: History) -> None:
+def guard_operand_hashes(t: Trace, history: SetHistory) -> None:
     """The order of the sets among a history's operands would change on the way to another process."""
     for _, arguments in history.operations():
         for argument in arguments:
-            if isinstance(argument, History):
+            if isinstance(argument, SetHistory):
                 guard_operand_hashes(t, argument)
             elif isinstance(argument, SETS):
                 guard_hashes(t, argument)

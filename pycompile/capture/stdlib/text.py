@@ -5,18 +5,15 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 
-from pycompile.capture.interpreter.numbers import is_number, look
-from pycompile.capture.interpreter.registry import MODELS, Forward, model
-from pycompile.capture.interpreter.values import C_CALLABLES, SINGULAR, is_a
+from pycompile.capture.interpreter.numbers import constant_fold, is_number, look
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.python_types import C_CALLABLES, SINGULAR, is_a
+from pycompile.capture.registry import MODELS, Forward, model
 from pycompile.capture.stdlib.operators import forward_special, items_of
 from pycompile.errors import Unsupported
-
-if TYPE_CHECKING:
-    from pycompile.capture.interpreter.trace import Trace
 
 
 def _interpreted(t: Trace, value: object) -> object:
@@ -60,7 +57,7 @@ def _with_proxies(t: Trace, value: object) -> object:
 
 def _render(function: Callable[..., object], t: Trace, /, *args: object, **kwargs: object) -> object:
     if all(is_number(look(t, value)) for value in (*args, *kwargs.values())):
-        return t.pure(function, *args, **kwargs)
+        return constant_fold(t, function, *args, **kwargs)
     template, *rest = args
     named = {name: _argument(t, value) for name, value in kwargs.items()}
     return t.native(function, _with_proxies(t, t.force(template)), *[_argument(t, value) for value in rest], **named)
@@ -83,7 +80,7 @@ def of_exception(t: Trace, function: Callable[..., object], error: BaseException
 def _convert(function: Callable[..., object], name: str, t: Trace, value: object = "", *more: object) -> object:
     value = look(t, value)
     if is_number(value) or is_a(value, torch.Tensor) or (more and function is not format):
-        return t.pure(function, value, *more)
+        return constant_fold(t, function, value, *more)
     arguments = (value, *(more or [""])) if function is format else (value,)
     method = t.special(value, name)
     if not is_a(method, C_CALLABLES) or id(method) in MODELS:
@@ -96,7 +93,7 @@ def _convert(function: Callable[..., object], name: str, t: Trace, value: object
 model(repr)(functools.partial(_convert, repr, "__repr__"))
 model(str)(functools.partial(_convert, str, "__str__"))
 model(format)(functools.partial(_convert, format, "__format__"))
-model(ascii)(lambda t, value: t.pure(_escaped, t.call(repr, value)))
+model(ascii)(lambda t, value: constant_fold(t, _escaped, t.call(repr, value)))
 model(object.__str__)(lambda t, value: Forward(repr, (value,)))
 
 

@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from pycompile.capture.interpreter.values import is_foreign, is_ours
+from pycompile.capture.python_types import is_foreign, is_ours
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -1,0 +1,25 @@
+"""Where the symbolic interpreter stands in the program."""
+
+from __future__ import annotations
+
+from pycompile.capture.bytecode.frames import Frame
+from pycompile.capture.python_types import is_library, is_ours
+from pycompile.graph import Origin
+
+
+class CallStack:
+    """The frames that are being interpreted, outermost first, and the count of instructions.
+
+    Tracing is deterministic, so a count names the same place in a later attempt.
+    """
+
+    def __init__(self) -> None:
+        self.frames: list[Frame] = []
+        self.steps = 0
+        self.break_step = 0  # the last step at which a graph break was possible
+
+    def origin(self) -> Origin | None:
+        """The innermost line that is the user's."""
+        frames = [frame for frame in self.frames if not is_ours(frame.function)] or self.frames
+        users = [frame for frame in frames if not is_library(frame.function)] or frames
+        return users[-1].origin if users else None

@@ -1,0 +1,120 @@
+"""Tells kinds of Python objects apart, without running any of the user's code."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import re
+import sys
+import types
+from typing import Any, cast
+
+import torch
+
+# Immutable, and compared by value.
+SCALARS = frozenset(
+    {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range, re.Pattern}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo}
+)
+C_CALLABLES = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+# Known by identity alone.
+SINGULAR = (type, types.ModuleType, types.CodeType, enum.Enum, *C_CALLABLES, *C_FIELDS)
+IMMUTABLE_TYPE_FLAG = 1 << 8
+C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
+PYTHON_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
+INTERPRETED = frozenset(
+    "__iter__ __hash__ __deepcopy__ __format__ __repr__ __reduce_ex__ __setstate__ backward share_memory_ module_load "
+    "register_post_accumulate_grad_hook rename_".split()
+)
+
+
+def is_scalar(value: Any) -> bool:
+    kind = type(value)
+    return kind in SCALARS or (kind.__module__ == "numpy" and issubclass(kind, numbers.Number))
+
+
+def is_nan(value: object) -> bool:
+    """Containers tell one NaN from another by identity, which no guard on a scalar covers."""
+    return is_scalar(value) and bool(value != value)
+
+
+def is_told_apart_by_repr(scalar: object) -> bool:
+    """Whether `==` ignores part of the scalar: a range's bounds, or NumPy's signs of zero and units of time."""
+    return type(scalar) is range or type(scalar).__module__ == "numpy"
+
+
+def is_bound_builtin(value: Any) -> bool:
+    """Such as `[].append`: a new object at each lookup."""
+    if type(value) is types.MethodWrapperType:
+        return True
+    owner = value.__self__ if type(value) is types.BuiltinFunctionType else None
+    return not (
+        owner is None
+        or isinstance(owner, (type, types.ModuleType))
+        or "pybind11" in repr(type(owner))
+        or type(owner).__name__ == "PyCapsule"
+    )
+
+
+def is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:
+    """`isinstance` that runs none of the user's code."""
+    return issubclass(type(value), kinds)
+
+
+def name_of(function: Any) -> str:
+    if is_a(function, (type, types.FunctionType, types.MethodType, *C_CALLABLES)):
+        return str(function.__qualname__)
+    return f"a {type(function).__qualname__} object"
+
+
+def package_of(function: types.FunctionType) -> str:
+    """The package that a function was written in. Its `__module__` may be that of a function which it wraps."""
+    return str(function.__globals__.get("__name__")).partition(".")[0]
+
+
+def is_library_module(name: object) -> bool:
+    """Whether a module belongs to torch or to the standard library."""
+    package = str(name).partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names
+
+
+def is_library(function: types.FunctionType) -> bool:
+    return is_library_module(package_of(function))
+
+
+def is_ours(function: types.FunctionType) -> bool:
+    return package_of(function) == "pycompile"
+
+
+def is_foreign(value: object) -> bool:
+    """Whether calling the value may run Python that is neither torch's nor the standard library's."""
+    if value is None or (is_a(value, C_CALLABLES) and not is_bound_builtin(value)):
+        return False
+    if type(value) is types.FunctionType:
+        return not is_library(value)
+    if is_a(value, type):
+        is_in_python = not cast(type, value).__flags__ & IMMUTABLE_TYPE_FLAG
+        return is_in_python and (not is_library_module(value.__module__) or value.__module__ == "unittest.mock")
+    return type(value).__module__.partition(".")[0] not in ("torch", "typing")
+
+
+def is_torch_call(function: Any) -> bool:
+    if type(function) is types.FunctionType:
+        # `__module__` alone would also match a user's wrapper of such a function.
+        home = function.__globals__.get("__name__")
+        is_torchs = home in PYTHON_MODULES or (home == "torch._jit_internal" and function.__module__ in PYTHON_MODULES)
+        return is_torchs and function.__name__ not in INTERPRETED
+    if is_a(function, C_CALLABLES):
+        is_operator = function.__qualname__.startswith("_VariableFunctionsClass.")
+        return (
+            is_operator
+            or getattr(function, "__objclass__", None) is torch._C.TensorBase
+            or getattr(function, "__module__", None) in C_MODULES
+        )
+    return is_a(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
