@@ -17,7 +17,7 @@ class Unsupported(Exception):
         self.cause, self.remedy = cause, remedy
         self.origin: Any = None  # the user's line
         self.eager_raises = False
-        self.evidence: Any = None  # if it is raised after capture: the guards of the trace
+        self.break_guards: Any = None  # if it is raised after capture: the guards of the trace
 
     def at(self, origin: Any) -> "Unsupported":
         self.origin = origin

@@ -41,8 +41,8 @@ FLOOR = Path(__file__).with_name("operator_floor.json")
 TORCH = ".".join(torch.__version__.split(".")[:2])  # samples differ between releases, so a floor holds for one
 OTHER_DTYPES = (torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int8, torch.bool)
 MAGNITUDES = (1e20, 1e-25)  # their squares leave float32
-MOST_ELEMENTS = 100_000
-MOST_ERROR_INPUTS = 20
+MAX_ELEMENTS = 100_000
+MAX_ERROR_INPUTS = 20
 DTYPES_PER_OPERATOR = 3  # of the other ones
 SECONDS_PER_OPERATOR = 300
 
@@ -182,7 +182,7 @@ def far_sizes(arguments):
     old = sizes[0]
 
     def fits(new):
-        return all(x.numel() * (new / old) ** x.shape.count(old) <= MOST_ELEMENTS for x in tensors)
+        return all(x.numel() * (new / old) ** x.shape.count(old) <= MAX_ELEMENTS for x in tensors)
 
     largest = next((old * factor for factor in (1000, 100, 10) if fits(old * factor)), old)
     yield from (resized(arguments, old, new) for new in (2 * old + 1, largest, 2, 1) if new != old)
@@ -241,7 +241,7 @@ def check_errors(op, chance):
         return torch.ones(2) * 2
 
     errors = list(op.error_inputs("cpu")) if op.error_inputs_func else []
-    for error in chance.sample(errors, min(len(errors), MOST_ERROR_INPUTS)):
+    for error in chance.sample(errors, min(len(errors), MAX_ERROR_INPUTS)):
         arguments = arguments_of(error.sample_input)
         if wanted := outcome_type(op.op, arguments):
             for name, function in (("bad input", op.op), ("bad input, unused", unused)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pycompile.capture.registry import model
+from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
 
 
@@ -65,9 +65,9 @@ def mark_dynamic(tensor: torch.Tensor, dims: int | Iterable[int]) -> None:
     vars(tensor).setdefault("_dynamo_dynamic_indices", set()).update(dim % tensor.ndim for dim in wanted)
 
 
-model(is_compiling)(lambda t: True)
+handler(is_compiling)(lambda t: True)
 
 
-@model(graph_break)
+@handler(graph_break)
 def _break(t: Any) -> None:
     raise Unsupported("graph_break() is called", "Remove the call.")

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from pycompile.autograd.forward import Forward
+from pycompile.autograd.forward import ForwardTrace
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.scope import same_shape
 
 Tensor = torch.Tensor
-SMALLEST_LOGITS = 1 << 22  # elements
-FEWEST_ROWS, MOST_CHUNKS = 256, 16
+MIN_LOGITS = 1 << 22  # elements
+MIN_CHUNK_ROWS, MAX_CHUNKS = 256, 16
 # What may stand between the two, if it has no other tensor and leaves the classes where they are.
 ELEMENTWISE = frozenset("float to type contiguous tanh mul div true_divide __mul__ __rmul__ __truediv__".split())
 RESHAPING = frozenset("view reshape flatten".split())
@@ -116,16 +116,16 @@ class _InChunks(torch.autograd.Function):
         return None, None, None, None, *[x if x is None else x * scale for x in gradients]
 
 
-def _replacement(loss: Node, chain: Sequence[Node], forward: Forward, position: dict[Node, int]) -> Any:
+def _replacement(loss: Node, chain: Sequence[Node], forward: ForwardTrace, position: dict[Node, int]) -> Any:
     """The target and arguments of a call that does it all, if that is possible and pays."""
     call = inspect.signature(F.cross_entropy).bind(*loss.args, **loss.kwargs)
     call.apply_defaults()
     given, logits = call.arguments, chain[-1].meta
-    chunks = min(hint(logits.shape[0]) // FEWEST_ROWS, MOST_CHUNKS)
+    chunks = min(hint(logits.shape[0]) // MIN_CHUNK_ROWS, MAX_CHUNKS)
     is_plain = (
         all(given[name] is None for name in ("weight", "size_average", "reduce")) and given["reduction"] != "none"
     )
-    is_large = chunks > 1 and hint(logits.numel) >= SMALLEST_LOGITS
+    is_large = chunks > 1 and hint(logits.numel) >= MIN_LOGITS
     if not (
         is_plain and is_large and logits.ndim == 2 and given["target"].meta.ndim == 1 and loss.meta.dtype.itemsize > 2
     ):
@@ -141,7 +141,7 @@ def _replacement(loss: Node, chain: Sequence[Node], forward: Forward, position: 
     return ChunkedLoss(chain[1:], chunks, given["reduction"], options), (given["target"], chain[0].args, rest)
 
 
-def with_chunked_losses(graph: Graph, forward: Forward) -> Graph | None:
+def with_chunked_losses(graph: Graph, forward: ForwardTrace) -> Graph | None:
     """None if there is nothing to chunk. `forward` is the trace of `graph`."""
     losses = [node for node in graph.nodes if node.target is F.cross_entropy and node.args]
     if not losses:

@@ -10,7 +10,7 @@ import torch
 
 from pycompile.autograd.chunking import with_chunked_losses
 from pycompile.autograd.dialects import Dialect
-from pycompile.autograd.forward import Autograd, Forward
+from pycompile.autograd.forward import Autograd, ForwardTrace
 from pycompile.autograd.joint import Joint, functional_forward, partly_needed_inputs, trace_joint
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.results import Results
@@ -46,7 +46,7 @@ class Compilers(NamedTuple):
 def stage_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, options: Options) -> Staged:
     autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
     with tracing_state():
-        forward = Forward(graph, autograd)
+        forward = ForwardTrace(graph, autograd)
         staged = _stage_whole(graph, forward, compilers, options)
     draws = any(map(is_random, forward.aten.nodes)) or any(isinstance(x.target, ControlFlow) for x in graph.nodes)
 
@@ -59,21 +59,21 @@ def stage_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, opt
     return finish
 
 
-def _stage_whole(graph: Graph, forward: Forward, compilers: Compilers, options: Options) -> Staged:
+def _stage_whole(graph: Graph, forward: ForwardTrace, compilers: Compilers, options: Options) -> Staged:
     plain = compilers._replace(inference=None)  # whose inputs are not those of the whole
 
     def stage_part(part: Graph, autograd: Sequence[Autograd]) -> Staged:
-        return _stage_whole(part, Forward(part, autograd), plain, options)
+        return _stage_whole(part, ForwardTrace(part, autograd), plain, options)
 
     def stage_segment(segment: Graph, autograd: Sequence[Autograd]) -> Staged:
-        return _stage_uncut(segment, Forward(segment, autograd), plain, options, stage_part)
+        return _stage_uncut(segment, ForwardTrace(segment, autograd), plain, options, stage_part)
 
     if cuts := find_cuts(graph, forward):
         return stage_segments(graph, forward, cuts, stage_segment)
     return _stage_uncut(graph, forward, compilers, options, stage_part)
 
 
-def _stage_control_flow(segment: Graph, forward: Forward, stage: Stage) -> Staged:
+def _stage_control_flow(segment: Graph, forward: ForwardTrace, stage: Stage) -> Staged:
     """Its subgraphs are compiled apart, and autograd follows whichever of them run."""
     result = Graph.of(segment.inputs, segment.nodes, segment.outputs)
     call = result.nodes[0]
@@ -97,11 +97,11 @@ def _lowered(graph: Graph, compilers: Compilers) -> Graph:
     return check_graph(compilers.lower(graph))
 
 
-def _stage_uncut(calls: Graph, forward: Forward, compilers: Compilers, options: Options, parts: Stage) -> Staged:
+def _stage_uncut(calls: Graph, forward: ForwardTrace, compilers: Compilers, options: Options, parts: Stage) -> Staged:
     if calls.nodes and isinstance(calls.nodes[0].target, ControlFlow):
         return _stage_control_flow(calls, forward, parts)
     if chunked := with_chunked_losses(calls, forward):
-        forward = Forward(chunked, list(forward.autograd.values()))
+        forward = ForwardTrace(chunked, list(forward.autograd.values()))
     results = Results(forward)
     if any(result.differentiable for result in results.results):
         joint = trace_joint(forward, results.results)
@@ -114,7 +114,7 @@ def _stage_uncut(calls: Graph, forward: Forward, compilers: Compilers, options: 
 
 
 def _compile_training(
-    calls: Graph, forward: Forward, results: Results, joint: Joint, compilers: Compilers, options: Options
+    calls: Graph, forward: ForwardTrace, results: Results, joint: Joint, compilers: Compilers, options: Options
 ) -> Compiled:
     # A custom operator may draw without a tag that says so.
     draws = any(is_random(node) or is_custom_operator(node.target) for node in forward.aten.nodes)

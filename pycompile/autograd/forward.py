@@ -34,7 +34,7 @@ def simplified(meta: Any) -> Any:
     return simplify(meta)
 
 
-class Forward:
+class ForwardTrace:
     def __init__(self, graph: Graph, autograd: Sequence[Autograd]) -> None:
         self.aten = Graph()
         self.tracer = Tracer(self.aten)

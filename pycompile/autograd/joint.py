@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycompile.autograd.forward import Forward
+from pycompile.autograd.forward import ForwardTrace
 from pycompile.autograd.functionalize import Functionalizer
 from pycompile.autograd.groups import Group, bits, independent_groups
 from pycompile.autograd.results import Result
@@ -53,7 +53,7 @@ def _densely(functional: Functionalizer, node: Node, strides: Sequence[Any]) -> 
     return functional.graph.add(aten.copy.default, (blank, node), None, meta)
 
 
-def functional_forward(forward: Forward, results: Sequence[Result]) -> Functionalizer:
+def functional_forward(forward: ForwardTrace, results: Sequence[Result]) -> Functionalizer:
     functional = Functionalizer(forward.aten.inputs)
     for node in forward.aten.nodes:
         functional.feed(node)
@@ -66,7 +66,7 @@ def functional_forward(forward: Forward, results: Sequence[Result]) -> Functiona
     return functional
 
 
-def trace_joint(forward: Forward, results: Sequence[Result]) -> Joint:
+def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
     functional = functional_forward(forward, results)
     graph, inputs, early = functional.graph, list(forward.aten.inputs), {*forward.aten.inputs, *forward.aten.nodes}
     writes = [x._memory.writes for x in forward.inputs if isinstance(x, StandIn)]
@@ -118,7 +118,7 @@ def partly_needed_inputs(joint: Joint, roots: Sequence[int]) -> dict[int, list[i
     return {at: list(bits(masks[x])) for at, x in enumerate(inputs) if 0 < masks[x].bit_count() < len(roots)}
 
 
-def _targets(forward: Forward) -> dict[int, Any]:
+def _targets(forward: ForwardTrace) -> dict[int, Any]:
     """The leaves to differentiate with respect to, by their position among the inputs."""
     return {
         position: history.next_functions[0][0].variable if history else tensor
@@ -128,7 +128,7 @@ def _targets(forward: Forward) -> dict[int, Any]:
 
 
 def _run_backward(
-    forward: Forward, targets: Sequence[StandIn], roots: Sequence[StandIn], tangents: Sequence[StandIn]
+    forward: ForwardTrace, targets: Sequence[StandIn], roots: Sequence[StandIn], tangents: Sequence[StandIn]
 ) -> Sequence[Any]:
     """A stand-in or None for each target."""
     with forward.tracer, torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
@@ -147,7 +147,7 @@ def _run_backward(
             raise Unsupported(f"its backward fails: {error}").at(forward.aten.origin) from error
 
 
-def _label_backward_nodes(forward: Forward, roots: Sequence[StandIn]) -> None:
+def _label_backward_nodes(forward: ForwardTrace, roots: Sequence[StandIn]) -> None:
     """Gives the backward's operators the line of the forward call that they differentiate."""
 
     def label(origin: Origin, gradients: object) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from pycompile.autograd.forward import Forward
+from pycompile.autograd.forward import ForwardTrace
 from pycompile.autograd.runtime.wrappers import copy_unnoticed, followed_by, with_grad
 from pycompile.autograd.views import base_of, chain_of
 from pycompile.errors import Unsupported
@@ -31,7 +31,7 @@ class Result(NamedTuple):
 
 
 class Results:
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: ForwardTrace) -> None:
         self.results: list[Result] = []
         self.epilogue, self._data_aliases = Graph(), forward.data_aliases
         self._handles = {node: self.epilogue.add_input(node.meta) for node in forward.aten.inputs}
@@ -44,7 +44,7 @@ class Results:
         self.results.append(result)
         return self.epilogue.add_input(result.node.meta)
 
-    def _write_back(self, forward: Forward) -> None:
+    def _write_back(self, forward: ForwardTrace) -> None:
         untracked: dict[Any, list[tuple[Node, Node]]] = {}
         for position, (tensor, history) in enumerate(zip(forward.inputs, forward.histories, strict=True)):
             if isinstance(tensor, StandIn) and tensor._memory.writes:

@@ -13,7 +13,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from pycompile.autograd.forward import Autograd, Forward
+from pycompile.autograd.forward import Autograd, ForwardTrace
 from pycompile.autograd.groups import separating_cuts
 from pycompile.autograd.runtime.wrappers import Staged, in_stages
 from pycompile.errors import Unsupported
@@ -27,7 +27,7 @@ FIRST_BUCKET_BYTES = 1 << 20  # as torch has it
 Stage = Callable[[Graph, Sequence[Autograd]], Staged]
 
 
-def find_cuts(graph: Graph, forward: Forward) -> list[int]:
+def find_cuts(graph: Graph, forward: ForwardTrace) -> list[int]:
     """The positions of the nodes that start a new segment."""
     controls = [node for node in graph.nodes if isinstance(node.target, ControlFlow)]
     if current_scope().data_symbols:  # a later segment could not see them
@@ -81,7 +81,7 @@ def find_cuts(graph: Graph, forward: Forward) -> list[int]:
     return sorted(cuts)
 
 
-def _bucket_ends(graph: Graph, forward: Forward) -> Iterator[int]:
+def _bucket_ends(graph: Graph, forward: ForwardTrace) -> Iterator[int]:
     """A parameter's gradient is whole once the backward has passed its first use."""
     first_use: dict[Node, int] = {}
     for position, node in enumerate(graph.nodes if graph.bucket_bytes else ()):
@@ -96,7 +96,7 @@ def _bucket_ends(graph: Graph, forward: Forward) -> Iterator[int]:
             room = graph.bucket_bytes
 
 
-def stage_segments(graph: Graph, forward: Forward, cuts: Sequence[int], stage: Stage) -> Staged:
+def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], stage: Stage) -> Staged:
     sizes = [node for node in graph.inputs if not isinstance(node.meta, TensorMeta)]
     users, position, stages = graph.users(), {node: at for at, node in enumerate(graph.nodes)}, []
 

@@ -20,13 +20,13 @@ from pycompile.capture.bytecode.frames import Break, Entry, Frame, Suspended
 from pycompile.capture.bytecode.intrinsics import NULL
 from pycompile.capture.calls import invoke, new_frame
 from pycompile.capture.codegen import Builder
-from pycompile.capture.guards.checks import GuardTree
+from pycompile.capture.guards.checks import GuardList
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import Source
 from pycompile.capture.interpreter.inputs import NewlyFixed, UnwritableInputs
-from pycompile.capture.interpreter.loop import MOST_FRAMES, Stop, run_frame
+from pycompile.capture.interpreter.loop import MAX_FRAMES, Stop, run_frame
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import CannotRebuild, Raised, Unbuilt, Unread
+from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, Raised, Unbuilt
 from pycompile.capture.python_types import is_a
 from pycompile.capture.pytorch import torch_state
 from pycompile.capture.pytorch.checkpoints import place_early_stop
@@ -48,52 +48,52 @@ class Captured:
     inputs: list[tuple[Source, Any]] = dataclasses.field(default_factory=list)
     is_break: bool = False
     reason: Unsupported | None = None  # for the break
-    evidence: GuardTree | None = None  # the guards of the attempt that ran into that reason
+    break_guards: GuardList | None = None  # the guards of the attempt that ran into that reason
 
 
 def capture(
-    function: Any, entry: Entry, values: Sequence[Any], dynamism: Dynamism, refusal: Unsupported | None = None
+    function: Any, entry: Entry, values: Sequence[Any], dynamism: Dynamism, rejection: Unsupported | None = None
 ) -> Captured:
-    """`refusal` comes from a later stage, and names a call that must stay out of the graph."""
-    stop_at, reason = refusal.origin.moment if refusal else None, refusal
-    evidence, may_write_inputs = refusal.evidence if refusal else None, True
+    """`rejection` comes from a later stage, and names a call that must stay out of the graph."""
+    stop_at, reason = rejection.origin.break_step if rejection else None, rejection
+    break_guards, may_write_inputs = rejection.break_guards if rejection else None, True
     while True:
         t = Trace(invoke, _root_names(function, entry, values), dynamism, stop_at, may_write_inputs)
         try:
             with t.scope.entered():
                 captured = _attempt(t, function, entry, values, reason)
             if captured.is_break:
-                captured.reason, captured.evidence = reason, evidence
+                captured.reason, captured.break_guards = reason, break_guards
             return captured
         except UnwritableInputs:
             may_write_inputs = False
             t.heap.release()
             continue
         except NewlyFixed:
-            stop_at, reason, evidence = None, None, None  # moments count anew
+            stop_at, reason, break_guards = None, None, None  # moments count anew
             t.heap.release()
             continue
         except Unsupported as unsupported:
-            point, reason = t.stack.break_step, unsupported.with_traceback(None)
+            break_step, reason = t.stack.break_step, unsupported.with_traceback(None)
             reason.__cause__ = reason.__context__ = None
         except Raised as raised:
-            point, reason = t.stack.break_step, Unsupported(f"{type(raised.exception).__name__} is raised")
+            break_step, reason = t.stack.break_step, Unsupported(f"{type(raised.exception).__name__} is raised")
             reason.origin, reason.eager_raises = t.raised_at, True
         except CannotRebuild as problem:
-            point = t.births.get(id(problem.value), (None, t.innermost_call))[1]
+            break_step = t.created_at.get(id(problem.value), (None, t.innermost_call))[1]
             reason = reason or Unsupported(
                 "a class is defined and used"
                 if type(problem.value) is Unbuilt
                 else f"a {t.type_of(problem.value).__name__} object outlives the graph"
             )
-        evidence = evidence or t.guards.finish(())
+        break_guards = break_guards or t.guards.finish(())
         t.heap.release()
-        if stop_at is not None and point >= stop_at:
+        if stop_at is not None and break_step >= stop_at:
             raise AssertionError(f"tracing again did not get past: {reason}")
-        if point == 0:
+        if break_step == 0:
             reason.origin = None  # no break can help
             raise reason
-        stop_at = point
+        stop_at = break_step
 
 
 def _root_names(function: types.FunctionType, entry: Entry, values: Sequence[Any]) -> list[str]:
@@ -106,7 +106,7 @@ def _root_names(function: types.FunctionType, entry: Entry, values: Sequence[Any
 @contextlib.contextmanager
 def _room_to_recurse() -> Iterator[None]:
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(limit + MOST_FRAMES * HOST_FRAMES_PER_CALL)
+    sys.setrecursionlimit(limit + MAX_FRAMES * HOST_FRAMES_PER_CALL)
     try:
         yield
     finally:
@@ -122,7 +122,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
     roots = [t.heap.root(source, value) for source, value in zip(t.guards.roots, (function, *values), strict=True)]
     modes, caches_casts = Modes.current(), torch.is_autocast_cache_enabled()
     with tracing_state(), _room_to_recurse():
-        frame = _first_frame(t, t.force(roots[0]), entry, roots[1:])
+        frame = _first_frame(t, t.realize(roots[0]), entry, roots[1:])
         try:
             outcome: Any = run_frame(t, frame).value
         except Stop as stop:
@@ -131,8 +131,8 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
         is_break = type(outcome) is Stop
         if is_break and outcome.call and reason and reason.eager_raises:  # other arguments may well be fine
             for argument in outcome.call[1]:
-                if type(argument) is Unread and is_a(argument.value, torch.Tensor):
-                    t.force(argument)
+                if type(argument) is LazyValue and is_a(argument.value, torch.Tensor):
+                    t.realize(argument)
     unfinished = [generator for generator in t.generators if generator.needs_closing]
     for leftover in (*unfinished, *[token for changes in t.context_changes.values() for token, _ in changes]):
         raise CannotRebuild(leftover)
@@ -147,7 +147,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
     return Captured(t, builder, result, inputs, is_break)
 
 
-def _first_frame(t: Trace, function: Any, entry: Entry, values: list[Unread]) -> Frame:
+def _first_frame(t: Trace, function: Any, entry: Entry, values: list[LazyValue]) -> Frame:
     frame = new_frame(t, function, values) if entry.present is None else Frame.continued(function, entry, values)
     frame.resumable = True
     return frame

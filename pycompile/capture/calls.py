@@ -1,4 +1,4 @@
-"""Calls: each is modelled, recorded in the graph, interpreted, or left to a graph break."""
+"""Calls: each goes to a handler, is recorded in the graph, is interpreted, or is left to a graph break."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ from pycompile.capture.pytorch import (
     optimizers,
     torch_state,
 )
-from pycompile.capture.registry import MODELS, NAMED_MODELS, Forward
+from pycompile.capture.registry import HANDLERS, NAMED_HANDLERS, TailCall
 from pycompile.capture.stdlib import (
     builtin_functions,
     cached_functions,  # noqa: F401
@@ -76,24 +76,24 @@ def _may_break_inside(function: Any) -> bool:
 
 def invoke(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
     while True:
-        result = _dispatch(t, t.force(function), args, kwargs, tail)
-        if type(result) is not Forward:
+        result = _dispatch(t, t.realize(function), args, kwargs, tail)
+        if type(result) is not TailCall:
             return result
         function, args, kwargs = result.function, result.args, result.kwargs or {}
 
 
 def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
     kind = type(function)
-    if entry := MODELS.get(id(function)):
-        t.heap.pin(function)
-        return _modelled(t, function, entry[1], args, kwargs)
-    if kind is types.FunctionType and (named := _named_model(function)):
-        t.heap.pin(function)
-        return _modelled(t, function, named, args, kwargs)
+    if entry := HANDLERS.get(id(function)):
+        t.heap.guard_identity(function)
+        return _call_handler(t, function, entry[1], args, kwargs)
+    if kind is types.FunctionType and (named := _named_handler(function)):
+        t.heap.guard_identity(function)
+        return _call_handler(t, function, named, args, kwargs)
     if kind is types.MethodType:
-        return Forward(t.heap.field(function, "__func__"), (t.heap.field(function, "__self__"), *args), kwargs)
+        return TailCall(t.heap.field(function, "__func__"), (t.heap.field(function, "__self__"), *args), kwargs)
     if is_torch_call(function):
-        t.heap.pin(function)
+        t.heap.guard_identity(function)
         if (result := t.recorder.call(function, args, kwargs)) is not NOT_RECORDED:
             return result
     if kind is types.FunctionType and function.__name__ == "run" and package_of(function) == "triton":
@@ -105,30 +105,30 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
             else inline(t, function, args, kwargs, tail)
         )
     if is_bound_builtin(function):
-        owner, name = (t.force(t.heap.field(function, field)) for field in ("__self__", "__name__"))
+        owner, name = (t.realize(t.heap.field(function, field)) for field in ("__self__", "__name__"))
         method = next(
             (vars(base)[name] for base in t.type_of(owner).__mro__ if is_a(vars(base).get(name), C_CALLABLES)), None
         )
         if method is not None:
-            return Forward(method, (owner, *args), kwargs)
+            return TailCall(method, (owner, *args), kwargs)
     if is_a(function, (*C_CALLABLES, types.MethodWrapperType)):
         return builtin_functions.call_builtin(t, function, args, kwargs)
-    method = t.special(function, "__call__")
+    method = t.lookup_special(function, "__call__")
     if method is MISSING:
         raise Raised(TypeError(f"'{t.type_of(function).__name__}' object is not callable"))
-    return Forward(objects.bind(t, method, function, t.type_of(function)), args, kwargs)
+    return TailCall(objects.bind(t, method, function, t.type_of(function)), args, kwargs)
 
 
-def _named_model(function: Any) -> Any:
+def _named_handler(function: Any) -> Any:
     module, code = str(function.__globals__.get("__name__")), function.__code__
     if module.startswith("torch.optim.") and code.co_name == "_init_group":
         return functools.partial(optimizers.gather_group, functools.partial(inline, function=function, tail=False))
-    return NAMED_MODELS.get((module, code.co_qualname))
+    return NAMED_HANDLERS.get((module, code.co_qualname))
 
 
-def _modelled(t: Trace, function: Any, model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _call_handler(t: Trace, function: Any, handler: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     try:
-        return model(t, *args, **kwargs)
+        return handler(t, *args, **kwargs)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
@@ -136,7 +136,7 @@ def _modelled(t: Trace, function: Any, model: Any, args: Sequence[Any], kwargs: 
 
 
 def _marked(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    t.heap.pin(function)
+    t.heap.guard_identity(function)
     if vars(function).get("_torchdynamo_disable"):
         raise Unsupported(f"{function.__qualname__} is marked to run uncompiled", "Remove the marker to compile it.")
     if vars(function).get("_pycompile_in_graph"):
@@ -158,7 +158,7 @@ def inline(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any],
 
 def new_frame(t: Trace, function: Any, arguments: Sequence[Any]) -> Frame:
     program, free = decode(function.__code__), len(function.__code__.co_freevars)
-    cells = t.force(t.heap.field(function, "__closure__")) if free else ()
+    cells = t.realize(t.heap.field(function, "__closure__")) if free else ()
     return Frame(function, program, [*arguments, *[NULL] * (len(program.slots) - len(arguments) - free), *cells], [])
 
 
@@ -176,7 +176,7 @@ def _bind(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
         else:
             raise Unsupported(f"{function.__qualname__}() got multiple values for argument '{name}'")
     for slot in (slot for slot in range(named) if values[slot] is NULL):
-        defaults = t.force(t.heap.field(function, "__defaults__" if slot < positional else "__kwdefaults__"))
+        defaults = t.realize(t.heap.field(function, "__defaults__" if slot < positional else "__kwdefaults__"))
         if defaults is not None and slot >= positional:
             values[slot] = t.heap.entry(defaults, code.co_varnames[slot])
         elif defaults is not None and positional - slot <= len(defaults):

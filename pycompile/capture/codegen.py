@@ -14,14 +14,14 @@ from typing import Any
 import torch
 
 from pycompile.capture.bytecode.intrinsics import EXHAUSTED, NULL
-from pycompile.capture.dispatch.deopt import Recovery
+from pycompile.capture.dispatch.deopt import Deopt
 from pycompile.capture.dispatch.variant import FrameCode
 from pycompile.capture.guards.sources import FETCHES, MISSING, Source, instance_dict
 from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.heap import container_kind, set_cell, stored_items, stored_values
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import Address, CannotRebuild
+from pycompile.capture.interpreter.values import CannotRebuild, ObjectId
 from pycompile.capture.python_types import IMMUTABLE_TYPE_FLAG, SINGULAR, is_a, is_scalar
 from pycompile.capture.stdlib import sets
 from pycompile.graph.custom_operators import Record
@@ -34,7 +34,7 @@ from pycompile.tracing.standin import StandIn
 # Iterators whose `__reduce__` describes them. That of a set's or a deque's would lose the check for changes.
 _SAMPLES: list[Any] = [[], (), "", "é", range(1)]
 ITERATORS: set[type] = {*[type(iter(sample)) for sample in _SAMPLES], type(reversed([])), reversed, enumerate, zip}
-LONGEST_DISPLAY = 16  # a longer tuple of scalars is one constant
+MAX_DISPLAY_LENGTH = 16  # a longer tuple of scalars is one constant
 FUNCTION_FIELDS = (
     "__defaults__",
     "__kwdefaults__",
@@ -104,7 +104,7 @@ class Builder:
             return f"{self.value(self.trace.recorder.call(torch.scalar_tensor, [value], {'dtype': dtype}))}.item()"
         if type(value) is torch.SymInt:
             return f"({self._size(from_torch(value))})"
-        if type(value) is Address:
+        if type(value) is ObjectId:
             return self.call(id, value.target)
         if type(value) is ObjectIterator:
             return self.value(value.target)
@@ -121,7 +121,7 @@ class Builder:
 
     def _immutable(self, value: Any) -> str | None:
         kind = type(value)
-        if kind is tuple and len(value) > LONGEST_DISPLAY and all(map(is_scalar, value)):
+        if kind is tuple and len(value) > MAX_DISPLAY_LENGTH and all(map(is_scalar, value)):
             return self._named(value, self.constant(value))
         if id(value) in self.trace.set_histories:
             return self._set(value)
@@ -139,7 +139,7 @@ class Builder:
             return self._named(value, self.call(kind, value.__func__, value.__self__))
         if kind is super:
             return self._named(value, self.call(super, value.__thisclass__, value.__self__))
-        if id(value) in self.trace.recipes:
+        if id(value) in self.trace.dict_views:
             return self._view(value)
         if kind in ITERATORS:
             function, args, *state = value.__reduce__()
@@ -155,13 +155,13 @@ class Builder:
         return self._named(value, f"{self.constant(sets.replayed)}({self.constant(history.operations())})")
 
     def _view(self, value: Any) -> str:
-        view = self.trace.recipes[id(value)]
+        view = self.trace.dict_views[id(value)]
         is_iterator = hasattr(value, "__next__")
         if is_iterator and view.write_count != self.trace.heap.write_counts[id(view.owner)]:
             raise CannotRebuild(value)  # a new iterator would not notice that the dict has changed
         name = self._named(value, self.call(view.function, view.argument))
         if is_iterator:
-            self.do(_advance, value, len(view.argument) - len(self.trace.native(value.__reduce__)[1][0]))
+            self.do(_advance, value, len(view.argument) - len(self.trace.call_native(value.__reduce__)[1][0]))
         return name
 
     def _mutable(self, value: Any) -> str:
@@ -173,7 +173,9 @@ class Builder:
                 self.do(set_cell, value, contents)
             return name
         if kind is types.FunctionType:
-            return self._function(value) if id(value) in self.trace.births else self.constant(value)  # or it is ours
+            return (
+                self._function(value) if id(value) in self.trace.created_at else self.constant(value)
+            )  # or it is ours
         if kind is functools.partial:
             name = self._named(value, self.call(kind, print))
             self.do(kind.__setstate__, value, (value.func, value.args, value.keywords, vars(value)))
@@ -224,7 +226,7 @@ class Builder:
                 self.do(setattr, function, field, item)
         return name
 
-    def function(self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Recovery | None) -> FrameCode:
+    def function(self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Deopt | None) -> FrameCode:
         """The function of the values of `parameters`."""
         body = [*self.lines, f"return {result}"]
         if graph is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pycompile.capture.attempts import capture
 from pycompile.capture.dispatch.cache import Variants
-from pycompile.capture.dispatch.deopt import Recovery
+from pycompile.capture.dispatch.deopt import Deopt
 from pycompile.capture.dispatch.trampoline import resume
 from pycompile.capture.dispatch.variant import FrameCode, Variant
 from pycompile.diagnostics import log
@@ -27,7 +27,7 @@ class FrameConversion:
 
     def __init__(self, variants: Variants, function: Any, values: Sequence[Any]) -> None:
         self.variants, self.cache = variants, variants.cache
-        self.captured = capture(function, variants.entry, values, variants.dynamism, variants.refusal)
+        self.captured = capture(function, variants.entry, values, variants.dynamism, variants.rejection)
         self.trace, reason = self.captured.trace, self.captured.reason
         self.message = reason and f"{reason.origin or self.cache.name}: {reason.cause}. {reason.remedy}"
         if reason and self.cache.options.fullgraph and not reason.eager_raises:
@@ -49,10 +49,10 @@ class FrameConversion:
         try:
             yield
         except Unsupported as unsupported:
-            moment = unsupported.origin and unsupported.origin.moment
-            if not moment or (trace.stop_at or moment + 1) <= moment:
+            break_step = unsupported.origin and unsupported.origin.break_step
+            if not break_step or (trace.stop_at or break_step + 1) <= break_step:
                 raise
-            unsupported.evidence = trace.guards.finish(())
+            unsupported.break_guards = trace.guards.finish(())
             raise Refused from unsupported
 
     def _stage(self) -> Callable[[], Callable[..., Any]] | None:
@@ -77,9 +77,9 @@ class FrameConversion:
         log.stage("frames", lambda: code.source)
         log.stage("guards", guards.describe)
         left = counters.fallbacks - self.fallbacks
-        dynamism, evidence = self.variants.dynamism, self.captured.evidence
+        dynamism, break_guards = self.variants.dynamism, self.captured.break_guards
         is_for_error = bool(reason and reason.eager_raises)
-        return Variant(guards, evidence, Deferred(code), dynamism, is_for_error, self.has_graph, bool(reason), left)
+        return Variant(guards, break_guards, Deferred(code), dynamism, is_for_error, self.has_graph, bool(reason), left)
 
     def _code(self) -> FrameCode:
         builder, result, inputs, graph = (
@@ -96,5 +96,5 @@ class FrameConversion:
             return builder.function(result, [], None, None)
         with self.trace.scope.entered():
             compiled = self.staged()
-        failed = Recovery(graph, self.trace.inputs.written(graph), self.cache.backend.commits_last)
+        failed = Deopt(graph, self.trace.inputs.written(graph), self.cache.backend.commits_last)
         return builder.function(result, [source for source, _ in inputs], compiled, failed)

@@ -1,4 +1,4 @@
-"""The table of functions that capture models, as opposed to interpreting or recording them."""
+"""The table of handlers: what capture runs in place of a function that it can neither interpret nor record."""
 
 from __future__ import annotations
 
@@ -11,39 +11,39 @@ from pycompile.capture.python_types import is_foreign, is_ours
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Forward(NamedTuple):
-    """A model's answer when the result is that of another call. A graph break can then stop inside that call."""
+class TailCall(NamedTuple):
+    """A handler's answer when the result is that of another call. A graph break can then stop inside that call."""
 
     function: Any
     args: Any
     kwargs: Any = None
 
 
-MODELS: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by the id of the modelled function, which is kept alive here
+HANDLERS: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by the id of the function, which is kept alive here
 
 
 def _is_patch(target: object) -> bool:
-    """Whether the user had replaced the function that is to be modelled, by the time the tracer was imported."""
+    """Whether the user had replaced the function that is to be handled, by the time the tracer was imported."""
     return is_foreign(target) and not (type(target) is types.FunctionType and is_ours(target))
 
 
-def model(*targets: Any) -> Callable[[Function], Function]:
-    """Registers a function of the trace and the call's arguments, which may still be `Unread`."""
+def handler(*targets: Any) -> Callable[[Function], Function]:
+    """Registers a function of the trace and the call's arguments, which may still be `LazyValue`."""
 
     def register(function: Function) -> Function:
-        MODELS.update({id(target): (target, function) for target in targets if not _is_patch(target)})
+        HANDLERS.update({id(target): (target, function) for target in targets if not _is_patch(target)})
         return function
 
     return register
 
 
 # For functions in Python whose modules we had rather not import: by module and qualified name.
-NAMED_MODELS: dict[tuple[str, str], Callable[..., Any]] = {}
+NAMED_HANDLERS: dict[tuple[str, str], Callable[..., Any]] = {}
 
 
-def named_model(module: str, name: str) -> Callable[[Function], Function]:
+def named_handler(module: str, name: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        NAMED_MODELS[module, name] = function
+        NAMED_HANDLERS[module, name] = function
         return function
 
     return register
@@ -53,7 +53,7 @@ def polyfill(*targets: Any) -> Callable[[Function], Function]:
     """Registers plain Python to interpret in place of a builtin."""
 
     def register(function: Function) -> Function:
-        model(*targets)(lambda t, /, *args, **kwargs: Forward(function, args, kwargs))
+        handler(*targets)(lambda t, /, *args, **kwargs: TailCall(function, args, kwargs))
         return function
 
     return register

@@ -30,7 +30,7 @@ def run(action: str, clear: bool) -> int:
     )
     for folder, name in KINDS.items():
         print(f"{name:11}{sum(folder in path.parts[-3:-1] for path in files)}")
-    if cause := store.exposure():
+    if cause := store.permission_problem():
         print(f"It is not in use: {cause}.")
     if clears and files:
         sys.exit(f"{len(files)} files could not be removed")

@@ -59,7 +59,7 @@ def _cache() -> str:
     from pycompile.runtime.cache import store
 
     store.limit()
-    return _unless(store.exposure() or store.obstacle(), str(store.directory()))
+    return _unless(store.permission_problem() or store.obstacle(), str(store.directory()))
 
 
 def _has_gpu() -> bool:

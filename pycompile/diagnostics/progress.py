@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-PATIENCE = 3.0  # seconds
+DELAY_SECONDS = 3.0  # seconds
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def progress(name: str) -> Iterator[None]:
         return
 
     def show() -> None:
-        if done.wait(PATIENCE):
+        if done.wait(DELAY_SECONDS):
             return
         label = "".join(filter(str.isprintable, name))
         while not done.is_set():

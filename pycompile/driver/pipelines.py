@@ -17,7 +17,7 @@ from pycompile.graph.fx import to_fx
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.ir import filled_like
 from pycompile.graph.printer import print_graph
-from pycompile.graph.randomness import undrawn
+from pycompile.graph.randomness import preserve_rng_state
 from pycompile.inductor.compiler import compile_prims
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose, run_prim
@@ -102,7 +102,7 @@ def from_fx_compiler(compiler: FxCompiler) -> Pipeline:
         copies = [
             copy if getattr(x, "is_leaf", True) else copy.clone() for copy, x in zip(copies, examples, strict=True)
         ]
-        with undrawn(graph):
+        with preserve_rng_state(graph):
             compiled = compiler(to_fx(graph, _stand_in), copies)
         return lambda: compiled
 
@@ -111,7 +111,7 @@ def from_fx_compiler(compiler: FxCompiler) -> Pipeline:
 
 def from_aten_compilers(forward: FxCompiler, backward: FxCompiler) -> Pipeline:
     def through_fx(compiler: FxCompiler, graph: Graph) -> Compiled:
-        with undrawn(graph):
+        with preserve_rng_state(graph):
             return compiler(to_fx(graph, _stand_in), [_zeros(node.meta) for node in graph.inputs])
 
     return _through_aten(functools.partial(through_fx, forward), functools.partial(through_fx, backward))

@@ -11,7 +11,7 @@ import torch
 from pycompile.graph.ir import Graph, Node, TensorMeta, map_leaves
 from pycompile.graph.modes import AUTOCAST_DEVICES
 from pycompile.symbolic.expr import Expr, hint
-from pycompile.symbolic.real import Real, from_bits
+from pycompile.symbolic.real import SymbolicFloat, from_bits
 
 IMPORTS = "import operator\nfrom math import inf, nan\n\nimport torch\nfrom torch import device\n"
 HOMES = {
@@ -43,7 +43,13 @@ def as_function(graph: Graph) -> str | None:
     def literal(leaf: Any) -> Any:
         if isinstance(leaf, (Node, type)):
             return _Name(names[leaf] if isinstance(leaf, Node) else leaf.__name__)
-        return from_bits(hint(leaf.bits)) if isinstance(leaf, Real) else hint(leaf) if isinstance(leaf, Expr) else leaf
+        return (
+            from_bits(hint(leaf.bits))
+            if isinstance(leaf, SymbolicFloat)
+            else hint(leaf)
+            if isinstance(leaf, Expr)
+            else leaf
+        )
 
     lines, modes = [], None
     for node in (node for node in graph.nodes if node.modes or node.target is operator.getitem):

@@ -20,7 +20,7 @@ from pycompile.errors import CompileError, ToolchainError, Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.printer import target_name
-from pycompile.graph.randomness import undrawn
+from pycompile.graph.randomness import preserve_rng_state
 from pycompile.options import Options
 
 
@@ -64,7 +64,7 @@ def _observe(graph: Graph, examples: Sequence[Any], options: Options, stage: str
     roots, inputs = _inputs(examples)
     options = dataclasses.replace(options, eager_random=True, background=False)
     run = pipelines.PIPELINES[stage](graph, inputs, options)()
-    with undrawn(graph):
+    with preserve_rng_state(graph):
         outputs = run(*inputs)
     ends, roots = ([x for x in side if getattr(x, "requires_grad", False)] for side in (outputs, roots))
     seeds = [torch.linspace(-1, 2, x.numel()).view(x.shape).to(x) for x in ends]
@@ -117,7 +117,7 @@ def _alone(graph: Graph, examples: Sequence[Any], position: int) -> tuple[Graph,
         return call_target(current, args, kwargs)
 
     given = {x: value for x, value in seen.items() if not isinstance(x.meta, TensorMeta)}
-    with undrawn(graph):
+    with preserve_rng_state(graph):
         Interpreter(_part(graph, graph.inputs, 0, position + 1), call)(*_inputs(examples)[1])
     return _part(graph, list(given), position, position + 1), list(given.values())
 

@@ -9,7 +9,7 @@ from pycompile.errors import AssumptionFailed
 from pycompile.graph.ir import Graph, TensorMeta, is_sequence
 from pycompile.symbolic.expr import Expr, Symbol, as_atom
 from pycompile.symbolic.node import from_torch
-from pycompile.symbolic.real import Real, to_bits
+from pycompile.symbolic.real import SymbolicFloat, to_bits
 from pycompile.symbolic.scope import Condition, current_scope, decide
 
 
@@ -45,4 +45,4 @@ def read_symbol(place: tuple[int, ...], dim: int | None, value: Any) -> Any:
     for position in place:
         value = value[position]
     value = from_torch(value if dim is None else value.shape[dim])
-    return to_bits(value) if isinstance(value, float) else value.bits if isinstance(value, Real) else value
+    return to_bits(value) if isinstance(value, float) else value.bits if isinstance(value, SymbolicFloat) else value

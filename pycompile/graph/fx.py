@@ -12,7 +12,7 @@ from pycompile.graph.assumptions import read_symbol, symbols_in
 from pycompile.graph.ir import Graph, Node, map_leaves
 from pycompile.graph.modes import AUTOCAST_DEVICES, Modes
 from pycompile.symbolic.expr import Apply, Atom, Expr, as_atom, terms
-from pycompile.symbolic.real import Real, from_bits
+from pycompile.symbolic.real import SymbolicFloat, from_bits
 
 SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": operator.floordiv,
@@ -43,7 +43,7 @@ def to_fx(graph: Graph, example_value: Callable[[Any], Any]) -> torch.fx.GraphMo
             name = f"constant_{len(root._buffers)}"
             root.register_buffer(name, leaf)
             return fx.get_attr(name)
-        if isinstance(leaf, Real):
+        if isinstance(leaf, SymbolicFloat):
             return fx.call_function(from_bits, (convert(leaf.bits),))
         if not isinstance(leaf, Expr):
             return converted[leaf] if isinstance(leaf, Node) else leaf

@@ -14,7 +14,7 @@ from pycompile.graph.ir import Graph, Node, Origin, is_sequence
 from pycompile.graph.modes import Modes
 from pycompile.symbolic.expr import Expr, Size, Symbol, substitute
 from pycompile.symbolic.node import to_torch
-from pycompile.symbolic.real import Real, from_bits
+from pycompile.symbolic.real import SymbolicFloat, from_bits
 
 Call = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
 Sizes = dict[Symbol, Size]
@@ -43,15 +43,17 @@ def call_from_origin(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) ->
     )
 
 
-def _size_of(sizes: Sizes, size: Expr | Real) -> Any:
-    return to_torch(from_bits(substitute(size.bits, sizes)) if isinstance(size, Real) else substitute(size, sizes))
+def _size_of(sizes: Sizes, size: Expr | SymbolicFloat) -> Any:
+    return to_torch(
+        from_bits(substitute(size.bits, sizes)) if isinstance(size, SymbolicFloat) else substitute(size, sizes)
+    )
 
 
 def _reader(argument: Any) -> Callable[[dict[Node, Any], Sizes], Any]:
     """Takes the argument apart once, because a graph may run at every step of a model."""
     if isinstance(argument, Node):
         return lambda values, sizes: values[argument]
-    if isinstance(argument, (Expr, Real)):
+    if isinstance(argument, (Expr, SymbolicFloat)):
         return lambda values, sizes: _size_of(sizes, argument)
     if isinstance(argument, dict):
         named = [(name, _reader(item)) for name, item in argument.items()]

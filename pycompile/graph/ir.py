@@ -55,7 +55,7 @@ class Origin(NamedTuple):
     file: str
     line: int
     function: str
-    moment: int = 0  # where capture must stop to leave this call out of the graph
+    break_step: int = 0  # where capture must stop to leave this call out of the graph
     checkpoint: int = 0  # numbers the `checkpoint` call that it is inside, if any
     backward: int = 0  # numbers the backward that it is part of, if any
 

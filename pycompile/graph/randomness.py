@@ -46,7 +46,7 @@ class RandomState:
 
 
 @contextlib.contextmanager
-def undrawn(graph: Graph) -> Iterator[None]:
+def preserve_rng_state(graph: Graph) -> Iterator[None]:
     """Afterwards it is as if the graph had drawn nothing."""
     before = RandomState(gpus_of(graph))
     try:

@@ -10,13 +10,13 @@ import torch
 
 from pycompile.graph import Node, TensorMeta
 from pycompile.inductor.cpp.templates import attention, convolution, matmul
-from pycompile.inductor.cpp.templates.abi import Ways, is_channels_last_safe, is_library_faster
+from pycompile.inductor.cpp.templates.abi import Choices, is_channels_last_safe, is_library_faster
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import Index, Op, Template, new_axes, stride_along
 from pycompile.inductor.lowering.context import Lowering, Pinned, lowers
 from pycompile.inductor.lowering.rules import converted, padded, reduce, viewed
-from pycompile.inductor.passes.tiling import SHORTEST_VECTOR_LOOP
+from pycompile.inductor.passes.tiling import MIN_VECTOR_LOOP
 from pycompile.inductor.triton import matmul as triton_matmul
 from pycompile.prims import ops
 from pycompile.prims.decompositions.helpers import aten
@@ -25,11 +25,11 @@ from pycompile.symbolic.expr import bounds, hint
 from pycompile.symbolic.strides import channels_last_order
 
 SMALL_PRODUCT = 8192  # multiplications for each matrix, which take less time than setting up anything else
-WORTH_PADDING = 256  # rows, columns and depth
+PAD_THRESHOLD = 256  # rows, columns and depth
 SMALL_MATRIX = 1 << 14  # elements
 
 
-def _best(self: Lowering, node: Node, templates: Callable[..., Ways], library: Callable[[], Any], *args: Any) -> Any:
+def _best(self: Lowering, node: Node, templates: Callable[..., Choices], library: Callable[[], Any], *args: Any) -> Any:
     meta = args[0].meta
     if self.target.uses_triton(meta.device):
         ways, is_slower = triton_matmul.ways(self, node, *args) if node.target is ops.matmul else {}, True
@@ -63,7 +63,7 @@ def _alignment(a: Lazy, b: Lazy) -> tuple[int, int] | None:
     if a.meta.dtype.itemsize != 2 or not isinstance(depth * columns, int) or a.meta.ndim != 2:
         return None
     margins = -hint(depth) % 8, -hint(columns) % 8
-    return margins if any(margins) and min(map(hint, (rows, depth, columns))) >= WORTH_PADDING else None
+    return margins if any(margins) and min(map(hint, (rows, depth, columns))) >= PAD_THRESHOLD else None
 
 
 def _aligned_product(self: Lowering, node: Node, a: Lazy, b: Lazy, deeper: int, wider: int) -> Lazy:
@@ -102,7 +102,7 @@ def _as_loops(self: Lowering, node: Node) -> Lazy:
 
 def _is_scattered(x: Lazy) -> bool:
     """Many matrices in memory, whose rows or columns have no stride, as with the patches of an image."""
-    if min(map(hint, x.meta.shape[-2:])) < SHORTEST_VECTOR_LOOP or hint(x.meta.numel) < SMALL_MATRIX:
+    if min(map(hint, x.meta.shape[-2:])) < MIN_VECTOR_LOOP or hint(x.meta.numel) < SMALL_MATRIX:
         return False
     loops, index = new_axes(x.meta.shape, "i")
     element = x.at(index)
@@ -172,8 +172,8 @@ def weight_gradient(self: Lowering, node: Node, grad: Lazy, x: Lazy, *options: A
     return _best(self, node, convolution.gradient_ways, library, grad, x, *options)
 
 
-def _attention(templates: Callable[..., Ways], self: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
-    def ways(*arguments: Any) -> Ways:
+def _attention(templates: Callable[..., Choices], self: Lowering, node: Node, *args: Any, **kwargs: Any) -> Any:
+    def ways(*arguments: Any) -> Choices:
         return templates(*arguments, **kwargs)
 
     return _best(self, node, ways, lambda: self.call(node.target, args, kwargs, node.meta), *args)

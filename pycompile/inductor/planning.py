@@ -41,7 +41,7 @@ from pycompile.symbolic.expr import Expr, Size, Symbol
 from pycompile.symbolic.program import SizeProgram
 
 WORKSPACE = Buffer(TensorMeta((WORKSPACE_FLOATS,), torch.float32, torch.device("cpu"), (1,)))  # of the templates
-WORTH_FREEING = 1 << 18  # bytes, for which a parallel region is ended
+FREE_THRESHOLD = 1 << 18  # bytes, for which a parallel region is ended
 
 
 def make_plan(program: Program, steps: Sequence[Step], consuming: bool) -> Plan:
@@ -79,7 +79,7 @@ def _batches(
     dead: list[Buffer] = []
     freed = 0
     for position, (wave, buffers) in enumerate(zip(waves, dying, strict=True)):
-        ends = position == commit or (freed >= WORTH_FREEING and position < commit)
+        ends = position == commit or (freed >= FREE_THRESHOLD and position < commit)
         if batch and (ends or isinstance(wave[0], Call) or isinstance(batch[0][0], Call)):
             yield batch, dead
             batch, dead, freed = [], [], 0

@@ -17,7 +17,7 @@ from pycompile.prims.checks import checks_among, keep_checks
 from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values, require
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import same_shape
 
 # Besides elementwise operators, these let tensors on a GPU meet some on the CPU.
@@ -40,7 +40,7 @@ def _moved(graph: Graph, value: Any, device: torch.device) -> Any:
 
 
 def _as_promised(lowered: Any, node: Node) -> Any:
-    """A rehearsal may have shown results that the decomposition does not give."""
+    """A dry run may have shown results that the decomposition does not give."""
     for value, meta in zip(leaves(lowered), leaves(node.meta), strict=True):
         require(meta is None or (value and value.dtype == meta.dtype and same_shape(value.shape, meta.shape)))
     return lowered
@@ -79,7 +79,7 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
                 return ops.broadcast_to(lowered, node.meta.shape) if entry.pointwise else _as_promised(lowered, node)
             except Declined:
                 del result.nodes[start:]
-        args, kwargs = map_leaves(lambda x: float(x) if isinstance(x, Real) else x, (node.args, node.kwargs))
+        args, kwargs = map_leaves(lambda x: float(x) if isinstance(x, SymbolicFloat) else x, (node.args, node.kwargs))
         target = Recorded(node.target) if is_custom_operator(node.target) else node.target
         call = result.add(target, map_nodes(pinned, args), map_nodes(pinned, kwargs), node.meta)
         return map_leaves(wrap, result.unpack(call))
@@ -104,7 +104,7 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
         }
         result.outputs = map_values(lambda value: value.node, map_nodes(own.__getitem__, graph.outputs))
     result.overwrites = graph.overwrites
-    return share_common_nodes(keep_checks(result, checks).remove_dead_nodes())
+    return eliminate_common_subexpressions(keep_checks(result, checks).remove_dead_nodes())
 
 
 def run_prim(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -112,7 +112,7 @@ def run_prim(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return (node.target.meaning if isinstance(node.target, Prim) else node.target)(*args, **kwargs)
 
 
-def share_common_nodes(graph: Graph) -> Graph:
+def eliminate_common_subexpressions(graph: Graph) -> Graph:
     """Computes equal primitives once."""
     first: dict[Any, Node] = {}
     twins: dict[Node, Node] = {}

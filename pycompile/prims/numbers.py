@@ -7,10 +7,10 @@ import math
 import torch
 
 from pycompile.symbolic.expr import Expr
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, less, specialize
 
-Number = bool | int | float | complex | Expr | Real
+Number = bool | int | float | complex | Expr | SymbolicFloat
 MANTISSA_BITS, EXPONENTS, EXPONENT_BIAS = 52, 2048, 1023  # of a float64
 
 
@@ -26,7 +26,7 @@ def limits(dtype: torch.dtype) -> tuple[float, float]:
     return info.min, info.max
 
 
-def _is_below(number: Real, limit: float) -> bool:
+def _is_below(number: SymbolicFloat, limit: float) -> bool:
     """In magnitude, going by the exponent alone. A number within a factor of two of the limit may be refused."""
     biased_exponent = number.bits // 2**MANTISSA_BITS % EXPONENTS
     return less(biased_exponent, math.frexp(limit)[1] - 1 + EXPONENT_BIAS)
@@ -39,7 +39,7 @@ def fits(number: Number, dtype: torch.dtype) -> bool:
     if dtype in (torch.bool, torch.float64):
         return True
     low, high = limits(dtype)
-    if isinstance(number, Real):
+    if isinstance(number, SymbolicFloat):
         return low < 0 and _is_below(number, high)
     if isinstance(number, Expr):
         return high >= 2**63 - 1 or (at_most(int(low), number) and at_most(number, int(high)))

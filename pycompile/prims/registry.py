@@ -2,7 +2,7 @@
 
 An entry is all that the compiler knows of an ATen operator: the decomposition gives the shapes and dtypes of its
 results, and the layout rule gives the strides that eager would choose. A rare operator needs no layout rule: a
-rehearsal then tells all of that, and whether eager accepts the call, at the price of fixing its sizes.
+dry run then tells all of that, and whether eager accepts the call, at the price of fixing its sizes.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.core import DTYPES, Value, compute_dtype, map_values, require
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # From a result, and the operator's arguments by name with tensors as metadata, to the result with eager's strides.
@@ -41,7 +41,7 @@ def as_computed(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
 
 def elementwise(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     operands = [(x.shape, x.strides) for x in tensors_in(arguments)]
-    if isinstance(arguments.get("other"), (int, float, Expr, Real)):
+    if isinstance(arguments.get("other"), (int, float, Expr, SymbolicFloat)):
         operands.append(((), ()))
     return result._replace(strides=layouts.elementwise(result.shape, operands), offset=0)
 
@@ -105,7 +105,7 @@ def decomposes(*operators: Any, layout: Layout | None = contiguous) -> Callable[
     return register
 
 
-rehearsed = functools.partial(decomposes, layout=None)
+decomposes_static = functools.partial(decomposes, layout=None)
 
 
 def common_dtype(*operands: Any) -> torch.dtype:
@@ -115,7 +115,7 @@ def common_dtype(*operands: Any) -> torch.dtype:
     probes: list[Any] = [
         torch.empty((1,) * min(x.ndim, 1), dtype=x.dtype)
         if isinstance(x, Value)
-        else {Expr: 1, Real: 1.0}.get(type(x), x)
+        else {Expr: 1, SymbolicFloat: 1.0}.get(type(x), x)
         for x in operands
     ]
     if len(probes) == 2:

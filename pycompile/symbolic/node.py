@@ -14,7 +14,7 @@ import torch
 
 from pycompile.symbolic import expr, strides
 from pycompile.symbolic.expr import Expr, Size
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import Condition, current_scope, decide, depends_on_data, equal, specialize
 
 
@@ -183,7 +183,10 @@ class BoolNode(_Node):
 
 def _on_floats(function: Any) -> Callable[[FloatNode, FloatNode], _Node]:
     def apply(self: FloatNode, other: FloatNode) -> _Node:
-        is_short_cut = function in (operator.eq, operator.ne) and other.number in (0, 1)  # which a `Real` never takes
+        is_short_cut = function in (operator.eq, operator.ne) and other.number in (
+            0,
+            1,
+        )  # which a `SymbolicFloat` never takes
         result = function(self.number, other.number) if is_short_cut else function(self.value, other.value)
         return self.wrap_bool(result) if isinstance(result, bool) else FloatNode(result)
 
@@ -193,7 +196,7 @@ def _on_floats(function: Any) -> Callable[[FloatNode, FloatNode], _Node]:
 class FloatNode(_Node):
     """Arithmetic that torch's own code does on one specializes it, and any size that took part."""
 
-    def __init__(self, number: float | Real) -> None:
+    def __init__(self, number: float | SymbolicFloat) -> None:
         self.number = number
 
     def __repr__(self) -> str:
@@ -226,8 +229,8 @@ class FloatNode(_Node):
     eq, ne, ge, gt, le, lt = (_on_floats(getattr(operator, name)) for name in ("eq", "ne", "ge", "gt", "le", "lt"))
 
 
-def to_torch(size: Size | Real) -> Any:
-    if isinstance(size, Real):
+def to_torch(size: Size | SymbolicFloat) -> Any:
+    if isinstance(size, SymbolicFloat):
         return torch.SymFloat(FloatNode(size))  # type: ignore[arg-type]
     return torch.SymInt(IntNode(size)) if isinstance(size, Expr) else size  # type: ignore[arg-type]
 

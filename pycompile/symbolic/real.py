@@ -20,12 +20,12 @@ def to_bits(value: float) -> int:
 
 
 def from_bits(bits: Size) -> Any:
-    return Real(bits) if isinstance(bits, Expr) else struct.unpack("d", struct.pack("q", bits))[0]
+    return SymbolicFloat(bits) if isinstance(bits, Expr) else struct.unpack("d", struct.pack("q", bits))[0]
 
 
-def _specializing(function: Callable[[Any, Any], Any], swap: bool = False) -> Callable[[Real, Any], Any]:
-    def apply(self: Real, other: Any) -> Any:
-        if not isinstance(other, (int, float, Real)):
+def _specializing(function: Callable[[Any, Any], Any], swap: bool = False) -> Callable[[SymbolicFloat, Any], Any]:
+    def apply(self: SymbolicFloat, other: Any) -> Any:
+        if not isinstance(other, (int, float, SymbolicFloat)):
             return NotImplemented
         return function(other, float(self)) if swap else function(float(self), other)
 
@@ -33,7 +33,7 @@ def _specializing(function: Callable[[Any, Any], Any], swap: bool = False) -> Ca
 
 
 @dataclasses.dataclass(frozen=True)
-class Real:
+class SymbolicFloat:
     """It can be an operand in a kernel. Arithmetic on it at compile time fixes its value."""
 
     bits: Expr

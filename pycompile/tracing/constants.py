@@ -8,15 +8,15 @@ import torch
 
 from pycompile.graph import TensorMeta, leaves, map_leaves
 from pycompile.symbolic.expr import Expr
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.tracing.schemas import Operator
 from pycompile.tracing.standin import StandIn
 
-MOST_ELEMENTS = 16
+MAX_ELEMENTS = 16
 
 
 def is_small(meta: TensorMeta) -> bool:
-    return isinstance(meta.numel, int) and meta.numel <= MOST_ELEMENTS and meta.device.type == "cpu"
+    return isinstance(meta.numel, int) and meta.numel <= MAX_ELEMENTS and meta.device.type == "cpu"
 
 
 def known_value(tensor: StandIn) -> torch.Tensor | None:
@@ -25,7 +25,7 @@ def known_value(tensor: StandIn) -> torch.Tensor | None:
 
 def folded(op: Operator, args: Any, kwargs: Any, meta: TensorMeta) -> torch.Tensor | None:
     for leaf in leaves((args, kwargs)):
-        if isinstance(leaf, (Expr, Real)) or (isinstance(leaf, StandIn) and known_value(leaf) is None):
+        if isinstance(leaf, (Expr, SymbolicFloat)) or (isinstance(leaf, StandIn) and known_value(leaf) is None):
             return None
     is_repeatable = op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
     if not is_small(meta) or not is_repeatable or "empty" in op.name():

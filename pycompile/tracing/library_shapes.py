@@ -1,4 +1,4 @@
-"""Shape rules for common operators that stay ATen calls. Without one, an operator is rehearsed and its sizes fixed."""
+"""Shape rules for common operators that stay ATen calls. Without one, an operator gets a dry run at fixed sizes."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from pycompile.prims.ops import broadcast_shapes
 from pycompile.prims.registry import in_format, is_channels_last
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, ceildiv, hint
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, current_scope, less, same_shape
-from pycompile.tracing.rehearsal import rehearse
+from pycompile.tracing.dry_run import infer_by_running
 from pycompile.tracing.schemas import aten
 
 RULES: dict[Any, Callable[..., Any]] = {}
@@ -45,11 +45,11 @@ def attention_backward(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[Ten
 
 
 def _attention_on_gpu(op: Any, rounding: int, query: TensorMeta, key: TensorMeta, *args: Any, **kwargs: Any) -> Any:
-    """What it hands to its backward differs between releases, so it is rehearsed, and then the sizes are put back.
+    """What it hands to its backward differs between releases, so it gets a dry run, and then the sizes are put back.
 
     The logarithms of the softmax's sums are padded to a multiple of `rounding`.
     """
-    result, log_sums, *rest = rehearse(op, (query, key, *args), kwargs, query.device.type == "meta", fix=hint)
+    result, log_sums, *rest = infer_by_running(op, (query, key, *args), kwargs, query.device.type == "meta", fix=hint)
     batch, heads, length = query.shape[:3]
 
     def with_sizes(meta: TensorMeta, *leading: Size) -> TensorMeta:
@@ -76,7 +76,7 @@ def attention_backward_on_gpu(grad: TensorMeta, *args: Any, **kwargs: Any) -> tu
 
 @rule(aten._scaled_dot_product_efficient_attention_backward.default)
 def efficient_attention_backward(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta | None, ...]:
-    require(not args[9][3])  # the gradient of the mask is left to a rehearsal
+    require(not args[9][3])  # the gradient of the mask is left to a dry run
     return *attention_backward(grad, *args), None
 
 
@@ -150,7 +150,7 @@ def _new_size(most: Size) -> Size:
 def item(x: TensorMeta) -> Any:
     require(current_scope().trusts_data and x.numel == 1 and x.dtype in FLOATS | INTEGERS)
     symbol = current_scope().new_data_symbol(guess=2, low=-math.inf)
-    return Real(symbol) if x.dtype in FLOATS else symbol
+    return SymbolicFloat(symbol) if x.dtype in FLOATS else symbol
 
 
 def nonzero(x: TensorMeta) -> TensorMeta:

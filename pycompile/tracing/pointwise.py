@@ -12,11 +12,11 @@ from pycompile.prims import ops
 from pycompile.prims.numbers import fits, limits
 from pycompile.prims.registry import tensors_in
 from pycompile.symbolic.expr import Expr
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import specialize
 from pycompile.tracing.schemas import Operator
 
-Numbers = dict[Expr | Real, float]  # a value for each symbolic one
+Numbers = dict[Expr | SymbolicFloat, float]  # a value for each symbolic one
 REFUSALS = (RuntimeError, ValueError, OverflowError)
 
 
@@ -26,20 +26,22 @@ def _probe(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], numbers: N
     def shrink(leaf: Any) -> Any:
         if isinstance(leaf, TensorMeta):
             return torch.ones((1,) * leaf.ndim, dtype=leaf.dtype, device=leaf.device)
-        return numbers[leaf] if isinstance(leaf, (Expr, Real)) else leaf
+        return numbers[leaf] if isinstance(leaf, (Expr, SymbolicFloat)) else leaf
 
     return op(*map_leaves(shrink, args), **map_leaves(shrink, kwargs))
 
 
-def _ends(number: Expr | Real, dtype: torch.dtype) -> list[float]:
+def _ends(number: Expr | SymbolicFloat, dtype: torch.dtype) -> list[float]:
     """The extreme values that such a number has within the dtype. Zero is left out: kernels check their divisors."""
     low, high = limits(dtype)
-    if isinstance(number, Real):
+    if isinstance(number, SymbolicFloat):
         return [float(low or 1), float(high)]
     return [int(max(low, -(2**63)) or 1), int(min(high, 2**63 - 1))]
 
 
-def _accepted_value(probe: Callable[[Numbers], object], number: Expr | Real, dtypes: Sequence[torch.dtype]) -> float:
+def _accepted_value(
+    probe: Callable[[Numbers], object], number: Expr | SymbolicFloat, dtypes: Sequence[torch.dtype]
+) -> float:
     """A value that stands for all that the guards let through.
 
     They let through the widest range of a dtype whose ends eager accepts, or else the present value alone.
@@ -51,14 +53,16 @@ def _accepted_value(probe: Callable[[Numbers], object], number: Expr | Real, dty
         except REFUSALS:
             continue
         if fits(number, dtype):
-            return 1.0 if isinstance(number, Real) else 1
-    return float(number) if isinstance(number, Real) else specialize(number)
+            return 1.0 if isinstance(number, SymbolicFloat) else 1
+    return float(number) if isinstance(number, SymbolicFloat) else specialize(number)
 
 
 def infer_pointwise(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> TensorMeta:
     tensors = tensors_in((args, kwargs))
     numbers: Numbers = {
-        leaf: 1.0 if isinstance(leaf, Real) else 1 for leaf in leaves((args, kwargs)) if isinstance(leaf, (Expr, Real))
+        leaf: 1.0 if isinstance(leaf, SymbolicFloat) else 1
+        for leaf in leaves((args, kwargs))
+        if isinstance(leaf, (Expr, SymbolicFloat))
     }
 
     def probe(changed: Numbers) -> torch.Tensor:

@@ -20,11 +20,11 @@ from pycompile.prims.core import Declined, Value, building, map_values
 from pycompile.prims.decompose import find_decomposition
 from pycompile.prims.registry import Decomposition, Layout, tensors_in
 from pycompile.symbolic.expr import Expr
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import current_scope
+from pycompile.tracing.dry_run import infer_by_running
 from pycompile.tracing.library_shapes import REVEALING, RULES
 from pycompile.tracing.pointwise import infer_pointwise
-from pycompile.tracing.rehearsal import rehearse
 from pycompile.tracing.schemas import (
     NOTICE_GRAD_MODE,
     OnCopies,
@@ -54,7 +54,9 @@ def infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     ):
         return _infer(op, args, kwargs)
     sizes = (n for x in arguments for n in ((*x.shape, *x.strides, x.offset) if isinstance(x, TensorMeta) else (x,)))
-    is_static = not any(isinstance(size, (Expr, Real)) for size in sizes) and _underlying(op).namespace == "aten"
+    is_static = (
+        not any(isinstance(size, (Expr, SymbolicFloat)) for size in sizes) and _underlying(op).namespace == "aten"
+    )
     memo = _static_memo if is_static else current_scope().memo
     key = (op, hashable(args), hashable(kwargs), torch.get_default_dtype(), _refuses_nondeterminism())
     if key not in memo:
@@ -91,13 +93,13 @@ def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         )
     if source.namespace == "aten" and (options := _undrawing(source, args, kwargs)) is not None:
         try:
-            return rehearse(op, args, options, on_meta=False)
+            return infer_by_running(op, args, options, on_meta=False)
         except (RuntimeError, IndexError):
             # The zeros may be to blame. But a meta kernel checks little, so only a call that is sure to be made for
             # real, and to raise then if it must, can go by one.
             if entry or not validates_values(source):
                 raise
-    return rehearse(op, args, kwargs, on_meta=True)
+    return infer_by_running(op, args, kwargs, on_meta=True)
 
 
 def _undrawing(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:

@@ -19,7 +19,7 @@ from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, total
 from pycompile.symbolic.node import from_torch, to_torch
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, less, same_shape, specialize
 from pycompile.tracing import schemas
 from pycompile.tracing.constants import folded, is_small, known_value
@@ -115,7 +115,9 @@ class Tracer(DispatchMode):
         if func in SUBSTITUTES:
             return SUBSTITUTES[func](self._dispatch, *args, **kwargs)
         if func not in TAKE_REALS and not _decomposes_pointwise(_functional(func, args)):
-            args, kwargs = map_leaves(lambda leaf: float(leaf) if isinstance(leaf, Real) else leaf, (args, kwargs))
+            args, kwargs = map_leaves(
+                lambda leaf: float(leaf) if isinstance(leaf, SymbolicFloat) else leaf, (args, kwargs)
+            )
         if rewritten := self._by_nonzero(func, args):
             return self._dispatch(aten.index.Tensor, rewritten, {})
         if torch.Tag.inplace_view in func.tags:

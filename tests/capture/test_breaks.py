@@ -178,7 +178,7 @@ def test_a_graph_past_the_limit_runs_in_eager(monkeypatch):
             x = x + 1
         return x
 
-    monkeypatch.setattr("pycompile.capture.interpreter.recorder.MOST_NODES", 50)
+    monkeypatch.setattr("pycompile.capture.interpreter.recorder.MAX_NODES", 50)
     with pytest.warns(CompileWarning, match="more than 50 torch calls"):
         assert pycompile.compile(function)(torch.zeros(1)) == 100_000
 

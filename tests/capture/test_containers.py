@@ -8,7 +8,7 @@ import torch
 from helpers import assert_compiled, assert_same, check_story, outcome
 
 import pycompile
-from pycompile.capture.interpreter.values import LONGEST_CONTAINER
+from pycompile.capture.interpreter.values import MAX_CONTAINER_LENGTH
 
 
 def emptied():
@@ -79,7 +79,7 @@ def test_a_change_during_iteration_raises(name, is_given, pause):
     check_story(story, breaks=None, backend="eager")
 
 
-LARGE = 4 * LONGEST_CONTAINER
+LARGE = 4 * MAX_CONTAINER_LENGTH
 
 
 @pytest.mark.parametrize(

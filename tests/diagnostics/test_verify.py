@@ -9,7 +9,7 @@ from helpers import assert_compiled, check, leaf
 from torch import nn
 
 import pycompile
-from pycompile.capture.registry import MODELS
+from pycompile.capture.registry import HANDLERS
 from pycompile.inductor.cpp import scalars
 from pycompile.prims.registry import DECOMPOSITIONS
 
@@ -66,7 +66,7 @@ def test_the_first_stage_and_operator_and_a_script(fault, monkeypatch, tmp_path)
 
 def test_a_fault_of_capture(monkeypatch):
     check(program, leaf(3, 5), leaf(5, 4))
-    monkeypatch.setitem(MODELS, id(len), (len, lambda t, x: 7))
+    monkeypatch.setitem(HANDLERS, id(len), (len, lambda t, x: 7))
     assert pycompile.verify(program)(leaf(3, 5), leaf(5, 4)).stage == "capture"
 
 

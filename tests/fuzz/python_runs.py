@@ -19,7 +19,7 @@ from pycompile.errors import CompileWarning
 from pycompile.runtime.cache import store
 
 FILE = "<fuzzed program>"
-MOST_SECONDS = 300
+MAX_SECONDS = 300
 # Breaks that follow from a break or an exception on another line.
 CONSEQUENCES = ("iterator that was created outside", "generator that was started outside", " is raised", "a finalizer")
 
@@ -93,7 +93,7 @@ def start_process():
 
 def check(program, backend, digest):
     """Gives the compiler's counters. Processes with the same `digest` find each other's stored variants."""
-    faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
+    faulthandler.dump_traceback_later(MAX_SECONDS, exit=True)
     store.source_digest = lambda: digest
     pycompile.reset()
     with warnings.catch_warnings(record=True) as caught:

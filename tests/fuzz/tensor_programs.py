@@ -18,7 +18,7 @@ import pycompile
 GLOBALS = {"torch": torch, "F": F, "checkpoint": checkpoint, "pycompile": pycompile}
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError)  # how eager rejects a line
 EXACT_BITS = 20  # of float32's 24, which leaves some for partial sums
-MOST_ELEMENTS, MOST_ELEMENTS_WHEN_HUGE = 30_000, 600_000
+MAX_ELEMENTS, MAX_ELEMENTS_WHEN_HUGE = 30_000, 600_000
 
 
 class Line(NamedTuple):
@@ -72,7 +72,7 @@ class Unfit(Exception):
 class Rehearsal:
     """An eager run of a program, line by line, beside one in float64."""
 
-    def __init__(self, program, call, most_elements=MOST_ELEMENTS):
+    def __init__(self, program, call, most_elements=MAX_ELEMENTS):
         self.most_elements, self.scopes = most_elements, []
         for is_wide in (False, True):
             arguments = build_arguments(program.inputs, call, is_wide)
@@ -154,7 +154,7 @@ def random_line(rng, program, values, step):
 def random_program(rng, most_lines):
     """A program and its example call. It grows one line at a time, keeping the lines that eager accepts."""
     sizes = tuple(rng.choice(SIZES) for _ in range(rng.choice([1, 2, 2, 2, 3, 3, 4])))
-    sizes = sizes if math.prod(sizes) < MOST_ELEMENTS // 4 else sizes[:2]
+    sizes = sizes if math.prod(sizes) < MAX_ELEMENTS // 4 else sizes[:2]
     program = Program([random_input(rng, len(sizes)) for _ in range(rng.randint(1, 3))])
     if len(program.inputs) > 1 and rng.random() < 0.5:
         program.inputs[1] = program.inputs[0]
@@ -211,6 +211,6 @@ def huge_sizes(rng, program, call):
         return sizes_at(4)
     for factor in (30_000, 3000, 1000, 100):
         powers = [round(math.log(y.numel() / x.numel(), 4)) for x, y in zip(near, far, strict=True)]
-        if all(y.numel() * (factor / 16) ** n < MOST_ELEMENTS_WHEN_HUGE for y, n in zip(far, powers, strict=True)):
+        if all(y.numel() * (factor / 16) ** n < MAX_ELEMENTS_WHEN_HUGE for y, n in zip(far, powers, strict=True)):
             return sizes_at(factor)
     return sizes_at(16)

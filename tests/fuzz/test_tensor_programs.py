@@ -11,7 +11,7 @@ import pytest
 import torch
 from fuzz import tensor_programs
 from fuzz.tensor_inputs import build_arguments
-from fuzz.tensor_programs import MOST_ELEMENTS_WHEN_HUGE, REFUSALS, Rehearsal, Unfit
+from fuzz.tensor_programs import MAX_ELEMENTS_WHEN_HUGE, REFUSALS, Rehearsal, Unfit
 from fuzz.tensor_runs import BACKWARDS, Jitter, Run, Usage, assert_same_numbers, assert_same_structure
 from fuzz.watching import listed_breaks, run_named
 from helpers import unexcused_fallbacks
@@ -20,7 +20,7 @@ import pycompile
 
 IS_INTERPRETED = os.environ.get("PYCOMPILE_TARGET") == "triton"  # which is too slow for huge sizes
 BACKENDS = ("inductor", "prims", "aot_eager")
-MOST_LINES = {"inductor": 12, "prims": 20, "aot_eager": 20}  # the C++ compiler takes most of the time
+MAX_LINES = {"inductor": 12, "prims": 20, "aot_eager": 20}  # the C++ compiler takes most of the time
 CUT_BEFORE_A_WRITE = "views that are still to be written"  # where one result feeds another; it may be on any line
 ALIASING = re.compile(r"\.(expand|detach)\(")  # steps whose results alias in ways that a write cannot follow
 WRITTEN_SINCE = "before a backward that must run it again"  # a documented limit of `create_graph`
@@ -38,7 +38,7 @@ class Trial:
     def start(self, call):
         """Runs the compiled forward. Gives a function that runs the backward and judges both, or None."""
         try:
-            rehearsal = Rehearsal(self.program, call, 2 * MOST_ELEMENTS_WHEN_HUGE)
+            rehearsal = Rehearsal(self.program, call, 2 * MAX_ELEMENTS_WHEN_HUGE)
         except Unfit:
             return None
         except REFUSALS as error:
@@ -147,7 +147,7 @@ def later_calls(rng, program, example, dynamic):
 def check_program(seed):
     rng = random.Random(seed)
     options = {"backend": rng.choice(BACKENDS), "dynamic": rng.choice([True, True, True, True, None, False, False])}
-    program, example = tensor_programs.random_program(rng, MOST_LINES[options["backend"]])
+    program, example = tensor_programs.random_program(rng, MAX_LINES[options["backend"]])
     usage = Usage(rng.choice(BACKWARDS), rng.choice([*[None] * 8, "reentrant", "non-reentrant", "non-reentrant"]))
     calls = [example, *later_calls(rng, program, example, options["dynamic"])]
     print(program.source(), *program.inputs, options, sep="\n")

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from helpers import assert_compiled, compare
 
 import pycompile
-from pycompile.inductor.ir.simplify import HEAVIEST_INDEX
+from pycompile.inductor.ir.simplify import MAX_INDEX_WEIGHT
 from pycompile.symbolic.expr import Apply
 
 ORDER = torch.arange(58 * 7) * 3 % (58 * 7)
@@ -27,7 +27,7 @@ def bounded_weights(monkeypatch):
 
     def checking(self, *args):
         initialise(self, *args)
-        assert self.weight <= 10 * HEAVIEST_INDEX
+        assert self.weight <= 10 * MAX_INDEX_WEIGHT
 
     monkeypatch.setattr(Apply, "__init__", checking)
 

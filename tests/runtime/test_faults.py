@@ -147,7 +147,7 @@ def test_a_long_compilation_shows_on_a_terminal(monkeypatch):
     reader, writer = pty.openpty()
     with open(writer, "w") as terminal:
         monkeypatch.setattr(sys, "stderr", terminal)
-        monkeypatch.setattr(progress, "PATIENCE", 0)
+        monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
         run()
         shown = os.read(reader, 10_000).decode()
     os.close(reader)

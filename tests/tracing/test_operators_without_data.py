@@ -1,4 +1,4 @@
-"""Operators that stand-ins and rehearsals on zeros cannot tell the truth about."""
+"""Operators that stand-ins and dry runs on zeros cannot tell the truth about."""
 
 import pytest
 import torch

@@ -13,7 +13,7 @@ from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.interpreter import Interpreter, call_from_origin
 from pycompile.graph.ir import filled_like
 from pycompile.graph.modes import DispatchMode
-from pycompile.graph.randomness import RandomState, undrawn
+from pycompile.graph.randomness import RandomState, preserve_rng_state
 from pycompile.prims.decompose import decompose, run_prim
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic.expr import hint, substitute
@@ -50,7 +50,7 @@ class KernelRandomness(DispatchMode):
 @contextlib.contextmanager
 def same_random_numbers(graph: Graph, state: RandomState | None, kernel_randomness: bool) -> Iterator[None]:
     """Has the graph draw what it drew from `state` before, and leaves the generators as they are now."""
-    with undrawn(graph), KernelRandomness() if state and kernel_randomness else contextlib.nullcontext():
+    with preserve_rng_state(graph), KernelRandomness() if state and kernel_randomness else contextlib.nullcontext():
         if state:
             state.restore()
         yield

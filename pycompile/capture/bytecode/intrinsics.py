@@ -1,6 +1,6 @@
 """What bytecode instructions do, for those that no builtin function stands for.
 
-Capture interprets these like any other Python, unless it has a model of one. A graph break runs them for real.
+Capture interprets these like any other Python, unless it has a handler for one. A graph break runs them for real.
 """
 
 from __future__ import annotations

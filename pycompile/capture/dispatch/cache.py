@@ -16,7 +16,7 @@ from pycompile.capture.bytecode.frames import Entry
 from pycompile.capture.dispatch import variant as stored
 from pycompile.capture.dispatch.background import workers
 from pycompile.capture.dispatch.variant import Variant
-from pycompile.capture.guards.checks import GuardTree
+from pycompile.capture.guards.checks import GuardList
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.diagnostics import log
 from pycompile.diagnostics.progress import progress
@@ -102,26 +102,26 @@ class Variants(_C.Variants):
 
     def forget(self) -> None:
         self.clear()
-        self.trees: list[GuardTree] = []
+        self.guard_lists: list[GuardList] = []
         self.dynamism = Dynamism(self.cache.options.dynamic)
         self.has_graph = self.gave_up = False
-        self.refusal: Any = None  # the call that the next trace must leave out
+        self.rejection: Any = None  # the call that the next trace must leave out
         self.pending: tuple[int, Future[Variant]] | None = None  # with the process in whose background it runs
 
     def missed(self, function: Any, values: tuple[Any, ...]) -> Any:
         if self.gave_up or getattr(_thread, "compiling", False) or function.__code__.co_flags & SUSPENDS:
             return _C.RUN_IN_EAGER
-        if stance.name == "fail_on_recompile" and self.trees:
+        if stance.name == "fail_on_recompile" and self.guard_lists:
             guard = self._failed_guard(function, values)
             raise CompileError(f"{self.cache.name} must be compiled again, as this guard fails: {guard}")
-        if stance.name == "eager_on_recompile" and self.trees:
+        if stance.name == "eager_on_recompile" and self.guard_lists:
             return _C.RUN_IN_EAGER
-        known = len(self.trees)
+        known = len(self.guard_lists)
         with workers.lock:
             # One job at a time, or what a frame calls in eager meanwhile would be compiled as well.
             if self._may_defer() and workers.are_busy and not (self.pending and self.pending[1].done()):
                 return _C.RUN_IN_EAGER
-            if len(self.trees) == known and not self.gave_up:  # or another thread has just compiled something
+            if len(self.guard_lists) == known and not self.gave_up:  # or another thread has just compiled something
                 with self._giving_up_on_failure(function) as where:
                     self._extend(where, function, values)
         # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
@@ -136,10 +136,10 @@ class Variants(_C.Variants):
         if self.dynamism.trusts_data and not self.cache.options.fullgraph:
             self.dynamism.trusts_data = False
             self.clear()
-            self.trees = []
+            self.guard_lists = []
 
     def _failed_guard(self, function: Any, values: tuple[Any, ...]) -> str:
-        return self.trees[-1].explain(self.trees[-1].first_failure((function, *values)))
+        return self.guard_lists[-1].explain(self.guard_lists[-1].first_failure((function, *values)))
 
     @contextlib.contextmanager
     def _giving_up_on_failure(self, function: Any) -> Iterator[str]:
@@ -166,11 +166,11 @@ class Variants(_C.Variants):
     def _extend(self, where: str, function: Any, values: tuple[Any, ...]) -> None:
         """Adds a variant, or gets a step nearer to one."""
         (pending, self.pending), options = (self.pending, None), self.cache.options
-        if self.trees and not pending and not self.refusal:
+        if self.guard_lists and not pending and not self.rejection:
             cause, code = self._failed_guard(function, values), function.__code__
             origin = Origin(code.co_filename, code.co_firstlineno, code.co_name)
             log.stage("recompiles", lambda: f"{where}: it no longer holds that {cause}. {RECOMPILE_REMEDY}", [origin])
-            if len(self.trees) >= options.recompile_limit:
+            if len(self.guard_lists) >= options.recompile_limit:
                 if self.has_graph:
                     raise TooLong(f"recompile_limit is reached, and this guard keeps failing: {cause}")
                 self.gave_up = True  # there was only Python to run here
@@ -179,7 +179,7 @@ class Variants(_C.Variants):
             is_ready = pending and pending[0] == os.getpid()
             variant = pending[1].result() if pending and is_ready else self._load_or_compile(where, function, values)
         except Refused as refused:
-            self.refusal = refused.__cause__
+            self.rejection = refused.__cause__
             return
         if variant:
             self._adopt(variant)
@@ -201,12 +201,12 @@ class Variants(_C.Variants):
                 stored.save(key, variant)
             return variant
 
-        counters.traces += not self.refusal
+        counters.traces += not self.rejection
         with progress(where):
             try:
                 conversion = self.cache.convert_frame(self, function, values)
             finally:
-                self.refusal = None
+                self.rejection = None
             if not (key and self._may_defer() and conversion.has_graph):
                 return finish()
         self.pending = os.getpid(), workers.start(finish)
@@ -214,7 +214,7 @@ class Variants(_C.Variants):
 
     def _adopt(self, variant: Variant) -> None:
         self.add(variant.guards.compiled(), variant.code.get().function(self), variant.is_for_error)
-        self.trees.append(variant.guards)
+        self.guard_lists.append(variant.guards)
         counters.graph_breaks += variant.breaks
         counters.graphs += variant.has_graph
         counters.recompiles += variant.has_graph and self.has_graph

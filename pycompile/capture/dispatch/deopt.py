@@ -15,12 +15,12 @@ from pycompile.errors import AssumptionFailed, FinalFailure
 from pycompile.graph import Graph
 from pycompile.graph.custom_operators import Playback, Record
 from pycompile.graph.interpreter import Interpreter
-from pycompile.graph.randomness import undrawn
+from pycompile.graph.randomness import preserve_rng_state
 from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
 
 
-class Recovery:
+class Deopt:
     """Nothing has been changed yet, so the frame runs again in eager, and raises or handles eager's own exception."""
 
     def __init__(self, graph: Graph, written: Sequence[bool], commits_last: bool) -> None:
@@ -53,7 +53,7 @@ class Recovery:
 
     def _eager_succeeds(self, inputs: Sequence[Any]) -> bool:
         try:
-            with undrawn(self.graph.get()):
+            with preserve_rng_state(self.graph.get()):
                 copies = [x.clone() if writes else x for x, writes in zip(inputs, self.written, strict=True)]
                 Interpreter(self.graph.get())(*copies)
         except Exception:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycompile.capture.guards.checks import GuardTree
+from pycompile.capture.guards.checks import GuardList
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import describe
 from pycompile.capture.python_types import is_a
@@ -24,7 +24,7 @@ from pycompile.recipes import Deferred
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.cpu.isa import host
 
-MOST_STORED = 32  # variants under one key. Each that does not fit costs a check.
+MAX_STORED = 32  # variants under one key. Each that does not fit costs a check.
 
 
 class FrameCode(NamedTuple):
@@ -40,9 +40,9 @@ class FrameCode(NamedTuple):
 
 
 class Variant(NamedTuple):
-    guards: GuardTree
+    guards: GuardList
     # What led to its graph break. A break is right without that too, but must not outlive its cause on disk.
-    evidence: GuardTree | None
+    break_guards: GuardList | None
     code: Deferred[FrameCode]
     dynamism: Dynamism
     # It breaks where eager raised. Its guards may also admit good calls, which must keep their own variants.
@@ -53,7 +53,7 @@ class Variant(NamedTuple):
     fallbacks: Counter[str]
 
     def binds_to(self, roots: Sequence[Any]) -> bool:
-        return all(tree.binds_to(roots) for tree in (self.guards, self.evidence) if tree)
+        return all(guard_list.binds_to(roots) for guard_list in (self.guards, self.break_guards) if guard_list)
 
 
 def key_for(function: Any, values: Sequence[Any], *context: Any) -> str:
@@ -74,7 +74,7 @@ def _outline(value: Any, depth: int) -> Any:
 
 def save(key: str, variant: Variant) -> None:
     if pickling.save(f"{key}/{time.time_ns():x}-{os.getpid():x}", variant):
-        for name in store.listing(key)[:-MOST_STORED]:
+        for name in store.listing(key)[:-MAX_STORED]:
             store.remove(name)
 
 

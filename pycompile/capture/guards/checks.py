@@ -162,7 +162,7 @@ class GuardSet:
                 kind, inputs, self.identity(operand) if kind in ("is", "has_type") else operand
             )
 
-    def finish(self, results: Iterable[Source]) -> GuardTree:
+    def finish(self, results: Iterable[Source]) -> GuardList:
         steps: list[Source | Guard] = []
         fetched = set(self.roots)
 
@@ -183,13 +183,13 @@ class GuardSet:
             for source in guard.inputs:
                 fetch(source)
             steps.append(guard)
-        tree = GuardTree(self.roots, steps, [fetch(source) for source in results])
-        for identity, bases in tree.ancestry().items():
+        guard_list = GuardList(self.roots, steps, [fetch(source) for source in results])
+        for identity, bases in guard_list.ancestry().items():
             identity.bases = bases
-        return tree
+        return guard_list
 
 
-class GuardTree(NamedTuple):
+class GuardList(NamedTuple):
     """Fetches and checks in the order they run, and the sources whose values the compiled code takes."""
 
     roots: Sequence[Source]

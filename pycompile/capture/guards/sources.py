@@ -15,7 +15,7 @@ CODE_FIELDS = (
     "code consts names varnames freevars cellvars argcount posonlyargcount kwonlyargcount flags exceptiontable "
     "qualname firstlineno linetable"
 ).split()
-LONGEST_NAME = 400
+MAX_NAME_LENGTH = 400
 BUILTIN_VALUES: tuple[Any, ...] = (int, float, complex, str, bytes)
 
 
@@ -167,9 +167,9 @@ class Source:
     def _name(self) -> str:
         """The source as Python would spell it. A long one is cut short, as arithmetic can double it at each step."""
         name = self._spelling()
-        if len(name) <= LONGEST_NAME or self.kind != "call":
+        if len(name) <= MAX_NAME_LENGTH or self.kind != "call":
             return name
-        return f"{name[: LONGEST_NAME // 2]}...{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
+        return f"{name[: MAX_NAME_LENGTH // 2]}...{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
 
     def _spelling(self) -> str:
         names = [source.name for source in self.inputs]

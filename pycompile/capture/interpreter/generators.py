@@ -1,6 +1,6 @@
 """Generators and iterators of the traced program, as real iterators that call back into the interpreter.
 
-So `zip`, `enumerate` and `itertools` need no models of their own.
+So `zip`, `enumerate` and `itertools` need no handlers of their own.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.interpreter.loop import exception_from, run_frame
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
-from pycompile.capture.registry import model
+from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
 
 MATCHING = ("enter_handler", "leave_handler", "load_global", "collect", "copy", "swap", "apply", "jump_if")
@@ -26,7 +26,7 @@ class Generator:
     def __init__(self, t: Trace, frame: Frame) -> None:
         self.trace, self.frame, self.handled = t, frame, None
         self.state = "new"
-        t.generators.append(t.born(self))
+        t.generators.append(t.note_created(self))
 
     def __iter__(self) -> Generator:
         return self
@@ -52,7 +52,7 @@ class Generator:
 
     def resume(self, sent: Any = None, thrown: BaseException | None = None) -> Any:
         t, frame = self.trace, self.frame
-        if self.state == "running" or (self.state == "new" and t.force(sent) is not None):
+        if self.state == "running" or (self.state == "new" and t.realize(sent) is not None):
             raise Unsupported("a generator is resumed when it cannot be")
         if self.state == "done" or (self.state == "new" and thrown):
             self.state = "done"
@@ -100,22 +100,24 @@ class ObjectIterator:
 
 
 def _traced(t: Trace, generator: Any) -> Generator:
-    if not isinstance(generator := t.force(generator), Generator):
+    if not isinstance(generator := t.realize(generator), Generator):
         raise Unsupported("a generator that was started outside the compiled code")
     return generator
 
 
-@model(types.GeneratorType.send)
+@handler(types.GeneratorType.send)
 def send(t: Trace, generator: Any, value: Any) -> Any:
-    return t.native(_traced(t, generator).resume, value)
+    return t.call_native(_traced(t, generator).resume, value)
 
 
-@model(types.GeneratorType.throw)
+@handler(types.GeneratorType.throw)
 def throw(t: Trace, generator: Any, kind: Any, value: Any = None, traceback: Any = None) -> Any:
-    return t.native(_traced(t, generator).resume, thrown=exception_from(t, kind if t.force(value) is None else value))
+    return t.call_native(
+        _traced(t, generator).resume, thrown=exception_from(t, kind if t.realize(value) is None else value)
+    )
 
 
-@model(types.GeneratorType.close)
+@handler(types.GeneratorType.close)
 def close(t: Trace, generator: Any) -> None:
     try:
         throw(t, generator, GeneratorExit)

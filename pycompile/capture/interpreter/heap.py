@@ -13,7 +13,7 @@ import torch
 from pycompile.capture.guards.checks import GuardSet, Once
 from pycompile.capture.guards.sources import FETCHES, MISSING, Source
 from pycompile.capture.interpreter.inputs import Inputs
-from pycompile.capture.interpreter.values import Address, CannotRebuild, Unbuilt, Unread, checked_length
+from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, ObjectId, Unbuilt, checked_length
 from pycompile.capture.python_types import (
     IMMUTABLE_TYPE_FLAG,
     SINGULAR,
@@ -77,7 +77,7 @@ class Heap:
         self.local_writes: list[list[Any]] = []  # each list here is given the written objects that the trace made
         self._external: dict[int, tuple[Any, Source]] = {}
         self._proxies: dict[int, tuple[Any, Source]] = {}  # our own objects that stand for external ones
-        self._unread: dict[Source, Unread] = {}
+        self._lazy: dict[Source, LazyValue] = {}
         self._overlay: dict[int, dict[Any, Any]] = {}  # entries, fields or contents that have been written
         self._shadows: dict[int, Any] = {}  # copies of the containers that have been read whole
         self._pending: dict[int, list[Effect]] = {}  # writes that a later shadow must take in
@@ -89,45 +89,45 @@ class Heap:
         return id(value) in self._external
 
     def source_of(self, value: Any) -> Source | None:
-        if type(value) is Unread:
+        if type(value) is LazyValue:
             return value.source
         entry = self._external.get(id(value)) or self._proxies.get(id(value))
         return entry[1] if entry else self.inputs.source_of(value)
 
-    def adopt(self, value: Any) -> Any:
+    def track_external(self, value: Any) -> Any:
         """Makes a class or module external that the trace came by without a source."""
         if not self.is_external(value):
             self._external[id(value)] = value, self.guards.source("referent", operand=self.guards.identity(value))
         return value
 
     def fetch(self, kind: str, *bases: Any, operand: Any = None) -> Any:
-        """A value read from external objects or constants: `Unread`, or `MISSING`."""
+        """A value read from external objects or constants: `LazyValue`, or `MISSING`."""
         source = self.guards.source(kind, *map(self._as_source, bases), operand=operand)
-        if source not in self._unread:
+        if source not in self._lazy:
             real = [self.real(base) for base in bases]
-            self._unread[source] = Unread(source, FETCHES[kind](*real, operand))
-        if self._unread[source].value is MISSING:
+            self._lazy[source] = LazyValue(source, FETCHES[kind](*real, operand))
+        if self._lazy[source].value is MISSING:
             self.guards.add("present", source, operand=False)
             return MISSING
-        return self._unread[source]
+        return self._lazy[source]
 
     def _as_source(self, value: Any) -> Source:
         if source := self.source_of(value):
             return source
         if is_a(value, (type, types.ModuleType)):
-            return self._external[id(self.adopt(value))][1]
+            return self._external[id(self.track_external(value))][1]
         if not is_constant(value):
             raise Unsupported(f"a {type(value).__name__} that the traced code made cannot be looked up at run time")
         return self.guards.source("constant", operand=value)
 
     def real(self, value: Any) -> Any:
-        if type(value) is Unread:
+        if type(value) is LazyValue:
             return value.value
         if type(value) is StandIn and self.inputs.source_of(value):
             return self.inputs.real(value)
-        return self._unread[self._proxies[id(value)][1]].value if id(value) in self._proxies else value
+        return self._lazy[self._proxies[id(value)][1]].value if id(value) in self._proxies else value
 
-    def observe(self, function: Callable[..., Any], *args: Any) -> Any:
+    def guard_call(self, function: Callable[..., Any], *args: Any) -> Any:
         """The result of a call without side effects, which the guards make again each time."""
         return self.fetch("call", *args, operand=function)
 
@@ -137,33 +137,33 @@ class Heap:
         self.guards.once(Once(function, constants, result), *map(self._as_source, bases))
         return result
 
-    def root(self, source: Source, value: Any) -> Unread:
-        return self._unread.setdefault(source, Unread(source, value))
+    def root(self, source: Source, value: Any) -> LazyValue:
+        return self._lazy.setdefault(source, LazyValue(source, value))
 
-    def type_of_unread(self, unread: Unread) -> type:
-        self.guards.add("has_type", unread.source, operand=type(unread.value))
-        cls = type(unread.value)
+    def type_of_lazy(self, lazy: LazyValue) -> type:
+        self.guards.add("has_type", lazy.source, operand=type(lazy.value))
+        cls = type(lazy.value)
         if not cls.__flags__ & IMMUTABLE_TYPE_FLAG and not self.is_external(cls):
-            self._external[id(cls)] = cls, self.guards.source("type", unread.source)
+            self._external[id(cls)] = cls, self.guards.source("type", lazy.source)
         return cls
 
-    def force(self, value: Any) -> Any:
+    def realize(self, value: Any) -> Any:
         """Looks at a value, and guards as much of it as tells what it is."""
-        if type(value) is not Unread:
+        if type(value) is not LazyValue:
             return value
         if value.traced is MISSING:
             value.traced = self._trace(value)
         return value.traced
 
-    def _trace(self, unread: Unread) -> Any:
-        source, value, kind = unread.source, unread.value, type(unread.value)
+    def _trace(self, lazy: LazyValue) -> Any:
+        source, value, kind = lazy.source, lazy.value, type(lazy.value)
         if kind is int:
             return self.inputs.integer(source, value)
         if is_scalar(value):
-            self.inputs.varies(unread)  # notes the value, to see later whether it changes
+            self.inputs.varies(lazy)  # notes the value, to see later whether it changes
             if is_told_apart_by_repr(value):
-                self.type_of_unread(unread)
-            self.require_equal(self.observe(repr, unread) if is_told_apart_by_repr(value) else unread)
+                self.type_of_lazy(lazy)
+            self.require_equal(self.guard_call(repr, lazy) if is_told_apart_by_repr(value) else lazy)
             return value
         if known := self._external.get(id(value)):
             self.guards.add("same", source, known[1])
@@ -171,22 +171,24 @@ class Heap:
         if is_a(value, SINGULAR) and not is_bound_builtin(value):
             self.guards.add("is", source, operand=value)
         else:
-            self.type_of_unread(unread)
+            self.type_of_lazy(lazy)
         if self.inputs.accepts(value):
             return self.inputs.tensor(source, value)
         if kind in (tuple, torch.Size):
             self.guards.add("length", source, operand=len(value))
-            items = tuple(self.fetch("item", unread, operand=index) for index in range(checked_length(len(value))))
+            items = tuple(self.fetch("item", lazy, operand=index) for index in range(checked_length(len(value))))
             return (
-                self._proxy(items if kind is tuple else torch.Size(map(self.force, items)), source) if items else kind()
+                self._proxy(items if kind is tuple else torch.Size(map(self.realize, items)), source)
+                if items
+                else kind()
             )
         if kind is slice:
             return self._proxy(
-                slice(*[self.fetch("attribute", unread, operand=n) for n in ("start", "stop", "step")]), source
+                slice(*[self.fetch("attribute", lazy, operand=n) for n in ("start", "stop", "step")]), source
             )
         self._external[id(value)] = value, source
         if kind is types.FunctionType:
-            self.force(self.field(value, "__code__"))
+            self.realize(self.field(value, "__code__"))
         return value
 
     def _proxy(self, value: Any, source: Source) -> Any:
@@ -195,8 +197,8 @@ class Heap:
 
     def type_of(self, value: Any) -> type:
         """The guarded class that the traced program sees: `int` for a symbol, `Tensor` for a stand-in."""
-        if type(value) is Unread:
-            return self.type_of_unread(value)
+        if type(value) is LazyValue:
+            return self.type_of_lazy(value)
         cls = type(value)
         if cls is Unbuilt:
             raise CannotRebuild(value)
@@ -207,7 +209,7 @@ class Heap:
         cls = {torch.SymInt: int, torch.SymFloat: float}.get(cls, cls)
         if cls is type(value):
             return self.class_of(value)
-        return cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.adopt(cls)
+        return cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.track_external(cls)
 
     def require_builtin_methods(self, value: object, names: Sequence[str]) -> None:
         """Guards that these special methods of an enum member, a class or a module are not the user's."""
@@ -215,7 +217,7 @@ class Heap:
             return
         cls = self.class_of(value)
         for name in names:
-            if (method := self.force(self.lookup(cls, name))) is not MISSING and is_foreign(method):
+            if (method := self.realize(self.lookup(cls, name))) is not MISSING and is_foreign(method):
                 raise Unsupported(f"a function written in C would call {cls.__name__}.{name}")
 
     def class_of(self, value: object) -> type:
@@ -224,14 +226,14 @@ class Heap:
         if cls.__flags__ & IMMUTABLE_TYPE_FLAG or self.is_external(cls):
             return cls
         source = self.source_of(value)
-        return self.type_of_unread(Unread(source, value)) if source else self.adopt(cls)
+        return self.type_of_lazy(LazyValue(source, value)) if source else self.track_external(cls)
 
     def require_equal(self, value: object) -> None:
         """Guards a value that is constant as a whole, in one comparison."""
-        if isinstance(value, Unread):
+        if isinstance(value, LazyValue):
             self.guards.add("equals", value.source, operand=value.value)
 
-    def pin(self, value: Any) -> None:
+    def guard_identity(self, value: Any) -> None:
         """Guards that it is this very object."""
         if self.is_external(value):
             self.guards.add("is", self._external[id(value)][1], operand=value)
@@ -269,7 +271,7 @@ class Heap:
     def instance_dict(self, base: Any) -> dict[str, Any]:
         if not self.source_of(base):
             return FETCHES["instance_dict"](base, None)
-        return self.force(self.fetch("instance_dict", base))
+        return self.realize(self.fetch("instance_dict", base))
 
     def cell(self, cell: types.CellType) -> Any:
         if not self.is_external(cell):
@@ -277,9 +279,9 @@ class Heap:
         return self._read(cell, None, lambda: self.fetch("contents", cell))
 
     def entry(self, mapping: dict[Any, Any], key: Any) -> Any:
-        if type(key) is Address and self.is_untouched(mapping) and self.source_of(key.target):
-            return self._read(mapping, key, lambda: self.fetch("entry", mapping, self.observe(id, key.target)))
-        if type(key) is Address and any(type(other) is int for other in dict.keys(self.contents(mapping))):
+        if type(key) is ObjectId and self.is_untouched(mapping) and self.source_of(key.target):
+            return self._read(mapping, key, lambda: self.fetch("entry", mapping, self.guard_call(id, key.target)))
+        if type(key) is ObjectId and any(type(other) is int for other in dict.keys(self.contents(mapping))):
             raise Unsupported("the id of an object is looked up among numbers")
         if not self.is_external(mapping) or id(mapping) in self._shadows:
             return dict.get(self._shadows.get(id(mapping), mapping), key, MISSING)
@@ -312,7 +314,7 @@ class Heap:
 
     def items(self, container: Any) -> tuple[Any, ...]:
         """An external container's items as the trace found them, in its own order."""
-        return self.force(self.observe(stored_items, container))
+        return self.realize(self.guard_call(stored_items, container))
 
     def _copy(self, container: Any) -> Any:
         kind = container_kind(container)
@@ -321,23 +323,23 @@ class Heap:
             self.guards.add("length", self._external[id(container)][1], operand=length)
             return kind([self.fetch("item", container, operand=index) for index in range(length)])
         if kind is collections.deque:
-            limit = self.force(self.field(container, "maxlen"))
+            limit = self.realize(self.field(container, "maxlen"))
             return kind(self.items(container), None if limit is None else int(limit))
         checked_length(kind.__len__(container))
         keys: Iterable[Any] = stored_items(container)
         if all(type(key) is str for key in keys):  # one comparison, in place of one for each key
-            self.guards.add("equals", self.observe(stored_items, container).source, operand=keys)
+            self.guards.add("equals", self.guard_call(stored_items, container).source, operand=keys)
         else:
             keys = [self.key(key) for key in self.items(container)]
         if kind in (set, frozenset):
             return kind(keys)
         if all(map(is_scalar, keys)):
             return kind((key, self.fetch("entry", container, operand=key)) for key in keys)
-        return kind(zip(keys, self.force(self.observe(stored_values, container)), strict=True))
+        return kind(zip(keys, self.realize(self.guard_call(stored_values, container)), strict=True))
 
     def key(self, value: Any) -> Any:
         """A value that a real dict or set can hash and compare without running any of the user's code."""
-        value = self.force(value)
+        value = self.realize(value)
         if is_a(value, SINGULAR):
             self.require_builtin_methods(value, KEY_METHODS)
         if is_nan(value):
@@ -349,10 +351,10 @@ class Heap:
         if type(value) in (tuple, torch.Size):
             return type(value)([self.key(item) for item in value])
         hashes_by_identity = (
-            self.force(self.lookup(type(value), "__hash__")) is object.__hash__ or type(value) is StandIn
+            self.realize(self.lookup(type(value), "__hash__")) is object.__hash__ or type(value) is StandIn
         )
         if not hashes_by_identity or (
-            type(value) is not StandIn and self.force(self.lookup(type(value), "__eq__")) is not object.__eq__
+            type(value) is not StandIn and self.realize(self.lookup(type(value), "__eq__")) is not object.__eq__
         ):
             raise Unsupported(f"a {type(value).__name__} object is used as a key")
         self.compare_identity(value)
@@ -381,8 +383,8 @@ class Heap:
 
     def release(self) -> None:
         """Lets go of the program's objects now. The trace is full of cycles, so it is itself freed only later."""
-        for unread in self._unread.values():
-            unread.value = unread.traced = None
+        for lazy in self._lazy.values():
+            lazy.value = lazy.traced = None
         for table in (self._external, self._proxies, self._shadows, self._written):
             table.clear()
         self.inputs.release()

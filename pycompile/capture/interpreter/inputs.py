@@ -11,17 +11,17 @@ import torch
 from pycompile.capture.guards.checks import GuardSet, SizeConditions, TensorPattern
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import MISSING, Source
-from pycompile.capture.interpreter.values import Unread
+from pycompile.capture.interpreter.values import LazyValue
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.expr import Size, Symbol, hint, symbols
 from pycompile.symbolic.node import to_torch
-from pycompile.symbolic.real import Real, to_bits
+from pycompile.symbolic.real import SymbolicFloat, to_bits
 from pycompile.symbolic.scope import Condition, Scope
 from pycompile.tracing.standin import StandIn, input_stand_in
 
-LARGEST_SYMBOL = 2**62
+MAX_SYMBOL = 2**62
 LARGEST_HALF = 65504  # beyond it, whether eager reports an overflow depends on the value
 
 
@@ -85,7 +85,7 @@ class Inputs:
 
     def integer(self, source: Source, value: int) -> Any:
         varies = source in self.derived or self.dynamism.varies(source, value, from_start=source.is_argument)
-        if not varies or value in (0, 1) or abs(value) > LARGEST_SYMBOL:
+        if not varies or value in (0, 1) or abs(value) > MAX_SYMBOL:
             self.guards.add("equals", source, operand=value)
             return value
         self.guards.add("has_type", source, operand=int)
@@ -95,32 +95,32 @@ class Inputs:
         """Guards a condition that holds for the example."""
         self._size_guards.append(condition)
 
-    def varies(self, unread: Unread) -> bool:
+    def varies(self, lazy: LazyValue) -> bool:
         """Whether a float, a string made from one, or an integer too wide for a symbol changes between calls."""
-        kind, source = type(unread.value), unread.source
-        if kind not in (int, float, str) or unread.traced is not MISSING:
+        kind, source = type(lazy.value), lazy.source
+        if kind not in (int, float, str) or lazy.traced is not MISSING:
             return False
-        if kind is int and abs(unread.value) <= LARGEST_SYMBOL:
+        if kind is int and abs(lazy.value) <= MAX_SYMBOL:
             return source in self.wide
         if source in self.derived:
             return True
         from_start = kind is int and source.is_argument
-        return kind is not str and self.dynamism.varies(source, unread.value, from_start=from_start)
+        return kind is not str and self.dynamism.varies(source, lazy.value, from_start=from_start)
 
-    def real_number(self, unread: Unread) -> Any:
+    def real_number(self, lazy: LazyValue) -> Any:
         """A float as an input of the graph. 0 and 1 stay constants where derivatives may take short cuts for them."""
         is_special = _is_special if torch.is_grad_enabled() else _is_huge
-        special = self.guards.source("call", unread.source, operand=is_special)
-        self.guards.add("has_type", unread.source, operand=float)
-        self.guards.add("equals", special, operand=is_special(unread.value))
-        if is_special(unread.value):
-            self.guards.add("equals", unread.source, operand=unread.value)
-            return unread.value
-        source, bits = self.guards.source("call", unread.source, operand=to_bits), to_bits(unread.value)
+        special = self.guards.source("call", lazy.source, operand=is_special)
+        self.guards.add("has_type", lazy.source, operand=float)
+        self.guards.add("equals", special, operand=is_special(lazy.value))
+        if is_special(lazy.value):
+            self.guards.add("equals", lazy.source, operand=lazy.value)
+            return lazy.value
+        source, bits = self.guards.source("call", lazy.source, operand=to_bits), to_bits(lazy.value)
         symbol = next((symbol for symbol, entry in self.symbols.items() if entry[0] is source), None)
         symbol = symbol or self.scope.new_symbol(bits, low=-math.inf)
         self.symbols[symbol] = source, bits
-        return to_torch(Real(symbol.expr))
+        return to_torch(SymbolicFloat(symbol.expr))
 
     def tensor(self, source: Source, real: torch.Tensor) -> StandIn:
         if (known := self._stand_ins.get(id(real))) is not None:

@@ -14,13 +14,13 @@ from pycompile.capture.bytecode.intrinsics import NULL
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.heap import set_cell
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import Raised, Unread
+from pycompile.capture.interpreter.values import LazyValue, Raised
 from pycompile.capture.python_types import is_a
-from pycompile.capture.registry import model
+from pycompile.capture.registry import handler
 from pycompile.errors import TooLong, Unsupported
 
-MOST_STEPS = 2_000_000
-MOST_FRAMES = 100
+MAX_STEPS = 2_000_000
+MAX_FRAMES = 100
 # They look at their caller's frame, so a break must let CPython run that frame.
 FRAME_INSPECTORS = (locals, vars, dir, eval, exec, breakpoint, sys._getframe)
 
@@ -45,8 +45,8 @@ class OuterException:
 
 
 def run_frame(t: Trace, frame: Frame, thrown: BaseException | None = None) -> Exit:
-    if len(t.stack.frames) >= MOST_FRAMES:
-        raise Unsupported(f"calls are nested more than {MOST_FRAMES} deep")
+    if len(t.stack.frames) >= MAX_FRAMES:
+        raise Unsupported(f"calls are nested more than {MAX_FRAMES} deep")
     t.stack.frames.append(frame)
     try:
         while True:
@@ -74,8 +74,8 @@ def _run(t: Trace, frame: Frame) -> Exit:
             t.stack.break_step = t.stack.steps
             if t.stack.steps == t.stop_at:
                 _stop(t, frame)
-        if t.stack.steps > MOST_STEPS:
-            raise TooLong(f"it runs more than {MOST_STEPS} Python instructions")
+        if t.stack.steps > MAX_STEPS:
+            raise TooLong(f"it runs more than {MAX_STEPS} Python instructions")
         for frame.step, step in enumerate(steps):
             traced = STEPS.get(step[0])
             outcome = traced(t, frame, *step[1:]) if traced else MOVES[step[0]](frame, *step[1:])
@@ -95,10 +95,10 @@ def _stop(t: Trace, frame: Frame) -> None:
             call = (
                 (arguments[0], frame.pop_many(arguments[1]), {}) if name == "apply" else _pop_call(t, frame, *arguments)
             )
-            callee = call[0].value if type(call[0]) is Unread else call[0]
+            callee = call[0].value if type(call[0]) is LazyValue else call[0]
             if not any(callee is inspector for inspector in FRAME_INSPECTORS):
                 raise Stop(list(t.stack.frames), call)
-            t.force(call[0])
+            t.realize(call[0])
         if name == "globals":
             _globals(t, frame)
         elif name in MOVES and name not in ("jump", "store", "take"):
@@ -133,7 +133,7 @@ def step(name: str) -> Callable[[Step], Step]:
 
 def _drop(t: Trace, value: Any) -> None:
     """An object's finalizer, such as a generator's `finally`, can only run at a graph break. So one comes next."""
-    real = value.value if type(value) is Unread else value
+    real = value.value if type(value) is LazyValue else value
     t.awaits_finalizer |= hasattr(type(real), "__del__") and t.heap.source_of(value) is not None
 
 
@@ -159,12 +159,12 @@ def _apply(t: Trace, frame: Frame, function: Any, count: int) -> None:
 
 def _pop_call(t: Trace, frame: Frame, count: int, names: Any) -> tuple[Any, list[Any], dict[str, Any]]:
     if names is None:
-        frame.stack[-1] = tuple(map(t.force, t.force(frame.stack[-1])))
+        frame.stack[-1] = tuple(map(t.realize, t.realize(frame.stack[-1])))
     function, args, kwargs = frame.pop_call(count, names)
-    if not args and (function.value if type(function) is Unread else function) is super and t.force(function):
+    if not args and (function.value if type(function) is LazyValue else function) is super and t.realize(function):
         code, slots = frame.function.__code__, frame.program.slots
-        instance = t.heap.cell(t.force(frame.slots[0])) if slots[0] in code.co_cellvars else frame.slots[0]
-        args = [t.heap.cell(t.force(frame.slots[slots.index("__class__")])), instance]
+        instance = t.heap.cell(t.realize(frame.slots[0])) if slots[0] in code.co_cellvars else frame.slots[0]
+        args = [t.heap.cell(t.realize(frame.slots[slots.index("__class__")])), instance]
     return function, args, kwargs
 
 
@@ -186,7 +186,7 @@ def _yield(t: Trace, frame: Frame) -> Exit:
 
 @step("send")
 def _send(t: Trace, frame: Frame, target: int, drops_receiver: bool) -> object:
-    value, receiver = t.force(frame.stack.pop()), frame.stack[-1]
+    value, receiver = t.realize(frame.stack.pop()), frame.stack[-1]
     try:
         frame.stack.append(
             t.call(next, receiver) if value is None else t.call(t.call(getattr, receiver, "send"), value)
@@ -218,7 +218,7 @@ def _make_cell(t: Trace, frame: Frame, slot: int) -> None:
 
 @step("load_cell")
 def _load_cell(t: Trace, frame: Frame, slot: int) -> None:
-    value = t.heap.cell(t.force(frame.slots[slot]))
+    value = t.heap.cell(t.realize(frame.slots[slot]))
     if value is MISSING:
         raise Unsupported(f"the variable {frame.program.slots[slot]} has no value")
     frame.stack.append(value)
@@ -227,13 +227,13 @@ def _load_cell(t: Trace, frame: Frame, slot: int) -> None:
 @step("store_cell")
 def _store_cell(t: Trace, frame: Frame, slot: int) -> None:
     value = MISSING if (top := frame.stack.pop()) is NULL else top
-    t.heap.write(t.force(frame.slots[slot]), set_cell, value, key=None, value=value)
+    t.heap.write(t.realize(frame.slots[slot]), set_cell, value, key=None, value=value)
 
 
 def _scope(t: Trace, frame: Frame, name: str) -> dict[str, Any]:
     frame.scopes = frame.scopes or {}
     if name not in frame.scopes:
-        frame.scopes[name] = t.force(t.heap.field(frame.function, name))
+        frame.scopes[name] = t.realize(t.heap.field(frame.function, name))
     return frame.scopes[name]
 
 
@@ -252,21 +252,21 @@ def _load_global(t: Trace, frame: Frame, name: str) -> None:
 
 @step("make_function")
 def _make_function(t: Trace, frame: Frame) -> None:
-    code = t.force(frame.stack.pop())
+    code = t.realize(frame.stack.pop())
     _scope(t, frame, "__builtins__")  # the new function shares both scopes, which must be known as external
     closure = tuple(types.CellType() for _ in code.co_freevars)
-    frame.stack.append(t.born(types.FunctionType(code, _scope(t, frame, "__globals__"), closure=closure)))
+    frame.stack.append(t.note_created(types.FunctionType(code, _scope(t, frame, "__globals__"), closure=closure)))
 
 
 @step("set_function_part")
 def _set_function_part(t: Trace, frame: Frame, part: str) -> None:
-    function, value = t.force(frame.stack.pop()), t.heap.contents(t.force(frame.stack.pop()))
+    function, value = t.realize(frame.stack.pop()), t.heap.contents(t.realize(frame.stack.pop()))
     if part == "closure":
-        function = t.born(
-            types.FunctionType(function.__code__, function.__globals__, closure=tuple(map(t.force, value)))
+        function = t.note_created(
+            types.FunctionType(function.__code__, function.__globals__, closure=tuple(map(t.realize, value)))
         )
     elif part == "__annotations__":
-        function.__annotations__ = dict(zip(map(t.force, value[::2]), value[1::2], strict=True))
+        function.__annotations__ = dict(zip(map(t.realize, value[::2]), value[1::2], strict=True))
     else:
         setattr(function, part, value)
     frame.stack.append(function)
@@ -304,16 +304,16 @@ def _exit_with_exception(t: Trace, frame: Frame, depth: int) -> None:
 
 
 def exception_from(t: Trace, value: Any) -> BaseException:
-    value = t.force(value)
+    value = t.realize(value)
     value = t.call(value) if is_a(value, type) else value
     if not is_a(value, BaseException) or t.heap.is_external(value):
         raise Unsupported("raising something other than a new exception")
     return value
 
 
-@model(intrinsics.throw)
+@handler(intrinsics.throw)
 def throw(t: Trace, exception: Any, *cause: Any) -> None:
     error = exception_from(t, exception)
     if cause:
-        error.__cause__ = None if t.force(cause[0]) is None else exception_from(t, cause[0])
+        error.__cause__ = None if t.realize(cause[0]) is None else exception_from(t, cause[0])
     raise Raised(error)

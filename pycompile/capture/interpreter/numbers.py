@@ -17,7 +17,7 @@ import torch
 
 from pycompile.capture.interpreter.heap import container_kind
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import SYMBOLIC, Raised, Unread, checked_length
+from pycompile.capture.interpreter.values import SYMBOLIC, LazyValue, Raised, checked_length
 from pycompile.capture.python_types import is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
@@ -29,35 +29,35 @@ from pycompile.symbolic.scope import Condition, depends_on_data
 NOT_DERIVED = object()
 # Unlike Python's division, these never raise, so a float that comes from a tensor can go through them in the graph.
 IN_GRAPH = (operator.add, operator.sub, operator.mul, operator.neg, abs)
-LARGEST_SYMBOLIC = 2**61  # the difference of two such integers, which a comparison takes, still fits in 64 bits
-HEAVIEST_SYMBOLIC = 64  # divisions: a recurrence that uses its state twice doubles them at each step
-MOST_TERMS = 64
+MAX_SYMBOLIC = 2**61  # the difference of two such integers, which a comparison takes, still fits in 64 bits
+MAX_SYMBOLIC_WEIGHT = 64  # divisions: a recurrence that uses its state twice doubles them at each step
+MAX_TERMS = 64
 
 
-def look(t: Trace, value: Any) -> Any:
-    """Like `force`, but leaves unread a float, string or wide integer that varies."""
-    return value if type(value) is Unread and t.inputs.varies(value) else t.force(value)
+def peek(t: Trace, value: Any) -> Any:
+    """Like `realize`, but leaves lazy a float, string or wide integer that varies."""
+    return value if type(value) is LazyValue and t.inputs.varies(value) else t.realize(value)
 
 
 def is_number(value: Any) -> bool:
-    """Whether a value that `look` gave is a number or another scalar."""
-    return is_scalar(value) or type(value) in (Unread, *SYMBOLIC)
+    """Whether a value that `peek` gave is a number or another scalar."""
+    return is_scalar(value) or type(value) in (LazyValue, *SYMBOLIC)
 
 
 def _margins(size: Size) -> tuple[Size, Size]:
-    return LARGEST_SYMBOLIC - size, LARGEST_SYMBOLIC + size
+    return MAX_SYMBOLIC - size, MAX_SYMBOLIC + size
 
 
 def fits_64_bits(integer: Size | torch.SymInt) -> bool:
     """Whether guards and kernels can compute with the integer, as it is in the example."""
     size = from_torch(integer)
-    return abs(hint(size)) <= LARGEST_SYMBOLIC and not any(map(overflows, _margins(size)))
+    return abs(hint(size)) <= MAX_SYMBOLIC and not any(map(overflows, _margins(size)))
 
 
 def _is_short(size: Size) -> bool:
     """Each step walks the whole expression, so a long one makes a running total quadratic."""
-    has_few_terms = len(terms(size)) <= MOST_TERMS or depends_on_data(size)  # the guards could not take it over
-    return has_few_terms and weight(size, of_indices=False) <= HEAVIEST_SYMBOLIC
+    has_few_terms = len(terms(size)) <= MAX_TERMS or depends_on_data(size)  # the guards could not take it over
+    return has_few_terms and weight(size, of_indices=False) <= MAX_SYMBOLIC_WEIGHT
 
 
 def extreme_of(t: Trace, function: Callable[..., object], values: Sequence[Any]) -> object:
@@ -73,9 +73,9 @@ def extreme_of(t: Trace, function: Callable[..., object], values: Sequence[Any])
 def on_integers(t: Trace, function: Callable[..., object], *operands: int | torch.SymInt) -> object:
     """Applies a function of the size algebra. The result is symbolic only for as long as it cannot wrap around."""
     if all(type(operand) is int for operand in operands):
-        return t.native(function, *operands)
+        return t.call_native(function, *operands)
     if all(map(fits_64_bits, operands)):
-        result = t.native(function, *operands)
+        result = t.call_native(function, *operands)
         if getattr(getattr(result, "node", None), "on_data", None):  # unlike a shape rule, Python may not guess
             raise Unsupported("Python compares a number that depends on a tensor's values", "Keep it in a tensor.")
         size = from_torch(result)
@@ -110,38 +110,40 @@ def _as_source(t: Trace, value: Any) -> Any:
     size = from_torch(value)
     symbols = sorted(size.symbols)
     known = [t.heap.root(*t.inputs.symbols[symbol]) for symbol in symbols]
-    return known[0] if size == symbols[0].expr else t.heap.observe(functools.partial(_evaluated, size, symbols), *known)
+    return (
+        known[0] if size == symbols[0].expr else t.heap.guard_call(functools.partial(_evaluated, size, symbols), *known)
+    )
 
 
 def derive(t: Trace, function: Any, args: Sequence[Any], is_wide: bool = False) -> Any:
     """The function's result as a source, if some of its arguments vary and the others are scalars."""
-    values = [look(t, arg) for arg in args]
+    values = [peek(t, arg) for arg in args]
     if not all(map(is_number, values)) or all(map(is_scalar, values)):
         return NOT_DERIVED
     if any(type(value) is torch.SymFloat or depends_on_data(from_torch(value)) for value in values):
         return _in_graph(t, function, values)
-    unread_types = [t.type_of(value) for value in values if type(value) is Unread]
+    lazy_types = [t.type_of(value) for value in values if type(value) is LazyValue]
     t.inputs.guard_sizes_so_far()  # `2**n` under `if n < 64` must not be computed for just any n
     try:
-        result = t.native(t.heap.observe, function, *[_as_source(t, value) for value in values])
+        result = t.call_native(t.heap.guard_call, function, *[_as_source(t, value) for value in values])
     except Raised:
-        t.plain(values)  # a handler may catch it, and other values need not raise
+        t.as_constant(values)  # a handler may catch it, and other values need not raise
         raise
     t.type_of(result)
     t.inputs.derived.add(result.source)
-    if is_wide or int in unread_types:
+    if is_wide or int in lazy_types:
         t.inputs.wide.add(result.source)
-    return look(t, result)
+    return peek(t, result)
 
 
 def constant_fold(t: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The result of a pure function of plain data. If numbers among the arguments vary, the guards compute it."""
     if not kwargs and (derived := derive(t, function, args)) is not NOT_DERIVED:
         return derived
-    result = t.native(function, *t.plain(args), **t.plain(kwargs))
+    result = t.call_native(function, *t.as_constant(args), **t.as_constant(kwargs))
     if container_kind(result):
         checked_length(len(result))
-    return result if is_scalar(result) else t.born(result)
+    return result if is_scalar(result) else t.note_created(result)
 
 
 def _in_graph(t: Trace, function: Any, values: Sequence[Any]) -> Any:

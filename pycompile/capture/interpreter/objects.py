@@ -17,7 +17,7 @@ from pycompile.capture.interpreter import polyfills, purity
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.python_types import C_FIELDS, IMMUTABLE_TYPE_FLAG, is_a, is_library, is_scalar
-from pycompile.capture.registry import Forward, model
+from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
 
@@ -52,12 +52,12 @@ def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
     kind = t.type_of(attribute)
     if t.heap.lookup(kind, "__get__") is MISSING:
         return attribute
-    attribute = t.force(attribute)
+    attribute = t.realize(attribute)
     if kind is staticmethod:
         return t.heap.field(attribute, "__func__")
     if kind in (classmethod, types.ClassMethodDescriptorType):
         return types.MethodType(
-            t.force(t.heap.field(attribute, "__func__")) if kind is classmethod else attribute, owner
+            t.realize(t.heap.field(attribute, "__func__")) if kind is classmethod else attribute, owner
         )
     if kind in (*FUNCTIONS, *C_FIELDS, property, polyfills.TUPLE_FIELD) and instance is MISSING:
         return attribute
@@ -66,11 +66,11 @@ def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
     if kind in C_FIELDS:
         return _field(t, instance, attribute.__name__)
     if kind is polyfills.TUPLE_FIELD:
-        t.heap.pin(attribute)
+        t.heap.guard_identity(attribute)
         return tuple.__getitem__(t.heap.contents(instance), attribute.__reduce__()[1][0])
-    if t.special(attribute, "__get__") is property.__get__:
+    if t.lookup_special(attribute, "__get__") is property.__get__:
         return attribute if instance is MISSING else t.call(t.heap.field(attribute, "fget"), instance)
-    return t.call(t.special(attribute, "__get__"), attribute, None if instance is MISSING else instance, owner)
+    return t.call(t.lookup_special(attribute, "__get__"), attribute, None if instance is MISSING else instance, owner)
 
 
 def _field(t: Trace, instance: Any, name: str) -> Any:
@@ -83,7 +83,7 @@ def _field(t: Trace, instance: Any, name: str) -> Any:
     instance = (
         int(instance)
         if type(instance) is torch.SymInt
-        else t.heap.adopt(instance)
+        else t.heap.track_external(instance)
         if is_a(instance, type)
         else instance
     )
@@ -123,12 +123,12 @@ def _lazily(t: Trace, value: Any, name: str) -> Any:
     """For namespaces that fill themselves in, once. That is done for real. Any other `__getattr__` is interpreted."""
     hook = vars(value).get("__getattr__")
     if type(hook) is types.FunctionType and not (is_library(hook) or purity.may_import(hook)):
-        found = _generic(t, t.heap.adopt(value), name)
+        found = _generic(t, t.heap.track_external(value), name)
         return t.call(_generic(t, value, "__getattr__"), name) if found is MISSING else found
-    t.heap.once(_fill_in, [t.heap.adopt(value)], name)
+    t.heap.once(_fill_in, [t.heap.track_external(value)], name)
     found = _generic(t, value, name)
     is_computed = found is MISSING and ("__getattr__" in vars(value) or hasattr(type(value), "__getattr__"))
-    return t.heap.observe(_attribute_or_missing, value, name) if is_computed else found
+    return t.heap.guard_call(_attribute_or_missing, value, name) if is_computed else found
 
 
 def _fill_in(namespace: Any, name: str) -> None:
@@ -141,19 +141,19 @@ def _attribute_or_missing(value: Any, name: str) -> Any:
 
 def _of_super(t: Trace, proxy: Any, name: str) -> Any:
     start, instance, owner = (
-        t.force(t.heap.field(proxy, field)) for field in ("__thisclass__", "__self__", "__self_class__")
+        t.realize(t.heap.field(proxy, field)) for field in ("__thisclass__", "__self__", "__self_class__")
     )
     for base in owner.__mro__[owner.__mro__.index(start) + 1 :]:
         # The lookup on each base guards against that base gaining the name.
         found = t.heap.lookup(base, name)
         if name in vars(base):
             return bind(t, found, MISSING if instance is owner else instance, owner)
-        t.force(found)
+        t.realize(found)
     return MISSING
 
 
 def _find(t: Trace, value: Any, name: str) -> Any:
-    lookup = t.special(value, "__getattribute__")
+    lookup = t.lookup_special(value, "__getattribute__")
     if type(lookup) is not types.WrapperDescriptorType:
         return t.call(lookup, value, name)
     owner = lookup.__objclass__
@@ -163,31 +163,31 @@ def _find(t: Trace, value: Any, name: str) -> Any:
         return _lazily(t, value, name)
     if owner is types.MethodType:
         own = _generic(t, value, name)
-        return _attribute(t, t.force(t.heap.field(value, "__func__")), name) if own is MISSING else own
+        return _attribute(t, t.realize(t.heap.field(value, "__func__")), name) if own is MISSING else own
     if (owner.__module__ in ORDINARY_MODULES and owner not in OWN_LOOKUP) or is_scalar(value):
         return _generic(t, value, name)
     if not t.heap.is_external(value):
         raise Unsupported(f"the attribute {name} of a {owner.__name__}")
-    return t.heap.observe(_attribute_or_missing, value, name)
+    return t.heap.guard_call(_attribute_or_missing, value, name)
 
 
 def _attribute(t: Trace, value: Any, name: str, tail: bool = False) -> Any:
     try:
         found = _find(t, value, name)
     except Raised as raised:
-        if not isinstance(raised.exception, AttributeError) or t.special(value, "__getattr__") is MISSING:
+        if not isinstance(raised.exception, AttributeError) or t.lookup_special(value, "__getattr__") is MISSING:
             raise
         found = MISSING
-    if found is not MISSING or (fallback := t.special(value, "__getattr__")) is MISSING:
+    if found is not MISSING or (fallback := t.lookup_special(value, "__getattr__")) is MISSING:
         return found
     if is_a(value, NAMESPACES):
         return found
-    return Forward(fallback, (value, name)) if tail else t.call(fallback, value, name)
+    return TailCall(fallback, (value, name)) if tail else t.call(fallback, value, name)
 
 
-@model(getattr)
+@handler(getattr)
 def get_attribute(t: Trace, value: Any, name: Any, *default: Any) -> Any:
-    value, name = t.force(value), t.plain(name)
+    value, name = t.realize(value), t.as_constant(name)
     if len(default) > 1 or not isinstance(name, str):
         raise Unsupported("getattr is called with unusual arguments")
     try:
@@ -201,38 +201,38 @@ def get_attribute(t: Trace, value: Any, name: Any, *default: Any) -> Any:
     return default[0] if found is MISSING else found
 
 
-@model(hasattr)
+@handler(hasattr)
 def has_attribute(t: Trace, value: Any, name: Any) -> bool:
     return get_attribute(t, value, name, MISSING) is not MISSING
 
 
-@model(
+@handler(
     object.__getattribute__, type.__getattribute__, dict.__getattribute__, tuple.__getattribute__, list.__getattribute__
 )
 def generic_attribute(t: Trace, value: Any, name: Any) -> Any:
-    if (found := _generic(t, t.force(value), t.plain(name))) is MISSING:
-        raise _no_attribute(t, value, t.plain(name))
+    if (found := _generic(t, t.realize(value), t.as_constant(name))) is MISSING:
+        raise _no_attribute(t, value, t.as_constant(name))
     return found
 
 
-@model(intrinsics.special_method)
+@handler(intrinsics.special_method)
 def special_method(t: Trace, manager: Any, name: str) -> Any:
-    if (method := t.special(manager, name)) is MISSING:
+    if (method := t.lookup_special(manager, name)) is MISSING:
         raise Unsupported(f"a {t.type_of(manager).__name__} is not a context manager")
-    return bind(t, method, t.force(manager), t.type_of(manager))
+    return bind(t, method, t.realize(manager), t.type_of(manager))
 
 
-model(setattr)(lambda t, value, name, new: Forward(t.special(value, "__setattr__"), (value, name, new)))
-model(delattr)(lambda t, value, name: Forward(t.special(value, "__delattr__"), (value, name)))
-model(vars)(lambda t, value: Forward(getattr, (value, "__dict__")))
-model(callable)(lambda t, value: t.heap.lookup(t.type_of(value), "__call__") is not MISSING)
-model(types.FunctionType.__get__)(
-    lambda t, f, instance, owner=None: f if t.force(instance) is None else types.MethodType(t.force(f), instance)
+handler(setattr)(lambda t, value, name, new: TailCall(t.lookup_special(value, "__setattr__"), (value, name, new)))
+handler(delattr)(lambda t, value, name: TailCall(t.lookup_special(value, "__delattr__"), (value, name)))
+handler(vars)(lambda t, value: TailCall(getattr, (value, "__dict__")))
+handler(callable)(lambda t, value: t.heap.lookup(t.type_of(value), "__call__") is not MISSING)
+handler(types.FunctionType.__get__)(
+    lambda t, f, instance, owner=None: f if t.realize(instance) is None else types.MethodType(t.realize(f), instance)
 )
-model(types.MethodType)(lambda t, function, instance: types.MethodType(t.force(function), t.force(instance)))
+handler(types.MethodType)(lambda t, function, instance: types.MethodType(t.realize(function), t.realize(instance)))
 
 
-@model(
+@handler(
     object.__setattr__,
     object.__delattr__,
     BaseException.__setattr__,
@@ -240,12 +240,12 @@ model(types.MethodType)(lambda t, function, instance: types.MethodType(t.force(f
     types.ModuleType.__setattr__,
 )
 def set_attribute(t: Trace, value: Any, name: Any, new: Any = MISSING) -> Any:
-    value, name, cls = t.force(value), t.plain(name), t.type_of(value)
+    value, name, cls = t.realize(value), t.as_constant(name), t.type_of(value)
     if is_a(value, torch.Tensor):
         raise Unsupported(f"setting the attribute {name} of a tensor")
     inherited, arguments = t.heap.lookup(cls, name), () if new is MISSING else (new,)
     if inherited is not MISSING and _is_data_descriptor(t, inherited):
-        return _set_through(t, t.force(inherited), value, name, arguments)
+        return _set_through(t, t.realize(inherited), value, name, arguments)
     fields = _instance_dict(t, value, cls)
     if fields is None or (new is MISSING and t.heap.entry(fields, name) is MISSING):
         raise Unsupported(f"a {cls.__name__} has no attribute {name} to change")
@@ -256,103 +256,106 @@ def set_attribute(t: Trace, value: Any, name: Any, new: Any = MISSING) -> Any:
 
 def _set_through(t: Trace, descriptor: Any, value: Any, name: str, arguments: tuple[Any, ...]) -> Any:
     if type(descriptor) is property:
-        return Forward(t.heap.field(descriptor, "fset" if arguments else "fdel"), (value, *arguments))
+        return TailCall(t.heap.field(descriptor, "fset" if arguments else "fdel"), (value, *arguments))
     if not is_a(descriptor, C_FIELDS):
-        return Forward(t.special(descriptor, "__set__" if arguments else "__delete__"), (descriptor, value, *arguments))
+        return TailCall(
+            t.lookup_special(descriptor, "__set__" if arguments else "__delete__"), (descriptor, value, *arguments)
+        )
     is_slot = (
         not descriptor.__objclass__.__flags__ & IMMUTABLE_TYPE_FLAG and type(descriptor) is types.MemberDescriptorType
     )
     if not arguments or name == "__class__" or (t.heap.is_external(value) and not is_slot):
         raise Unsupported(f"changing the attribute {name} of a {t.type_of(value).__name__}")
-    new = arguments[0] if is_slot else t.force(arguments[0])
-    return t.native(t.heap.write, value, object.__setattr__, name, new, key=(name,), value=new)
+    new = arguments[0] if is_slot else t.realize(arguments[0])
+    return t.call_native(t.heap.write, value, object.__setattr__, name, new, key=(name,), value=new)
 
 
-@model(super)
+@handler(super)
 def make_super(t: Trace, cls: Any, instance: Any) -> Any:
-    instance = t.force(instance)
+    instance = t.realize(instance)
     if type(instance) is not t.type_of(instance):
         raise Unsupported("super() on a tensor")
-    return t.native(super, t.force(cls), instance)
+    return t.call_native(super, t.realize(cls), instance)
 
 
-@model(type)
+@handler(type)
 def type_of(t: Trace, value: Any) -> type:
     return t.type_of(value)
 
 
-@model(vars(type)["__or__"], vars(types.UnionType)["__or__"])
+@handler(vars(type)["__or__"], vars(types.UnionType)["__or__"])
 def union_of(t: Trace, left: Any, right: Any) -> Any:
     """`A | B`, which also runs when a nested function is annotated."""
-    return t.heap.observe(operator.or_, t.force(left), t.force(right))
+    return t.heap.guard_call(operator.or_, t.realize(left), t.realize(right))
 
 
 def _classes(t: Trace, classes: Any) -> list[Any]:
-    classes = t.force(classes)
+    classes = t.realize(classes)
     if type(classes) is types.UnionType:
-        classes = t.force(get_attribute(t, classes, "__args__"))
+        classes = t.realize(get_attribute(t, classes, "__args__"))
     return [cls for item in classes for cls in _classes(t, item)] if type(classes) is tuple else [classes]
 
 
 def _is_subclass(t: Trace, cls: type, base: Any, check: str, subject: Any) -> bool:
-    method = t.special(base, check)
+    method = t.lookup_special(base, check)
     if method is vars(type)[check]:
         return type.__subclasscheck__(base, cls)
     if method is vars(abc.ABCMeta)[check] or (type(base).__module__ == "typing" and not is_a(base, type)):
-        return t.force(t.heap.observe(issubclass, cls, base))
+        return t.realize(t.heap.guard_call(issubclass, cls, base))
     return t.call(bool, t.call(method, base, subject))
 
 
-@model(isinstance)
+@handler(isinstance)
 def is_instance(t: Trace, value: Any, classes: Any) -> bool:
     cls = t.type_of(value)
     return any(cls is base or _is_subclass(t, cls, base, "__instancecheck__", value) for base in _classes(t, classes))
 
 
-@model(issubclass)
+@handler(issubclass)
 def is_subclass(t: Trace, cls: Any, classes: Any) -> bool:
-    if not is_a(cls := t.force(cls), type):
+    if not is_a(cls := t.realize(cls), type):
         raise Unsupported("issubclass of something that is not a class")
     return any(_is_subclass(t, cls, base, "__subclasscheck__", cls) for base in _classes(t, classes))
 
 
-model(vars(type)["__instancecheck__"])(lambda t, cls, value: type.__subclasscheck__(t.force(cls), t.type_of(value)))
-model(vars(type)["__subclasscheck__"])(lambda t, cls, other: type.__subclasscheck__(t.force(cls), t.force(other)))
+handler(vars(type)["__instancecheck__"])(lambda t, cls, value: type.__subclasscheck__(t.realize(cls), t.type_of(value)))
+handler(vars(type)["__subclasscheck__"])(lambda t, cls, other: type.__subclasscheck__(t.realize(cls), t.realize(other)))
 
 
-@model(vars(type)["__call__"])
+@handler(vars(type)["__call__"])
 def instantiate(t: Trace, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if issubclass(t.force(cls), BaseException):  # it cannot be rebuilt, so no break may come in the middle
+    if issubclass(t.realize(cls), BaseException):  # it cannot be rebuilt, so no break may come in the middle
         return t.call(polyfills.construct, cls, *args, **kwargs)
-    return Forward(polyfills.construct, (cls, *args), kwargs)
+    return TailCall(polyfills.construct, (cls, *args), kwargs)
 
 
-@model(object.__init__)
+@handler(object.__init__)
 def initialise(t: Trace, instance: Any, /, *args: Any, **kwargs: Any) -> None:
     if (args or kwargs) and (
-        t.special(instance, "__init__") is not object.__init__ or t.special(instance, "__new__") is object.__new__
+        t.lookup_special(instance, "__init__") is not object.__init__
+        or t.lookup_special(instance, "__new__") is object.__new__
     ):
         raise Unsupported(f"{t.type_of(instance).__name__}() takes no arguments")
 
 
-@model(object.__reduce_ex__)
+@handler(object.__reduce_ex__)
 def reduce_instance(t: Trace, instance: Any, protocol: Any) -> Any:
     cls = t.type_of(instance)
     base = next(base for base in cls.__mro__ if base.__flags__ & IMMUTABLE_TYPE_FLAG)
     if base not in (object, dict, list, tuple) or t.heap.lookup(cls, "__getnewargs_ex__") is not MISSING:
         raise Unsupported(f"copying a {cls.__name__} object")
-    return Forward(polyfills.reduce_instance, (instance,))
+    return TailCall(polyfills.reduce_instance, (instance,))
 
 
 def create(t: Trace, base: type, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`base.__new__(cls, ...)`, for a base in C."""
-    cls = t.force(cls)
+    cls = t.realize(cls)
     if t.heap.lookup(cls, "__del__") is not MISSING:
         raise Unsupported(f"{cls.__name__} has a finalizer")
     if issubclass(base, BaseException) and not issubclass(base, BaseExceptionGroup):
-        return t.born(base.__new__(cls, *map(t.force, args)))
+        return t.note_created(base.__new__(cls, *map(t.realize, args)))
     if base is tuple:
         return tuple.__new__(cls, t.call(list, *args))
     if base not in CREATABLE:
         raise Unsupported(f"creating a {cls.__name__} object", "Create it outside the compiled code.")
-    return t.native(base.__new__, cls)
+    return t.call_native(base.__new__, cls)

@@ -64,20 +64,20 @@ def may_import(function: types.FunctionType) -> bool:
 
 def _callees(heap: Heap, function: types.FunctionType) -> Iterator[tuple[object, object]]:
     """What one of torch's functions may call by name: each as the trace has it, and as it really is."""
-    for cell in heap.force(heap.field(function, "__closure__")) or ():
-        yield heap.cell(heap.force(cell)), FETCHES["contents"](heap.real(cell))
+    for cell in heap.realize(heap.field(function, "__closure__")) or ():
+        yield heap.cell(heap.realize(cell)), FETCHES["contents"](heap.real(cell))
     if not is_torch_call(function):
         return
     heap.require_equal(heap.field(function, "__defaults__"))
     names = _names_in(function)
-    scopes = [heap.force(heap.field(function, "__globals__"))]
+    scopes = [heap.realize(heap.field(function, "__globals__"))]
     for scope in scopes:
         for name in names:
             real = scope.get(name)
             if callable(real):
                 yield heap.entry(scope, name), real
             elif is_a(real, types.ModuleType) and not any(vars(real) is known for known in scopes):
-                scopes.append(heap.instance_dict(heap.force(heap.entry(scope, name))))
+                scopes.append(heap.instance_dict(heap.realize(heap.entry(scope, name))))
             elif scope is vars(torch._VF) and hasattr(torch._C._VariableFunctions, name):
                 heap.entry(scope, name)  # its `__getattr__` serves the name for as long as no patch is there
     for name in names:
@@ -90,7 +90,7 @@ def _has_patched_operator(heap: Heap, function: types.FunctionType) -> bool:
     steps = (step for instruction in decode(function.__code__).instructions for step in instruction.steps)
     signs = dict.fromkeys(step[1].__name__.rstrip("_") for step in steps if step[0] == "apply")
     names = [f"__{prefix}{sign}__" for sign in signs if sign in OPERATOR_SIGNS for prefix in ("", "r")]
-    methods = (heap.force(heap.lookup(torch.Tensor, name)) for name in names)
+    methods = (heap.realize(heap.lookup(torch.Tensor, name)) for name in names)
     return any(method is not MISSING and is_foreign(method) for method in methods)
 
 
@@ -104,9 +104,9 @@ def is_unpatched(heap: Heap, function: types.FunctionType) -> bool:
         for traced, real in _callees(heap, caller):
             if not callable(real) or (is_a(real, type) and not is_foreign(real)):
                 continue
-            if is_foreign(real) or heap.force(traced) is not real:  # the latter: the traced code has patched it
+            if is_foreign(real) or heap.realize(traced) is not real:  # the latter: the traced code has patched it
                 return False
-            heap.pin(real)
+            heap.guard_identity(real)
             if type(real) is types.FunctionType and id(real) not in seen:
                 seen.add(id(real))
                 pending.append(real)

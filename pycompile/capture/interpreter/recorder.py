@@ -13,7 +13,7 @@ from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.heap import Heap, container_kind
 from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
-from pycompile.capture.interpreter.values import Unread, checked_length
+from pycompile.capture.interpreter.values import LazyValue, checked_length
 from pycompile.capture.python_types import is_a, is_scalar, is_torch_call, name_of
 from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
@@ -25,7 +25,7 @@ from pycompile.symbolic.scope import Scope
 from pycompile.tracing.standin import Memory, StandIn, describe_value
 from pycompile.tracing.tracer import Tracer, node_of
 
-MOST_NODES = 20_000
+MAX_NODES = 20_000
 MAX_SIZE_WEIGHT = 256  # divisions in a size: splitting a tensor and joining its parts doubles them at each step
 NOT_RECORDED = object()
 REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
@@ -89,9 +89,9 @@ class Recorder:
         self._item_count = 0  # in the nested sequences that the present call is given
 
     def _argument(self, value: Any) -> Any:
-        if type(value) is Unread and type(value.value) is float and self.inputs.varies(value):
+        if type(value) is LazyValue and type(value.value) is float and self.inputs.varies(value):
             return self.inputs.real_number(value)
-        value = self.heap.force(value)
+        value = self.heap.realize(value)
         if type(value) in (StandIn, torch.SymInt, torch.SymFloat, torch.Size):
             return value
         if is_scalar(value):
@@ -110,7 +110,7 @@ class Recorder:
         """As a torch function would be given them, with floats made constants. None if it could not be."""
         self._item_count = 0
         try:
-            return {name: self._argument(self.heap.force(value)) for name, value in values.items()}
+            return {name: self._argument(self.heap.realize(value)) for name, value in values.items()}
         except _NotAnArgument:
             return None
 
@@ -221,10 +221,10 @@ class Recorder:
                 )
 
     def _add(self, function: Any, arguments: Any, result: Any) -> None:
-        if len(self.graph.nodes) >= MOST_NODES:
-            raise TooLong(f"it makes more than {MOST_NODES} torch calls")
+        if len(self.graph.nodes) >= MAX_NODES:
+            raise TooLong(f"it makes more than {MAX_NODES} torch calls")
         self.graph.origin = (origin := self.stack.origin()) and origin._replace(
-            moment=self.stack.break_step, checkpoint=self.checkpoint
+            break_step=self.stack.break_step, checkpoint=self.checkpoint
         )
         node = self.graph.add(function, arguments[0], arguments[1], map_leaves(describe_value, result))
         node.modes = Modes.current()

@@ -52,17 +52,17 @@ class Trace:
         self.heap = Heap(self.guards, self.inputs)
         self.stack = CallStack()
         self.recorder = Recorder(self.heap, self.scope, self.stack, may_write_inputs)
-        self.force = self.heap.force
+        self.realize = self.heap.realize
         self.type_of = self.heap.type_of
         self.innermost_call = 0  # at a break: the point at which to leave its whole frame out instead
         self.stop_at = stop_at
-        self.births: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the point before each
-        self.recipes: dict[int, DictView] = {}
+        self.created_at: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the point before each
+        self.dict_views: dict[int, DictView] = {}
         self.set_histories: dict[int, tuple[object, SetHistory]] = {}  # each with the set that it made
         self.footprints: dict[int, Footprint] = {}  # of cached functions
         self.cached_calls: dict[int, dict[object, tuple[object, object]]] = {}  # of each: arguments and traced result
         self.initial_modes = Modes.current()
-        self.addresses: dict[int, Any] = {}
+        self.object_ids: dict[int, Any] = {}
         self.context_changes: dict[int, list[tuple[Any, Any]]] = {}  # by variable: tokens and values
         self.generators: list[Any] = []
         self.awaits_finalizer = False
@@ -76,27 +76,27 @@ class Trace:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._invoke(self, function, args, kwargs, False)
 
-    def born(self, value: Any) -> Any:
-        self.births.setdefault(id(value), (value, self.stack.break_step))
+    def note_created(self, value: Any) -> Any:
+        self.created_at.setdefault(id(value), (value, self.stack.break_step))
         return value
 
     def derived_from(self, function: Callable[[Any], Any], mapping: Any) -> Any:
         """A view of a dict, or an iterator over one. It stays tied to the dict, so it is rebuilt by the same call."""
-        result = self.born(function(mapping))
-        owner = self.recipes[id(mapping)].owner if id(mapping) in self.recipes else mapping
-        self.recipes[id(result)] = DictView(result, function, mapping, owner, self.heap.write_counts[id(owner)])
+        result = self.note_created(function(mapping))
+        owner = self.dict_views[id(mapping)].owner if id(mapping) in self.dict_views else mapping
+        self.dict_views[id(result)] = DictView(result, function, mapping, owner, self.heap.write_counts[id(owner)])
         return result
 
     def locate(self, unsupported: Unsupported) -> None:
         unsupported.origin = unsupported.origin or self.stack.origin()
 
-    def special(self, value: Any, name: str) -> Any:
+    def lookup_special(self, value: Any, name: str) -> Any:
         """A special method, unbound."""
-        return self.force(self.heap.lookup(self.type_of(value), name))
+        return self.realize(self.heap.lookup(self.type_of(value), name))
 
-    def plain(self, value: Any) -> Any:
+    def as_constant(self, value: Any) -> Any:
         """Real data, which C code can work on without meeting anything of ours or running any of the user's code."""
-        value = self.force(value)
+        value = self.realize(value)
         kind = type(value)
         if is_scalar(value):
             return value
@@ -106,25 +106,25 @@ class Trace:
         if kind in SYMBOLIC:
             return self.type_of(value)(value)
         if kind is slice:
-            return slice(*map(self.plain, (value.start, value.stop, value.step)))
+            return slice(*map(self.as_constant, (value.start, value.stop, value.step)))
         if kind is torch.Size or container_kind(value) is kind:
             items = self.heap.contents(value)
             if is_a(value, dict):
-                return kind((self.plain(key), self.plain(item)) for key, item in items.items())
-            return kind([self.plain(item) for item in items])
+                return kind((self.as_constant(key), self.as_constant(item)) for key, item in items.items())
+            return kind([self.as_constant(item) for item in items])
         if kind is StandIn:
             raise Unsupported("Python needs a tensor's values", "Keep the computation in tensors.")
         raise Unsupported(f"a {self.type_of(value).__name__} object is passed to a function written in C")
 
-    def is_plain(self, *values: Any) -> bool:
+    def is_plain_data(self, *values: Any) -> bool:
         try:
-            self.plain(values)
+            self.as_constant(values)
         except Unsupported:
             return False
         return True
 
     @staticmethod
-    def native(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call_native(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Really calls the function. What it raises, the traced program raises."""
         try:
             return function(*args, **kwargs)

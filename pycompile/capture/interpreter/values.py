@@ -15,11 +15,11 @@ import torch
 from pycompile.capture.guards.sources import MISSING, Source
 from pycompile.errors import Unsupported
 
-LONGEST_CONTAINER = 100_000
+MAX_CONTAINER_LENGTH = 100_000
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
-class Unread:
+class LazyValue:
     """A value from outside that the trace has not looked at. Until it does, the value needs no guard."""
 
     __slots__ = ("source", "traced", "value")
@@ -28,7 +28,7 @@ class Unread:
         self.source, self.value, self.traced = source, value, MISSING
 
 
-class Address:
+class ObjectId:
     """The `id` of an object. It serves as a key and in comparisons with its like, though its number is not known."""
 
     def __init__(self, target: Any) -> None:
@@ -54,8 +54,8 @@ class Raised(BaseException):
 
 
 def checked_length(length: int) -> int:
-    if length > LONGEST_CONTAINER:
-        raise Unsupported(f"a container with more than {LONGEST_CONTAINER} items")
+    if length > MAX_CONTAINER_LENGTH:
+        raise Unsupported(f"a container with more than {MAX_CONTAINER_LENGTH} items")
     return length
 
 

@@ -16,7 +16,7 @@ from pycompile.capture.interpreter.recorder import TrackedCall
 from pycompile.capture.interpreter.subgraphs import tensor_writes
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import is_a, is_scalar
-from pycompile.capture.registry import model
+from pycompile.capture.registry import handler
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, map_nodes
@@ -28,12 +28,12 @@ from pycompile.tracing.standin import StandIn
 REMEDY = "Move them out of the function, as the backward makes them a second time."
 
 
-@model(torch.utils.checkpoint.checkpoint)
+@handler(torch.utils.checkpoint.checkpoint)
 def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
     """The calls go into the graph, marked so that the partition keeps only their outputs."""
     for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
         kwargs.pop(option, None)
-    is_reentrant = t.plain(use_reentrant)
+    is_reentrant = t.as_constant(use_reentrant)
     if "context_fn" in kwargs or is_reentrant is None or (is_reentrant and kwargs):
         raise Unsupported("checkpoint with context_fn, without use_reentrant, or with keywords that it refuses")
     needs_grad = (
@@ -74,7 +74,7 @@ def _cancel_out(t: Trace, start: int) -> bool:
             return False
         values = [args[2] for _, args in earlier if type(args[1]) is str and args[1] == key]
         old = values[-1] if values else t.heap.fetch("entry", mapping, operand=key)
-        if old is not new and t.force(old) is not t.force(new):
+        if old is not new and t.realize(old) is not t.realize(new):
             return False
     return True
 
@@ -107,7 +107,7 @@ def _reentrant(t: Trace, run: Callable[[], Any]) -> Any:
     result = run()
     if len(t.scope.data_symbols) > known or [*_calls(untracked)] != [*_calls(t.recorder.graph.nodes[start:])]:
         raise Unsupported("what a reentrant checkpoint's function calls depends on the grad mode, or on data")
-    for item in map(t.force, items_of(t, t.force(result)) if t.type_of(result) is tuple else [result]):
+    for item in map(t.realize, items_of(t, t.realize(result)) if t.type_of(result) is tuple else [result]):
         is_differentiable = type(item) is StandIn and (item.is_floating_point() or item.is_complex())
         if not (item.requires_grad if is_differentiable else type(item) is StandIn or is_scalar(item)):
             raise Unsupported("a reentrant checkpoint returns a container, or a tensor without gradients")

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.registry import Forward, model
+from pycompile.capture.registry import TailCall, handler
 from pycompile.graph import leaves
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
@@ -35,7 +35,7 @@ def _max_pool1d(function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
 
 
 for _function in (torch.max_pool1d, F.max_pool1d):
-    model(_function)(functools.partial(_max_pool1d, _function))
+    handler(_function)(functools.partial(_max_pool1d, _function))
 
 
 def _each(value: Any, rank: int) -> Sequence[Any]:
@@ -78,18 +78,18 @@ def _interpolate(function: Callable[..., object], t: Trace, /, *args: Any, **kwa
     return t.recorder.call(*found, {}) if found else t.recorder.call(function, args, kwargs, must=True)
 
 
-model(F.interpolate)(functools.partial(_interpolate, F.interpolate))
+handler(F.interpolate)(functools.partial(_interpolate, F.interpolate))
 
 
-@model(torch.Tensor.new)
+@handler(torch.Tensor.new)
 def new(t: Trace, tensor: object, /, *args: object, **kwargs: object) -> object:
     """A `torch.Size` is a shape to it and a tuple is data, but a graph holds both as tuples."""
     if len(args) == 1 and t.type_of(args[0]) is torch.Size:
-        return Forward(torch._C.TensorBase.new_empty, (tensor, *args), kwargs)
+        return TailCall(torch._C.TensorBase.new_empty, (tensor, *args), kwargs)
     return t.recorder.call(torch._C.TensorBase.new, (tensor, *args), kwargs)
 
 
-@model(torch._C._nn.one_hot)
+@handler(torch._C._nn.one_hot)
 def one_hot(t: Trace, tensor: object, num_classes: object = -1) -> object:
     """For stand-ins, ATen leaves out its check of the classes. Looking each one up fails where eager does."""
     record = functools.partial(t.recorder.call, must=True)
@@ -102,17 +102,17 @@ def one_hot(t: Trace, tensor: object, num_classes: object = -1) -> object:
 def _unsafe_split(safe: Callable[..., object], t: Trace, /, tensor: object, *args: object, **kwargs: object) -> object:
     """The pieces are views, though the schema hides it. Unlike those of `split`, they may be written to."""
     dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
-    lengths = [piece.shape[t.plain(dim)] for piece in t.call(safe, tensor, *args, **kwargs)]
+    lengths = [piece.shape[t.as_constant(dim)] for piece in t.call(safe, tensor, *args, **kwargs)]
     starts = itertools.accumulate(lengths, initial=0)
     return tuple(t.call(torch.narrow, tensor, dim, *span) for span in zip(starts, lengths, strict=False))
 
 
 for _name in ("chunk", "split", "split_with_sizes"):
     _spellings = [getattr(owner, f"unsafe_{_name}") for owner in (torch, torch.Tensor)]
-    model(*_spellings)(functools.partial(_unsafe_split, getattr(aten, _name)))
+    handler(*_spellings)(functools.partial(_unsafe_split, getattr(aten, _name)))
 
 
-@model(aten._unsafe_view, aten._unsafe_view.default)
+@handler(aten._unsafe_view, aten._unsafe_view.default)
 def unsafe_view(t: Trace, /, *args: object, **kwargs: object) -> object:
     """The result is a view, though the schema hides it."""
-    return Forward(aten.view.default, args, kwargs)
+    return TailCall(aten.view.default, args, kwargs)

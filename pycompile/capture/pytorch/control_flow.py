@@ -10,7 +10,7 @@ import torch
 from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_inputs
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
-from pycompile.capture.registry import Forward, named_model
+from pycompile.capture.registry import TailCall, named_handler
 from pycompile.capture.stdlib.operators import items_of, mapping_items
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, leaves, map_leaves
@@ -25,7 +25,7 @@ Body = tuple[list[Node], list[Any]]  # its nodes and its results
 
 def _tree(t: Trace, value: Any) -> Any:
     """Tensors, and perhaps None, in plain containers."""
-    value = t.force(value)
+    value = t.realize(value)
     if type(value) in (tuple, list):
         return type(value)(_tree(t, item) for item in items_of(t, value))
     if type(value) is dict:
@@ -37,16 +37,16 @@ def _tree(t: Trace, value: Any) -> Any:
     return value
 
 
-def _tensors(tree: Any) -> list[Any]:
-    return [leaf for leaf in leaves(tree) if leaf is not None]
+def _tensors(guard_list: Any) -> list[Any]:
+    return [leaf for leaf in leaves(guard_list) if leaf is not None]
 
 
-def _filled(tree: Any, tensors: Iterator[Any]) -> Any:
-    return map_leaves(lambda leaf: leaf if leaf is None else next(tensors), tree)
+def _filled(guard_list: Any, tensors: Iterator[Any]) -> Any:
+    return map_leaves(lambda leaf: leaf if leaf is None else next(tensors), guard_list)
 
 
-def _outline(tree: Any) -> Any:
-    return map_leaves(lambda leaf: leaf if leaf is None else f"{leaf.dtype} {leaf.device}", tree)
+def _outline(guard_list: Any) -> Any:
+    return map_leaves(lambda leaf: leaf if leaf is None else f"{leaf.dtype} {leaf.device}", guard_list)
 
 
 def _traced(t: Trace, function: Any, args: Sequence[Any]) -> tuple[list[Node], Any]:
@@ -81,11 +81,11 @@ def _record(
     return _filled(like, iter(found))
 
 
-@named_model("torch._higher_order_ops.cond", "cond")
+@named_handler("torch._higher_order_ops.cond", "cond")
 def cond(t: Trace, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    pred, operands = t.force(pred), items_of(t, operands)
+    pred, operands = t.realize(pred), items_of(t, operands)
     if type(pred) is not StandIn:
-        return Forward(true_fn if t.call(bool, pred) else false_fn, operands)
+        return TailCall(true_fn if t.call(bool, pred) else false_fn, operands)
     branches = [_traced(t, function, operands) for function in (true_fn, false_fn)]
     _require_alike(branches[0][1], branches[1][1], "the results of the two branches")
     if pred._meta.numel != 1:
@@ -93,7 +93,7 @@ def cond(t: Trace, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -
     return _record(t, Cond, [pred], [pred], branches, branches[0][1])
 
 
-@named_model("torch._higher_order_ops.while_loop", "while_loop")
+@named_handler("torch._higher_order_ops.while_loop", "while_loop")
 def while_loop(t: Trace, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
     start = tuple(_tree(t, carried_inputs))
     carried = [t.recorder.placeholder(x._meta.like(x._meta.shape)) for x in _tensors(start)]
@@ -104,10 +104,10 @@ def while_loop(t: Trace, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any
     return _record(t, WhileLoop, _tensors(start), carried, [test, step], tuple(_tensors(start)))
 
 
-@named_model("torch._higher_order_ops.associative_scan", "associative_scan")
+@named_handler("torch._higher_order_ops.associative_scan", "associative_scan")
 def associative_scan(t: Trace, combine_fn: Any, xs: Any, dim: Any, reverse: Any = False, combine_mode: Any = "") -> Any:
     """One slice after another."""
-    xs, step = _tree(t, xs), -1 if t.plain(reverse) else 1
+    xs, step = _tree(t, xs), -1 if t.as_constant(reverse) else 1
     slices = [*zip(*[t.call(torch.Tensor.unbind, x, dim) for x in _tensors(xs)], strict=True)][::step]
     totals = [_filled(xs, iter(slices[0]))]
     for following in slices[1:]:

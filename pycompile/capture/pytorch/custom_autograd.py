@@ -15,7 +15,7 @@ from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_inputs
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised, Unbuilt
-from pycompile.capture.registry import model
+from pycompile.capture.registry import handler
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node
@@ -24,7 +24,7 @@ from pycompile.symbolic.node import to_torch
 from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.standin import StandIn
 
-MOST_OPTIONAL_GRADIENTS = 4  # a backward that can see absent gradients is traced for each combination of them
+MAX_OPTIONAL_GRADIENTS = 4  # a backward that can see absent gradients is traced for each combination of them
 
 
 class Context:
@@ -59,8 +59,8 @@ def _region(t: Trace, grad: bool = False) -> Iterator[list[Node]]:
 
 
 def _tensors(t: Trace, values: Any) -> list[Any]:
-    values = t.force(values)
-    items = [t.force(item) for item in (items_of(t, values) if isinstance(values, tuple) else [values])]
+    values = t.realize(values)
+    items = [t.realize(item) for item in (items_of(t, values) if isinstance(values, tuple) else [values])]
     if any(item is not None and type(item) is not StandIn for item in items):
         raise Unsupported("a custom autograd Function gives something other than tensors")
     return items
@@ -74,13 +74,13 @@ _APPLY = vars(torch.autograd.Function)["apply"]  # a class method, in Python or 
 _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda context: None).__code__
 
 
-@model(getattr(_APPLY, "__func__", _APPLY))
+@handler(getattr(_APPLY, "__func__", _APPLY))
 def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
-    args = tuple(t.force(arg) if issubclass(t.type_of(arg), torch.Tensor) else arg for arg in args)
+    args = tuple(t.realize(arg) if issubclass(t.type_of(arg), torch.Tensor) else arg for arg in args)
     given = [arg for arg in args if type(arg) is StandIn]
     t.recorder.stand_ins |= {arg._node: arg for arg in given}
     context = Context(tuple(type(arg) is StandIn and arg.requires_grad and torch.is_grad_enabled() for arg in args))
-    forward, set_up = (t.force(t.call(getattr, cls, name)) for name in ("forward", "setup_context"))
+    forward, set_up = (t.realize(t.call(getattr, cls, name)) for name in ("forward", "setup_context"))
     with _region(t) as forward_nodes:
         if set_up is torch.autograd.Function.setup_context:
             result = t.call(forward, context, *args)
@@ -90,11 +90,11 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
         t.recorder.graph.nodes += forward_nodes
         return result
     outputs = _tensors(t, result)
-    constant = {id(t.force(x)) for x in t.force(context._non_differentiable)}
+    constant = {id(t.realize(x)) for x in t.realize(context._non_differentiable)}
     differentiable = [
         x is not None and id(x) not in constant and (x.is_floating_point() or x.is_complex()) for x in outputs
     ]
-    backward = t.force(t.call(getattr, cls, "backward"))
+    backward = t.realize(t.call(getattr, cls, "backward"))
     is_once = isinstance(backward, types.FunctionType) and backward.__code__ is _ONCE_DIFFERENTIABLE
     backwards = dict(_trace_backwards(t, cls, context, outputs, args, [False] if is_once else [False, True]))
 
@@ -108,29 +108,29 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
     if len(set(_nodes(given))) != len(given):
         raise Unsupported("a custom autograd Function is given one tensor twice")
     function = CustomFunction(
-        t.force(cls).__name__,
+        t.realize(cls).__name__,
         Graph.of([*operands, *sizes], forward_nodes, ends),  # type: ignore[list-item]
         {case: Graph.of([*tangents, *kept, *sizes], *part) for case, (tangents, *part) in backwards.items()},
         differentiable,
-        materializes=t.plain(context._materializes),
+        materializes=t.as_constant(context._materializes),
         is_once_differentiable=is_once,
         argument_count=len(given),
         size_count=len(sizes),
     )
     tensors = [t.recorder.stand_ins[node] for node in operands]
     results = t.recorder.call(function, [*tensors, *[to_torch(node.meta) for node in sizes]], {})
-    return tuple(results) if isinstance(t.force(result), tuple) else results[0]
+    return tuple(results) if isinstance(t.realize(result), tuple) else results[0]
 
 
-@model(builtins.__build_class__)
+@handler(builtins.__build_class__)
 def define_function_class(t: Trace, body: Any, name: Any, *bases: Any) -> Unbuilt:
     """Libraries define Functions that only a rare path uses. A body of nothing but methods has no effect."""
-    code = t.force(body).__code__
+    code = t.realize(body).__code__
     methods = {constant.co_name for constant in code.co_consts if isinstance(constant, types.CodeType)}
     is_inert = all(word in (*methods, "staticmethod") or word.startswith("__") for word in code.co_names)
-    if [t.force(base) for base in bases] != [torch.autograd.Function] or not is_inert:
+    if [t.realize(base) for base in bases] != [torch.autograd.Function] or not is_inert:
         raise Unsupported("a class is defined", "Define it outside the compiled code.")
-    return t.born(Unbuilt())
+    return t.note_created(Unbuilt())
 
 
 def _trace_backwards(
@@ -140,8 +140,10 @@ def _trace_backwards(
 
     `create_graph` runs it with gradients on, which it may look at or turn off in places.
     """
-    choices = [[True] if x is None else [False] if t.plain(context._materializes) else [False, True] for x in outputs]
-    if sum(len(choice) > 1 for choice in choices) > MOST_OPTIONAL_GRADIENTS:
+    choices = [
+        [True] if x is None else [False] if t.as_constant(context._materializes) else [False, True] for x in outputs
+    ]
+    if sum(len(choice) > 1 for choice in choices) > MAX_OPTIONAL_GRADIENTS:
         raise Unsupported("a custom autograd Function has too many optional gradients")
     fields = dict(vars(context))
     for grad, *absent in itertools.product(grad_modes, *choices):
@@ -157,8 +159,8 @@ def _trace_backwards(
         except (Unsupported, Raised) as error:
             # As in eager, what fails only with gradients on makes only `create_graph` fail.
             is_refused = grad and (isinstance(error, Raised) or error.eager_raises)
-            if not is_refused and (not any(absent) or t.plain(context._materializes)):
-                raise Unsupported(f"the backward of {t.force(cls).__name__}: {error}") from None
+            if not is_refused and (not any(absent) or t.as_constant(context._materializes)):
+                raise Unsupported(f"the backward of {t.realize(cls).__name__}: {error}") from None
             del t.recorder.graph.nodes[start:]
             continue
         if len(gradients) < len(args) or any(x is not None for x in gradients[len(args) :]):
@@ -175,22 +177,22 @@ class HookHandle:
 
 def _after_graph(t: Trace, tensor: Any, method: Any, *args: Any) -> None:
     """The tensor becomes an output, and the autograd stage then cuts the graph there."""
-    tensor = t.force(tensor)
+    tensor = t.realize(tensor)
     if type(tensor) is not StandIn or not tensor.requires_grad:
         raise Unsupported(f"{method.__name__} on a tensor that does not require gradients")
     t.recorder.watched.add(tensor._memory)
     t.heap.effects.append(Effect(method, (tensor, *args)))
 
 
-model(torch.Tensor.retain_grad)(lambda t, tensor: _after_graph(t, tensor, torch.Tensor.retain_grad))
+handler(torch.Tensor.retain_grad)(lambda t, tensor: _after_graph(t, tensor, torch.Tensor.retain_grad))
 
 
-@model(torch.utils.hooks.RemovableHandle.remove)
+@handler(torch.utils.hooks.RemovableHandle.remove)
 def remove_hook(t: Trace, handle: Any) -> None:
     raise Unsupported("a hook is removed")
 
 
-@model(torch.Tensor.register_hook)
+@handler(torch.Tensor.register_hook)
 def register_hook(t: Trace, tensor: Any, hook: Any) -> Any:
     _after_graph(t, tensor, torch.Tensor.register_hook, hook)
-    return t.born(HookHandle())
+    return t.note_created(HookHandle())

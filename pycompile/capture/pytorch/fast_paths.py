@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.registry import Forward, model
+from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
 from pycompile.symbolic.node import from_torch
@@ -58,7 +58,7 @@ class PaddedBatch:
         raise AttributeError(name)
 
 
-@model(PaddedBatch.__getattr__)
+@handler(PaddedBatch.__getattr__)
 def _other_attribute(t: Trace, batch: object, name: str) -> None:
     raise Unsupported(f"the attribute {name} of a nested tensor")
 
@@ -73,14 +73,14 @@ def _misplaced(is_token: Tensor) -> object:
 
 
 def _require_batch_and_mask(t: Trace, batch: object, is_token: object) -> None:
-    batch, is_token = t.force(batch), t.force(is_token)
+    batch, is_token = t.realize(batch), t.realize(is_token)
     if not (isinstance(batch, StandIn) and isinstance(is_token, StandIn) and is_token.dtype == torch.bool):
         raise Unsupported("a nested tensor is made of unusual arguments")
     if batch.ndim != 3 or batch.shape[:2] != is_token.shape:
         raise Unsupported("a padding mask does not fit its batch")
 
 
-@model(FUNCTIONS._nested_tensor_from_mask_left_aligned)
+@handler(FUNCTIONS._nested_tensor_from_mask_left_aligned)
 def is_left_aligned(t: Trace, batch: object, is_token: object) -> bool:
     """Padding nearly always comes last. The graph checks that, as it does for a size that depends on data."""
     _require_batch_and_mask(t, batch, is_token)
@@ -94,13 +94,13 @@ def _padded(batch: Tensor, is_token: Tensor) -> tuple[Tensor, Tensor]:
     return batch.masked_fill(~is_token[..., None], 0), is_token
 
 
-@model(FUNCTIONS._nested_tensor_from_mask)
+@handler(FUNCTIONS._nested_tensor_from_mask)
 def nest(t: Trace, batch: object, is_token: object, mask_check: object = True) -> object:
     _require_batch_and_mask(t, batch, is_token)
     is_for_layers = t.stack.frames[-1].function.__globals__.get("__name__") == "torch.nn.modules.transformer"
-    if t.plain(mask_check) or not is_for_layers:
+    if t.as_constant(mask_check) or not is_for_layers:
         raise Unsupported("a nested tensor is made")
-    return t.born(PaddedBatch(*t.call(_padded, batch, is_token)))
+    return t.note_created(PaddedBatch(*t.call(_padded, batch, is_token)))
 
 
 def _attend(
@@ -167,12 +167,12 @@ def _fast_path(
 ) -> object:
     """`switches` are the places of the arguments that must be None or False."""
     is_usual = not kwargs and len(args) > max(switches)
-    if is_usual and all(t.type_of(args[at]) in (type(None), bool) and not t.force(args[at]) for at in switches):
-        source = t.force(args[0])
+    if is_usual and all(t.type_of(args[at]) in (type(None), bool) and not t.realize(args[at]) for at in switches):
+        source = t.realize(args[0])
         if type(source) is StandIn:
-            return Forward(fused, args)
+            return TailCall(fused, args)
         if type(source) is PaddedBatch and fused is _encoder_layer:
-            return t.born(PaddedBatch(t.call(fused, *args), source.is_token))
+            return t.note_created(PaddedBatch(t.call(fused, *args), source.is_token))
     return t.recorder.call(function, args, kwargs, must=True)
 
 
@@ -180,4 +180,4 @@ for _function, _fused, _switches in (
     (FUNCTIONS._native_multi_head_attention, _attention, (9, 10)),
     (FUNCTIONS._transformer_encoder_layer_fwd, _encoder_layer, (18,)),
 ):
-    model(_function)(functools.partial(_fast_path, _function, _fused, _switches))
+    handler(_function)(functools.partial(_fast_path, _function, _fused, _switches))

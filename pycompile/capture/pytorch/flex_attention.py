@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.registry import Forward, model, named_model
+from pycompile.capture.registry import TailCall, handler, named_handler
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, leaves
 from pycompile.prims.decompositions.products import VISIBILITY_BLOCK, attend
@@ -80,11 +80,11 @@ def on_all(function: Any, *arguments: torch.Tensor) -> torch.Tensor:
     raise NotImplementedError("only capture can do this")
 
 
-@model(on_all)
+@handler(on_all)
 def _on_all(t: Trace, function: Any, *arguments: Any) -> Any:
     t.recorder.adapter = adapter = AllAtOnce(t, arguments)
     try:
-        result = t.force(t.call(function, *arguments))
+        result = t.realize(t.call(function, *arguments))
         adapter.catch_up()
     finally:
         t.recorder.adapter = None
@@ -131,8 +131,8 @@ def _laid_out_like(result: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(query).copy_(result) if result.shape == query.shape else result
 
 
-named_model("torch._higher_order_ops.flex_attention", "FlexAttentionHOP.__call__")(
-    lambda t, operator, *args: Forward(_attention, args)
+named_handler("torch._higher_order_ops.flex_attention", "FlexAttentionHOP.__call__")(
+    lambda t, operator, *args: TailCall(_attention, args)
 )
 
 
@@ -142,15 +142,17 @@ def _unmasked(query: torch.Tensor, key: Any, block_size: int, mask_mod: Any) -> 
     return types.SimpleNamespace(**fields, as_tuple=lambda: (mask_mod,))
 
 
-@named_model("torch.nn.attention.flex_attention", "_create_empty_block_mask")
-def empty_block_mask(t: Trace, query: Any, key: Any) -> Forward:
-    module = t.heap.adopt(sys.modules["torch.nn.attention.flex_attention"])
-    return Forward(
+@named_handler("torch.nn.attention.flex_attention", "_create_empty_block_mask")
+def empty_block_mask(t: Trace, query: Any, key: Any) -> TailCall:
+    module = t.heap.track_external(sys.modules["torch.nn.attention.flex_attention"])
+    return TailCall(
         _unmasked, (query, key, *[t.call(getattr, module, x) for x in ("_LARGE_SPARSE_BLOCK_SIZE", "noop_mask")])
     )
 
 
-@named_model("torch._dynamo.decorators", "mark_static")
+@named_handler("torch._dynamo.decorators", "mark_static")
 def mark_static(t: Trace, tensor: Any, index: Any = None) -> None:
     shape = t.call(getattr, tensor, "shape")
-    t.plain([shape[dim] for dim in (range(len(shape)) if t.plain(index) is None else leaves(t.plain(index)))])
+    t.as_constant(
+        [shape[dim] for dim in (range(len(shape)) if t.as_constant(index) is None else leaves(t.as_constant(index)))]
+    )

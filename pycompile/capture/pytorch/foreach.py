@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.registry import model
+from pycompile.capture.registry import handler
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
@@ -25,7 +25,7 @@ FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value
 
 def _with_factor(function: Any, factor: str, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
     if issubclass(t.type_of(kwargs.get(factor)), torch.Tensor) and len(args) > 1:
-        scale, operand = t.force(kwargs[factor]), t.force(args[1])
+        scale, operand = t.realize(kwargs[factor]), t.realize(args[1])
         if all(type(x) is StandIn and x.is_floating_point() for x in (scale, operand)) and not scale.ndim:
             scale = t.call(torch.Tensor.detach, kwargs.pop(factor))
             args = (args[0], t.call(torch.Tensor.to, t.call(torch.mul, operand, scale), operand.dtype), *args[2:])
@@ -34,7 +34,7 @@ def _with_factor(function: Any, factor: str, t: Trace, /, *args: Any, **kwargs: 
 
 for _name, _factor in FACTORS.items():
     for _function in (getattr(torch, _name), getattr(torch.Tensor, _name), getattr(torch.Tensor, f"{_name}_")):
-        model(_function)(functools.partial(_with_factor, _function, _factor))
+        handler(_function)(functools.partial(_with_factor, _function, _factor))
 
 
 def _for_each(name: str, function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,10 +58,10 @@ def _for_each(name: str, function: Any, t: Trace, /, *args: Any, **kwargs: Any) 
 
 for _name in (name.removeprefix("_foreach_") for name in dir(torch) if name.startswith("_foreach_")):
     if _function := COUNTERPARTS.get(_name, getattr(torch.Tensor, _name, None)):
-        model(getattr(torch, f"_foreach_{_name}"))(functools.partial(_for_each, _name, _function))
+        handler(getattr(torch, f"_foreach_{_name}"))(functools.partial(_for_each, _name, _function))
 
 
-@model(torch._C._group_tensors_by_device_and_dtype)
+@handler(torch._C._group_tensors_by_device_and_dtype)
 def group_tensors(t: Trace, columns: Any, with_indices: Any) -> dict[Any, Any]:
     lists = [items_of(t, column) for column in items_of(t, columns)]
     groups: dict[Any, Any] = {}
@@ -70,5 +70,5 @@ def group_tensors(t: Trace, columns: Any, with_indices: Any) -> dict[Any, Any]:
         members, indices = groups.setdefault(key, ([[] for _ in lists], []))
         for member, items in zip(members, lists, strict=True):
             member += items[position : position + 1]
-        indices += [position] * bool(t.plain(with_indices))
+        indices += [position] * bool(t.as_constant(with_indices))
     return groups

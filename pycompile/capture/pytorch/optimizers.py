@@ -8,23 +8,23 @@ from typing import Any
 import torch
 
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import Unread
-from pycompile.capture.registry import Forward, named_model
+from pycompile.capture.interpreter.values import LazyValue
+from pycompile.capture.registry import TailCall, named_handler
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
 
 
-@named_model("torch._dynamo.decorators", "graph_break")
+@named_handler("torch._dynamo.decorators", "graph_break")
 def graph_break(t: Trace, *args: Any, **kwargs: Any) -> None:
     """Optimizers ask for breaks around their step, which we have no need of."""
     if t.stack.frames[-1].function.__globals__.get("__name__") != "torch.optim.optimizer":
         raise Unsupported("graph_break() is called", "Remove the call.")
 
 
-@named_model("torch.optim.optimizer", "_get_value")
+@named_handler("torch.optim.optimizer", "_get_value")
 def step_count(t: Trace, value: Any) -> Any:
     """Eager makes it a Python float, so the corrections that come from it must be computed in float64 too."""
-    return Forward(torch.Tensor.double, (value,)) if type(t.force(value)) is StandIn else value
+    return TailCall(torch.Tensor.double, (value,)) if type(t.realize(value)) is StandIn else value
 
 
 def create_state(optimizer: Any, list_count: int) -> None:
@@ -35,14 +35,14 @@ def create_state(optimizer: Any, list_count: int) -> None:
 
 def gather_group(inline: Callable[..., Any], t: Trace, optimizer: Any, group: Any, *lists: Any) -> Any:
     """For `_init_group`. The state that a first step creates is created for real, unless the trace could tell."""
-    optimizer, group = t.force(optimizer), t.force(group)
+    optimizer, group = t.realize(optimizer), t.realize(group)
     if t.heap.is_external(optimizer) and t.heap.is_external(group):
         fields = t.heap.instance_dict(optimizer)
         state = t.heap.entry(fields, "state")
-        is_unseen = type(state) is Unread and state.value is fields["state"] and not t.heap.is_external(state.value)
+        is_unseen = type(state) is LazyValue and state.value is fields["state"] and not t.heap.is_external(state.value)
         is_torchs = type(optimizer)._init_group.__module__.startswith("torch.optim.") and "_init_group" not in fields
         if is_unseen and is_torchs and not any(map(t.heap.was_written, optimizer.param_groups)):
-            t.native(t.heap.once, create_state, [optimizer], len(lists))
-        if type(rate := t.heap.entry(group, "lr")) is Unread and t.inputs.dynamism.setting is not False:
+            t.call_native(t.heap.once, create_state, [optimizer], len(lists))
+        if type(rate := t.heap.entry(group, "lr")) is LazyValue and t.inputs.dynamism.setting is not False:
             t.inputs.derived.add(rate.source)  # a schedule will change it
     return inline(t, args=(optimizer, group, *lists), kwargs={})

@@ -13,10 +13,10 @@ from pycompile.capture.bytecode.intrinsics import call_unpacked
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.numbers import constant_fold
-from pycompile.capture.interpreter.recorder import MOST_NODES
+from pycompile.capture.interpreter.recorder import MAX_NODES
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import is_a
-from pycompile.capture.registry import Forward, model, named_model
+from pycompile.capture.registry import TailCall, handler, named_handler
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes, leaves
@@ -56,14 +56,14 @@ KEEPS_EAGER_PATH = ("torch.nn.modules.", "torch.nn.functional", "torch.nn.parall
 NEEDS_COMPILED_PATH = ("torch.optim.optimizer", "torch.optim.sgd")  # in eager, they read numbers out of tensors
 
 for _function in OBSERVED:
-    model(_function)(lambda t, *args, function=_function: t.heap.observe(function, *t.plain(args)))
+    handler(_function)(lambda t, *args, function=_function: t.heap.guard_call(function, *t.as_constant(args)))
 for _function in FIXED:
-    model(_function)(lambda t, *args, function=_function: _fixed(t, function, *t.plain(args)))
+    handler(_function)(lambda t, *args, function=_function: _fixed(t, function, *t.as_constant(args)))
 for _answer, _functions in ANSWERS.items():
-    model(*_functions)(lambda t, *args, answer=_answer: answer)
+    handler(*_functions)(lambda t, *args, answer=_answer: answer)
 
 
-@model(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
+@handler(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
 def is_compiling(t: Trace) -> bool:
     """False for torch's own modules and optimizers, which would otherwise skip checks and hooks, or change paths."""
     caller = str(t.stack.frames[-1].function.__globals__.get("__name__"))
@@ -71,17 +71,17 @@ def is_compiling(t: Trace) -> bool:
 
 
 def _fixed(t: Trace, function: Any, *args: Any) -> Any:
-    return copy.copy(t.native(t.heap.once, function, (), *args))
+    return copy.copy(t.call_native(t.heap.once, function, (), *args))
 
 
 def guard_ambient_state(t: Trace) -> bool:
     """Guards what every torch call depends on. False if the frame must run in eager."""
     for function in AMBIENT:
-        t.force(t.heap.observe(function))
+        t.realize(t.heap.guard_call(function))
     if C._is_any_autocast_enabled():
         _guard_autocast(t)
-    dual_level = t.heap.entry(t.heap.instance_dict(t.heap.adopt(torch.autograd.forward_ad)), "_current_level")
-    states = [dual_level, *[t.heap.observe(function) for function in FOREIGN_MODES]]
+    dual_level = t.heap.entry(t.heap.instance_dict(t.heap.track_external(torch.autograd.forward_ad)), "_current_level")
+    states = [dual_level, *[t.heap.guard_call(function) for function in FOREIGN_MODES]]
     for state in states:
         t.guards.add("equals", state.source, operand=state.value)
     return dual_level.value < 0 and not any(state.value for state in states[1:])
@@ -89,8 +89,8 @@ def guard_ambient_state(t: Trace) -> bool:
 
 def gradient_bucket_bytes(t: Trace) -> int:
     """The size of the portions in which a surrounding `DistributedDataParallel` sends gradients, or 0."""
-    wrapper = t.force(t.heap.lookup(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module"))
-    return 0 if wrapper is None else int(t.force(t.heap.entry(t.heap.instance_dict(wrapper), "bucket_bytes_cap")))
+    wrapper = t.realize(t.heap.lookup(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module"))
+    return 0 if wrapper is None else int(t.realize(t.heap.entry(t.heap.instance_dict(wrapper), "bucket_bytes_cap")))
 
 
 def autocast_state() -> tuple[Any, ...]:
@@ -98,7 +98,7 @@ def autocast_state() -> tuple[Any, ...]:
 
 
 def _guard_autocast(t: Trace) -> None:
-    state = t.heap.observe(autocast_state)
+    state = t.heap.guard_call(autocast_state)
     t.guards.add("equals", state.source, operand=state.value)
 
 
@@ -107,26 +107,26 @@ def _guard_autocast(t: Trace) -> None:
 
 def _on_autocast(function: Any, t: Trace, *args: Any) -> Any:
     _guard_autocast(t)
-    if args and type(device := t.plain(args[0])) is str and device not in ("cpu", "cuda"):
+    if args and type(device := t.as_constant(args[0])) is str and device not in ("cpu", "cuda"):
         if function in MODE_SWITCHES:
             raise Unsupported(f"autocast on the device {device}")
-        return t.heap.observe(function, device)
+        return t.heap.guard_call(function, device)
     return constant_fold(t, function, *args)
 
 
 for _function in (*MODE_QUERIES, *MODE_SWITCHES, C._is_any_autocast_enabled):
-    model(_function)(functools.partial(_on_autocast, _function))
-model(torch.is_grad_enabled)(lambda t: torch.is_grad_enabled())
-model(C._set_grad_enabled)(lambda t, enabled: constant_fold(t, C._set_grad_enabled, enabled))
+    handler(_function)(functools.partial(_on_autocast, _function))
+handler(torch.is_grad_enabled)(lambda t: torch.is_grad_enabled())
+handler(C._set_grad_enabled)(lambda t, enabled: constant_fold(t, C._set_grad_enabled, enabled))
 
 
-@model(torch.autocast_increment_nesting)
+@handler(torch.autocast_increment_nesting)
 def enter_autocast(t: Trace) -> int:
     t.recorder.autocast_depth += 1
     return t.recorder.autocast_depth
 
 
-@model(torch.autocast_decrement_nesting)
+@handler(torch.autocast_decrement_nesting)
 def leave_autocast(t: Trace) -> int:
     if not t.recorder.autocast_depth:
         raise Unsupported("leaving an autocast region that was entered outside the graph")
@@ -146,39 +146,39 @@ def log_mode_changes(t: Trace, before: Modes, cache_was_enabled: bool) -> None:
 
 def _overrides_torch(t: Trace, *values: Any) -> bool:
     return any(
-        type(t.force(value)) is not StandIn and t.heap.lookup(t.type_of(value), "__torch_function__") is not MISSING
+        type(t.realize(value)) is not StandIn and t.heap.lookup(t.type_of(value), "__torch_function__") is not MISSING
         for value in values
     )
 
 
-model(C._has_torch_function_unary, C._has_torch_function_variadic)(_overrides_torch)
-model(C._has_torch_function)(lambda t, values: _overrides_torch(t, *items_of(t, values)))
-model(torch.Tensor.__hash__)(lambda t, tensor: Forward(id, (tensor,)))
-model(_C.call)(lambda t, variants, function, args, kwargs: Forward(call_unpacked, (function, args, kwargs)))
+handler(C._has_torch_function_unary, C._has_torch_function_variadic)(_overrides_torch)
+handler(C._has_torch_function)(lambda t, values: _overrides_torch(t, *items_of(t, values)))
+handler(torch.Tensor.__hash__)(lambda t, tensor: TailCall(id, (tensor,)))
+handler(_C.call)(lambda t, variants, function, args, kwargs: TailCall(call_unpacked, (function, args, kwargs)))
 
 
-@model(torch.Tensor.__iter__)
+@handler(torch.Tensor.__iter__)
 def iterate_tensor(t: Trace, tensor: object) -> object:
-    if t.plain(t.call(len, tensor)) > MOST_NODES:
-        raise Unsupported(f"iterating over a tensor of more than {MOST_NODES} rows")
-    return Forward(iter, (t.call(t.call(getattr, tensor, "unbind"), 0),))
+    if t.as_constant(t.call(len, tensor)) > MAX_NODES:
+        raise Unsupported(f"iterating over a tensor of more than {MAX_NODES} rows")
+    return TailCall(iter, (t.call(t.call(getattr, tensor, "unbind"), 0),))
 
 
-@model(torch._check, torch._assert)
+@handler(torch._check, torch._assert)
 def check(t: Trace, condition: Any, message: Any = None) -> None:
     if not t.call(bool, condition):
         raise Unsupported("a check fails")
 
 
-@named_model("torch.fx.experimental.symbolic_shapes", "has_free_unbacked_symbols")
+@named_handler("torch.fx.experimental.symbolic_shapes", "has_free_unbacked_symbols")
 def has_size_from_data(t: Trace, value: Any) -> bool:
-    value = t.force(value)
+    value = t.realize(value)
     return any(depends_on_data(from_torch(size)) for size in leaves(value.shape if type(value) is StandIn else value))
 
 
-@model(torch.Tensor.requires_grad_)
+@handler(torch.Tensor.requires_grad_)
 def keep_requires_grad(t: Trace, tensor: Any, requires_grad: Any = True) -> Any:
-    if t.call(getattr, tensor, "requires_grad") != t.plain(requires_grad):
+    if t.call(getattr, tensor, "requires_grad") != t.as_constant(requires_grad):
         raise Unsupported("requires_grad_ changes a tensor's place in the autograd graph")
     return tensor
 
@@ -187,12 +187,12 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
     """Calls the function once, now."""
 
     def real(value: Any) -> Any:
-        value = t.force(value)
-        return t.heap.real(value) if t.heap.source_of(value) else t.plain(value)
+        value = t.realize(value)
+        return t.heap.real(value) if t.heap.source_of(value) else t.as_constant(value)
 
     t.guards.is_storable = False  # another process must ask again
-    result = t.native(function, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
-    if is_a(result, torch.Tensor) or not t.is_plain(result):
+    result = t.call_native(function, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
+    if is_a(result, torch.Tensor) or not t.is_plain_data(result):
         return t.heap.root(t.guards.source("referent", operand=t.guards.identity(result)), result)
     return result
 
@@ -200,14 +200,14 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
 # A profiler's labels cost nothing until it is switched on.
 
 
-@model(torch.profiler.record_function.__enter__)
+@handler(torch.profiler.record_function.__enter__)
 def enter_label(t: Trace, label: Any) -> Any:
-    if t.force(t.heap.observe(C._autograd._profiler_enabled)):
+    if t.realize(t.heap.guard_call(C._autograd._profiler_enabled)):
         raise Unsupported("a profiler label while the profiler is on", "This lasts only while it is.")
     return label
 
 
-@model(torch.profiler.record_function.__exit__)
+@handler(torch.profiler.record_function.__exit__)
 def leave_label(t: Trace, label: Any, *error: Any) -> None:
     if t.type_of(t.call(getattr, label, "record")) is not type(None):
         raise Unsupported("a profiler label while the profiler is on", "This lasts only while it is.")

@@ -20,11 +20,11 @@ import torch
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import objects, polyfills
-from pycompile.capture.interpreter.numbers import constant_fold, extreme_of, is_number, look
+from pycompile.capture.interpreter.numbers import constant_fold, extreme_of, is_number, peek
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.python_types import SCALARS, is_scalar, name_of
-from pycompile.capture.registry import Forward, model
+from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib import text
 from pycompile.capture.stdlib.operators import call_special, is_stored, items_of, iterate, mapping_items, one_by_one
 from pycompile.errors import Unsupported
@@ -36,7 +36,7 @@ PURE = (
     *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast),
 )
 for _function in PURE:
-    model(_function)(
+    handler(_function)(
         functools.partial(
             lambda function, t, /, *args, **kwargs: constant_fold(t, function, *args, **kwargs), _function
         )
@@ -44,23 +44,23 @@ for _function in PURE:
 
 
 def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A function in C that has no model of its own."""
+    """A function in C that has no handler of its own."""
     owner, name = getattr(function, "__objclass__", None) or getattr(function, "__self__", None), function.__name__
     if name == "__new__" and isinstance(owner, type) and args:
         return objects.create(t, owner, *args, **kwargs)
     if (
         isinstance(owner, type)
         and issubclass(owner, BaseException)
-        and not t.heap.is_external(error := t.force(args[0]))
+        and not t.heap.is_external(error := t.realize(args[0]))
     ):
         if name == "__init__":
-            return t.native(function, error, *map(t.force, args[1:]), **kwargs)
+            return t.call_native(function, error, *map(t.realize, args[1:]), **kwargs)
         if name == "with_traceback":
             return error
         if name in ("__str__", "__repr__"):
             return text.of_exception(t, function, error)
-    if owner is re.Match and not t.heap.is_external(match := t.force(args[0])):
-        return t.native(function, match, *t.plain(args[1:]), **t.plain(kwargs))
+    if owner is re.Match and not t.heap.is_external(match := t.realize(args[0])):
+        return t.call_native(function, match, *t.as_constant(args[1:]), **t.as_constant(kwargs))
     if (isinstance(owner, type) and owner in SCALARS) or (
         isinstance(owner, types.ModuleType) and owner.__name__ in PURE_MODULES
     ):
@@ -70,16 +70,18 @@ def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str,
     raise Unsupported(f"a call to {name_of(function)}, which is not written in Python")
 
 
-model(slice)(lambda t, *bounds: slice(*bounds))
-model(str.join)(lambda t, separator, items: constant_fold(t, str.join, separator, items_of(t, items)))
-model(sys.exc_info)(lambda t: (t.type_of(t.handled), t.handled, None) if t.handled else t.heap.observe(sys.exc_info))
+handler(slice)(lambda t, *bounds: slice(*bounds))
+handler(str.join)(lambda t, separator, items: constant_fold(t, str.join, separator, items_of(t, items)))
+handler(sys.exc_info)(
+    lambda t: (t.type_of(t.handled), t.handled, None) if t.handled else t.heap.guard_call(sys.exc_info)
+)
 
 
-@model(hash)
+@handler(hash)
 def hash_of(t: Trace, value: Any) -> Any:
-    method = t.special(value, "__hash__")
+    method = t.lookup_special(value, "__hash__")
     if type(method) is not types.FunctionType:
-        return t.heap.observe(hash, t.plain(value))
+        return t.heap.guard_call(hash, t.as_constant(value))
     return constant_fold(t, _as_hash, call_special(t, "__hash__", method, value))
 
 
@@ -89,8 +91,8 @@ def _as_hash(number: int) -> int:
 
 
 def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, start: Any = MISSING) -> Any:
-    total = neutral if start is MISSING else t.force(start)
-    rest = (look(t, item) for item in (items_of(t, items) if is_stored(t, items) else one_by_one(t, items)))
+    total = neutral if start is MISSING else t.realize(start)
+    rest = (peek(t, item) for item in (items_of(t, items) if is_stored(t, items) else one_by_one(t, items)))
     if is_scalar(total):  # the leading scalars go to the builtin, which may compensate for rounding
         scalars, item = [], next(rest, MISSING)
         while is_scalar(item):
@@ -102,17 +104,17 @@ def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, s
     return functools.reduce(functools.partial(t.call, combine), rest, total)
 
 
-model(sum)(functools.partial(_total, sum, operator.add, 0))
-model(math.prod)(functools.partial(_total, math.prod, operator.mul, 1))
+handler(sum)(functools.partial(_total, sum, operator.add, 0))
+handler(math.prod)(functools.partial(_total, math.prod, operator.mul, 1))
 
 
 def _extreme(function: Any, beats: Any, t: Trace, /, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
     if not args or (len(args) > 1 and default is not MISSING):
         raise Unsupported(f"{function.__name__} is called with unusual arguments")
-    rest = (look(t, item) for item in one_by_one(t, args[0] if len(args) == 1 else args))
+    rest = (peek(t, item) for item in one_by_one(t, args[0] if len(args) == 1 else args))
     if (best := next(rest, MISSING)) is MISSING:
-        return t.native(function, ()) if default is MISSING else default
-    if (key := t.force(key)) is None and is_number(best):
+        return t.call_native(function, ()) if default is MISSING else default
+    if (key := t.realize(key)) is None and is_number(best):
         others = list(rest)
         if all(map(is_number, others)):
             return extreme_of(t, function, [best, *others])
@@ -125,8 +127,8 @@ def _extreme(function: Any, beats: Any, t: Trace, /, *args: Any, key: Any = None
     return best
 
 
-model(max)(functools.partial(_extreme, max, operator.gt))
-model(min)(functools.partial(_extreme, min, operator.lt))
+handler(max)(functools.partial(_extreme, max, operator.gt))
+handler(min)(functools.partial(_extreme, min, operator.lt))
 
 
 # Lazy iterators are the real ones.
@@ -171,62 +173,70 @@ class Callback:
 def _iterator(kind: Any, forms: str, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
     convert = {
         "i": lambda value: iterate(t, value),
-        "p": t.plain,
+        "p": t.as_constant,
         "v": lambda value: value,
         "f": lambda value: Callback(t, value),
-        "t": lambda value: Callback(t, t.force(value), functools.partial(t.call, bool)),
+        "t": lambda value: Callback(t, t.realize(value), functools.partial(t.call, bool)),
     }
     forms = forms.replace("*", forms[-2:-1] * len(args))
     if len(args) > len(forms):
         raise Unsupported(f"{kind.__name__} is called with unusual arguments")
-    options = {name: value if name == "fillvalue" else t.plain(value) for name, value in kwargs.items()}
-    return t.born(t.native(kind, *[convert[form](arg) for form, arg in zip(forms, args, strict=False)], **options))
+    options = {name: value if name == "fillvalue" else t.as_constant(value) for name, value in kwargs.items()}
+    return t.note_created(
+        t.call_native(kind, *[convert[form](arg) for form, arg in zip(forms, args, strict=False)], **options)
+    )
 
 
 for _kind, _forms in ITERATORS.items():
-    model(_kind)(functools.partial(_iterator, _kind, _forms))
-model(vars(itertools.chain)["from_iterable"])(
-    lambda t, cls, groups: t.born(itertools.chain.from_iterable(iterate(t, group) for group in iterate(t, groups)))
+    handler(_kind)(functools.partial(_iterator, _kind, _forms))
+handler(vars(itertools.chain)["from_iterable"])(
+    lambda t, cls, groups: t.note_created(
+        itertools.chain.from_iterable(iterate(t, group) for group in iterate(t, groups))
+    )
 )
-model(itertools.starmap)(
-    lambda t, f, rows: t.born(itertools.starmap(Callback(t, f), (items_of(t, row) for row in iterate(t, rows))))
+handler(itertools.starmap)(
+    lambda t, f, rows: t.note_created(itertools.starmap(Callback(t, f), (items_of(t, row) for row in iterate(t, rows))))
 )
-model(itertools.groupby)(
-    lambda t, items, key=None: t.born(itertools.groupby(iterate(t, items), Callback(t, t.force(key), t.plain)))
+handler(itertools.groupby)(
+    lambda t, items, key=None: t.note_created(
+        itertools.groupby(iterate(t, items), Callback(t, t.realize(key), t.as_constant))
+    )
 )
-model(itertools.accumulate)(
-    lambda t, items, func=None, *, initial=None: t.born(
-        itertools.accumulate(iterate(t, items), Callback(t, t.force(func) or operator.add), initial=t.force(initial))
+handler(itertools.accumulate)(
+    lambda t, items, func=None, *, initial=None: t.note_created(
+        itertools.accumulate(
+            iterate(t, items), Callback(t, t.realize(func) or operator.add), initial=t.realize(initial)
+        )
     )
 )
 
 
-@model(reversed)
+@handler(reversed)
 def reverse(t: Trace, sequence: Any) -> Any:
     if t.type_of(sequence) in (tuple, torch.Size, str):
-        return reversed(t.force(sequence))
-    method = t.special(sequence, "__reversed__")
-    return Forward(polyfills.iterate_backwards if method is MISSING else method, (sequence,))
+        return reversed(t.realize(sequence))
+    method = t.lookup_special(sequence, "__reversed__")
+    return TailCall(polyfills.iterate_backwards if method is MISSING else method, (sequence,))
 
 
 # Callable objects in C.
 
 
-@model(functools.partial)
+@handler(functools.partial)
 def make_partial(t: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     partial = functools.partial(print)  # given its parts afterwards, or it would look inside the function
-    t.native(partial.__setstate__, (t.force(function), args, kwargs, None))  # type: ignore[attr-defined]
+    t.call_native(partial.__setstate__, (t.realize(function), args, kwargs, None))  # type: ignore[attr-defined]
     return partial
 
 
-@model(functools.partial.__call__)
-def call_partial(t: Trace, partial: Any, /, *args: Any, **kwargs: Any) -> Forward:
-    function, first, keywords = (t.heap.field(t.force(partial), name) for name in ("func", "args", "keywords"))
-    return Forward(function, (*t.force(first), *args), dict(mapping_items(t, keywords)) | kwargs)
+@handler(functools.partial.__call__)
+def call_partial(t: Trace, partial: Any, /, *args: Any, **kwargs: Any) -> TailCall:
+    function, first, keywords = (t.heap.field(t.realize(partial), name) for name in ("func", "args", "keywords"))
+    return TailCall(function, (*t.realize(first), *args), dict(mapping_items(t, keywords)) | kwargs)
 
 
 def _getter(t: Trace, kind: Any, getter: Any, value: Any) -> Any:
-    t.heap.pin(getter := t.force(getter))
+    t.heap.guard_identity(getter := t.realize(getter))
     found = [
         t.call(operator.getitem, value, key)
         if kind is operator.itemgetter
@@ -237,24 +247,24 @@ def _getter(t: Trace, kind: Any, getter: Any, value: Any) -> Any:
 
 
 for _kind in (operator.itemgetter, operator.attrgetter):
-    model(_kind)(lambda t, *keys, kind=_kind: constant_fold(t, kind, *keys))
-    model(_kind.__call__)(lambda t, getter, value, kind=_kind: _getter(t, kind, getter, value))
-model(staticmethod.__call__)(
-    lambda t, method, /, *args, **kw: Forward(t.heap.field(t.force(method), "__func__"), args, kw)
+    handler(_kind)(lambda t, *keys, kind=_kind: constant_fold(t, kind, *keys))
+    handler(_kind.__call__)(lambda t, getter, value, kind=_kind: _getter(t, kind, getter, value))
+handler(staticmethod.__call__)(
+    lambda t, method, /, *args, **kw: TailCall(t.heap.field(t.realize(method), "__func__"), args, kw)
 )
-model(weakref.ref.__call__)(lambda t, reference: t.heap.observe(operator.call, reference))
+handler(weakref.ref.__call__)(lambda t, reference: t.heap.guard_call(operator.call, reference))
 
 
-@model(inspect.signature)
+@handler(inspect.signature)
 def signature(t: Trace, function: Any) -> Any:
-    function = t.force(function)
+    function = t.realize(function)
     is_method = type(function) is types.MethodType
-    plain = t.force(t.heap.field(function, "__func__")) if is_method else function
+    plain = t.realize(t.heap.field(function, "__func__")) if is_method else function
     if type(plain) is not types.FunctionType or not t.heap.is_external(plain):
         raise Unsupported("the signature of something other than a function")
     if any(map(t.heap.was_written, (vars(plain), plain.__kwdefaults__, plain.__annotations__))):
         raise Unsupported("the signature of a function that the compiled code has changed")
-    return t.heap.observe(_signature, plain, is_method)
+    return t.heap.guard_call(_signature, plain, is_method)
 
 
 def _signature(function: types.FunctionType, is_method: bool) -> inspect.Signature:
@@ -275,33 +285,33 @@ def _current(variable: contextvars.ContextVar[Any]) -> Any:
         return MISSING
 
 
-@model(contextvars.ContextVar.get)
+@handler(contextvars.ContextVar.get)
 def get_variable(t: Trace, variable: Any, *default: Any) -> Any:
-    variable = t.force(variable)
+    variable = t.realize(variable)
     token = t.context_changes.get(id(variable))
     value = (
         token[-1][1]
         if token
-        else t.heap.observe(contextvars.ContextVar.get, variable, MISSING)
+        else t.heap.guard_call(contextvars.ContextVar.get, variable, MISSING)
         if default
-        else t.heap.observe(_current, variable)
+        else t.heap.guard_call(_current, variable)
     )
     if value is MISSING and not default:
         raise Raised(LookupError(variable.name))
     return default[0] if value is MISSING else value
 
 
-@model(contextvars.ContextVar.set)
+@handler(contextvars.ContextVar.set)
 def set_variable(t: Trace, variable: Any, value: Any) -> Token:
-    token = t.born(Token())
-    t.heap.compare_identity(t.force(variable))
-    t.context_changes.setdefault(id(t.force(variable)), []).append((token, value))
+    token = t.note_created(Token())
+    t.heap.compare_identity(t.realize(variable))
+    t.context_changes.setdefault(id(t.realize(variable)), []).append((token, value))
     return token
 
 
-@model(contextvars.ContextVar.reset)
+@handler(contextvars.ContextVar.reset)
 def reset_variable(t: Trace, variable: Any, token: Any) -> None:
-    changes = t.context_changes.get(id(t.force(variable)))
+    changes = t.context_changes.get(id(t.realize(variable)))
     if not changes or changes[-1][0] is not token:
         raise Unsupported("a context variable is reset to before the trace")
     changes.pop()

@@ -12,7 +12,7 @@ from pycompile.capture.interpreter.heap import is_constant
 from pycompile.capture.interpreter.purity import Footprint, require_independent
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import name_of
-from pycompile.capture.registry import Forward, model
+from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
 from pycompile.tracing.standin import StandIn
@@ -34,19 +34,19 @@ def _limit(cached: functools._lru_cache_wrapper[object]) -> int | None:
 
 
 def _argument(t: Trace, value: object) -> object:
-    value = t.force(value)
-    if type(value) in (torch.SymInt, torch.Size, tuple, frozenset) and t.is_plain(value):
-        return t.plain(value)
+    value = t.realize(value)
+    if type(value) in (torch.SymInt, torch.Size, tuple, frozenset) and t.is_plain_data(value):
+        return t.as_constant(value)
     return value
 
 
-@model(functools._lru_cache_wrapper.__call__)
+@handler(functools._lru_cache_wrapper.__call__)
 def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) -> object:
     values = [_argument(t, value) for value in (*args, *kwargs.values())]
-    function = t.force(t.call(getattr, cached, "__wrapped__"))
-    limit = t.heap.once(_limit, [t.force(cached)])
+    function = t.realize(t.call(getattr, cached, "__wrapped__"))
+    limit = t.heap.once(_limit, [t.realize(cached)])
     if limit == 0:
-        return Forward(function, args, kwargs)
+        return TailCall(function, args, kwargs)
     calls = t.cached_calls.setdefault(id(function), {})
     key = (tuple(kwargs), *[exact_key(value) if is_constant(value) else id(value) for value in values])
     if key in calls and limit is not None and len(calls) > limit:  # the guards make equal calls only once
@@ -63,6 +63,6 @@ def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) ->
     call = _call if Modes.current() == t.initial_modes else functools.partial(_call_in_modes, Modes.current())
     t.inputs.guard_sizes_so_far()  # a variant that does not fit must not make a call that the program would not
     try:
-        return t.heap.observe(call, t.force(cached), tuple(kwargs), *values)
+        return t.heap.guard_call(call, t.realize(cached), tuple(kwargs), *values)
     except Exception as error:  # no guard could show that it would raise again
         raise Unsupported(f"{name_of(function)} raises {type(error).__name__}") from None

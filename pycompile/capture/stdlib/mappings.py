@@ -16,7 +16,7 @@ from pycompile.capture.interpreter.heap import container_kind
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.python_types import is_a
-from pycompile.capture.registry import Forward, model
+from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib.containers import VIEWS, keys_of, own_methods, stored
 from pycompile.capture.stdlib.operators import mapping_entries, mapping_items
 from pycompile.errors import Unsupported
@@ -25,41 +25,41 @@ OrderedDict, defaultdict = collections.OrderedDict, collections.defaultdict
 KEY_VIEWS: tuple[type, ...] = tuple(type(kind().keys()) for kind in (dict, OrderedDict))
 
 
-@model(dict.get)
+@handler(dict.get)
 def get(t: Trace, mapping: Any, key: Any, default: Any = None) -> Any:
-    value = t.heap.entry(t.force(mapping), t.heap.key(key))
+    value = t.heap.entry(t.realize(mapping), t.heap.key(key))
     return default if value is MISSING else value
 
 
-model(dict.__contains__)(lambda t, d, key: get(t, d, key, MISSING) is not MISSING)
+handler(dict.__contains__)(lambda t, d, key: get(t, d, key, MISSING) is not MISSING)
 
 
-@model(dict.__getitem__)
+@handler(dict.__getitem__)
 def get_entry(t: Trace, mapping: Any, key: Any) -> Any:
     if (value := get(t, mapping, key, MISSING)) is not MISSING:
         return value
-    if (missing := t.special(mapping, "__missing__")) is not MISSING:
-        return Forward(missing, (mapping, key))
+    if (missing := t.lookup_special(mapping, "__missing__")) is not MISSING:
+        return TailCall(missing, (mapping, key))
     raise Raised(KeyError(t.heap.key(key)))
 
 
-@model(defaultdict.__missing__)
+@handler(defaultdict.__missing__)
 def make_default(t: Trace, mapping: Any, key: Any) -> Any:
-    if (factory := t.force(t.heap.field(t.force(mapping), "default_factory"))) is None:
+    if (factory := t.realize(t.heap.field(t.realize(mapping), "default_factory"))) is None:
         raise Raised(KeyError(t.heap.key(key)))
     t.call(operator.setitem, mapping, key, value := t.call(factory))
     return value
 
 
-@model(dict.__setitem__, OrderedDict.__setitem__)
+@handler(dict.__setitem__, OrderedDict.__setitem__)
 def set_entry(t: Trace, mapping: Any, key: Any, value: Any) -> None:
-    mapping, key = t.force(mapping), t.heap.key(key)
+    mapping, key = t.realize(mapping), t.heap.key(key)
     t.heap.write(mapping, container_kind(mapping).__setitem__, key, value, key=key, value=value)
 
 
-@model(dict.pop, OrderedDict.pop)
+@handler(dict.pop, OrderedDict.pop)
 def pop(t: Trace, mapping: Any, key: Any, *default: Any) -> Any:
-    mapping, key = t.force(mapping), t.heap.key(key)
+    mapping, key = t.realize(mapping), t.heap.key(key)
     if (value := t.heap.entry(mapping, key)) is not MISSING:
         t.heap.write(mapping, container_kind(mapping).__delitem__, key, key=key)
     elif not default:
@@ -67,57 +67,57 @@ def pop(t: Trace, mapping: Any, key: Any, *default: Any) -> Any:
     return default[0] if value is MISSING else value
 
 
-model(dict.__delitem__, OrderedDict.__delitem__)(lambda t, mapping, key: pop(t, mapping, key))
+handler(dict.__delitem__, OrderedDict.__delitem__)(lambda t, mapping, key: pop(t, mapping, key))
 
 
 def _assign(t: Trace, mapping: Any, key: Any, value: Any) -> None:
     """Unlike `dict`, `OrderedDict` goes through a subclass's `__setitem__`."""
-    t.call(operator.setitem if is_a(t.force(mapping), OrderedDict) else dict.__setitem__, mapping, key, value)
+    t.call(operator.setitem if is_a(t.realize(mapping), OrderedDict) else dict.__setitem__, mapping, key, value)
 
 
-@model(dict.setdefault, OrderedDict.setdefault)
+@handler(dict.setdefault, OrderedDict.setdefault)
 def set_default(t: Trace, mapping: Any, key: Any, default: Any = None) -> Any:
     if (value := get(t, mapping, key, MISSING)) is MISSING:
         _assign(t, mapping, key, value := default)
     return value
 
 
-@model(dict.update, OrderedDict.update, dict.__init__, OrderedDict.__init__, intrinsics.update_dict)
+@handler(dict.update, OrderedDict.update, dict.__init__, OrderedDict.__init__, intrinsics.update_dict)
 def update(t: Trace, mapping: Any, other: Any = (), /, **more: Any) -> None:
     for key, value in itertools.chain(mapping_entries(t, other), more.items()):
         _assign(t, mapping, key, value)
 
 
-@model(intrinsics.merge_keywords)
+@handler(intrinsics.merge_keywords)
 def merge_keywords(t: Trace, mapping: Any, other: Any) -> None:
     for key, value in mapping_items(t, other):
-        if t.heap.entry(t.force(mapping), key) is not MISSING:
+        if t.heap.entry(t.realize(mapping), key) is not MISSING:
             raise Unsupported(f"the keyword argument {key} is given twice")
         set_entry(t, mapping, key, value)
 
 
-@model(defaultdict.__init__)
+@handler(defaultdict.__init__)
 def initialise_defaultdict(t: Trace, mapping: Any, factory: Any = None, /, *args: Any, **more: Any) -> None:
-    t.force(mapping).default_factory = t.force(factory)
+    t.realize(mapping).default_factory = t.realize(factory)
     update(t, mapping, *args, **more)
 
 
-@model(dict.__eq__, OrderedDict.__eq__)
+@handler(dict.__eq__, OrderedDict.__eq__)
 def equal_mappings(t: Trace, a: Any, b: Any) -> Any:
-    if not is_a(b := t.force(b), dict):
+    if not is_a(b := t.realize(b), dict):
         return NotImplemented
-    if is_a(b, OrderedDict) and is_a(t.force(a), OrderedDict) and not t.call(operator.eq, stored(t, a), stored(t, b)):
+    if is_a(b, OrderedDict) and is_a(t.realize(a), OrderedDict) and not t.call(operator.eq, stored(t, a), stored(t, b)):
         return False
-    return Forward(polyfills.equal_mappings, [dict(dict.items(t.heap.contents(t.force(d)))) for d in (a, b)])
+    return TailCall(polyfills.equal_mappings, [dict(dict.items(t.heap.contents(t.realize(d)))) for d in (a, b)])
 
 
-model(dict.__ne__, OrderedDict.__ne__)(lambda t, a, b: Forward(object.__ne__, (a, b)))
-model(dict)(lambda t, other=(), /, **more: dict(mapping_items(t, other)) | more)
-model(dict.__or__)(
-    lambda t, a, b: dict(mapping_items(t, a) + mapping_items(t, b)) if is_a(t.force(b), dict) else NotImplemented
+handler(dict.__ne__, OrderedDict.__ne__)(lambda t, a, b: TailCall(object.__ne__, (a, b)))
+handler(dict)(lambda t, other=(), /, **more: dict(mapping_items(t, other)) | more)
+handler(dict.__or__)(
+    lambda t, a, b: dict(mapping_items(t, a) + mapping_items(t, b)) if is_a(t.realize(b), dict) else NotImplemented
 )
-model(vars(dict)["fromkeys"])(lambda t, cls, keys, value=None: t.call(cls, dict.fromkeys(keys_of(t, keys), value)))
-model(types.SimpleNamespace.__init__)(lambda t, self, /, **fields: vars(t.force(self)).update(fields))
+handler(vars(dict)["fromkeys"])(lambda t, cls, keys, value=None: t.call(cls, dict.fromkeys(keys_of(t, keys), value)))
+handler(types.SimpleNamespace.__init__)(lambda t, self, /, **fields: vars(t.realize(self)).update(fields))
 
 
 def _underlying(view: Any) -> Any:
@@ -126,13 +126,13 @@ def _underlying(view: Any) -> Any:
 
 
 def _mapping_of(t: Trace, view: Any) -> Any:
-    view = t.force(view)
-    return t.force(t.heap.observe(_underlying, view)) if t.heap.is_external(view) else _underlying(view)
+    view = t.realize(view)
+    return t.realize(t.heap.guard_call(_underlying, view)) if t.heap.is_external(view) else _underlying(view)
 
 
 def _view(t: Trace, view: Any) -> Any:
     """A view of our own."""
-    view = t.force(view)
+    view = t.realize(view)
     if not t.heap.is_external(view):
         return view
     mapping = _mapping_of(t, view)
@@ -140,17 +140,17 @@ def _view(t: Trace, view: Any) -> Any:
 
 
 for _function in (iter, reversed):
-    model(*own_methods(VIEWS, f"__{_function.__name__}__"))(
+    handler(*own_methods(VIEWS, f"__{_function.__name__}__"))(
         lambda t, view, function=_function: t.derived_from(function, _view(t, view))
     )
-model(*own_methods(VIEWS, "__len__"))(lambda t, view: len(_view(t, view)))
-model(*own_methods(KEY_VIEWS, "__contains__"))(
-    lambda t, view, key: Forward(dict.__contains__, (_mapping_of(t, view), key))
+handler(*own_methods(VIEWS, "__len__"))(lambda t, view: len(_view(t, view)))
+handler(*own_methods(KEY_VIEWS, "__contains__"))(
+    lambda t, view, key: TailCall(dict.__contains__, (_mapping_of(t, view), key))
 )
-model(*own_methods([kind for kind in VIEWS if kind not in KEY_VIEWS], "__contains__"))(
-    lambda t, view, item: Forward(list.__contains__, (list(_view(t, view)), item))
+handler(*own_methods([kind for kind in VIEWS if kind not in KEY_VIEWS], "__contains__"))(
+    lambda t, view, item: TailCall(list.__contains__, (list(_view(t, view)), item))
 )
 for _name in "get keys values items copy __getitem__ __contains__ __iter__ __len__".split():
-    model(getattr(types.MappingProxyType, _name))(
-        lambda t, proxy, *args, name=_name: Forward(t.call(getattr, _mapping_of(t, proxy), name), args)
+    handler(getattr(types.MappingProxyType, _name))(
+        lambda t, proxy, *args, name=_name: TailCall(t.call(getattr, _mapping_of(t, proxy), name), args)
     )

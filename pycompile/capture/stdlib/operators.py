@@ -19,11 +19,18 @@ from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import polyfills
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.heap import CONTAINERS, container_kind
-from pycompile.capture.interpreter.numbers import constant_fold, is_number, look, on_integers
+from pycompile.capture.interpreter.numbers import constant_fold, is_number, on_integers, peek
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import LONGEST_CONTAINER, SYMBOLIC, Address, Raised, Unread, checked_length
+from pycompile.capture.interpreter.values import (
+    MAX_CONTAINER_LENGTH,
+    SYMBOLIC,
+    LazyValue,
+    ObjectId,
+    Raised,
+    checked_length,
+)
 from pycompile.capture.python_types import C_CALLABLES, is_a, is_foreign, is_scalar
-from pycompile.capture.registry import Forward, model
+from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.standin import StandIn
@@ -61,9 +68,9 @@ def call_special(t: Trace, name: str, method: object, *args: object) -> object:
 
 
 def forward_special(t: Trace, name: str, method: object, *args: object) -> object:
-    """Like `call_special`, for a model to return."""
+    """Like `call_special`, for a handler to return."""
     is_checked = type(method) is types.FunctionType and (name in RESULT_TYPES or name == "__iter__")
-    return call_special(t, name, method, *args) if is_checked else Forward(method, args)
+    return call_special(t, name, method, *args) if is_checked else TailCall(method, args)
 
 
 def _on_numbers(t: Trace, name: str, function: Any, a: Any, b: Any) -> Any:
@@ -75,23 +82,23 @@ def _on_numbers(t: Trace, name: str, function: Any, a: Any, b: Any) -> Any:
 
 
 def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) -> Any:
-    a, b = look(t, a), look(t, b)
+    a, b = peek(t, a), peek(t, b)
     if is_number(a) and is_number(b):
         return _on_numbers(t, name, function, a, b)
-    if (type(a) is Address) != (type(b) is Address) and a is not None and b is not None:
+    if (type(a) is ObjectId) != (type(b) is ObjectId) and a is not None and b is not None:
         raise Unsupported("the id of an object is used as a number")
     if type(a) in (str, bytes) and name == "mod":
-        return Forward(type(a).__mod__, (a, b))
+        return TailCall(type(a).__mod__, (a, b))
     reflected = f"__{MIRRORED[name]}__" if name in MIRRORED else f"__r{name}__"
-    attempts = [(t.special(a, f"__{name}__"), a, b)]
+    attempts = [(t.lookup_special(a, f"__{name}__"), a, b)]
     first, second = t.type_of(a), t.type_of(b)
     if first is not second or name in MIRRORED:
-        other = t.special(b, reflected)
-        overrides = name in MIRRORED or other is not t.special(a, reflected)
+        other = t.lookup_special(b, reflected)
+        overrides = name in MIRRORED or other is not t.lookup_special(a, reflected)
         goes_first = first is not second and type.__subclasscheck__(first, second) and overrides
         attempts.insert(0 if goes_first else 1, (other, b, a))
     if in_place:
-        attempts.insert(0, (t.special(a, f"__i{name}__"), a, b))
+        attempts.insert(0, (t.lookup_special(a, f"__i{name}__"), a, b))
     for method, receiver, operand in attempts:
         if method is MISSING or (is_number(receiver) and not issubclass(t.type_of(operand), (int, float, str))):
             continue
@@ -104,13 +111,13 @@ def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) 
 
 for _name in (*[name.rstrip("_") for name in BINARY], *MIRRORED):
     _function = getattr(operator, f"__{_name}__")
-    model(_function)(functools.partial(_binary, _name, _function, False))
+    handler(_function)(functools.partial(_binary, _name, _function, False))
     if _name not in MIRRORED:
-        model(getattr(operator, f"__i{_name}__"))(functools.partial(_binary, _name, _function, True))
-model(pow)(lambda t, *args: Forward(operator.pow, args) if len(args) == 2 else constant_fold(t, pow, *args))
+        handler(getattr(operator, f"__i{_name}__"))(functools.partial(_binary, _name, _function, True))
+handler(pow)(lambda t, *args: TailCall(operator.pow, args) if len(args) == 2 else constant_fold(t, pow, *args))
 
 
-@model(divmod)
+@handler(divmod)
 def quotient_and_remainder(t: Trace, a: object, b: object) -> object:
     if {t.type_of(a), t.type_of(b)} == {int}:
         return t.call(operator.floordiv, a, b), t.call(operator.mod, a, b)
@@ -118,7 +125,7 @@ def quotient_and_remainder(t: Trace, a: object, b: object) -> object:
 
 
 def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
-    value = look(t, value)
+    value = peek(t, value)
     if type(value) is StandIn and function in (int, float, operator.index) and not more:
         if function is operator.index and value.dtype.is_floating_point:
             raise Unsupported("a floating-point tensor is used as an index")
@@ -129,22 +136,22 @@ def _unary(function: Any, method: str, t: Trace, value: Any, *more: Any) -> Any:
         and function in (int, operator.index, operator.pos, round, operator.neg)
     ):
         return on_integers(t, operator.sub, 0, value) if function is operator.neg else value
-    if not is_number(value) and (special := t.special(value, method)) is not MISSING:
+    if not is_number(value) and (special := t.lookup_special(value, method)) is not MISSING:
         return forward_special(t, method, special, value, *more)
     return constant_fold(t, function, value, *more)
 
 
 for _function, _method in UNARY.items():
-    model(_function)(functools.partial(_unary, _function, _method))
+    handler(_function)(functools.partial(_unary, _function, _method))
 
 
-@model(operator.is_)
+@handler(operator.is_)
 def identical(t: Trace, a: Any, b: Any) -> bool:
     if t.type_of(a) is not t.type_of(b):
         return False
-    if type(a) is Unread and type(b) is Unread and t.type_of(a) not in SINGLETONS and is_scalar(a.value):
-        return bool(t.force(t.heap.observe(operator.is_, a, b)))  # equal scalars need not be one object
-    a, b = t.force(a), t.force(b)
+    if type(a) is LazyValue and type(b) is LazyValue and t.type_of(a) not in SINGLETONS and is_scalar(a.value):
+        return bool(t.realize(t.heap.guard_call(operator.is_, a, b)))  # equal scalars need not be one object
+    a, b = t.realize(a), t.realize(b)
     if type(a) in (int, float, str, bytes, tuple, *SYMBOLIC) and a is not b:
         if type(a) is tuple or t.call(operator.eq, a, b):
             raise Unsupported("`is` between equal values that may or may not be one object")
@@ -155,33 +162,33 @@ def identical(t: Trace, a: Any, b: Any) -> bool:
     return a is b
 
 
-model(operator.is_not)(lambda t, a, b: not identical(t, a, b))
-model(operator.not_)(lambda t, value: not t.call(bool, value))
-model(object.__eq__)(lambda t, a, b: identical(t, a, b) or NotImplemented)
-model(*[vars(object)[f"__{name}__"] for name in ("lt", "le", "gt", "ge")])(lambda t, a, b: NotImplemented)
+handler(operator.is_not)(lambda t, a, b: not identical(t, a, b))
+handler(operator.not_)(lambda t, value: not t.call(bool, value))
+handler(object.__eq__)(lambda t, a, b: identical(t, a, b) or NotImplemented)
+handler(*[vars(object)[f"__{name}__"] for name in ("lt", "le", "gt", "ge")])(lambda t, a, b: NotImplemented)
 
 
-@model(object.__ne__)
+@handler(object.__ne__)
 def not_equal(t: Trace, a: Any, b: Any) -> Any:
-    equal = t.call(t.special(a, "__eq__"), a, b)
+    equal = t.call(t.lookup_special(a, "__eq__"), a, b)
     return equal if equal is NotImplemented else not truth(t, equal)
 
 
-@model(id)
+@handler(id)
 def identity(t: Trace, value: Any) -> Any:
-    value = t.force(value)
+    value = t.realize(value)
     t.heap.compare_identity(value)
-    return t.addresses.setdefault(id(value), Address(value))
+    return t.object_ids.setdefault(id(value), ObjectId(value))
 
 
-@model(operator.truth, bool)
+@handler(operator.truth, bool)
 def truth(t: Trace, value: Any = False) -> bool:
-    if type(value) is Unread and type(value.value) in (int, float, str) and value.traced is MISSING:
+    if type(value) is LazyValue and type(value.value) in (int, float, str) and value.traced is MISSING:
         t.type_of(value)  # only its truth matters, so it is free to change
-        return t.force(t.heap.observe(bool, value))
-    value = t.force(value)
+        return t.realize(t.heap.guard_call(bool, value))
+    value = t.realize(value)
     if type(value) in SYMBOLIC:
-        return t.force(t.call(operator.ne, value, 0))
+        return t.realize(t.call(operator.ne, value, 0))
     if is_number(value):
         return bool(value)
     if type(value) is StandIn and known_value(value) is not None:
@@ -190,23 +197,23 @@ def truth(t: Trace, value: Any = False) -> bool:
         raise Unsupported(
             "a branch on a tensor's value", "Use torch.where, or move the branch out of the compiled code."
         )
-    if (method := t.special(value, "__bool__")) is not MISSING:
+    if (method := t.lookup_special(value, "__bool__")) is not MISSING:
         return truth(t, call_special(t, "__bool__", method, value))
-    if (method := t.special(value, "__len__")) is MISSING:
+    if (method := t.lookup_special(value, "__len__")) is MISSING:
         return True
     if is_a(method, C_CALLABLES) and t.heap.is_untouched(value) and stored_length(value) > 0:
-        return t.force(t.heap.observe(bool, value))
+        return t.realize(t.heap.guard_call(bool, value))
     return truth(t, call_special(t, "__len__", method, value))
 
 
 def _through(name: str, t: Trace, value: Any, *args: Any) -> Any:
-    value = t.force(value)
-    method = t.special(value, name)
+    value = t.realize(value)
+    method = t.lookup_special(value, name)
     if method is MISSING and name == "__getitem__" and is_a(value, type):
-        hook = t.force(t.heap.lookup(value, "__class_getitem__"))
+        hook = t.realize(t.heap.lookup(value, "__class_getitem__"))
         if type(hook) is classmethod and is_foreign(hook.__func__) and type(hook.__func__) is types.FunctionType:
-            return Forward(t.call(getattr, value, "__class_getitem__"), args)
-        return t.heap.observe(operator.getitem, value, t.heap.key(args[0]))
+            return TailCall(t.call(getattr, value, "__class_getitem__"), args)
+        return t.heap.guard_call(operator.getitem, value, t.heap.key(args[0]))
     if method is MISSING or method is None:
         raise Unsupported(f"a {t.type_of(value).__name__} has no {name}")
     return forward_special(t, name, method, value, *args)
@@ -218,36 +225,36 @@ for _function, _method in {
     operator.setitem: "__setitem__",
     operator.delitem: "__delitem__",
 }.items():
-    model(_function)(functools.partial(_through, _method))
+    handler(_function)(functools.partial(_through, _method))
 
 
-@model(operator.contains)
+@handler(operator.contains)
 def contains(t: Trace, container: Any, item: Any) -> bool:
-    method = t.special(container, "__contains__")
+    method = t.lookup_special(container, "__contains__")
     return truth(t, t.call(polyfills.contains if method is MISSING else method, container, item))
 
 
-@model(iter)
+@handler(iter)
 def make_iterator(t: Trace, value: Any) -> Any:
-    value = t.force(value)
-    method = t.special(value, "__iter__")
-    if method is MISSING and t.special(value, "__getitem__") is not MISSING:
-        return Forward(polyfills.iterate_by_index, (value,))
+    value = t.realize(value)
+    method = t.lookup_special(value, "__iter__")
+    if method is MISSING and t.lookup_special(value, "__getitem__") is not MISSING:
+        return TailCall(polyfills.iterate_by_index, (value,))
     if method is MISSING or method is None:
         raise Raised(TypeError(f"'{t.type_of(value).__name__}' object is not iterable"))
-    if is_a(method, C_CALLABLES) and t.special(value, "__next__") is not MISSING:
+    if is_a(method, C_CALLABLES) and t.lookup_special(value, "__next__") is not MISSING:
         return value
     return forward_special(t, "__iter__", method, value)
 
 
-@model(next)
+@handler(next)
 def next_item(t: Trace, iterator: Any, default: Any = MISSING, /) -> Any:
-    iterator = t.force(iterator)
-    method = t.special(iterator, "__next__")
+    iterator = t.realize(iterator)
+    method = t.lookup_special(iterator, "__next__")
     if method is MISSING or (is_a(method, C_CALLABLES) and t.heap.is_external(iterator)):
         raise Unsupported("an iterator that was created outside the graph", "Avoid other graph breaks in this loop.")
     try:
-        return t.native(next, iterator) if is_a(method, C_CALLABLES) else t.call(method, iterator)
+        return t.call_native(next, iterator) if is_a(method, C_CALLABLES) else t.call(method, iterator)
     except Raised as raised:
         if default is not MISSING and isinstance(raised.exception, StopIteration):
             return default
@@ -256,16 +263,18 @@ def next_item(t: Trace, iterator: Any, default: Any = MISSING, /) -> Any:
 
 def iterate(t: Trace, value: Any) -> Iterator[Any]:
     """A real iterator over the value's items."""
-    value = t.force(value)
+    value = t.realize(value)
     if type(value) in (tuple, list) and not t.heap.is_external(value):
         return iter(value)
-    iterator = t.force(t.call(iter, value))
-    is_ours = not t.heap.is_external(iterator) and type(t.special(iterator, "__next__")) is not types.FunctionType
+    iterator = t.realize(t.call(iter, value))
+    is_ours = (
+        not t.heap.is_external(iterator) and type(t.lookup_special(iterator, "__next__")) is not types.FunctionType
+    )
     return iterator if is_ours else ObjectIterator(t, iterator)
 
 
 def items_of(t: Trace, value: Any) -> list[Any]:
-    items: list[Any] = t.native(list, itertools.islice(iterate(t, value), LONGEST_CONTAINER + 1))
+    items: list[Any] = t.call_native(list, itertools.islice(iterate(t, value), MAX_CONTAINER_LENGTH + 1))
     checked_length(len(items))
     return items
 
@@ -273,7 +282,7 @@ def items_of(t: Trace, value: Any) -> list[Any]:
 def one_by_one(t: Trace, value: object) -> Iterator[object]:
     """The value's items, each made only when it is asked for. A generator sees what was done with the earlier ones."""
     iterator, count = iterate(t, value), 0
-    while (item := t.native(next, iterator, intrinsics.EXHAUSTED)) is not intrinsics.EXHAUSTED:
+    while (item := t.call_native(next, iterator, intrinsics.EXHAUSTED)) is not intrinsics.EXHAUSTED:
         count = checked_length(count + 1)
         yield item
 
@@ -286,11 +295,11 @@ def is_stored(t: Trace, iterable: object) -> bool:
 
 def mapping_entries(t: Trace, mapping: Any) -> Iterator[tuple[Any, Any]]:
     """One by one, as `dict.update` reads them."""
-    mapping = t.force(mapping)
+    mapping = t.realize(mapping)
     kind = container_kind(mapping)
     if (
         is_a(mapping, dict)
-        and t.special(mapping, "__iter__") is kind.__iter__
+        and t.lookup_special(mapping, "__iter__") is kind.__iter__
         and (kind is dict or type(mapping) is kind)
     ):
         yield from list(kind.items(t.heap.contents(mapping)))

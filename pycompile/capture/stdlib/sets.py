@@ -14,7 +14,7 @@ from pycompile.capture.interpreter.heap import container_kind, is_constant, stor
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import CannotRebuild, Raised, SetHistory, SetOperation
 from pycompile.capture.python_types import is_a, is_scalar
-from pycompile.capture.registry import model
+from pycompile.capture.registry import handler
 from pycompile.capture.stdlib.containers import VIEWS, keys_of, own_methods
 from pycompile.capture.stdlib.operators import is_stored, one_by_one
 from pycompile.errors import Unsupported
@@ -99,7 +99,7 @@ def _require_known_order(t: Trace, *sets: object) -> None:
 
 def operand(t: Trace, iterable: object) -> object:
     """An iterable as keys. A set or a dict stays one, since CPython sizes its table by those."""
-    iterable = t.force(iterable)
+    iterable = t.realize(iterable)
     if isinstance(iterable, SETS):
         _require_known_order(t, iterable)
         return _table(t, iterable)
@@ -110,15 +110,15 @@ def operand(t: Trace, iterable: object) -> object:
 
 def _construct(kind: type, t: Trace, iterable: object = (), /) -> object:
     keys = operand(t, iterable)
-    result = t.born(kind(keys))
+    result = t.note_created(kind(keys))
     if result is not keys:  # a frozenset is its own copy
         _extend_history(t, result, None, (kind, (_snapshot(t, keys),)))
     return result
 
 
 for _kind in SETS:
-    model(_kind)(functools.partial(_construct, _kind))
-model(intrinsics.build_set)(lambda t, *items: _construct(set, t, items))
+    handler(_kind)(functools.partial(_construct, _kind))
+handler(intrinsics.build_set)(lambda t, *items: _construct(set, t, items))
 
 
 def _is_lazy(t: Trace, iterable: object) -> bool:
@@ -126,12 +126,12 @@ def _is_lazy(t: Trace, iterable: object) -> bool:
 
 
 def _write(method: Callable[..., object], t: Trace, members: object, /, *args: object) -> None:
-    members = t.force(members)
+    members = t.realize(members)
     if method in ITEMWISE and len(args) > 1:
         for arg in args:
             _write(method, t, members, arg)
         return
-    if method is set.update and args and t.force(args[0]) is members:
+    if method is set.update and args and t.realize(args[0]) is members:
         return  # CPython does nothing, where a snapshot could make the table grow
     if method in ITEMWISE and args and _is_lazy(t, args[0]):
         for item in one_by_one(t, args[0]):
@@ -145,7 +145,7 @@ def _write(method: Callable[..., object], t: Trace, members: object, /, *args: o
         snapshots = tuple(_snapshot(t, argument) for argument in arguments)
         if t.heap.is_external(members):
             arguments = tuple(_for_replay(t, argument) for argument in arguments)
-    t.native(t.heap.write, members, method, *arguments)
+    t.call_native(t.heap.write, members, method, *arguments)
     _extend_history(t, members, members, (method, snapshots))
 
 
@@ -154,10 +154,10 @@ def _read(method: Callable[..., object], t: Trace, members: object, /, *args: ob
         return NotImplemented
     if method.__name__ in STOPS_AT and len(args) == 1 and _is_lazy(t, args[0]):
         return all(contains(t, members, item) is not STOPS_AT[method.__name__] for item in one_by_one(t, args[0]))
-    given = [t.force(members), *map(t.force, args)]
+    given = [t.realize(members), *map(t.realize, args)]
     members = _table(t, given[0])
-    tables = [_table(t, arg) if isinstance(arg, SETS) else operand(t, arg) for arg in map(t.force, args)]
-    result = t.native(method, members, *tables)
+    tables = [_table(t, arg) if isinstance(arg, SETS) else operand(t, arg) for arg in map(t.realize, args)]
+    result = t.call_native(method, members, *tables)
     if isinstance(result, SETS) and result is not members:
         _require_known_order(t, *given)
         snapshots = tuple(_snapshot(t, table) for table in tables)
@@ -165,21 +165,21 @@ def _read(method: Callable[..., object], t: Trace, members: object, /, *args: ob
             _extend_history(t, result, members, (method, snapshots))
         else:
             _extend_history(t, result, None, (method, (container_kind(members)(members), *snapshots)))
-    return t.born(result)
+    return t.note_created(result)
 
 
 for _method in own_methods([set], *KEY_WRITES, *BULK_WRITES):
-    model(_method)(functools.partial(_write, _method))
+    handler(_method)(functools.partial(_write, _method))
 for _method in own_methods(SETS, *BULK_READS, *OPERATORS):
-    model(_method)(functools.partial(_read, _method))
-model(set.__init__)(lambda t, members, items=(): t.call(set.clear, members) or t.call(set.update, members, items))
+    handler(_method)(functools.partial(_read, _method))
+handler(set.__init__)(lambda t, members, items=(): t.call(set.clear, members) or t.call(set.update, members, items))
 
 
-@model(*own_methods(SETS, "__contains__"))
+@handler(*own_methods(SETS, "__contains__"))
 def contains(t: Trace, members: object, item: object) -> object:
-    members, key = t.force(members), t.heap.key(item)
+    members, key = t.realize(members), t.heap.key(item)
     if t.heap.is_untouched(members) and is_constant(key):  # the other members are free to change
-        return t.force(t.heap.observe(container_kind(members).__contains__, members, key))
+        return t.realize(t.heap.guard_call(container_kind(members).__contains__, members, key))
     return key in t.heap.contents(members)
 
 
@@ -221,25 +221,25 @@ def _unchanged_items(t: Trace, members: AnySet) -> Iterator[object]:
     return iterator
 
 
-@model(*own_methods(SETS, "__iter__"))
+@handler(*own_methods(SETS, "__iter__"))
 def iterate_set(t: Trace, members: object) -> object:
-    table: AnySet = t.force(members)
+    table: AnySet = t.realize(members)
     if t.heap.was_written(table):
         raise Unsupported("iterating over a set after changing it")
     if t.heap.is_external(table):
-        return t.born(_unchanged_items(t, table))
+        return t.note_created(_unchanged_items(t, table))
     if container_kind(table).__len__(table) > 1:
         guard_hashes(t, stored_items(table))
-    return t.born(container_kind(table).__iter__(table))
+    return t.note_created(container_kind(table).__iter__(table))
 
 
 def _on_view(name: str, t: Trace, view: object, other: object) -> object:
     def as_keys(value: object) -> object:
-        value = t.force(value)
+        value = t.realize(value)
         return dict.fromkeys(keys_of(t, value)).keys() if is_a(value, VIEWS) else operand(t, value)
 
-    return t.born(t.native(getattr(as_keys(view), name), as_keys(other)))
+    return t.note_created(t.call_native(getattr(as_keys(view), name), as_keys(other)))
 
 
 for _name in OPERATORS:
-    model(*own_methods(VIEWS, _name))(functools.partial(_on_view, _name))
+    handler(*own_methods(VIEWS, _name))(functools.partial(_on_view, _name))

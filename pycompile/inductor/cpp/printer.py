@@ -18,7 +18,9 @@ from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
 
 SHARE_UNIT = 64  # threads split a vector loop at multiples of this, which keeps them off each other's cache lines
 ACCUMULATORS = 4  # used in turn, to hide the latency of the combining instruction
-LONGEST_RUN = 256  # steps of a floating-point sum before it is carried, so that its error does not grow with its length
+MAX_RUN_LENGTH = (
+    256  # steps of a floating-point sum before it is carried, so that its error does not grow with its length
+)
 
 
 class Printed(NamedTuple):
@@ -239,12 +241,12 @@ class NestPrinter:
     # Reductions.
 
     def place_of_carry(self) -> tuple[Symbol | None, int]:
-        """The innermost reduced loop whose range lets a sum pass `LONGEST_RUN` steps, and its own steps in a run."""
+        """The innermost reduced loop whose range lets a sum pass `MAX_RUN_LENGTH` steps, and its own steps in a run."""
         inside = 1
         for loop in reversed(self.nest.loops[len(self.nest.parallel) :]):
             most, step = expr.bounds(extent(loop))[1], self.lanes if loop == self.vector else 1
-            if most > LONGEST_RUN // inside * step:
-                return loop, LONGEST_RUN // inside
+            if most > MAX_RUN_LENGTH // inside * step:
+                return loop, MAX_RUN_LENGTH // inside
             inside *= max(-(-int(most) // step), 1)
         return None, 0
 

@@ -32,7 +32,7 @@ from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
 SMALL_NEST = 4096  # iterations: too few for threads or the cache to matter
-ENOUGH_TO_SHARE = 32  # rows, for threads to get nearly equal parts
+PARALLEL_THRESHOLD = 32  # rows, for threads to get nearly equal parts
 
 
 class Rows(NamedTuple):
@@ -89,7 +89,7 @@ def _row_counts(group: Group, nest: Nest) -> Iterator[Size]:
     leading = tiling.leading_loops(nest)
     coarser = [expr.gcd(finest, points(leading[:stop])) for stop in reversed(range(len(leading)))]
     large = [count for member, count in zip(nests, naturals, strict=True) if hint(points(member.loops)) > SMALL_NEST]
-    needed = max((min(hint(count or tiling.ENOUGH_ROWS), tiling.ENOUGH_ROWS) for count in large), default=1)
+    needed = max((min(hint(count or tiling.MIN_PARALLEL_ROWS), tiling.MIN_PARALLEL_ROWS) for count in large), default=1)
     return (count for count in dict.fromkeys([finest, *coarser]) if hint(count) >= needed)
 
 
@@ -178,9 +178,9 @@ def _alone(nest: Nest) -> Kernel:
     leading = tiling.leading_loops(nest)
     for stop in range(2, len(leading) + 1):
         row = Symbol("row", limit=points(leading[:stop]))
-        if hint(points(leading[:1])) < ENOUGH_TO_SHARE <= hint(extent(row)) and (part := tiling.in_rows(nest, row)):
+        if hint(points(leading[:1])) < PARALLEL_THRESHOLD <= hint(extent(row)) and (part := tiling.in_rows(nest, row)):
             return Kernel(row, (part,), row)
-    if leading and hint(points(leading[:1])) >= ENOUGH_TO_SHARE:
+    if leading and hint(points(leading[:1])) >= PARALLEL_THRESHOLD:
         return Kernel(None, (nest,), leading[0])
     pieces = {loop: hint(extent(loop)) // (1 if loop in leading else 64) for loop in nest.parallel}
     return Kernel(None, (nest,), max(pieces, key=pieces.__getitem__, default=None))

@@ -11,7 +11,7 @@ import torch
 from pycompile.inductor.ir.loops import Lookup, Op
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Expr, Size
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import Condition
 
 INDEX_ARITHMETIC: dict[str, Callable[..., Size]] = {
@@ -25,13 +25,13 @@ INDEX_DIVISIONS = {"quotient": expr.floordiv, "fmod": expr.mod}  # for operands 
 # For a comparison of `a` with `b`, the condition on `b - a`.
 INDEX_COMPARISONS = {"lt": (1, ">="), "le": (0, ">="), "eq": (0, "=="), "ne": (0, "!=")}
 INDEX_BITS = {torch.int32: 31, torch.int64: 63}
-HEAVIEST_INDEX = 40  # divisions, bounds and lookups in one index expression
+MAX_INDEX_WEIGHT = 40  # divisions, bounds and lookups in one index expression
 
 LOSSLESS = {(torch.int32, torch.int64), (torch.bfloat16, torch.float32), (torch.float16, torch.float32)}
 
 
 def constant(value: Any, dtype: torch.dtype) -> Op:
-    if isinstance(value, Real):
+    if isinstance(value, SymbolicFloat):
         return apply("convert", dtype, Op("from_bits", torch.float64, index(value.bits)))
     if isinstance(value, Expr):
         return apply("convert", dtype, index(value))
@@ -64,7 +64,7 @@ def _fits(size: Size, dtype: torch.dtype) -> bool:
 
 def _is_light(size: Size | None) -> bool:
     """Unlike an index expression, an `Op` is computed once however often it is used."""
-    return size is not None and expr.weight(size, True) + expr.weight(size, False) <= HEAVIEST_INDEX
+    return size is not None and expr.weight(size, True) + expr.weight(size, False) <= MAX_INDEX_WEIGHT
 
 
 def _on_indices(name: str, dtype: torch.dtype, sizes: list[Any], rest: tuple[Any, ...]) -> Op | None:

@@ -12,7 +12,7 @@ from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nod
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.lazy import LOAD_COST, Lazy, Program, natural_order
 from pycompile.inductor.ir.loops import Buffer, Call, Index, Op, Strided, new_axes
-from pycompile.inductor.ir.simplify import HEAVIEST_INDEX
+from pycompile.inductor.ir.simplify import MAX_INDEX_WEIGHT
 from pycompile.prims import ops
 from pycompile.prims.core import DTYPES, Prim
 from pycompile.symbolic import expr
@@ -23,9 +23,12 @@ from pycompile.symbolic.expr import Size
 CHEAP = "add sub mul neg abs maximum minimum eq ne lt le where convert checked copysign floor ceil trunc round".split()
 COSTS = dict.fromkeys(CHEAP, 1) | {"div": 4, "sqrt": 4}
 FUNCTION_COST = 15
-WORTH_SHARING = 5  # a tensor that costs this much is stored, if it has several users
-WORTH_HOISTING = LOAD_COST + 2  # or this much, if each of its elements is read many times
-LONGEST_RECIPE, LONGEST_VIEW_RECIPE = 120, 160  # storing a view can take far more memory than storing what it shows
+SHARE_THRESHOLD = 5  # a tensor that costs this much is stored, if it has several users
+HOIST_THRESHOLD = LOAD_COST + 2  # or this much, if each of its elements is read many times
+MAX_RECIPE_LENGTH, MAX_VIEW_RECIPE_LENGTH = (
+    120,
+    160,
+)  # storing a view can take far more memory than storing what it shows
 REMAPPINGS = (ops.reshape, ops.pad, ops.take)
 FEW_REMAPPINGS = 3  # which cannot make an index heavy
 COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
@@ -111,7 +114,7 @@ class Lowering:
             view = self.strided(self.program.realize(value, self.wanted.get(node)))
             return Lazy(view.meta, Pinned(view).at, cost=LOAD_COST)
         if not _is_view(node):
-            is_shared = self.uses[node] > 1 and (value.cost >= WORTH_SHARING or self.ends_up_stored(node))
+            is_shared = self.uses[node] > 1 and (value.cost >= SHARE_THRESHOLD or self.ends_up_stored(node))
             if is_shared or self.is_running_total(node):
                 return self.program.realize(value, self.wanted.get(node))
         return value
@@ -138,7 +141,7 @@ class Lowering:
     def for_rereading(self, node: Node, position: int = 0) -> Lazy:
         """An operand of which each element is read many times."""
         operand = node.args[position]
-        if self.values[operand].cost >= WORTH_HOISTING:
+        if self.values[operand].cost >= HOIST_THRESHOLD:
             self.values[operand] = self.program.realize(self.values[operand], self.wanted.get(operand))
         return self.values[operand]
 
@@ -230,10 +233,10 @@ class Pinned(Lazy):
 
 def _is_unwieldy(node: Node, value: Lazy) -> bool:
     """Whether a recipe must end here, for compile time to stay linear in the length of a chain."""
-    if value.length > (LONGEST_VIEW_RECIPE if _is_view(node) else LONGEST_RECIPE):
+    if value.length > (MAX_VIEW_RECIPE_LENGTH if _is_view(node) else MAX_RECIPE_LENGTH):
         return True
     may_be_heavy = node.target in REMAPPINGS and value.remappings > FEW_REMAPPINGS and 0 not in value.meta.shape
-    return may_be_heavy and value.at(new_axes(value.meta.shape, "i")[1]).weight > HEAVIEST_INDEX
+    return may_be_heavy and value.at(new_axes(value.meta.shape, "i")[1]).weight > MAX_INDEX_WEIGHT
 
 
 def _is_view(node: Node) -> bool:

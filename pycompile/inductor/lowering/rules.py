@@ -13,14 +13,22 @@ from pycompile.graph import Node
 from pycompile.inductor.ir import layout, simplify
 from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import Buffer, Index, Kernel, Nest, Op, Store, Strided, digits, new_axes, stride_along
-from pycompile.inductor.lowering.context import COMBINE, COSTS, FUNCTION_COST, LONGEST_RECIPE, Lowering, Pinned, lowers
+from pycompile.inductor.lowering.context import (
+    COMBINE,
+    COSTS,
+    FUNCTION_COST,
+    MAX_RECIPE_LENGTH,
+    Lowering,
+    Pinned,
+    lowers,
+)
 from pycompile.prims import ops
 from pycompile.prims.core import Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
 
-LARGEST_UNROLLED = 9
+MAX_UNROLLED = 9
 
 
 @lowers("elementwise")
@@ -237,7 +245,7 @@ def reduce(self: Lowering, node: Node, name: str, x: Lazy, dims: Sequence[int]) 
 
     if 0 in x.meta.shape:
         return Lazy(meta, lambda index: simplify.constant(int(name == "prod"), meta.dtype))
-    if isinstance(count, int) and count <= LARGEST_UNROLLED and count * x.length <= LONGEST_RECIPE:
+    if isinstance(count, int) and count <= MAX_UNROLLED and count * x.length <= MAX_RECIPE_LENGTH:
         combine = functools.partial(simplify.apply, COMBINE[name], meta.dtype)
         inners = [digits(flat, sizes) for flat in range(count)]
         return Lazy(

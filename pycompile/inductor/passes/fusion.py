@@ -12,7 +12,7 @@ from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Buffer, Call, Nest, Step, Template, points
 from pycompile.symbolic.expr import hint
 
-MOST_NESTS = 24
+MAX_NESTS = 24
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,7 +98,7 @@ def _normalised_steps(
 def _join(group: Group, nest: Nest, producers: Sequence[Group], position: int) -> bool:
     """A group that nothing has used yet can move later."""
     must_move = any(producer.position > group.position for producer in producers)
-    if not group.schedule or len(group.nests) >= MOST_NESTS or (must_move and group.needed_later):
+    if not group.schedule or len(group.nests) >= MAX_NESTS or (must_move and group.needed_later):
         return False
     if (joined := group.schedule.join(group, nest)) is None:
         return False

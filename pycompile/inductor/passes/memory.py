@@ -11,7 +11,7 @@ from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.loops import Buffer, Call, Kernel, Step
 from pycompile.symbolic.expr import Size, hint
 
-WORTH_REUSING = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
+REUSE_THRESHOLD = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
 LARGEST_WAVE = 4  # all its buffers are live together
 
 
@@ -114,7 +114,7 @@ def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs:
         if buffer.kind != "input":
             return buffer.kind == "result"
         is_dense = layout.is_dense(buffer.meta.shape, buffer.meta.strides)
-        return owns_inputs and byte_count(buffer) >= WORTH_REUSING and is_dense
+        return owns_inputs and byte_count(buffer) >= REUSE_THRESHOLD and is_dense
 
     for position, wave in enumerate(waves):
         readers = Counter(buffer for step in wave for buffer in step.reads())

@@ -19,12 +19,12 @@ from pycompile.inductor.ir.loops import (
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Size, Symbol, hint
 
-SHORTEST_VECTOR_LOOP = 8
+MIN_VECTOR_LOOP = 8
 # Reductions longer than these are done in blocks, for the cache and to give every thread something to do. That goes
 # by the example's sizes, so accuracy does not rest on it: the printers keep a sum of any length accurate.
-LONGEST_ROW, ROW_BLOCK = 65536, 4096
-LONGEST_COLUMN, COLUMN_BLOCK = 64, 32
-ENOUGH_ROWS = 8
+MAX_ROW_LENGTH, ROW_BLOCK = 65536, 4096
+MAX_COLUMN_LENGTH, COLUMN_BLOCK = 64, 32
+MIN_PARALLEL_ROWS = 8
 
 
 def renumbered(nest: Nest) -> Nest:
@@ -127,8 +127,8 @@ def _in_blocks(nest: Nest) -> tuple[Nest, Nest] | None:
     if not reduced or nest.vector is None:
         return None
     length, along_rows = hint(points(reduced)), nest.vector >= len(parallel)
-    few_rows = hint(points(parallel)) < ENOUGH_ROWS
-    if length <= (LONGEST_COLUMN if not along_rows else 4 * ROW_BLOCK if few_rows else LONGEST_ROW):
+    few_rows = hint(points(parallel)) < MIN_PARALLEL_ROWS
+    if length <= (MAX_COLUMN_LENGTH if not along_rows else 4 * ROW_BLOCK if few_rows else MAX_ROW_LENGTH):
         return None
     outer, within = reduced[0], hint(points(reduced[1:]))
     wanted = (ROW_BLOCK if along_rows else COLUMN_BLOCK) // within
@@ -175,7 +175,7 @@ def in_rows(nest: Nest, row: Symbol) -> Nest | None:
     if (
         takes_vector
         and inner != 1
-        and (hint(inner) < SHORTEST_VECTOR_LOOP or expr.exact_quotient(extent(parallel[taken - 1]), inner) is None)
+        and (hint(inner) < MIN_VECTOR_LOOP or expr.exact_quotient(extent(parallel[taken - 1]), inner) is None)
     ):
         return None
     if takes_vector and inner == 1 and nest.reduced:

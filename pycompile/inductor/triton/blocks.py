@@ -7,8 +7,8 @@ from pycompile.inductor.triton.grid import Grid
 from pycompile.runtime.gpu.triton_kernels import Blocks
 from pycompile.symbolic.expr import hint
 
-ENOUGH_PROGRAMS = 256  # about two for each multiprocessor
-LONGEST_PERSISTENT = 8192
+MIN_PROGRAMS = 256  # about two for each multiprocessor
+MAX_PERSISTENT_LENGTH = 8192
 # Rows, columns and depth of a product's tile, and its warps.
 PRODUCT_TILES = {
     "128x128": (128, 128, 32, 8),
@@ -26,7 +26,7 @@ def _power_of_two(at_least: int) -> int:
 def is_persistent(grid: Grid) -> bool:
     """Whether a whole row stays in registers, so that each element is read once."""
     length = extent(grid.r)
-    return isinstance(length, int) and length <= (64 if grid.reads_along_x else LONGEST_PERSISTENT)
+    return isinstance(length, int) and length <= (64 if grid.reads_along_x else MAX_PERSISTENT_LENGTH)
 
 
 def _with_warps(height: int, width: int) -> Blocks:
@@ -43,16 +43,14 @@ def candidates(grid: Grid) -> list[Blocks]:
     if grid.is_tiled:
         return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))]
     # Sizes that are symbolic may well grow, so their example does not make a block small.
-    rows = rows if isinstance(extent(grid.x), int) else max(rows, ENOUGH_PROGRAMS)
+    rows = rows if isinstance(extent(grid.x), int) else max(rows, MIN_PROGRAMS)
     length = length if isinstance(extent(grid.r), int) or is_ragged(extent(grid.r)) else max(length, 128)
     if grid.reads_along_x:
         height = min(_power_of_two(rows), 64)
         width = _power_of_two(length) if is_persistent(grid) else min(2048 // height, _power_of_two(length))
     else:
         width = _power_of_two(length) if is_persistent(grid) else min(_power_of_two(length), 2048)
-        height = max(
-            min(1024 // width, max(_power_of_two(rows // ENOUGH_PROGRAMS), 256 // width), _power_of_two(rows)), 1
-        )
+        height = max(min(1024 // width, max(_power_of_two(rows // MIN_PROGRAMS), 256 // width), _power_of_two(rows)), 1)
     first = _with_warps(height, width)
     others = [_with_warps(height * 2, width), _with_warps(max(height // 2, 1), width)]
     return list(dict.fromkeys([first, *others, first._replace(warps=min(first.warps * 2, 16))]))

@@ -12,7 +12,7 @@ from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.printer import target_name
 from pycompile.recipes import storable
 from pycompile.runtime.gpu.cuda_graphs import Replayed, explain_refusal
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 
 
 def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
@@ -26,7 +26,7 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
             yield f"{what} has to wait for the GPU to learn a size"
         if is_custom_operator(node.target):
             yield f"{what} is a custom operator, which must run on every call"
-        if any(isinstance(leaf, Real) for leaf in leaves((node.args, node.kwargs))):
+        if any(isinstance(leaf, SymbolicFloat) for leaf in leaves((node.args, node.kwargs))):
             yield f"{what} takes a float that changes from call to call"
         # Attention's random seed is on the CPU, except during a recording. It is only ever handed on.
         is_handed_on = getattr(node.target, "kind", "") == "layout" or target_name(node.target) == "operator.getitem"

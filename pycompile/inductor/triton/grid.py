@@ -27,7 +27,7 @@ from pycompile.inductor.passes.tiling import main_read
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
-SHORTEST_TILE_SIDE = 16
+MIN_TILE_SIDE = 16
 
 
 class Grid(NamedTuple):
@@ -57,13 +57,11 @@ def _tile_axes(nest: Nest) -> tuple[list[Symbol], list[Symbol]] | None:
     """The loops that make up `x` and `r`, for a nest that multiplies matrices or reads across what it writes."""
     for dot in (op for op in nest.ops() if op.name == "dot"):
         return tuple([loop for loop in nest.loops if loop in side.symbols] for side in dot.args[:2])  # type: ignore[return-value]
-    if len(nest.loops) < 2 or hint(extent(nest.loops[-1])) < SHORTEST_TILE_SIDE:
+    if len(nest.loops) < 2 or hint(extent(nest.loops[-1])) < MIN_TILE_SIDE:
         return None
     *outer, last = nest.loops
     for _, address in nest.loads():
-        across = [
-            loop for loop in outer if stride_along(address, loop) == 1 and hint(extent(loop)) >= SHORTEST_TILE_SIDE
-        ]
+        across = [loop for loop in outer if stride_along(address, loop) == 1 and hint(extent(loop)) >= MIN_TILE_SIDE]
         if across and typical_stride(address, last) > 1:
             return [*[loop for loop in outer if loop != across[0]], across[0]], [last]
     return None

@@ -7,7 +7,7 @@ import functools
 import torch
 
 from pycompile.graph import Node
-from pycompile.inductor.cpp.templates.abi import Ways
+from pycompile.inductor.cpp.templates.abi import Choices
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Op
 from pycompile.inductor.lowering.context import Lowering
@@ -15,7 +15,7 @@ from pycompile.inductor.triton.blocks import PRODUCT_TILES
 from pycompile.symbolic.expr import Symbol, hint
 
 
-def ways(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Ways:
+def ways(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Choices:
     if node.meta.ndim != 2 or node.meta.dtype != torch.float32 or {0, 1} & {*node.meta.shape, *a.meta.shape}:
         return {}
     across, down = (Symbol(name, limit=a.meta.shape[1]) for name in ("k", "l"))

@@ -27,7 +27,7 @@ import triton.language as tl
 
 from pycompile.inductor.triton.prelude import *
 """
-LONGEST_RUN = 1024  # terms that one float32 accumulator may add up
+MAX_RUN_LENGTH = 1024  # terms that one float32 accumulator may add up
 ACROSS_ROW = {
     "sum": "tl.sum({}, 1)",
     "prod": "tl.reduce({}, 1, multiply)",
@@ -251,7 +251,7 @@ class Printer:
         return {stem + suffix: start for suffix, start in starts.items()}
 
     def start(self, op: Op) -> None:
-        length, most = longest(self.grid.r), LONGEST_RUN * blocks.candidates(self.grid)[0].width
+        length, most = longest(self.grid.r), MAX_RUN_LENGTH * blocks.candidates(self.grid)[0].width
         may_be_long = op.args[0] == "sum" and _wide(op) == torch.float32 and expr.bounds(length)[1] > most
         if may_be_long:
             self.magnitudes[(length - 1) // most * NARROW_INDICES] = None

@@ -18,7 +18,7 @@ from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Symbol, hint
 
-SHORTEST_PIECE = {False: 8192, True: 128}  # of a split reduction, by whether it reads along the parallel axis
+MIN_PIECE_LENGTH = {False: 8192, True: 128}  # of a split reduction, by whether it reads along the parallel axis
 
 
 def _normalised(nest: Nest) -> list[Nest]:
@@ -29,8 +29,8 @@ def _normalised(nest: Nest) -> list[Nest]:
     if grid is None:
         return [nest]
     programs = -(-hint(points(parallel)) // blocks.candidates(grid)[0].height)
-    length, shortest = points(reduced), SHORTEST_PIECE[grid.reads_along_x]
-    pieces = min(2 * blocks.ENOUGH_PROGRAMS // programs, hint(length) // shortest)
+    length, shortest = points(reduced), MIN_PIECE_LENGTH[grid.reads_along_x]
+    pieces = min(2 * blocks.MIN_PROGRAMS // programs, hint(length) // shortest)
     if pieces < 4:
         return [nest]
     even = [n for n in range(pieces // 2, pieces + 1) if length % (n * 16) == 0]

@@ -11,7 +11,7 @@ from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.helpers import aten, filled, is_float, wrap_dim
 from pycompile.prims.numbers import Number, as_float
-from pycompile.prims.registry import decomposes, elementwise, pointwise, preserving, rehearsed
+from pycompile.prims.registry import decomposes, decomposes_static, elementwise, pointwise, preserving
 from pycompile.symbolic.scope import equal
 
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -56,7 +56,7 @@ def mish_backward(grad: Value, x: Value) -> Value:
     return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
 
 
-@rehearsed(aten._prelu_kernel_backward)
+@decomposes_static(aten._prelu_kernel_backward)
 def prelu_backward(grad: Value, x: Value, weight: Value) -> tuple[Value, Value]:
     return ops.where(x > 0, grad, grad * weight), ops.where(x > 0, 0, grad * x)
 
@@ -65,14 +65,16 @@ def log_sigmoid(x: Value) -> Value:
     return ops.minimum(x, 0) - ops.log1p(ops.exp(-ops.abs(x)))
 
 
-@rehearsed(aten.log_sigmoid_forward)
+@decomposes_static(aten.log_sigmoid_forward)
 def log_sigmoid_and_notes(x: Value) -> tuple[Value, Value]:
     """On the CPU, ATen keeps the exponential for its backward."""
     notes = ops.exp(-ops.abs(x.widened())).to(x.dtype) if x.device.type == "cpu" else filled(x, 0, (0,))
     return log_sigmoid(x.widened()).to(x.dtype), notes
 
 
-rehearsed(aten.log_sigmoid_backward)(lambda grad, x, notes: (grad.widened() * sigmoid(-x.widened())).to(x.dtype))
+decomposes_static(aten.log_sigmoid_backward)(
+    lambda grad, x, notes: (grad.widened() * sigmoid(-x.widened())).to(x.dtype)
+)
 
 
 def _gelu_tanh(x: Value) -> Value:

@@ -12,9 +12,9 @@ import torch
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import as_tensor, aten, fill_value, filled, is_float, isnan, rsqrt
-from pycompile.prims.registry import as_truth, compared, contiguous, pointwise, preserving, promoted, rehearsed
+from pycompile.prims.registry import as_truth, compared, contiguous, decomposes_static, pointwise, preserving, promoted
 from pycompile.symbolic.expr import Expr
-from pycompile.symbolic.real import Real, to_bits
+from pycompile.symbolic.real import SymbolicFloat, to_bits
 from pycompile.symbolic.scope import equal, specialize
 
 for prim in (
@@ -125,7 +125,7 @@ def power(base: Any, exponent: Any) -> Value:
         exponent = specialize(exponent)
     if isinstance(exponent, Value):
         return ops.pow(base, exponent)
-    if isinstance(exponent, Real) and equal(exponent.bits % 2**62, to_bits(0.5)):  # of either sign
+    if isinstance(exponent, SymbolicFloat) and equal(exponent.bits % 2**62, to_bits(0.5)):  # of either sign
         exponent = float(exponent)  # eager then takes a root, which differs from `pow` at -inf and -0
     if exponent in (0, 1, 2, 3, 4):
         result = base if exponent else filled(base, 1)
@@ -185,7 +185,7 @@ pointwise(aten.logaddexp)(lambda a, b: _log_of_sum(1, a, b))
 pointwise(aten.logaddexp2)(lambda a, b: _log_of_sum(math.log(2), a, b))
 
 
-@rehearsed(aten.ldexp.Tensor)
+@decomposes_static(aten.ldexp.Tensor)
 def ldexp(x: Value, exponent: Value) -> Value:
     require(is_float(x) and x.dtype == exponent.dtype)
     return x * ops.pow(2, exponent)

@@ -13,10 +13,10 @@ from pycompile.prims import ops
 from pycompile.prims.core import DTYPES, FLOATS, Value, require
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.prims.numbers import fits
-from pycompile.prims.registry import decomposes, preserving, rehearsed
+from pycompile.prims.registry import decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, ceildiv
-from pycompile.symbolic.real import Real
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, equal, less, specialize
 
 
@@ -33,7 +33,7 @@ def placement(options: dict[str, Any], dtype: torch.dtype, like: Value | None = 
 def _dtype_of(value: Any) -> torch.dtype:
     return (
         torch.get_default_dtype()
-        if isinstance(value, (float, Real))
+        if isinstance(value, (float, SymbolicFloat))
         else torch.bool
         if isinstance(value, bool)
         else torch.int64
@@ -149,13 +149,13 @@ def _spaced(start: Any, end: Any, steps: Size, options: dict[str, Any]) -> tuple
     return ops.where(place < steps // 2, start + place.to(torch.float64) * step, from_end), dtype
 
 
-@rehearsed(aten.linspace)
+@decomposes_static(aten.linspace)
 def linspace(start: Any, end: Any, steps: Size, **options: Any) -> Value:
     points, dtype = _spaced(start, end, steps, options)
     return points.to(dtype)
 
 
-@rehearsed(aten.logspace)
+@decomposes_static(aten.logspace)
 def logspace(start: Any, end: Any, steps: Size, base: float = 10.0, **options: Any) -> Value:
     points, dtype = _spaced(start, end, steps, options)
     return ops.pow(base, points).to(dtype)

@@ -15,7 +15,7 @@ from pycompile.symbolic.expr import Size, product
 from pycompile.symbolic.scope import at_most, less, specialize
 
 aten: Any = torch.ops.aten
-MOST_REDUCIBLE_RANK = 64  # eager's limit
+MAX_REDUCIBLE_RANK = 64  # eager's limit
 
 
 def wrap_dim(dim: Size, rank: int) -> int:
@@ -27,7 +27,7 @@ def wrap_dim(dim: Size, rank: int) -> int:
 def wrap_dims(dims: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
     """No dimensions means all of them."""
     wrapped = [wrap_dim(dim, rank) for dim in ([dims] if isinstance(dims, int) else dims or range(rank))]
-    require(len(set(wrapped)) == len(wrapped) and rank <= MOST_REDUCIBLE_RANK)
+    require(len(set(wrapped)) == len(wrapped) and rank <= MAX_REDUCIBLE_RANK)
     return tuple(sorted(wrapped)) if rank else ()
 
 

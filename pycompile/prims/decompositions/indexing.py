@@ -15,7 +15,7 @@ from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.creation import new_full
 from pycompile.prims.decompositions.helpers import aten, fill_value, filled, wrap_dim
 from pycompile.prims.numbers import fits
-from pycompile.prims.registry import decomposes, preserving, rehearsed
+from pycompile.prims.registry import decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.scope import at_most, less, same_shape
@@ -175,13 +175,13 @@ decomposes(aten.scatter.src, aten.scatter.value)(_also_without_dimensions(lambda
 decomposes(aten.scatter_add.default)(_also_without_dimensions(lambda *args: _scatter(True, *args)))
 
 
-@rehearsed(aten.scatter_reduce.two)
+@decomposes_static(aten.scatter_reduce.two)
 def scatter_sum(x: Value, dim: int, index: Value, values: Value, reduction: str, include_self: bool = True) -> Value:
     require(reduction == "sum")
     return _scatter(True, x if include_self else _scatter(False, x, dim, index, 0), dim, index, values)
 
 
-@rehearsed(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+@decomposes_static(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 @_also_without_dimensions
 def index_fill(x: Value, dim: int, index: Value, value: Any) -> Value:
     dim = wrap_dim(dim, x.ndim)
@@ -193,10 +193,10 @@ def _flat(x: Value) -> Value:
     return ops.reshape(x, (x.meta.numel,))
 
 
-rehearsed(aten.take)(lambda x, places: index(_flat(x), [places]))
+decomposes_static(aten.take)(lambda x, places: index(_flat(x), [places]))
 
 
-@rehearsed(aten.put)
+@decomposes_static(aten.put)
 def put(x: Value, places: Value, values: Value, accumulate: bool = False) -> Value:
     if 0 in places.shape:
         return x
@@ -207,12 +207,12 @@ def _clamped(x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
     return [index and clamp(index, -size, size - 1) for index, size in zip(indices, x.shape, strict=False)]
 
 
-@rehearsed(aten._unsafe_masked_index)
+@decomposes_static(aten._unsafe_masked_index)
 def masked_index(x: Value, mask: Value, indices: Sequence[Value | None], fill: Any) -> Value:
     return ops.where(mask, index(x, _clamped(x, indices)), fill)
 
 
-@rehearsed(aten._unsafe_masked_index_put_accumulate)
+@decomposes_static(aten._unsafe_masked_index_put_accumulate)
 def masked_index_add(x: Value, mask: Value, indices: Sequence[Value | None], values: Value) -> Value:
     return index_put(x, _clamped(x, indices), ops.where(mask, values, 0), True)
 
@@ -225,10 +225,10 @@ def _count_before(bounds: Value, x: Value, out_int32: bool = False, right: bool 
     return ops.sum(is_before.to(torch.int32), (x.ndim - 1,)).to(torch.int32 if out_int32 else torch.int64)
 
 
-rehearsed(aten.bucketize.Tensor)(lambda x, bounds, **options: _count_before(bounds, x, **options))
+decomposes_static(aten.bucketize.Tensor)(lambda x, bounds, **options: _count_before(bounds, x, **options))
 
 
-@rehearsed(aten.isin.Tensor_Tensor)
+@decomposes_static(aten.isin.Tensor_Tensor)
 def is_among(x: Value, candidates: Value, assume_unique: bool = False, invert: bool = False) -> Value:
     require(x.dtype == candidates.dtype and less(0, n := candidates.meta.numel) and at_most(n, FEW_CANDIDATES))
     found = ops.amax(ops.eq(ops.unsqueeze(x, x.ndim), _flat(candidates)), (x.ndim,))

@@ -13,7 +13,7 @@ from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.activations import log_sigmoid, sigmoid
 from pycompile.prims.decompositions.helpers import aten, filled, is_float, positions, reduce
 from pycompile.prims.decompositions.indexing import checked, gather
-from pycompile.prims.registry import contiguous, decomposes, elementwise, rehearsed
+from pycompile.prims.registry import contiguous, decomposes, decomposes_static, elementwise
 from pycompile.symbolic.scope import less, same_shape
 
 NONE, MEAN, SUM = range(3)
@@ -121,7 +121,7 @@ def _as_probability(x: Value) -> Value:
     return x + checked(ops.bitwise_not((x >= 0) & (x <= 1)).to(torch.int64), 1).to(x.dtype)
 
 
-@rehearsed(aten.binary_cross_entropy)
+@decomposes_static(aten.binary_cross_entropy)
 def binary_cross_entropy(given: Value, target: Value, weight: Value | None = None, reduction: int = MEAN) -> Value:
     x, target, weight = _operands(given, target, weight)
     x, target = _as_probability(x), _as_probability(target)
@@ -129,7 +129,7 @@ def binary_cross_entropy(given: Value, target: Value, weight: Value | None = Non
     return _reduced(losses if weight is None else losses * weight, reduction).to(given.dtype)
 
 
-@rehearsed(aten.binary_cross_entropy_backward)
+@decomposes_static(aten.binary_cross_entropy_backward)
 def binary_cross_entropy_backward(
     grad: Value, given: Value, target: Value, weight: Value | None = None, reduction: int = MEAN
 ) -> Value:
@@ -142,12 +142,12 @@ def _averaged(slopes: Value, reduction: int) -> Value:
     return slopes / slopes.meta.numel if reduction == MEAN else slopes
 
 
-@rehearsed(aten.soft_margin_loss)
+@decomposes_static(aten.soft_margin_loss)
 def soft_margin_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
     return _reduced(ops.log1p(ops.exp(-ops.mul(*_operands(x, target)))), reduction).to(x.dtype)
 
 
-@rehearsed(aten.soft_margin_loss_backward)
+@decomposes_static(aten.soft_margin_loss_backward)
 def soft_margin_loss_backward(grad: Value, given: Value, target: Value, reduction: int) -> Value:
     x, grad, target = _operands(given, grad, target)
     return _averaged(-grad * target * sigmoid(-x * target), reduction).to(given.dtype)

@@ -17,11 +17,11 @@ from pycompile.prims.numbers import fits
 from pycompile.prims.registry import (
     common_dtype,
     decomposes,
+    decomposes_static,
     format_of,
     in_format,
     is_channels_last,
     preserving,
-    rehearsed,
 )
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, total
@@ -123,7 +123,7 @@ decomposes(aten.tril)(lambda x, offset=0: ops.where(_above_diagonal(x) <= offset
 decomposes(aten.triu)(lambda x, offset=0: ops.where(_above_diagonal(x) >= offset, x, 0))
 
 
-@rehearsed(aten.rot90)
+@decomposes_static(aten.rot90)
 def rotate(x: Value, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Value:
     x = flip(x, [[], dims[1:], dims, dims[:1]][turns % 4])
     return transpose(x, *dims) if turns % 2 else x
@@ -135,7 +135,7 @@ def _regrouped(x: Value, kept: int, parts: Sequence[Size], order: Sequence[int],
     return ops.reshape(ops.permute(apart, (*range(kept), *[kept + dim for dim in order])), (*x.shape[:kept], *shape))
 
 
-@rehearsed(aten.pixel_shuffle)
+@decomposes_static(aten.pixel_shuffle)
 def pixel_shuffle(x: Value, n: int) -> Value:
     channels, height, width = x.shape[-3] // (n * n), *x.shape[-2:]
     return _regrouped(
@@ -143,7 +143,7 @@ def pixel_shuffle(x: Value, n: int) -> Value:
     )
 
 
-@rehearsed(aten.pixel_unshuffle)
+@decomposes_static(aten.pixel_unshuffle)
 def pixel_unshuffle(x: Value, n: int) -> Value:
     channels, height, width = x.shape[-3], x.shape[-2] // n, x.shape[-1] // n
     return _regrouped(
@@ -151,12 +151,12 @@ def pixel_unshuffle(x: Value, n: int) -> Value:
     )
 
 
-@rehearsed(aten.channel_shuffle)
+@decomposes_static(aten.channel_shuffle)
 def channel_shuffle(x: Value, groups: int) -> Value:
     return _regrouped(x, 1, (groups, x.shape[1] // groups, *x.shape[2:]), (1, 0, *range(2, x.ndim)), x.shape[1:])
 
 
-@rehearsed(aten.block_diag)
+@decomposes_static(aten.block_diag)
 def block_diag(blocks: Sequence[Value]) -> Value:
     require(blocks and all(0 not in block.shape for block in blocks))
     dtype, rows = functools.reduce(torch.promote_types, [block.dtype for block in blocks]), []

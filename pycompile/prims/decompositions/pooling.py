@@ -25,13 +25,13 @@ from pycompile.prims.decompositions.helpers import (
     per_dimension,
 )
 from pycompile.prims.decompositions.indexing import checked, take_along
-from pycompile.prims.registry import decomposes, format_of, rehearsed
+from pycompile.prims.registry import decomposes, decomposes_static, format_of
 from pycompile.symbolic.expr import Size, ceildiv, maximum, product
 from pycompile.symbolic.scope import at_most, equal, less, specialize
 
 Sizes = Sequence[Size]
 NOWHERE = 2**31 - 1
-MOST_OVERLAPS = 9  # windows that share an element; beyond this, a gradient is better left to ATen
+MAX_OVERLAPS = 9  # windows that share an element; beyond this, a gradient is better left to ATen
 
 
 class Sweep(NamedTuple):
@@ -147,7 +147,7 @@ def _covering(x: Value, plan: Sequence[Sweep]) -> Iterator[tuple[Callable[[Value
         inside = [(window >= 0) & (window < count) & (here - window * step < reach) for window in windows]
         nearest = [ops.minimum(ops.maximum(window, 0), count - 1) for window in windows]
         choices.append([(dim, index, along(holds, dim, x.ndim)) for index, holds in zip(nearest, inside, strict=True)])
-    require(math.prod(map(len, choices)) <= MOST_OVERLAPS)
+    require(math.prod(map(len, choices)) <= MAX_OVERLAPS)
 
     def fetch(choice: Sequence[tuple[int, Value, Value]], results: Value) -> Value:
         for dim, index, _ in choice:
@@ -188,7 +188,7 @@ def average_pool_backward(
     )
 
 
-@rehearsed(aten.avg_pool3d_backward)
+@decomposes_static(aten.avg_pool3d_backward)
 def volume_average_backward(
     grad: Value, x: Value, size: Sizes, step: Sizes, padding: Sizes, ceil: bool, include_padding: bool, divisor: Any
 ) -> Value:
@@ -220,7 +220,7 @@ def adaptive_average_backward(grad: Value, x: Value) -> Value:
     return resampling.adaptive_average_backward(2, grad, x)
 
 
-@rehearsed(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+@decomposes_static(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max_pool(x: Value, sizes: Sizes) -> tuple[Value, Value]:
     require(is_float(x) and 0 not in (*x.shape, *sizes))
     first, windows, places = x.ndim - len(sizes), x, _flat_positions(x, len(sizes))
@@ -242,8 +242,12 @@ def _unpooled(values: Value, indices: Value, sizes: Sizes, accumulate: bool = Fa
     )
 
 
-rehearsed(aten.max_unpool2d, aten.max_unpool3d)(lambda x, indices, sizes, *options: _unpooled(x, indices, sizes))
-rehearsed(aten.adaptive_max_pool2d_backward)(lambda grad, x, indices: _unpooled(grad, indices, x.shape[-2:], True))
-rehearsed(aten.adaptive_max_pool3d_backward, aten.max_pool3d_with_indices_backward)(
+decomposes_static(aten.max_unpool2d, aten.max_unpool3d)(
+    lambda x, indices, sizes, *options: _unpooled(x, indices, sizes)
+)
+decomposes_static(aten.adaptive_max_pool2d_backward)(
+    lambda grad, x, indices: _unpooled(grad, indices, x.shape[-2:], True)
+)
+decomposes_static(aten.adaptive_max_pool3d_backward, aten.max_pool3d_with_indices_backward)(
     lambda grad, x, *rest: _unpooled(grad, rest[-1], x.shape[-3:], True)
 )

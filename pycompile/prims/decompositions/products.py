@@ -14,7 +14,7 @@ from pycompile.prims.core import Value, compute_dtype, require
 from pycompile.prims.decompositions.arithmetic import scaled
 from pycompile.prims.decompositions.helpers import along, aten, is_float, keep_dims, per_dimension, reduce, wrap_dim
 from pycompile.prims.numbers import as_float, fits
-from pycompile.prims.registry import contiguous, decomposes, format_of, is_channels_last, rehearsed
+from pycompile.prims.registry import contiguous, decomposes, decomposes_static, format_of, is_channels_last
 from pycompile.symbolic.expr import Size, product
 from pycompile.symbolic.scope import at_most, less, same_shape, specialize
 from pycompile.symbolic.strides import channels_last_order, preserved
@@ -182,29 +182,29 @@ def _added(bias: Value, product: Value, beta: Any, alpha: Any) -> Value:
     return (result if beta == 0 else result + scaled(spread, beta)).to(bias.dtype)
 
 
-@rehearsed(aten.addmv)
+@decomposes_static(aten.addmv)
 def add_matrix_times_vector(bias: Value, matrix: Value, vector: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     return _added(bias, ops.select(ops.matmul(matrix, ops.unsqueeze(vector, 1)), 1, 0), beta, alpha)
 
 
-@rehearsed(aten.addbmm)
+@decomposes_static(aten.addbmm)
 def add_products(bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     return _added(bias, ops.sum(ops.matmul(a, b), (0,)), beta, alpha)
 
 
-@rehearsed(aten.addr)
+@decomposes_static(aten.addr)
 def add_outer_product(bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     return _added(bias, ops.unsqueeze(a.widened(), 1) * b.widened(), beta, alpha)
 
 
-@rehearsed(aten.linalg_cross)
+@decomposes_static(aten.linalg_cross)
 def cross(a: Value, b: Value, dim: int = -1) -> Value:
     dim = wrap_dim(dim, a.ndim)
     xs, ys = ([ops.narrow(x.widened(), dim, at % 3, 1, 1) for at in range(5)] for x in (a, b))
     return ops.cat([(xs[at + 1] * ys[at + 2] - xs[at + 2] * ys[at + 1]).to(a.dtype) for at in range(3)], dim)
 
 
-@rehearsed(aten._trilinear)
+@decomposes_static(aten._trilinear)
 def trilinear(*args: Any) -> Value:
     """The product of three tensors with dimensions inserted, summed. Past a small size, ATen's products are faster."""
     factors = [keep_dims(x.widened(), sorted(inserted)) for x, inserted in zip(args[:3], args[3:6], strict=True)]

@@ -26,7 +26,7 @@ from pycompile.prims.decompositions.helpers import (
 )
 from pycompile.prims.decompositions.views import diagonal
 from pycompile.prims.numbers import as_float
-from pycompile.prims.registry import decomposes, rehearsed
+from pycompile.prims.registry import decomposes, decomposes_static
 from pycompile.symbolic.expr import bounds
 from pycompile.symbolic.scope import less
 
@@ -127,7 +127,7 @@ def _moments(x: Value, dims: Any, correction: Any, keepdim: bool) -> tuple[Value
 
 @decomposes(aten.var_mean.correction)
 def var_mean(x: Value, dims: Any = None, correction: Any = None, keepdim: bool = False) -> tuple[Value, ...]:
-    return tuple(moment.to(x.dtype) for moment in _moments(x, dims, correction, keepdim))
+    return tuple(break_step.to(x.dtype) for break_step in _moments(x, dims, correction, keepdim))
 
 
 @decomposes(aten.std_mean.correction)
@@ -152,32 +152,32 @@ def vector_norm(x: Value, order: Any = 2, dims: Any = None, keepdim: bool = Fals
     return power(reduce(ops.sum, power(size, order), dims, keepdim), 1 / order).to(x.dtype)
 
 
-rehearsed(aten.norm.Scalar, aten.norm.ScalarOpt_dim)(
+decomposes_static(aten.norm.Scalar, aten.norm.ScalarOpt_dim)(
     lambda x, order=2, *rest: vector_norm(x, 2 if order is None else order, *rest)
 )
 
 
-@rehearsed(aten.dist)
+@decomposes_static(aten.dist)
 def distance(a: Value, b: Value, order: Any = 2) -> Value:
     return vector_norm(a - b, order)
 
 
-@rehearsed(aten.renorm)
+@decomposes_static(aten.renorm)
 def renorm(x: Value, order: Any, dim: int, largest: Any) -> Value:
     norms = vector_norm(x.widened(), order, [other for other in range(x.ndim) if other != dim % x.ndim], True)
     return (x.widened() * ops.where(norms > largest, largest / (norms + 1e-7), 1)).to(x.dtype)
 
 
-@rehearsed(aten.nansum)
+@decomposes_static(aten.nansum)
 def nansum(x: Value, *args: Any, **kwargs: Any) -> Value:
     return _accumulating(ops.sum)(ops.where(isnan(x), 0, x), *args, **kwargs)
 
 
-rehearsed(aten.count_nonzero)(lambda x, dims=None: _accumulating(ops.sum)(ops.ne(x, 0), dims))
-rehearsed(aten.trace)(lambda x: _accumulating(ops.sum)(diagonal(x)))
+decomposes_static(aten.count_nonzero)(lambda x, dims=None: _accumulating(ops.sum)(ops.ne(x, 0), dims))
+decomposes_static(aten.trace)(lambda x: _accumulating(ops.sum)(diagonal(x)))
 
 
-@rehearsed(aten.aminmax)
+@decomposes_static(aten.aminmax)
 def both_extremes(x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, ...]:
     return tuple(reduce(prim, x, _non_empty(x, dim), keepdim) for prim in (ops.amin, ops.amax))
 
@@ -188,8 +188,8 @@ def _running(prim: Prim, x: Value, dim: int, dtype: torch.dtype | None = None) -
     return prim(x.to(dtype), wrap_dim(dim, x.ndim)) if x.ndim else x.to(dtype)
 
 
-rehearsed(aten.cumsum.default)(functools.partial(_running, ops.cumsum))
-rehearsed(aten.cumprod.default)(functools.partial(_running, ops.cumprod))
+decomposes_static(aten.cumsum.default)(functools.partial(_running, ops.cumsum))
+decomposes_static(aten.cumprod.default)(functools.partial(_running, ops.cumprod))
 
 
 @decomposes(aten.logsumexp.default)

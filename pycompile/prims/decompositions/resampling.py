@@ -14,12 +14,12 @@ from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.helpers import aten, filled, is_float, per_dimension, wrap_dim
 from pycompile.prims.decompositions.indexing import put_along, take_along
-from pycompile.prims.registry import decomposes, format_of, rehearsed
+from pycompile.prims.registry import decomposes, decomposes_static, format_of
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.scope import at_most, equal, less, specialize
 
 CUBIC_SHARPNESS = -0.75
-MOST_FOLDED = 1 << 16  # elements, past which ATen folds patches faster
+MAX_FOLDED = 1 << 16  # elements, past which ATen folds patches faster
 
 
 class Taps(NamedTuple):
@@ -189,8 +189,8 @@ def _pad_backward(make: Any, grad: Value, x: Value, amounts: Sequence[Size]) -> 
 
 for _name, _edges in {"reflection": _reflected, "replication": _replicated}.items():
     for _rank in (1, 2, 3):
-        rehearsed(getattr(aten, f"{_name}_pad{_rank}d"))(functools.partial(_pad, _edges))
-        rehearsed(getattr(aten, f"{_name}_pad{_rank}d_backward"))(functools.partial(_pad_backward, _edges))
+        decomposes_static(getattr(aten, f"{_name}_pad{_rank}d"))(functools.partial(_pad, _edges))
+        decomposes_static(getattr(aten, f"{_name}_pad{_rank}d_backward"))(functools.partial(_pad_backward, _edges))
 
 
 # Windows.
@@ -214,8 +214,8 @@ def adaptive_average_backward(rank: int, grad: Value, x: Value) -> Value:
     return _backward(grad, x.shape, [adaptive] * rank)
 
 
-rehearsed(aten._adaptive_avg_pool3d)(adaptive_average)
-rehearsed(aten._adaptive_avg_pool3d_backward)(functools.partial(adaptive_average_backward, 3))
+decomposes_static(aten._adaptive_avg_pool3d)(adaptive_average)
+decomposes_static(aten._adaptive_avg_pool3d_backward)(functools.partial(adaptive_average_backward, 3))
 
 
 def sum_windows(x: Value, dim: int, length: Size, step: Size, dilation: Size = 1) -> Value:
@@ -225,7 +225,7 @@ def sum_windows(x: Value, dim: int, length: Size, step: Size, dilation: Size = 1
     return put_along(filled(x, 0, ops.replaced(x.shape[:-1], dim, length)), {dim: places}, dim, within, True)
 
 
-@rehearsed(aten.unfold_backward)
+@decomposes_static(aten.unfold_backward)
 def unfold_backward(grad: Value, shape: Sequence[Size], dim: int, size: Size, step: Size) -> Value:
     require(shape)
     return sum_windows(grad, wrap_dim(dim, len(shape)), shape[dim], step)
@@ -237,7 +237,7 @@ def _patch_plan(sizes: Sequence[Size], *options: Sequence[Size]) -> list[tuple[S
     return [((n + 2 * p - d * (k - 1) - 1) // s + 1, k, s, d, p) for n, k, d, p, s in columns]
 
 
-@rehearsed(aten.im2col)
+@decomposes_static(aten.im2col)
 def patches_to_columns(x: Value, *options: Sequence[Size]) -> Value:
     plan, first = _patch_plan(x.shape[-2:], *options), x.ndim - 2
     x = ops.pad(x, [*[(0, 0)] * first, *[(sweep[4], sweep[4]) for sweep in plan]], 0)
@@ -248,9 +248,9 @@ def patches_to_columns(x: Value, *options: Sequence[Size]) -> Value:
     return ops.reshape(x, (*batch, channels * height * width, rows * columns))
 
 
-@rehearsed(aten.col2im)
+@decomposes_static(aten.col2im)
 def columns_to_patches(x: Value, sizes: Sequence[Size], *options: Sequence[Size]) -> Value:
-    require(at_most(x.meta.numel, MOST_FOLDED))
+    require(at_most(x.meta.numel, MAX_FOLDED))
     plan, first = _patch_plan(sizes, *options), x.ndim - 1
     (rows, height, *_), (columns, width, *_) = plan
     result = ops.reshape(x.widened(), (*x.shape[:-2], x.shape[-2] // (height * width), height, width, rows, columns))

@@ -11,7 +11,7 @@ from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import aten, filled, positions, wrap_dim, wrap_dims, wrap_position
-from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, preserving, rehearsed
+from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, ceildiv, minimum, product, total
 from pycompile.symbolic.scope import at_most, equal, less, same_shape, specialize
@@ -223,16 +223,16 @@ for _name in (
 ).split():
     _packet, _overload = _name.split(".")
     _view, _copy = (getattr(getattr(aten, _packet + suffix), _overload) for suffix in ("", "_copy"))
-    rehearsed(_copy)(DECOMPOSITIONS[_view].function)
+    decomposes_static(_copy)(DECOMPOSITIONS[_view].function)
 
 
-@rehearsed(aten.narrow_copy)
+@decomposes_static(aten.narrow_copy)
 def narrow_copy(x: Value, dim: int, start: Size, length: Size) -> Value:
     dim = wrap_dim(dim, x.ndim)
     return ops.narrow(x, dim, start + x.shape[dim] if less(start, 0) else start, length, 1)
 
 
-@rehearsed(aten.diagonal_scatter)
+@decomposes_static(aten.diagonal_scatter)
 def diagonal_scatter(base: Value, piece: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     first, second = wrap_dim(first, base.ndim), wrap_dim(second, base.ndim)
     if 0 in piece.shape:
@@ -244,12 +244,12 @@ def diagonal_scatter(base: Value, piece: Value, offset: int = 0, first: int = 0,
     return ops.where(ops.eq(positions(base, second) - positions(base, first), offset), spread, base)
 
 
-@rehearsed(aten.diagonal_backward)
+@decomposes_static(aten.diagonal_backward)
 def diagonal_backward(grad: Value, shape: Sequence[Size], *place: int) -> Value:
     return diagonal_scatter(filled(grad, 0, shape), grad, *place)
 
 
-@rehearsed(aten.diag_embed)
+@decomposes_static(aten.diag_embed)
 def diag_embed(x: Value, offset: int = 0, first: int = -2, second: int = -1) -> Value:
     others, dims = iter(x.shape), (wrap_dim(first, x.ndim + 1), wrap_dim(second, x.ndim + 1))
     shape = [x.shape[-1] + abs(offset) if dim in dims else next(others) for dim in range(x.ndim + 1)]

@@ -58,7 +58,7 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def exposure() -> str | None:
+def permission_problem() -> str | None:
     """Why the folder cannot be trusted, if it cannot."""
     for folder in (directory(), _blobs()):
         with contextlib.suppress(OSError):
@@ -91,7 +91,7 @@ def _put(path: Path, data: bytes) -> None:
 
 
 def _is_trusted() -> bool:
-    if cause := exposure():
+    if cause := permission_problem():
         log.warn_once("cache", f"pycompile does not use its cache: {cause}")
     return not cause
 

@@ -17,8 +17,8 @@ import torch
 from pycompile.diagnostics import log
 from pycompile.runtime.gpu import cuda
 
-MOST_RECORDINGS = 8  # for one function. Further sizes run without.
-MOST_REMEMBERED = 256  # sets of sizes that have been seen once
+MAX_RECORDINGS = 8  # for one function. Further sizes run without.
+MAX_REMEMBERED = 256  # sets of sizes that have been seen once
 
 _lock = threading.RLock()
 _by_stream: dict[Any, weakref.WeakSet[Recording]] = {}
@@ -63,7 +63,7 @@ class Replayed:
         self.run, self.device, self.name, self.consuming = run, device, name, consuming
         self.seen: dict[Any, dict[int, int]] = {}  # the addresses that have never changed
         self.recordings: dict[Any, Recording] = {}
-        self.attempts_left = 2 * MOST_RECORDINGS
+        self.attempts_left = 2 * MAX_RECORDINGS
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         inputs = arguments[0] if self.consuming else arguments
@@ -86,10 +86,10 @@ class Replayed:
         addresses, before = {at: x.data_ptr() for at, x in tensors.items()}, self.seen.get(key)
         self.recordings.pop(key, None)
         if before is None:
-            if len(self.seen) < MOST_REMEMBERED:
+            if len(self.seen) < MAX_REMEMBERED:
                 self.seen[key] = addresses
             return None
-        if len(self.recordings) >= MOST_RECORDINGS or not self.attempts_left:
+        if len(self.recordings) >= MAX_RECORDINGS or not self.attempts_left:
             return self._refuse("it has been recorded as often as it may be")
         if any(x.device != self.device for x in tensors.values()):
             return self._refuse("an input is on another device")

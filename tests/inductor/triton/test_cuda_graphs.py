@@ -128,7 +128,7 @@ def test_each_size_is_recorded_up_to_a_limit(tapes, monkeypatch, capsys):
     compiled = pycompile.compile(model, mode="reduce-overhead", dynamic=True)
     for x in [torch.randn(rows, 6) for rows in range(2, 14) for _ in range(3)]:
         assert_same(compiled(x), model(x))
-    assert [tape.replays for tape in tapes] == [2] * cuda_graphs.MOST_RECORDINGS
+    assert [tape.replays for tape in tapes] == [2] * cuda_graphs.MAX_RECORDINGS
     assert "as often as it may be" in capsys.readouterr().err
     assert_compiled()
 

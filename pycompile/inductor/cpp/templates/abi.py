@@ -12,12 +12,12 @@ from pycompile.inductor.ir.loops import Address, Strided
 from pycompile.runtime.cpu.isa import host
 from pycompile.symbolic.expr import Size
 
-Ways = dict[str, Callable[[], Any]]  # of computing something, by name, the most promising first
+Choices = dict[str, Callable[[], Any]]  # of computing something, by name, the most promising first
 
 ELEMENT_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 COMPUTED = 3  # the type of an operand that a prologue computes
 WORKSPACE_FLOATS, QUEUES = 1 << 21, 8
-MOST_COLUMNS, MOST_CALLBACK_ARGUMENTS = 640, 128
+MAX_COLUMNS, MAX_CALLBACK_ARGUMENTS = 640, 128
 
 
 def lanes() -> int:
@@ -28,7 +28,7 @@ def panel_width() -> int:
     return lanes() * (4 if lanes() == 16 else 2)
 
 
-def is_library_faster(dtype: torch.dtype, ways: Ways) -> bool:
+def is_library_faster(dtype: torch.dtype, ways: Choices) -> bool:
     """It is where it uses instructions that these templates do not, unless memory sets the speed anyway."""
     if "few rows" in ways or "depthwise" in ways:
         return False

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pycompile.graph import Node, TensorMeta
-from pycompile.inductor.cpp.templates.abi import ELEMENT_TYPES, MOST_CALLBACK_ARGUMENTS, Ways, flattened, located
+from pycompile.inductor.cpp.templates.abi import ELEMENT_TYPES, MAX_CALLBACK_ARGUMENTS, Choices, flattened, located
 from pycompile.inductor.cpp.templates.epilogue import FIRST_ROW, FIRST_UNIT, ROW_STEP, ROWS, STRIDE, UNITS
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import TILE, Address, Buffer, Kernel, Nest, Op, Store, Strided, Template, rewritten
@@ -19,7 +19,7 @@ from pycompile.prims import ops
 from pycompile.symbolic.expr import Size, Symbol, hint
 from pycompile.symbolic.real import to_bits
 
-WIDEST_HEAD = 512
+MAX_HEAD_WIDTH = 512
 ABSENT = (0, 0, 0, 0, 0)
 
 
@@ -31,7 +31,7 @@ def _steps(view: Strided) -> list[Size]:
 def _fits(query: Lazy, keys: Size) -> bool:
     width = query.meta.shape[3]
     is_plain = query.meta.dtype in ELEMENT_TYPES and 0 not in (*query.meta.shape, keys)
-    return is_plain and isinstance(width, int) and width <= WIDEST_HEAD
+    return is_plain and isinstance(width, int) and width <= MAX_HEAD_WIDTH
 
 
 def _heads(view: Strided) -> tuple[Any, ...]:
@@ -46,7 +46,7 @@ def _read(self: Lowering, x: Lazy | None) -> tuple[Any, ...]:
 
 def _ways(
     self: Lowering, node: Node, inputs: Sequence[Lazy], saved: Sequence[Lazy], options: Sequence[Any], **named: Any
-) -> Ways:
+) -> Choices:
     """`inputs` are the query, key and value. For gradients, `saved` are the result, its log sums and its gradient."""
     (query, key, _), mask, scale = inputs, named.get("attn_mask"), named.get("scale")
     (batches, heads, queries, width), (_, key_heads, keys, _) = query.meta.shape, key.meta.shape
@@ -78,17 +78,17 @@ def _with_contiguous_features(meta: TensorMeta) -> TensorMeta:
     return meta if meta.ndim < 4 or meta.strides[3] == 1 else meta.like(meta.shape)
 
 
-def ways(self: Lowering, node: Node, *args: Any, **named: Any) -> Ways:
+def ways(self: Lowering, node: Node, *args: Any, **named: Any) -> Choices:
     return _ways(self, node, args[:3], (), args[3:], **named)
 
 
-def gradient_ways(self: Lowering, node: Node, grad: Lazy, *args: Any, **named: Any) -> Ways:
+def gradient_ways(self: Lowering, node: Node, grad: Lazy, *args: Any, **named: Any) -> Choices:
     return _ways(self, node, args[:3], (*args[3:5], grad), args[5:], **named)
 
 
 def flexible_ways(
     self: Lowering, node: Node, scores: Lazy, products: Lazy, query: Lazy, key: Lazy, value: Lazy, visible: Lazy
-) -> Ways:
+) -> Choices:
     (batches, heads, queries, width), (_, key_heads, keys, _) = query.meta.shape, key.meta.shape
     if not _fits(query, keys) or value.meta.shape[3] != width or not (kernel := _score_kernel(scores, products)):
         return {}
@@ -119,6 +119,4 @@ def _score_kernel(scores: Lazy, products: Lazy) -> Kernel | None:
     product, address = products.at(index), key.expr * STRIDE + query.expr
     [value] = rewritten([scores.at(index)], lambda op: Op("load", op.dtype, TILE, address) if op is product else None)
     nest = Nest((key, query), 0, (Store(TILE, address, value),), 1, tuple(scores.origins))
-    return (
-        Kernel(None, (nest,), None) if len(nest.reads()) + len(value.symbols) < MOST_CALLBACK_ARGUMENTS // 2 else None
-    )
+    return Kernel(None, (nest,), None) if len(nest.reads()) + len(value.symbols) < MAX_CALLBACK_ARGUMENTS // 2 else None

@@ -12,7 +12,16 @@ import torch
 from pycompile.graph import Node
 from pycompile.inductor.cpp.templates import gemm as products
 from pycompile.inductor.cpp.templates import prologue
-from pycompile.inductor.cpp.templates.abi import Operand, Output, Product, Ways, flattened, lanes, located, panel_width
+from pycompile.inductor.cpp.templates.abi import (
+    Choices,
+    Operand,
+    Output,
+    Product,
+    flattened,
+    lanes,
+    located,
+    panel_width,
+)
 from pycompile.inductor.cpp.templates.im2col import (
     CHANNELS_LAST,
     FEW_CHANNELS,
@@ -148,7 +157,7 @@ class _Convolution:
         return self.lowering.program.realize(reduce(self.lowering, self.node, "sum", each, [4, 5]), range(4))
 
 
-def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Ways:
+def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Choices:
     window = Window(*options)
     if not is_supported(x, weight.meta.shape, window):
         return {}
@@ -174,7 +183,7 @@ def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Wa
     return found
 
 
-def gradient_ways(self: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Any, *options: Any) -> Ways:
+def gradient_ways(self: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Any, *options: Any) -> Choices:
     window = Window(*options[:3], False, (0, 0), options[3])  # type: ignore[call-arg]
     if not is_supported(x, shape, window):
         return {}
@@ -186,7 +195,7 @@ def gradient_ways(self: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Any, *
         return Operand(*located(self.in_order(grad, CHANNELS_LAST)), True, outputs // groups, outputs, 1, outputs)
 
     def depthwise() -> Lazy:
-        parts = max(1, min(hint(pixels) // 64, products.MOST_PARTS))
+        parts = max(1, min(hint(pixels) // 64, products.MAX_PARTS))
         sums = Buffer(node.meta.like((parts, outputs, 1, height, width), order=(0, 2, 3, 4, 1)))
         image = as_patches(stored_image(self, x, window), y.image, z.image, 1, groups)
         arguments = flattened(pixels, outputs, parts, image, slopes(), Output(part_rows=taps))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from pycompile.inductor.cpp.templates.abi import MOST_CALLBACK_ARGUMENTS, MOST_COLUMNS, lanes, panel_width
+from pycompile.inductor.cpp.templates.abi import MAX_CALLBACK_ARGUMENTS, MAX_COLUMNS, lanes, panel_width
 from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Nest, Op, Template, digits, extent, rewritten, stride_along
 from pycompile.inductor.passes import tiling
 from pycompile.symbolic import expr
@@ -38,13 +38,10 @@ def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[
         return None
     unit = math.lcm(_unit(*cut), *[_unit(*_cut_at(other, columns) or cut) for other in earlier])
     fits = (
-        unit
-        and of_batch % unit == 0
-        and unit <= template.largest_unit
-        and math.lcm(unit, panel_width()) <= MOST_COLUMNS
+        unit and of_batch % unit == 0 and unit <= template.largest_unit and math.lcm(unit, panel_width()) <= MAX_COLUMNS
     )
     arguments = {x for n in (*earlier, nest) for op in n.ops() for x in (*op.symbols, *n.reads(), *n.writes())}
-    return cut if fits and len(arguments) < MOST_CALLBACK_ARGUMENTS // 2 else None
+    return cut if fits and len(arguments) < MAX_CALLBACK_ARGUMENTS // 2 else None
 
 
 def _position(loops: Sequence[Symbol]) -> Size:

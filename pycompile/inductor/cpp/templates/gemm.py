@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from pycompile.graph import Node, TensorMeta
-from pycompile.inductor.cpp.templates.abi import Operand, Product, Ways, flattened, lanes, panel_width
+from pycompile.inductor.cpp.templates.abi import Choices, Operand, Product, flattened, lanes, panel_width
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Address, Buffer, Index, Op, Template, digits
@@ -18,7 +18,7 @@ from pycompile.inductor.lowering.rules import reduce
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
 
-MOST_PARTS = 8
+MAX_PARTS = 8
 # Cycles for each element of an operand, by how it lies in memory: when it is on the left, and when it is packed.
 COSTS = {"rows": (0.02, 0.7), "columns": (0.5, 0.45), "patches": (0.2, 0.8), "weights": (1.0, 1.5), "frozen": (9, 0.1)}
 TRANSPOSING_COST = 0.45
@@ -36,7 +36,7 @@ def cycles(rows: Size, columns: Size, depth: Size, kinds: Sequence[str], transpo
 
 def both_ways(
     name: str, rows: Size, columns: Size, depth: Size, kinds: Sequence[str], build: Callable[[bool], Lazy]
-) -> Ways:
+) -> Choices:
     """`build` takes whether to compute the transpose."""
     order = sorted((False, True), key=functools.partial(cycles, rows, columns, depth, kinds))
     return {name + ", transposed" * transposed: functools.partial(build, transposed) for transposed in order}
@@ -51,7 +51,7 @@ def oriented(product: Product, transposed: bool) -> Product:
 
 def part_count(rows: Size, columns: Size, depth: Size, batches: Size) -> int:
     """Threads divide a long sum with a small result, where otherwise each would have to read both operands whole."""
-    return max(1, min(hint(depth) // (4 * max(hint(rows), hint(columns), 128)), MOST_PARTS // hint(batches)))
+    return max(1, min(hint(depth) // (4 * max(hint(rows), hint(columns), 128)), MAX_PARTS // hint(batches)))
 
 
 def launch(

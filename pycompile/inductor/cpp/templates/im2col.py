@@ -18,7 +18,7 @@ from pycompile.symbolic.expr import Size, hint
 
 CHANNELS_LAST = (0, 2, 3, 1)
 FEW_CHANNELS = 16  # below this, a tap's channels are too short a run
-MOST_PHASES, MOST_DEPTHWISE_TAPS = 16, 1024
+MAX_PHASES, MAX_DEPTHWISE_TAPS = 16, 1024
 
 
 class Phase(NamedTuple):
@@ -49,10 +49,10 @@ def is_supported(x: Lazy, shape: Sequence[Size], window: Window) -> bool:
     numbers = (*shape, *window.stride, *window.padding, *window.dilation, window.groups, x.meta.shape[1])
     if len(shape) != 4 or x.meta.dtype not in ELEMENT_TYPES or not all(isinstance(n, int) for n in numbers):
         return False
-    if window.transposed and hint(expr.product(window.stride)) > MOST_PHASES:
+    if window.transposed and hint(expr.product(window.stride)) > MAX_PHASES:
         return False
     if is_depthwise(shape, window):
-        return hint(expr.product(shape[2:])) <= MOST_DEPTHWISE_TAPS
+        return hint(expr.product(shape[2:])) <= MAX_DEPTHWISE_TAPS
     return window.groups == 1 or min(hint(shape[1]), hint(shape[0]) // window.groups) >= FEW_CHANNELS
 
 

@@ -12,10 +12,10 @@ from pycompile.inductor.cpp.templates import prologue
 from pycompile.inductor.cpp.templates.abi import (
     ELEMENT_TYPES,
     WORKSPACE_FLOATS,
+    Choices,
     Operand,
     Output,
     Product,
-    Ways,
     located,
 )
 from pycompile.inductor.ir.lazy import Lazy, natural_order
@@ -27,12 +27,12 @@ from pycompile.runtime.cpu.isa import host
 from pycompile.symbolic import expr
 
 FEW_ROWS = 4
-DEEPEST_FEW_ROWS = WORKSPACE_FLOATS // 8
+MAX_GEMV_DEPTH = WORKSPACE_FLOATS // 8
 
 
 def _has_few_rows(a: Lazy) -> bool:
     rows, depth = a.meta.shape[-2:]
-    return isinstance(rows, int) and rows <= FEW_ROWS and expr.bounds(depth)[1] <= DEEPEST_FEW_ROWS
+    return isinstance(rows, int) and rows <= FEW_ROWS and expr.bounds(depth)[1] <= MAX_GEMV_DEPTH
 
 
 def _transposed(x: Lazy) -> Lazy:
@@ -78,7 +78,7 @@ def _in_pairs(product: Product) -> Product:
     return product._replace(depth=product.depth // 2, left=left, right=right, pairs=True)
 
 
-def ways(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Ways:
+def ways(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Choices:
     if a.meta.dtype not in ELEMENT_TYPES or 0 in (*node.meta.shape, *a.meta.shape):
         return {}
     rank, operands, frozen = node.meta.ndim, [a, _transposed(b)], [x in self.frozen for x in node.args]

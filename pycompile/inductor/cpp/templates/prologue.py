@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pycompile.graph import Node
-from pycompile.inductor.cpp.templates.abi import COMPUTED, MOST_CALLBACK_ARGUMENTS, Operand
+from pycompile.inductor.cpp.templates.abi import COMPUTED, MAX_CALLBACK_ARGUMENTS, Operand
 from pycompile.inductor.cpp.templates.epilogue import FIRST_ROW, FIRST_UNIT, ROWS, STRIDE, UNITS
 from pycompile.inductor.cpp.templates.gemm import BLOCK_COLUMNS
 from pycompile.inductor.ir import simplify
@@ -37,6 +37,6 @@ def computing(self: Lowering, node: Node, matrix: Lazy, depth_in_rows: bool) -> 
     large = [buffer for buffer in nest.reads() if hint(buffer.meta.numel) >= hint(matrix.meta.numel)]
     if not sums.isdisjoint(large) or any(stride_along(address, column) not in (0, 1) for address in nest.addresses()):
         return None
-    if len(nest.reads()) + len(value.symbols) >= MOST_CALLBACK_ARGUMENTS // 2:
+    if len(nest.reads()) + len(value.symbols) >= MAX_CALLBACK_ARGUMENTS // 2:
         return None
     return Operand(NOWHERE, COMPUTED, depth_in_rows, 0, 0, 1, matrix.meta.shape[1]), Kernel(None, (nest,), None)

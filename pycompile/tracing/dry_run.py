@@ -16,7 +16,7 @@ from pycompile.symbolic.scope import specialize
 from pycompile.tracing.schemas import OnCopies, is_view
 
 
-def rehearse(
+def infer_by_running(
     op: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
