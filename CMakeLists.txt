@@ -10,13 +10,14 @@ find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_C NO_EXTRAS csrc/frame_hook.cpp csrc/guards.cpp csrc/module.cpp csrc/plan.cpp csrc/tensor.cpp)
+file(GLOB extension_sources CONFIGURE_DEPENDS csrc/python/*.cpp csrc/runtime/*.cpp)
+pybind11_add_module(_C NO_EXTRAS ${extension_sources})
 target_compile_options(_C PRIVATE -Wall)
 target_link_libraries(_C PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 install(TARGETS _C DESTINATION pycompile)
 
 # The templates for products, once for each instruction set. `pycompile.runtime.cpu.isa` picks among them.
-file(GLOB template_sources CONFIGURE_DEPENDS csrc/templates/*.cpp)
+file(GLOB_RECURSE template_sources CONFIGURE_DEPENDS csrc/templates/*.cpp)
 function(add_templates name vector_bytes)
   add_library(templates_${name} MODULE ${template_sources})
   set_target_properties(templates_${name} PROPERTIES PREFIX "" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)

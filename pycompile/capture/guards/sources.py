@@ -125,7 +125,7 @@ def _referent(identity: Identity) -> Any:
     return identity.get()
 
 
-# Each takes the values of the source's inputs, then its operand. `csrc/guards.cpp` does the same, faster.
+# Each takes the values of the source's inputs, then its operand. `csrc/python/guards.cpp` does the same, faster.
 FETCHES: dict[str, Callable[..., Any]] = {
     "constant": lambda value: value,
     "referent": _referent,

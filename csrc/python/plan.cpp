@@ -8,7 +8,7 @@
 #include <thread>
 #include <utility>
 
-#include "sizes.h"
+#include "../runtime/sizes.h"
 #include "tensor.h"
 
 namespace pycompile {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "../runtime/sizes.h"
 #include "python.h"
-#include "sizes.h"
 #include "tensor.h"
 
 namespace pycompile {
