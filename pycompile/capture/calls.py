@@ -8,14 +8,12 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from pycompile.capture import polyfills  # noqa: F401
 from pycompile.capture.bytecode.decode import decode
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.bytecode.intrinsics import NULL
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter import (
-    objects,
-    polyfills,  # noqa: F401
-)
+from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.generators import Generator
 from pycompile.capture.interpreter.loop import run_frame
 from pycompile.capture.interpreter.recorder import NOT_RECORDED

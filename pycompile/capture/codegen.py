@@ -5,10 +5,9 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +15,15 @@ import torch
 from pycompile.capture.bytecode.intrinsics import EXHAUSTED, NULL
 from pycompile.capture.dispatch.deopt import Deopt
 from pycompile.capture.dispatch.variant import FrameCode
+from pycompile.capture.guards.queries import stored_items, stored_values
 from pycompile.capture.guards.sources import FETCHES, MISSING, Source, instance_dict
 from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.generators import ObjectIterator
-from pycompile.capture.interpreter.heap import container_kind, set_cell, stored_items, stored_values
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import CannotRebuild, ObjectId
-from pycompile.capture.python_types import IMMUTABLE_TYPE_FLAG, SINGULAR, is_a, is_scalar
+from pycompile.capture.interpreter.values import CannotRebuild
+from pycompile.capture.proxies import ObjectId
+from pycompile.capture.python_types import IMMUTABLE_TYPE_FLAG, SINGULAR, container_kind, is_a, is_scalar
+from pycompile.capture.replay import advance, rebuild_set, set_cell, set_entries
 from pycompile.capture.stdlib import sets
 from pycompile.graph.custom_operators import Record
 from pycompile.symbolic import expr
@@ -44,15 +45,6 @@ FUNCTION_FIELDS = (
     "__module__",
     "__doc__",
 )
-
-
-def _advance(iterator: Any, count: int) -> None:
-    collections.deque(itertools.islice(iterator, count), maxlen=0)
-
-
-def _set_entries(store: Callable[..., None], mapping: object, keys: Sequence[object], values: Sequence[object]) -> None:
-    for key, value in zip(keys, values, strict=True):
-        store(mapping, key, value)
 
 
 class Builder:
@@ -152,7 +144,7 @@ class Builder:
     def _set(self, value: object) -> str:
         history = self.trace.set_histories[id(value)][1]
         sets.guard_operand_hashes(self.trace, history)
-        return self._named(value, f"{self.constant(sets.replayed)}({self.constant(history.operations())})")
+        return self._named(value, f"{self.constant(rebuild_set)}({self.constant(history.operations())})")
 
     def _view(self, value: Any) -> str:
         view = self.trace.dict_views[id(value)]
@@ -161,7 +153,7 @@ class Builder:
             raise CannotRebuild(value)  # a new iterator would not notice that the dict has changed
         name = self._named(value, self.call(view.function, view.argument))
         if is_iterator:
-            self.do(_advance, value, len(view.argument) - len(self.trace.call_native(value.__reduce__)[1][0]))
+            self.do(advance, value, len(view.argument) - len(self.trace.call_native(value.__reduce__)[1][0]))
         return name
 
     def _mutable(self, value: Any) -> str:
@@ -193,7 +185,7 @@ class Builder:
     def _fill(self, value: Any, base: Any) -> None:
         if issubclass(base, dict):
             kind = container_kind(value)
-            self.do(_set_entries, kind.__setitem__, value, stored_items(value), stored_values(value))
+            self.do(set_entries, kind.__setitem__, value, stored_items(value), stored_values(value))
         elif base in (list, set, collections.deque):
             self.do(base.__init__, value, stored_items(value), *[value.maxlen] if base is collections.deque else ())
         if type(value).__dictoffset__ and (fields := instance_dict(value)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 import numbers
 import re
@@ -25,6 +26,7 @@ C_CALLABLES = (
 C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 # Known by identity alone.
 SINGULAR = (type, types.ModuleType, types.CodeType, enum.Enum, *C_CALLABLES, *C_FIELDS)
+CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
 IMMUTABLE_TYPE_FLAG = 1 << 8
 C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 PYTHON_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
@@ -65,6 +67,11 @@ def is_bound_builtin(value: Any) -> bool:
 def is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:
     """`isinstance` that runs none of the user's code."""
     return issubclass(type(value), kinds)
+
+
+def container_kind(value: object) -> Any:
+    """The builtin container type that the value is an instance of, or None."""
+    return next((kind for kind in CONTAINERS if is_a(value, kind)), None)
 
 
 def name_of(function: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pycompile.capture.guards.queries import stored_length
 from pycompile.capture.guards.sources import FETCHES, MISSING, Identity, Source
 from pycompile.capture.python_types import SINGULAR, is_a, is_told_apart_by_repr
 from pycompile.diagnostics import log
@@ -86,11 +87,6 @@ def _sizes_hold(*values: Any) -> bool:
 def _holds_once(*values: Any) -> bool:
     *inputs, (function, constants, result) = values
     return bool(function(*inputs, *constants) == result)
-
-
-def stored_length(value: Any) -> int:
-    bases: tuple[Any, ...] = (dict, list, tuple, set, frozenset)
-    return next((base.__len__(value) for base in bases if isinstance(value, base)), -1)
 
 
 CHECKS: dict[str, Any] = {

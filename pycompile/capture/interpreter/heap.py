@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 import torch
 
 from pycompile.capture.guards.checks import GuardSet, Once
+from pycompile.capture.guards.queries import stored_items, stored_values
 from pycompile.capture.guards.sources import FETCHES, MISSING, Source
 from pycompile.capture.interpreter.inputs import Inputs
-from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, ObjectId, Unbuilt, checked_length
+from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, Unbuilt, checked_length
+from pycompile.capture.proxies import ObjectId
 from pycompile.capture.python_types import (
     IMMUTABLE_TYPE_FLAG,
     SINGULAR,
+    container_kind,
     is_a,
     is_bound_builtin,
     is_foreign,
@@ -33,32 +36,11 @@ DATA_METHODS = (
     *KEY_METHODS,
     *[f"__{name}__" for name in "ne lt le gt ge bool len iter index int float complex pow".split()],
 )
-CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
 
 
 class Effect(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
-
-
-def container_kind(value: Any) -> Any:
-    return next((kind for kind in CONTAINERS if is_a(value, kind)), None)
-
-
-def stored_items(container: Any) -> tuple[Any, ...]:
-    """Whatever a subclass overrides."""
-    return tuple((container_kind(container) or type(container)).__iter__(container))
-
-
-def stored_values(mapping: Any) -> tuple[Any, ...]:
-    return tuple(container_kind(mapping).values(mapping))
-
-
-def set_cell(cell: types.CellType, value: Any) -> None:
-    if value is MISSING:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = value
 
 
 def is_constant(value: Any) -> bool:

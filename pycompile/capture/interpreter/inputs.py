@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
 import torch
 
+from pycompile.capture.guards import queries
 from pycompile.capture.guards.checks import GuardSet, SizeConditions, TensorPattern
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import MISSING, Source
@@ -22,7 +24,6 @@ from pycompile.symbolic.scope import Condition, Scope
 from pycompile.tracing.standin import StandIn, input_stand_in
 
 MAX_SYMBOL = 2**62
-LARGEST_HALF = 65504  # beyond it, whether eager reports an overflow depends on the value
 
 
 class UnwritableInputs(Exception):
@@ -109,7 +110,7 @@ class Inputs:
 
     def real_number(self, lazy: LazyValue) -> Any:
         """A float as an input of the graph. 0 and 1 stay constants where derivatives may take short cuts for them."""
-        is_special = _is_special if torch.is_grad_enabled() else _is_huge
+        is_special = queries.is_special_float if torch.is_grad_enabled() else queries.is_huge_float
         special = self.guards.source("call", lazy.source, operand=is_special)
         self.guards.add("has_type", lazy.source, operand=float)
         self.guards.add("equals", special, operand=is_special(lazy.value))
@@ -186,16 +187,20 @@ class Inputs:
         written = [entry for entry in ranked if entry[0]._memory.writes]
         for tensor, source, real in written:  # whether eager allows the write depends on these
             may_be_tracked = has_gradients and tensor.requires_grad
-            if may_be_tracked and _is_protected_view(real):
+            if may_be_tracked and queries.is_protected_view(real):
                 raise UnwritableInputs
-            queries = [*[_is_leaf_or_its_view] * real.requires_grad, *[_is_protected_view] * may_be_tracked]
-            for query in (torch.Tensor.is_inference, *queries):
+            questions: list[Callable[[torch.Tensor], bool]] = [torch.Tensor.is_inference]
+            if real.requires_grad:
+                questions.append(queries.is_leaf_or_its_view)
+            if may_be_tracked:
+                questions.append(queries.is_protected_view)
+            for query in questions:
                 self.guards.add("equals", self.guards.source("call", source, operand=query), operand=query(real))
         if written and len(ranked) > 1:
             if _C.overlap(len(written), has_gradients, *[real for _, _, real in ranked]):
                 raise UnwritableInputs
             how = [self.guards.source("constant", operand=x) for x in (len(written), has_gradients)]
-            overlap = self.guards.source("call", *how, *[source for _, source, _ in ranked], operand=overlap_of)
+            overlap = self.guards.source("call", *how, *[source for _, source, _ in ranked], operand=queries.overlap_of)
             self.guards.add("equals", overlap, operand=False)
 
     def written(self, graph: Graph) -> list[bool]:
@@ -209,7 +214,7 @@ class Inputs:
 
     def may_write(self, base: StandIn) -> bool:
         real = self.real(base)
-        is_view_of_leaf = not real.is_leaf and _is_leaf_or_its_view(real)  # which its stand-in does not know
+        is_view_of_leaf = not real.is_leaf and queries.is_leaf_or_its_view(real)  # which its stand-in does not know
         return not real.is_inference() and not (torch.is_grad_enabled() and is_view_of_leaf)
 
     def release(self) -> None:
@@ -231,26 +236,3 @@ class Inputs:
     def _guard_sizes(self, used: list[Symbol], conditions: list[Condition]) -> None:
         sources = [self.symbols[symbol][0] for symbol in used]
         self.guards.sizes(SizeConditions(tuple(used), tuple(conditions)), *sources)
-
-
-def overlap_of(written_count: int, by_storage: bool, *tensors: torch.Tensor) -> bool:
-    """Whether one of the first tensors shares memory with any other."""
-    return _C.overlap(written_count, by_storage, *tensors)
-
-
-def _is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
-    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
-
-
-def _is_protected_view(tensor: torch.Tensor) -> bool:
-    """One of several that a call made, or one made without gradients. Autograd refuses to follow a write to it."""
-    autograd: Any = torch._C._autograd
-    return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
-
-
-def _is_special(value: float) -> bool:
-    return value in (0, 1) or _is_huge(value)
-
-
-def _is_huge(value: float) -> bool:
-    return not abs(value) < LARGEST_HALF

@@ -12,11 +12,11 @@ from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.bytecode.frames import JUMPED, MOVES, Frame
 from pycompile.capture.bytecode.intrinsics import NULL
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter.heap import set_cell
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue, Raised
 from pycompile.capture.python_types import is_a
 from pycompile.capture.registry import handler
+from pycompile.capture.replay import set_cell
 from pycompile.errors import TooLong, Unsupported
 
 MAX_STEPS = 2_000_000

@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 
-from pycompile.capture.interpreter.heap import container_kind
+from pycompile.capture.guards import queries
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import SYMBOLIC, LazyValue, Raised, checked_length
-from pycompile.capture.python_types import is_scalar
+from pycompile.capture.python_types import container_kind, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
-from pycompile.symbolic.expr import FUNCTIONS, Expr, Size, Symbol, evaluate, hint, terms, weight
+from pycompile.symbolic.expr import FUNCTIONS, Expr, Size, hint, terms, weight
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.program import overflows
 from pycompile.symbolic.scope import Condition, depends_on_data
@@ -100,10 +100,6 @@ def _keep_in_range(t: Trace, size: Expr) -> None:
             t.inputs.require(condition)
 
 
-def _evaluated(size: Size, symbols: Sequence[Symbol], *values: int) -> int:
-    return evaluate(size, dict(zip(symbols, values, strict=True)))
-
-
 def _as_source(t: Trace, value: Any) -> Any:
     if type(value) is not torch.SymInt:
         return value
@@ -111,7 +107,9 @@ def _as_source(t: Trace, value: Any) -> Any:
     symbols = sorted(size.symbols)
     known = [t.heap.root(*t.inputs.symbols[symbol]) for symbol in symbols]
     return (
-        known[0] if size == symbols[0].expr else t.heap.guard_call(functools.partial(_evaluated, size, symbols), *known)
+        known[0]
+        if size == symbols[0].expr
+        else t.heap.guard_call(functools.partial(queries.evaluate_size, size, symbols), *known)
     )
 
 

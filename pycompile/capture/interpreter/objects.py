@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 
+from pycompile.capture import polyfills
 from pycompile.capture.bytecode import intrinsics
+from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter import polyfills, purity
+from pycompile.capture.interpreter import purity
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.python_types import C_FIELDS, IMMUTABLE_TYPE_FLAG, is_a, is_library, is_scalar
@@ -125,18 +127,10 @@ def _lazily(t: Trace, value: Any, name: str) -> Any:
     if type(hook) is types.FunctionType and not (is_library(hook) or purity.may_import(hook)):
         found = _generic(t, t.heap.track_external(value), name)
         return t.call(_generic(t, value, "__getattr__"), name) if found is MISSING else found
-    t.heap.once(_fill_in, [t.heap.track_external(value)], name)
+    t.heap.once(queries.load_lazy_attribute, [t.heap.track_external(value)], name)
     found = _generic(t, value, name)
     is_computed = found is MISSING and ("__getattr__" in vars(value) or hasattr(type(value), "__getattr__"))
-    return t.heap.guard_call(_attribute_or_missing, value, name) if is_computed else found
-
-
-def _fill_in(namespace: Any, name: str) -> None:
-    hasattr(namespace, name)
-
-
-def _attribute_or_missing(value: Any, name: str) -> Any:
-    return getattr(value, name, MISSING)
+    return t.heap.guard_call(queries.attribute_or_missing, value, name) if is_computed else found
 
 
 def _of_super(t: Trace, proxy: Any, name: str) -> Any:
@@ -168,7 +162,7 @@ def _find(t: Trace, value: Any, name: str) -> Any:
         return _generic(t, value, name)
     if not t.heap.is_external(value):
         raise Unsupported(f"the attribute {name} of a {owner.__name__}")
-    return t.heap.guard_call(_attribute_or_missing, value, name)
+    return t.heap.guard_call(queries.attribute_or_missing, value, name)
 
 
 def _attribute(t: Trace, value: Any, name: str, tail: bool = False) -> Any:

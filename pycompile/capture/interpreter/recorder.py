@@ -10,11 +10,11 @@ import torch
 from torch.autograd.graph import Node as GradFn
 
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter.heap import Heap, container_kind
+from pycompile.capture.interpreter.heap import Heap
 from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.values import LazyValue, checked_length
-from pycompile.capture.python_types import is_a, is_scalar, is_torch_call, name_of
+from pycompile.capture.python_types import container_kind, is_a, is_scalar, is_torch_call, name_of
 from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in

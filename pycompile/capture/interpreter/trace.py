@@ -9,17 +9,14 @@ import torch
 
 from pycompile.capture.guards.checks import GuardSet
 from pycompile.capture.guards.dynamism import Dynamism
-from pycompile.capture.interpreter.heap import DATA_METHODS, Heap, container_kind
+from pycompile.capture.interpreter.heap import DATA_METHODS, Heap
 from pycompile.capture.interpreter.inputs import Inputs
 from pycompile.capture.interpreter.purity import Footprint
 from pycompile.capture.interpreter.recorder import Recorder
 from pycompile.capture.interpreter.stack import CallStack
-from pycompile.capture.interpreter.values import (
-    SYMBOLIC,
-    Raised,
-    SetHistory,
-)
-from pycompile.capture.python_types import SINGULAR, is_a, is_scalar
+from pycompile.capture.interpreter.values import SYMBOLIC, Raised
+from pycompile.capture.python_types import SINGULAR, container_kind, is_a, is_scalar
+from pycompile.capture.replay import SetHistory
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes, Origin
 from pycompile.symbolic.scope import Scope

@@ -7,8 +7,7 @@ are read and written only through the `Heap`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import torch
 
@@ -26,13 +25,6 @@ class LazyValue:
 
     def __init__(self, source: Source, value: Any) -> None:
         self.source, self.value, self.traced = source, value, MISSING
-
-
-class ObjectId:
-    """The `id` of an object. It serves as a key and in comparisons with its like, though its number is not known."""
-
-    def __init__(self, target: Any) -> None:
-        self.target = target
 
 
 class Unbuilt:
@@ -57,21 +49,3 @@ def checked_length(length: int) -> int:
     if length > MAX_CONTAINER_LENGTH:
         raise Unsupported(f"a container with more than {MAX_CONTAINER_LENGTH} items")
     return length
-
-
-SetOperation: TypeAlias = tuple[Callable[..., Any], tuple[object, ...]]  # a method or a constructor, and its arguments
-
-
-class SetHistory(NamedTuple):
-    """How a set was made: the last operation, and those before it."""
-
-    operation: SetOperation
-    earlier: SetHistory | None
-    length: int  # with the histories of its operands
-
-    def operations(self) -> list[SetOperation]:
-        found, link = [self.operation], self
-        while link.earlier:
-            link = link.earlier
-            found.append(link.operation)
-        return found[::-1]

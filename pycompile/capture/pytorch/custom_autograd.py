@@ -15,6 +15,7 @@ from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_inputs
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised, Unbuilt
+from pycompile.capture.proxies import FunctionContext
 from pycompile.capture.registry import handler
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
@@ -25,28 +26,6 @@ from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.standin import StandIn
 
 MAX_OPTIONAL_GRADIENTS = 4  # a backward that can see absent gradients is traced for each combination of them
-
-
-class Context:
-    """The `ctx` of a custom Function while it is traced."""
-
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
-        self.saved_tensors: tuple[Any, ...] = ()
-        self._non_differentiable: tuple[Any, ...] = ()
-        self._materializes = True
-
-    def save_for_backward(self, *tensors: Any) -> None:
-        self.saved_tensors = tensors
-
-    def save_for_forward(self, *tensors: Any) -> None:
-        """Forward-mode autograd runs in eager."""
-
-    def mark_non_differentiable(self, *tensors: Any) -> None:
-        self._non_differentiable = tensors
-
-    def set_materialize_grads(self, value: bool) -> None:
-        self._materializes = value
 
 
 @contextlib.contextmanager
@@ -79,7 +58,9 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
     args = tuple(t.realize(arg) if issubclass(t.type_of(arg), torch.Tensor) else arg for arg in args)
     given = [arg for arg in args if type(arg) is StandIn]
     t.recorder.stand_ins |= {arg._node: arg for arg in given}
-    context = Context(tuple(type(arg) is StandIn and arg.requires_grad and torch.is_grad_enabled() for arg in args))
+    context = FunctionContext(
+        tuple(type(arg) is StandIn and arg.requires_grad and torch.is_grad_enabled() for arg in args)
+    )
     forward, set_up = (t.realize(t.call(getattr, cls, name)) for name in ("forward", "setup_context"))
     with _region(t) as forward_nodes:
         if set_up is torch.autograd.Function.setup_context:
@@ -134,7 +115,12 @@ def define_function_class(t: Trace, body: Any, name: Any, *bases: Any) -> Unbuil
 
 
 def _trace_backwards(
-    t: Trace, cls: Any, context: Context, outputs: Sequence[Any], args: Sequence[Any], grad_modes: Sequence[bool]
+    t: Trace,
+    cls: Any,
+    context: FunctionContext,
+    outputs: Sequence[Any],
+    args: Sequence[Any],
+    grad_modes: Sequence[bool],
 ) -> Iterator[Any]:
     """For each grad mode and pattern of absent gradients that the backward can take: its inputs, nodes and outputs.
 

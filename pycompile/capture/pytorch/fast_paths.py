@@ -6,7 +6,6 @@ only torch's C functions, since a patch of `torch.nn.functional` does not reach 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.proxies import PaddedBatch
 from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
@@ -26,36 +26,6 @@ NN: Any = torch._C._nn
 FUNCTIONS: Any = torch._C._VariableFunctions
 linear, gelu, scaled_dot_product_attention = NN.linear, NN.gelu, NN.scaled_dot_product_attention
 arange, layer_norm, relu = FUNCTIONS.arange, FUNCTIONS.layer_norm, FUNCTIONS.relu
-
-
-@dataclasses.dataclass
-class PaddedBatch:
-    """Stands for the nested tensor that an encoder makes of a padded batch, on its way through the layers.
-
-    It cannot be rebuilt, so any other use of it moves a graph break to before the real one is made.
-    """
-
-    values: Tensor  # batch, length, width
-    is_token: Tensor  # batch, length
-    is_nested = True
-    requires_grad = False
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.values.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
-    def dim(self) -> int:
-        return 3
-
-    def to_padded_tensor(self, padding: float, size: Sequence[int]) -> Tensor:
-        return self.values.masked_fill(~self.is_token[..., None], padding).view(size)
-
-    def __getattr__(self, name: str) -> object:
-        raise AttributeError(name)
 
 
 @handler(PaddedBatch.__getattr__)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pycompile.capture.guards import queries
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue
 from pycompile.capture.registry import TailCall, named_handler
@@ -27,12 +28,6 @@ def step_count(t: Trace, value: Any) -> Any:
     return TailCall(torch.Tensor.double, (value,)) if type(t.realize(value)) is StandIn else value
 
 
-def create_state(optimizer: Any, list_count: int) -> None:
-    with torch.no_grad():
-        for group in optimizer.param_groups:
-            optimizer._init_group(group, *[[] for _ in range(list_count)])
-
-
 def gather_group(inline: Callable[..., Any], t: Trace, optimizer: Any, group: Any, *lists: Any) -> Any:
     """For `_init_group`. The state that a first step creates is created for real, unless the trace could tell."""
     optimizer, group = t.realize(optimizer), t.realize(group)
@@ -42,7 +37,7 @@ def gather_group(inline: Callable[..., Any], t: Trace, optimizer: Any, group: An
         is_unseen = type(state) is LazyValue and state.value is fields["state"] and not t.heap.is_external(state.value)
         is_torchs = type(optimizer)._init_group.__module__.startswith("torch.optim.") and "_init_group" not in fields
         if is_unseen and is_torchs and not any(map(t.heap.was_written, optimizer.param_groups)):
-            t.call_native(t.heap.once, create_state, [optimizer], len(lists))
+            t.call_native(t.heap.once, queries.create_optimizer_state, [optimizer], len(lists))
         if type(rate := t.heap.entry(group, "lr")) is LazyValue and t.inputs.dynamism.setting is not False:
             t.inputs.derived.add(rate.source)  # a schedule will change it
     return inline(t, args=(optimizer, group, *lists), kwargs={})

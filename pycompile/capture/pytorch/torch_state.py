@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pycompile.capture.bytecode.intrinsics import call_unpacked
+from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.numbers import constant_fold
@@ -93,12 +94,8 @@ def gradient_bucket_bytes(t: Trace) -> int:
     return 0 if wrapper is None else int(t.realize(t.heap.entry(t.heap.instance_dict(wrapper), "bucket_bytes_cap")))
 
 
-def autocast_state() -> tuple[Any, ...]:
-    return Modes.current().autocast, torch.is_autocast_cache_enabled()
-
-
 def _guard_autocast(t: Trace) -> None:
-    state = t.heap.guard_call(autocast_state)
+    state = t.heap.guard_call(queries.autocast_state)
     t.guards.add("equals", state.source, operand=state.value)
 
 

@@ -17,9 +17,11 @@ from typing import Any
 
 import torch
 
+from pycompile.capture import polyfills
 from pycompile.capture.bytecode import intrinsics
+from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter import objects, polyfills
+from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.numbers import constant_fold, extreme_of, is_number, peek
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
@@ -82,12 +84,7 @@ def hash_of(t: Trace, value: Any) -> Any:
     method = t.lookup_special(value, "__hash__")
     if type(method) is not types.FunctionType:
         return t.heap.guard_call(hash, t.as_constant(value))
-    return constant_fold(t, _as_hash, call_special(t, "__hash__", method, value))
-
-
-def _as_hash(number: int) -> int:
-    """What `hash` makes of the result of a `__hash__`."""
-    return number if -sys.maxsize - 1 <= number <= sys.maxsize and number != -1 else hash(number)
+    return constant_fold(t, queries.as_hash, call_special(t, "__hash__", method, value))
 
 
 def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, start: Any = MISSING) -> Any:
@@ -264,11 +261,7 @@ def signature(t: Trace, function: Any) -> Any:
         raise Unsupported("the signature of something other than a function")
     if any(map(t.heap.was_written, (vars(plain), plain.__kwdefaults__, plain.__annotations__))):
         raise Unsupported("the signature of a function that the compiled code has changed")
-    return t.heap.guard_call(_signature, plain, is_method)
-
-
-def _signature(function: types.FunctionType, is_method: bool) -> inspect.Signature:
-    return inspect.signature(types.MethodType(function, object()) if is_method else function)
+    return t.heap.guard_call(queries.signature_of, plain, is_method)
 
 
 # Context variables. A `set` that is reset within the trace leaves no trace.
@@ -276,13 +269,6 @@ def _signature(function: types.FunctionType, is_method: bool) -> inspect.Signatu
 
 class Token:
     stands_for = contextvars.Token
-
-
-def _current(variable: contextvars.ContextVar[Any]) -> Any:
-    try:
-        return variable.get()
-    except LookupError:
-        return MISSING
 
 
 @handler(contextvars.ContextVar.get)
@@ -294,7 +280,7 @@ def get_variable(t: Trace, variable: Any, *default: Any) -> Any:
         if token
         else t.heap.guard_call(contextvars.ContextVar.get, variable, MISSING)
         if default
-        else t.heap.guard_call(_current, variable)
+        else t.heap.guard_call(queries.context_value, variable)
     )
     if value is MISSING and not default:
         raise Raised(LookupError(variable.name))

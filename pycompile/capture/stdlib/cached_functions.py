@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 
 import torch
 
+from pycompile.capture.guards import queries
 from pycompile.capture.guards.checks import exact_key
 from pycompile.capture.interpreter.heap import is_constant
 from pycompile.capture.interpreter.purity import Footprint, require_independent
@@ -16,21 +16,6 @@ from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
 from pycompile.tracing.standin import StandIn
-
-
-def _call(function: Callable[..., object], names: Sequence[str], *values: object) -> object:
-    count = len(values) - len(names)
-    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
-
-
-def _call_in_modes(modes: Modes, function: Callable[..., object], names: Sequence[str], *values: object) -> object:
-    with Modes.restored():
-        modes.apply()
-        return _call(function, names, *values)
-
-
-def _limit(cached: functools._lru_cache_wrapper[object]) -> int | None:
-    return cached.cache_info().maxsize
 
 
 def _argument(t: Trace, value: object) -> object:
@@ -44,7 +29,7 @@ def _argument(t: Trace, value: object) -> object:
 def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) -> object:
     values = [_argument(t, value) for value in (*args, *kwargs.values())]
     function = t.realize(t.call(getattr, cached, "__wrapped__"))
-    limit = t.heap.once(_limit, [t.realize(cached)])
+    limit = t.heap.once(queries.cache_limit, [t.realize(cached)])
     if limit == 0:
         return TailCall(function, args, kwargs)
     calls = t.cached_calls.setdefault(id(function), {})
@@ -60,7 +45,11 @@ def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) ->
         raise Unsupported(f"{name_of(function)} is cached, and is given an object that the compiled code made")
     calls[key] = values, None
     require_independent(t.heap, function, values, t.footprints.setdefault(id(function), Footprint()))
-    call = _call if Modes.current() == t.initial_modes else functools.partial(_call_in_modes, Modes.current())
+    call = (
+        queries.call_with_keywords
+        if Modes.current() == t.initial_modes
+        else functools.partial(queries.call_in_modes, Modes.current())
+    )
     t.inputs.guard_sizes_so_far()  # a variant that does not fit must not make a call that the program would not
     try:
         return t.heap.guard_call(call, t.realize(cached), tuple(kwargs), *values)

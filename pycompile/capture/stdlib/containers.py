@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 
+from pycompile.capture import polyfills
 from pycompile.capture.bytecode import intrinsics
-from pycompile.capture.guards.checks import stored_length
-from pycompile.capture.interpreter import polyfills
-from pycompile.capture.interpreter.heap import container_kind
+from pycompile.capture.guards.queries import stored_length
 from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import checked_length
-from pycompile.capture.python_types import is_a, is_nan
+from pycompile.capture.python_types import container_kind, is_a, is_nan
 from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib.operators import is_stored, items_of, iterate, mapping_items, one_by_one
 from pycompile.errors import Unsupported

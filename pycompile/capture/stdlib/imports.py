@@ -11,14 +11,11 @@ import sys
 from collections.abc import Sequence
 
 from pycompile.capture.bytecode import intrinsics
+from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
-
-
-def _load(name: str, members: Sequence[str]) -> None:
-    __import__(name, fromlist=members)
 
 
 def _module(t: Trace, name: str, package: object = None, members: Sequence[str] = ()) -> object:
@@ -26,7 +23,7 @@ def _module(t: Trace, name: str, package: object = None, members: Sequence[str] 
     modules = t.realize(t.heap.entry(t.heap.instance_dict(t.heap.track_external(sys)), "modules"))
     if not t.heap.was_written(modules):
         try:
-            t.heap.once(_load, (), name, members)
+            t.heap.once(queries.load_module, (), name, members)
         except Exception as error:  # no guard could show that it would fail again
             raise Unsupported(f"importing {name} raises {type(error).__name__}") from None
     module = t.realize(t.heap.entry(modules, name))

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import collections
-import gc
 import itertools
 import operator
 import types
 from typing import Any
 
+from pycompile.capture import polyfills
 from pycompile.capture.bytecode import intrinsics
+from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter import polyfills
-from pycompile.capture.interpreter.heap import container_kind
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
-from pycompile.capture.python_types import is_a
+from pycompile.capture.python_types import container_kind, is_a
 from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib.containers import VIEWS, keys_of, own_methods, stored
 from pycompile.capture.stdlib.operators import mapping_entries, mapping_items
@@ -120,14 +119,13 @@ handler(vars(dict)["fromkeys"])(lambda t, cls, keys, value=None: t.call(cls, dic
 handler(types.SimpleNamespace.__init__)(lambda t, self, /, **fields: vars(t.realize(self)).update(fields))
 
 
-def _underlying(view: Any) -> Any:
-    """A view or a proxy refers to nothing but its mapping, and has no other way to give it."""
-    return gc.get_referents(view)[0]
-
-
 def _mapping_of(t: Trace, view: Any) -> Any:
     view = t.realize(view)
-    return t.realize(t.heap.guard_call(_underlying, view)) if t.heap.is_external(view) else _underlying(view)
+    return (
+        t.realize(t.heap.guard_call(queries.underlying_mapping, view))
+        if t.heap.is_external(view)
+        else queries.underlying_mapping(view)
+    )
 
 
 def _view(t: Trace, view: Any) -> Any:

@@ -12,24 +12,17 @@ from typing import Any
 
 import torch
 
+from pycompile.capture import polyfills
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.bytecode.decode import BINARY
-from pycompile.capture.guards.checks import stored_length
+from pycompile.capture.guards.queries import stored_length
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter import polyfills
 from pycompile.capture.interpreter.generators import ObjectIterator
-from pycompile.capture.interpreter.heap import CONTAINERS, container_kind
 from pycompile.capture.interpreter.numbers import constant_fold, is_number, on_integers, peek
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import (
-    MAX_CONTAINER_LENGTH,
-    SYMBOLIC,
-    LazyValue,
-    ObjectId,
-    Raised,
-    checked_length,
-)
-from pycompile.capture.python_types import C_CALLABLES, is_a, is_foreign, is_scalar
+from pycompile.capture.interpreter.values import MAX_CONTAINER_LENGTH, SYMBOLIC, LazyValue, Raised, checked_length
+from pycompile.capture.proxies import ObjectId
+from pycompile.capture.python_types import C_CALLABLES, CONTAINERS, container_kind, is_a, is_foreign, is_scalar
 from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
 from pycompile.tracing.constants import known_value

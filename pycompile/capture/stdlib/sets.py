@@ -7,19 +7,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
 
 from pycompile.capture.bytecode import intrinsics
-from pycompile.capture.interpreter.heap import container_kind, is_constant, stored_items
+from pycompile.capture.guards.queries import stored_items
+from pycompile.capture.interpreter.heap import is_constant
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import CannotRebuild, Raised, SetHistory, SetOperation
-from pycompile.capture.python_types import is_a, is_scalar
+from pycompile.capture.interpreter.values import CannotRebuild, Raised
+from pycompile.capture.python_types import container_kind, is_a, is_scalar
 from pycompile.capture.registry import handler
+from pycompile.capture.replay import AnySet, SetHistory, SetOperation, rebuild_set
 from pycompile.capture.stdlib.containers import VIEWS, keys_of, own_methods
 from pycompile.capture.stdlib.operators import is_stored, one_by_one
 from pycompile.errors import Unsupported
-
-AnySet: TypeAlias = set[object] | frozenset[object]
 
 SETS = (set, frozenset)
 
@@ -32,20 +31,6 @@ BULK_READS = "copy union intersection difference symmetric_difference issubset i
 ITEMWISE: dict[object, Callable[..., object]] = {set.update: set.add, set.difference_update: set.discard}
 STOPS_AT = {"isdisjoint": True, "issuperset": False}  # an item that is a member, or one that is not
 OPERATORS = [f"__{name}__" for name in "or and sub xor ror rand rsub rxor eq ne lt le gt ge".split()]
-
-
-def _resolved(arguments: Sequence[object]) -> list[object]:
-    return [replayed(x.operations()) if isinstance(x, SetHistory) else x for x in arguments]
-
-
-def replayed(history: Sequence[SetOperation]) -> AnySet:
-    """The set that these operations make, with the same hash table as the program's own."""
-    (construct, arguments), *rest = history
-    current: AnySet = construct(*_resolved(arguments))
-    for method, arguments in rest:
-        if (result := method(current, *_resolved(arguments))) is not None:
-            current = result
-    return current
 
 
 def _is_literal(value: object) -> bool:
@@ -78,7 +63,7 @@ def _for_replay(t: Trace, value: object) -> object:
     snapshot = value if t.heap.is_external(value) else _snapshot(t, value)
     if not isinstance(snapshot, SetHistory):
         return snapshot
-    twin = replayed(snapshot.operations())
+    twin = rebuild_set(snapshot.operations())
     t.set_histories[id(twin)] = twin, snapshot
     return twin
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from pycompile.capture.guards import queries
 from pycompile.capture.interpreter.numbers import constant_fold, is_number, peek
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import C_CALLABLES, SINGULAR, is_a
@@ -95,12 +96,8 @@ def _convert(function: Callable[..., object], name: str, t: Trace, value: object
 handler(repr)(functools.partial(_convert, repr, "__repr__"))
 handler(str)(functools.partial(_convert, str, "__str__"))
 handler(format)(functools.partial(_convert, format, "__format__"))
-handler(ascii)(lambda t, value: constant_fold(t, _escaped, t.call(repr, value)))
+handler(ascii)(lambda t, value: constant_fold(t, queries.escape_non_ascii, t.call(repr, value)))
 handler(object.__str__)(lambda t, value: TailCall(repr, (value,)))
-
-
-def _escaped(text: str) -> str:
-    return text.encode("ascii", "backslashreplace").decode()
 
 
 def _format(method: Callable[..., object], t: Trace, value: object, spec: object) -> object:

@@ -1,0 +1,152 @@
+"""The functions of ours that guards call.
+
+Stored guards name them, so they stand apart from the handlers that use them, which a warm start does not import.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.python_types import container_kind
+from pycompile.graph import Modes
+from pycompile.runtime.extension import _C
+from pycompile.symbolic.expr import Size, Symbol, evaluate
+
+LARGEST_HALF = 65504  # beyond it, whether eager reports an overflow depends on the value
+
+
+# Containers and other objects.
+
+
+def stored_items(container: object) -> tuple[Any, ...]:
+    """A builtin container's items or keys, ignoring any `__iter__` of a subclass."""
+    kind: Any = container_kind(container) or type(container)
+    return tuple(kind.__iter__(container))
+
+
+def stored_values(mapping: object) -> tuple[Any, ...]:
+    """A dict's values, ignoring any `values` of a subclass."""
+    return tuple(container_kind(mapping).values(mapping))
+
+
+def stored_length(value: object) -> int:
+    """A builtin container's length, ignoring any `__len__` of a subclass. For anything else it is -1."""
+    bases: tuple[Any, ...] = (dict, list, tuple, set, frozenset)
+    return next((base.__len__(value) for base in bases if isinstance(value, base)), -1)
+
+
+def underlying_mapping(view: object) -> object:
+    """The mapping behind a dict view or a mapping proxy. It is their only referent, and no attribute gives it."""
+    return gc.get_referents(view)[0]
+
+
+def attribute_or_missing(value: object, name: str) -> object:
+    return getattr(value, name, MISSING)
+
+
+def context_value(variable: contextvars.ContextVar[object]) -> object:
+    """A context variable's value or its own default, or else `MISSING`."""
+    try:
+        return variable.get()
+    except LookupError:
+        return MISSING
+
+
+def signature_of(function: types.FunctionType, is_method: bool) -> inspect.Signature:
+    return inspect.signature(types.MethodType(function, object()) if is_method else function)
+
+
+# Numbers and text.
+
+
+def evaluate_size(size: Size, symbols: Sequence[Symbol], *values: int) -> int:
+    return evaluate(size, dict(zip(symbols, values, strict=True)))
+
+
+def is_huge_float(value: float) -> bool:
+    """Whether the value is NaN, or may overflow a float16."""
+    return not abs(value) < LARGEST_HALF
+
+
+def is_special_float(value: float) -> bool:
+    """Whether the value is huge, or is one for which derivatives take short cuts."""
+    return value in (0, 1) or is_huge_float(value)
+
+
+def as_hash(number: int) -> int:
+    """What `hash` makes of the result of a `__hash__`."""
+    return number if -sys.maxsize - 1 <= number <= sys.maxsize and number != -1 else hash(number)
+
+
+def escape_non_ascii(text: str) -> str:
+    """What `ascii` makes of the result of a `repr`."""
+    return text.encode("ascii", "backslashreplace").decode()
+
+
+# Tensors and torch's modes.
+
+
+def overlap_of(written_count: int, by_storage: bool, *tensors: torch.Tensor) -> bool:
+    """Whether one of the first `written_count` tensors shares memory with any other."""
+    return _C.overlap(written_count, by_storage, *tensors)
+
+
+def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+
+
+def is_protected_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd refuses a write to this view: it is one of several that a call made, or has no history."""
+    autograd: Any = torch._C._autograd
+    return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
+
+
+def autocast_state() -> tuple[object, ...]:
+    return Modes.current().autocast, torch.is_autocast_cache_enabled()
+
+
+# Functions under `functools.lru_cache`.
+
+
+def cache_limit(cached: functools._lru_cache_wrapper[object]) -> int | None:
+    return cached.cache_info().maxsize
+
+
+def call_with_keywords(function: Callable[..., object], names: Sequence[str], *values: object) -> object:
+    """Calls a function, passing the last of the values under `names`."""
+    count = len(values) - len(names)
+    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
+def call_in_modes(modes: Modes, function: Callable[..., object], names: Sequence[str], *values: object) -> object:
+    with Modes.restored():
+        modes.apply()
+        return call_with_keywords(function, names, *values)
+
+
+# Lazy initialization that tracing did for real, and that a process which loads the guards does once.
+
+
+def load_module(name: str, members: Sequence[str]) -> None:
+    __import__(name, fromlist=members)
+
+
+def load_lazy_attribute(namespace: object, name: str) -> None:
+    hasattr(namespace, name)
+
+
+def create_optimizer_state(optimizer: Any, list_count: int) -> None:
+    """Creates the state that the first step of one of torch's optimizers would."""
+    with torch.no_grad():
+        for group in optimizer.param_groups:
+            optimizer._init_group(group, *[[] for _ in range(list_count)])

@@ -1,0 +1,65 @@
+"""The functions that frame code calls to replay side effects and to rebuild objects.
+
+Stored variants name them, so they stand apart from the interpreter, which a warm start does not import.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from pycompile.capture.guards.sources import MISSING
+
+AnySet: TypeAlias = set[object] | frozenset[object]
+SetOperation: TypeAlias = tuple[Callable[..., Any], tuple[object, ...]]  # a method or a constructor, and its arguments
+
+
+class SetHistory(NamedTuple):
+    """How a set was made: the last operation, and those before it."""
+
+    operation: SetOperation
+    earlier: SetHistory | None
+    length: int  # with the histories of its operands
+
+    def operations(self) -> list[SetOperation]:
+        found, link = [self.operation], self
+        while link.earlier:
+            link = link.earlier
+            found.append(link.operation)
+        return found[::-1]
+
+
+def rebuild_set(history: Sequence[SetOperation]) -> AnySet:
+    """The set that these operations make, with the same hash table as the program's own."""
+    (construct, arguments), *rest = history
+    current: AnySet = construct(*_rebuild_operands(arguments))
+    for method, arguments in rest:
+        if (result := method(current, *_rebuild_operands(arguments))) is not None:
+            current = result
+    return current
+
+
+def _rebuild_operands(arguments: Sequence[object]) -> list[object]:
+    return [rebuild_set(x.operations()) if isinstance(x, SetHistory) else x for x in arguments]
+
+
+def set_cell(cell: types.CellType, value: object) -> None:
+    """Stores a value in a closure cell. `MISSING` empties it."""
+    if value is MISSING:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value
+
+
+def set_entries(store: Callable[..., None], mapping: object, keys: Sequence[object], values: Sequence[object]) -> None:
+    """Fills a mapping through `store`, the `__setitem__` of its builtin base."""
+    for key, value in zip(keys, values, strict=True):
+        store(mapping, key, value)
+
+
+def advance(iterator: Iterator[object], count: int) -> None:
+    """Skips the items that the traced code has already taken."""
+    collections.deque(itertools.islice(iterator, count), maxlen=0)
