@@ -62,7 +62,7 @@ struct {
 } settings;
 
 constexpr const char* kDispatchKeys = "_ZN3c104impl26raw_local_dispatch_key_setE";
-PyObject *get_requires_grad, *get_is_neg, *get_is_conj, *get_thread_count;
+PyObject *tensor_type, *get_requires_grad, *get_is_neg, *get_is_conj, *get_thread_count;
 
 OpenMP runtime;
 
@@ -135,8 +135,11 @@ void find_native(void* library) {
   py::module_ torch = py::module_::import("torch");
   auto keep = [](py::object value) { return value.release().ptr(); };
   py::object base = torch.attr("_C").attr("TensorBase");
-  get_requires_grad = keep(base.attr("requires_grad")), get_is_neg = keep(base.attr("is_neg"));
-  get_is_conj = keep(base.attr("is_conj")), get_thread_count = keep(torch.attr("get_num_threads"));
+  tensor_type = keep(base);
+  get_requires_grad = keep(base.attr("requires_grad"));
+  get_is_neg = keep(base.attr("is_neg"));
+  get_is_conj = keep(base.attr("is_conj"));
+  get_thread_count = keep(torch.attr("get_num_threads"));
 }
 
 // `probe` is any tensor. A handle points to a pointer to the tensor's implementation.
@@ -243,6 +246,10 @@ py::object Tensor::view(Layout layout, int64_t offset) const {
   return to_python(result);
 }
 
+bool Tensor::is_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
+}
+
 py::object Tensor::allocate(Layout layout, int32_t dtype, int32_t device) {
   Handle result;
   const int32_t type = (device + 1) / 1024;  // the CPU's index is -1
@@ -281,6 +288,13 @@ const OpenMP& openmp() { return runtime; }
 void bind_tensors(py::module_& module) {
   module.def("attach", attach, "Finds torch's C functions in its loaded Python library.");
   module.def("overlap", overlap);
+  module.def(
+      "empty_on",
+      [](int32_t device) {
+        const int64_t size = 0, stride = 1;
+        return Tensor::allocate({1, &size, &stride}, /*uint8*/ 0, device);
+      },
+      "A tensor without elements, on the device with this code.");
   module.def("has_openmp", [] { return runtime.parallel != nullptr; });
   module.def(
       "describe",

@@ -4,15 +4,10 @@
 #include <array>
 #include <cstdint>
 
+#include "../runtime/layout.h"
 #include "python.h"
 
 namespace pycompile {
-
-struct Layout {
-  int64_t rank;
-  const int64_t* sizes;
-  const int64_t* strides;
-};
 
 // A borrowed view of a `torch.Tensor`.
 class Tensor {
@@ -32,6 +27,7 @@ class Tensor {
   char* data() const;
   py::object view(Layout layout, int64_t offset) const;
 
+  static bool is_tensor(PyObject* object);
   static py::object allocate(Layout layout, int32_t dtype, int32_t device);
   static py::object over(void* memory, Layout layout, int32_t dtype);
 

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace pycompile {
@@ -19,29 +20,29 @@ Enum parse_name(const std::string& name, std::initializer_list<const char*> name
 
 class SizeProgram {
  public:
+  enum Function { Add, Multiply, FloorDivide, Modulo, Minimum, Maximum };
+  struct Instruction {
+    Function function;
+    int result, left, right;
+  };
   using Source = std::vector<std::tuple<std::string, int, int, int>>;
 
   SizeProgram() = default;
+  explicit SizeProgram(std::vector<Instruction> instructions) : instructions_(std::move(instructions)) {}
   explicit SizeProgram(const Source& source) {
     for (const auto& [name, result, left, right] : source)
-      steps_.push_back(
+      instructions_.push_back(
           {parse_name<Function>(name, {"add", "mul", "floordiv", "mod", "min", "max"}), result, left, right});
   }
 
   // False on overflow or division by zero.
   bool run(int64_t* registers) const {
-    for (const Step& step : steps_)
-      if (!apply(step.function, registers[step.left], registers[step.right], registers[step.result])) return false;
+    for (const auto& [function, result, left, right] : instructions_)
+      if (!apply(function, registers[left], registers[right], registers[result])) return false;
     return true;
   }
 
  private:
-  enum Function { Add, Multiply, FloorDivide, Modulo, Minimum, Maximum };
-  struct Step {
-    Function function;
-    int result, left, right;
-  };
-
   static bool apply(Function function, int64_t a, int64_t b, int64_t& result) {
     if (function == Add) return !__builtin_add_overflow(a, b, &result);
     if (function == Multiply) return !__builtin_mul_overflow(a, b, &result);
@@ -57,7 +58,7 @@ class SizeProgram {
     return true;
   }
 
-  std::vector<Step> steps_;
+  std::vector<Instruction> instructions_;
 };
 
 }  // namespace pycompile

@@ -11,7 +11,7 @@ import torch
 import pycompile._C as _C
 from pycompile import versions
 
-__all__ = ["_C", "device_code", "dtype_code"]
+__all__ = ["_C", "device_code", "device_of", "dtype_code"]
 
 if complaint := versions.python_complaint():
     raise ImportError(complaint)
@@ -27,4 +27,11 @@ def dtype_code(dtype: torch.dtype) -> int:
 
 @functools.cache
 def device_code(device: torch.device) -> int:
+    """The device's type and index in one number, as the extension knows it."""
     return _C.describe(torch.empty(0, device=device))[1]
+
+
+@functools.cache
+def device_of(code: int) -> torch.device:
+    """The inverse of `device_code`."""
+    return _C.empty_on(code).device

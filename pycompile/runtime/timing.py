@@ -1,12 +1,12 @@
-"""Races between candidates."""
+"""Benchmarks of the candidates in autotuning, and the timing of kernels."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -15,14 +15,14 @@ from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.extension import _C
 
 ROUNDS = 5
-MARGIN = 0.97  # a challenger must be clearly faster than the rule's choice
+MARGIN = 0.97  # a challenger must be clearly faster than the heuristic's choice
 GPU_REPEATS = 10
 
 
 @contextlib.contextmanager
-def kernel_times() -> Iterator[Counter[str]]:
+def kernel_times() -> Iterator[Mapping[str, float]]:
     """The seconds that each label's plans or kernels take on the CPU meanwhile."""
-    totals: Any = Counter()
+    totals: dict[str, float] = defaultdict(float)
 
     @contextlib.contextmanager
     def timed(label: str) -> Iterator[None]:
@@ -37,20 +37,26 @@ def kernel_times() -> Iterator[Counter[str]]:
         _C.observe(None)
 
 
-def machine(device: torch.device) -> Any:
-    """What the winner of a race depends on."""
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else (host()[:2], torch.get_num_threads())
+def machine(device: torch.device) -> object:
+    """A key for all that the winner of a benchmark depends on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return (host().vector_bytes, host().flags), torch.get_num_threads()
 
 
-def fastest(runs: Mapping[str, Callable[[], Any]], device: torch.device) -> str:
-    """The first is the rule's choice."""
-    rounds = [[seconds(run, device) for run in runs.values()] for _ in range(ROUNDS)]
-    best = dict(zip(runs, map(min, zip(*rounds, strict=True)), strict=True))
+def fastest(runs: Mapping[str, Callable[[], object]], device: torch.device) -> str:
+    """The name of the fastest candidate. The first is the heuristic's choice, and wins when it is close."""
+    best = dict.fromkeys(runs, math.inf)
+    for _ in range(ROUNDS):
+        for name, run in runs.items():
+            best[name] = min(best[name], seconds(run, device))
     log.stage("autotune", lambda: ", ".join(f"{name}: {1e6 * took:.1f} us" for name, took in best.items()))
-    return min(best, key=lambda name: best[name] * (MARGIN if name == next(iter(best)) else 1))
+    default = next(iter(runs))
+    return min(best, key=lambda name: best[name] * (MARGIN if name == default else 1))
 
 
-def seconds(run: Callable[[], Any], device: torch.device) -> float:
+def seconds(run: Callable[[], object], device: torch.device) -> float:
+    """The time of one call, on the device's own clock."""
     if device.type != "cuda":
         start = time.perf_counter()
         run()

@@ -198,5 +198,5 @@ def test_autotuning_takes_the_fastest_and_remembers_it(monkeypatch, tmp_path, ca
         pycompile.reset()
         assert_same(pycompile.compile(lambda a, b: (a @ b).relu(), mode="max-autotune")(a, b), (a @ b).relu())
         assert len(timed) == 3 * timing.ROUNDS
-        assert "['mm']" in capsys.readouterr().err.rpartition("[pycompile plan]")[2]
+        assert "CallTorch mm(" in capsys.readouterr().err.rpartition("[pycompile plan]")[2]
         assert_compiled()

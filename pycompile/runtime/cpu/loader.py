@@ -11,8 +11,7 @@ import hashlib
 import itertools
 import os
 import platform
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import ToolchainError
@@ -21,28 +20,31 @@ from pycompile.runtime.cpu import toolchain
 
 CLOSE_ON_EXEC = 1
 
-loaded: dict[str, Any] = {}  # kernels by name
+_loaded: dict[str, int] = {}  # the addresses of kernels, by name
 _libraries: dict[str, ctypes.CDLL] = {}  # they are never unloaded: a plan may still be running
 _serials = itertools.count()
+on_forget: list[Callable[[], None]] = []  # each empties another target's table of loaded kernels
 
 
 def forget_loaded() -> None:
-    loaded.clear()
+    _loaded.clear()
     store.in_use.clear()
+    for forget in on_forget:
+        forget()
 
 
 def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
     """The address of each function, by its body."""
     setting = store.digest(prelude, toolchain.flags(), platform.machine(), platform.libc_ver())
     names = {body: f"kernel_{store.digest(setting, body)}" for body in bodies}
-    new = {name: body for body, name in names.items() if name not in loaded}
+    new = {name: body for body, name in names.items() if name not in _loaded}
     if missing := {name: body for name, body in new.items() if not _load(name)}:
         batches = _balanced(missing, len(os.sched_getaffinity(0)))
-        libraries = toolchain.build_libraries([_source(batch, prelude) for batch in batches])
+        libraries = toolchain.build_libraries([library_source(batch, prelude) for batch in batches])
         for batch, image in zip(batches, libraries, strict=True):
             _keep(batch, image)
     counters.kernels += len(new)
-    return {body: loaded[name] for body, name in names.items()}
+    return {body: _loaded[name] for body, name in names.items()}
 
 
 def function_address(library: ctypes.CDLL, name: str) -> int:
@@ -50,26 +52,28 @@ def function_address(library: ctypes.CDLL, name: str) -> int:
 
 
 def _load(name: str) -> bool:
+    """Loads a kernel from the cache, and says whether it was there."""
     library = (store.read(f"kernels/{name}") or b"").decode()
     if not library or not (image := store.in_use.get(library) or store.read(library)):
         return False
     try:
-        loaded[name] = function_address(_opened(library, image), name)
+        _loaded[name] = function_address(_opened(library, image), name)
     except ToolchainError:
         return False
     return True
 
 
 def _keep(names: Iterable[str], image: bytes) -> None:
+    """Loads a library that has just been built, and stores it."""
     library = f"libraries/{hashlib.sha256(image).hexdigest()[:32]}"
-    loaded.update({name: function_address(_opened(library, image), name) for name in names})
+    _loaded.update({name: function_address(_opened(library, image), name) for name in names})
     store.write(library, image)
     for name in names:
         store.write(f"kernels/{name}", library.encode())
 
 
 def _opened(name: str, image: bytes) -> ctypes.CDLL:
-    """Loads from memory: no folder has to allow execution, and no later damage to a file can reach running code."""
+    """The library, loaded from memory: no folder has to allow execution, and no damage to a file can reach it."""
     if name not in _libraries:
         with open(ctypes.CDLL(None).memfd_create(b"pycompile", CLOSE_ON_EXEC), "wb") as file:  # conda's `os` lacks it
             file.write(image)
@@ -83,13 +87,15 @@ def _opened(name: str, image: bytes) -> ctypes.CDLL:
     return _libraries[name]
 
 
-def _balanced(kernels: Mapping[str, str], most: int) -> list[dict[str, str]]:
-    batches: list[dict[str, str]] = [{} for _ in range(min(most, len(kernels)))]
+def _balanced(kernels: Mapping[str, str], max_batches: int) -> list[dict[str, str]]:
+    """The kernels in batches with about equally much source."""
+    batches: list[dict[str, str]] = [{} for _ in range(min(max_batches, len(kernels)))]
     for name, body in sorted(kernels.items(), key=lambda item: -len(item[1])):
         min(batches, key=lambda batch: sum(map(len, batch.values())))[name] = body
     return batches
 
 
-def _source(kernels: Mapping[str, str], prelude: str) -> str:
+def library_source(kernels: Mapping[str, str], prelude: str) -> str:
+    """A translation unit that exports each body under its name."""
     header = 'extern "C" void {}(const i64* arguments, i64 thread, i64 count)'
     return "\n".join([prelude, *[f"{header.format(name)} {{\n{body}\n}}\n" for name, body in kernels.items()]])

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from pycompile.errors import ToolchainError
 
+if TYPE_CHECKING:
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import CompiledKernel
+
+T = TypeVar("T")
+
 OLDEST_CAPABILITY = (7, 0)
 
 
 @functools.cache
-def target(device: torch.device) -> Any:
+def target(device: torch.device) -> GPUTarget:
+    """What Triton compiles for on this device."""
     from triton.backends.compiler import GPUTarget
 
     capability = torch.cuda.get_device_capability(device)
@@ -27,8 +34,8 @@ def stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
-def launch(kernel: Any, programs: int, arguments: Sequence[Any], device: torch.device) -> None:
-    """Triton loads a kernel onto the current device, and starts it there."""
+def launch(kernel: CompiledKernel, programs: int, arguments: Sequence[int | None], device: torch.device) -> None:
+    """Starts a kernel. Triton loads it onto the current device, so that is switched meanwhile."""
     before = torch.cuda._exchange_device(device.index)
     try:
         kernel[programs, 1, 1](*arguments, stream=stream(device))
@@ -40,8 +47,10 @@ def is_recording() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
-def record(function: Callable[[], Any], device: torch.device, sibling: Any) -> tuple[Any, Any]:
-    """Gives something to `replay()`, and the function's result. It shares memory with the sibling, if any."""
+def record(
+    function: Callable[[], T], device: torch.device, sibling: torch.cuda.CUDAGraph | None
+) -> tuple[torch.cuda.CUDAGraph, T]:
+    """A CUDA graph of the function's launches, and the function's result. It shares memory with the sibling, if any."""
     with torch.cuda.device(device):
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
@@ -56,5 +65,5 @@ def record(function: Callable[[], Any], device: torch.device, sibling: Any) -> t
 
 @functools.cache
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same one, because the allocator reuses a block only on the stream that it was made for."""
+    """The stream to record on. It never changes, as the allocator reuses a block only on its own stream."""
     return torch.cuda.Stream(device)

@@ -9,36 +9,50 @@ from __future__ import annotations
 import dataclasses
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 
 from pycompile.diagnostics import log
+from pycompile.runtime.executable import PlanFunction
 from pycompile.runtime.gpu import cuda
 
 MAX_RECORDINGS = 8  # for one function. Further sizes run without.
 MAX_REMEMBERED = 256  # sets of sizes that have been seen once
 
+Key = tuple[object, ...]  # the stream, and all that can differ between calls in the inputs' sizes and strides
+Addresses = dict[int, int]  # of inputs, by position
+
 _lock = threading.RLock()
-_by_stream: dict[Any, weakref.WeakSet[Recording]] = {}
+_by_stream: dict[tuple[torch.device, int], weakref.WeakSet[Recording]] = {}
 
 
 @dataclasses.dataclass(eq=False)
 class Recording:
-    graph: Any
-    addresses: dict[int, int]  # of the inputs that are read in place, by position
+    """A CUDA graph, with the tensors that it reads and writes."""
+
+    graph: torch.cuda.CUDAGraph
+    addresses: Addresses  # of the inputs that are read in place
     copies: dict[int, torch.Tensor]  # of the others
-    outputs: list[Any]  # None in place of those that are inputs
+    outputs: list[object]  # None in place of those that are inputs
     passed_on: dict[int, int]  # for such outputs, the input's position
 
-    def replay(self, inputs: Sequence[Any]) -> list[Any]:
-        _copy(list(self.copies.values()), [inputs[position] for position in self.copies])
+    def replay(self, inputs: Sequence[object]) -> list[object]:
+        tensors = cast(Sequence[torch.Tensor], inputs)
+        _copy(list(self.copies.values()), [tensors[position] for position in self.copies])
         self.graph.replay()
-        results = [_like(x) if isinstance(x, torch.Tensor) else x for x in self.outputs]
-        made = [position for position, x in enumerate(results) if isinstance(x, torch.Tensor)]
-        _copy([results[position] for position in made], [self.outputs[position] for position in made])
-        return [inputs[self.passed_on[at]] if at in self.passed_on else x for at, x in enumerate(results)]
+        made = _tensors_among(self.outputs)
+        fresh = {position: _like(output) for position, output in made.items()}
+        _copy(list(fresh.values()), list(made.values()))
+        results = [fresh.get(position, output) for position, output in enumerate(self.outputs)]
+        for position, source in self.passed_on.items():
+            results[position] = inputs[source]
+        return results
+
+
+def _tensors_among(values: Sequence[object]) -> dict[int, torch.Tensor]:
+    return {position: value for position, value in enumerate(values) if isinstance(value, torch.Tensor)}
 
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,7 +60,7 @@ def _like(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """One launch for each dtype. Along a stride of 0 there is only one element to copy."""
+    """Copies tensors, in one launch for each dtype. Along a stride of 0 there is only one element to copy."""
     by_dtype: dict[torch.dtype, list[Sequence[torch.Tensor]]] = {}
     for pair in zip(targets, sources, strict=True):
         strides = pair[0].stride()
@@ -57,33 +71,39 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 class Replayed:
-    """The first call with some sizes runs as usual, which also warms the libraries up. The second is recorded."""
+    """A plan's function that is replayed from CUDA graphs.
 
-    def __init__(self, run: Callable[..., Sequence[Any]], device: torch.device, name: str, consuming: bool) -> None:
-        self.run, self.device, self.name, self.consuming = run, device, name, consuming
-        self.seen: dict[Any, dict[int, int]] = {}  # the addresses that have never changed
-        self.recordings: dict[Any, Recording] = {}
+    The first call with some sizes runs as usual, which also warms the libraries up. The second is recorded.
+    """
+
+    def __init__(self, run: PlanFunction, device: torch.device, name: str, consuming: bool) -> None:
+        self.run = run
+        self.device = device
+        self.name = name
+        self.consuming = consuming
+        self.seen: dict[Key, Addresses] = {}  # the addresses that have never changed
+        self.recordings: dict[Key, Recording] = {}
         self.attempts_left = 2 * MAX_RECORDINGS
 
-    def __call__(self, *arguments: Any) -> Sequence[Any]:
-        inputs = arguments[0] if self.consuming else arguments
+    def __call__(self, *arguments: object) -> Sequence[object]:
+        inputs = cast(Sequence[object], arguments[0]) if self.consuming else arguments
         with _lock, torch.no_grad():
             recording = None if cuda.is_recording() else self._recording_for(inputs)
             if recording:
                 return recording.replay(inputs)
         return self.run(*arguments)
 
-    def _recording_for(self, inputs: Sequence[Any]) -> Recording | None:
-        # Guards, or the forward's shapes, have fixed all but a gradient's strides.
-        tensors = {at: x for at, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
-        sizes = [
-            x.stride() if at in tensors else x for at, x in enumerate(inputs) if self.consuming or at not in tensors
-        ]
-        key = (cuda.stream(self.device), *sizes)
+    def _recording_for(self, inputs: Sequence[object]) -> Recording | None:
+        tensors = _tensors_among(inputs)
+        stream = cuda.stream(self.device)
+        key: Key = (stream, *[x for position, x in enumerate(inputs) if position not in tensors])
+        if self.consuming:  # guards, or the forward's shapes, have fixed all but a gradient's strides
+            key += tuple([tensor.stride() for tensor in tensors.values()])
         recording = self.recordings.get(key)
-        if recording and all(inputs[at].data_ptr() == address for at, address in recording.addresses.items()):
+        if recording and all(tensors[at].data_ptr() == address for at, address in recording.addresses.items()):
             return recording
-        addresses, before = {at: x.data_ptr() for at, x in tensors.items()}, self.seen.get(key)
+        addresses = {at: x.data_ptr() for at, x in tensors.items()}
+        before = self.seen.get(key)
         self.recordings.pop(key, None)
         if before is None:
             if len(self.seen) < MAX_REMEMBERED:
@@ -96,25 +116,23 @@ class Replayed:
         self.seen[key] = {at: address for at, address in before.items() if addresses[at] == address}
         try:
             self.attempts_left -= 1
-            self.recordings[key] = self._record(inputs, self.seen[key], key[0])
+            self.recordings[key] = self._record(inputs, self.seen[key], stream)
         except RuntimeError as error:
             self.attempts_left = 0
             return self._refuse(f"recording failed: {error}")
         return self.recordings[key]
 
-    def _record(self, inputs: Sequence[Any], addresses: dict[int, int], stream: int) -> Recording:
+    def _record(self, inputs: Sequence[object], addresses: Addresses, stream: int) -> Recording:
+        moving = {at: x for at, x in _tensors_among(inputs).items() if at not in addresses}
         with torch.inference_mode(False), torch.no_grad():  # or a later call could not write to the copies
-            copies = {
-                at: _like(x) for at, x in enumerate(inputs) if isinstance(x, torch.Tensor) and at not in addresses
-            }
+            copies = {at: _like(x) for at, x in moving.items()}
         fixed = [copies.get(at, x) for at, x in enumerate(inputs)]
-        _copy(list(copies.values()), [inputs[at] for at in copies])
+        _copy(list(copies.values()), list(moving.values()))
         siblings = _by_stream.setdefault((self.device, stream), weakref.WeakSet())
         sibling = next((recording.graph for recording in siblings), None)
-        graph, outputs = cuda.record(
-            lambda: self.run(*([list(fixed)] if self.consuming else fixed)), self.device, sibling
-        )
-        positions = {id(x): at for at, x in enumerate(fixed) if isinstance(x, torch.Tensor)}
+        arguments = [list(fixed)] if self.consuming else fixed
+        graph, outputs = cuda.record(lambda: self.run(*arguments), self.device, sibling)
+        positions = {id(x): at for at, x in _tensors_among(fixed).items()}
         passed_on = {at: positions[id(x)] for at, x in enumerate(outputs) if id(x) in positions}
         recording = Recording(graph, addresses, copies, [None if id(x) in positions else x for x in outputs], passed_on)
         siblings.add(recording)

@@ -8,7 +8,8 @@ import linecache
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -16,8 +17,13 @@ from pycompile.diagnostics.stats import counters
 from pycompile.errors import ToolchainError
 from pycompile.runtime import timing
 from pycompile.runtime.cache.store import remembered
-from pycompile.runtime.cpu.loader import loaded
+from pycompile.runtime.cpu import loader
 from pycompile.runtime.gpu import cuda
+
+if TYPE_CHECKING:
+    from triton import JITFunction
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import CompiledKernel
 
 POINTERS = {torch.bool: "*u1", torch.uint8: "*u8", torch.bfloat16: "*bf16"}
 POINTERS |= {getattr(torch, f"int{bits}"): f"*i{bits}" for bits in (8, 16, 32, 64)}
@@ -29,6 +35,8 @@ NARROW_INDICES = 2**31 - 2**16  # below this, 32 bits hold every index, also in 
 
 
 class Blocks(NamedTuple):
+    """A launch configuration: the tile that each program computes, and its number of warps."""
+
     height: int
     width: int
     warps: int
@@ -42,7 +50,18 @@ class Variant(NamedTuple):
     aligned: tuple[bool, ...]  # for each address and size, whether it is a multiple of 16
 
 
-def import_triton() -> Any:
+class _Loaded(NamedTuple):
+    """A kernel's function, and its machine code for each set of dtypes and each device."""
+
+    function: JITFunction
+    compiled: dict[tuple[tuple[torch.dtype, ...], torch.device], dict[Variant, CompiledKernel]]
+
+
+_loaded: dict[str, _Loaded] = {}  # by name
+loader.on_forget.append(_loaded.clear)
+
+
+def import_triton() -> ModuleType:
     try:
         import triton
     except ImportError as error:
@@ -51,7 +70,11 @@ def import_triton() -> Any:
 
 
 class TritonKernel:
-    """Called with its tensors, the largest index, the extents that programs divide, and then its sizes."""
+    """A generated Triton kernel.
+
+    It is called with its tensors, the largest index, the two extents that programs divide, and then its sizes.
+    `example` holds such numbers for the example inputs.
+    """
 
     def __init__(
         self,
@@ -62,57 +85,64 @@ class TritonKernel:
         example: Sequence[int],
     ) -> None:
         self.__name__ = f"triton_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
-        self.dtypes, self.choices, self.device, self.example = dtypes, choices, device, example
         self.source = source
+        self.dtypes = dtypes
+        self.choices = choices
+        self.device = device
+        self.example = example
         self.is_interpreted = import_triton().knobs.runtime.interpret
         if device.type == "cpu" and not self.is_interpreted:
             raise ToolchainError("Triton runs on the CPU only with TRITON_INTERPRET=1")
-        if self.__name__ not in loaded:
-            loaded[self.__name__] = _defined(self.__name__, source), {}
+        if self.__name__ not in _loaded:
+            _loaded[self.__name__] = _Loaded(_defined(self.__name__, source), {})
             counters.kernels += 1
-        self.function, compiled = loaded[self.__name__]
-        self.compiled: dict[Variant, Any] = compiled.setdefault((tuple(dtypes), device), {})
+        self.function = _loaded[self.__name__].function
+        self.compiled = _loaded[self.__name__].compiled.setdefault((tuple(dtypes), device), {})
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[TritonKernel], tuple[object, ...]]:
         return TritonKernel, (self.source, self.dtypes, self.choices, self.device, self.example)
 
     def likely_variants(self) -> list[Variant]:
-        aligned = (*[True] * len(self.dtypes), *[size % 16 == 0 for size in self.example[3:]])
-        return [Variant(blocks, self.example[0] >= NARROW_INDICES, aligned) for blocks in self.choices]
+        """Those that the example inputs need."""
+        largest, _, _, *sizes = self.example
+        aligned = (*[True for _ in self.dtypes], *[size % 16 == 0 for size in sizes])
+        return [Variant(blocks, largest >= NARROW_INDICES, aligned) for blocks in self.choices]
 
-    def compile(self, variant: Variant, target: Any) -> Any:
-        triton, names = import_triton(), self.function.arg_names
-        types = [
-            *map(POINTERS.get, self.dtypes),
-            *["i64"] * (len(variant.aligned) - len(self.dtypes)),
-            *["constexpr"] * 4,
-        ]
-        constants = dict(zip(names[-4:], (None, *self._constants(variant.blocks, variant.is_wide)), strict=True))
+    def compile(self, variant: Variant, target: GPUTarget) -> CompiledKernel:
+        triton = import_triton()
+        names = self.function.arg_names
+        values = (None, *self._constants(variant.blocks, variant.is_wide))  # only the interpreter has a fault flag
+        constants = dict(zip(names[-len(values) :], values, strict=True))
+        types = [POINTERS[dtype] for dtype in self.dtypes]
+        types += ["i64"] * (len(variant.aligned) - len(self.dtypes))
+        types += ["constexpr"] * len(constants)
         hints = {(at,): [["tt.divisibility", 16]] for at, is_aligned in enumerate(variant.aligned) if is_aligned}
         source = triton.compiler.ASTSource(self.function, dict(zip(names, types, strict=True)), constants, hints)
         return triton.compile(source, target, {"num_warps": variant.blocks.warps, **OPTIONS})
 
     @staticmethod
-    def _constants(blocks: Blocks, is_wide: bool) -> tuple[Any, ...]:
+    def _constants(blocks: Blocks, is_wide: bool) -> tuple[object, ...]:
         language = import_triton().language
         return blocks.height, blocks.width, language.int64 if is_wide else language.int32
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *arguments: object) -> None:
         if len(self.choices) > 1:
-            self.choices = [self._race(arguments)]
+            self.choices = [self._autotune(arguments)]
         self.launch(self.choices[0], *arguments)
 
-    def _race(self, arguments: Sequence[Any]) -> Blocks:
+    def _autotune(self, arguments: Sequence[object]) -> Blocks:
         runs = {str(blocks): functools.partial(self.launch, blocks, *arguments) for blocks in self.choices}
         question = self.__name__, self.dtypes, self.example, self.choices
         winner = remembered((question, timing.machine(self.device)), lambda: timing.fastest(runs, self.device))
         return next((blocks for blocks in self.choices if str(blocks) == winner), self.choices[0])
 
     def launch(self, blocks: Blocks, *arguments: Any) -> None:
-        tensors, (largest, rows, columns, *sizes) = arguments[: len(self.dtypes)], arguments[len(self.dtypes) :]
+        tensors = arguments[: len(self.dtypes)]
+        largest, rows, columns, *sizes = arguments[len(self.dtypes) :]
         while self.is_interpreted and rows > 8 * blocks.height and blocks.height * blocks.width < INTERPRETED_BLOCK:
             blocks = blocks._replace(height=2 * blocks.height)
-        programs, is_wide = -(-rows // blocks.height) * -(-columns // blocks.width), largest >= NARROW_INDICES
+        programs = -(-rows // blocks.height) * -(-columns // blocks.width)
+        is_wide = largest >= NARROW_INDICES
         if programs <= 0:
             return
         if self.is_interpreted:
@@ -124,7 +154,7 @@ class TritonKernel:
             self.compiled[variant] = self.compile(variant, cuda.target(self.device))
         cuda.launch(self.compiled[variant], programs, [*numbers, None, None, None, None], self.device)
 
-    def _interpret(self, programs: int, arguments: Sequence[Any], constants: Sequence[Any]) -> None:
+    def _interpret(self, programs: int, arguments: Sequence[object], constants: Sequence[object]) -> None:
         import numpy  # which the interpreter needs, and nothing else here
 
         fault = torch.zeros(1, dtype=torch.int32, device="cpu")
@@ -134,16 +164,17 @@ class TritonKernel:
             raise RuntimeError("an index is out of range, or an integer was divided by zero")
 
 
-def _defined(name: str, source: str) -> Any:
-    """Triton asks `inspect` for a kernel's source, which finds it among the cached lines."""
-    file, scope = f"/pycompile/{name}.py", {"__name__": name}
+def _defined(name: str, source: str) -> JITFunction:
+    """The function that the source defines. Triton asks `inspect` for its text, which looks among the cached lines."""
+    file = f"/pycompile/{name}.py"
+    scope = {"__name__": name}
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     exec(compile(source, file, "exec"), scope)
     return scope["kernel"]
 
 
 def compile_ahead(kernels: Iterable[TritonKernel]) -> None:
-    """The variants that the first call will need, side by side."""
+    """Compiles, in parallel, the variants that the first call will need."""
     jobs = {
         (id(kernel.compiled), variant): (kernel, variant, cuda.target(kernel.device))
         for kernel in kernels
@@ -152,7 +183,7 @@ def compile_ahead(kernels: Iterable[TritonKernel]) -> None:
         if variant not in kernel.compiled
     }
 
-    def compile(job: tuple[TritonKernel, Variant, Any]) -> None:
+    def compile(job: tuple[TritonKernel, Variant, GPUTarget]) -> None:
         kernel, variant, target = job
         kernel.compiled[variant] = kernel.compile(variant, target)
 

@@ -19,7 +19,7 @@ from pycompile.inductor.triton import eligibility
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose, run_prim
 from pycompile.runtime.gpu import cuda
-from pycompile.runtime.gpu.triton_kernels import TritonKernel
+from pycompile.runtime.plan.steps import Allocate, CallTorch, LaunchTriton, Run
 from pycompile.symbolic.expr import Symbol, evaluate
 from pycompile.symbolic.scope import Scope
 from pycompile.tracing.shapes import infer
@@ -53,10 +53,10 @@ def test_a_graph_on_two_devices_gets_kernels_for_each(monkeypatch):
     monkeypatch.delenv("PYCOMPILE_TARGET")
     monkeypatch.setattr(compiler, "load_plan", lambda plan, *_: plan)
     plan = compiler.compile_prims(mixed_graph(), Options())
-    [kernel] = [x for x in plan.objects if isinstance(x, TritonKernel)]
-    steps = [(kind, slots) for kind, slots, _ in plan.steps if kind in ("run", "call", "allocate")]
-    assert [kind for kind, _ in steps] == ["run", "call", "allocate", "call"]
-    assert kernel.device == steps[2][1][2] == GPU and len(plan.kernels) == 1
+    kinds = [Run, CallTorch, Allocate, LaunchTriton]
+    *_, allocation, launch = steps = [step for step in plan.steps if type(step) in kinds]
+    assert list(map(type, steps)) == kinds
+    assert launch.kernel.value.device == allocation.device == GPU and len(plan.kernels) == 1
 
 
 def test_what_cannot_be_recorded_runs_without_and_says_why(monkeypatch, capsys):
@@ -79,7 +79,7 @@ def test_another_device_or_an_old_gpu_is_refused(monkeypatch):
 LAUNCHING = """
 import sys, torch, cubins
 from triton.backends.compiler import GPUTarget
-from pycompile.runtime import cuda, triton_kernels
+from pycompile.runtime.gpu import cuda, triton_kernels
 launched, kernel = [], cubins.kernel_from(sys.argv[1])
 cuda.target = lambda device: GPUTarget("cuda", 80, 32)
 cuda.launch = lambda code, programs, arguments, device: launched.append((code, programs, arguments))

@@ -1,0 +1,70 @@
+"""Turns kernels and calls into the flat plan that the extension runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pycompile.inductor.ir.lazy import Program
+from pycompile.inductor.ir.loops import Buffer, Call, Step, Strided
+from pycompile.inductor.passes import memory
+from pycompile.inductor.planning.arena import reserve_arena
+from pycompile.inductor.planning.buffers import Buffers
+from pycompile.inductor.planning.builder import PlanBuilder
+from pycompile.inductor.planning.calls import plan_call
+from pycompile.inductor.planning.launches import plan_region
+from pycompile.inductor.planning.regions import in_batches
+from pycompile.runtime.plan.checker import check_plan
+from pycompile.runtime.plan.program import Plan
+from pycompile.runtime.plan.signature import Ownership, Parameter, Signature, SizeParameter, TensorParameter
+from pycompile.runtime.plan.steps import Constant, Expect, Operand, ReadNumber, Value
+from pycompile.symbolic import expr
+from pycompile.symbolic.expr import Expr, Size, Symbol
+
+
+def make_plan(program: Program, steps: Sequence[Step], consuming: bool) -> Plan:
+    """The plan that runs `steps`, which are the program's after fusion. `Ownership` explains a consuming one."""
+    waves = memory.in_waves(steps)
+    lifetimes = memory.lifetimes(waves)
+    returned = {output.buffer for output in program.outputs if isinstance(output, Strided)}
+    donors = memory.find_donors(waves, returned | program.shared, owns_inputs=consuming)
+    in_place = memory.find_overwrites(waves, program.overwrites, returned | program.shared)
+    returned.update(in_place.values())
+    commit = min((lifetimes[target][0] for target in in_place), default=len(waves))
+    dying: list[list[Buffer]] = [[] for _ in waves]
+    for buffer, (_, last) in lifetimes.items():
+        if buffer not in returned and not buffer.in_arena:
+            dying[last].append(buffer)
+
+    builder = PlanBuilder(len(program.inputs))
+    buffers = Buffers(builder, donors)
+    parameters = _take_inputs(buffers, program.inputs, checks=consuming)
+    buffers.tensors |= {target: buffers.tensors[source] for target, source in in_place.items()}
+    buffers.addresses |= reserve_arena(builder, steps, lifetimes)
+    for work, dead in in_batches(waves, dying, consuming, commit):
+        if isinstance(work, Call):
+            plan_call(buffers, work)
+        else:
+            plan_region(buffers, work)
+        buffers.release(dead)
+    results = tuple(_result(buffers, output) for output in program.outputs)
+    ownership = Ownership.CONSUMED if consuming else Ownership.BORROWED
+    return check_plan(builder.finish(Signature(parameters, results, ownership)))
+
+
+def _take_inputs(buffers: Buffers, inputs: Sequence[Buffer | Size], checks: bool) -> tuple[Parameter, ...]:
+    builder = buffers.builder
+    for position, value in enumerate(inputs):
+        if isinstance(value, Buffer):
+            buffers.tensors[value] = Value(position)
+        elif isinstance(symbol := expr.as_atom(value), Symbol):
+            builder.emit(ReadNumber(builder.bind(symbol), Value(position)))
+    if checks:
+        for buffer, tensor in buffers.tensors.items():
+            builder.emit(Expect(tensor, buffer.meta.dtype, builder.layout(buffer.meta)))
+    return tuple(TensorParameter(x.meta) if isinstance(x, Buffer) else SizeParameter(x) for x in inputs)
+
+
+def _result(buffers: Buffers, output: Strided | Size | None) -> Operand:
+    if isinstance(output, Strided):
+        return buffers.view(output)
+    return buffers.builder.size(output) if isinstance(output, Expr) else Constant(output)

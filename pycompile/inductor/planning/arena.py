@@ -1,0 +1,84 @@
+"""Lays out temporaries in the arena, as arithmetic that holds for all sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from pycompile.graph import TensorMeta
+from pycompile.inductor.cpp.printer import scratch_bytes
+from pycompile.inductor.cpp.templates.abi import WORKSPACE_FLOATS
+from pycompile.inductor.ir.loops import Buffer, Step, Template
+from pycompile.inductor.passes.memory import Block, scratch_of, stack_blocks
+from pycompile.inductor.planning.builder import PlanBuilder
+from pycompile.runtime.plan.steps import THREAD_COUNT, Int, ReserveArena, SizeFunction
+
+WORKSPACE = Buffer(TensorMeta((WORKSPACE_FLOATS,), torch.float32, torch.device("cpu"), (1,)))  # of the templates
+
+Offset = int  # a number of bytes, or if that is not known yet, the `Int` register that will hold it
+
+
+def reserve_arena(
+    builder: PlanBuilder, steps: Sequence[Step], lifetimes: Mapping[Buffer, tuple[int, int]]
+) -> dict[Buffer, Int]:
+    """Emits the step that checks out the arena, and gives the address of each buffer in it.
+
+    Temporaries lie lowest. The templates' workspace and the kernels' scratch lie on top, because there is one of each
+    for every thread. Only one kernel's scratch is live at a time.
+    """
+    lifetimes = {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.in_arena}
+    has_templates = any(isinstance(step, Template) for step in steps)
+    if not lifetimes and not has_templates:
+        return {}
+    scratch = {buffer for step in steps for buffer in scratch_of(step)}
+    blocks = [Block(x, scratch_bytes(x), *lifetime) for x, lifetime in lifetimes.items() if x not in scratch]
+
+    arena = _Arena(builder)
+    floor = arena.place_shared(blocks)
+    if has_templates:
+        floor = arena.place_per_thread([WORKSPACE], floor)
+    size = arena.highest([arena.place_per_thread(scratch_of(step), floor) for step in steps])
+    base = builder.new_integer()
+    builder.emit(ReserveArena(base, arena.register(size)))
+    return {buffer: builder.apply(SizeFunction.ADD, base, start) for buffer, start in arena.starts.items()}
+
+
+class _Arena:
+    """The offsets of the buffers that have been placed."""
+
+    def __init__(self, builder: PlanBuilder) -> None:
+        self.builder = builder
+        self.starts: dict[Buffer, Int] = {}
+
+    def place_shared(self, blocks: Sequence[Block]) -> Int:
+        """Places buffers that all threads share, and gives the end of the highest."""
+        ends: dict[Buffer, Offset] = {}
+        for block, below in stack_blocks(blocks):
+            start = self.highest([ends[other.key] for other in below])
+            self.starts[block.key] = self.register(start)
+            if not isinstance(start, Int) and isinstance(block.size, int):
+                ends[block.key] = start + block.size
+            else:
+                ends[block.key] = self.builder.offset(self.register(start), block.size)
+        return self.register(self.highest(list(ends.values())))
+
+    def place_per_thread(self, buffers: Sequence[Buffer], top: Int) -> Int:
+        """Stacks buffers of which each thread has its own, and gives the new top."""
+        builder = self.builder
+        for buffer in buffers:
+            self.starts[buffer] = top
+            size = builder.apply(SizeFunction.MUL, builder.size(scratch_bytes(buffer)), THREAD_COUNT)
+            top = builder.apply(SizeFunction.ADD, top, size)
+        return top
+
+    def highest(self, offsets: Sequence[Offset]) -> Offset:
+        if not any(isinstance(offset, Int) for offset in offsets):
+            return max(offsets, default=0)
+        registers = list(dict.fromkeys(map(self.register, offsets)))
+        while len(registers) > 1:
+            registers.append(self.builder.apply(SizeFunction.MAX, registers.pop(), registers.pop()))
+        return registers[0]
+
+    def register(self, offset: Offset) -> Int:
+        return offset if isinstance(offset, Int) else self.builder.size(offset)

@@ -1,0 +1,53 @@
+"""An encoded plan, and its linking to kernels and templates. This is all that a warm start needs of plans."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from pycompile.errors import AssumptionFailed
+from pycompile.graph.randomness import draw_seed
+from pycompile.recipes import storable
+from pycompile.runtime.cpu.isa import host
+from pycompile.runtime.cpu.loader import function_address, load_kernels
+from pycompile.runtime.extension import _C, device_of
+
+PlanFunction = Callable[..., Sequence[object]]
+
+
+class Executable(NamedTuple):
+    image: bytes
+    constants: tuple[object, ...]  # the image refers to them by position
+    kernels: tuple[str, ...]  # their sources
+    templates: tuple[str, ...]  # their names
+
+
+@storable
+def link(executable: Executable, label: str, prelude: str) -> PlanFunction:
+    """A function that runs the plan. Kernels that are not in the cache are built."""
+    functions = list(load_kernels(executable.kernels, prelude).values())
+    if executable.templates:
+        library = ctypes.CDLL(str(host().templates))
+        functions += [function_address(library, name) for name in executable.templates]
+    run = _C.load_plan(executable.image, functions, executable.constants, label)
+    return functools.partial(run)  # which, unlike a builtin function, can hold a recipe
+
+
+def _owns_storage(tensor: torch.Tensor) -> bool:
+    """Whether the tensor fills its storage, and nothing in C++ shares either."""
+    storage = tensor.untyped_storage()
+    storage_owners = torch._C._storage_Use_Count(storage._cdata) - 1  # less `storage` itself
+    is_alone = tensor._use_count() == 1 and storage_owners == 1  # type: ignore[attr-defined]
+    return is_alone and storage.nbytes() == tensor.nbytes and storage.resizable()
+
+
+_C.prepare_plans(
+    draw_seed=lambda device: draw_seed(device_of(device)),
+    bump_versions=torch.autograd.graph.increment_version,
+    owns_storage=_owns_storage,
+    assumption_failed=AssumptionFailed,
+)
