@@ -1,6 +1,8 @@
+import contextlib
 import json
 import os
 import random
+import re
 import uuid
 from pathlib import Path
 
@@ -9,13 +11,16 @@ import pytest
 import torch
 
 import pycompile
-from pycompile.runtime.cache import store
+from pycompile.capture.convert import FrameConversion
+from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.gpu.triton_kernels import TritonKernel
 
 pytest.register_assert_rewrite("helpers")
 
 SEEDED_PROGRAMS = 60
 FIRST_FRESH_SEED = "PYCOMPILE_TESTS_FIRST_SEED"
+# As a pickle spells a module, or as a guard describes a class.
+TRACER_NAME = re.compile(rb"pycompile\.capture\.(?:interpreter|stdlib|pytorch|calls|codegen|attempts|convert)[\w.:]*")
 
 
 def pytest_addoption(parser):
@@ -77,6 +82,22 @@ def clean_slate(monkeypatch):
     monkeypatch.setattr(store, "source_digest", uuid.uuid4().hex.__str__)
     pycompile.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def variants_load_without_the_tracer(monkeypatch):
+    """Fails a test if a variant that it compiles, with any backend, would import the tracer on a warm start."""
+    named, finish = set(), FrameConversion.finish
+
+    def checked_finish(conversion):
+        variant = finish(conversion)
+        with contextlib.suppress(Exception):  # what cannot be pickled is never stored
+            named.update(TRACER_NAME.findall(pickling.dumps(variant)))
+        return variant
+
+    monkeypatch.setattr(FrameConversion, "finish", checked_finish)
+    yield named
+    assert not named, "a variant names these. Move them to guards/queries.py, replay.py or proxies.py in capture"
 
 
 @pytest.fixture(autouse=True)

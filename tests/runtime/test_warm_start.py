@@ -16,6 +16,8 @@ from torch import nn
 
 import pycompile
 from pycompile.capture.dispatch import variant
+from pycompile.capture.guards import queries
+from pycompile.capture.interpreter import numbers
 from pycompile.runtime.cache import store
 from pycompile.runtime.cache.store import source_digest
 from pycompile.runtime.cpu import toolchain
@@ -54,7 +56,7 @@ for rows in (8, 9, 10):
     step()
 if sys.argv[1:2] == ["save"]:
     pycompile.save_cache(sys.argv[2])
-print(json.dumps([vars(pycompile.stats()), "pycompile.capture.interpreter.trace" in sys.modules]))
+print(json.dumps([vars(pycompile.stats()), "pycompile.capture.interpreter" in sys.modules]))
 """
 
 
@@ -68,6 +70,15 @@ def test_a_new_process_neither_traces_nor_builds(tmp_path):
     moved = (tmp_path / "program.py").rename(tmp_path / "moved.py")
     nowhere = {"PYCOMPILE_CACHE_DIR": "", "HOME": "/proc/none", "XDG_CACHE_HOME": "", "CXX": "none"}
     assert json.loads(run_python(moved, "load", bundle, **nowhere)) == warm
+
+
+def test_a_variant_that_names_the_tracer_is_noticed(monkeypatch, variants_load_without_the_tracer):
+    monkeypatch.setattr(queries, "is_special_float", numbers.is_number)
+    scale = pycompile.compile(lambda x, factor: x * factor, backend="eager")
+    for factor in (2.5, 3.5):
+        scale(torch.ones(2), factor)
+    assert variants_load_without_the_tracer == {b"pycompile.capture.interpreter.numbers"}
+    variants_load_without_the_tracer.clear()
 
 
 SOURCE = """
