@@ -36,11 +36,13 @@ def duration(seconds: float | None) -> str:
 
 
 def _calls_by_line(graphs: Sequence[Event]) -> dict[Any, list[str]]:
-    """A printed graph has a comment that names the line before each run of calls."""
+    """The printed calls, by source line. A comment names the line before each run of calls."""
     calls: dict[Any, list[str]] = {}
     for graph in graphs:
-        comments, current = {f"    # {origin}: {origin.source}": origin for origin in graph.origins}, []
-        for line in graph.text.split("\n")[:-1]:
+        comments = {f"    # {origin}: {origin.source}": origin for origin in graph.origins}
+        current: list[str] = []
+        main_function = graph.text.rpartition("\n\n")[2]  # subgraphs come before it
+        for line in main_function.split("\n")[:-1]:
             if line in comments:
                 current = calls.setdefault(comments[line], [])
             else:

@@ -19,7 +19,6 @@ from pycompile.driver import pipelines, reproducer
 from pycompile.errors import CompileError, ToolchainError, Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.graph.interpreter import Interpreter, call_target
-from pycompile.graph.printer import target_name
 from pycompile.graph.randomness import preserve_rng_state
 from pycompile.options import Options
 
@@ -153,7 +152,7 @@ def judge(graph: Graph, examples: Sequence[Any], options: Options, last: str = "
             smallest = _part(graph, graph.inputs, 0, position + 1), list(examples)
             detail = _difference(*smallest, options, stage) or _difference(graph, examples, options, stage)
         node = graph.nodes[position]
-        return Verdict(stage, target_name(node.target), str(node.origin), detail, _write_script(*smallest, options))
+        return Verdict(stage, node.operator.name, str(node.origin), detail, _write_script(*smallest, options))
     finally:
         counters.fallbacks = counted.fallbacks
 

@@ -5,28 +5,40 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from pycompile.errors import AssumptionFailed
 from pycompile.graph.ir import Graph, TensorMeta, is_sequence
+from pycompile.graph.operators import Kind, Operator
 from pycompile.symbolic.expr import Expr, Symbol, as_atom
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.real import SymbolicFloat, to_bits
 from pycompile.symbolic.scope import Condition, current_scope, decide
 
 
-def check_size(size: Any, relation: str) -> None:
-    """While tracing, this assumes the condition once more."""
-    condition = Condition(from_torch(size), relation)
-    if isinstance(condition.size, Expr):
-        current_scope().assume(condition)
-    elif not decide(condition):
-        raise AssumptionFailed(f"a size that depends on data does not satisfy {condition}")
+class SizeCheck(Operator):
+    """Raises unless a size has a relation to zero. While tracing, it assumes that once more."""
+
+    name = "check_size"
+    kind = Kind.CHECK
+    has_effect = True
+
+    def __call__(self, size: int | torch.SymInt, relation: str) -> None:
+        condition = Condition(from_torch(size), relation)
+        if isinstance(condition.size, Expr):
+            current_scope().assume(condition)
+        elif not decide(condition):
+            raise AssumptionFailed(f"a size that depends on data does not satisfy {condition}")
+
+    def __reduce__(self) -> str:
+        return self.name
 
 
-check_size.has_effect = True  # type: ignore[attr-defined]
+check_size = SizeCheck()
 
 
 def add_checks(graph: Graph) -> None:
-    """For what has been assumed since the last time."""
+    """Adds a check of each condition that has been assumed since the last call."""
     for condition in current_scope().take_assumptions():
         graph.add(check_size, condition, None, None)
 

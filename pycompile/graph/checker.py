@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.ir import Graph, Node, TensorMeta, leaves
-from pycompile.graph.printer import target_name
 from pycompile.symbolic.expr import Expr
 
 
 class InvalidGraph(Exception):
-    pass
+    """A pass has made a graph that breaks the rules of `check_graph`."""
 
 
 def check_graph(graph: Graph) -> Graph:
@@ -31,7 +30,7 @@ def check_graph(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.has_effect:
             bound.update(symbol for symbol, _, _ in symbols_in(node.meta))
-        check((node.args, node.kwargs, node.meta), target_name(node.target))
+        check((node.args, node.kwargs, node.meta), node.operator.name)
         defined.add(node)
     check(graph.outputs, "the result")
     return graph

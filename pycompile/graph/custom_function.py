@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from pycompile.graph.interpreter import Interpreter
-from pycompile.graph.ir import Graph
+from pycompile.graph.ir import Graph, HigherOrderOperator
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class CustomFunction:
-    """Called with the Function's tensor arguments, then the other tensors that it uses, then the graph's sizes."""
+class CustomFunction(HigherOrderOperator):
+    """One call of a `torch.autograd.Function`.
 
-    name: str
+    It takes the Function's tensor arguments, then the other tensors that it uses, then the graph's sizes.
+    """
+
+    class_name: str
     forward: Graph  # gives the outputs, then the tensors that the backward uses
     # By the grad mode, and then by which gradients are absent. They take the others, those tensors and the sizes.
     backwards: dict[tuple[bool, ...], Graph]
@@ -29,8 +32,17 @@ class CustomFunction:
 
     has_custom_backward = True
 
-    def __repr__(self) -> str:
-        return f"{self.name}.apply"
+    def __post_init__(self) -> None:
+        self.name = f"{self.class_name}.apply"
+
+    @property
+    def subgraphs(self) -> Mapping[str, Graph]:
+        graphs = {"forward": self.forward}
+        for (creates_graph, *are_absent), graph in self.backwards.items():
+            role = "differentiable_backward" if creates_graph else "backward"
+            absences = [f"_without_{position}" for position, is_absent in enumerate(are_absent) if is_absent]
+            graphs[role + "".join(absences)] = graph
+        return graphs
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         # Only the arguments get gradients: autograd never saw the other tensors.
@@ -46,7 +58,8 @@ class _Apply(torch.autograd.Function):
             x.clone() if x is not None and (x._is_view() or any(x is given for given in (*arguments, *rest))) else x
             for x in values[: len(function.differentiable)]
         ]
-        ctx.function, ctx.sizes = function, rest[len(rest) - function.size_count :]
+        ctx.function = function
+        ctx.sizes = rest[len(rest) - function.size_count :]
         ctx.save_for_backward(*values[len(outputs) :])
         ctx.set_materialize_grads(function.materializes)
         ctx.mark_non_differentiable(
@@ -61,10 +74,11 @@ class _Apply(torch.autograd.Function):
 
 
 def _backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-    function, creates_graph = ctx.function, torch.is_grad_enabled()
+    function = ctx.function
+    creates_graph = torch.is_grad_enabled()
     graph = function.backwards.get((creates_graph, *[tangent is None for tangent in tangents]))
     if graph is None:
         cause = "create_graph=True and the gradients that arrived" if creates_graph else "the gradients that arrived"
-        raise RuntimeError(f"the backward of {function.name} cannot run with {cause}")
+        raise RuntimeError(f"the backward of {function.class_name} cannot run with {cause}")
     present = [tangent.contiguous() for tangent in tangents if tangent is not None]
     return None, None, *Interpreter(graph)(*present, *ctx.saved_tensors, *ctx.sizes)

@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import contextvars
-import dataclasses
 from typing import Any
 
 from pycompile.graph.modes import DispatchMode
+from pycompile.graph.operators import Wrapper
 
 _record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
 
 
-@dataclasses.dataclass(frozen=True)
-class Recorded:
-    """Calls an operator, or what wraps one, and notes the outcome."""
-
-    op: Any
-    has_effect = True
-
-    def __str__(self) -> str:
-        return str(self.op)
+class Recorded(Wrapper):
+    """Calls a custom operator, or what wraps one, and notes the outcome in the current `Record`."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         record = _record.get()
-        outcomes, token = record.outcomes if record else [], _record.set(None)
+        outcomes = record.outcomes if record else []
+        token = _record.set(None)
         try:
             outcomes.append((self.op, self.op(*args, **kwargs)))
         except Exception as error:
@@ -35,7 +29,7 @@ class Recorded:
 
 
 class Record:
-    """Of one call of a graph."""
+    """The results or exceptions of the custom operators in one call of a graph."""
 
     def __init__(self) -> None:
         self.outcomes: list[tuple[Any, Any]] = []
@@ -49,6 +43,8 @@ class Record:
 
 
 class Playback(DispatchMode):
+    """Answers eager's calls of custom operators from a `Record`, without running them again."""
+
     def __init__(self, record: Record) -> None:
         super().__init__()
         self.outcomes = record.outcomes[::-1]

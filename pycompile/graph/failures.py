@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -32,11 +31,8 @@ def validates_values(op: torch._ops.OpOverload) -> bool:
     return _name(op) in VALIDATING or not op._schema.returns or not POSITION_ARGUMENTS.isdisjoint(tensors)
 
 
-def may_fail(target: Any, args: Sequence[Any], result: Any) -> bool:
+def may_fail(op: torch._ops.OpOverload, args: Sequence[object], result: object) -> bool:
     """Whether a call can raise for some values of its tensors. `result` is its metadata."""
-    op = target if isinstance(target, torch._ops.OpOverload) else getattr(target, "op", None)
-    if not isinstance(op, torch._ops.OpOverload):
-        return False
     if _name(op) in DIVISIONS:
         is_integer = hasattr(result, "dtype") and not (result.dtype.is_floating_point or result.dtype.is_complex)
         return is_integer and not isinstance(args[1], int)  # a constant zero is refused while tracing

@@ -1,17 +1,23 @@
+"""The graph: nodes in execution order, each with a target, arguments and a description of its result."""
+
 from __future__ import annotations
 
 import dataclasses
 import linecache
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import getitem
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch._ops import OpOverload
 
 from pycompile.graph import failures
 from pycompile.graph.modes import Modes
+from pycompile.graph.operators import Kind, Operator, Target, operator_of
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint, product
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import depends_on_data
 
 DATA_DEPENDENT = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
@@ -40,6 +46,14 @@ class TensorMeta(NamedTuple):
         """A new dense tensor on the same device."""
         shape = tuple(shape)
         return TensorMeta(shape, dtype or self.dtype, self.device, layouts.dense(shape, order))
+
+
+# What a node's result is known to be. Of several results, `operator.getitem` picks one.
+Meta: TypeAlias = "TensorMeta | Size | SymbolicFloat | complex | Sequence[Meta] | None"
+Constant: TypeAlias = (
+    complex | str | type | EllipsisType | torch.Tensor | torch.dtype | torch.device | torch.layout | torch.memory_format
+)
+Argument: TypeAlias = "Node | Size | SymbolicFloat | Constant | slice | Sequence[Argument] | None"
 
 
 def filled_like(meta: TensorMeta, value: float, fix: Callable[[Size], int] = hint) -> torch.Tensor:
@@ -74,27 +88,49 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Node:
-    """One call, or an input if it has no target. Arguments hold nodes, sizes and constants, possibly nested.
+    """One call, or an input if it has no target."""
 
-    `meta` describes the result: a `TensorMeta`, a size, None, or a sequence of these for `operator.getitem` to pick
-    from.
-    """
-
-    target: Any
-    args: tuple[Any, ...]
+    target: Any  # a `Target` or None. `operator` is its typed form.
+    args: tuple[Any, ...]  # each an `Argument`
     kwargs: dict[str, Any]
-    meta: Any
+    meta: Any  # a `Meta`. `tensor` is the typed form of the usual one.
     origin: Origin | None = None
     modes: Modes | None = None  # only torch calls depend on modes
 
     @property
+    def operator(self) -> Operator:
+        """The typed description of what it calls."""
+        assert self.target is not None, "an input calls nothing"
+        return operator_of(self.target)
+
+    @property
+    def tensor(self) -> TensorMeta:
+        """Its `meta`, for a node that is known to give one tensor."""
+        assert isinstance(self.meta, TensorMeta), f"expected a tensor, not {self.meta}"
+        return self.meta
+
+    def operand(self, position: int) -> Node:
+        """A positional argument that is known to be a node."""
+        argument = self.args[position]
+        assert isinstance(argument, Node), f"expected a node, not {argument}"
+        return argument
+
+    @property
     def operands(self) -> list[Node]:
+        """The nodes among its arguments, in order."""
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Node)]
+
+    @property
+    def subgraphs(self) -> Mapping[str, Graph]:
+        return self.target.subgraphs if isinstance(self.target, HigherOrderOperator) else {}
 
     @property
     def reveals_size(self) -> bool:
         """Whether it is where a size that depends on data becomes known."""
-        if not any(tag in DATA_DEPENDENT for tag in self.target.tags) or self.target is torch.ops.aten.index.Tensor:
+        op = self.target
+        if not isinstance(op, OpOverload) or op is torch.ops.aten.index.Tensor:
+            return False
+        if not any(tag in DATA_DEPENDENT for tag in op.tags):
             return False
         sizes = [x.shape if isinstance(x, TensorMeta) else getattr(x, "bits", x) for x in leaves(self.meta)]
         return any(map(depends_on_data, leaves(sizes)))
@@ -102,15 +138,28 @@ class Node:
     @property
     def has_effect(self) -> bool:
         """Whether the node must run even if nothing uses its result."""
-        if isinstance(self.target, torch._ops.OpOverload):
-            is_random = torch.Tag.nondeterministic_seeded in self.target.tags
-            return self.meta is None or is_random or is_custom_operator(self.target) or self.reveals_size
-        return bool(getattr(self.target, "has_effect", False))
+        if isinstance(self.target, OpOverload) and (self.meta is None or self.reveals_size):
+            return True
+        return self.target is not None and self.operator.has_effect
 
     @property
     def may_fail(self) -> bool:
         """Whether it is a forward ATen call that checks values. Eager raises even if nothing uses the result."""
-        return not (self.origin and self.origin.backward) and failures.may_fail(self.target, self.args, self.meta)
+        if self.target is None or (self.origin and self.origin.backward):
+            return False
+        op = self.operator.overload
+        return op is not None and failures.may_fail(op, self.args, self.meta)
+
+
+class HigherOrderOperator(Operator):
+    """An operator that runs graphs of its own: a custom autograd Function, or control flow."""
+
+    kind = Kind.HIGHER_ORDER
+
+    @property
+    def subgraphs(self) -> Mapping[str, Graph]:
+        """Its graphs, by their roles."""
+        raise NotImplementedError
 
 
 class Graph:
@@ -119,13 +168,13 @@ class Graph:
     def __init__(self) -> None:
         self.inputs: list[Node] = []
         self.nodes: list[Node] = []
-        self.outputs: list[Any] = []
+        self.outputs: list[Any] = []  # each an `Argument`
         self.origin: Origin | None = None  # given to the nodes added from now on
         self.bucket_bytes = 0  # if not 0, gradients should arrive in portions of about this size
         self.overwrites: dict[int, int] = {}  # outputs that are new values of inputs, and may be computed in place
 
     @classmethod
-    def of(cls, inputs: Iterable[Node], nodes: Iterable[Node], outputs: Iterable[Any]) -> Graph:
+    def of(cls, inputs: Iterable[Node], nodes: Iterable[Node], outputs: Iterable[Argument]) -> Graph:
         """A copy of a part of another graph."""
         graph = cls()
         new = {node: graph.add_input(node.meta) for node in inputs}
@@ -137,15 +186,15 @@ class Graph:
     def origins(self) -> list[Origin]:
         return list(dict.fromkeys(node.origin.place for node in self.nodes if node.origin))
 
-    def add_input(self, meta: Any) -> Node:
+    def add_input(self, meta: Meta) -> Node:
         self.inputs.append(Node(None, (), {}, meta))
         return self.inputs[-1]
 
-    def add(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any] | None, meta: Any) -> Node:
+    def add(self, target: Target, args: Sequence[Argument], kwargs: dict[str, Argument] | None, meta: Meta) -> Node:
         self.nodes.append(Node(target, tuple(args), kwargs or {}, meta, self.origin))
         return self.nodes[-1]
 
-    def add_like(self, node: Node, operand: Callable[[Node], Any]) -> Node:
+    def add_like(self, node: Node, operand: Callable[[Node], Argument]) -> Node:
         """A copy of another graph's node. `operand` gives the counterpart of each node that it uses."""
         args, kwargs = map_nodes(operand, (node.args, node.kwargs))
         self.nodes.append(Node(node.target, args, kwargs, node.meta, node.origin, node.modes))
@@ -156,7 +205,7 @@ class Graph:
         if not is_sequence(node.meta):
             return node
         return tuple(
-            None if meta is None else self.unpack(self.add(operator.getitem, (node, index), None, meta))
+            None if meta is None else self.unpack(self.add(getitem, (node, index), None, meta))
             for index, meta in enumerate(node.meta)
         )
 
@@ -168,7 +217,7 @@ class Graph:
         return users
 
     def remove_dead_nodes(self) -> Graph:
-        """For functional graphs only."""
+        """Dead-code elimination, in place. The graph must be functional."""
         live = {leaf for leaf in leaves(self.outputs) if isinstance(leaf, Node)}
         for node in reversed(self.nodes):
             if node in live or node.has_effect or node.may_fail:
@@ -178,20 +227,18 @@ class Graph:
         return self
 
 
-def is_custom_operator(target: Any) -> bool:
-    """Also if it is wrapped."""
-    while not isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        if (target := getattr(target, "op", None)) is None:
-            return False
-    namespace = target.namespace if isinstance(target, torch._ops.OpOverload) else str(target).partition(".")[0]
-    return namespace not in ("aten", "pycompile")
+def is_custom_operator(target: Target | None) -> bool:
+    """Whether the target, after unwrapping, is an operator outside `aten`."""
+    return target is not None and operator_of(target).kind is Kind.CUSTOM
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> bool:
+    """Whether the value is a list or a tuple of arguments or results."""
     return isinstance(value, (list, tuple)) and not isinstance(value, TensorMeta)
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """The values inside nested lists, tuples, dicts and slices."""
     if is_sequence(value):
         for item in value:
             yield from leaves(item)

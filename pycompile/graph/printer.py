@@ -7,14 +7,11 @@ from typing import Any
 import torch
 
 from pycompile.graph.ir import Graph, Node, TensorMeta, is_sequence
+from pycompile.graph.operators import Target, operator_of
 
 
-def target_name(target: Any) -> str:
-    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)) or not hasattr(target, "__name__"):
-        return str(target)
-    owner = getattr(target, "__objclass__", None)
-    module = "Tensor" if owner is torch._C.TensorBase else getattr(target, "__module__", None) or "torch"
-    return f"{module.lstrip('_')}.{target.__name__}"
+def target_name(target: Target) -> str:
+    return operator_of(target).name
 
 
 def describe(meta: Any) -> str:
@@ -24,6 +21,16 @@ def describe(meta: Any) -> str:
 
 
 def print_graph(graph: Graph, name: str = "graph") -> str:
+    """The graph as a function. Its subgraphs come first, each named after its node and set off by an empty line."""
+    functions = [
+        print_graph(subgraph, f"{name}_v{index}_{role}")
+        for index, node in enumerate(graph.nodes)
+        for role, subgraph in node.subgraphs.items()
+    ]
+    return "\n\n".join([*functions, _print_function(graph, name)])
+
+
+def _print_function(graph: Graph, name: str) -> str:
     names = {node: f"x{index}" for index, node in enumerate(graph.inputs)}
     names |= {node: f"v{index}" for index, node in enumerate(graph.nodes)}
 
@@ -41,6 +48,6 @@ def print_graph(graph: Graph, name: str = "graph") -> str:
             origin = node.origin
             lines.append(f"    # {origin}: {origin.source}")
         arguments = [*map(show, node.args), *[f"{key}={show(value)}" for key, value in node.kwargs.items()]]
-        call = f"{target_name(node.target)}({', '.join(arguments)})"
+        call = f"{node.operator.name}({', '.join(arguments)})"
         lines.append(f"    {names[node]} = {call}  # {describe(node.meta)}")
     return "\n".join([*lines, f"    return {show(graph.outputs)}"])

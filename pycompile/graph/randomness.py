@@ -11,8 +11,10 @@ from pycompile.graph.ir import Graph, Node, TensorMeta, leaves
 
 
 def devices_of(graph: Graph) -> set[torch.device]:
+    """The devices of the tensors in a graph and in its subgraphs."""
     metas = leaves([node.meta for node in (*graph.inputs, *graph.nodes)])
-    return {meta.device for meta in metas if isinstance(meta, TensorMeta)}
+    inner = [devices_of(subgraph) for node in graph.nodes for subgraph in node.subgraphs.values()]
+    return {meta.device for meta in metas if isinstance(meta, TensorMeta)}.union(*inner)
 
 
 def gpus_of(graph: Graph) -> list[torch.device]:
@@ -20,10 +22,11 @@ def gpus_of(graph: Graph) -> list[torch.device]:
 
 
 def is_random(node: Node) -> bool:
-    """For ATen calls. Attention is tagged as random, but draws only for dropout."""
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+    """Whether the node is an ATen call that draws numbers. Attention is tagged so, but draws only for dropout."""
+    op = node.operator.overload
+    if op is None or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    names = [argument.name for argument in node.target._schema.arguments]
+    names = [argument.name for argument in op._schema.arguments]
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
     return "dropout_p" not in names or given.get("dropout_p", 0) != 0
 
@@ -33,11 +36,12 @@ def draw_seed(device: torch.device) -> torch.Tensor:
 
 
 class RandomState:
-    """Of the CPU's generator and these GPUs'. A GPU's is out of reach while a CUDA graph is being recorded."""
+    """A snapshot of the CPU's generator and of these GPUs'. A GPU's is left out while a CUDA graph is recorded."""
 
     def __init__(self, gpus: Sequence[torch.device]) -> None:
         gpus = () if gpus and torch.cuda.is_current_stream_capturing() else gpus
-        self.host, self.gpus = torch.get_rng_state(), {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
+        self.host = torch.get_rng_state()
+        self.gpus = {gpu: torch.cuda.get_rng_state(gpu) for gpu in gpus}
 
     def restore(self) -> None:
         torch.set_rng_state(self.host)
@@ -47,7 +51,7 @@ class RandomState:
 
 @contextlib.contextmanager
 def preserve_rng_state(graph: Graph) -> Iterator[None]:
-    """Afterwards it is as if the graph had drawn nothing."""
+    """Restores, on exit, the state of the generators that the graph may draw from."""
     before = RandomState(gpus_of(graph))
     try:
         yield

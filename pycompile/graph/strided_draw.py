@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from pycompile.graph.operators import Wrapper
 
-@dataclasses.dataclass(frozen=True)
-class StridedDraw:
+
+class StridedDraw(Wrapper):
     """Draws into a tensor with the same strides, gaps included: they decide which element gets which number."""
 
     op: torch._ops.OpOverload  # such as `normal_`
-    has_effect = True
     namespace = "aten"
     tags = (torch.Tag.nondeterministic_seeded,)
 
@@ -25,9 +24,6 @@ class StridedDraw:
     @property
     def overloadpacket(self) -> torch._ops.OpOverloadPacket:
         return self.op.overloadpacket
-
-    def __str__(self) -> str:
-        return f"{self.op}"
 
     def __call__(self, x: torch.Tensor, strides: Sequence[int], *args: Any, **kwargs: Any) -> torch.Tensor:
         return self.op(x.new_empty_strided(x.shape, strides), *args, **kwargs).clone()

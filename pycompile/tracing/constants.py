@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from pycompile.graph import TensorMeta, leaves, map_leaves
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
-from pycompile.tracing.schemas import Operator
 from pycompile.tracing.standin import StandIn
 
 MAX_ELEMENTS = 16
@@ -23,7 +23,7 @@ def known_value(tensor: StandIn) -> torch.Tensor | None:
     return None if tensor._memory.writes else tensor._constant
 
 
-def folded(op: Operator, args: Any, kwargs: Any, meta: TensorMeta) -> torch.Tensor | None:
+def folded(op: OpOverload, args: Any, kwargs: Any, meta: TensorMeta) -> torch.Tensor | None:
     for leaf in leaves((args, kwargs)):
         if isinstance(leaf, (Expr, SymbolicFloat)) or (isinstance(leaf, StandIn) and known_value(leaf) is None):
             return None

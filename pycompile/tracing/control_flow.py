@@ -7,13 +7,14 @@ sizes. They are graphs of torch calls, until the autograd stage puts compiled fu
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 
 from pycompile.graph import Graph
 from pycompile.graph.interpreter import Interpreter
+from pycompile.graph.ir import HigherOrderOperator
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.standin import StandIn
@@ -22,10 +23,17 @@ Layout = tuple[torch.dtype, torch.device, Sequence[int]]  # with the order of di
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class ControlFlow:
+class ControlFlow(HigherOrderOperator):
+    """An operator whose tensors decide which of its bodies run, and how often."""
+
+    roles: ClassVar[tuple[str, ...]]  # of the bodies
     bodies: Sequence[Any]
     results: Sequence[Layout]
     has_effect = True  # a body may draw random numbers, or fail
+
+    @property
+    def subgraphs(self) -> Mapping[str, Graph]:
+        return {role: body for role, body in zip(self.roles, self.bodies, strict=True) if isinstance(body, Graph)}
 
     def __call__(self, tensors: Sequence[Any], sizes: Sequence[Any], shapes: Sequence[Any]) -> tuple[Any, ...]:
         if any(type(x) is StandIn for x in tensors):
@@ -40,32 +48,34 @@ class ControlFlow:
         return [x.requires_grad for x in tensors]
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Cond(ControlFlow):
-    """Its first tensor is the predicate, and its bodies are the branches for true and for false."""
+    """`torch.cond`. Its first tensor is the predicate."""
 
-    __name__ = "cond"
+    name = "torch.cond"
+    roles = ("if_true", "if_false")
 
     def run(self, bodies: Sequence[Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
         return bodies[not tensors[0]](*tensors, *sizes)
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class WhileLoop(ControlFlow):
-    """Its first tensors are carried, and its bodies are the test and the step."""
+    """`torch.while_loop`. Its first tensors are carried from one step to the next."""
 
-    __name__ = "while_loop"
+    name = "torch.while_loop"
+    roles = ("test", "step")
 
     def run(self, bodies: Sequence[Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
-        (test, step), count = bodies, len(self.results)
+        test, step = bodies
+        count = len(self.results)
         carried = [x.contiguous() for x in tensors[:count]]
         while test(*carried, *tensors[count:], *sizes)[0]:
             carried = [x.contiguous() for x in step(*carried, *tensors[count:], *sizes)]
         return carried
 
     def needs_gradients(self, tensors: Sequence[Any]) -> list[bool]:
-        """What is carried may come to depend on any of the others."""
-        carried, wanted = tensors[: len(self.results)], any(x.requires_grad for x in tensors)
+        """Which inputs of the bodies may require gradients. What is carried may come to depend on any other."""
+        carried = tensors[: len(self.results)]
+        wanted = any(x.requires_grad for x in tensors)
         flags = [wanted and (x.is_floating_point() or x.is_complex()) for x in carried]
         return flags + super().needs_gradients(tensors[len(carried) :])
 
@@ -75,7 +85,8 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, results: Sequence[Layout], shapes: Any, count: int | None, *tensors: Any) -> tuple[Any, ...]:
-        ctx.count, ctx.others = count or 0, [(x.shape, x.dtype, x.device) for x in tensors[count or 0 :]]
+        ctx.count = count or 0
+        ctx.others = [(x.shape, x.dtype, x.device) for x in tensors[ctx.count :]]
         blanks = [
             torch.empty_strided(
                 shape, [*map(to_torch, layouts.dense([*map(from_torch, shape)], order))], dtype=dtype, device=device

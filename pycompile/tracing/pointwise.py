@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from pycompile.graph import TensorMeta, leaves, map_leaves
 from pycompile.prims import ops
@@ -14,13 +15,12 @@ from pycompile.prims.registry import tensors_in
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import specialize
-from pycompile.tracing.schemas import Operator
 
 Numbers = dict[Expr | SymbolicFloat, float]  # a value for each symbolic one
 REFUSALS = (RuntimeError, ValueError, OverflowError)
 
 
-def _probe(op: Operator, args: Sequence[Any], kwargs: dict[str, Any], numbers: Numbers) -> torch.Tensor:
+def _probe(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], numbers: Numbers) -> torch.Tensor:
     """The operator's result for one element of each operand, and these values of the symbolic numbers."""
 
     def shrink(leaf: Any) -> Any:
@@ -57,7 +57,7 @@ def _accepted_value(
     return float(number) if isinstance(number, SymbolicFloat) else specialize(number)
 
 
-def infer_pointwise(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> TensorMeta:
+def infer_pointwise(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> TensorMeta:
     tensors = tensors_in((args, kwargs))
     numbers: Numbers = {
         leaf: 1.0 if isinstance(leaf, SymbolicFloat) else 1

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from pycompile.graph import leaves, map_leaves
+from pycompile.graph.operators import Wrapper
 
 aten: Any = torch.ops.aten
-Operator = torch._ops.OpOverload
 
 NOTICE_GRAD_MODE = (aten.mkldnn_rnn_layer.default,)  # they make notes for their backward only while it is on
 OUT_OF_PLACE = {
@@ -23,43 +23,43 @@ OUT_OF_PLACE = {
 
 
 @functools.cache
-def argument_names(op: Operator) -> tuple[str, ...]:
+def argument_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
 
 
-def named_arguments(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(argument_names(op), args, strict=False)) | kwargs
 
 
-def with_defaults(op: Operator, args: Sequence[Any]) -> tuple[Any, ...]:
+def with_defaults(op: OpOverload, args: Sequence[Any]) -> tuple[Any, ...]:
     """The dispatcher leaves out trailing arguments that have their default values."""
     return (*args, *[a.default_value for a in op._schema.arguments[len(args) :] if not a.kwarg_only])
 
 
 @functools.cache
-def is_view(op: Operator) -> bool:
+def is_view(op: OpOverload) -> bool:
     """Whether the results share memory with the first argument, without writing to it."""
     return any(result.alias_info and not result.alias_info.is_write for result in op._schema.returns)
 
 
 @functools.cache
-def is_factory(op: Operator) -> bool:
+def is_factory(op: OpOverload) -> bool:
     return "pin_memory" in argument_names(op) and op is not aten._to_copy.default
 
 
 @functools.cache
-def _declared_writes(op: Operator) -> tuple[str, ...]:
+def _declared_writes(op: OpOverload) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
 
 
-def written_names(op: Operator, args: Sequence[Any]) -> tuple[str, ...]:
+def written_names(op: OpOverload, args: Sequence[Any]) -> tuple[str, ...]:
     if op is aten.native_batch_norm.default:  # its schema keeps quiet about the running statistics
         return ("running_mean", "running_var") if args[5] and args[3] is not None else ()
     return _declared_writes(op)
 
 
 @functools.cache
-def returned_arguments(op: Operator) -> tuple[str | None, ...]:
+def returned_arguments(op: OpOverload) -> tuple[str | None, ...]:
     """For each result, the written argument that it is, if any."""
     by_alias = {frozenset(a.alias_info.before_set): a.name for a in op._schema.arguments if a.alias_info}
     return tuple(
@@ -72,18 +72,10 @@ def as_returned(results: Sequence[Any]) -> Any:
     return tuple(results) if len(results) > 1 else results[0] if results else None
 
 
-@dataclasses.dataclass(frozen=True)
-class OnCopies:
+class OnCopies(Wrapper):
     """Runs a mutating operator on copies. It returns the operator's new results, then the copies."""
 
-    op: Operator
-
-    def __str__(self) -> str:
-        return f"{self.op}"
-
-    @property
-    def has_effect(self) -> bool:
-        return self.op.namespace != "aten" or torch.Tag.nondeterministic_seeded in self.op.tags
+    op: OpOverload
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         arguments = named_arguments(self.op, args, kwargs)
@@ -104,26 +96,22 @@ class OnCopies:
         return as_returned([next(new) if name is None else arguments[name] for name in returned_arguments(self.op)])
 
 
-@dataclasses.dataclass(frozen=True)
-class ForTraining:
+class ForTraining(Wrapper):
     """Runs an operator of `NOTICE_GRAD_MODE` with gradients on, which compiled code otherwise has off."""
 
-    op: Operator
-
-    def __str__(self) -> str:
-        return f"{self.op}"
+    op: OpOverload
 
     def __call__(self, *args: Any) -> Any:
         with torch.enable_grad():
             return self.op(*[x.detach() if isinstance(x, torch.Tensor) else x for x in args])
 
 
-def _signature(op: Operator) -> list[tuple[str, str]]:
+def _signature(op: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out]
 
 
 @functools.cache
-def out_of_place(op: Operator) -> Operator | OnCopies:
+def out_of_place(op: OpOverload) -> OpOverload | OnCopies:
     """The counterpart of a mutating operator: it returns the new results, then the written arguments' new values."""
     if op in OUT_OF_PLACE:
         return OUT_OF_PLACE[op]
@@ -131,13 +119,13 @@ def out_of_place(op: Operator) -> Operator | OnCopies:
     if op.namespace == "aten" and len(_declared_writes(op)) == len(op._schema.returns) == 1:
         for name in (stem, f"{stem}_functional"):
             for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}"):
-                twin: Operator = getattr(getattr(aten, name), schema.overload_name or "default")
+                twin: OpOverload = getattr(getattr(aten, name), schema.overload_name or "default")
                 if not schema.is_mutable and _signature(twin) == _signature(op):
                     return twin
     return OnCopies(op)
 
 
-def out_of_place_call(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def out_of_place_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     twin = out_of_place(op)
     if isinstance(twin, OnCopies):
         return twin, args, kwargs

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
@@ -28,7 +29,6 @@ from pycompile.tracing.pointwise import infer_pointwise
 from pycompile.tracing.schemas import (
     NOTICE_GRAD_MODE,
     OnCopies,
-    Operator,
     argument_names,
     aten,
     is_view,
@@ -102,7 +102,7 @@ def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return infer_by_running(op, args, kwargs, on_meta=True)
 
 
-def _undrawing(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def _undrawing(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """Keyword arguments with which the call draws nothing from the program's generators, if there are any."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return kwargs
@@ -111,7 +111,7 @@ def _undrawing(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
     return kwargs | {"generator": torch.Generator()} if takes_generator and devices == {"cpu"} else None
 
 
-def _takes_sizes(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _takes_sizes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     arguments = named_arguments(op, args, kwargs)
     return op.namespace == "aten" and any(isinstance(arguments.get(name), TensorMeta) for name in SIZE_ARGUMENTS)
 

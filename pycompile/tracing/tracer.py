@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
@@ -25,7 +26,7 @@ from pycompile.tracing import schemas
 from pycompile.tracing.constants import folded, is_small, known_value
 from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.matmul import symbolic_matmul
-from pycompile.tracing.schemas import Operator, aten
+from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
 from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn
 
@@ -59,7 +60,7 @@ def _as_strided_scatter(call: Any, x: StandIn, piece: StandIn, *view: Any) -> An
 
 # cuDNN's operators give way to ATen's own, which fuse, and whose writes to the running statistics are known.
 # What reaches into a tensor's storage does so through `as_strided` alone.
-SUBSTITUTES: dict[Operator, Any] = {
+SUBSTITUTES: dict[OpOverload, Any] = {
     aten.cudnn_batch_norm.default: _batch_norm,
     aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
     aten.as_strided_copy.default: _as_strided_copy,
@@ -90,14 +91,14 @@ class Tracer(DispatchMode):
         if isinstance(error, RuntimeError) and HAS_NO_DATA in str(error):
             raise Unsupported("an operator reads sizes from a tensor's values") from error
 
-    def __torch_dispatch__(self, func: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             return self._dispatch(func, args, kwargs)
         except Unsupported as unsupported:
             unsupported.origin = self.graph and self.graph.origin
             raise
 
-    def _dispatch(self, func: Operator, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
@@ -135,7 +136,7 @@ class Tracer(DispatchMode):
             self.from_factory = result if schemas.is_factory(func) else None
         return result
 
-    def _by_nonzero(self, op: Operator, args: Any) -> tuple[Any, ...] | None:
+    def _by_nonzero(self, op: OpOverload, args: Any) -> tuple[Any, ...] | None:
         """Selecting by a mask is indexing by the mask's positions, whose number only `nonzero` knows."""
         if op is aten.masked_select.default and args[1].dtype == torch.bool:
             shape = list(broadcast_shapes((1,), args[0]._meta.shape, args[1]._meta.shape))
@@ -165,14 +166,14 @@ class Tracer(DispatchMode):
         result._constant = leaf.contiguous() if is_small(meta) else None
         return result
 
-    def _record(self, op: Operator | StridedDraw, args: Any, kwargs: Any, meta: Any) -> Any:
+    def _record(self, op: OpOverload | StridedDraw, args: Any, kwargs: Any, meta: Any) -> Any:
         self.had_effect |= meta is None or op in REVEALING or torch.Tag.nondeterministic_seeded in op.tags
         self.met_custom_operator |= is_custom_operator(op)
         if self.graph is None:
             return None
         add_checks(self.graph)
         is_training = op in schemas.NOTICE_GRAD_MODE and torch.is_grad_enabled()
-        target = schemas.ForTraining(op) if is_training and isinstance(op, Operator) else op
+        target = schemas.ForTraining(op) if is_training and isinstance(op, OpOverload) else op
         return self.graph.unpack(self.graph.add(target, map_leaves(node_of, args), map_leaves(node_of, kwargs), meta))
 
     def _results(self, node: Any, meta: Any, viewed: StandIn | None) -> Any:
@@ -193,7 +194,7 @@ class Tracer(DispatchMode):
         memory.addressed = True
         self.touched.append(memory)
 
-    def _restride(self, op: Operator, args: Any, kwargs: Any) -> StandIn:
+    def _restride(self, op: OpOverload, args: Any, kwargs: Any) -> StandIn:
         tensor: StandIn = args[0]
         twin = schemas.out_of_place(op)
         if op is aten.detach_.default and not tensor.requires_grad:
@@ -207,13 +208,13 @@ class Tracer(DispatchMode):
         tensor._node, tensor._constant = view._node, None
         return tensor
 
-    def _draw(self, op: Operator, args: Any, kwargs: Any) -> StandIn:
+    def _draw(self, op: OpOverload, args: Any, kwargs: Any) -> StandIn:
         target, layout = args[0], args[0]._meta
         meta = layout._replace(strides=layouts.preserved(layout.shape, layout.strides), offset=0)
         node = self._record(StridedDraw(op), (target, layout.strides, *args[1:]), kwargs, meta)
         return self._dispatch(aten.copy_.default, (target, self._results(node, meta, None)), {})
 
-    def _write(self, op: Operator, args: Any, kwargs: Any, written: Sequence[str]) -> Any:
+    def _write(self, op: OpOverload, args: Any, kwargs: Any, written: Sequence[str]) -> Any:
         arguments = schemas.named_arguments(op, args, kwargs)
         twin, twin_args, twin_kwargs = schemas.out_of_place_call(op, args, kwargs)
         if twin in SUBSTITUTES:
@@ -234,16 +235,16 @@ class Tracer(DispatchMode):
         return schemas.as_returned(returned)
 
 
-def _is_strided_draw(op: Operator, args: Any, written: Sequence[str]) -> bool:
+def _is_strided_draw(op: OpOverload, args: Any, written: Sequence[str]) -> bool:
     is_draw = op.namespace == "aten" and torch.Tag.nondeterministic_seeded in op.tags and written == ("self",)
     return is_draw and not layouts.is_contiguous(args[0]._meta.shape, args[0]._meta.strides)
 
 
-def _decomposes_pointwise(op: Operator | schemas.OnCopies) -> bool:
-    return isinstance(op, Operator) and op in DECOMPOSITIONS and DECOMPOSITIONS[op].pointwise
+def _decomposes_pointwise(op: OpOverload | schemas.OnCopies) -> bool:
+    return isinstance(op, OpOverload) and op in DECOMPOSITIONS and DECOMPOSITIONS[op].pointwise
 
 
-def _functional(op: Operator, args: Any) -> Any:
+def _functional(op: OpOverload, args: Any) -> Any:
     return schemas.out_of_place(op) if schemas.written_names(op, args) else op
 
 
@@ -258,7 +259,7 @@ def _extent(meta: TensorMeta) -> Size:
 
 
 def _check_write(
-    op: Operator, target: StandIn, new: TensorMeta, operands: Sequence[StandIn], exact_dtype: bool
+    op: OpOverload, target: StandIn, new: TensorMeta, operands: Sequence[StandIn], exact_dtype: bool
 ) -> None:
     old = target._meta
     fits = new.dtype == old.dtype or (not exact_dtype and torch.can_cast(new.dtype, old.dtype))
@@ -275,7 +276,7 @@ def _check_write(
             raise Unsupported(f"{op} reads memory that it also writes")
 
 
-def _reads_in_step(op: Operator) -> bool:
+def _reads_in_step(op: OpOverload) -> bool:
     """Whether an operand may be the very tensor written. Other operators refuse that, or read their own writes."""
     is_elementwise = torch.Tag.pointwise in op.tags or _decomposes_pointwise(schemas.out_of_place(op))
     return is_elementwise or op is aten.copy_.default or op.namespace != "aten" or "_foreach" in op.name()

@@ -51,15 +51,17 @@ class AllAtOnce:
             if self.batched.isdisjoint(node.operands):
                 continue
             if node.target is torch.Tensor.__getitem__ and node.args[0] not in self.batched:
-                table, indices = node.args[0], _as_tuple(node.args[1])
+                table, indices = node.operand(0), _as_tuple(node.args[1])
                 if not all(type(x) is int or (isinstance(x, Node) and x in self.batched) for x in indices):
                     raise Unsupported("a function of flex_attention slices a tensor")
-                if len(indices) < table.meta.ndim:
+                if len(indices) < table.tensor.ndim:
                     self.subscripts[node] = tuple(recorder.stand_ins.get(x, x) for x in (table, *indices))
                     continue
-            elif not _is_elementwise(node.target) or any(x not in self.batched and x.meta.ndim for x in node.operands):
-                raise Unsupported(f"a function of flex_attention calls {getattr(node.target, '__name__', node.target)}")
-            if node.meta.ndim:
+            elif not _is_elementwise(node.target) or any(
+                x not in self.batched and x.tensor.ndim for x in node.operands
+            ):
+                raise Unsupported(f"a function of flex_attention calls {node.operator.name}")
+            if node.tensor.ndim:
                 self.batched.add(node)
         self.start = len(recorder.graph.nodes)
 
