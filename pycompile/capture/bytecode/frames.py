@@ -8,6 +8,26 @@ from typing import Any, NamedTuple
 
 from pycompile.capture.bytecode.decode import Instruction, Program, decode
 from pycompile.capture.bytecode.intrinsics import EXHAUSTED, NULL
+from pycompile.capture.bytecode.steps import (
+    BuildSlice,
+    Collect,
+    Copy,
+    DropNull,
+    FillNull,
+    Jump,
+    JumpIf,
+    LeaveIfExhausted,
+    Lift,
+    Negate,
+    Pop,
+    Push,
+    Sink,
+    Spread,
+    Step,
+    Store,
+    Swap,
+    Take,
+)
 from pycompile.graph import Origin
 
 JUMPED = object()  # what a step returns once it has set `index`; the rest of its instruction is skipped
@@ -38,6 +58,8 @@ class Break(NamedTuple):
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Frame:
+    """The state of one running function, whose values may be traced or real."""
+
     function: Any
     program: Program
     slots: list[Any]  # `NULL` where unbound
@@ -51,7 +73,8 @@ class Frame:
 
     @classmethod
     def continued(cls, function: Any, entry: Entry, values: Sequence[Any]) -> Frame:
-        program, rest = decode(function.__code__), iter(values)
+        program = decode(function.__code__)
+        rest = iter(values)
         state = [next(rest) if here else NULL for here in entry.present or ()]
         return cls(function, program, state[: len(program.slots)], state[len(program.slots) :], entry.index)
 
@@ -107,22 +130,23 @@ def _sink(frame: Frame, depth: int) -> None:
     frame.stack.insert(len(frame.stack) - depth, value)
 
 
-MOVES: dict[str, Callable[..., object]] = {
-    "push": lambda frame, value: frame.stack.append(value),
-    "pop": _pop,
-    "copy": lambda frame, depth: frame.stack.append(frame.stack[-depth]),
-    "swap": _swap,
-    "lift": lambda frame, depth: frame.stack.append(frame.stack.pop(-depth)),
-    "sink": _sink,
-    "drop_null": lambda frame, count: frame.stack.extend([v for v in frame.pop_many(count) if v is not NULL]),
-    "fill_null": lambda frame: frame.stack.append(None if (top := frame.stack.pop()) is NULL else top),
-    "collect": lambda frame, kind, count: frame.stack.append(kind(frame.pop_many(count))),
-    "slice": lambda frame, count: frame.stack.append(slice(*frame.pop_many(count))),
-    "spread": lambda frame: frame.stack.extend(reversed(frame.stack.pop())),
-    "negate": lambda frame: frame.stack.append(not frame.stack.pop()),
-    "store": lambda frame, slot: frame.slots.__setitem__(slot, frame.stack.pop()),
-    "take": _take,
-    "jump": _jump,
-    "jump_if": lambda frame, sense, target: _jump(frame, target) if frame.stack.pop() is sense else None,
-    "leave_if_exhausted": _leave_if_exhausted,
+# Each takes the frame and the step's fields.
+MOVES: dict[type[Step], Callable[..., object]] = {
+    Push: lambda frame, value: frame.stack.append(value),
+    Pop: _pop,
+    Copy: lambda frame, depth: frame.stack.append(frame.stack[-depth]),
+    Swap: _swap,
+    Lift: lambda frame, depth: frame.stack.append(frame.stack.pop(-depth)),
+    Sink: _sink,
+    DropNull: lambda frame, count: frame.stack.extend([v for v in frame.pop_many(count) if v is not NULL]),
+    FillNull: lambda frame: frame.stack.append(None if (top := frame.stack.pop()) is NULL else top),
+    Collect: lambda frame, kind, count: frame.stack.append(kind(frame.pop_many(count))),
+    BuildSlice: lambda frame, count: frame.stack.append(slice(*frame.pop_many(count))),
+    Spread: lambda frame: frame.stack.extend(reversed(frame.stack.pop())),
+    Negate: lambda frame: frame.stack.append(not frame.stack.pop()),
+    Store: lambda frame, slot: frame.slots.__setitem__(slot, frame.stack.pop()),
+    Take: _take,
+    Jump: _jump,
+    JumpIf: lambda frame, truth, target: _jump(frame, target) if frame.stack.pop() is truth else None,
+    LeaveIfExhausted: _leave_if_exhausted,
 }

@@ -12,6 +12,7 @@ from pycompile.capture.bytecode.decode import decode
 from pycompile.capture.bytecode.encode import run_rest
 from pycompile.capture.bytecode.frames import JUMPED, MOVES, Break, Entry, Frame
 from pycompile.capture.bytecode.intrinsics import NULL
+from pycompile.capture.bytecode.steps import Apply, Call, Return
 from pycompile.graph.interpreter import call_from
 from pycompile.runtime.extension import _C
 
@@ -25,18 +26,18 @@ def _call_from(frame: Frame, *call: Any) -> Any:
 
 def _finish_instruction(frame: Frame, value: Any) -> None:
     frame.stack.append(value)
-    for name, *arguments in frame.instruction.steps[frame.step + 1 :]:
-        if name == "apply":
-            frame.stack.append(_call_from(frame, arguments[0], frame.pop_many(arguments[1]), {}))
-        elif name == "call":
-            frame.stack.append(_call_from(frame, *frame.pop_call(*arguments)))
-        elif MOVES[name](frame, *arguments) is JUMPED:
+    for step in frame.instruction.steps[frame.step + 1 :]:
+        if isinstance(step, Apply):
+            frame.stack.append(_call_from(frame, step.function, frame.pop_many(step.arity), {}))
+        elif isinstance(step, Call):
+            frame.stack.append(_call_from(frame, *frame.pop_call(step.arity, step.names)))
+        elif MOVES[type(step)](frame, *step) is JUMPED:
             return
     frame.index += 1
 
 
 def _continue(frame: Frame, compiled: Continue) -> Any:
-    if frame.instruction.steps == (("return",),):
+    if frame.instruction.starts_with(Return):
         return frame.stack[-1]
     state = frame.slots + frame.stack
     entry = Entry(frame.index, tuple(value is not NULL for value in state))
@@ -52,8 +53,8 @@ def run_from(function: Any, entry: Entry, values: Sequence[Any]) -> Any:
     return _in_eager(Frame.continued(function, entry, values))
 
 
-def _thawed(stopped: Break) -> list[Frame]:
-    """Takes the values out of `stopped`, so that each object dies when the program lets go of it."""
+def _take_frames(stopped: Break) -> list[Frame]:
+    """The frames of a break. Their values leave `stopped`, so that each object dies when the program lets go of it."""
     frames = []
     for (index, step, count), function, values in stopped.frames:
         frames.append(Frame(function, decode(function.__code__), values[:count], values[count:], index, step))
@@ -62,6 +63,7 @@ def _thawed(stopped: Break) -> list[Frame]:
 
 
 def resume(compiled: Continue, outcome: Any) -> Any:
+    """The trampoline. It runs breaks and continuations until the outermost frame returns or raises."""
     frames: list[Frame] = []
     error: BaseException | None = None
     try:
@@ -72,7 +74,7 @@ def resume(compiled: Continue, outcome: Any) -> Any:
                     if frame.instruction.handler:
                         outcome, error = _in_eager(frame, error), None
                 elif type(outcome) is Break:
-                    frames += _thawed(outcome)
+                    frames += _take_frames(outcome)
                     call, outcome = outcome.call, None
                     outcome = _call_from(frames[-1], *call) if call else _in_eager(frames.pop())
                     del call

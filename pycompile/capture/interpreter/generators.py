@@ -5,27 +5,62 @@ So `zip`, `enumerate` and `itertools` need no handlers of their own.
 
 from __future__ import annotations
 
+import enum
 import operator
 import types
 from typing import Any
 
 from pycompile.capture.bytecode.frames import Frame
+from pycompile.capture.bytecode.steps import (
+    Apply,
+    Collect,
+    Copy,
+    EnterHandler,
+    JumpIf,
+    LeaveHandler,
+    LoadGlobal,
+    Reraise,
+    Send,
+    Step,
+    Swap,
+)
 from pycompile.capture.interpreter.loop import exception_from, run_frame
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
 
-MATCHING = ("enter_handler", "leave_handler", "load_global", "collect", "copy", "swap", "apply", "jump_if")
+# The steps with which an `except` clause tests an exception.
+MATCHING = (EnterHandler, LeaveHandler, LoadGlobal, Collect, Copy, Swap, Apply, JumpIf)
 CATCH_ALL = ("BaseException", "GeneratorExit")
 
 
+class State(enum.Enum):
+    NEW = enum.auto()
+    RUNNING = enum.auto()
+    SUSPENDED = enum.auto()
+    DONE = enum.auto()
+
+
+def _only_matches(step: Step) -> bool:
+    """Whether the step is part of an `except` clause's test that `GeneratorExit` would not pass."""
+    if isinstance(step, LoadGlobal):
+        return step.name not in CATCH_ALL
+    if isinstance(step, Apply):
+        return step.function in (isinstance, operator.truth)
+    return isinstance(step, MATCHING)
+
+
 class Generator:
+    """A generator of the traced program. Resuming it interprets its frame."""
+
     stands_for = types.GeneratorType
 
     def __init__(self, t: Trace, frame: Frame) -> None:
-        self.trace, self.frame, self.handled = t, frame, None
-        self.state = "new"
+        self.trace = t
+        self.frame = frame
+        self.handled: BaseException | None = None  # the exception that it was handling when it last yielded
+        self.state = State.NEW
         t.generators.append(t.note_created(self))
 
     def __iter__(self) -> Generator:
@@ -38,53 +73,51 @@ class Generator:
     def needs_closing(self) -> bool:
         """Whether dropping it would run some of its code: a `finally`, a `with`, or a handler for `GeneratorExit`."""
         instructions = self.frame.program.instructions
-        handler = self.frame.instruction.handler if self.state == "suspended" else None
+        handler = self.frame.instruction.handler if self.state is State.SUSPENDED else None
         while handler:
             index = handler.target
-            while (steps := instructions[index].steps) != (("reraise",),):
-                if any(step[0] not in MATCHING or step[-1] in CATCH_ALL for step in steps):
+            while not instructions[index].starts_with(Reraise):
+                steps = instructions[index].steps
+                if not all(map(_only_matches, steps)):
                     return True
-                if any(step[0] == "apply" and step[1] not in (isinstance, operator.truth) for step in steps):
-                    return True
-                index = steps[-1][2] if steps and steps[-1][0] == "jump_if" else index + 1  # no clause matches
+                # Follow the path on which no clause matches.
+                index = steps[-1].target if steps and isinstance(steps[-1], JumpIf) else index + 1
             handler = instructions[index].handler
         return False
 
     def resume(self, sent: Any = None, thrown: BaseException | None = None) -> Any:
         t, frame = self.trace, self.frame
-        if self.state == "running" or (self.state == "new" and t.realize(sent) is not None):
+        if self.state is State.RUNNING or (self.state is State.NEW and t.realize(sent) is not None):
             raise Unsupported("a generator is resumed when it cannot be")
-        if self.state == "done" or (self.state == "new" and thrown):
-            self.state = "done"
+        if self.state is State.DONE or (self.state is State.NEW and thrown):
+            self.state = State.DONE
             raise Raised(thrown) if thrown else StopIteration
-        if self.state == "suspended" and thrown is None:
+        if self.state is State.SUSPENDED and thrown is None:
             frame.stack.append(sent)
             frame.index += 1
-        elif (
-            thrown
-            and frame.program.instructions[frame.index - 1].steps[:1]
-            and frame.program.instructions[frame.index - 1].steps[0][0] == "send"
-        ):
+        elif thrown and frame.program.instructions[frame.index - 1].starts_with(Send):
             raise Unsupported("an exception is thrown into `yield from`")
-        outer, self.state = t.handled, "running"
+        outer = t.handled
+        self.state = State.RUNNING
         t.handled = self.handled or outer
         try:
             value, yielded = run_frame(t, frame, thrown)
         except Raised as raised:
-            self.state = "done"
+            self.state = State.DONE
             if isinstance(raised.exception, StopIteration):
                 raise Unsupported("a generator raises StopIteration") from None
             raise
         finally:
-            self.handled, t.handled = t.handled if frame.handling else None, outer  # type: ignore[assignment]
-        self.state = "suspended" if yielded else "done"
+            self.handled = t.handled if frame.handling else None
+            t.handled = outer
+        self.state = State.SUSPENDED if yielded else State.DONE
         if not yielded:
             raise StopIteration(value)
         return value
 
 
 class ObjectIterator:
-    """An object with a `__next__` written in Python."""
+    """A real iterator over an object whose `__next__` must be interpreted."""
 
     def __init__(self, t: Trace, target: Any) -> None:
         self.trace, self.target = t, target

@@ -6,11 +6,37 @@ import dataclasses
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.bytecode.frames import JUMPED, MOVES, Frame
 from pycompile.capture.bytecode.intrinsics import NULL
+from pycompile.capture.bytecode.steps import (
+    Apply,
+    Call,
+    EnterHandler,
+    ExitWithException,
+    Jump,
+    LeaveHandler,
+    Load,
+    LoadCell,
+    LoadGlobal,
+    MakeCell,
+    MakeFunction,
+    Pop,
+    PushGlobals,
+    RaiseCurrent,
+    Reraise,
+    Return,
+    Send,
+    SetFunctionPart,
+    Step,
+    Store,
+    StoreCell,
+    Take,
+    Unknown,
+    Yield,
+)
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue, Raised
@@ -24,8 +50,12 @@ MAX_FRAMES = 100
 # They look at their caller's frame, so a break must let CPython run that frame.
 FRAME_INSPECTORS = (locals, vars, dir, eval, exec, breakpoint, sys._getframe)
 
+PendingCall: TypeAlias = tuple[Any, list[Any], dict[str, Any]]  # a function, its arguments and its keywords
+
 
 class Exit(NamedTuple):
+    """How a frame was left: by a return or a yield of this value."""
+
     value: Any
     yielded: bool = False
 
@@ -33,7 +63,7 @@ class Exit(NamedTuple):
 class Stop(BaseException):
     """The trace has come to its graph break. Without `call`, the innermost frame must go on in CPython."""
 
-    def __init__(self, frames: list[Frame], call: tuple[Any, list[Any], dict[str, Any]] | None) -> None:
+    def __init__(self, frames: list[Frame], call: PendingCall | None) -> None:
         self.frames, self.call = frames, call
 
 
@@ -77,8 +107,8 @@ def _run(t: Trace, frame: Frame) -> Exit:
         if t.stack.steps > MAX_STEPS:
             raise TooLong(f"it runs more than {MAX_STEPS} Python instructions")
         for frame.step, step in enumerate(steps):
-            traced = STEPS.get(step[0])
-            outcome = traced(t, frame, *step[1:]) if traced else MOVES[step[0]](frame, *step[1:])
+            traced = TRACED_STEPS.get(type(step))
+            outcome = traced(t, frame, *step) if traced else MOVES[type(step)](frame, *step)
             if outcome is JUMPED:
                 break
             if outcome is not None:
@@ -90,19 +120,20 @@ def _run(t: Trace, frame: Frame) -> Exit:
 def _stop(t: Trace, frame: Frame) -> None:
     """Ends the trace just before the current instruction's first call."""
     stack, slots = list(frame.stack), list(frame.slots)
-    for frame.step, (name, *arguments) in enumerate(frame.instruction.steps):  # noqa: B020
-        if name in ("apply", "call"):
-            call = (
-                (arguments[0], frame.pop_many(arguments[1]), {}) if name == "apply" else _pop_call(t, frame, *arguments)
-            )
+    for frame.step, step in enumerate(frame.instruction.steps):
+        if isinstance(step, (Apply, Call)):
+            if isinstance(step, Apply):
+                call: PendingCall = step.function, frame.pop_many(step.arity), {}
+            else:
+                call = _pop_call(t, frame, step.arity, step.names)
             callee = call[0].value if type(call[0]) is LazyValue else call[0]
             if not any(callee is inspector for inspector in FRAME_INSPECTORS):
                 raise Stop(list(t.stack.frames), call)
             t.realize(call[0])
-        if name == "globals":
+        if isinstance(step, PushGlobals):
             _globals(t, frame)
-        elif name in MOVES and name not in ("jump", "store", "take"):
-            MOVES[name](frame, *arguments)
+        elif type(step) in MOVES and not isinstance(step, (Jump, Store, Take)):
+            MOVES[type(step)](frame, *step)
         else:
             break
     frame.stack, frame.slots = stack, slots
@@ -118,21 +149,25 @@ def _enter_handler(t: Trace, frame: Frame, exception: BaseException) -> bool:
         return False
     t.raised_at = None
     del frame.stack[handler.depth :]
-    frame.stack += [*[0] * handler.pushes_position, exception]
-    frame.index, frame.handling = handler.target, True
+    if handler.pushes_position:
+        frame.stack.append(0)  # only a traceback would show it
+    frame.stack.append(exception)
+    frame.index = handler.target
+    frame.handling = True
     return True
 
 
-Step = Callable[..., object]
-STEPS: dict[str, Step] = {}
+# Takes the trace, the frame and the step's fields. Gives None, `JUMPED`, or an `Exit`.
+StepRunner: TypeAlias = Callable[..., object]
+TRACED_STEPS: dict[type[Step], StepRunner] = {}
 
 
-def step(name: str) -> Callable[[Step], Step]:
-    return lambda function: STEPS.setdefault(name, function)
+def runs(kind: type[Step]) -> Callable[[StepRunner], StepRunner]:
+    return lambda function: TRACED_STEPS.setdefault(kind, function)
 
 
 def _drop(t: Trace, value: Any) -> None:
-    """An object's finalizer, such as a generator's `finally`, can only run at a graph break. So one comes next."""
+    """Notes that a reference is dropped. If that may run a finalizer, a graph break must come next."""
     real = value.value if type(value) is LazyValue else value
     t.awaits_finalizer |= hasattr(type(real), "__del__") and t.heap.source_of(value) is not None
 
@@ -142,22 +177,22 @@ def _let_finalizers_run(t: Trace) -> None:
         raise Unsupported("an object with a finalizer is dropped")
 
 
-step("pop")(lambda t, frame: _drop(t, frame.stack.pop()))
+runs(Pop)(lambda t, frame: _drop(t, frame.stack.pop()))
 
 
-@step("store")
+@runs(Store)
 def _store(t: Trace, frame: Frame, slot: int) -> None:
     _drop(t, frame.slots[slot])
-    MOVES["store"](frame, slot)
+    MOVES[Store](frame, slot)
 
 
-@step("apply")
+@runs(Apply)
 def _apply(t: Trace, frame: Frame, function: Any, count: int) -> None:
     _let_finalizers_run(t)
     frame.stack.append(t.invoke(function, frame.pop_many(count), {}, tail=True))
 
 
-def _pop_call(t: Trace, frame: Frame, count: int, names: Any) -> tuple[Any, list[Any], dict[str, Any]]:
+def _pop_call(t: Trace, frame: Frame, count: int, names: tuple[str, ...] | None) -> PendingCall:
     if names is None:
         frame.stack[-1] = tuple(map(t.realize, t.realize(frame.stack[-1])))
     function, args, kwargs = frame.pop_call(count, names)
@@ -168,23 +203,23 @@ def _pop_call(t: Trace, frame: Frame, count: int, names: Any) -> tuple[Any, list
     return function, args, kwargs
 
 
-@step("call")
-def _call(t: Trace, frame: Frame, count: int, names: Any) -> None:
+@runs(Call)
+def _call(t: Trace, frame: Frame, count: int, names: tuple[str, ...] | None) -> None:
     _let_finalizers_run(t)
     frame.stack.append(t.invoke(*_pop_call(t, frame, count, names), tail=True))
 
 
-@step("return")
+@runs(Return)
 def _return(t: Trace, frame: Frame) -> Exit:
     return Exit(frame.stack.pop())
 
 
-@step("yield")
+@runs(Yield)
 def _yield(t: Trace, frame: Frame) -> Exit:
     return Exit(frame.stack.pop(), yielded=True)
 
 
-@step("send")
+@runs(Send)
 def _send(t: Trace, frame: Frame, target: int, drops_receiver: bool) -> object:
     value, receiver = t.realize(frame.stack.pop()), frame.stack[-1]
     try:
@@ -196,27 +231,27 @@ def _send(t: Trace, frame: Frame, target: int, drops_receiver: bool) -> object:
         if not isinstance(raised.exception, StopIteration):
             raise
         frame.stack[len(frame.stack) - drops_receiver :] = [raised.exception.value]
-        return MOVES["jump"](frame, target)
+        return MOVES[Jump](frame, target)
 
 
-@step("unsupported")
+@runs(Unknown)
 def _unsupported(t: Trace, frame: Frame, name: str) -> None:
     raise Unsupported(f"the instruction {name}")
 
 
-@step("load")
+@runs(Load)
 def _load(t: Trace, frame: Frame, slot: int) -> None:
     if frame.slots[slot] is NULL:
         raise Unsupported(f"the variable {frame.program.slots[slot]} has no value")
     frame.stack.append(frame.slots[slot])
 
 
-@step("make_cell")
+@runs(MakeCell)
 def _make_cell(t: Trace, frame: Frame, slot: int) -> None:
     frame.slots[slot] = types.CellType() if frame.slots[slot] is NULL else types.CellType(frame.slots[slot])
 
 
-@step("load_cell")
+@runs(LoadCell)
 def _load_cell(t: Trace, frame: Frame, slot: int) -> None:
     value = t.heap.cell(t.realize(frame.slots[slot]))
     if value is MISSING:
@@ -224,7 +259,7 @@ def _load_cell(t: Trace, frame: Frame, slot: int) -> None:
     frame.stack.append(value)
 
 
-@step("store_cell")
+@runs(StoreCell)
 def _store_cell(t: Trace, frame: Frame, slot: int) -> None:
     value = MISSING if (top := frame.stack.pop()) is NULL else top
     t.heap.write(t.realize(frame.slots[slot]), set_cell, value, key=None, value=value)
@@ -237,12 +272,12 @@ def _scope(t: Trace, frame: Frame, name: str) -> dict[str, Any]:
     return frame.scopes[name]
 
 
-@step("globals")
+@runs(PushGlobals)
 def _globals(t: Trace, frame: Frame) -> None:
     frame.stack.append(_scope(t, frame, "__globals__"))
 
 
-@step("load_global")
+@runs(LoadGlobal)
 def _load_global(t: Trace, frame: Frame, name: str) -> None:
     for scope in ("__globals__", "__builtins__"):
         if (value := t.heap.entry(_scope(t, frame, scope), name)) is not MISSING:
@@ -250,7 +285,7 @@ def _load_global(t: Trace, frame: Frame, name: str) -> None:
     raise Raised(NameError(f"name '{name}' is not defined", name=name))
 
 
-@step("make_function")
+@runs(MakeFunction)
 def _make_function(t: Trace, frame: Frame) -> None:
     code = t.realize(frame.stack.pop())
     _scope(t, frame, "__builtins__")  # the new function shares both scopes, which must be known as external
@@ -258,7 +293,7 @@ def _make_function(t: Trace, frame: Frame) -> None:
     frame.stack.append(t.note_created(types.FunctionType(code, _scope(t, frame, "__globals__"), closure=closure)))
 
 
-@step("set_function_part")
+@runs(SetFunctionPart)
 def _set_function_part(t: Trace, frame: Frame, part: str) -> None:
     function, value = t.realize(frame.stack.pop()), t.heap.contents(t.realize(frame.stack.pop()))
     if part == "closure":
@@ -272,32 +307,32 @@ def _set_function_part(t: Trace, frame: Frame, part: str) -> None:
     frame.stack.append(function)
 
 
-@step("enter_handler")
+@runs(EnterHandler)
 def _push_exception(t: Trace, frame: Frame) -> None:
     frame.stack.insert(len(frame.stack) - 1, OuterException(t.handled))
     t.handled = frame.stack[-1]
 
 
-@step("leave_handler")
+@runs(LeaveHandler)
 def _pop_exception(t: Trace, frame: Frame) -> None:
     t.handled = frame.stack.pop().exception
-    goes_on_raising = frame.program.instructions[frame.index + 1].steps == (("reraise",),)
+    goes_on_raising = frame.program.instructions[frame.index + 1].starts_with(Reraise)
     frame.handling = goes_on_raising or any(type(value) is OuterException for value in frame.stack)
 
 
-@step("reraise")
+@runs(Reraise)
 def _reraise(t: Trace, frame: Frame) -> None:
     raise Raised(frame.stack.pop())
 
 
-@step("raise_current")
+@runs(RaiseCurrent)
 def _raise_current(t: Trace, frame: Frame) -> None:
     if t.handled is None:
         raise Unsupported("a bare raise outside any traced handler")
     raise Raised(t.handled)
 
 
-@step("exit_with_exception")
+@runs(ExitWithException)
 def _exit_with_exception(t: Trace, frame: Frame, depth: int) -> None:
     exception = frame.stack[-1]
     frame.stack.append(t.call(frame.stack[-depth], t.type_of(exception), exception, None))

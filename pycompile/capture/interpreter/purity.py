@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from pycompile.capture.bytecode.decode import BINARY_OPERATORS, COMPARISONS, decode
+from pycompile.capture.bytecode.steps import Apply
 from pycompile.capture.guards.sources import FETCHES, MISSING
 from pycompile.capture.interpreter.heap import Heap
 from pycompile.capture.python_types import (
@@ -88,7 +89,7 @@ def _callees(heap: Heap, function: types.FunctionType) -> Iterator[tuple[object,
 def _has_patched_operator(heap: Heap, function: types.FunctionType) -> bool:
     """Whether an operator that the function spells as a sign, such as `/`, is the user's for tensors."""
     steps = (step for instruction in decode(function.__code__).instructions for step in instruction.steps)
-    signs = dict.fromkeys(step[1].__name__.rstrip("_") for step in steps if step[0] == "apply")
+    signs = dict.fromkeys(step.function.__name__.rstrip("_") for step in steps if isinstance(step, Apply))
     names = [f"__{prefix}{sign}__" for sign in signs if sign in OPERATOR_SIGNS for prefix in ("", "r")]
     methods = (heap.realize(heap.lookup(torch.Tensor, name)) for name in names)
     return any(method is not MISSING and is_foreign(method) for method in methods)
