@@ -16,7 +16,7 @@ from pycompile.capture.bytecode.intrinsics import EXHAUSTED, NULL
 from pycompile.capture.dispatch.deopt import Deopt
 from pycompile.capture.dispatch.variant import FrameCode
 from pycompile.capture.guards.queries import stored_items, stored_values
-from pycompile.capture.guards.sources import FETCHES, MISSING, Source, instance_dict
+from pycompile.capture.guards.sources import MISSING, Source, cell_contents, instance_dict, native_attribute
 from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.trace import Trace
@@ -161,7 +161,7 @@ class Builder:
         kind = type(value)
         if kind is types.CellType:
             name = self._named(value, self.call(kind))
-            if (contents := FETCHES["contents"](value)) is not MISSING:
+            if (contents := cell_contents(value)) is not MISSING:
                 self.do(set_cell, value, contents)
             return name
         if kind is types.FunctionType:
@@ -199,7 +199,7 @@ class Builder:
             if type(field) is types.MemberDescriptorType
         ]
         for slot in slots:
-            if (item := FETCHES["attribute"](value, slot.__name__)) is not MISSING:
+            if (item := native_attribute(value, slot.__name__)) is not MISSING:
                 self.do(object.__setattr__, value, slot.__name__, item)
 
     def _function(self, function: Any) -> str:
@@ -211,7 +211,7 @@ class Builder:
             function, self.call(types.FunctionType, function.__code__, function.__globals__, None, None, cells)
         )
         for cell in new:
-            if (contents := FETCHES["contents"](cell)) is not MISSING:
+            if (contents := cell_contents(cell)) is not MISSING:
                 self.do(set_cell, cell, contents)
         for field, item in (*[(field, getattr(function, field)) for field in FUNCTION_FIELDS], *vars(function).items()):
             if item is not None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import enum
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from pycompile.capture.guards.queries import stored_length
-from pycompile.capture.guards.sources import FETCHES, MISSING, Identity, Source
+from pycompile.capture.guards.sources import FETCHES, MISSING, Identity, Source, SourceKind
 from pycompile.capture.python_types import SINGULAR, is_a, is_told_apart_by_repr
 from pycompile.diagnostics import log
 from pycompile.graph.ir import hashable
@@ -22,7 +23,24 @@ from pycompile.tracing.modes import STAMPED_MODES
 SIZE_OPERATIONS = {"add": operator.add, "mul": operator.mul, **FUNCTIONS}
 
 
+class GuardKind(enum.StrEnum):
+    """What a guard checks of the values of its inputs. `csrc` knows these by name, except for `ONCE`."""
+
+    IS = enum.auto()  # the object of an `Identity`
+    HAS_TYPE = enum.auto()  # exactly
+    EQUALS = enum.auto()  # a constant, in type and value
+    LENGTH = enum.auto()
+    PRESENT = enum.auto()  # whether the value is there, as opposed to `MISSING`
+    SAME = enum.auto()  # two values are one object
+    DISTINCT = enum.auto()  # no two values are
+    TENSOR = enum.auto()  # fits a `TensorPattern`
+    SIZES = enum.auto()  # satisfy `SizeConditions`
+    ONCE = enum.auto()  # see `Once`
+
+
 class TensorPattern(NamedTuple):
+    """The metadata that a tensor must have."""
+
     dtype: torch.dtype
     device: torch.device
     sizes: tuple[int, ...]  # -1 matches anything
@@ -31,6 +49,8 @@ class TensorPattern(NamedTuple):
 
 
 class SizeConditions(NamedTuple):
+    """Conditions on symbols, whose values are the guard's inputs."""
+
     symbols: tuple[Symbol, ...]
     conditions: tuple[Condition, ...]
 
@@ -45,7 +65,7 @@ class SizeConditions(NamedTuple):
 
 
 class Once(NamedTuple):
-    """What holds, or has to be done, once in each process. Only stored guards make the call, when they are loaded."""
+    """A call that each process makes once, when it loads the guards, and the result that it must give."""
 
     function: Callable[..., Any]
     constants: tuple[Any, ...]
@@ -53,7 +73,9 @@ class Once(NamedTuple):
 
 
 class Guard(NamedTuple):
-    kind: str
+    """A predicate on the values of some sources."""
+
+    kind: GuardKind
     inputs: tuple[Source, ...]
     operand: Any
 
@@ -71,7 +93,7 @@ def _matches(tensor: torch.Tensor, pattern: TensorPattern) -> bool:
 
 
 def _sizes_hold(*values: Any) -> bool:
-    """As in the extension, an overflow anywhere in the size program fails the guard."""
+    """Whether the numbers satisfy the `SizeConditions` that come last. As in the extension, any overflow fails."""
     *numbers, sizes = values
     program, slots, tests = sizes.program()
     registers = list(program.initial)
@@ -89,29 +111,30 @@ def _holds_once(*values: Any) -> bool:
     return bool(function(*inputs, *constants) == result)
 
 
-CHECKS: dict[str, Any] = {
-    "is": lambda value, identity: identity.matches(value),
-    "has_type": lambda value, identity: identity.matches(type(value)),
-    "once": _holds_once,
-    "equals": lambda value, wanted: type(value) is type(wanted) and hashable(value) == hashable(wanted),
-    "length": lambda value, length: stored_length(value) == length,
-    "present": lambda value, wanted: (value is not MISSING) == wanted,
-    "same": lambda a, b, _: a is b,
-    "distinct": lambda *values: len(set(map(id, values[:-1]))) == len(values) - 1,
-    "tensor": _matches,
-    "sizes": _sizes_hold,
+# Each takes the values of the guard's inputs, then its operand.
+CHECKS: dict[GuardKind, Callable[..., bool]] = {
+    GuardKind.IS: lambda value, identity: identity.matches(value),
+    GuardKind.HAS_TYPE: lambda value, identity: identity.matches(type(value)),
+    GuardKind.ONCE: _holds_once,
+    GuardKind.EQUALS: lambda value, wanted: type(value) is type(wanted) and hashable(value) == hashable(wanted),
+    GuardKind.LENGTH: lambda value, length: stored_length(value) == length,
+    GuardKind.PRESENT: lambda value, wanted: (value is not MISSING) == wanted,
+    GuardKind.SAME: lambda a, b, _: a is b,
+    GuardKind.DISTINCT: lambda *values: len(set(map(id, values[:-1]))) == len(values) - 1,
+    GuardKind.TENSOR: _matches,
+    GuardKind.SIZES: _sizes_hold,
 }
 SPELLINGS = {
-    "is": "{0} is {1}",
-    "has_type": "{0} is of type {1}",
-    "equals": "{0} == {1!r}",
-    "once": "once, {1.function.__name__}({0}, *{1.constants}) == {1.result!r}",
-    "length": "len({0}) == {1}",
-    "present": "{0} exists: {1}",
-    "same": "{0} are one object",
-    "distinct": "{0} are different objects",
-    "tensor": "{0} fits {1}",
-    "sizes": "{1.symbols} = ({0}) satisfy {1.conditions}",
+    GuardKind.IS: "{0} is {1}",
+    GuardKind.HAS_TYPE: "{0} is of type {1}",
+    GuardKind.EQUALS: "{0} == {1!r}",
+    GuardKind.ONCE: "once, {1.function.__name__}({0}, *{1.constants}) == {1.result!r}",
+    GuardKind.LENGTH: "len({0}) == {1}",
+    GuardKind.PRESENT: "{0} exists: {1}",
+    GuardKind.SAME: "{0} are one object",
+    GuardKind.DISTINCT: "{0} are different objects",
+    GuardKind.TENSOR: "{0} fits {1}",
+    GuardKind.SIZES: "{1.symbols} = ({0}) satisfy {1.conditions}",
 }
 
 
@@ -128,7 +151,7 @@ class GuardSet:
     """Collects guards in the order of discovery, which puts the check of a value's type before any read from it."""
 
     def __init__(self, root_names: Sequence[str]) -> None:
-        self.roots = [Source("root", (), root) for root in enumerate(root_names)]
+        self.roots = [Source(SourceKind.ROOT, (), root) for root in enumerate(root_names)]
         self.guards: dict[tuple[Any, tuple[Source, ...]], Guard] = {}
         self._sources: dict[Any, Source] = {}
         self._identities: dict[int, Identity] = {}
@@ -141,21 +164,21 @@ class GuardSet:
         return known
 
     def once(self, call: Once, *inputs: Source) -> None:
-        self.guards.setdefault((call[:2], inputs), Guard("once", inputs, call))
+        self.guards.setdefault((call[:2], inputs), Guard(GuardKind.ONCE, inputs, call))
 
     def sizes(self, conditions: SizeConditions, *inputs: Source) -> None:
-        self.guards.setdefault((conditions, inputs), Guard("sizes", inputs, conditions))
+        self.guards.setdefault((conditions, inputs), Guard(GuardKind.SIZES, inputs, conditions))
 
-    def source(self, kind: str, *inputs: Source, operand: Any = None) -> Source:
+    def source(self, kind: SourceKind, *inputs: Source, operand: Any = None) -> Source:
         key = (kind, inputs, type(operand), operand if type(operand) is str else exact_key(operand))
         if key not in self._sources:
             self._sources[key] = Source(kind, inputs, operand)
         return self._sources[key]
 
-    def add(self, kind: str, *inputs: Source, operand: Any = None) -> None:
+    def add(self, kind: GuardKind, *inputs: Source, operand: Any = None) -> None:
         if (kind, inputs) not in self.guards:
             self.guards[kind, inputs] = Guard(
-                kind, inputs, self.identity(operand) if kind in ("is", "has_type") else operand
+                kind, inputs, self.identity(operand) if kind in (GuardKind.IS, GuardKind.HAS_TYPE) else operand
             )
 
     def finish(self, results: Iterable[Source]) -> GuardList:
@@ -171,10 +194,12 @@ class GuardSet:
             return source
 
         checked = {
-            guard.inputs[0] for guard in self.guards.values() if guard.kind in ("is", "has_type", "equals", "same")
+            guard.inputs[0]
+            for guard in self.guards.values()
+            if guard.kind in (GuardKind.IS, GuardKind.HAS_TYPE, GuardKind.EQUALS, GuardKind.SAME)
         }
         for guard in self.guards.values():
-            if guard.kind == "present" and guard.inputs[0] in checked:
+            if guard.kind is GuardKind.PRESENT and guard.inputs[0] in checked:
                 continue
             for source in guard.inputs:
                 fetch(source)
@@ -200,7 +225,7 @@ class GuardList(NamedTuple):
             try:
                 if isinstance(step, Source):
                     values[step] = FETCHES[step.kind](*inputs, step.operand)
-                elif (is_first or step.kind != "once") and not CHECKS[step.kind](*inputs, step.operand):
+                elif (is_first or step.kind is not GuardKind.ONCE) and not CHECKS[step.kind](*inputs, step.operand):
                     return position
             except Exception:
                 return position
@@ -220,7 +245,7 @@ class GuardList(NamedTuple):
         }
 
     def binds_to(self, roots: Sequence[Any]) -> bool:
-        """For a tree that was loaded: checks it in full, and ties its identities to this process's objects."""
+        """Checks a list that was loaded, in full, and ties its identities to this process's objects."""
         if (position := self.first_failure(roots, is_first=True)) >= 0:
             log.stage("cache", lambda: f"a stored variant does not fit: it does not hold that {self.explain(position)}")
             return False
@@ -235,27 +260,38 @@ class GuardList(NamedTuple):
         return "\n".join(str(step) for step in self.steps if isinstance(step, Guard))
 
     def compiled(self) -> Any:
+        """The extension's checker for this list."""
         sources = [*self.roots, *[step for step in self.steps if isinstance(step, Source)]]
         registers = {source: number for number, source in enumerate(sources)}
-        operations = []
+        operations: list[Operation] = []
         for step in self.steps:
-            kind, operand = _for_extension(step.kind, step.operand)
-            operations.append((kind, [registers[source] for source in step.inputs if step.kind != "once"], operand))
+            if step.kind is GuardKind.ONCE:
+                operations.append(ALWAYS_HOLDS)  # it keeps its place, so that both checkers number their steps alike
+            else:
+                name, operand = _for_extension(step.kind, step.operand)
+                operations.append((name, [registers[source] for source in step.inputs], operand))
         return _C.Guards(len(self.roots), operations, [registers[source] for source in self.results], MISSING)
 
 
-def _for_extension(kind: str, operand: Any) -> tuple[str, Any]:
-    if kind == "once":  # it keeps its place, so that the twins number their steps alike
-        return "distinct", None
+# What the extension runs: the name of a fetch or a check, the registers of its inputs, and its operand.
+Operation: TypeAlias = tuple[str, Sequence[int], object]
+ALWAYS_HOLDS: Operation = (GuardKind.DISTINCT, (), None)
+
+
+def _for_extension(kind: SourceKind | GuardKind, operand: Any) -> tuple[str, object]:
+    """A step's name and operand as the extension takes them. It has special forms for weak references and modes."""
     if isinstance(operand, Identity):
-        variants = {"is": ("is", "is_referent"), "referent": ("constant", "referent"), "has_type": (kind, kind)}
-        return variants[kind][operand.is_weak], operand.reference
-    if kind == "call" and any(operand is query for query in STAMPED_MODES):
+        if kind is GuardKind.IS and operand.is_weak:
+            return "is_referent", operand.reference
+        if kind is SourceKind.REFERENT and not operand.is_weak:
+            return SourceKind.CONSTANT, operand.reference
+        return kind, operand.reference
+    if kind is SourceKind.CALL and any(operand is query for query in STAMPED_MODES):
         return "mode", operand
-    if kind == "tensor":
+    if kind is GuardKind.TENSOR:
         dtype, device, *rest = operand
         return kind, (dtype_code(dtype), device_code(device), *rest, dtype.is_complex)
-    if kind == "sizes":
+    if kind is GuardKind.SIZES:
         program, slots, tests = operand.program()
         return kind, (program.initial, slots, program.pending, *tests.values())
     return kind, operand

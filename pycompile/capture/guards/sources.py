@@ -19,6 +19,22 @@ MAX_NAME_LENGTH = 400
 BUILTIN_VALUES: tuple[Any, ...] = (int, float, complex, str, bytes)
 
 
+class SourceKind(enum.StrEnum):
+    """How a source gets its value from those of its inputs and from its operand. `csrc` knows these by name."""
+
+    ROOT = enum.auto()  # the frame's function or one of its values. The operand is `(position, name)`.
+    CONSTANT = enum.auto()  # the operand itself
+    REFERENT = enum.auto()  # the object of an `Identity`, which a new process imports by name
+    ATTRIBUTE = enum.auto()  # one that a C descriptor provides
+    INSTANCE_DICT = enum.auto()
+    CLASS_LOOKUP = enum.auto()  # a name, along a class's `__mro__`
+    TYPE = enum.auto()
+    ENTRY = enum.auto()  # of a dict. The key is the operand, or a second input.
+    ITEM = enum.auto()  # of a list or a tuple
+    CONTENTS = enum.auto()  # of a cell
+    CALL = enum.auto()  # the result of the operand, a function without side effects
+
+
 class Marker:
     """A unique value, which stays so when it is pickled."""
 
@@ -50,7 +66,7 @@ class Identity:
         return self.reference() if self.is_weak else self.reference
 
     def matches(self, value: Any) -> bool:
-        """One that was loaded from storage compares descriptions once, and identities from then on."""
+        """Whether the value is this object. After loading, the first value that fits the description becomes it."""
         if self.reference is MISSING and value is not MISSING and describe(value) == self.description:
             self.bind(value)
             return all(base.matches(value.__mro__[position]) for position, base in self.bases.items())
@@ -64,7 +80,7 @@ class Identity:
 
 
 def _essence(constant: Any) -> Any:
-    """Of code or a constant: all but the paths of files, in a form whose `repr` is the same in any process."""
+    """A form of a code object or a constant whose `repr` is the same in any process. It has no file paths."""
     if isinstance(constant, types.CodeType):
         return [_essence(getattr(constant, f"co_{field}")) for field in CODE_FIELDS]
     if isinstance(constant, frozenset):
@@ -73,7 +89,7 @@ def _essence(constant: Any) -> Any:
 
 
 def _builtin_value(member: enum.Enum) -> str:
-    """What C code sees in an enum's member. Its own `repr` may leave that out."""
+    """The builtin value of an enum's member, as text. C code sees it, though the member's `repr` may hide it."""
     values = [value for value in (member, member._value_) if isinstance(value, BUILTIN_VALUES)]
     return " ".join(kind.__repr__(x) for x in values for kind in BUILTIN_VALUES if isinstance(x, kind))
 
@@ -94,23 +110,24 @@ def describe(target: Any) -> str:
     return f"{name} {describe(target.__code__)}" if isinstance(target, types.FunctionType) else name
 
 
-def _class_lookup(cls: type, name: str) -> Any:
+def class_lookup(cls: type, name: str) -> Any:
+    """A class attribute from the first base that has it, without the descriptor protocol, or `MISSING`."""
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
 
 
-def _attribute(base: Any, name: str) -> Any:
-    """Only attributes that C descriptors provide are fetched this way."""
+def native_attribute(base: Any, name: str) -> Any:
+    """An attribute that a C descriptor provides, such as a slot, or `MISSING`."""
     try:
-        return _class_lookup(type(base), name).__get__(base, type(base))
+        return class_lookup(type(base), name).__get__(base, type(base))
     except AttributeError:
         return MISSING
 
 
 def instance_dict(base: Any, operand: None = None) -> Any:
-    return _attribute(base, "__dict__")
+    return native_attribute(base, "__dict__")
 
 
-def _contents(cell: Any, operand: None = None) -> Any:
+def cell_contents(cell: Any, operand: None = None) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -126,35 +143,35 @@ def _referent(identity: Identity) -> Any:
 
 
 # Each takes the values of the source's inputs, then its operand. `csrc/python/guards.cpp` does the same, faster.
-FETCHES: dict[str, Callable[..., Any]] = {
-    "constant": lambda value: value,
-    "referent": _referent,
-    "attribute": _attribute,
-    "instance_dict": instance_dict,
-    "class_lookup": _class_lookup,
-    "type": lambda base, _: type(base),
-    "entry": lambda base, key, *_: dict.get(base, key, MISSING),
-    "item": lambda base, index: (list if isinstance(base, list) else tuple).__getitem__(base, index),
-    "contents": _contents,
-    "call": lambda *values: values[-1](*values[:-1]),
+FETCHES: dict[SourceKind, Callable[..., Any]] = {
+    SourceKind.CONSTANT: lambda value: value,
+    SourceKind.REFERENT: _referent,
+    SourceKind.ATTRIBUTE: native_attribute,
+    SourceKind.INSTANCE_DICT: instance_dict,
+    SourceKind.CLASS_LOOKUP: class_lookup,
+    SourceKind.TYPE: lambda base, _: type(base),
+    SourceKind.ENTRY: lambda base, key, *_: dict.get(base, key, MISSING),
+    SourceKind.ITEM: lambda base, index: (list if isinstance(base, list) else tuple).__getitem__(base, index),
+    SourceKind.CONTENTS: cell_contents,
+    SourceKind.CALL: lambda *values: values[-1](*values[:-1]),
 }
 SPELLINGS = {
-    "attribute": "{0}.{operand}",
-    "instance_dict": "{0}.__dict__",
-    "class_lookup": "{0}.{operand}",
-    "type": "type({0})",
-    "entry": "{0}[{operand!r}]",
-    "item": "{0}[{operand}]",
-    "contents": "{0}.cell_contents",
+    SourceKind.ATTRIBUTE: "{0}.{operand}",
+    SourceKind.INSTANCE_DICT: "{0}.__dict__",
+    SourceKind.CLASS_LOOKUP: "{0}.{operand}",
+    SourceKind.TYPE: "type({0})",
+    SourceKind.ENTRY: "{0}[{operand!r}]",
+    SourceKind.ITEM: "{0}[{operand}]",
+    SourceKind.CONTENTS: "{0}.cell_contents",
 }
 
 
 class Source:
-    """A "root" is the frame's function or one of its values; its operand is `(position, name)`."""
+    """A path from the frame's values to a value that the trace read. Equal paths are one object."""
 
-    def __init__(self, kind: str, inputs: tuple[Source, ...], operand: Any) -> None:
+    def __init__(self, kind: SourceKind, inputs: tuple[Source, ...], operand: Any) -> None:
         self.kind, self.inputs, self.operand = kind, inputs, operand
-        if kind == "call" and any(source.kind == "call" for source in inputs):
+        if kind is SourceKind.CALL and any(source.kind is SourceKind.CALL for source in inputs):
             self.name = self._name()  # at once, since a chain of arithmetic may be too long for recursion
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -167,23 +184,25 @@ class Source:
     def _name(self) -> str:
         """The source as Python would spell it. A long one is cut short, as arithmetic can double it at each step."""
         name = self._spelling()
-        if len(name) <= MAX_NAME_LENGTH or self.kind != "call":
+        if len(name) <= MAX_NAME_LENGTH or self.kind is not SourceKind.CALL:
             return name
         return f"{name[: MAX_NAME_LENGTH // 2]}...{hashlib.sha256(ascii(name).encode()).hexdigest()[:16]}"
 
     def _spelling(self) -> str:
         names = [source.name for source in self.inputs]
-        if self.kind == "root":
+        if self.kind is SourceKind.ROOT:
             return str(self.operand[1])
-        if self.kind == "call":
+        if self.kind is SourceKind.CALL:
             return f"{getattr(self.operand, '__name__', 'call')}({', '.join(names)})"
-        if self.kind == "entry" and len(names) == 2:
+        if self.kind is SourceKind.ENTRY and len(names) == 2:
             return f"{names[0]}[{names[1]}]"
         return SPELLINGS.get(self.kind, "{operand!r}").format(*names, operand=self.operand)
 
     @property
     def is_argument(self) -> bool:
         """Whether the value is passed to the frame, perhaps in a plain container, as opposed to being state."""
-        if self.kind == "root":
+        if self.kind is SourceKind.ROOT:
             return bool(self.operand[0])
-        return self.kind in ("item", "entry", "call") and any(source.is_argument for source in self.inputs[:1])
+        return self.kind in (SourceKind.ITEM, SourceKind.ENTRY, SourceKind.CALL) and any(
+            source.is_argument for source in self.inputs[:1]
+        )

@@ -10,9 +10,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycompile.capture.guards.checks import GuardSet, Once
+from pycompile.capture.guards.checks import GuardKind, GuardSet, Once
 from pycompile.capture.guards.queries import stored_items, stored_values
-from pycompile.capture.guards.sources import FETCHES, MISSING, Source
+from pycompile.capture.guards.sources import (
+    FETCHES,
+    MISSING,
+    Source,
+    SourceKind,
+    cell_contents,
+    class_lookup,
+    instance_dict,
+    native_attribute,
+)
 from pycompile.capture.interpreter.inputs import Inputs
 from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, Unbuilt, checked_length
 from pycompile.capture.proxies import ObjectId
@@ -79,17 +88,20 @@ class Heap:
     def track_external(self, value: Any) -> Any:
         """Makes a class or module external that the trace came by without a source."""
         if not self.is_external(value):
-            self._external[id(value)] = value, self.guards.source("referent", operand=self.guards.identity(value))
+            self._external[id(value)] = (
+                value,
+                self.guards.source(SourceKind.REFERENT, operand=self.guards.identity(value)),
+            )
         return value
 
-    def fetch(self, kind: str, *bases: Any, operand: Any = None) -> Any:
+    def fetch(self, kind: SourceKind, *bases: Any, operand: Any = None) -> Any:
         """A value read from external objects or constants: `LazyValue`, or `MISSING`."""
         source = self.guards.source(kind, *map(self._as_source, bases), operand=operand)
         if source not in self._lazy:
             real = [self.real(base) for base in bases]
             self._lazy[source] = LazyValue(source, FETCHES[kind](*real, operand))
         if self._lazy[source].value is MISSING:
-            self.guards.add("present", source, operand=False)
+            self.guards.add(GuardKind.PRESENT, source, operand=False)
             return MISSING
         return self._lazy[source]
 
@@ -100,7 +112,7 @@ class Heap:
             return self._external[id(self.track_external(value))][1]
         if not is_constant(value):
             raise Unsupported(f"a {type(value).__name__} that the traced code made cannot be looked up at run time")
-        return self.guards.source("constant", operand=value)
+        return self.guards.source(SourceKind.CONSTANT, operand=value)
 
     def real(self, value: Any) -> Any:
         if type(value) is LazyValue:
@@ -111,7 +123,7 @@ class Heap:
 
     def guard_call(self, function: Callable[..., Any], *args: Any) -> Any:
         """The result of a call without side effects, which the guards make again each time."""
-        return self.fetch("call", *args, operand=function)
+        return self.fetch(SourceKind.CALL, *args, operand=function)
 
     def once(self, function: Callable[..., Any], bases: Sequence[Any], *constants: Any) -> Any:
         """Makes a call now, and in any process that loads the guards, where it must give the same result."""
@@ -123,10 +135,10 @@ class Heap:
         return self._lazy.setdefault(source, LazyValue(source, value))
 
     def type_of_lazy(self, lazy: LazyValue) -> type:
-        self.guards.add("has_type", lazy.source, operand=type(lazy.value))
+        self.guards.add(GuardKind.HAS_TYPE, lazy.source, operand=type(lazy.value))
         cls = type(lazy.value)
         if not cls.__flags__ & IMMUTABLE_TYPE_FLAG and not self.is_external(cls):
-            self._external[id(cls)] = cls, self.guards.source("type", lazy.source)
+            self._external[id(cls)] = cls, self.guards.source(SourceKind.TYPE, lazy.source)
         return cls
 
     def realize(self, value: Any) -> Any:
@@ -148,17 +160,19 @@ class Heap:
             self.require_equal(self.guard_call(repr, lazy) if is_told_apart_by_repr(value) else lazy)
             return value
         if known := self._external.get(id(value)):
-            self.guards.add("same", source, known[1])
+            self.guards.add(GuardKind.SAME, source, known[1])
             return value
         if is_a(value, SINGULAR) and not is_bound_builtin(value):
-            self.guards.add("is", source, operand=value)
+            self.guards.add(GuardKind.IS, source, operand=value)
         else:
             self.type_of_lazy(lazy)
         if self.inputs.accepts(value):
             return self.inputs.tensor(source, value)
         if kind in (tuple, torch.Size):
-            self.guards.add("length", source, operand=len(value))
-            items = tuple(self.fetch("item", lazy, operand=index) for index in range(checked_length(len(value))))
+            self.guards.add(GuardKind.LENGTH, source, operand=len(value))
+            items = tuple(
+                self.fetch(SourceKind.ITEM, lazy, operand=index) for index in range(checked_length(len(value)))
+            )
             return (
                 self._proxy(items if kind is tuple else torch.Size(map(self.realize, items)), source)
                 if items
@@ -166,7 +180,7 @@ class Heap:
             )
         if kind is slice:
             return self._proxy(
-                slice(*[self.fetch("attribute", lazy, operand=n) for n in ("start", "stop", "step")]), source
+                slice(*[self.fetch(SourceKind.ATTRIBUTE, lazy, operand=n) for n in ("start", "stop", "step")]), source
             )
         self._external[id(value)] = value, source
         if kind is types.FunctionType:
@@ -213,12 +227,12 @@ class Heap:
     def require_equal(self, value: object) -> None:
         """Guards a value that is constant as a whole, in one comparison."""
         if isinstance(value, LazyValue):
-            self.guards.add("equals", value.source, operand=value.value)
+            self.guards.add(GuardKind.EQUALS, value.source, operand=value.value)
 
     def guard_identity(self, value: Any) -> None:
         """Guards that it is this very object."""
         if self.is_external(value):
-            self.guards.add("is", self._external[id(value)][1], operand=value)
+            self.guards.add(GuardKind.IS, self._external[id(value)][1], operand=value)
 
     def compare_identity(self, value: Any) -> None:
         """Notes that the trace relies on this object being none of the others so noted."""
@@ -230,9 +244,9 @@ class Heap:
         key = (id(cls), name)
         if key not in self._lookups:
             if cls.__flags__ & IMMUTABLE_TYPE_FLAG:
-                self._lookups[key] = FETCHES["class_lookup"](cls, name)
+                self._lookups[key] = class_lookup(cls, name)
             else:
-                self._lookups[key] = self.fetch("class_lookup", cls, operand=name)
+                self._lookups[key] = self.fetch(SourceKind.CLASS_LOOKUP, cls, operand=name)
         return self._lookups[key]
 
     def _read(self, base: Any, key: Any, fetch: Callable[[], Any]) -> Any:
@@ -241,36 +255,38 @@ class Heap:
             return written[key]
         value = fetch()
         if value is not MISSING:
-            self.guards.add("present", value.source, operand=True)
+            self.guards.add(GuardKind.PRESENT, value.source, operand=True)
         return value
 
     def field(self, base: Any, name: str) -> Any:
         """An attribute that a C descriptor provides, such as a slot."""
         if not self.is_external(base):
-            return FETCHES["attribute"](base, name)
-        return self._read(base, (name,), lambda: self.fetch("attribute", base, operand=name))
+            return native_attribute(base, name)
+        return self._read(base, (name,), lambda: self.fetch(SourceKind.ATTRIBUTE, base, operand=name))
 
     def instance_dict(self, base: Any) -> dict[str, Any]:
         if not self.source_of(base):
-            return FETCHES["instance_dict"](base, None)
-        return self.realize(self.fetch("instance_dict", base))
+            return instance_dict(base)
+        return self.realize(self.fetch(SourceKind.INSTANCE_DICT, base))
 
     def cell(self, cell: types.CellType) -> Any:
         if not self.is_external(cell):
-            return FETCHES["contents"](cell)
-        return self._read(cell, None, lambda: self.fetch("contents", cell))
+            return cell_contents(cell)
+        return self._read(cell, None, lambda: self.fetch(SourceKind.CONTENTS, cell))
 
     def entry(self, mapping: dict[Any, Any], key: Any) -> Any:
         if type(key) is ObjectId and self.is_untouched(mapping) and self.source_of(key.target):
-            return self._read(mapping, key, lambda: self.fetch("entry", mapping, self.guard_call(id, key.target)))
+            return self._read(
+                mapping, key, lambda: self.fetch(SourceKind.ENTRY, mapping, self.guard_call(id, key.target))
+            )
         if type(key) is ObjectId and any(type(other) is int for other in dict.keys(self.contents(mapping))):
             raise Unsupported("the id of an object is looked up among numbers")
         if not self.is_external(mapping) or id(mapping) in self._shadows:
             return dict.get(self._shadows.get(id(mapping), mapping), key, MISSING)
         if is_scalar(key):
-            return self._read(mapping, key, lambda: self.fetch("entry", mapping, operand=key))
+            return self._read(mapping, key, lambda: self.fetch(SourceKind.ENTRY, mapping, operand=key))
         if self.source_of(key) or is_a(key, type):
-            return self._read(mapping, key, lambda: self.fetch("entry", mapping, key))
+            return self._read(mapping, key, lambda: self.fetch(SourceKind.ENTRY, mapping, key))
         return dict.get(self.contents(mapping), key, MISSING)
 
     def was_written(self, value: Any) -> bool:
@@ -302,21 +318,21 @@ class Heap:
         kind = container_kind(container)
         if kind in (list, tuple):
             length = checked_length(kind.__len__(container))
-            self.guards.add("length", self._external[id(container)][1], operand=length)
-            return kind([self.fetch("item", container, operand=index) for index in range(length)])
+            self.guards.add(GuardKind.LENGTH, self._external[id(container)][1], operand=length)
+            return kind([self.fetch(SourceKind.ITEM, container, operand=index) for index in range(length)])
         if kind is collections.deque:
             limit = self.realize(self.field(container, "maxlen"))
             return kind(self.items(container), None if limit is None else int(limit))
         checked_length(kind.__len__(container))
         keys: Iterable[Any] = stored_items(container)
         if all(type(key) is str for key in keys):  # one comparison, in place of one for each key
-            self.guards.add("equals", self.guard_call(stored_items, container).source, operand=keys)
+            self.guards.add(GuardKind.EQUALS, self.guard_call(stored_items, container).source, operand=keys)
         else:
             keys = [self.key(key) for key in self.items(container)]
         if kind in (set, frozenset):
             return kind(keys)
         if all(map(is_scalar, keys)):
-            return kind((key, self.fetch("entry", container, operand=key)) for key in keys)
+            return kind((key, self.fetch(SourceKind.ENTRY, container, operand=key)) for key in keys)
         return kind(zip(keys, self.realize(self.guard_call(stored_values, container)), strict=True))
 
     def key(self, value: Any) -> Any:
@@ -378,6 +394,6 @@ class Heap:
                 source for value, source in self._external.values() if (container_kind(value) or type(value)) is kind
             ]
             if len(peers) > 1:
-                self.guards.add("distinct", *peers)
+                self.guards.add(GuardKind.DISTINCT, *peers)
         if len(self._compared) > 1:
-            self.guards.add("distinct", *self._compared)
+            self.guards.add(GuardKind.DISTINCT, *self._compared)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from pycompile.capture.guards import queries
-from pycompile.capture.guards.checks import GuardSet, SizeConditions, TensorPattern
+from pycompile.capture.guards.checks import GuardKind, GuardSet, SizeConditions, TensorPattern
 from pycompile.capture.guards.dynamism import Dynamism
-from pycompile.capture.guards.sources import MISSING, Source
+from pycompile.capture.guards.sources import MISSING, Source, SourceKind
 from pycompile.capture.interpreter.values import LazyValue
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta
@@ -70,7 +70,7 @@ class Inputs:
     def _symbol(self, source: Source, value: int) -> Size:
         """0 and 1 never become symbols: they change what broadcasting and strides mean."""
         if source.name in self.dynamism.fixed:
-            self.guards.add("equals", source, operand=value)
+            self.guards.add(GuardKind.EQUALS, source, operand=value)
             return value
         symbol = self.scope.new_symbol(value, low=2 if value > 0 else -math.inf)
         self.symbols[symbol] = source, value
@@ -87,9 +87,9 @@ class Inputs:
     def integer(self, source: Source, value: int) -> Any:
         varies = source in self.derived or self.dynamism.varies(source, value, from_start=source.is_argument)
         if not varies or value in (0, 1) or abs(value) > MAX_SYMBOL:
-            self.guards.add("equals", source, operand=value)
+            self.guards.add(GuardKind.EQUALS, source, operand=value)
             return value
-        self.guards.add("has_type", source, operand=int)
+        self.guards.add(GuardKind.HAS_TYPE, source, operand=int)
         return to_torch(self._symbol(source, value))
 
     def require(self, condition: Condition) -> None:
@@ -111,13 +111,13 @@ class Inputs:
     def real_number(self, lazy: LazyValue) -> Any:
         """A float as an input of the graph. 0 and 1 stay constants where derivatives may take short cuts for them."""
         is_special = queries.is_special_float if torch.is_grad_enabled() else queries.is_huge_float
-        special = self.guards.source("call", lazy.source, operand=is_special)
-        self.guards.add("has_type", lazy.source, operand=float)
-        self.guards.add("equals", special, operand=is_special(lazy.value))
+        special = self.guards.source(SourceKind.CALL, lazy.source, operand=is_special)
+        self.guards.add(GuardKind.HAS_TYPE, lazy.source, operand=float)
+        self.guards.add(GuardKind.EQUALS, special, operand=is_special(lazy.value))
         if is_special(lazy.value):
-            self.guards.add("equals", lazy.source, operand=lazy.value)
+            self.guards.add(GuardKind.EQUALS, lazy.source, operand=lazy.value)
             return lazy.value
-        source, bits = self.guards.source("call", lazy.source, operand=to_bits), to_bits(lazy.value)
+        source, bits = self.guards.source(SourceKind.CALL, lazy.source, operand=to_bits), to_bits(lazy.value)
         symbol = next((symbol for symbol, entry in self.symbols.items() if entry[0] is source), None)
         symbol = symbol or self.scope.new_symbol(bits, low=-math.inf)
         self.symbols[symbol] = source, bits
@@ -125,12 +125,12 @@ class Inputs:
 
     def tensor(self, source: Source, real: torch.Tensor) -> StandIn:
         if (known := self._stand_ins.get(id(real))) is not None:
-            self.guards.add("same", source, self._tensors[id(known)][1])
+            self.guards.add(GuardKind.SAME, source, self._tensors[id(known)][1])
             return known
         meta = self._meta(source, real)
         sizes, strides = (tuple(n if isinstance(n, int) else -1 for n in part) for part in (meta.shape, meta.strides))
         self.guards.add(
-            "tensor", source, operand=TensorPattern(real.dtype, real.device, sizes, strides, real.requires_grad)
+            GuardKind.TENSOR, source, operand=TensorPattern(real.dtype, real.device, sizes, strides, real.requires_grad)
         )
         tensor = input_stand_in(meta, real.requires_grad, real.is_leaf)
         tensor._node = Node(None, (), {}, meta)
@@ -139,7 +139,9 @@ class Inputs:
 
     def _meta(self, source: Source, real: torch.Tensor) -> TensorMeta:
         def part(method: Any, dim: int) -> Source:
-            return self.guards.source("item", self.guards.source("call", source, operand=method), operand=dim)
+            return self.guards.source(
+                SourceKind.ITEM, self.guards.source(SourceKind.CALL, source, operand=method), operand=dim
+            )
 
         marked = getattr(real, "_dynamo_dynamic_indices", ())
         is_state = type(real) is not torch.Tensor or "._buffers" in source.name or "['_buffers']" in source.name
@@ -164,8 +166,8 @@ class Inputs:
     def check_addressed(self, base: StandIn) -> None:
         """Stand-ins start at offset 0, whatever the real tensors do."""
         offset = self.real(base).storage_offset()
-        source = self.guards.source("call", self._tensors[id(base)][1], operand=torch.Tensor.storage_offset)
-        self.guards.add("equals", source, operand=offset)
+        source = self.guards.source(SourceKind.CALL, self._tensors[id(base)][1], operand=torch.Tensor.storage_offset)
+        self.guards.add(GuardKind.EQUALS, source, operand=offset)
         if offset:
             raise Unsupported("as_strided on an input that does not start at the beginning of its storage")
 
@@ -195,13 +197,17 @@ class Inputs:
             if may_be_tracked:
                 questions.append(queries.is_protected_view)
             for query in questions:
-                self.guards.add("equals", self.guards.source("call", source, operand=query), operand=query(real))
+                self.guards.add(
+                    GuardKind.EQUALS, self.guards.source(SourceKind.CALL, source, operand=query), operand=query(real)
+                )
         if written and len(ranked) > 1:
             if _C.overlap(len(written), has_gradients, *[real for _, _, real in ranked]):
                 raise UnwritableInputs
-            how = [self.guards.source("constant", operand=x) for x in (len(written), has_gradients)]
-            overlap = self.guards.source("call", *how, *[source for _, source, _ in ranked], operand=queries.overlap_of)
-            self.guards.add("equals", overlap, operand=False)
+            how = [self.guards.source(SourceKind.CONSTANT, operand=x) for x in (len(written), has_gradients)]
+            overlap = self.guards.source(
+                SourceKind.CALL, *how, *[source for _, source, _ in ranked], operand=queries.overlap_of
+            )
+            self.guards.add(GuardKind.EQUALS, overlap, operand=False)
 
     def written(self, graph: Graph) -> list[bool]:
         """For each input of the graph."""

@@ -18,7 +18,7 @@ import torch
 
 from pycompile.capture.bytecode.decode import BINARY_OPERATORS, COMPARISONS, decode
 from pycompile.capture.bytecode.steps import Apply
-from pycompile.capture.guards.sources import FETCHES, MISSING
+from pycompile.capture.guards.sources import MISSING, cell_contents, class_lookup, instance_dict
 from pycompile.capture.interpreter.heap import Heap
 from pycompile.capture.python_types import (
     C_CALLABLES,
@@ -66,7 +66,7 @@ def may_import(function: types.FunctionType) -> bool:
 def _callees(heap: Heap, function: types.FunctionType) -> Iterator[tuple[object, object]]:
     """What one of torch's functions may call by name: each as the trace has it, and as it really is."""
     for cell in heap.realize(heap.field(function, "__closure__")) or ():
-        yield heap.cell(heap.realize(cell)), FETCHES["contents"](heap.real(cell))
+        yield heap.cell(heap.realize(cell)), cell_contents(heap.real(cell))
     if not is_torch_call(function):
         return
     heap.require_equal(heap.field(function, "__defaults__"))
@@ -82,7 +82,7 @@ def _callees(heap: Heap, function: types.FunctionType) -> Iterator[tuple[object,
             elif scope is vars(torch._VF) and hasattr(torch._C._VariableFunctions, name):
                 heap.entry(scope, name)  # its `__getattr__` serves the name for as long as no patch is there
     for name in names:
-        if callable(real := FETCHES["class_lookup"](torch.Tensor, name)):
+        if callable(real := class_lookup(torch.Tensor, name)):
             yield heap.lookup(torch.Tensor, name), real
 
 
@@ -159,7 +159,7 @@ class Footprint:
             return ()
         if is_a(value, C_CALLABLES):
             return [getattr(value, "__self__", None)]
-        fields = FETCHES["instance_dict"](value, None) if type(value).__dictoffset__ else MISSING
+        fields = instance_dict(value) if type(value).__dictoffset__ else MISSING
         if fields is MISSING:
             return gc.get_referents(value)
         self.namespaces[id(fields)] = fields

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import Node as GradFn
 
-from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.guards.sources import MISSING, SourceKind
 from pycompile.capture.interpreter.heap import Heap
 from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
@@ -254,7 +254,7 @@ class Recorder:
             return self.call(getattr, (tensor, name), {})
         is_input = self.inputs.source_of(tensor) is not None
         if is_input and name in ("grad", "is_leaf", "__dict__") and not (tensor._memory.writes and name == "is_leaf"):
-            return self.heap.fetch("attribute", tensor, operand=name)
+            return self.heap.fetch(SourceKind.ATTRIBUTE, tensor, operand=name)
         if name in ("is_leaf", "grad", "grad_fn") and not tensor.requires_grad:
             return getattr(tensor, name)
         raise Unsupported(f"the attribute {name} of a tensor")

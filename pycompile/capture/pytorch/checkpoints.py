@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
+from pycompile.capture.guards.sources import SourceKind
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.recorder import TrackedCall
 from pycompile.capture.interpreter.subgraphs import tensor_writes
@@ -73,7 +74,7 @@ def _cancel_out(t: Trace, start: int) -> bool:
         if any(effect.function is not dict.__setitem__ for effect in earlier):
             return False
         values = [args[2] for _, args in earlier if type(args[1]) is str and args[1] == key]
-        old = values[-1] if values else t.heap.fetch("entry", mapping, operand=key)
+        old = values[-1] if values else t.heap.fetch(SourceKind.ENTRY, mapping, operand=key)
         if old is not new and t.realize(old) is not t.realize(new):
             return False
     return True

@@ -11,7 +11,8 @@ import torch
 
 from pycompile.capture.bytecode.intrinsics import call_unpacked
 from pycompile.capture.guards import queries
-from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.guards.checks import GuardKind
+from pycompile.capture.guards.sources import MISSING, SourceKind
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.recorder import MAX_NODES
@@ -84,7 +85,7 @@ def guard_ambient_state(t: Trace) -> bool:
     dual_level = t.heap.entry(t.heap.instance_dict(t.heap.track_external(torch.autograd.forward_ad)), "_current_level")
     states = [dual_level, *[t.heap.guard_call(function) for function in FOREIGN_MODES]]
     for state in states:
-        t.guards.add("equals", state.source, operand=state.value)
+        t.guards.add(GuardKind.EQUALS, state.source, operand=state.value)
     return dual_level.value < 0 and not any(state.value for state in states[1:])
 
 
@@ -96,7 +97,7 @@ def gradient_bucket_bytes(t: Trace) -> int:
 
 def _guard_autocast(t: Trace) -> None:
     state = t.heap.guard_call(queries.autocast_state)
-    t.guards.add("equals", state.source, operand=state.value)
+    t.guards.add(GuardKind.EQUALS, state.source, operand=state.value)
 
 
 # Modes are really switched while tracing, so that torch calls see them. `log_mode_changes` keeps what lasts.
@@ -190,7 +191,7 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
     t.guards.is_storable = False  # another process must ask again
     result = t.call_native(function, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
     if is_a(result, torch.Tensor) or not t.is_plain_data(result):
-        return t.heap.root(t.guards.source("referent", operand=t.guards.identity(result)), result)
+        return t.heap.root(t.guards.source(SourceKind.REFERENT, operand=t.guards.identity(result)), result)
     return result
 
 

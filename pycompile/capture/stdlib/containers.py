@@ -12,6 +12,7 @@ import torch
 
 from pycompile.capture import polyfills
 from pycompile.capture.bytecode import intrinsics
+from pycompile.capture.guards.checks import GuardKind
 from pycompile.capture.guards.queries import stored_length
 from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.trace import Trace
@@ -127,7 +128,7 @@ handler(deque.extendleft)(functools.partial(_extend, deque.extendleft, deque.app
 def length(t: Trace, container: Any) -> Any:
     container = t.realize(container)
     if t.heap.is_untouched(container):
-        t.guards.add("length", t.heap.source_of(container), operand=stored_length(container))  # type: ignore[arg-type]
+        t.guards.add(GuardKind.LENGTH, t.heap.source_of(container), operand=stored_length(container))  # type: ignore[arg-type]
         return stored_length(container)
     return stored_length(t.heap.contents(container))
 
