@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from pycompile.capture.dispatch.cache import Backend, Cache, describe_code, stance
 from pycompile.capture.python_types import name_of
+from pycompile.capture.registry import forwarder
 from pycompile.driver.backends import find_backend, new_cache
 from pycompile.options import Options, unknown
 from pycompile.runtime.extension import _C
@@ -50,6 +51,7 @@ def clear_caches() -> None:
 def compiled_function(function: Callable[..., Any], cache: Cache) -> Callable[..., Any]:
     variants, call = cache.entry, _C.call
 
+    @forwarder
     def compiled(*args: Any, **kwargs: Any) -> Any:
         return call(variants, function, args, kwargs)
 
@@ -71,6 +73,7 @@ def compile_callable(target: Any, settings: Settings) -> Any:
 def compile_apart(target: Any, backend: Backend, options: Options) -> Any:
     """Any callable, with a cache of its own."""
 
+    @forwarder
     def call_object(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 

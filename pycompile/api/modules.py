@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from pycompile.api.functions import Settings, cache_for, compiled_function
+from pycompile.capture.registry import forwarder
 from pycompile.options import Options
 
 ORIGINAL_PREFIX = "_orig_mod."  # in the keys of checkpoints that were saved from `torch.compile`
@@ -46,6 +47,7 @@ def _subclass(cls: type, settings: Settings) -> type:
 
 def _make_subclass(cls: Any, settings: Settings) -> type:
     def compiled_method(name: str) -> Any:
+        @forwarder
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return getattr(cls, name)(self, *args, **kwargs)
 

@@ -39,12 +39,14 @@ from pycompile.capture.pytorch import (
     optimizers,
     torch_state,
 )
-from pycompile.capture.registry import HANDLERS, NAMED_HANDLERS, TailCall
+from pycompile.capture.registry import FORWARDERS, HANDLERS, NAMED_HANDLERS, TailCall
 from pycompile.capture.stdlib import (
     builtin_functions,
     cached_functions,  # noqa: F401
     containers,  # noqa: F401
+    context_variables,  # noqa: F401
     imports,  # noqa: F401
+    iterators,  # noqa: F401
     mappings,  # noqa: F401
     operators,  # noqa: F401
     sets,  # noqa: F401
@@ -56,23 +58,17 @@ ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_IT
 MARKERS = ("_torchdynamo_disable", "_dynamo_marked_constant", "_pycompile_in_graph")
 
 TORCH_CALLERS = ("torch.nn.modules", "torch.nn.parallel", "torch.optim", "torch.utils._contextlib", "torch.amp")
-FORWARDERS = (
-    "construct",
-    "ContextDecorator.__call__.<locals>.inner",
-    "compiled_function.<locals>.compiled",
-    "compile_apart.<locals>.call_object",
-    "_make_subclass.<locals>.compiled_method.<locals>.method",
-)
 
 
 def _may_break_inside(function: Any) -> bool:
-    """A break inside a library's plumbing moves out to the call of it, unless that plumbing runs the user's code."""
+    """Whether a graph break may stop inside the function. In a library's code it may only on the way to the user's."""
     if not (is_ours(function) or is_library(function)):
         return True
-    return function.__code__.co_qualname in FORWARDERS or function.__globals__["__name__"].startswith(TORCH_CALLERS)
+    return function.__code__ in FORWARDERS or function.__globals__["__name__"].startswith(TORCH_CALLERS)
 
 
 def invoke(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
+    """Traces a call, following the tail calls that handlers answer with."""
     while True:
         result = _dispatch(t, t.realize(function), args, kwargs, tail)
         if type(result) is not TailCall:
@@ -143,6 +139,7 @@ def _marked(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def inline(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
+    """Interprets a call of a function written in Python."""
     flags = function.__code__.co_flags
     if flags & ASYNCHRONOUS:
         raise Unsupported(f"{function.__qualname__} is asynchronous")
@@ -161,7 +158,7 @@ def new_frame(t: Trace, function: Any, arguments: Sequence[Any]) -> Frame:
 
 
 def _bind(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The parameters' values. Eager reports a call that does not fit."""
+    """Binds arguments to a function's parameters. A call that does not fit is a break, so that eager reports it."""
     code = function.__code__
     positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     values = [*args[:positional], *[NULL] * (named - min(len(args), positional))]

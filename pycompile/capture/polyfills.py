@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pycompile.capture.bytecode.intrinsics import EXHAUSTED
-from pycompile.capture.registry import polyfill
+from pycompile.capture.registry import forwarder, polyfill
 
 TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 
 
+@forwarder
 def construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`type.__call__`."""
     instance = cls.__new__(cls, *args, **kwargs)
     if isinstance(instance, cls) and (result := type(instance).__init__(instance, *args, **kwargs)) is not None:
         raise TypeError(f"__init__() should return None, not '{type(result).__name__}'")
@@ -67,7 +69,7 @@ def reduce(function: Callable[[Any, Any], Any], items: Iterable[Any], initial: A
 
 @polyfill(list.sort)
 def sort_in_place(items: list[object], /, **options: Any) -> None:
-    """As in CPython, the key function finds the list empty."""
+    """`list.sort`. As in CPython, the key function finds the list empty."""
     saved = list.copy(items)
     list.clear(items)
     try:
@@ -145,7 +147,7 @@ def count_elements(counts: dict[Any, int], items: Iterable[Any]) -> None:
 
 @polyfill(functools.cached_property.__get__)
 def cached_value(descriptor: Any, instance: Any, owner: Any = None) -> Any:
-    """As from Python 3.12 on, without a lock."""
+    """`cached_property.__get__` as it is from Python 3.12 on, without a lock."""
     if instance is not None and descriptor.attrname not in vars(instance):
         vars(instance)[descriptor.attrname] = descriptor.func(instance)
     return descriptor if instance is None else vars(instance)[descriptor.attrname]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -57,3 +58,19 @@ def polyfill(*targets: Any) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+# The code of the functions, ours or the standard library's, that only pass a call on to the user's code.
+FORWARDERS: set[types.CodeType] = set()
+
+
+def forwarder(function: Function) -> Function:
+    """Lets a graph break in what the function calls stop there. It would otherwise move out to the function's call.
+
+    The mark is on the code, since `functools.wraps` would copy an attribute to other functions.
+    """
+    FORWARDERS.add(function.__code__)
+    return function
+
+
+forwarder(contextlib.ContextDecorator()(print))

@@ -20,7 +20,7 @@ from pycompile.symbolic.expr import Size, ceildiv, hint
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, current_scope, less, same_shape
 from pycompile.tracing.dry_run import infer_by_running
-from pycompile.tracing.schemas import aten
+from pycompile.tracing.schemas import aten, named_arguments
 
 RULES: dict[Any, Callable[..., Any]] = {}
 
@@ -40,16 +40,23 @@ def attention(query: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta,
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
-def attention_backward(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, ...]:
-    return tuple(x.like(x.shape, order=(0, 2, 1, 3)) for x in args[:3])
+def attention_backward(
+    grad: TensorMeta, query: TensorMeta, key: TensorMeta, value: TensorMeta, *args: object, **kwargs: object
+) -> tuple[TensorMeta, ...]:
+    return tuple(x.like(x.shape, order=(0, 2, 1, 3)) for x in (query, key, value))
 
 
-def _attention_on_gpu(op: Any, rounding: int, query: TensorMeta, key: TensorMeta, *args: Any, **kwargs: Any) -> Any:
-    """What it hands to its backward differs between releases, so it gets a dry run, and then the sizes are put back.
+def _attention_on_gpu(
+    op: Any, rounding: int, query: TensorMeta, key: TensorMeta, value: TensorMeta, *args: Any, **kwargs: Any
+) -> Any:
+    """The rule for a GPU's fused attention: a dry run on the example, into which the symbolic sizes are put back.
 
+    What it hands to its backward differs between releases of torch.
     The logarithms of the softmax's sums are padded to a multiple of `rounding`.
     """
-    result, log_sums, *rest = infer_by_running(op, (query, key, *args), kwargs, query.device.type == "meta", fix=hint)
+    result, log_sums, *rest = infer_by_running(
+        op, (query, key, value, *args), kwargs, query.device.type == "meta", fix=hint
+    )
     batch, heads, length = query.shape[:3]
 
     def with_sizes(meta: TensorMeta, *leading: Size) -> TensorMeta:
@@ -60,7 +67,7 @@ def _attention_on_gpu(op: Any, rounding: int, query: TensorMeta, key: TensorMeta
         log_sums = with_sizes(log_sums, batch, heads, log_sums.shape[2] and ceildiv(length, rounding) * rounding)
     lengths = iter((length, key.shape[2]))
     rest = [next(lengths) if type(x) is int else x for x in rest]
-    return with_sizes(result, batch, heads, length, args[0].shape[3]), log_sums, *rest
+    return with_sizes(result, batch, heads, length, value.shape[3]), log_sums, *rest
 
 
 for _name, _rounding in (("flash", 1), ("efficient", 32), ("cudnn", 1)):
@@ -70,19 +77,23 @@ for _name, _rounding in (("flash", 1), ("efficient", 32), ("cudnn", 1)):
 
 @rule(aten._scaled_dot_product_flash_attention_backward.default)
 @rule(aten._scaled_dot_product_cudnn_attention_backward.default)
-def attention_backward_on_gpu(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, ...]:
-    return tuple(map(_preserved, args[:3]))
+def attention_backward_on_gpu(
+    grad: TensorMeta, query: TensorMeta, key: TensorMeta, value: TensorMeta, *args: object, **kwargs: object
+) -> tuple[TensorMeta, ...]:
+    return tuple(map(_preserved, (query, key, value)))
 
 
 @rule(aten._scaled_dot_product_efficient_attention_backward.default)
-def efficient_attention_backward(grad: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta | None, ...]:
-    require(not args[9][3])  # the gradient of the mask is left to a dry run
-    return *attention_backward(grad, *args), None
+def efficient_attention_backward(*args: Any, **kwargs: Any) -> tuple[TensorMeta | None, ...]:
+    arguments = named_arguments(aten._scaled_dot_product_efficient_attention_backward.default, args, kwargs)
+    *_, mask_needs_grad = arguments["grad_input_mask"]
+    require(not mask_needs_grad)  # that gradient is left to a dry run
+    return *attention_backward(*args), None
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
 def scaled_product(bias: TensorMeta, a: TensorMeta, b: TensorMeta, **factors: Any) -> TensorMeta:
-    """For the float16 products that are left to ATen."""
+    """The rule for `addmm` and `baddbmm` in float16, which are left to ATen."""
     require(bias.dtype == a.dtype == b.dtype == torch.float16 and a.ndim == b.ndim > 1)
     require(same_shape((*a.shape[:-2], a.shape[-1]), b.shape[:-1]))
     shape = (*a.shape[:-1], b.shape[-1])

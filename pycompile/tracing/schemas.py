@@ -32,7 +32,7 @@ def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def with_defaults(op: OpOverload, args: Sequence[Any]) -> tuple[Any, ...]:
-    """The dispatcher leaves out trailing arguments that have their default values."""
+    """All positional arguments, with the trailing defaults that the dispatcher leaves out."""
     return (*args, *[a.default_value for a in op._schema.arguments[len(args) :] if not a.kwarg_only])
 
 
@@ -53,8 +53,11 @@ def _declared_writes(op: OpOverload) -> tuple[str, ...]:
 
 
 def written_names(op: OpOverload, args: Sequence[Any]) -> tuple[str, ...]:
+    """The names of the arguments that this call writes to."""
     if op is aten.native_batch_norm.default:  # its schema keeps quiet about the running statistics
-        return ("running_mean", "running_var") if args[5] and args[3] is not None else ()
+        arguments = named_arguments(op, args, {})
+        updates_statistics = arguments["training"] and arguments["running_mean"] is not None
+        return ("running_mean", "running_var") if updates_statistics else ()
     return _declared_writes(op)
 
 
@@ -69,7 +72,10 @@ def returned_arguments(op: OpOverload) -> tuple[str | None, ...]:
 
 
 def as_returned(results: Sequence[Any]) -> Any:
-    return tuple(results) if len(results) > 1 else results[0] if results else None
+    """The results as an operator gives them: None, the only one, or a tuple."""
+    if len(results) > 1:
+        return tuple(results)
+    return results[0] if results else None
 
 
 class OnCopies(Wrapper):

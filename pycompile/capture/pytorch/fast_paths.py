@@ -7,6 +7,7 @@ only torch's C functions, since a patch of `torch.nn.functional` does not reach 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def _require_batch_and_mask(t: Trace, batch: object, is_token: object) -> None:
 
 @handler(FUNCTIONS._nested_tensor_from_mask_left_aligned)
 def is_left_aligned(t: Trace, batch: object, is_token: object) -> bool:
-    """Padding nearly always comes last. The graph checks that, as it does for a size that depends on data."""
+    """Assumes that padding comes last, as it nearly always does. The graph checks that when it runs."""
     _require_batch_and_mask(t, batch, is_token)
     t.scope.assume(Condition(from_torch(t.call(_misplaced, is_token)), "=="))
     add_checks(t.recorder.graph)
@@ -83,8 +84,23 @@ def _attend(
     return linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *rest: Any) -> tuple[Tensor, None]:
-    return _attend((query, key, value), heads, rest[:4]), None
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: None,
+    need_weights: bool,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, None]:
+    """`torch._native_multi_head_attention`, with no mask and no weights returned."""
+    return _attend((query, key, value), heads, (in_weight, in_bias, out_weight, out_bias)), None
 
 
 def _encoder_layer(
@@ -106,8 +122,10 @@ def _encoder_layer(
     up_bias: Tensor,
     down_weight: Tensor,
     down_bias: Tensor,
-    *mask: object,
+    mask: None,
+    mask_type: int | None = None,
 ) -> Tensor:
+    """`torch._transformer_encoder_layer_fwd`, with no mask."""
     x = source.values if isinstance(source, PaddedBatch) else source
     is_visible = source.is_token[:, None, None] if isinstance(source, PaddedBatch) else None
 
@@ -129,15 +147,19 @@ def _encoder_layer(
 def _fast_path(
     function: object,
     fused: Callable[..., object],
-    switches: Sequence[int],
+    switches: Sequence[str],
     t: Trace,
     /,
     *args: object,
     **kwargs: object,
 ) -> object:
-    """`switches` are the places of the arguments that must be None or False."""
-    is_usual = not kwargs and len(args) > max(switches)
-    if is_usual and all(t.type_of(args[at]) in (type(None), bool) and not t.realize(args[at]) for at in switches):
+    """Interprets `fused` in place of `function`, if the arguments that `switches` names are None or False."""
+    given = dict(zip(inspect.signature(fused).parameters, args, strict=False))
+
+    def is_off(name: str) -> bool:
+        return name in given and t.type_of(given[name]) in (type(None), bool) and not t.realize(given[name])
+
+    if not kwargs and all(map(is_off, switches)):
         source = t.realize(args[0])
         if type(source) is StandIn:
             return TailCall(fused, args)
@@ -147,7 +169,7 @@ def _fast_path(
 
 
 for _function, _fused, _switches in (
-    (FUNCTIONS._native_multi_head_attention, _attention, (9, 10)),
-    (FUNCTIONS._transformer_encoder_layer_fwd, _encoder_layer, (18,)),
+    (FUNCTIONS._native_multi_head_attention, _attention, ("mask", "need_weights")),
+    (FUNCTIONS._transformer_encoder_layer_fwd, _encoder_layer, ("mask",)),
 ):
     handler(_function)(functools.partial(_fast_path, _function, _fused, _switches))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import inspect
-import itertools
 import math
 import operator
 import re
@@ -17,18 +15,16 @@ from typing import Any
 
 import torch
 
-from pycompile.capture import polyfills
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.numbers import constant_fold, extreme_of, is_number, peek
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.python_types import SCALARS, is_scalar, name_of
 from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib import text
-from pycompile.capture.stdlib.operators import call_special, is_stored, items_of, iterate, mapping_items, one_by_one
+from pycompile.capture.stdlib.operators import call_special, is_stored, items_of, mapping_items, one_by_one
 from pycompile.errors import Unsupported
 
 PURE_MODULES = ("math", "cmath", "unicodedata")
@@ -46,7 +42,7 @@ for _function in PURE:
 
 
 def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A function in C that has no handler of its own."""
+    """Calls a function in C that has no handler of its own, if it is known to be pure."""
     owner, name = getattr(function, "__objclass__", None) or getattr(function, "__self__", None), function.__name__
     if name == "__new__" and isinstance(owner, type) and args:
         return objects.create(t, owner, *args, **kwargs)
@@ -128,94 +124,6 @@ handler(max)(functools.partial(_extreme, max, operator.gt))
 handler(min)(functools.partial(_extreme, min, operator.lt))
 
 
-# Lazy iterators are the real ones.
-# Each argument is an iterable (i), plain (p), a value (v), a function (f) or a test (t).
-ITERATORS = {
-    enumerate: "ip",
-    zip: "i*",
-    map: "fi*",
-    filter: "ti",
-    itertools.chain: "i*",
-    itertools.islice: "ip*",
-    itertools.zip_longest: "i*",
-    itertools.product: "i*",
-    itertools.repeat: "vp",
-    itertools.count: "p*",
-    itertools.cycle: "i",
-    itertools.pairwise: "i",
-    itertools.combinations: "ip",
-    itertools.combinations_with_replacement: "ip",
-    itertools.permutations: "ip",
-    itertools.takewhile: "ti",
-    itertools.dropwhile: "ti",
-    itertools.filterfalse: "ti",
-    itertools.tee: "ip",
-}
-
-
-class Callback:
-    """A function of the traced program that C code can call."""
-
-    def __init__(self, t: Trace, function: Any, finish: Any = None) -> None:
-        self.trace, self.function, self.finish = t, function, finish
-
-    def __call__(self, *args: Any) -> Any:
-        try:
-            result = args[0] if self.function is None else self.trace.call(self.function, *args)
-            return self.finish(result) if self.finish else result
-        except Raised as raised:  # a StopIteration ends the iterator, as in `map(next, iterators)`
-            raise raised.exception if isinstance(raised.exception, StopIteration) else raised from None
-
-
-def _iterator(kind: Any, forms: str, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
-    convert = {
-        "i": lambda value: iterate(t, value),
-        "p": t.as_constant,
-        "v": lambda value: value,
-        "f": lambda value: Callback(t, value),
-        "t": lambda value: Callback(t, t.realize(value), functools.partial(t.call, bool)),
-    }
-    forms = forms.replace("*", forms[-2:-1] * len(args))
-    if len(args) > len(forms):
-        raise Unsupported(f"{kind.__name__} is called with unusual arguments")
-    options = {name: value if name == "fillvalue" else t.as_constant(value) for name, value in kwargs.items()}
-    return t.note_created(
-        t.call_native(kind, *[convert[form](arg) for form, arg in zip(forms, args, strict=False)], **options)
-    )
-
-
-for _kind, _forms in ITERATORS.items():
-    handler(_kind)(functools.partial(_iterator, _kind, _forms))
-handler(vars(itertools.chain)["from_iterable"])(
-    lambda t, cls, groups: t.note_created(
-        itertools.chain.from_iterable(iterate(t, group) for group in iterate(t, groups))
-    )
-)
-handler(itertools.starmap)(
-    lambda t, f, rows: t.note_created(itertools.starmap(Callback(t, f), (items_of(t, row) for row in iterate(t, rows))))
-)
-handler(itertools.groupby)(
-    lambda t, items, key=None: t.note_created(
-        itertools.groupby(iterate(t, items), Callback(t, t.realize(key), t.as_constant))
-    )
-)
-handler(itertools.accumulate)(
-    lambda t, items, func=None, *, initial=None: t.note_created(
-        itertools.accumulate(
-            iterate(t, items), Callback(t, t.realize(func) or operator.add), initial=t.realize(initial)
-        )
-    )
-)
-
-
-@handler(reversed)
-def reverse(t: Trace, sequence: Any) -> Any:
-    if t.type_of(sequence) in (tuple, torch.Size, str):
-        return reversed(t.realize(sequence))
-    method = t.lookup_special(sequence, "__reversed__")
-    return TailCall(polyfills.iterate_backwards if method is MISSING else method, (sequence,))
-
-
 # Callable objects in C.
 
 
@@ -262,42 +170,3 @@ def signature(t: Trace, function: Any) -> Any:
     if any(map(t.heap.was_written, (vars(plain), plain.__kwdefaults__, plain.__annotations__))):
         raise Unsupported("the signature of a function that the compiled code has changed")
     return t.heap.guard_call(queries.signature_of, plain, is_method)
-
-
-# Context variables. A `set` that is reset within the trace leaves no trace.
-
-
-class Token:
-    stands_for = contextvars.Token
-
-
-@handler(contextvars.ContextVar.get)
-def get_variable(t: Trace, variable: Any, *default: Any) -> Any:
-    variable = t.realize(variable)
-    token = t.context_changes.get(id(variable))
-    value = (
-        token[-1][1]
-        if token
-        else t.heap.guard_call(contextvars.ContextVar.get, variable, MISSING)
-        if default
-        else t.heap.guard_call(queries.context_value, variable)
-    )
-    if value is MISSING and not default:
-        raise Raised(LookupError(variable.name))
-    return default[0] if value is MISSING else value
-
-
-@handler(contextvars.ContextVar.set)
-def set_variable(t: Trace, variable: Any, value: Any) -> Token:
-    token = t.note_created(Token())
-    t.heap.compare_identity(t.realize(variable))
-    t.context_changes.setdefault(id(t.realize(variable)), []).append((token, value))
-    return token
-
-
-@handler(contextvars.ContextVar.reset)
-def reset_variable(t: Trace, variable: Any, token: Any) -> None:
-    changes = t.context_changes.get(id(t.realize(variable)))
-    if not changes or changes[-1][0] is not token:
-        raise Unsupported("a context variable is reset to before the trace")
-    changes.pop()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import collections
+import enum
 import functools
 import operator
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,42 +23,71 @@ from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib.operators import is_stored, items_of, iterate, mapping_items, one_by_one
 from pycompile.errors import Unsupported
 
-OrderedDict, deque, defaultdict = collections.OrderedDict, collections.deque, collections.defaultdict
 VIEWS = tuple(type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items"))
 SEQUENCES = (list, tuple, torch.Size, deque)
 
-# How a method takes each argument: as it is (v), as plain data (p), as a key (k), or as a container of the
-# receiver's own kind (c). Then whether it reads (r), changes (w), or only adds (a).
+
+class Form(enum.Enum):
+    """How a container's method is given one of its arguments."""
+
+    VALUE = enum.auto()  # as it is: the method only stores it
+    CONSTANT = enum.auto()  # as plain data
+    KEY = enum.auto()
+    PEER = enum.auto()  # as a container of the receiver's own kind
+
+
+class Access(enum.Enum):
+    """What a container's method does with its receiver."""
+
+    READ = enum.auto()
+    WRITE = enum.auto()
+    BLIND_WRITE = enum.auto()  # one whose outcome does not depend on the items, which therefore need no guards
+
+
+class Signature(NamedTuple):
+    access: Access
+    forms: tuple[Form, ...] = ()
+
+
 _SHARED = {
-    "__len__": ("", "r"),
-    "__iter__": ("", "r"),
-    "__reversed__": ("", "r"),
-    "copy": ("", "r"),
-    "clear": ("", "w"),
+    "__len__": Signature(Access.READ),
+    "__iter__": Signature(Access.READ),
+    "__reversed__": Signature(Access.READ),
+    "copy": Signature(Access.READ),
+    "clear": Signature(Access.WRITE),
 }
 SEQUENCE_METHODS = _SHARED | {
-    "__getitem__": ("p", "r"),
-    "__add__": ("c", "r"),
-    "__radd__": ("c", "r"),
-    "__mul__": ("p", "r"),
-    "__rmul__": ("p", "r"),
-    "append": ("v", "a"),
-    "appendleft": ("v", "a"),
-    "insert": ("pv", "a"),
-    "reverse": ("", "a"),
-    "rotate": ("p", "a"),
-    "pop": ("p", "w"),
-    "popleft": ("", "w"),
-    "__delitem__": ("p", "w"),
+    "__getitem__": Signature(Access.READ, (Form.CONSTANT,)),
+    "__add__": Signature(Access.READ, (Form.PEER,)),
+    "__radd__": Signature(Access.READ, (Form.PEER,)),
+    "__mul__": Signature(Access.READ, (Form.CONSTANT,)),
+    "__rmul__": Signature(Access.READ, (Form.CONSTANT,)),
+    "append": Signature(Access.BLIND_WRITE, (Form.VALUE,)),
+    "appendleft": Signature(Access.BLIND_WRITE, (Form.VALUE,)),
+    "insert": Signature(Access.BLIND_WRITE, (Form.CONSTANT, Form.VALUE)),
+    "reverse": Signature(Access.BLIND_WRITE),
+    "rotate": Signature(Access.BLIND_WRITE, (Form.CONSTANT,)),
+    "pop": Signature(Access.WRITE, (Form.CONSTANT,)),
+    "popleft": Signature(Access.WRITE),
+    "__delitem__": Signature(Access.WRITE, (Form.CONSTANT,)),
 }
 MAPPING_METHODS = _SHARED | {
-    **dict.fromkeys(("keys", "values", "items"), ("", "r")),
-    "popitem": ("p", "w"),
-    "move_to_end": ("kp", "w"),
+    "keys": Signature(Access.READ),
+    "values": Signature(Access.READ),
+    "items": Signature(Access.READ),
+    "popitem": Signature(Access.WRITE, (Form.CONSTANT,)),
+    "move_to_end": Signature(Access.WRITE, (Form.KEY, Form.CONSTANT)),
+}
+CONVERSIONS: dict[Form, Callable[[Trace, object], object]] = {
+    Form.VALUE: lambda t, value: value,
+    Form.CONSTANT: Trace.as_constant,
+    Form.KEY: lambda t, value: t.heap.key(value),
+    Form.PEER: lambda t, value: t.heap.contents(t.realize(value)),
 }
 
 
 def own_methods(kinds: Sequence[type], *names: str) -> list[Any]:
+    """The methods of these names that the types define themselves."""
     return [vars(kind)[name] for kind in kinds for name in names if name in vars(kind)]
 
 
@@ -65,49 +95,46 @@ def keys_of(t: Trace, items: Any) -> list[Any]:
     return [t.heap.key(item) for item in items_of(t, items)]
 
 
-def _argument(t: Trace, form: str, value: Any) -> Any:
-    if form == "c":
-        return t.heap.contents(t.realize(value))
-    return {"v": lambda t, v: v, "p": type(t).as_constant, "k": lambda t, v: t.heap.key(v)}[form](t, value)
-
-
-def _method(method: Any, forms: str, access: str, t: Trace, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _method(method: Any, signature: Signature, t: Trace, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The handler of every method in the two tables."""
+    access, forms = signature
+    is_concatenation = forms == (Form.PEER,)
+    is_repetition = method.__name__ in ("__mul__", "__rmul__")
     receiver = t.realize(receiver)
     if len(args) > len(forms) or (kwargs and method.__objclass__ is not OrderedDict):
         raise Unsupported(f"{method.__qualname__} is called with unusual arguments")
-    if forms == "c" and not is_a(t.realize(args[0]), container_kind(receiver)):
+    if is_concatenation and not is_a(t.realize(args[0]), container_kind(receiver)):
         return NotImplemented
-    if method.__name__ in ("__mul__", "__rmul__") and t.type_of(args[0]) not in (int, bool):
+    if is_repetition and t.type_of(args[0]) not in (int, bool):
         return NotImplemented
     values = [
-        *[_argument(t, form, arg) for form, arg in zip(forms, args, strict=False)],
+        *[CONVERSIONS[form](t, arg) for form, arg in zip(forms, args, strict=False)],
         *t.as_constant(kwargs).values(),
     ]
-    if access == "a" and method is not deque.insert:  # which fails if the deque is full
+    if access is Access.BLIND_WRITE and method is not deque.insert:  # which fails if the deque is full
         t.call_native(method, method.__objclass__(), *values)  # the write itself may be put off, so check its arguments
     else:
         contents = t.heap.contents(receiver)
-    if access != "r":
+    if access is not Access.READ:
         return t.call_native(t.heap.write, receiver, method, *values)
-    if method.__name__ in ("__mul__", "__rmul__"):
+    if is_repetition:
         checked_length(container_kind(receiver).__len__(contents) * values[0])
-    if forms == "c":
+    if is_concatenation:
         checked_length(sum(map(container_kind(receiver).__len__, (contents, values[0]))))
-    if type(receiver) is torch.Size and forms == "c":  # the result is a Size only if all its items are integers
+    if type(receiver) is torch.Size and is_concatenation:  # the result is a Size only if all its items are integers
         values = [tuple(map(t.realize, values[0]))]
     if is_a(receiver, dict) and method.__name__ in ("keys", "values", "items", "__iter__", "__reversed__"):
         return t.derived_from(method, contents)
     result = t.call_native(method, contents, *values)
-    return (
-        result if type(result) in SEQUENCES else t.note_created(result)
-    )  # `note_created` would keep each step of `items += more`
+    # `note_created` keeps its argument alive, which for sequences would be every step of `items += more`.
+    return result if type(result) in SEQUENCES else t.note_created(result)
 
 
 _kinds: Sequence[type]
 for _kinds, _table in ((SEQUENCES, SEQUENCE_METHODS), ((dict, OrderedDict), MAPPING_METHODS)):
-    for _name, (_forms, _access) in _table.items():
+    for _name, _signature in _table.items():
         for _descriptor in own_methods(_kinds, _name):
-            handler(_descriptor)(functools.partial(_method, _descriptor, _forms, _access))
+            handler(_descriptor)(functools.partial(_method, _descriptor, _signature))
 
 
 def _extend(method: Callable[..., object], append: object, t: Trace, receiver: object, items: object, /) -> None:
@@ -158,6 +185,7 @@ for _kinds, _operator, _name in (
 
 
 def stored(t: Trace, container: Any) -> list[Any]:
+    """A builtin container's traced items, ignoring any `__iter__` of a subclass."""
     container = t.realize(container)
     return list((container_kind(container) or type(container)).__iter__(t.heap.contents(container)))
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import operator
 import types
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 from pycompile.capture import polyfills
@@ -20,7 +20,6 @@ from pycompile.capture.stdlib.containers import VIEWS, keys_of, own_methods, sto
 from pycompile.capture.stdlib.operators import mapping_entries, mapping_items
 from pycompile.errors import Unsupported
 
-OrderedDict, defaultdict = collections.OrderedDict, collections.defaultdict
 KEY_VIEWS: tuple[type, ...] = tuple(type(kind().keys()) for kind in (dict, OrderedDict))
 
 
@@ -70,7 +69,7 @@ handler(dict.__delitem__, OrderedDict.__delitem__)(lambda t, mapping, key: pop(t
 
 
 def _assign(t: Trace, mapping: Any, key: Any, value: Any) -> None:
-    """Unlike `dict`, `OrderedDict` goes through a subclass's `__setitem__`."""
+    """Sets an entry as `update` does. Unlike `dict`, `OrderedDict` goes through a subclass's `__setitem__`."""
     t.call(operator.setitem if is_a(t.realize(mapping), OrderedDict) else dict.__setitem__, mapping, key, value)
 
 
@@ -129,7 +128,7 @@ def _mapping_of(t: Trace, view: Any) -> Any:
 
 
 def _view(t: Trace, view: Any) -> Any:
-    """A view of our own."""
+    """The same view of the traced dict, in place of a view that came from outside."""
     view = t.realize(view)
     if not t.heap.is_external(view):
         return view
