@@ -1,3 +1,5 @@
+"""The exceptions and the warning. `CompileError` and `CompileWarning` are public; the rest pass between stages."""
+
 from typing import Any
 
 
@@ -14,7 +16,8 @@ class Unsupported(Exception):
 
     def __init__(self, cause: str, remedy: str = "Move this out of the compiled code.") -> None:
         super().__init__(cause)
-        self.cause, self.remedy = cause, remedy
+        self.cause = cause
+        self.remedy = remedy
         self.origin: Any = None  # the user's line
         self.eager_raises = False
         self.break_guards: Any = None  # if it is raised after capture: the guards of the trace

@@ -1,3 +1,5 @@
+"""`compile`, and the functions that act on all compiled code."""
+
 from __future__ import annotations
 
 import functools

@@ -21,6 +21,8 @@ STANCES = ("default", "force_eager", "eager_on_recompile", "fail_on_recompile")
 
 
 class Settings(NamedTuple):
+    """The arguments of one call of `compile`."""
+
     backend: Any
     options: Options
 
@@ -30,7 +32,10 @@ _all_caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 
 
 def cache_for(owner: Any, role: str, settings: Settings) -> Cache:
-    """The owner is the innermost function's code or a class, never the code that all uses of a decorator share."""
+    """The cache of a function or a method under some settings.
+
+    The owner is the innermost function's code or a class, never the code that all uses of a decorator share.
+    """
     if id(owner) not in _by_owner:
         _by_owner[id(owner)] = {}
         weakref.finalize(owner, _by_owner.pop, id(owner)).atexit = False
@@ -49,7 +54,8 @@ def clear_caches() -> None:
 
 
 def compiled_function(function: Callable[..., Any], cache: Cache) -> Callable[..., Any]:
-    variants, call = cache.entry, _C.call
+    variants = cache.entry
+    call = _C.call
 
     @forwarder
     def compiled(*args: Any, **kwargs: Any) -> Any:
@@ -71,7 +77,7 @@ def compile_callable(target: Any, settings: Settings) -> Any:
 
 
 def compile_apart(target: Any, backend: Backend, options: Options) -> Any:
-    """Any callable, with a cache of its own."""
+    """Compiles any callable, with a cache of its own."""
 
     @forwarder
     def call_object(*args: Any, **kwargs: Any) -> Any:
@@ -97,7 +103,8 @@ class set_stance(contextlib.ContextDecorator):
     def __init__(self, name: str = "default") -> None:
         if name not in STANCES:
             raise unknown("stance", name, STANCES)
-        self.name, self.outer = name, [stance.set(name)]
+        self.name = name
+        self.outer = [stance.set(name)]
         self.is_fresh = True
 
     def __call__(self, function: Any) -> Any:

@@ -78,7 +78,7 @@ FORMAT = 1
 
 
 def restore_module(version: int, cls: type, backend: Any, options: dict[str, Any], *args: Any) -> Any:
-    """Pickles name this function and hold its arguments, so both stay as they are."""
+    """Makes an empty compiled module for unpickling. Pickles name it and hold its arguments, so neither may change."""
     if version > FORMAT:
         raise ValueError(
             f"this module was saved by a newer pycompile (format {version}; this one reads up to {FORMAT})"

@@ -42,6 +42,8 @@ HOST_FRAMES_PER_CALL = 12
 
 @dataclasses.dataclass
 class Captured:
+    """The outcome of tracing a frame."""
+
     trace: Trace
     builder: Builder
     result: str | None  # None if the frame is to run in eager
@@ -54,31 +56,40 @@ class Captured:
 def capture(
     function: Any, entry: Entry, values: Sequence[Any], dynamism: Dynamism, rejection: Unsupported | None = None
 ) -> Captured:
-    """`rejection` comes from a later stage, and names a call that must stay out of the graph."""
-    stop_at, reason = rejection.origin.break_step if rejection else None, rejection
-    break_guards, may_write_inputs = rejection.break_guards if rejection else None, True
+    """Traces a frame, restarting until an attempt ends at its return or at a graph break.
+
+    `rejection` comes from a later stage, and names a call that must stay out of the graph.
+    """
+    reason = rejection
+    stop_at = rejection.origin.break_step if rejection else None
+    break_guards = rejection.break_guards if rejection else None
+    may_write_inputs = True
     while True:
         t = Trace(invoke, _root_names(function, entry, values), dynamism, stop_at, may_write_inputs)
         try:
             with t.scope.entered():
                 captured = _attempt(t, function, entry, values, reason)
             if captured.is_break:
-                captured.reason, captured.break_guards = reason, break_guards
+                captured.reason = reason
+                captured.break_guards = break_guards
             return captured
         except UnwritableInputs:
             may_write_inputs = False
             t.heap.release()
             continue
         except NewlyFixed:
-            stop_at, reason, break_guards = None, None, None  # moments count anew
+            stop_at = reason = break_guards = None  # the steps count anew
             t.heap.release()
             continue
         except Unsupported as unsupported:
-            break_step, reason = t.stack.break_step, unsupported.with_traceback(None)
+            break_step = t.stack.break_step
+            reason = unsupported.with_traceback(None)
             reason.__cause__ = reason.__context__ = None
         except Raised as raised:
-            break_step, reason = t.stack.break_step, Unsupported(f"{type(raised.exception).__name__} is raised")
-            reason.origin, reason.eager_raises = t.raised_at, True
+            break_step = t.stack.break_step
+            reason = Unsupported(f"{type(raised.exception).__name__} is raised")
+            reason.origin = t.raised_at
+            reason.eager_raises = True
         except CannotRebuild as problem:
             break_step = t.created_at.get(id(problem.value), (None, t.innermost_call))[1]
             reason = reason or Unsupported(
@@ -120,13 +131,15 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
         log.stage("eager", lambda: f"{function.__qualname__} runs in eager by design: it is called {cause}")
         return Captured(t, builder, None)
     roots = [t.heap.root(source, value) for source, value in zip(t.guards.roots, (function, *values), strict=True)]
-    modes, caches_casts = Modes.current(), torch.is_autocast_cache_enabled()
+    modes = Modes.current()
+    caches_casts = torch.is_autocast_cache_enabled()
     with tracing_state(), _room_to_recurse():
         frame = _first_frame(t, t.realize(roots[0]), entry, roots[1:])
         try:
             outcome: Any = run_frame(t, frame).value
         except Stop as stop:
-            outcome, t.innermost_call = stop.with_traceback(None), stop.frames[-1].called_at
+            outcome = stop.with_traceback(None)
+            t.innermost_call = stop.frames[-1].called_at
         torch_state.log_mode_changes(t, modes, caches_casts)
         is_break = type(outcome) is Stop
         if is_break and outcome.call and reason and reason.eager_raises:  # other arguments may well be fine

@@ -73,7 +73,9 @@ def invoke(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any],
         result = _dispatch(t, t.realize(function), args, kwargs, tail)
         if type(result) is not TailCall:
             return result
-        function, args, kwargs = result.function, result.args, result.kwargs or {}
+        function = result.function
+        args = result.args
+        kwargs = result.kwargs or {}
 
 
 def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
@@ -114,7 +116,8 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
 
 
 def _named_handler(function: Any) -> Any:
-    module, code = str(function.__globals__.get("__name__")), function.__code__
+    module = str(function.__globals__.get("__name__"))
+    code = function.__code__
     if module.startswith("torch.optim.") and code.co_name == "_init_group":
         return functools.partial(optimizers.gather_group, functools.partial(inline, function=function, tail=False))
     return NAMED_HANDLERS.get((module, code.co_qualname))
@@ -146,13 +149,15 @@ def inline(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any],
     frame = new_frame(t, function, _bind(t, function, args, kwargs))
     if flags & inspect.CO_GENERATOR:
         return Generator(t, frame)
-    caller, frame.called_at = t.stack.frames[-1], t.stack.break_step
+    caller = t.stack.frames[-1]
+    frame.called_at = t.stack.break_step
     frame.resumable = tail and caller.resumable and not caller.handling and _may_break_inside(function)
     return run_frame(t, frame).value
 
 
 def new_frame(t: Trace, function: Any, arguments: Sequence[Any]) -> Frame:
-    program, free = decode(function.__code__), len(function.__code__.co_freevars)
+    program = decode(function.__code__)
+    free = len(function.__code__.co_freevars)
     cells = t.realize(t.heap.field(function, "__closure__")) if free else ()
     return Frame(function, program, [*arguments, *[NULL] * (len(program.slots) - len(arguments) - free), *cells], [])
 
@@ -160,7 +165,8 @@ def new_frame(t: Trace, function: Any, arguments: Sequence[Any]) -> Frame:
 def _bind(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Binds arguments to a function's parameters. A call that does not fit is a break, so that eager reports it."""
     code = function.__code__
-    positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    positional = code.co_argcount
+    named = code.co_argcount + code.co_kwonlyargcount
     values = [*args[:positional], *[NULL] * (named - min(len(args), positional))]
     extra = {}
     for name, value in kwargs.items():

@@ -48,6 +48,8 @@ FUNCTION_FIELDS = (
 
 
 class Builder:
+    """Writes the frame code, one line for each object to rebuild or side effect to replay."""
+
     def __init__(self, t: Trace) -> None:
         self.trace = t
         self.parameters: dict[Source, str] = {}
@@ -157,7 +159,7 @@ class Builder:
         return name
 
     def _mutable(self, value: Any) -> str:
-        """Created empty and filled afterwards, so that cycles work."""
+        """Rebuilds a mutable object. It is created empty and filled afterwards, so that cycles work."""
         kind = type(value)
         if kind is types.CellType:
             name = self._named(value, self.call(kind))
@@ -165,9 +167,8 @@ class Builder:
                 self.do(set_cell, value, contents)
             return name
         if kind is types.FunctionType:
-            return (
-                self._function(value) if id(value) in self.trace.created_at else self.constant(value)
-            )  # or it is ours
+            is_ours = id(value) not in self.trace.created_at  # such as a polyfill
+            return self.constant(value) if is_ours else self._function(value)
         if kind is functools.partial:
             name = self._named(value, self.call(kind, print))
             self.do(kind.__setstate__, value, (value.func, value.args, value.keywords, vars(value)))
@@ -219,11 +220,12 @@ class Builder:
         return name
 
     def function(self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Deopt | None) -> FrameCode:
-        """The function of the values of `parameters`."""
+        """The finished frame code, which takes the values of `parameters`."""
         body = [*self.lines, f"return {result}"]
         if graph is not None:
             inputs = "".join(f"{self.parameter(source)}, " for source in graph_inputs)
-            call, details = f"outputs = {self.constant(graph)}({inputs})", f"variants, error, ({inputs})"
+            call = f"outputs = {self.constant(graph)}({inputs})"
+            details = f"variants, error, ({inputs})"
             if self.trace.recorder.has_custom_operators:
                 call = f"with {self.constant(Record)}() as record: {call}"
                 details += f", record, {', '.join(map(self.parameter, self.trace.guards.roots))}"

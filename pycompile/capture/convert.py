@@ -26,9 +26,11 @@ class FrameConversion:
     """
 
     def __init__(self, variants: Variants, function: Any, values: Sequence[Any]) -> None:
-        self.variants, self.cache = variants, variants.cache
+        self.variants = variants
+        self.cache = variants.cache
         self.captured = capture(function, variants.entry, values, variants.dynamism, variants.rejection)
-        self.trace, reason = self.captured.trace, self.captured.reason
+        self.trace = self.captured.trace
+        reason = self.captured.reason
         self.message = reason and f"{reason.origin or self.cache.name}: {reason.cause}. {reason.remedy}"
         if reason and self.cache.options.fullgraph and not reason.eager_raises:
             raise CompileError(f"graph break at {self.message}") from None
@@ -50,8 +52,8 @@ class FrameConversion:
             yield
         except Unsupported as unsupported:
             break_step = unsupported.origin and unsupported.origin.break_step
-            if not break_step or (trace.stop_at or break_step + 1) <= break_step:
-                raise
+            if not break_step or (trace.stop_at is not None and trace.stop_at <= break_step):
+                raise  # no earlier break can leave the call out
             unsupported.break_guards = trace.guards.finish(())
             raise Refused from unsupported
 
@@ -64,7 +66,8 @@ class FrameConversion:
             return self.cache.backend.stage(graph, [value for _, value in self.captured.inputs], self.cache.options)
 
     def finish(self) -> Variant:
-        trace, reason = self.trace, self.captured.reason
+        trace = self.trace
+        reason = self.captured.reason
         try:
             with self._refusing():
                 code = self._code()
@@ -76,18 +79,23 @@ class FrameConversion:
             log.stage("breaks", lambda: str(self.message), [reason.origin])
         log.stage("frames", lambda: code.source)
         log.stage("guards", guards.describe)
-        left = counters.fallbacks - self.fallbacks
-        dynamism, break_guards = self.variants.dynamism, self.captured.break_guards
-        is_for_error = bool(reason and reason.eager_raises)
-        return Variant(guards, break_guards, Deferred(code), dynamism, is_for_error, self.has_graph, bool(reason), left)
+        fallbacks = counters.fallbacks - self.fallbacks
+        return Variant(
+            guards,
+            self.captured.break_guards,
+            Deferred(code),
+            self.variants.dynamism,
+            is_for_error=bool(reason and reason.eager_raises),
+            has_graph=self.has_graph,
+            breaks=bool(reason),
+            fallbacks=fallbacks,
+        )
 
     def _code(self) -> FrameCode:
-        builder, result, inputs, graph = (
-            self.captured.builder,
-            self.captured.result,
-            self.captured.inputs,
-            self.trace.recorder.graph,
-        )
+        builder = self.captured.builder
+        result = self.captured.result
+        inputs = self.captured.inputs
+        graph = self.trace.recorder.graph
         if result is None:
             return builder.function(f"{builder.constant(_C)}.RUN_IN_EAGER", [], None, None)
         if self.captured.is_break and self.variants.entry.present is None:

@@ -42,7 +42,7 @@ def is_scalar(value: Any) -> bool:
 
 
 def is_nan(value: object) -> bool:
-    """Containers tell one NaN from another by identity, which no guard on a scalar covers."""
+    """Whether the value is a NaN. Containers tell those apart by identity, which no guard on a scalar covers."""
     return is_scalar(value) and bool(value != value)
 
 
@@ -52,7 +52,7 @@ def is_told_apart_by_repr(scalar: object) -> bool:
 
 
 def is_bound_builtin(value: Any) -> bool:
-    """Such as `[].append`: a new object at each lookup."""
+    """Whether the value is a bound method in C, such as `[].append`, which is a new object at each lookup."""
     if type(value) is types.MethodWrapperType:
         return True
     owner = value.__self__ if type(value) is types.BuiltinFunctionType else None
@@ -112,6 +112,7 @@ def is_foreign(value: object) -> bool:
 
 
 def is_torch_call(function: Any) -> bool:
+    """Whether the function is one of torch's that is recorded as one node, and not interpreted."""
     if type(function) is types.FunctionType:
         # `__module__` alone would also match a user's wrapper of such a function.
         home = function.__globals__.get("__name__")

@@ -25,7 +25,8 @@ class SetHistory(NamedTuple):
     length: int  # with the histories of its operands
 
     def operations(self) -> list[SetOperation]:
-        found, link = [self.operation], self
+        found = [self.operation]
+        link = self
         while link.earlier:
             link = link.earlier
             found.append(link.operation)

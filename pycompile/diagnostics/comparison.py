@@ -49,7 +49,8 @@ def difference(got: Any, want: Any, slack: float = 1) -> str | None:
 def _between_tensors(a: torch.Tensor, b: torch.Tensor, floor: float, slack: float) -> str | None:
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return f"is {a.dtype}{list(a.shape)} in place of {b.dtype}{list(b.shape)}"
-    a, b = a.to_dense(), b.to_dense()
+    a = a.to_dense()
+    b = b.to_dense()
     if not (b.is_floating_point() or b.is_complex()):
         return None if torch.equal(a, b) else f"differs in {int((a != b).sum())} elements"
     if not bool(((a == b) | (a.isnan() & b.isnan()) | (a.isfinite() & b.isfinite())).all()):

@@ -59,8 +59,9 @@ class Explanation:
         }
         parts = [self._summary()]
         for title, entries in sections.items():
-            lines = [entry + f"  ({n} times)" * (n > 1) for entry, n in Counter(entries).items()]
-            parts += [f"{title}\n" + textwrap.indent("\n".join(lines), "  ")] * bool(lines)
+            lines = [f"{entry}  ({n} times)" if n > 1 else entry for entry, n in Counter(entries).items()]
+            if lines:
+                parts.append(f"{title}\n" + textwrap.indent("\n".join(lines), "  "))
         return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
@@ -76,8 +77,12 @@ def _with_line(event: Event) -> str:
 
 
 class Explainer:
+    """What `explain` returns: it calls the compiled code, and gathers the log of all its calls so far."""
+
     def __init__(self, compiled: Callable[..., Any], kernel_times: Callable[[], Any]) -> None:
-        self._compiled, self._kernel_times, self._events = compiled, kernel_times, list[Event]()
+        self._compiled = compiled
+        self._kernel_times = kernel_times
+        self._events = list[Event]()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Explanation:
         with log.listening(self._events.append), self._kernel_times() as seconds, warnings.catch_warnings():

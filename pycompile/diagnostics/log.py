@@ -18,6 +18,8 @@ STAGES = (
 
 
 class Event(NamedTuple):
+    """One entry of the log."""
+
     stage: str
     text: str
     origins: Sequence[Any] = ()  # the user's lines that it concerns

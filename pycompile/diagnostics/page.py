@@ -51,7 +51,8 @@ def _calls_by_line(graphs: Sequence[Event]) -> dict[Any, list[str]]:
 
 
 def _kernel(kernel: Event, seconds: Mapping[str, float], longest: float, is_main: bool) -> Markup:
-    name, took = kernel.name.removeprefix("pycompile ").partition(" at ")[0], seconds.get(kernel.name)
+    name = kernel.name.removeprefix("pycompile ").partition(" at ")[0]
+    took = seconds.get(kernel.name)
     if not is_main:
         return _tag("small", f"fused into {name}")
     heading = _tag("summary", name, _tag("meter", value=took or 0, max=longest), duration(took))
@@ -59,8 +60,9 @@ def _kernel(kernel: Event, seconds: Mapping[str, float], longest: float, is_main
 
 
 def _calls(lines: Sequence[str], most: int = 8) -> list[Markup]:
+    shown = _tag("pre", "\n".join(lines[:most]))
     rest = _tag("details", _tag("summary", f"{len(lines) - most} more"), _tag("pre", "\n".join(lines[most:])))
-    return [_tag("pre", "\n".join(lines[:most])), *[rest] * (len(lines) > most)]
+    return [shown, rest] if len(lines) > most else [shown]
 
 
 def fragment(
@@ -73,13 +75,16 @@ def fragment(
     parts = [_tag("style", Markup(STYLE)), _tag("h2", summary)]
     for title, events in findings.items():
         items = {_tag("li", x.text, *[_tag("pre", origin.source) for origin in x.origins]): None for x in events}
-        parts += [_tag("h3", title), _tag("ul", *items)] * bool(items)
-    longest, by_line = max((seconds.get(kernel.name, 0) for kernel in kernels), default=0) or 1, dict[Any, list[str]]()
+        if items:
+            parts += [_tag("h3", title), _tag("ul", *items)]
+    longest = max((seconds.get(kernel.name, 0) for kernel in kernels), default=0) or 1
+    by_line = dict[Any, list[str]]()
     for kernel in kernels:
         for origin in kernel.origins or [None]:
             is_main = origin is None or origin == kernel.origins[-1]
             by_line.setdefault(origin, []).append(_kernel(kernel, seconds, longest, is_main))
-    calls, rows = _calls_by_line(graphs), [_tag("tr", *[_tag("th", name) for name in ("Source", "Graph", "Kernels")])]
+    calls = _calls_by_line(graphs)
+    rows = [_tag("tr", *[_tag("th", name) for name in ("Source", "Graph", "Kernels")])]
     for origin in dict.fromkeys([*calls, *by_line]):
         source = [_tag("pre", origin.source), _tag("small", str(origin))] if origin else ["Copies and layout"]
         cells = source, _calls(calls.get(origin, [])), dict.fromkeys(by_line.get(origin, []))

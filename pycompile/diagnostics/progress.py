@@ -9,12 +9,14 @@ import threading
 import time
 from collections.abc import Iterator
 
-DELAY_SECONDS = 3.0  # seconds
+DELAY_SECONDS = 3.0
 
 
 @contextlib.contextmanager
 def progress(name: str) -> Iterator[None]:
-    terminal, done, start = sys.stderr, threading.Event(), time.monotonic()
+    terminal = sys.stderr
+    done = threading.Event()
+    start = time.monotonic()
     if terminal is None or not terminal.isatty():
         yield
         return

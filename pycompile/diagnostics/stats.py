@@ -1,3 +1,5 @@
+"""The counters behind `stats()`."""
+
 from __future__ import annotations
 
 import copy

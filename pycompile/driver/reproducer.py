@@ -25,6 +25,8 @@ HOMES = {
 
 
 class _Name(str):
+    """Text whose `repr` has no quotes."""
+
     __repr__ = str.__str__
 
 
@@ -37,34 +39,33 @@ def _spelled(target: Any) -> str | None:
 
 
 def as_function(graph: Graph) -> str | None:
-    """It takes the tensors, and has the example's sizes. None if a call, such as a custom Function's, has no name."""
+    """The source of a function of the graph's tensors, at the example's sizes, or None if a call has no name."""
     names: Mapping[Node, str] = {node: f"v{index}" for index, node in enumerate((*graph.inputs, *graph.nodes))}
 
     def literal(leaf: Any) -> Any:
         if isinstance(leaf, (Node, type)):
             return _Name(names[leaf] if isinstance(leaf, Node) else leaf.__name__)
-        return (
-            from_bits(hint(leaf.bits))
-            if isinstance(leaf, SymbolicFloat)
-            else hint(leaf)
-            if isinstance(leaf, Expr)
-            else leaf
-        )
+        if isinstance(leaf, SymbolicFloat):
+            return from_bits(hint(leaf.bits))
+        return hint(leaf) if isinstance(leaf, Expr) else leaf
 
-    lines, modes = [], None
+    lines = []
+    modes = None
     for node in (node for node in graph.nodes if node.modes or node.target is operator.getitem):
         if (function := _spelled(node.target)) is None:
             return None
         if node.modes and node.modes != modes:
             lines.append(f"torch.set_grad_enabled({node.modes.grad})")
-            for device, (enabled, dtype) in zip(AUTOCAST_DEVICES, node.modes.autocast, strict=True):
-                switch = (
-                    f"torch.set_autocast_enabled({device!r}, {enabled}), torch.set_autocast_dtype({device!r}, {dtype})"
-                )
-                lines += [switch] * (node.modes.casts or bool(modes and modes.casts))
+            if node.modes.casts or (modes and modes.casts):
+                for device, (enabled, dtype) in zip(AUTOCAST_DEVICES, node.modes.autocast, strict=True):
+                    lines.append(f"torch.set_autocast_enabled({device!r}, {enabled})")
+                    lines.append(f"torch.set_autocast_dtype({device!r}, {dtype})")
             modes = node.modes
         args, kwargs = map_leaves(literal, (node.args, node.kwargs))
-        arguments = ", ".join([*map(repr, args), *[f"**{kwargs!r}"] * bool(kwargs)])
+        spelled = [repr(arg) for arg in args]
+        if kwargs:
+            spelled.append(f"**{kwargs!r}")
+        arguments = ", ".join(spelled)
         lines.append(f"{names[node]} = {function}({arguments})  # {str(node.origin)!r}")
     parameters = ", ".join(names[node] for node in graph.inputs if isinstance(node.meta, TensorMeta))
     return "\n    ".join([f"def function({parameters}):", *lines, f"return {map_leaves(literal, graph.outputs)!r}"])

@@ -25,7 +25,7 @@ from pycompile.options import Options
 
 @dataclasses.dataclass
 class Verdict:
-    """True if compiled code agrees with eager."""
+    """What `verify` finds. It is true if compiled code agrees with eager."""
 
     stage: str | None = None  # the first that differs: "capture", "aot_eager", "prims" or "inductor"
     operator: str | None = None
@@ -50,7 +50,7 @@ def _copy(x: Any) -> Any:
 
 
 def _inputs(examples: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Copies, as leaves and as the graph takes them: an input that has a history may be written to."""
+    """Copies of the examples, as leaves and as the graph takes them: one that has a history may be written to."""
     roots = [_copy(x) for x in examples]
     with torch.enable_grad():
         return roots, [
@@ -94,19 +94,18 @@ def _difference(graph: Graph, examples: Sequence[Any], options: Options, stage: 
 
 
 def _part(graph: Graph, inputs: Sequence[Node], start: int, stop: int) -> Graph:
-    """These calls, with the results of the last taken apart. It gives all that the rest of the graph needs."""
+    """The graph of a range of calls, which gives all that the rest needs. Several results are taken apart in it."""
     while stop < len(graph.nodes) and graph.nodes[stop].target is operator.getitem:
         stop += 1
-    nodes, needed = (
-        graph.nodes[start:stop],
-        {*graph.outputs, *[x for node in graph.nodes[stop:] for x in node.operands]},
-    )
+    nodes = graph.nodes[start:stop]
+    needed = {*graph.outputs, *[x for node in graph.nodes[stop:] for x in node.operands]}
     return Graph.of(inputs, nodes, [x for x in nodes if x in needed and isinstance(x.meta, TensorMeta)])
 
 
 def _alone(graph: Graph, examples: Sequence[Any], position: int) -> tuple[Graph, list[Any]]:
-    """One call, with the values that eager gives it."""
-    node, seen = graph.nodes[position], dict(zip(graph.inputs, examples, strict=True))
+    """The graph of one call, and the inputs that eager gives it."""
+    node = graph.nodes[position]
+    seen = dict(zip(graph.inputs, examples, strict=True))
 
     def call(current: Node, args: Any, kwargs: Any) -> Any:
         if len(seen) == len(examples) + position:
@@ -137,7 +136,8 @@ def _write_script(graph: Graph, examples: Sequence[Any], options: Options) -> Pa
 
 
 def judge(graph: Graph, examples: Sequence[Any], options: Options, last: str = "inductor") -> Verdict:
-    stages, counted = list(pipelines.PIPELINES)[1 : list(pipelines.PIPELINES).index(last) + 1], snapshot()
+    stages = list(pipelines.PIPELINES)[1 : list(pipelines.PIPELINES).index(last) + 1]
+    counted = snapshot()
     try:
         if not stages or not _difference(graph, examples, options, last):
             return Verdict()

@@ -54,7 +54,10 @@ def symbols_in(meta: Any) -> Iterator[tuple[Symbol, tuple[int, ...], int | None]
 
 
 def read_symbol(place: tuple[int, ...], dim: int | None, value: Any) -> Any:
+    """The value of a symbol, from the result that reveals it. `place` and `dim` are as `symbols_in` gives them."""
     for position in place:
         value = value[position]
     value = from_torch(value if dim is None else value.shape[dim])
-    return to_bits(value) if isinstance(value, float) else value.bits if isinstance(value, SymbolicFloat) else value
+    if isinstance(value, SymbolicFloat):
+        return value.bits
+    return to_bits(value) if isinstance(value, float) else value

@@ -50,6 +50,8 @@ class CustomFunction(HigherOrderOperator):
 
 
 class _Apply(torch.autograd.Function):
+    """Runs the subgraphs of a `CustomFunction` as one node of autograd."""
+
     @staticmethod
     def forward(ctx: Any, function: CustomFunction, rest: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
         values = Interpreter(function.forward)(*arguments, *rest)

@@ -24,7 +24,8 @@ SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 def to_fx(graph: Graph, example_value: Callable[[Any], Any]) -> torch.fx.GraphModule:
     """`example_value` makes the data-less tensor that backends expect in each node's `meta`."""
-    fx, root = torch.fx.Graph(), torch.nn.Module()
+    fx = torch.fx.Graph()
+    root = torch.nn.Module()
     converted: dict[Node | Atom | None, Any] = {}
 
     nodes = reversed((*graph.inputs, *graph.nodes))

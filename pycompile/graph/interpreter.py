@@ -50,7 +50,7 @@ def _size_of(sizes: Sizes, size: Expr | SymbolicFloat) -> Any:
 
 
 def _reader(argument: Any) -> Callable[[dict[Node, Any], Sizes], Any]:
-    """Takes the argument apart once, because a graph may run at every step of a model."""
+    """A function that gives the value of an argument. It is built once, as a graph may run at every step."""
     if isinstance(argument, Node):
         return lambda values, sizes: values[argument]
     if isinstance(argument, (Expr, SymbolicFloat)):
@@ -62,14 +62,18 @@ def _reader(argument: Any) -> Callable[[dict[Node, Any], Sizes], Any]:
         bounds = _reader((argument.start, argument.stop, argument.step))
         return lambda values, sizes: slice(*bounds(values, sizes))
     if is_sequence(argument):
-        kind, items = list if isinstance(argument, list) else tuple, [_reader(item) for item in argument]
+        kind = list if isinstance(argument, list) else tuple
+        items = [_reader(item) for item in argument]
         return lambda values, sizes: kind([read(values, sizes) for read in items])
     return lambda values, sizes: argument
 
 
 class Interpreter:
+    """A graph as a callable. `call` runs each node on the values of its arguments."""
+
     def __init__(self, graph: Graph, call: Call = call_target) -> None:
-        self.graph, self.call = graph, call
+        self.graph = graph
+        self.call = call
         firsts = {
             entry[0]: (node, entry)
             for node in reversed((*graph.inputs, *graph.nodes))

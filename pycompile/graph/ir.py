@@ -58,7 +58,8 @@ Argument: TypeAlias = "Node | Size | SymbolicFloat | Constant | slice | Sequence
 
 def filled_like(meta: TensorMeta, value: float, fix: Callable[[Size], int] = hint) -> torch.Tensor:
     """A real tensor with these strides. `fix` makes sizes concrete."""
-    shape, strides = [*map(fix, meta.shape)], [*map(fix, meta.strides)]
+    shape = [*map(fix, meta.shape)]
+    strides = [*map(fix, meta.strides)]
     extent = 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
     return torch.full((extent,), value, dtype=meta.dtype, device=meta.device).as_strided(shape, strides)
 

@@ -1,3 +1,5 @@
+"""The grad mode and autocast state that each torch call is recorded with."""
+
 from __future__ import annotations
 
 import contextlib
@@ -44,6 +46,8 @@ class Modes(NamedTuple):
 
 
 class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would import Dynamo to do the skipping

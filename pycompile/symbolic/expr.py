@@ -25,7 +25,9 @@ class Atom:
     __slots__ = ("bounds", "key", "limit", "symbols", "weight")
 
     def __init__(self, key: str, symbols: frozenset[Symbol], bounds: Bounds, limit: Size | None = None) -> None:
-        self.key, self.symbols, self.bounds = key, symbols, bounds
+        self.key = key
+        self.symbols = symbols
+        self.bounds = bounds
         self.limit = limit  # an exclusive upper bound, which unlike `bounds` may be symbolic
         self.weight = 0  # how many atoms that are no symbols it takes to write this one out
 
@@ -55,7 +57,8 @@ class Symbol(Atom):
         self, name: str, *, low: float = 0, high: float = math.inf, limit: Size | None = None, hint: int = 0
     ) -> None:
         high = high if limit is None else bounds(limit)[1] - 1
-        self.name, self.hint = name, hint
+        self.name = name
+        self.hint = hint
         key = f"{name}[{low}:{high if limit is None else _key(limit)}={hint}]"
         super().__init__(key, frozenset(), (low, high), limit)
         self.symbols = frozenset([self])
@@ -84,7 +87,9 @@ class Apply(Atom):
 
     def __init__(self, function: str, left: Size, right: Size, span: Bounds, limit: Size | None = None) -> None:
         super().__init__(f"{function}({_key(left)},{_key(right)})", symbols(left) | symbols(right), span, limit)
-        self.function, self.left, self.right = function, left, right
+        self.function = function
+        self.left = left
+        self.right = right
         self.weight = 1 + sum(weight(side, of_indices=is_index(self)) for side in (left, right))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -102,6 +107,8 @@ class Apply(Atom):
 
 
 class Expr:
+    """A polynomial over atoms, with integer coefficients, that is not a constant."""
+
     __slots__ = ("key", "symbols", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
@@ -134,7 +141,8 @@ class Expr:
                 result[joined] = result.get(joined, 0) + c * d
         return _build(result)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> Size:
         return self * -1
@@ -168,7 +176,9 @@ def _build(parts: Mapping[Monomial, int]) -> Size:
 
 
 def terms(size: Size) -> Mapping[Monomial, int]:
-    return size.terms if isinstance(size, Expr) else {(): size} if size else {}
+    if isinstance(size, Expr):
+        return size.terms
+    return {(): size} if size else {}
 
 
 def symbols(size: Size) -> frozenset[Symbol]:
@@ -227,10 +237,10 @@ def as_code(size: Size, show: Callable[[Atom], str]) -> str:
 
 
 def render(size: Size, show: Callable[[Any], str]) -> str:
-    parts = [
-        " * ".join([str(c)] * (c != 1 or not atoms) + [show(atom) for atom in atoms])
-        for atoms, c in sorted(terms(size).items(), key=lambda term: not term[0])
-    ]
+    parts = []
+    for atoms, c in sorted(terms(size).items(), key=lambda term: not term[0]):
+        factors = [show(atom) for atom in atoms]
+        parts.append(" * ".join(factors if c == 1 and atoms else [str(c), *factors]))
     return " + ".join(parts).replace("+ -1 * ", "- ").replace("+ -", "- ") or "0"
 
 
@@ -273,7 +283,8 @@ def bounds(size: Size) -> Bounds:
         for atom in atoms:
             corners = [a * b if a and b else 0 for a in span for b in atom.bounds]
             span = (min(corners), max(corners))
-        low, high = low + span[0], high + span[1]
+        low = low + span[0]
+        high = high + span[1]
     return low, high
 
 
@@ -344,7 +355,8 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
         if c % lead:
             return None
         step = _build({tuple(rest): c // lead})
-        quotient, a = quotient + step, a - step * b
+        quotient = quotient + step
+        a = a - step * b
     return quotient
 
 
@@ -379,7 +391,8 @@ def _divide(a: Size, b: Size) -> tuple[Size, Size]:
         quotient += _build({atoms: 1}) * whole
     rest = a - quotient * b
     if isinstance(b, int) and (carry := terms(rest).get((), 0) // b):
-        quotient, rest = quotient + carry, rest - carry * b
+        quotient = quotient + carry
+        rest = rest - carry * b
     return quotient, rest
 
 
@@ -416,7 +429,10 @@ def floordiv(a: Size, b: Size) -> Size:
         return quotient + floordiv(inner.left, inner.right * b)
     (low, high), (small, large) = bounds(rest), bounds(b)
     small = max(small, 1)
-    low = low if low == -math.inf else low // small if low < 0 else 0 if large == math.inf else low // max(large, 1)
+    if low >= 0:
+        low = 0 if large == math.inf else low // max(large, 1)
+    elif low > -math.inf:
+        low //= small
     limit = exact_quotient(inner.limit, b) if inner and inner.limit is not None else None
     return quotient + Apply("floordiv", rest, b, (low, high if high == math.inf else max(high, 0) // small), limit).expr
 

@@ -19,6 +19,8 @@ from pycompile.symbolic.scope import Condition, current_scope, decide, depends_o
 
 
 class _Node:
+    """What torch asks of every symbolic node."""
+
     def is_int(self) -> bool:
         return isinstance(self, IntNode)
 
@@ -74,7 +76,11 @@ def _division(function: Callable[[Size, Size], Size]) -> Callable[[IntNode, IntN
 def _comparison(relation: str, sign: int, margin: int) -> Callable[[IntNode, IntNode], BoolNode]:
     def compare(self: IntNode, other: IntNode) -> BoolNode:
         condition = Condition((self.size - other.size) * sign - margin, relation)
-        known = True if condition.is_known() else False if condition.negated().is_known() else None
+        known = None
+        if condition.is_known():
+            known = True
+        elif condition.negated().is_known():
+            known = False
         return BoolNode(lambda: decide(condition), known, condition if depends_on_data(condition.size) else None)
 
     return compare
@@ -88,6 +94,8 @@ def _layout_test(test: Callable[[Sequence[Size], Sequence[Size]], bool]) -> Call
 
 
 class IntNode(_Node):
+    """The node of a `torch.SymInt`."""
+
     def __init__(self, size: Size) -> None:
         self.size = size
 
@@ -129,10 +137,11 @@ class IntNode(_Node):
 
 
 class BoolNode(_Node):
-    """A question about sizes. It costs a guard only once something asks for the answer."""
+    """The node of a `torch.SymBool`. It costs a guard only once something asks for its value."""
 
     def __init__(self, answer: Callable[[], bool], known: bool | None = None, on_data: Condition | None = None) -> None:
-        self.answer, self.known = answer, known
+        self.answer = answer
+        self.known = known
         self.on_data = on_data if known is None else None
 
     def is_constant(self) -> bool:
@@ -175,7 +184,8 @@ class BoolNode(_Node):
     def sym_or(self, other: BoolNode) -> BoolNode:
         return self.sym_not().sym_and(other.sym_not()).sym_not()
 
-    and_, or_ = sym_and, sym_or
+    and_ = sym_and
+    or_ = sym_or
 
     def sym_ite(self, then: _Node, otherwise: _Node) -> _Node:
         return then if self.answer() else otherwise
@@ -183,10 +193,8 @@ class BoolNode(_Node):
 
 def _on_floats(function: Any) -> Callable[[FloatNode, FloatNode], _Node]:
     def apply(self: FloatNode, other: FloatNode) -> _Node:
-        is_short_cut = function in (operator.eq, operator.ne) and other.number in (
-            0,
-            1,
-        )  # which a `SymbolicFloat` never takes
+        # A `SymbolicFloat` is never 0 or 1, so that comparison needs no value.
+        is_short_cut = function in (operator.eq, operator.ne) and other.number in (0, 1)
         result = function(self.number, other.number) if is_short_cut else function(self.value, other.value)
         return self.wrap_bool(result) if isinstance(result, bool) else FloatNode(result)
 
@@ -194,7 +202,7 @@ def _on_floats(function: Any) -> Callable[[FloatNode, FloatNode], _Node]:
 
 
 class FloatNode(_Node):
-    """Arithmetic that torch's own code does on one specializes it, and any size that took part."""
+    """The node of a `torch.SymFloat`. Arithmetic by torch's own code specializes it, and any size that took part."""
 
     def __init__(self, number: float | SymbolicFloat) -> None:
         self.number = number
@@ -225,7 +233,8 @@ class FloatNode(_Node):
         return IntNode(math.trunc(self.value))
 
     add, sub, mul, sym_min, sym_max = map(_on_floats, (operator.add, operator.sub, operator.mul, min, max))
-    truediv, float_truediv, pow, float_pow = map(_on_floats, (operator.truediv,) * 2 + (operator.pow,) * 2)
+    truediv = float_truediv = _on_floats(operator.truediv)
+    pow = float_pow = _on_floats(operator.pow)
     eq, ne, ge, gt, le, lt = (_on_floats(getattr(operator, name)) for name in ("eq", "ne", "ge", "gt", "le", "lt"))
 
 

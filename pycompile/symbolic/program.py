@@ -20,6 +20,8 @@ FUNCTIONS: dict[str, Callable[[int, int], int]] = {
 
 
 class SizeProgram:
+    """Straight-line code that computes sizes, each common subexpression once."""
+
     def __init__(self) -> None:
         self.initial: list[int] = []
         self.pending: list[tuple[str, int, int, int]] = []  # function, result, left, right
@@ -50,7 +52,8 @@ class SizeProgram:
         return self._registers[size]
 
     def take_pending(self) -> list[tuple[str, int, int, int]]:
-        pending, self.pending = self.pending, []
+        pending = self.pending
+        self.pending = []
         return pending
 
     def _polynomial(self, size: Size) -> int:

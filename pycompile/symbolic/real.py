@@ -34,7 +34,7 @@ def _specializing(function: Callable[[Any, Any], Any], swap: bool = False) -> Ca
 
 @dataclasses.dataclass(frozen=True)
 class SymbolicFloat:
-    """It can be an operand in a kernel. Arithmetic on it at compile time fixes its value."""
+    """A float that changes between calls. Kernels take it as an operand; arithmetic at compile time specializes it."""
 
     bits: Expr
 
@@ -53,6 +53,7 @@ class SymbolicFloat:
     __add__, __sub__, __mul__, __truediv__ = map(
         _specializing, (operator.add, operator.sub, operator.mul, operator.truediv)
     )
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
     __rsub__, __rtruediv__ = _specializing(operator.sub, True), _specializing(operator.truediv, True)
     __lt__, __le__, __gt__, __ge__ = map(_specializing, (operator.lt, operator.le, operator.gt, operator.ge))

@@ -116,7 +116,7 @@ class Scope:
         return outcome
 
     def _guard(self, condition: Condition) -> None:
-        """Guards compute in 64 bits and fail on overflow. One that would fail its own example fixes its symbols."""
+        """Records a condition to guard. One that overflows 64 bits on the example specializes its symbols instead."""
         guards = [condition]
         if overflows(condition.size):
             guards = [Condition(symbol.expr - symbol.hint, "==") for symbol in sorted(symbols(condition.size))]

@@ -56,7 +56,7 @@ def may_overlap(shape: Sizes, strides: Sizes) -> bool:
 
 
 def resembles_channels_last(shape: Sizes, strides: Sizes) -> bool:
-    """What `suggest_memory_format` asks: the order of the strides counts, gaps do not, and ties go to contiguous."""
+    """Whether `suggest_memory_format` says channels last. The order of strides counts, and ties go to contiguous."""
     if len(shape) not in (4, 5) or strides[1] == 0 or 0 in shape:
         return False
     reach: Size = 0
@@ -72,7 +72,8 @@ def _sorted_like(shape: Sizes, operands: Sequence[Sizes]) -> list[int]:
 
     def compare(inner: int, outer: int) -> int:
         for strides in operands:
-            a, b = strides[inner], strides[outer]
+            a = strides[inner]
+            b = strides[outer]
             if a == 0 or b == 0:
                 continue
             if not equal(a, b):
@@ -124,13 +125,15 @@ def viewed(shape: Sizes, strides: Sizes, new_shape: Sizes) -> tuple[Size, ...] |
     result: list[Size] = [0] * len(new_shape)
     free, run_end = len(new_shape), len(shape)
     for dim in reversed(range(len(shape))):
-        run, unit = product(shape[dim:run_end]), strides[run_end - 1]
+        run = product(shape[dim:run_end])
+        unit = strides[run_end - 1]
         if dim and (equal(shape[dim - 1], 1) or equal(strides[dim - 1], run * unit)):
             continue
         covered: Size = 1
         while free and (new_shape[free - 1] == 1 or not equal(covered, run)):
             free -= 1
-            result[free], covered = covered * unit, covered * new_shape[free]
+            result[free] = covered * unit
+            covered = covered * new_shape[free]
         if not equal(covered, run):
             return None
         run_end = dim

@@ -57,7 +57,8 @@ def is_foreign_mode_active() -> bool:
 @contextlib.contextmanager
 def tracing_state() -> Iterator[None]:
     """Keeps the caller's state away from stand-ins, and what tracing does to that state away from the caller."""
-    modes, caches_casts = Modes.current(), torch.is_autocast_cache_enabled()
+    modes = Modes.current()
+    caches_casts = torch.is_autocast_cache_enabled()
     was_tracing = C._autograd._saved_tensors_hooks_set_tracing(True)  # hooks on saved tensors wait for real ones
     try:
         # In inference mode, composite operators would reach the tracer whole. Anomaly detection would look for values.

@@ -18,7 +18,7 @@ def _saved_fields(kind: type) -> list[str]:
 
 
 def saves_tensors(function: GradFn) -> bool:
-    """Whether a second backward through the node raises."""
+    """Whether an autograd node holds saved tensors, so that a second backward through it raises."""
     if function.name().endswith("CopySlices"):  # it drops the node that it wraps
         return True
     fields = [getattr(function, name) for name in _saved_fields(type(function))]
@@ -48,9 +48,9 @@ def new_token() -> torch.Tensor:
 
 
 def allow_early_stop() -> None:
-    """A checkpoint ends its second pass by raising at the last tensor that it saved. This is to be that one.
+    """Saves a token, at which a checkpoint's second pass can end: it raises at the last tensor that it saved.
 
-    Otherwise it would be one of the graph's, which are saved before any write or other side effect is made.
+    That would otherwise be one of the graph's, which are saved before any write or other side effect is made.
     """
     if pack := checkpoint_hook():
         pack(new_token())

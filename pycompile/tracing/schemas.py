@@ -94,7 +94,9 @@ class OnCopies(Wrapper):
 
     def write_back(self, outcome: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
         """Has the effect, and gives the result, of the operator's own call. `outcome` is that of a call on copies."""
-        arguments, written, new = named_arguments(self.op, args, kwargs), _declared_writes(self.op), iter(outcome)
+        arguments = named_arguments(self.op, args, kwargs)
+        written = _declared_writes(self.op)
+        new = iter(outcome)
         targets = leaves([arguments.get(name) for name in written])
         for target, value in zip(targets, leaves(outcome[-len(written) :]), strict=True):
             if target is not None:

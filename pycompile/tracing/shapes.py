@@ -45,7 +45,7 @@ _static_memo: dict[Any, Any] = {}
 
 
 def infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Tensors are given and returned as `TensorMeta`."""
+    """The metadata of a call's results, memoized. Tensors are given and returned as `TensorMeta`."""
     arguments = list(leaves((args, kwargs)))
     if (
         op in REVEALING

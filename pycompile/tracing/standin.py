@@ -1,3 +1,5 @@
+"""Stand-ins: tensors with metadata, aliasing and a place in autograd, but no data."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -40,13 +42,16 @@ class StandIn(torch.Tensor):
 
     @staticmethod
     def __new__(cls, meta: TensorMeta, memory: Memory | None = None) -> StandIn:
-        sizes, strides = [to_torch(size) for size in meta.shape], [to_torch(step) for step in meta.strides]
+        sizes = [to_torch(size) for size in meta.shape]
+        strides = [to_torch(step) for step in meta.strides]
         self: StandIn = torch.Tensor._make_wrapper_subclass(
             cls, sizes, strides, to_torch(meta.offset), dtype=meta.dtype, device=meta.device
         )
         # A composite operator may read a tensor's data without the dispatcher, as a packed RNN does for its sizes.
         torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, HAS_NO_DATA)
-        self._meta, self._memory, self._node = meta, memory or Memory(self, meta), None
+        self._meta = meta
+        self._memory = memory or Memory(self, meta)
+        self._node = None
         return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
@@ -54,13 +59,13 @@ class StandIn(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Outside a tracer, only autograd gets here: it takes a view again to bring its `grad_fn` up to date."""
+        """Serves the one call that comes outside a tracer: autograd takes a view again to update its `grad_fn`."""
         if not is_view(func):
             raise Unsupported(f"{func} was called on a tensor that has no data")
         return cls.trace_view(func, types, args, kwargs)
 
     def _restride(self, meta: TensorMeta) -> None:
-        """For `squeeze_` and its kin, which change the tensor object itself."""
+        """Changes the tensor object's own shape and strides, as `squeeze_` and its kin do."""
         with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
             self.data = StandIn(meta)
         self._meta = meta

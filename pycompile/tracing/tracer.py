@@ -72,6 +72,8 @@ SUBSTITUTES: dict[OpOverload, Any] = {
 
 
 class Tracer(DispatchMode):
+    """Answers ATen calls on stand-ins with new stand-ins, and records them if it is given a graph."""
+
     def __init__(self, graph: Graph | None = None) -> None:
         super().__init__()
         self.graph = graph
@@ -102,7 +104,8 @@ class Tracer(DispatchMode):
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
-        made, self.from_factory = self.from_factory, None
+        made = self.from_factory
+        self.from_factory = None
         if func is aten.detach.default and args[0] is made:  # under a mode, factories return a detached twin
             twin = self._results(made._node, made._meta, None)
             twin._constant = made._constant
@@ -137,7 +140,7 @@ class Tracer(DispatchMode):
         return result
 
     def _by_nonzero(self, op: OpOverload, args: Any) -> tuple[Any, ...] | None:
-        """Selecting by a mask is indexing by the mask's positions, whose number only `nonzero` knows."""
+        """The arguments of `index` that select by a mask's positions, for a call that selects by the mask."""
         if op is aten.masked_select.default and args[1].dtype == torch.bool:
             shape = list(broadcast_shapes((1,), args[0]._meta.shape, args[1]._meta.shape))
             source, mask = (self._dispatch(aten.expand.default, (x, shape), {}) for x in args)
@@ -156,7 +159,7 @@ class Tracer(DispatchMode):
         return args[0], indices
 
     def _adopt(self, leaf: Any) -> Any:
-        """A real tensor can only be a literal, made by the very call that is being traced."""
+        """Our form of an argument. A real tensor can only be a literal that this very call made, and is recorded."""
         if isinstance(leaf, StandIn) or not isinstance(leaf, torch.Tensor):
             return from_torch(leaf)
         if leaf.layout != torch.strided or leaf.requires_grad:
@@ -205,11 +208,13 @@ class Tracer(DispatchMode):
             raise Unsupported(f"{op} changes the shape of an input in place")
         view = self._dispatch(twin, args, kwargs)
         tensor._restride(view._meta)
-        tensor._node, tensor._constant = view._node, None
+        tensor._node = view._node
+        tensor._constant = None
         return tensor
 
     def _draw(self, op: OpOverload, args: Any, kwargs: Any) -> StandIn:
-        target, layout = args[0], args[0]._meta
+        target = args[0]
+        layout = args[0]._meta
         meta = layout._replace(strides=layouts.preserved(layout.shape, layout.strides), offset=0)
         node = self._record(StridedDraw(op), (target, layout.strides, *args[1:]), kwargs, meta)
         return self._dispatch(aten.copy_.default, (target, self._results(node, meta, None)), {})
@@ -221,7 +226,8 @@ class Tracer(DispatchMode):
             raise Unsupported(f"{op} writes to an `out` argument")
         results = infer(twin, *_metas((twin_args, twin_kwargs)))
         results = tuple(results) if isinstance(results, tuple) and is_sequence(results) else (results,)
-        new, updates = results[: -len(written)], results[-len(written) :]
+        new = results[: -len(written)]
+        updates = results[-len(written) :]
         operands = [leaf for leaf in leaves(arguments) if isinstance(leaf, StandIn)]
         for name, update in zip(written, updates, strict=True):
             for target, meta in zip(leaves(arguments.get(name)), leaves(update), strict=True):

@@ -98,7 +98,9 @@ CONVERSIONS = {1: str, 2: repr, 3: ascii}
 PREFIXES = ("EXTENDED_ARG", "KW_NAMES", "PRECALL")  # they belong to the instruction that follows
 FUNCTION_PARTS = {16: "__annotate__", 8: "closure", 4: "__annotations__", 2: "__kwdefaults__", 1: "__defaults__"}
 
-POP, DUPLICATE, EXCHANGE = Pop(), Copy(1), Swap(2)
+POP = Pop()
+DUPLICATE = Copy(1)
+EXCHANGE = Swap(2)
 TRUTH = Apply(operator.truth, 1)
 
 
@@ -289,7 +291,7 @@ def _decode(code: types.CodeType, identity: int) -> Program:
             handler = None  # generators do this conversion themselves, as before 3.12
         if last.opname == "CALL":
             names = next((code.co_consts[i.arg or 0] for i in group if i.opname == "KW_NAMES"), ())
-            steps: list[Step] = [Call(last.arg, names)]
+            steps: list[Step] = [Call(last.arg or 0, names)]
         elif last.opcode in dis.hasjrel:
             steps = _jump(last.opname, index_of[last.argval])
         elif last.opname in WITH_ARGUMENT:

@@ -17,7 +17,9 @@ def run_rest(
     function: Any, index: int, slots: Sequence[Any], stack: Sequence[Any], error: BaseException | None = None
 ) -> Any:
     """Continues at an instruction, or, with `error`, raises that there. Unbound slots hold `NULL`."""
-    values = [value for value in (*slots, *stack) if value is not NULL] + [error] * (error is not None)
+    values = [value for value in (*slots, *stack) if value is not NULL]
+    if error is not None:
+        values.append(error)
     bound, present = (tuple(value is not NULL for value in part) for part in (slots, stack))
     code = _with_prologue(function.__code__, id(function.__code__), index, bound, present, error is not None)
     code = code.replace(co_consts=(*code.co_consts[:-1], values))
@@ -40,7 +42,10 @@ def _with_prologue(
     steps += [("STORE_FAST", slot) for slot, is_bound in enumerate(bound) if is_bound]
     steps += [("DELETE_FAST", slot) for slot in range(argument_count) if not bound[slot]]
     # What is left lies in reverse. Adding the empty slots and turning it over takes only swaps.
-    order = [position for position, is_present in enumerate([*present, *[True] * raises]) if is_present][::-1]
+    order = [position for position, is_present in enumerate(present) if is_present]
+    if raises:
+        order.append(len(present))
+    order.reverse()
     for position in (position for position, is_present in enumerate(present) if not is_present):
         steps.append(("PUSH_NULL",))
         order.append(position)
@@ -65,7 +70,8 @@ def _with_prologue(
     if raises and (handler := instruction.handler):
         target = program.instructions[handler.target].offset // 2 + shift
         table.insert(0, ExceptionTableEntry(shift - 1, shift - 1, target, handler.depth, handler.pushes_position))
-    assembly[:0], assembly.exception_table = prologue, table
+    assembly[:0] = prologue
+    assembly.exception_table = table
     return assembly.to_code(stacksize=code.co_stacksize + count + 2, compute_exception_stack_depths=False).replace(
         co_consts=(*code.co_consts, None),
         co_argcount=argument_count,

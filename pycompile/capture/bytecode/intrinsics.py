@@ -13,7 +13,9 @@ from pycompile.capture.guards.sources import Marker
 
 NULL: Any = Marker(__name__, "NULL")  # the empty slot that CPython keeps beside a callable
 EXHAUSTED: Any = Marker(__name__, "EXHAUSTED")
-SEQUENCE_FLAG, MAPPING_FLAG, MATCH_SELF_FLAG = 1 << 5, 1 << 6, 1 << 22
+SEQUENCE_FLAG = 1 << 5
+MAPPING_FLAG = 1 << 6
+MATCH_SELF_FLAG = 1 << 22
 
 
 def build_dict(*flat: Any) -> dict[Any, Any]:
@@ -67,7 +69,7 @@ def call_unpacked(function: Any, args: Iterable[Any], kwargs: Any = None) -> Any
 
 
 def special_method(manager: Any, name: str) -> Any:
-    """Looked up on the type, as `with` does."""
+    """A bound special method, looked up on the type as `with` does."""
     for base in type(manager).__mro__:
         if name in vars(base):
             method = vars(base)[name]
@@ -105,5 +107,7 @@ def match_class(subject: Any, cls: type, keywords: tuple[str, ...], positional: 
     names = getattr(cls, "__match_args__", ())[:positional]
     if len(names) + matches_itself < positional:
         raise TypeError(f"{cls.__name__}() accepts {len(names)} positional sub-patterns ({positional} given)")
-    values = [subject] * matches_itself + [getattr(subject, name, EXHAUSTED) for name in (*names, *keywords)]
+    values = [getattr(subject, name, EXHAUSTED) for name in (*names, *keywords)]
+    if matches_itself:
+        values = [subject, *values]
     return None if any(value is EXHAUSTED for value in values) else tuple(values)

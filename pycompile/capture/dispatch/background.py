@@ -15,6 +15,8 @@ from pycompile.tracing.modes import flushes_denormals
 
 
 class Workers:
+    """The compile lock and the background thread of this process."""
+
     def __init__(self) -> None:
         self.renew()
         os.register_at_fork(after_in_child=self.renew)  # a child has none of its parent's other threads
@@ -29,7 +31,8 @@ class Workers:
         return self.latest is not None and not self.latest.done()
 
     def start(self, work: Callable[[], Any]) -> Future[Any]:
-        modes, is_inference = Modes.current(), torch.is_inference_mode_enabled()
+        modes = Modes.current()
+        is_inference = torch.is_inference_mode_enabled()
         flushes = flushes_denormals()
 
         def in_callers_modes() -> Any:

@@ -33,6 +33,8 @@ SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERA
 
 
 class Backend(NamedTuple):
+    """What compiles a captured graph."""
+
     # Does all that depends on torch's process-wide settings. What it gives does the rest, perhaps on another thread.
     stage: Callable[[Graph, Sequence[Any], Options], Callable[[], Callable[..., Any]]]
     commits_last: bool  # whether its code leaves the inputs unchanged when it fails
@@ -59,11 +61,14 @@ def describe_code(code: types.CodeType) -> str:
 
 
 class Stance:
+    """The process-wide setting of `set_stance`."""
+
     name = "default"
 
     def set(self, name: str) -> str:
-        """Gives the stance before."""
-        before, self.name = self.name, name
+        """Sets the stance, and gives the one before."""
+        before = self.name
+        self.name = name
         _C.force_eager(name == "force_eager")
         return before
 
@@ -97,7 +102,8 @@ class Variants(_C.Variants):
 
     def __init__(self, cache: Cache, entry: Entry) -> None:
         super().__init__()
-        self.cache, self.entry = cache, entry
+        self.cache = cache
+        self.entry = entry
         self.forget()
 
     def forget(self) -> None:
@@ -109,6 +115,7 @@ class Variants(_C.Variants):
         self.pending: tuple[int, Future[Variant]] | None = None  # with the process in whose background it runs
 
     def missed(self, function: Any, values: tuple[Any, ...]) -> Any:
+        """Handles a call that no variant fits: compiles one and runs it, or has the frame run in eager."""
         if self.gave_up or getattr(_thread, "compiling", False) or function.__code__.co_flags & SUSPENDS:
             return _C.RUN_IN_EAGER
         if stance.name == "fail_on_recompile" and self.guard_lists:
@@ -128,11 +135,11 @@ class Variants(_C.Variants):
         return self.dispatch(function, values, self.missed)
 
     def _may_defer(self) -> bool:
-        """A checkpoint's two passes must save and draw alike, which eager and compiled code do not."""
+        """Whether to compile in the background. Not in a checkpoint, whose two passes must save and draw alike."""
         return self.cache.options.background and not may_run_twice()
 
     def distrust_data(self) -> None:
-        """From now on the graph breaks at sizes that depend on data, where guards can tell the cases apart."""
+        """Drops the variants, and has later graphs break at sizes that depend on data, which guards can then check."""
         if self.dynamism.trusts_data and not self.cache.options.fullgraph:
             self.dynamism.trusts_data = False
             self.clear()
@@ -165,9 +172,11 @@ class Variants(_C.Variants):
 
     def _extend(self, where: str, function: Any, values: tuple[Any, ...]) -> None:
         """Adds a variant, or gets a step nearer to one."""
-        (pending, self.pending), options = (self.pending, None), self.cache.options
+        pending, self.pending = self.pending, None
+        options = self.cache.options
         if self.guard_lists and not pending and not self.rejection:
-            cause, code = self._failed_guard(function, values), function.__code__
+            cause = self._failed_guard(function, values)
+            code = function.__code__
             origin = Origin(code.co_filename, code.co_firstlineno, code.co_name)
             log.stage("recompiles", lambda: f"{where}: it no longer holds that {cause}. {RECOMPILE_REMEDY}", [origin])
             if len(self.guard_lists) >= options.recompile_limit:
@@ -185,8 +194,10 @@ class Variants(_C.Variants):
             self._adopt(variant)
 
     def _load_or_compile(self, where: str, function: Any, values: tuple[Any, ...]) -> Variant | None:
-        """None if it goes on in the background."""
-        backend, options, key = self.cache.backend, self.cache.options, None
+        """A variant from the disk cache or a new one, or None if it is being compiled in the background."""
+        backend = self.cache.backend
+        options = self.cache.options
+        key = None
         if backend.generates_code and not options.verify:
             key = stored.key_for(function, values, self.entry, options)
             wants_log = log.wanted_stages() - {"cache"}  # a stored variant would print nothing

@@ -21,15 +21,23 @@ from pycompile.runtime.extension import _C
 
 
 class Deopt:
-    """Nothing has been changed yet, so the frame runs again in eager, and raises or handles eager's own exception."""
+    """Handles a failure of a compiled graph.
+
+    Nothing has been changed yet, so the frame runs again in eager, and raises or handles eager's own exception.
+    """
 
     def __init__(self, graph: Graph, written: Sequence[bool], commits_last: bool) -> None:
-        self.graph, self.written, self.commits_last = Deferred[Graph](graph), written, commits_last
+        self.graph = Deferred[Graph](graph)
+        self.written = written
+        self.commits_last = commits_last
 
     def __call__(
         self, variants: Variants, error: Exception, inputs: Sequence[Any], record: Record | None = None, *frame: Any
     ) -> Any:
-        """A graph with custom operators also gives their outcomes, and the frame's function and values."""
+        """Gives the frame's result, or `RUN_IN_EAGER`.
+
+        A graph with custom operators also passes their `record`, and then the frame's function and values.
+        """
         if isinstance(error, FinalFailure):
             raise error.__cause__ or error from None
         log.stage("failures", traceback.format_exc)
@@ -62,7 +70,7 @@ class Deopt:
 
 
 def _call(function: Any, values: list[Any]) -> Any:
-    """`values` are those of the function's parameters."""
+    """Calls a function with the values of its parameters, in the order of its frame's slots."""
     code = function.__code__
     keywords = values.pop() if code.co_flags & inspect.CO_VARKEYWORDS else {}
     rest = values.pop() if code.co_flags & inspect.CO_VARARGS else ()

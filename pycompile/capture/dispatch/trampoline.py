@@ -72,17 +72,20 @@ def resume(compiled: Continue, outcome: Any) -> Any:
                 if error is not None:
                     frame = frames.pop()
                     if frame.instruction.handler:
-                        outcome, error = _in_eager(frame, error), None
+                        outcome = _in_eager(frame, error)
+                        error = None
                 elif type(outcome) is Break:
                     frames += _take_frames(outcome)
-                    call, outcome = outcome.call, None
+                    call = outcome.call
+                    outcome = None
                     outcome = _call_from(frames[-1], *call) if call else _in_eager(frames.pop())
                     del call
                 else:
                     _finish_instruction(frames[-1], outcome)
                     outcome = _continue(frames.pop(), compiled)
             except BaseException as raised:
-                outcome, error = None, raised
+                outcome = None
+                error = raised
         if error is not None:
             raise error
         return outcome

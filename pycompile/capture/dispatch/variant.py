@@ -40,6 +40,8 @@ class FrameCode(NamedTuple):
 
 
 class Variant(NamedTuple):
+    """One compiled version of a frame: its guards, and the code that runs when they hold."""
+
     guards: GuardList
     # What led to its graph break. A break is right without that too, but must not outlive its cause on disk.
     break_guards: GuardList | None
@@ -57,7 +59,10 @@ class Variant(NamedTuple):
 
 
 def key_for(function: Any, values: Sequence[Any], *context: Any) -> str:
-    """Names all that guards do not check. The outline of the values only keeps unrelated variants apart."""
+    """The cache key of a frame's variants: a hash of all that guards do not check.
+
+    The outline of the values only keeps unrelated variants apart.
+    """
     environment = [os.environ.get(name) for name in ("PYCOMPILE_TARGET", "TRITON_INTERPRET")]
     versions = store.source_digest(), torch.__version__, torch.version.git_version, sys.version_info, sys.flags.optimize
     machine = platform.machine(), host()._replace(templates=None), environment  # type: ignore[arg-type]
@@ -81,7 +86,8 @@ def save(key: str, variant: Variant) -> None:
 def load(key: str, roots: Sequence[Any], trusts_data: bool) -> Variant | None:
     """The oldest variant that fits, as that is the one that tracing would give."""
     for name in store.listing(key):
-        was_in_use, kernels = name in store.in_use, counters.kernels
+        was_in_use = name in store.in_use
+        kernels = counters.kernels
         try:
             variant: Variant | None = (data := store.read(name)) and pickle.loads(data)  # type: ignore[assignment]
             if variant and variant.dynamism.trusts_data <= trusts_data and variant.binds_to(roots):

@@ -112,7 +112,7 @@ def _holds_once(*values: Any) -> bool:
 
 
 # Each takes the values of the guard's inputs, then its operand.
-CHECKS: dict[GuardKind, Callable[..., bool]] = {
+CHECKS: dict[GuardKind, Callable[..., object]] = {
     GuardKind.IS: lambda value, identity: identity.matches(value),
     GuardKind.HAS_TYPE: lambda value, identity: identity.matches(type(value)),
     GuardKind.ONCE: _holds_once,

@@ -39,7 +39,8 @@ class Marker:
     """A unique value, which stays so when it is pickled."""
 
     def __init__(self, module: str, name: str) -> None:
-        self.__module__, self.name = module, name
+        self.__module__ = module
+        self.name = name
 
     def __repr__(self) -> str:
         return self.name
@@ -170,7 +171,9 @@ class Source:
     """A path from the frame's values to a value that the trace read. Equal paths are one object."""
 
     def __init__(self, kind: SourceKind, inputs: tuple[Source, ...], operand: Any) -> None:
-        self.kind, self.inputs, self.operand = kind, inputs, operand
+        self.kind = kind
+        self.inputs = inputs
+        self.operand = operand
         if kind is SourceKind.CALL and any(source.kind is SourceKind.CALL for source in inputs):
             self.name = self._name()  # at once, since a chain of arithmetic may be too long for recursion
 

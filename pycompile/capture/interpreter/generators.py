@@ -36,6 +36,8 @@ CATCH_ALL = ("BaseException", "GeneratorExit")
 
 
 class State(enum.Enum):
+    """Where a generator is in its life."""
+
     NEW = enum.auto()
     RUNNING = enum.auto()
     SUSPENDED = enum.auto()
@@ -86,7 +88,8 @@ class Generator:
         return False
 
     def resume(self, sent: Any = None, thrown: BaseException | None = None) -> Any:
-        t, frame = self.trace, self.frame
+        t = self.trace
+        frame = self.frame
         if self.state is State.RUNNING or (self.state is State.NEW and t.realize(sent) is not None):
             raise Unsupported("a generator is resumed when it cannot be")
         if self.state is State.DONE or (self.state is State.NEW and thrown):
@@ -120,7 +123,8 @@ class ObjectIterator:
     """A real iterator over an object whose `__next__` must be interpreted."""
 
     def __init__(self, t: Trace, target: Any) -> None:
-        self.trace, self.target = t, target
+        self.trace = t
+        self.target = target
 
     def __iter__(self) -> ObjectIterator:
         return self

@@ -48,6 +48,8 @@ DATA_METHODS = (
 
 
 class Effect(NamedTuple):
+    """A side effect: a call that the frame code makes after the graph has run."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
 
@@ -60,8 +62,14 @@ def is_constant(value: Any) -> bool:
 
 
 class Heap:
+    """The trace's view of the objects that existed before it, which are called external.
+
+    A read adds a guard. A write goes to an overlay or to a shadow copy of the container, and is logged in `effects`.
+    """
+
     def __init__(self, guards: GuardSet, inputs: Inputs) -> None:
-        self.guards, self.inputs = guards, inputs
+        self.guards = guards
+        self.inputs = inputs
         self.effects: list[Effect] = []
         self.write_counts: collections.Counter[int] = collections.Counter()  # by the id of a container or its shadow
         self.module_writes = 0  # to the globals of any module
@@ -115,6 +123,7 @@ class Heap:
         return self.guards.source(SourceKind.CONSTANT, operand=value)
 
     def real(self, value: Any) -> Any:
+        """The real object that a lazy value, a stand-in for an input or a proxy stands for. It adds no guard."""
         if type(value) is LazyValue:
             return value.value
         if type(value) is StandIn and self.inputs.source_of(value):
@@ -142,7 +151,7 @@ class Heap:
         return cls
 
     def realize(self, value: Any) -> Any:
-        """Looks at a value, and guards as much of it as tells what it is."""
+        """The traced value behind a `LazyValue`, with the guards that tell what it is. Others pass through."""
         if type(value) is not LazyValue:
             return value
         if value.traced is MISSING:
@@ -150,7 +159,9 @@ class Heap:
         return value.traced
 
     def _trace(self, lazy: LazyValue) -> Any:
-        source, value, kind = lazy.source, lazy.value, type(lazy.value)
+        source = lazy.source
+        value = lazy.value
+        kind = type(lazy.value)
         if kind is int:
             return self.inputs.integer(source, value)
         if is_scalar(value):
@@ -361,7 +372,10 @@ class Heap:
     def write(
         self, target: Any, function: Callable[..., Any], *args: Any, key: Any = MISSING, value: Any = MISSING
     ) -> Any:
-        """Does `function(target, *args)`. If that only sets one entry or field, `key` and `value` say which."""
+        """Does `function(target, *args)`, or logs it if the target is external.
+
+        If the call only sets one entry or field, `key` and `value` say which.
+        """
         self.write_counts[id(self._shadows.get(id(target), target))] += 1
         if not self.is_external(target):
             for written in self.local_writes:

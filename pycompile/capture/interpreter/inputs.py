@@ -35,8 +35,12 @@ class NewlyFixed(Exception):
 
 
 class Inputs:
+    """The graph's inputs: stand-ins for the frame's tensors, symbols for its numbers, and their guards."""
+
     def __init__(self, guards: GuardSet, scope: Scope, dynamism: Dynamism) -> None:
-        self.guards, self.scope, self.dynamism = guards, scope, dynamism
+        self.guards = guards
+        self.scope = scope
+        self.dynamism = dynamism
         self.symbols: dict[Symbol, tuple[Source, int]] = {}
         self._tensors: dict[int, tuple[StandIn, Source, torch.Tensor]] = {}  # by the stand-in's id
         self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
@@ -47,7 +51,7 @@ class Inputs:
 
     @staticmethod
     def accepts(value: Any) -> bool:
-        """Other tensors are opaque objects: whatever uses one runs in eager."""
+        """Whether the value is a tensor that a graph can take. Whatever uses any other runs in eager."""
         if not issubclass(type(value), torch.Tensor):
             return False
         cls = type(value)
@@ -68,7 +72,7 @@ class Inputs:
         return self._tensors[id(tensor)][2]
 
     def _symbol(self, source: Source, value: int) -> Size:
-        """0 and 1 never become symbols: they change what broadcasting and strides mean."""
+        """A new symbol for an integer input. It excludes 0 and 1, which change what broadcasting and strides mean."""
         if source.name in self.dynamism.fixed:
             self.guards.add(GuardKind.EQUALS, source, operand=value)
             return value
@@ -98,7 +102,8 @@ class Inputs:
 
     def varies(self, lazy: LazyValue) -> bool:
         """Whether a float, a string made from one, or an integer too wide for a symbol changes between calls."""
-        kind, source = type(lazy.value), lazy.source
+        kind = type(lazy.value)
+        source = lazy.source
         if kind not in (int, float, str) or lazy.traced is not MISSING:
             return False
         if kind is int and abs(lazy.value) <= MAX_SYMBOL:
@@ -117,7 +122,8 @@ class Inputs:
         if is_special(lazy.value):
             self.guards.add(GuardKind.EQUALS, lazy.source, operand=lazy.value)
             return lazy.value
-        source, bits = self.guards.source(SourceKind.CALL, lazy.source, operand=to_bits), to_bits(lazy.value)
+        source = self.guards.source(SourceKind.CALL, lazy.source, operand=to_bits)
+        bits = to_bits(lazy.value)
         symbol = next((symbol for symbol, entry in self.symbols.items() if entry[0] is source), None)
         symbol = symbol or self.scope.new_symbol(bits, low=-math.inf)
         self.symbols[symbol] = source, bits
@@ -134,7 +140,8 @@ class Inputs:
         )
         tensor = input_stand_in(meta, real.requires_grad, real.is_leaf)
         tensor._node = Node(None, (), {}, meta)
-        self._tensors[id(tensor)], self._stand_ins[id(real)] = (tensor, source, real), tensor
+        self._tensors[id(tensor)] = tensor, source, real
+        self._stand_ins[id(real)] = tensor
         return tensor
 
     def _meta(self, source: Source, real: torch.Tensor) -> TensorMeta:
@@ -157,14 +164,16 @@ class Inputs:
                 step = products.get(real.stride(dim))
                 if step is None or not isinstance(step, int):
                     actual = self._symbol(part(torch.Tensor.stride, dim), real.stride(dim))
-                    self._size_guards += [] if step is None else [Condition(actual - step, "==")]
-                    step = actual if step is None else step
+                    if step is None:
+                        step = actual
+                    else:
+                        self._size_guards.append(Condition(actual - step, "=="))
                 strides[dim] = step
                 products[hint(step * shape[dim])] = step * shape[dim]
         return TensorMeta(tuple(shape), real.dtype, real.device, tuple(strides))
 
     def check_addressed(self, base: StandIn) -> None:
-        """Stand-ins start at offset 0, whatever the real tensors do."""
+        """Guards that an input starts at offset 0 of its storage, as its stand-in does."""
         offset = self.real(base).storage_offset()
         source = self.guards.source(SourceKind.CALL, self._tensors[id(base)][1], operand=torch.Tensor.storage_offset)
         self.guards.add(GuardKind.EQUALS, source, operand=offset)
@@ -184,7 +193,10 @@ class Inputs:
         return [*self.symbols.values(), *[(source, real) for _, source, real in tensors]]
 
     def _check_writes(self, tensors: list[tuple[StandIn, Source, torch.Tensor]], has_gradients: bool) -> None:
-        """Views of one tensor share a version counter and a history, so to autograd even disjoint ones overlap."""
+        """Guards that the inputs which the graph writes to may be written, and overlap no others.
+
+        Views of one tensor share a version counter and a history, so to autograd even disjoint ones overlap.
+        """
         ranked = sorted(tensors, key=lambda entry: not entry[0]._memory.writes)
         written = [entry for entry in ranked if entry[0]._memory.writes]
         for tensor, source, real in written:  # whether eager allows the write depends on these
@@ -210,7 +222,7 @@ class Inputs:
             self.guards.add(GuardKind.EQUALS, overlap, operand=False)
 
     def written(self, graph: Graph) -> list[bool]:
-        """For each input of the graph."""
+        """For each input of the graph, whether the graph writes to it."""
         nodes = {tensor._node for tensor, _, _ in self._tensors.values() if tensor._memory.writes}
         return [node in nodes for node in graph.inputs]
 
@@ -227,8 +239,9 @@ class Inputs:
         self._tensors.clear()
 
     def guard_sizes_so_far(self) -> None:
-        """Sizes are otherwise checked last, which is too late for a guard whose call may be costly or the user's."""
-        own, decided = self._size_guards, self.scope.conditions  # both only grow
+        """Checks the conditions on sizes here, ahead of a guard whose call may be costly or the user's."""
+        own = self._size_guards  # both only grow
+        decided = self.scope.conditions
         own_count, decided_count = self._checked_early
         new = [*own[own_count:], *islice(reversed(decided), len(decided) - decided_count)]
         self._checked_early = len(own), len(decided)

@@ -64,7 +64,8 @@ class Stop(BaseException):
     """The trace has come to its graph break. Without `call`, the innermost frame must go on in CPython."""
 
     def __init__(self, frames: list[Frame], call: PendingCall | None) -> None:
-        self.frames, self.call = frames, call
+        self.frames = frames
+        self.call = call
 
 
 @dataclasses.dataclass
@@ -120,7 +121,8 @@ def _run(t: Trace, frame: Frame) -> Exit:
 def _stop(t: Trace, frame: Frame) -> None:
     """Ends the trace just before the current instruction's first call."""
     stack, slots = list(frame.stack), list(frame.slots)
-    for frame.step, step in enumerate(frame.instruction.steps):
+    steps = frame.instruction.steps
+    for frame.step, step in enumerate(steps):
         if isinstance(step, (Apply, Call)):
             if isinstance(step, Apply):
                 call: PendingCall = step.function, frame.pop_many(step.arity), {}
@@ -136,7 +138,8 @@ def _stop(t: Trace, frame: Frame) -> None:
             MOVES[type(step)](frame, *step)
         else:
             break
-    frame.stack, frame.slots = stack, slots
+    frame.stack = stack
+    frame.slots = slots
     raise Stop(list(t.stack.frames), None)
 
 
@@ -197,7 +200,8 @@ def _pop_call(t: Trace, frame: Frame, count: int, names: tuple[str, ...] | None)
         frame.stack[-1] = tuple(map(t.realize, t.realize(frame.stack[-1])))
     function, args, kwargs = frame.pop_call(count, names)
     if not args and (function.value if type(function) is LazyValue else function) is super and t.realize(function):
-        code, slots = frame.function.__code__, frame.program.slots
+        code = frame.function.__code__
+        slots = frame.program.slots
         instance = t.heap.cell(t.realize(frame.slots[0])) if slots[0] in code.co_cellvars else frame.slots[0]
         args = [t.heap.cell(t.realize(frame.slots[slots.index("__class__")])), instance]
     return function, args, kwargs
@@ -221,7 +225,8 @@ def _yield(t: Trace, frame: Frame) -> Exit:
 
 @runs(Send)
 def _send(t: Trace, frame: Frame, target: int, drops_receiver: bool) -> object:
-    value, receiver = t.realize(frame.stack.pop()), frame.stack[-1]
+    value = t.realize(frame.stack.pop())
+    receiver = frame.stack[-1]
     try:
         frame.stack.append(
             t.call(next, receiver) if value is None else t.call(t.call(getattr, receiver, "send"), value)
@@ -295,7 +300,8 @@ def _make_function(t: Trace, frame: Frame) -> None:
 
 @runs(SetFunctionPart)
 def _set_function_part(t: Trace, frame: Frame, part: str) -> None:
-    function, value = t.realize(frame.stack.pop()), t.heap.contents(t.realize(frame.stack.pop()))
+    function = t.realize(frame.stack.pop())
+    value = t.heap.contents(t.realize(frame.stack.pop()))
     if part == "closure":
         function = t.note_created(
             types.FunctionType(function.__code__, function.__globals__, closure=tuple(map(t.realize, value)))

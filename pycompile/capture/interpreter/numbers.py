@@ -55,7 +55,7 @@ def fits_64_bits(integer: Size | torch.SymInt) -> bool:
 
 
 def _is_short(size: Size) -> bool:
-    """Each step walks the whole expression, so a long one makes a running total quadratic."""
+    """Whether a size may stay symbolic. Each step walks the whole expression, so a long one takes quadratic time."""
     has_few_terms = len(terms(size)) <= MAX_TERMS or depends_on_data(size)  # the guards could not take it over
     return has_few_terms and weight(size, of_indices=False) <= MAX_SYMBOLIC_WEIGHT
 

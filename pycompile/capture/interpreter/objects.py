@@ -82,13 +82,10 @@ def _field(t: Trace, instance: Any, name: str) -> Any:
         return t.recorder.attribute(instance, name)
     if name == "__dict__" and not is_a(instance, type):
         return t.heap.instance_dict(instance)
-    instance = (
-        int(instance)
-        if type(instance) is torch.SymInt
-        else t.heap.track_external(instance)
-        if is_a(instance, type)
-        else instance
-    )
+    if type(instance) is torch.SymInt:
+        instance = int(instance)
+    elif is_a(instance, type):
+        t.heap.track_external(instance)
     if is_a(instance, torch.Tensor) or type(instance) is not t.type_of(instance):
         raise Unsupported(f"the attribute {name} of a {t.type_of(instance).__name__}")
     if (value := t.heap.field(instance, name)) is MISSING:
@@ -122,7 +119,10 @@ def _generic(t: Trace, value: Any, name: str) -> Any:
 
 
 def _lazily(t: Trace, value: Any, name: str) -> Any:
-    """For namespaces that fill themselves in, once. That is done for real. Any other `__getattr__` is interpreted."""
+    """An attribute of a module or an operator packet.
+
+    A `__getattr__` that only loads things lazily really runs. Any other is interpreted.
+    """
     hook = vars(value).get("__getattr__")
     if type(hook) is types.FunctionType and not (is_library(hook) or purity.may_import(hook)):
         found = _generic(t, t.heap.track_external(value), name)
@@ -181,7 +181,8 @@ def _attribute(t: Trace, value: Any, name: str, tail: bool = False) -> Any:
 
 @handler(getattr)
 def get_attribute(t: Trace, value: Any, name: Any, *default: Any) -> Any:
-    value, name = t.realize(value), t.as_constant(name)
+    value = t.realize(value)
+    name = t.as_constant(name)
     if len(default) > 1 or not isinstance(name, str):
         raise Unsupported("getattr is called with unusual arguments")
     try:
@@ -237,7 +238,8 @@ def set_attribute(t: Trace, value: Any, name: Any, new: Any = MISSING) -> Any:
     value, name, cls = t.realize(value), t.as_constant(name), t.type_of(value)
     if is_a(value, torch.Tensor):
         raise Unsupported(f"setting the attribute {name} of a tensor")
-    inherited, arguments = t.heap.lookup(cls, name), () if new is MISSING else (new,)
+    inherited = t.heap.lookup(cls, name)
+    arguments = () if new is MISSING else (new,)
     if inherited is not MISSING and _is_data_descriptor(t, inherited):
         return _set_through(t, t.realize(inherited), value, name, arguments)
     fields = _instance_dict(t, value, cls)

@@ -97,7 +97,8 @@ def _has_patched_operator(heap: Heap, function: types.FunctionType) -> bool:
 
 def is_unpatched(heap: Heap, function: types.FunctionType) -> bool:
     """Whether one of torch's functions calls only torch's own code. If so, that is guarded."""
-    pending, seen = [function], {id(function)}
+    pending = [function]
+    seen = {id(function)}
     while pending:
         caller = pending.pop()
         if is_torch_call(caller) and _has_patched_operator(heap, caller):
@@ -189,7 +190,9 @@ class Footprint:
         return any(not self.names.isdisjoint(heap.written_keys(space)) for space in self.namespaces.values())
 
     def writes_what_was_read(self, heap: Heap) -> bool:
-        kinds = (*(MUTABLE_CONTAINERS if self.mutates_containers else ()), *([types.CellType] * self.stores_cells))
+        kinds: tuple[type, ...] = MUTABLE_CONTAINERS if self.mutates_containers else ()
+        if self.stores_cells:
+            kinds = (*kinds, types.CellType)
         data = (value for key, value in self.objects.items() if key not in self.namespaces)
         if any(is_a(value, kinds) and heap.is_external(value) for value in data):
             return True

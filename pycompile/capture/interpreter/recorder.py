@@ -49,6 +49,8 @@ BINARY_METHODS = frozenset(
 
 
 class _NotAnArgument(Exception):
+    """A torch call is given a value that a graph cannot hold. The argument is its type."""
+
     pass
 
 
@@ -107,7 +109,7 @@ class Recorder:
         raise _NotAnArgument(self.heap.type_of(value))
 
     def arguments(self, values: dict[str, Any]) -> dict[str, Any] | None:
-        """As a torch function would be given them, with floats made constants. None if it could not be."""
+        """The values as a torch function would be given them, with floats made constants, or None if one cannot be."""
         self._item_count = 0
         try:
             return {name: self._argument(self.heap.realize(value)) for name, value in values.items()}
@@ -125,6 +127,10 @@ class Recorder:
         return True
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], must: bool = False) -> Any:
+        """Runs a torch call on stand-ins, and records it if it gives a new tensor or has an effect.
+
+        It gives `NOT_RECORDED` for a Python function that must be interpreted. With `must`, that is a graph break.
+        """
         name = getattr(function, "__name__", "")
         if name in BYPASS_DISPATCH:
             raise Unsupported(f"{name} needs a real tensor")
@@ -134,7 +140,8 @@ class Recorder:
             return NOT_RECORDED
         self._item_count = 0
         try:
-            args, kwargs = [self._argument(arg) for arg in args], {key: self._argument(v) for key, v in kwargs.items()}
+            args = [self._argument(arg) for arg in args]
+            kwargs = {key: self._argument(v) for key, v in kwargs.items()}
         except _NotAnArgument as error:
             kind = error.args[0]
             if self.heap.lookup(kind, "__torch_function__") is MISSING and not hasattr(kind, "__array__"):
@@ -150,7 +157,8 @@ class Recorder:
         self.stand_ins |= {operand._node: operand for operand in operands}
         wanted_grad = [operand.requires_grad for operand in operands]
         nodes = map_leaves(node_of, (args, kwargs))
-        known, sequence_number = len(self.scope.data_symbols), torch.autograd._get_sequence_nr()
+        known = len(self.scope.data_symbols)
+        sequence_number = torch.autograd._get_sequence_nr()
         result = self._run(tracer, function, args, kwargs)
         revealed = {symbol for symbol, _, _ in symbols_in(map_leaves(describe_value, result))}
         if not revealed.issuperset(self.scope.data_symbols[known:]):
@@ -234,7 +242,8 @@ class Recorder:
             else [(node, result)]
         ):
             if type(value) is StandIn and value._node is None:
-                value._node, self.stand_ins[part] = part, value
+                value._node = part
+                self.stand_ins[part] = value
 
     def _track(self, tensors: Sequence[torch.Tensor], sequence_number: int) -> None:
         if torch.is_grad_enabled() and (histories := [x.grad_fn for x in tensors if x.grad_fn is not None]):

@@ -12,7 +12,8 @@ from pycompile.graph import Modes, Node
 
 def tensor_writes(t: Trace) -> Callable[[], bool]:
     """Gives a test of whether a tensor that exists now has been written to since."""
-    start, writes = len(t.recorder.graph.nodes), dict(t.recorder.writes)
+    start = len(t.recorder.graph.nodes)
+    writes = dict(t.recorder.writes)
 
     def happened() -> bool:
         older = [t.recorder.stand_ins.get(node) for node in free_nodes(t.recorder.graph.nodes[start:], ())]
@@ -24,9 +25,11 @@ def tensor_writes(t: Trace) -> Callable[[], bool]:
 
 @contextlib.contextmanager
 def region(t: Trace, what: str) -> Iterator[list[Node]]:
-    """Takes the nodes out of the main graph. The code must have no side effects."""
+    """Moves the nodes that are recorded inside the block to the list that it yields. A side effect is a break."""
     nodes: list[Node] = []
-    start, effects, wrote = len(t.recorder.graph.nodes), len(t.heap.effects), tensor_writes(t)
+    start = len(t.recorder.graph.nodes)
+    effects = len(t.heap.effects)
+    wrote = tensor_writes(t)
     with Modes.restored():
         yield nodes
     if len(t.heap.effects) != effects or wrote():
@@ -36,7 +39,7 @@ def region(t: Trace, what: str) -> Iterator[list[Node]]:
 
 
 def free_nodes(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[Node]:
-    """Those that are used, and come from outside."""
+    """The nodes outside `nodes` that they use, or that are among the outputs."""
     used = dict.fromkeys([*[operand for node in nodes for operand in node.operands], *filter(None, outputs)])
     inside = set(nodes)
     return [node for node in used if node not in inside]

@@ -51,9 +51,9 @@ class Trace:
         self.recorder = Recorder(self.heap, self.scope, self.stack, may_write_inputs)
         self.realize = self.heap.realize
         self.type_of = self.heap.type_of
-        self.innermost_call = 0  # at a break: the point at which to leave its whole frame out instead
+        self.innermost_call = 0  # at a break: the step at which to leave its whole frame out instead
         self.stop_at = stop_at
-        self.created_at: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the point before each
+        self.created_at: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the break step of each
         self.dict_views: dict[int, DictView] = {}
         self.set_histories: dict[int, tuple[object, SetHistory]] = {}  # each with the set that it made
         self.footprints: dict[int, Footprint] = {}  # of cached functions
@@ -67,13 +67,14 @@ class Trace:
         self.raised_at: Origin | None = None
 
     def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool = False) -> Any:
-        """`tail` says that the result is what the current instruction pushes, with nothing left for us to do."""
+        """Traces a call. With `tail`, the current instruction only pushes the result, so a break may stop inside."""
         return self._invoke(self, function, args, kwargs, tail)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self._invoke(self, function, args, kwargs, False)
 
     def note_created(self, value: Any) -> Any:
+        """Notes where the trace made an object. If it cannot be rebuilt, a graph break goes there."""
         self.created_at.setdefault(id(value), (value, self.stack.break_step))
         return value
 

@@ -24,7 +24,9 @@ class LazyValue:
     __slots__ = ("source", "traced", "value")
 
     def __init__(self, source: Source, value: Any) -> None:
-        self.source, self.value, self.traced = source, value, MISSING
+        self.source = source
+        self.value = value
+        self.traced = MISSING
 
 
 class Unbuilt:
@@ -32,7 +34,7 @@ class Unbuilt:
 
 
 class CannotRebuild(Exception):
-    """The value must be made by real Python, so the graph has to end before it is."""
+    """Frame code cannot rebuild this value, so the graph must end before it is made."""
 
     def __init__(self, value: Any) -> None:
         self.value = value

@@ -31,7 +31,7 @@ REMEDY = "Move them out of the function, as the backward makes them a second tim
 
 @handler(torch.utils.checkpoint.checkpoint)
 def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
-    """The calls go into the graph, marked so that the partition keeps only their outputs."""
+    """Traces the function into the graph, with its calls marked so that the partition saves only their outputs."""
     for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
         kwargs.pop(option, None)
     is_reentrant = t.as_constant(use_reentrant)
@@ -46,13 +46,17 @@ def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None
         return t.call(function, *args, **kwargs)
 
     def run() -> Any:
-        wrote, tracked, effects = tensor_writes(t), len(t.recorder.tracked), len(t.heap.effects)
+        wrote = tensor_writes(t)
+        tracked = len(t.recorder.tracked)
+        effects = len(t.heap.effects)
         t.heap.local_writes.append([])
-        outer, t.recorder.checkpoint = t.recorder.checkpoint, t.recorder.checkpoint or t.stack.steps
+        outer = t.recorder.checkpoint
+        t.recorder.checkpoint = t.recorder.checkpoint or t.stack.steps
         try:
             result = t.call(function, *args, **kwargs)
         finally:
-            t.recorder.checkpoint, written = outer, t.heap.local_writes.pop()
+            t.recorder.checkpoint = outer
+            written = t.heap.local_writes.pop()
         older = [function, args, kwargs, *[effect.args for effect in t.heap.effects[:effects]]]
         runs_twice = is_reentrant or len(t.recorder.tracked) > tracked
         if runs_twice and (wrote() or not _cancel_out(t, effects) or _reaches(t, older, written)):
@@ -98,7 +102,10 @@ def _reaches(t: Trace, roots: list[Any], targets: Sequence[Any]) -> bool:
 
 
 def _reentrant(t: Trace, run: Callable[[], Any]) -> Any:
-    """Eager takes the values from a pass without gradients, and gives a history to each tensor returned bare."""
+    """Traces a reentrant checkpoint, if its passes with and without gradients make the same calls.
+
+    Eager takes the values from the pass without, and gives a history to each tensor that is returned bare.
+    """
     known = len(t.scope.data_symbols)
     start, effects = len(t.recorder.graph.nodes), len(t.heap.effects)
     with torch.no_grad():
@@ -131,12 +138,18 @@ def place_early_stop(t: Trace, breaks_in_block: bool) -> None:
     """
     if t.recorder.tracked:
         last = next(filter(_saves, reversed(t.recorder.tracked)), None) if t.heap.effects else None
-        count = 0 if not last or breaks_in_block else len(t.heap.effects) if last.is_in_block else last.effect_count
+        if last is None or breaks_in_block:
+            count = 0
+        elif last.is_in_block:
+            count = len(t.heap.effects)
+        else:
+            count = last.effect_count
         t.heap.effects.insert(count, Effect(allow_early_stop, ()))
 
 
 def _saves(call: TrackedCall) -> bool:
-    pending, seen = list(call.histories), set()
+    pending = list(call.histories)
+    seen = set()
     while pending:
         function = pending.pop()
         if function not in seen and function._sequence_nr() >= call.first_sequence_number:

@@ -28,7 +28,7 @@ RESAMPLERS = {
 
 
 def _max_pool1d(function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
-    """Without gradients, eager has a CPU kernel whose result is contiguous. Stand-ins are not given that route."""
+    """Records `max_pool1d` with eager's strides: without gradients, its CPU kernel gives a contiguous result."""
     result = t.recorder.call(function, args, kwargs, must=True)
     is_direct = type(result) is StandIn and result.is_cpu and not result.requires_grad
     return t.call(torch.Tensor.contiguous, result) if is_direct else result
@@ -55,22 +55,24 @@ def _resampling(
     if type(input) is not StandIn or not any(type(n) is torch.SymInt for n in leaves((input.shape, size))):
         return None
     rank = input.ndim - 2
-    scales, sizes, operator = _each(scale_factor, rank), _each(size, rank), RESAMPLERS.get((mode, rank))
+    scales = _each(scale_factor, rank)
+    sizes = _each(size, rank)
+    operator = RESAMPLERS.get((mode, rank))
     is_usual = not (antialias or recompute_scale_factor or (mode == "nearest" and align_corners is not None))
     if not (operator and is_usual and len(scales) == len(sizes) == rank and (size is None) != (scale_factor is None)):
         return None
     if size is None:
         if not all(type(scale) in (int, float) and scale % 1 == 0 for scale in scales):
             return None
-        sizes, scales = (
-            [n * int(scale) for n, scale in zip(input.shape[2:], scales, strict=True)],
-            [*map(float, scales)],
-        )
-    return operator, [input, sizes, *[bool(align_corners)] * (mode != "nearest"), *scales]
+        sizes = [n * int(scale) for n, scale in zip(input.shape[2:], scales, strict=True)]
+        scales = [*map(float, scales)]
+    if mode == "nearest":
+        return operator, [input, sizes, *scales]
+    return operator, [input, sizes, bool(align_corners), *scales]
 
 
 def _interpolate(function: Callable[..., object], t: Trace, /, *args: Any, **kwargs: Any) -> Any:
-    """ATen's front for these operators takes only concrete sizes."""
+    """Records `interpolate` on symbolic sizes as the ATen operator itself, since its wrapper refuses those."""
     call = inspect.signature(function).bind_partial(*args, **kwargs)
     call.apply_defaults()
     given = t.recorder.arguments(call.arguments)
@@ -83,7 +85,7 @@ handler(F.interpolate)(functools.partial(_interpolate, F.interpolate))
 
 @handler(torch.Tensor.new)
 def new(t: Trace, tensor: object, /, *args: object, **kwargs: object) -> object:
-    """A `torch.Size` is a shape to it and a tuple is data, but a graph holds both as tuples."""
+    """Records `Tensor.new`, to which a `torch.Size` is a shape and a tuple is data. A graph holds both as tuples."""
     if len(args) == 1 and t.type_of(args[0]) is torch.Size:
         return TailCall(torch._C.TensorBase.new_empty, (tensor, *args), kwargs)
     return t.recorder.call(torch._C.TensorBase.new, (tensor, *args), kwargs)
@@ -91,7 +93,7 @@ def new(t: Trace, tensor: object, /, *args: object, **kwargs: object) -> object:
 
 @handler(torch._C._nn.one_hot)
 def one_hot(t: Trace, tensor: object, num_classes: object = -1) -> object:
-    """For stand-ins, ATen leaves out its check of the classes. Looking each one up fails where eager does."""
+    """Records `one_hot`, and a lookup of each class that fails where eager does. ATen skips that for stand-ins."""
     record = functools.partial(t.recorder.call, must=True)
     result = record(torch._C._nn.one_hot, (tensor, num_classes), {})
     valid = record(torch.arange, (result.shape[-1],), {"device": result.device})
@@ -100,7 +102,7 @@ def one_hot(t: Trace, tensor: object, num_classes: object = -1) -> object:
 
 
 def _unsafe_split(safe: Callable[..., object], t: Trace, /, tensor: object, *args: object, **kwargs: object) -> object:
-    """The pieces are views, though the schema hides it. Unlike those of `split`, they may be written to."""
+    """Records an unsafe split as `narrow` calls. Its pieces are views that may be written, which its schema hides."""
     dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
     lengths = [piece.shape[t.as_constant(dim)] for piece in t.call(safe, tensor, *args, **kwargs)]
     starts = itertools.accumulate(lengths, initial=0)
@@ -114,5 +116,5 @@ for _name in ("chunk", "split", "split_with_sizes"):
 
 @handler(aten._unsafe_view, aten._unsafe_view.default)
 def unsafe_view(t: Trace, /, *args: object, **kwargs: object) -> object:
-    """The result is a view, though the schema hides it."""
+    """Records `_unsafe_view` as `view`. Its result is a view, which its schema hides."""
     return TailCall(aten.view.default, args, kwargs)

@@ -24,7 +24,7 @@ Body = tuple[list[Node], list[Any]]  # its nodes and its results
 
 
 def _tree(t: Trace, value: Any) -> Any:
-    """Tensors, and perhaps None, in plain containers."""
+    """The value as plain containers of stand-ins and None. Anything else in it is a graph break."""
     value = t.realize(value)
     if type(value) in (tuple, list):
         return type(value)(_tree(t, item) for item in items_of(t, value))
@@ -37,16 +37,16 @@ def _tree(t: Trace, value: Any) -> Any:
     return value
 
 
-def _tensors(guard_list: Any) -> list[Any]:
-    return [leaf for leaf in leaves(guard_list) if leaf is not None]
+def _tensors(tree: Any) -> list[Any]:
+    return [leaf for leaf in leaves(tree) if leaf is not None]
 
 
-def _filled(guard_list: Any, tensors: Iterator[Any]) -> Any:
-    return map_leaves(lambda leaf: leaf if leaf is None else next(tensors), guard_list)
+def _filled(tree: Any, tensors: Iterator[Any]) -> Any:
+    return map_leaves(lambda leaf: leaf if leaf is None else next(tensors), tree)
 
 
-def _outline(guard_list: Any) -> Any:
-    return map_leaves(lambda leaf: leaf if leaf is None else f"{leaf.dtype} {leaf.device}", guard_list)
+def _outline(tree: Any) -> Any:
+    return map_leaves(lambda leaf: leaf if leaf is None else f"{leaf.dtype} {leaf.device}", tree)
 
 
 def _traced(t: Trace, function: Any, args: Sequence[Any]) -> tuple[list[Node], Any]:
@@ -67,8 +67,9 @@ def _require_alike(a: Any, b: Any, what: str) -> None:
 def _record(
     t: Trace, kind: Any, given: Sequence[Any], leading: Sequence[Any], bodies: Sequence[Body], like: Any
 ) -> Any:
-    """The bodies know the `given` tensors as `leading`. The results resemble `like`."""
-    known, sizes = [x._node for x in leading], size_inputs(t)
+    """Records a control-flow operator whose results resemble `like`. Its bodies know `given` as `leading`."""
+    known = [x._node for x in leading]
+    sizes = size_inputs(t)
     ends = [[x._node for x in _tensors(results)] for _, results in bodies]
     used = [node for (nodes, _), outputs in zip(bodies, ends, strict=True) for node in free_nodes(nodes, outputs)]
     others = [node for node in dict.fromkeys(used) if node not in known]
@@ -76,14 +77,16 @@ def _record(
     results = [
         (x.dtype, x.device, layouts.order_of(layouts.preserved(x._meta.shape, x._meta.strides))) for x in _tensors(like)
     ]
-    tensors, shapes = [*given, *map(t.recorder.stand_ins.__getitem__, others)], [[*x.shape] for x in _tensors(like)]
+    tensors = [*given, *map(t.recorder.stand_ins.__getitem__, others)]
+    shapes = [[*x.shape] for x in _tensors(like)]
     found = t.recorder.call(kind(graphs, results), [tensors, [to_torch(node.meta) for node in sizes], shapes], {})
     return _filled(like, iter(found))
 
 
 @named_handler("torch._higher_order_ops.cond", "cond")
 def cond(t: Trace, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-    pred, operands = t.realize(pred), items_of(t, operands)
+    pred = t.realize(pred)
+    operands = items_of(t, operands)
     if type(pred) is not StandIn:
         return TailCall(true_fn if t.call(bool, pred) else false_fn, operands)
     branches = [_traced(t, function, operands) for function in (true_fn, false_fn)]
@@ -106,8 +109,9 @@ def while_loop(t: Trace, cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any
 
 @named_handler("torch._higher_order_ops.associative_scan", "associative_scan")
 def associative_scan(t: Trace, combine_fn: Any, xs: Any, dim: Any, reverse: Any = False, combine_mode: Any = "") -> Any:
-    """One slice after another."""
-    xs, step = _tree(t, xs), -1 if t.as_constant(reverse) else 1
+    """Traces the scan unrolled, one slice after another."""
+    xs = _tree(t, xs)
+    step = -1 if t.as_constant(reverse) else 1
     slices = [*zip(*[t.call(torch.Tensor.unbind, x, dim) for x in _tensors(xs)], strict=True)][::step]
     totals = [_filled(xs, iter(slices[0]))]
     for following in slices[1:]:

@@ -105,7 +105,10 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
 
 @handler(builtins.__build_class__)
 def define_function_class(t: Trace, body: Any, name: Any, *bases: Any) -> Unbuilt:
-    """Libraries define Functions that only a rare path uses. A body of nothing but methods has no effect."""
+    """Defers the definition of a custom Function until something uses it.
+
+    Libraries define some that only a rare path needs. A body of nothing but methods has no effect.
+    """
     code = t.realize(body).__code__
     methods = {constant.co_name for constant in code.co_consts if isinstance(constant, types.CodeType)}
     is_inert = all(word in (*methods, "staticmethod") or word.startswith("__") for word in code.co_names)
@@ -126,9 +129,8 @@ def _trace_backwards(
 
     `create_graph` runs it with gradients on, which it may look at or turn off in places.
     """
-    choices = [
-        [True] if x is None else [False] if t.as_constant(context._materializes) else [False, True] for x in outputs
-    ]
+    may_be_absent = [False] if t.as_constant(context._materializes) else [False, True]
+    choices = [[True] if x is None else may_be_absent for x in outputs]
     if sum(len(choice) > 1 for choice in choices) > MAX_OPTIONAL_GRADIENTS:
         raise Unsupported("a custom autograd Function has too many optional gradients")
     fields = dict(vars(context))
@@ -156,13 +158,13 @@ def _trace_backwards(
 
 
 class HookHandle:
-    """The real one exists only after the graph has run, so code that keeps or uses it needs a graph break."""
+    """What `register_hook` gives while it is traced. Code that keeps or uses it needs a graph break."""
 
     stands_for = torch.utils.hooks.RemovableHandle
 
 
 def _after_graph(t: Trace, tensor: Any, method: Any, *args: Any) -> None:
-    """The tensor becomes an output, and the autograd stage then cuts the graph there."""
+    """Calls a method of the real tensor after the graph. It is then an output, at which autograd cuts the graph."""
     tensor = t.realize(tensor)
     if type(tensor) is not StandIn or not tensor.requires_grad:
         raise Unsupported(f"{method.__name__} on a tensor that does not require gradients")

@@ -25,8 +25,12 @@ from pycompile.tracing.standin import StandIn
 
 NN: Any = torch._C._nn
 FUNCTIONS: Any = torch._C._VariableFunctions
-linear, gelu, scaled_dot_product_attention = NN.linear, NN.gelu, NN.scaled_dot_product_attention
-arange, layer_norm, relu = FUNCTIONS.arange, FUNCTIONS.layer_norm, FUNCTIONS.relu
+linear = NN.linear
+gelu = NN.gelu
+scaled_dot_product_attention = NN.scaled_dot_product_attention
+arange = FUNCTIONS.arange
+layer_norm = FUNCTIONS.layer_norm
+relu = FUNCTIONS.relu
 
 
 @handler(PaddedBatch.__getattr__)

@@ -33,7 +33,8 @@ class AllAtOnce:
     """Checks and rewrites the calls of a function whose arguments have gained four dimensions."""
 
     def __init__(self, t: Trace, arguments: Sequence[StandIn]) -> None:
-        self.trace, self.start = t, len(t.recorder.graph.nodes)
+        self.trace = t
+        self.start = len(t.recorder.graph.nodes)
         self.batched = {x._node for x in arguments}
         self.subscripts: dict[Any, tuple[Any, ...]] = {}  # of `table[i]`, on its way to `table[i][j]`
 
@@ -51,7 +52,8 @@ class AllAtOnce:
             if self.batched.isdisjoint(node.operands):
                 continue
             if node.target is torch.Tensor.__getitem__ and node.args[0] not in self.batched:
-                table, indices = node.operand(0), _as_tuple(node.args[1])
+                table = node.operand(0)
+                indices = _as_tuple(node.args[1])
                 if not all(type(x) is int or (isinstance(x, Node) and x in self.batched) for x in indices):
                     raise Unsupported("a function of flex_attention slices a tensor")
                 if len(indices) < table.tensor.ndim:
@@ -96,14 +98,14 @@ def _on_all(t: Trace, function: Any, *arguments: Any) -> Any:
 
 
 def _positions(sizes: Sequence[Any], device: torch.device, multiple: int = 1) -> list[torch.Tensor]:
-    """Past the end of the queries and keys, up to a multiple, the last one is repeated."""
+    """The batch, head, query and key indices. The last two are padded to a multiple by repeating their end."""
     ends = [*sizes[:2], *[(size + multiple - 1) // multiple * multiple for size in sizes[2:]]]
     axes = [torch.arange(end, device=device).clamp(max=size - 1) for end, size in zip(ends, sizes, strict=True)]
     return [axis.view([-1 if dim == place else 1 for dim in range(RANK)]) for place, axis in enumerate(axes)]
 
 
 def _visible_blocks(mask_mod: Any, sizes: Sequence[Any], device: torch.device) -> torch.Tensor:
-    """As in eager, only `mask_mod` says what is masked, so a block mask that has gone stale cannot mislead."""
+    """Which blocks of scores have any unmasked. As in eager, only `mask_mod` counts, never a stale block mask."""
     places = _positions(sizes, device, VISIBILITY_BLOCK)
     mask = on_all(mask_mod, *places)
     mask = mask.expand(torch.broadcast_shapes(mask.shape, places[2].shape, places[3].shape))
@@ -111,11 +113,12 @@ def _visible_blocks(mask_mod: Any, sizes: Sequence[Any], device: torch.device) -
 
 
 def _attention(query: Any, key: Any, value: Any, score_mod: Any, block_mask: Any, scale: Any, options: Any) -> Any:
-    """In place of the operator that `flex_attention` calls. It gives its statistics as logarithms to base 2."""
+    """What is interpreted in place of the `flex_attention` operator. Its statistics are logarithms to base 2."""
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = [x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value)]
     with torch.autocast(query.device.type, enabled=False):
-        group, wide = query.shape[1] // key.shape[1], torch.promote_types(query.dtype, torch.float32)
+        group = query.shape[1] // key.shape[1]
+        wide = torch.promote_types(query.dtype, torch.float32)
         keys, values = [x.unsqueeze(2).expand(query.shape[0], -1, group, -1, -1).flatten(1, 2) for x in (key, value)]
         products = query.to(wide) @ keys.to(wide).mT
         places = [x.expand(products.shape) for x in _positions(products.shape, query.device)]
@@ -139,7 +142,7 @@ named_handler("torch._higher_order_ops.flex_attention", "FlexAttentionHOP.__call
 
 
 def _unmasked(query: torch.Tensor, key: Any, block_size: int, mask_mod: Any) -> Any:
-    """All that `flex_attention` asks of a block mask. Making a real one would take `vmap`."""
+    """A substitute for an empty block mask, with all that `flex_attention` reads. A real one would take `vmap`."""
     fields = {"kv_num_blocks": query, "BLOCK_SIZE": (block_size, block_size), "mask_mod": mask_mod}
     return types.SimpleNamespace(**fields, as_tuple=lambda: (mask_mod,))
 

@@ -70,5 +70,6 @@ def group_tensors(t: Trace, columns: Any, with_indices: Any) -> dict[Any, Any]:
         members, indices = groups.setdefault(key, ([[] for _ in lists], []))
         for member, items in zip(members, lists, strict=True):
             member += items[position : position + 1]
-        indices += [position] * bool(t.as_constant(with_indices))
+        if t.as_constant(with_indices):
+            indices.append(position)
     return groups

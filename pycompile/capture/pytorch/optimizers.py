@@ -17,19 +17,19 @@ from pycompile.tracing.standin import StandIn
 
 @named_handler("torch._dynamo.decorators", "graph_break")
 def graph_break(t: Trace, *args: Any, **kwargs: Any) -> None:
-    """Optimizers ask for breaks around their step, which we have no need of."""
+    """torch's own `graph_break`. It is ignored in optimizers, which ask for breaks around their step."""
     if t.stack.frames[-1].function.__globals__.get("__name__") != "torch.optim.optimizer":
         raise Unsupported("graph_break() is called", "Remove the call.")
 
 
 @named_handler("torch.optim.optimizer", "_get_value")
 def step_count(t: Trace, value: Any) -> Any:
-    """Eager makes it a Python float, so the corrections that come from it must be computed in float64 too."""
+    """An optimizer's step count, as a float64 tensor. Eager computes its bias corrections in Python floats."""
     return TailCall(torch.Tensor.double, (value,)) if type(t.realize(value)) is StandIn else value
 
 
 def gather_group(inline: Callable[..., Any], t: Trace, optimizer: Any, group: Any, *lists: Any) -> Any:
-    """For `_init_group`. The state that a first step creates is created for real, unless the trace could tell."""
+    """Interprets an optimizer's `_init_group`. Its first state is created for real, unless the trace could tell."""
     optimizer, group = t.realize(optimizer), t.realize(group)
     if t.heap.is_external(optimizer) and t.heap.is_external(group):
         fields = t.heap.instance_dict(optimizer)

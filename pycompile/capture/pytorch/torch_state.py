@@ -67,7 +67,7 @@ for _answer, _functions in ANSWERS.items():
 
 @handler(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
 def is_compiling(t: Trace) -> bool:
-    """False for torch's own modules and optimizers, which would otherwise skip checks and hooks, or change paths."""
+    """True, except in torch's own modules and optimizers, which would skip checks and hooks or change paths."""
     caller = str(t.stack.frames[-1].function.__globals__.get("__name__"))
     return caller in NEEDS_COMPILED_PATH or not caller.startswith(KEEPS_EAGER_PATH)
 
@@ -134,12 +134,14 @@ def leave_autocast(t: Trace) -> int:
 
 def log_mode_changes(t: Trace, before: Modes, cache_was_enabled: bool) -> None:
     now = Modes.current()
-    t.heap.effects += [Effect(C._set_grad_enabled, (now.grad,))] * (now.grad != before.grad)
+    if now.grad != before.grad:
+        t.heap.effects.append(Effect(C._set_grad_enabled, (now.grad,)))
     if now.autocast != before.autocast:
         t.heap.effects.append(Effect(now.apply, ()))
     if torch.is_autocast_cache_enabled() != cache_was_enabled:
         t.heap.effects.append(Effect(torch.set_autocast_cache_enabled, (not cache_was_enabled,)))
-    t.heap.effects += [Effect(torch.autocast_increment_nesting, ())] * t.recorder.autocast_depth
+    for _ in range(t.recorder.autocast_depth):
+        t.heap.effects.append(Effect(torch.autocast_increment_nesting, ()))
 
 
 def _overrides_torch(t: Trace, *values: Any) -> bool:
@@ -182,7 +184,7 @@ def keep_requires_grad(t: Trace, tensor: Any, requires_grad: Any = True) -> Any:
 
 
 def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls the function once, now."""
+    """Calls a function that is marked as constant, once and for real."""
 
     def real(value: Any) -> Any:
         value = t.realize(value)

@@ -43,7 +43,8 @@ for _function in PURE:
 
 def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls a function in C that has no handler of its own, if it is known to be pure."""
-    owner, name = getattr(function, "__objclass__", None) or getattr(function, "__self__", None), function.__name__
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    name = function.__name__
     if name == "__new__" and isinstance(owner, type) and args:
         return objects.create(t, owner, *args, **kwargs)
     if (
@@ -87,7 +88,8 @@ def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, s
     total = neutral if start is MISSING else t.realize(start)
     rest = (peek(t, item) for item in (items_of(t, items) if is_stored(t, items) else one_by_one(t, items)))
     if is_scalar(total):  # the leading scalars go to the builtin, which may compensate for rounding
-        scalars, item = [], next(rest, MISSING)
+        scalars = []
+        item = next(rest, MISSING)
         while is_scalar(item):
             scalars.append(item)
             item = next(rest, MISSING)
@@ -116,7 +118,8 @@ def _extreme(function: Any, beats: Any, t: Trace, /, *args: Any, key: Any = None
     for item in rest:
         rank = item if key is None else t.call(key, item)
         if t.call(bool, t.call(beats, rank, best_rank)):
-            best, best_rank = item, rank
+            best = item
+            best_rank = rank
     return best
 
 

@@ -45,6 +45,8 @@ class Access(enum.Enum):
 
 
 class Signature(NamedTuple):
+    """What the handler of a method must know of it."""
+
     access: Access
     forms: tuple[Form, ...] = ()
 
@@ -78,7 +80,7 @@ MAPPING_METHODS = _SHARED | {
     "popitem": Signature(Access.WRITE, (Form.CONSTANT,)),
     "move_to_end": Signature(Access.WRITE, (Form.KEY, Form.CONSTANT)),
 }
-CONVERSIONS: dict[Form, Callable[[Trace, object], object]] = {
+CONVERSIONS: dict[Form, Callable[[Trace, object], Any]] = {
     Form.VALUE: lambda t, value: value,
     Form.CONSTANT: Trace.as_constant,
     Form.KEY: lambda t, value: t.heap.key(value),
@@ -162,7 +164,8 @@ def length(t: Trace, container: Any) -> Any:
 
 @handler(*own_methods((list, deque), "__setitem__"))
 def set_item(t: Trace, sequence: Any, position: Any, value: Any) -> Any:
-    sequence, position = t.realize(sequence), t.as_constant(position)
+    sequence = t.realize(sequence)
+    position = t.as_constant(position)
     t.heap.contents(sequence)
     value = items_of(t, value) if type(position) is slice else value
     return t.call_native(t.heap.write, sequence, container_kind(sequence).__setitem__, position, value)

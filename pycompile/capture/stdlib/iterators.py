@@ -31,6 +31,8 @@ class Form(enum.Enum):
 
 
 class Signature(NamedTuple):
+    """The forms of a constructor's positional arguments."""
+
     leading: tuple[Form, ...] = ()
     rest: Form | None = None  # of any further positional arguments
 
@@ -62,7 +64,9 @@ class Callback:
     """A function of the traced program that C code can call."""
 
     def __init__(self, t: Trace, function: Any, finish: Any = None) -> None:
-        self.trace, self.function, self.finish = t, function, finish
+        self.trace = t
+        self.function = function
+        self.finish = finish
 
     def __call__(self, *args: Any) -> Any:
         try:

@@ -51,13 +51,15 @@ def make_default(t: Trace, mapping: Any, key: Any) -> Any:
 
 @handler(dict.__setitem__, OrderedDict.__setitem__)
 def set_entry(t: Trace, mapping: Any, key: Any, value: Any) -> None:
-    mapping, key = t.realize(mapping), t.heap.key(key)
+    mapping = t.realize(mapping)
+    key = t.heap.key(key)
     t.heap.write(mapping, container_kind(mapping).__setitem__, key, value, key=key, value=value)
 
 
 @handler(dict.pop, OrderedDict.pop)
 def pop(t: Trace, mapping: Any, key: Any, *default: Any) -> Any:
-    mapping, key = t.realize(mapping), t.heap.key(key)
+    mapping = t.realize(mapping)
+    key = t.heap.key(key)
     if (value := t.heap.entry(mapping, key)) is not MISSING:
         t.heap.write(mapping, container_kind(mapping).__delitem__, key, key=key)
     elif not default:

@@ -274,7 +274,8 @@ def items_of(t: Trace, value: Any) -> list[Any]:
 
 def one_by_one(t: Trace, value: object) -> Iterator[object]:
     """The value's items, each made only when it is asked for. A generator sees what was done with the earlier ones."""
-    iterator, count = iterate(t, value), 0
+    iterator = iterate(t, value)
+    count = 0
     while (item := t.call_native(next, iterator, intrinsics.EXHAUSTED)) is not intrinsics.EXHAUSTED:
         count = checked_length(count + 1)
         yield item
@@ -287,7 +288,7 @@ def is_stored(t: Trace, iterable: object) -> bool:
 
 
 def mapping_entries(t: Trace, mapping: Any) -> Iterator[tuple[Any, Any]]:
-    """One by one, as `dict.update` reads them."""
+    """A mapping's keys and values, read one by one as `dict.update` does."""
     mapping = t.realize(mapping)
     kind = container_kind(mapping)
     if (

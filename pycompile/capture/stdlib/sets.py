@@ -77,7 +77,7 @@ def _table(t: Trace, members: AnySet) -> AnySet:
 
 
 def _require_known_order(t: Trace, *sets: object) -> None:
-    """A set that is made from others takes its order from theirs, which is not known for a changed external one."""
+    """Refuses to make a set from an external one that has been changed, whose order is not known."""
     if any(map(t.heap.was_written, sets)):
         raise Unsupported("a set is made from another after changing it")
 
@@ -162,14 +162,15 @@ handler(set.__init__)(lambda t, members, items=(): t.call(set.clear, members) or
 
 @handler(*own_methods(SETS, "__contains__"))
 def contains(t: Trace, members: object, item: object) -> object:
-    members, key = t.realize(members), t.heap.key(item)
+    members = t.realize(members)
+    key = t.heap.key(item)
     if t.heap.is_untouched(members) and is_constant(key):  # the other members are free to change
         return t.realize(t.heap.guard_call(container_kind(members).__contains__, members, key))
     return key in t.heap.contents(members)
 
 
 def guard_operand_hashes(t: Trace, history: SetHistory) -> None:
-    """The order of the sets among a history's operands would change on the way to another process."""
+    """Guards the hashes of the sets among a history's operands, whose order another process might not share."""
     for _, arguments in history.operations():
         for argument in arguments:
             if isinstance(argument, SetHistory):
