@@ -10,12 +10,14 @@ import torch
 
 from pycompile.autograd.chunking import with_chunked_losses
 from pycompile.autograd.dialects import Dialect
-from pycompile.autograd.forward import Autograd, ForwardTrace
+from pycompile.autograd.footprint import with_footprints
+from pycompile.autograd.forward import Autograd, ForwardTrace, trace_forward
 from pycompile.autograd.joint import Joint, functional_forward, partly_needed_inputs, trace_joint
 from pycompile.autograd.partition import partition, pruned
-from pycompile.autograd.results import Results
+from pycompile.autograd.reinplace import partly_written_inputs
+from pycompile.autograd.results import Results, collect_results
 from pycompile.autograd.runtime.function import Backward, Training
-from pycompile.autograd.runtime.wrappers import Compiled, Staged, keeping_random_state, without_autocast
+from pycompile.autograd.runtime.wrappers import Compiled, ResultKind, Staged, keeping_random_state, without_autocast
 from pycompile.autograd.segments import Stage, find_cuts, stage_segments
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Modes, TensorMeta, map_nodes
@@ -30,23 +32,27 @@ from pycompile.symbolic.scope import Scope, current_scope
 from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.modes import tracing_state
 
+# A compiled forward, and the layout that each of its outputs really has: None for one that is not a tensor.
+CompiledForward = tuple[Compiled, Sequence[TensorMeta | None]]
+
 
 class Compilers(NamedTuple):
     """What the later stages do with functional graphs."""
 
     lower: Callable[[Graph], Graph]  # from ATen to the dialect
     dialect: Dialect
-    forward: Callable[[Graph], Compiled]  # it records in the graph any layouts that it chooses for outputs
+    forward: Callable[[Graph], CompiledForward]
     backward: Callable[[Graph], Compiled]  # its function takes one list, and may empty it
     kernel_randomness: bool = False
-    inference: Callable[[Graph], Compiled] | None = None  # in place of `forward`, for a whole graph without gradients
+    # In place of `forward`, for a whole graph without gradients.
+    inference: Callable[[Graph], CompiledForward] | None = None
     is_stored: bool = False
 
 
 def stage_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, options: Options) -> Staged:
     autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
     with tracing_state():
-        forward = ForwardTrace(graph, autograd)
+        forward = trace_forward(graph, autograd)
         staged = _stage_whole(graph, forward, compilers, options)
     draws = any(map(is_random, forward.aten.nodes)) or any(isinstance(x.target, ControlFlow) for x in graph.nodes)
 
@@ -63,10 +69,10 @@ def _stage_whole(graph: Graph, forward: ForwardTrace, compilers: Compilers, opti
     plain = compilers._replace(inference=None)  # whose inputs are not those of the whole
 
     def stage_part(part: Graph, autograd: Sequence[Autograd]) -> Staged:
-        return _stage_whole(part, ForwardTrace(part, autograd), plain, options)
+        return _stage_whole(part, trace_forward(part, autograd), plain, options)
 
     def stage_segment(segment: Graph, autograd: Sequence[Autograd]) -> Staged:
-        return _stage_uncut(segment, ForwardTrace(segment, autograd), plain, options, stage_part)
+        return _stage_uncut(segment, trace_forward(segment, autograd), plain, options, stage_part)
 
     if cuts := find_cuts(graph, forward):
         return stage_segments(graph, forward, cuts, stage_segment)
@@ -101,16 +107,19 @@ def _stage_uncut(calls: Graph, forward: ForwardTrace, compilers: Compilers, opti
     if calls.nodes and isinstance(calls.nodes[0].target, ControlFlow):
         return _stage_control_flow(calls, forward, parts)
     if chunked := with_chunked_losses(calls, forward):
-        forward = ForwardTrace(chunked, list(forward.autograd.values()))
-    results = Results(forward)
+        forward = trace_forward(chunked, list(forward.autograd.values()))
+    partly_written = partly_written_inputs(forward.aten) if compilers.dialect.writes_in_place else frozenset()
+    results = collect_results(forward, partly_written)
     if any(result.differentiable for result in results.results):
         joint = trace_joint(forward, results.results)
         joint = joint._replace(graph=_lowered(joint.graph, compilers))
         return lambda: results.finish(_compile_training(calls, forward, results, joint, compilers, options))
     graph = functional_forward(forward, results.results).graph.remove_dead_nodes()
-    graph.overwrites = {at: result.position for at, result in enumerate(results.results) if result.kind == "input"}
+    graph.overwrites = {
+        at: result.position for at, result in enumerate(results.results) if result.kind is ResultKind.INPUT
+    }
     lowered = _lowered(graph, compilers)
-    return lambda: results.finish((compilers.inference or compilers.forward)(lowered))
+    return lambda: results.finish((compilers.inference or compilers.forward)(lowered)[0])
 
 
 def _compile_training(
@@ -119,16 +128,20 @@ def _compile_training(
     # A custom operator may draw without a tag that says so.
     draws = any(is_random(node) or is_custom_operator(node.target) for node in forward.aten.nodes)
     is_linear = not any(getattr(node.target, "has_custom_backward", False) for node in calls.nodes)
-    written = [result.position for result in results.results if result.kind == "input"]
+    written = [result.position for result in results.results if result.kind is ResultKind.INPUT]
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     input_position = {node: at for at, node in enumerate(halves.forward.inputs)}
     passed_on = list(map(input_position.get, halves.forward.outputs))
-    run_forward = compilers.forward(halves.forward)
+    in_place = [result.position for result in results.results if result.in_place]
+    forward_graph, footprints = with_footprints(halves.forward, in_place)
+    run_forward, layouts = compilers.forward(forward_graph)
     sizes = [position for position, node in enumerate(halves.forward.inputs) if not isinstance(node.meta, TensorMeta)]
     backwards = []
     for traced, half in zip(joint.backwards, halves.backwards, strict=True):
         for position, received in zip(half.kept, half.graph.inputs[len(sizes) :], strict=False):
-            received.meta = halves.forward.outputs[position].meta._replace(offset=0)
+            layout = layouts[position]
+            assert layout is not None
+            received.meta = layout._replace(offset=0)
         group = traced.group
         builder = BackwardBuilder(
             half.graph, list(group.leaves.values()), current_scope(), compilers.dialect, compilers.backward
@@ -155,6 +168,7 @@ def _compile_training(
         requires_grad=[flags.requires_grad for flags in forward.autograd.values()],
         sizes=sizes,
         written=written,
+        footprints=footprints,
         draws_on=gpus_of(calls) if draws else None,
         kernel_randomness=compilers.kernel_randomness,
         is_linear=is_linear,

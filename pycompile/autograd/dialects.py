@@ -10,6 +10,7 @@ import torch
 from pycompile.autograd.views import is_view_call
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.prims import ops
+from pycompile.prims.core import PrimKind, kind_of
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.tracing.schemas import aten
 
@@ -21,24 +22,23 @@ class Dialect(NamedTuple):
     is_sum: Callable[[Node], bool]  # of its two operands
     copy: Any  # an operator whose result shares memory with no input or earlier output
     zeros: Callable[[Graph, TensorMeta], Node]
+    writes_in_place: bool  # whether it has an operator for a write to a part of an input
 
     def __reduce__(self) -> str:
         return "PRIMS" if self is PRIMS else "ATEN"
 
 
-def _kind(node: Node) -> str | None:
-    return getattr(node.target, "kind", None)
-
-
 PRIMS: Dialect = Dialect(
-    is_view=lambda node: _kind(node) in ("view", "layout"),
+    is_view=lambda node: kind_of(node) in (PrimKind.VIEW, PrimKind.LAYOUT),
     is_cheap=lambda node: (
-        _kind(node) in ("view", "layout", "elementwise", "source") or node.target in (ops.pad, ops.take)
+        kind_of(node) in (PrimKind.VIEW, PrimKind.LAYOUT, PrimKind.ELEMENTWISE, PrimKind.SOURCE)
+        or node.target in (ops.pad, ops.take)
     ),
-    fuses=lambda node: PRIMS.is_cheap(node) or _kind(node) == "reduction",
+    fuses=lambda node: PRIMS.is_cheap(node) or kind_of(node) is PrimKind.REDUCTION,
     is_sum=lambda node: node.target is ops.add,
     copy=ops.fresh,
     zeros=lambda graph, meta: graph.add(ops.full, (meta.shape, 0, meta.dtype, meta.device), None, meta),
+    writes_in_place=True,
 )
 ATEN: Dialect = Dialect(
     is_view=lambda node: is_view_call(node) or node.target is aten._unsafe_view.default,
@@ -53,4 +53,5 @@ ATEN: Dialect = Dialect(
     zeros=lambda graph, meta: graph.add(
         torch.ops.aten.zeros.default, (meta.shape,), {"dtype": meta.dtype, "device": meta.device}, meta
     ),
+    writes_in_place=False,
 )

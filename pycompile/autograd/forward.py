@@ -34,7 +34,16 @@ def simplified(meta: Any) -> Any:
     return simplify(meta)
 
 
+def trace_forward(graph: Graph, autograd: Sequence[Autograd]) -> ForwardTrace:
+    forward = ForwardTrace(graph, autograd)
+    with forward.tracer:
+        forward.outputs = Interpreter(graph, forward.call)(*forward.inputs)
+    return forward
+
+
 class ForwardTrace:
+    """The ATen calls of a forward, with the stand-ins, the writes and the autograd nodes that tracing it has shown."""
+
     def __init__(self, graph: Graph, autograd: Sequence[Autograd]) -> None:
         self.aten = Graph()
         self.tracer = Tracer(self.aten)
@@ -51,8 +60,7 @@ class ForwardTrace:
         self.first_tracked_write: dict[Memory, Node] = {}  # to an input, which then has a history
         self.first_sequence_numbers: list[int] = []  # by call: that of the next node that autograd makes
         self.autograd = dict(zip(graph.inputs, autograd, strict=True))
-        with self.tracer:
-            self.outputs = Interpreter(graph, self._call)(*self.inputs)
+        self.outputs: list[Any] = []
 
     def new_input(self, meta: Any, requires_grad: bool = False, is_leaf: bool = True) -> Any:
         node = self.aten.add_input(meta)
@@ -66,7 +74,7 @@ class ForwardTrace:
         """That of the call that made a node of the autograd graph, or -1 if it is an input's history."""
         return bisect.bisect(self.first_sequence_numbers, function._sequence_nr()) - 1
 
-    def _call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.aten.origin = node.origin
         self.first_sequence_numbers.append(torch.autograd._get_sequence_nr())
         self.values[node] = result = node.target(*args, **kwargs)

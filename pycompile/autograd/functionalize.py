@@ -6,15 +6,17 @@ A write gives the base of the written tensor a new value. Views of that base are
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 
-from pycompile.autograd.views import INVERSES, View, has_inverse, is_view_call, view_of, write_strided
+from pycompile.autograd.reinplace import copies_onto_itself
+from pycompile.autograd.views import INVERSES, View, base_of, has_inverse, is_view_call, view_of, write_strided
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes
 from pycompile.graph.ir import is_sequence
+from pycompile.prims.decompositions.writes import write_back
 from pycompile.symbolic import strides as layouts
 from pycompile.tracing import schemas
 from pycompile.tracing.schemas import aten
@@ -22,10 +24,14 @@ from pycompile.tracing.shapes import infer
 
 
 class Functionalizer:
-    """Fed the nodes of a graph in order, it builds `graph`. `read` gives a node's value at that point."""
+    """Fed the nodes of a graph in order, it builds `graph`. `read` gives a node's value at that point.
 
-    def __init__(self, inputs: Sequence[Node]) -> None:
+    The writes to the inputs that are `in_place` become calls of `write_back`, which say what part has changed.
+    """
+
+    def __init__(self, inputs: Sequence[Node], in_place: Container[Node]) -> None:
         self.graph = Graph()
+        self._in_place = in_place
         self._values: dict[Node, Any] = {node: self.graph.add_input(node.meta) for node in inputs}
         self._views: dict[Node, View] = {}
         self._taken_from: dict[Node, Node] = {}  # the parent's value when the view was last taken
@@ -41,6 +47,8 @@ class Functionalizer:
             self._views[node] = view
         elif node.target is operator.getitem:
             self._values[node] = self._values[node.args[0]][node.args[1]]
+        elif copies_onto_itself(node) and base_of(node.args[0]) in self._in_place:
+            self._values[node] = ()
         elif isinstance(node.target, torch._ops.OpOverload) and schemas.written_names(node.target, node.args):
             self._values[node] = self._mutate(node)
         else:
@@ -93,6 +101,10 @@ class Functionalizer:
         while base in self._views:
             chain.append((base, self._views[base]))
             base = self._views[base].parent
+        if base in self._in_place:
+            arguments = self._values[base], self.read(target), value, target.meta.strides, target.meta.offset
+            self._values[base] = self.graph.add(write_back, arguments, None, base.meta)
+            return
         if all(has_inverse(view, node.meta) for node, view in chain):
             for _, view in chain:
                 value = self._call(*INVERSES[view.op](self.read(view.parent), value, *view.args, **view.kwargs))

@@ -13,6 +13,7 @@ from pycompile.autograd.forward import ForwardTrace
 from pycompile.autograd.functionalize import Functionalizer
 from pycompile.autograd.groups import Group, bits, independent_groups
 from pycompile.autograd.results import Result
+from pycompile.autograd.runtime.wrappers import ResultKind
 from pycompile.autograd.views import base_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, Origin, TensorMeta
@@ -54,14 +55,14 @@ def _densely(functional: Functionalizer, node: Node, strides: Sequence[Any]) -> 
 
 
 def functional_forward(forward: ForwardTrace, results: Sequence[Result]) -> Functionalizer:
-    functional = Functionalizer(forward.aten.inputs)
+    functional = Functionalizer(forward.aten.inputs, {result.node for result in results if result.in_place})
     for node in forward.aten.nodes:
         functional.feed(node)
     for result in results:
         value, meta = functional.read(result.node), result.node.meta
-        is_dense = layouts.is_dense(meta.shape, meta.strides)
+        keeps_strides = result.in_place or layouts.is_dense(meta.shape, meta.strides)
         functional.graph.outputs.append(
-            _densely(functional, value, meta.strides if is_dense else layouts.dense(meta.shape))
+            _densely(functional, value, meta.strides if keeps_strides else layouts.dense(meta.shape))
         )
     return functional
 
@@ -73,7 +74,7 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
     targets, backwards = _targets(forward), []
     differentiable = [position for position, result in enumerate(results) if result.differentiable]
     roots = [results[position].tensor for position in differentiable]
-    bases = {at: base_of(result.node) for at, result in enumerate(results) if result.kind != "input"}
+    bases = {at: base_of(result.node) for at, result in enumerate(results) if result.kind is not ResultKind.INPUT}
     # Eager recomputes a checkpoint's results rather than keeping them, so the user is free to write to them.
     bases = {at: base for at, base in bases.items() if not (base.origin and base.origin.checkpoint)}
     _label_backward_nodes(forward, roots)

@@ -15,6 +15,7 @@ from pycompile.autograd.joint import Joint, TracedBackward
 from pycompile.autograd.mincut import Network
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
 from pycompile.graph.assumptions import symbols_in
+from pycompile.prims import ops
 from pycompile.symbolic.expr import DataSymbol, hint
 
 
@@ -57,10 +58,14 @@ class Analysis:
     """What is known about a joint graph before any of its backwards is cut off."""
 
     def __init__(self, joint: Joint, dialect: Dialect) -> None:
-        self.graph, self.dialect = joint.graph, dialect
-        self.inputs, self.results = self.graph.inputs[: joint.input_count], self.graph.outputs[: joint.result_count]
+        self.graph = joint.graph
+        self.dialect = dialect
+        self.inputs = self.graph.inputs[: joint.input_count]
+        self.results = self.graph.outputs[: joint.result_count]
         self.position = {node: at for at, node in enumerate((*self.graph.inputs, *self.graph.nodes))}
         self.users = self.graph.users()
+        # Every version of the inputs that are written in place. They are one tensor, so only copies can be kept.
+        self.versions = {x for node in self.graph.nodes if node.target is ops.write for x in (node, node.args[0])}
         self.late = set(self.graph.inputs[joint.input_count :])  # what can only run in a backward
         self.effects: defaultdict[int, list[Node]] = defaultdict(list)  # by the number of the backward
         self.checks: list[Node] = []  # which the forward makes even if nothing uses their results
@@ -81,6 +86,9 @@ class Analysis:
         while node.target and self.dialect.is_view(node):
             node = node.args[0]
         return node
+
+    def is_part_of_a_version(self, node: Node) -> bool:
+        return node.target in (ops.narrow, ops.select, ops.diagonal) and self.base(node) in self.versions
 
     def is_checkpointed(self, node: Node) -> bool:
         """Inside a `checkpoint`, and not one of its outputs."""
@@ -129,11 +137,14 @@ class Partitioner:
         # The user may change these before the backward without eager minding, so only copies of them can be kept.
         self.exposed = {node for at, node in enumerate(analysis.inputs) if at not in backward.kept_inputs}
         self.exposed |= {analysis.base(x) for at, x in enumerate(analysis.results) if at not in backward.kept_results}
+        self.exposed |= analysis.versions
+        self.parts = {node for node in self.early if analysis.is_part_of_a_version(node)}  # cheaper to copy than it is
+        self.exposed |= self.parts
 
     def cost(self, node: Node, by_traffic: bool) -> float:
         if (
             not isinstance(node.meta, TensorMeta)
-            or (node.target and self.dialect.is_view(node))
+            or (node.target and self.dialect.is_view(node) and node not in self.parts)
             or self.analysis.is_checkpointed(node)
         ):
             return math.inf

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 
 from pycompile.autograd.forward import ForwardTrace
-from pycompile.autograd.runtime.wrappers import copy_unnoticed, followed_by, with_grad
+from pycompile.autograd.runtime.wrappers import (
+    ResultKind,
+    copy_each,
+    copy_each_unnoticed,
+    copy_unnoticed,
+    followed_by,
+    with_grad,
+)
 from pycompile.autograd.views import base_of, chain_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, leaves
@@ -22,52 +29,74 @@ from pycompile.tracing.standin import StandIn
 
 
 class Result(NamedTuple):
+    """A tensor that the functional graph computes."""
+
     node: Node
     tensor: StandIn
     differentiable: bool
-    # How to find it when the torch calls are run again: "output", "base" of an output, or written "input".
-    kind: str
-    position: int
+    kind: ResultKind
+    position: int  # among the outputs or the inputs of the torch calls
+    in_place: bool = False  # whether it is an input that the graph may write to directly
+
+
+def collect_results(forward: ForwardTrace, partly_written: Container[Node]) -> Results:
+    results = Results(forward)
+    results.write_back(forward, partly_written)
+    sharers = Counter(output._memory for output in forward.outputs)
+    for position, output in enumerate(forward.outputs):
+        results.epilogue.outputs.append(results.output(position, output, sharers[output._memory] == 1))
+    return results
 
 
 class Results:
+    """The results of a functional graph, and the epilogue, which takes the inputs and then those."""
+
     def __init__(self, forward: ForwardTrace) -> None:
         self.results: list[Result] = []
-        self.epilogue, self._data_aliases = Graph(), forward.data_aliases
+        self.epilogue = Graph()
+        self._data_aliases = forward.data_aliases
         self._handles = {node: self.epilogue.add_input(node.meta) for node in forward.aten.inputs}
-        self._write_back(forward)
-        sharers = Counter(output._memory for output in forward.outputs)
-        for position, output in enumerate(forward.outputs):
-            self.epilogue.outputs.append(self._output(position, output, sharers[output._memory] == 1))
 
     def _add(self, result: Result) -> Node:
         self.results.append(result)
         return self.epilogue.add_input(result.node.meta)
 
-    def _write_back(self, forward: ForwardTrace) -> None:
+    def write_back(self, forward: ForwardTrace, partly_written: Container[Node]) -> None:
         untracked: dict[Any, list[tuple[Node, Node]]] = {}
         for position, (tensor, history) in enumerate(zip(forward.inputs, forward.histories, strict=True)):
             if isinstance(tensor, StandIn) and tensor._memory.writes:
                 node, tracked = forward.aten.inputs[position], tensor.grad_fn is not history
-                pair = self._handles[node], self._add(Result(node, tensor, tracked, "input", position))
+                # A result's gradient has the result's strides, which must then be dense.
+                in_place = node in partly_written and (
+                    not tracked or layouts.is_dense(node.meta.shape, node.meta.strides)
+                )
+                pair = (
+                    self._handles[node],
+                    self._add(Result(node, tensor, tracked, ResultKind.INPUT, position, in_place)),
+                )
                 if tracked:
                     self.epilogue.add(with_grad(torch.Tensor.copy_, True), pair, None, None)
                 else:
-                    untracked.setdefault(torch._foreach_copy_ if tensor._version else copy_unnoticed, []).append(pair)
+                    noticed, unnoticed = (
+                        (copy_each, copy_each_unnoticed) if in_place else (torch._foreach_copy_, copy_unnoticed)
+                    )
+                    untracked.setdefault(noticed if tensor._version else unnoticed, []).append(pair)
         for copy, pairs in untracked.items():
             targets, values = map(list, zip(*pairs, strict=True))
             self.epilogue.add(with_grad(copy, False), (targets, values), None, None)
 
-    def _output(self, position: int, output: StandIn, is_alone: bool) -> Node:
+    def output(self, position: int, output: StandIn, is_alone: bool) -> Node:
         node, memory, meta = output._node, output._memory, output._meta
         assert node is not None
         base = base_of(node)
         if is_alone and not memory.is_input and meta.offset == 0 and layouts.is_dense(meta.shape, meta.strides):
-            return self._add(Result(node, output, output.requires_grad, "output", position))
+            return self._add(Result(node, output, output.requires_grad, ResultKind.OUTPUT, position))
         if output.requires_grad and memory.base._node is not base:
             raise Unsupported("outputs share memory with a tensor whose shape was changed in place")
         if base not in self._handles:
-            self._handles[base] = self._add(Result(base, memory.base, memory.base.requires_grad, "base", position))
+            self._handles[base] = self._add(
+                Result(base, memory.base, memory.base.requires_grad, ResultKind.BASE, position)
+            )
         handle = self._handles[base]
         chain = chain_of(node)
         for view, result in zip(chain, [*[view.parent for view in chain[1:]], node], strict=False):
@@ -93,4 +122,4 @@ class Results:
             and self.epilogue.outputs == self.epilogue.inputs[len(self.epilogue.inputs) - len(self.results) :]
         ):
             return compute
-        return followed_by(compute, Interpreter(self.epilogue), any(x.kind == "input" for x in self.results))
+        return followed_by(compute, Interpreter(self.epilogue), any(x.kind is ResultKind.INPUT for x in self.results))

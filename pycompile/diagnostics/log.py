@@ -13,7 +13,7 @@ from pycompile.errors import CompileWarning
 
 STAGES = (
     *("capture", "frames", "guards", "breaks", "recompiles", "eager", "aten", "prims", "fallbacks"),
-    *("autotune", "kernels", "plan", "cudagraphs", "cache", "failures"),
+    *("autotune", "loops", "kernels", "plan", "cudagraphs", "cache", "failures"),
 )
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from pycompile.autograd import dialects
-from pycompile.autograd.compiler import Compilers, stage_calls
+from pycompile.autograd.compiler import CompiledForward, Compilers, stage_calls
 from pycompile.autograd.runtime.wrappers import Compiled, Staged
 from pycompile.diagnostics import log
-from pycompile.graph import Graph, TensorMeta
+from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.graph.fx import to_fx
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.ir import filled_like
@@ -35,20 +35,23 @@ def _to_prims(options: Options, graph: Graph) -> Graph:
     return prims
 
 
-def _through_prims(compilers: Callable[[Options, Sequence[Any]], Sequence[Any]], is_stored: bool = False) -> Pipeline:
-    """`compilers` gives those of a forward, a backward, and a graph that needs no gradients."""
-
-    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Staged:
-        lower, (forward, backward, inference) = functools.partial(_to_prims, options), compilers(options, examples)
-        stages = Compilers(lower, dialects.PRIMS, forward, backward, not options.eager_random, inference, is_stored)
-        return stage_calls(graph, examples, stages, options)
-
-    return compile
+def _through_prims(compilers: Callable[[Options, Sequence[Any]], Compilers]) -> Pipeline:
+    return lambda graph, examples, options: stage_calls(graph, examples, compilers(options, examples), options)
 
 
 def _through_aten(forward: Callable[[Graph], Compiled], backward: Callable[[Graph], Compiled]) -> Pipeline:
-    compilers = Compilers(lambda graph: graph, dialects.ATEN, _untracked(forward), _listed(backward))
+    compilers = Compilers(lambda graph: graph, dialects.ATEN, _as_forward(forward), _listed(backward))
     return lambda graph, examples, options: stage_calls(graph, examples, compilers, options)
+
+
+def _as_forward(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], CompiledForward]:
+    """For a compiler that lays outputs out as the graph says."""
+
+    def wrapped(graph: Graph) -> CompiledForward:
+        layouts = [x.meta if isinstance(x, Node) and isinstance(x.meta, TensorMeta) else None for x in graph.outputs]
+        return _untracked(compile)(graph), layouts
+
+    return wrapped
 
 
 def _untracked(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compiled]:
@@ -79,10 +82,28 @@ def _laid_out_like(value: Any, meta: Any) -> Any:
     return value.permute(order).contiguous().permute([order.index(dim) for dim in range(meta.ndim)])
 
 
-def _generators(options: Options, examples: Sequence[Any]) -> Sequence[Callable[[Graph], Compiled]]:
+def _interpreters(options: Options, examples: Sequence[Any]) -> Compilers:
+    return Compilers(
+        functools.partial(_to_prims, options),
+        dialects.PRIMS,
+        forward=_as_forward(_run_prims),
+        backward=_listed(_run_prims),
+        kernel_randomness=not options.eager_random,
+    )
+
+
+def _generate_backward(options: Options, graph: Graph) -> Compiled:
+    return compile_prims(graph, options, consuming=True).run
+
+
+def _generators(options: Options, examples: Sequence[Any]) -> Compilers:
     weights = [at for at, x in enumerate(examples) if isinstance(x, torch.nn.Parameter) and not x.is_inference()]
-    settings: list[dict[str, Any]] = [{}, {"consuming": True}, {"frozen": weights if options.freezing else ()}]
-    return [functools.partial(compile_prims, options=options, **setting) for setting in settings]
+    return _interpreters(options, examples)._replace(
+        forward=lambda graph: compile_prims(graph, options),
+        backward=functools.partial(_generate_backward, options),  # it is stored, so it cannot be a closure
+        inference=lambda graph: compile_prims(graph, options, frozen=weights if options.freezing else ()),
+        is_stored=True,
+    )
 
 
 def _stand_in(meta: Any) -> Any:
@@ -122,6 +143,6 @@ _run_aten, _run_prims = (functools.partial(Interpreter, call=call) for call in (
 PIPELINES: dict[str, Pipeline] = {
     "eager": lambda graph, examples, options: lambda: Interpreter(graph),
     "aot_eager": _through_aten(_run_aten, _run_aten),
-    "prims": _through_prims(lambda *_: (_untracked(_run_prims), _listed(_run_prims), None)),
-    "inductor": _through_prims(_generators, is_stored=True),
+    "prims": _through_prims(_interpreters),
+    "inductor": _through_prims(_generators),
 }

@@ -6,83 +6,122 @@ import functools
 import importlib.resources
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from pycompile.diagnostics import log
 from pycompile.errors import ToolchainError, Unsupported
-from pycompile.graph import Graph
+from pycompile.graph import Graph, TensorMeta
 from pycompile.graph.randomness import devices_of, gpus_of
-from pycompile.inductor import contractions  # noqa: F401  (they register lowerings)
-from pycompile.inductor.cpp.schedule import SCHEDULE as CPP_SCHEDULE
-from pycompile.inductor.fallbacks import count_fallbacks
+from pycompile.inductor.cpp.target import CPP
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Call
-from pycompile.inductor.lowering import (
-    autotune,
-    rules,  # noqa: F401  (they register lowerings)
-)
-from pycompile.inductor.lowering.context import Target, lower
+from pycompile.inductor.ir.loops import Buffer, Nest, Step, Strided
+from pycompile.inductor.ir.printer import print_steps
+from pycompile.inductor.lowering import autotune, rules, writes  # noqa: F401  (the last two register lowerings)
+from pycompile.inductor.lowering.context import Settings, lower
+from pycompile.inductor.lowering.fallbacks import count_fallbacks
 from pycompile.inductor.passes import freezing
+from pycompile.inductor.passes.dead_code import eliminate_dead_steps
 from pycompile.inductor.passes.fusion import fuse
+from pycompile.inductor.passes.undo import with_rollback
 from pycompile.inductor.planning import make_plan
+from pycompile.inductor.target import Target, Targets
 from pycompile.inductor.triton import eligibility
-from pycompile.inductor.triton.schedule import schedule as triton_schedule
+from pycompile.inductor.triton.target import triton_target
 from pycompile.options import Options, unknown
 from pycompile.runtime.frozen import Frozen
-from pycompile.runtime.gpu.triton_kernels import TritonKernel, compile_ahead, import_triton
+from pycompile.runtime.gpu.triton_kernels import import_triton
 from pycompile.runtime.plan import load_plan
 
 PRELUDE = importlib.resources.files("pycompile.inductor.cpp").joinpath("prelude.h").read_text(encoding="utf-8")
 TARGETS = ("cpp", "triton")
 RECORDING_MODES = ("reduce-overhead", "max-autotune")
 
+Function = Callable[..., Sequence[object]]
 
-def _uses_triton(device: torch.device) -> bool:
+
+class CompiledGraph(NamedTuple):
+    """A graph's function, and the layouts that were chosen for its outputs."""
+
+    run: Function
+    layouts: list[TensorMeta | None]  # None for an output that is not a tensor
+
+
+def compile_prims(graph: Graph, options: Options, consuming: bool = False, frozen: Sequence[int] = ()) -> CompiledGraph:
+    """Compiles a graph of primitives. `frozen` inputs seldom change, unless the graph itself writes to them.
+
+    A `consuming` function takes its inputs in a list, and frees each once it is past it. No guards stand before it, so
+    it checks their strides itself.
+    """
+    tunes = options.mode.startswith("max-autotune")
+    targets = {device: _target_for(device, tunes) for device in devices_of(graph)}
+    settings = Settings(targets, frozen=[at for at in frozen if at not in graph.overwrites.values()])
+    if tunes:
+        settings = settings._replace(choose=functools.partial(autotune.choose, _compile_candidate))
+
+    lowered = lower(graph, settings)
+    run = _compile(graph, lowered.program, settings, consuming, records=options.mode in RECORDING_MODES)
+    count_fallbacks(graph, lowered.left_to_aten)
+    return CompiledGraph(run, [x.meta if isinstance(x, Strided) else None for x in lowered.program.outputs])
+
+
+def _target_for(device: torch.device, tunes: bool) -> Target:
     for_cpu = os.environ.get("PYCOMPILE_TARGET") or "cpp"
     if for_cpu not in TARGETS:
         raise Unsupported(str(unknown("PYCOMPILE_TARGET", for_cpu, TARGETS)))
     if device.type not in ("cpu", "cuda"):
         raise ToolchainError(f"there is no code generator for the device {device.type}")
-    return device.type == "cuda" or for_cpu == "triton"
+    if device.type == "cpu" and for_cpu == "cpp":
+        return CPP
+    import_triton()
+    return triton_target(tunes)
 
 
-def compile_prims(
-    graph: Graph, options: Options, consuming: bool = False, frozen: Sequence[int] = ()
-) -> Callable[..., Any]:
-    """A consuming function takes its inputs in a list, and frees each once it is past it.
-
-    No guards stand before such a function, so it checks its inputs' strides itself. `frozen` inputs seldom
-    change, unless the graph itself writes to them.
-    """
-    frozen = [position for position in frozen if position not in graph.overwrites.values()]
-    target = Target(_uses_triton, frozen=frozen, tunes=options.mode.startswith("max-autotune"))
-    if target.tunes:
-        target = target._replace(choose=functools.partial(autotune.choose, _compile))
-    if any([_uses_triton(device) for device in devices_of(graph)]):
-        import_triton()
-    run = _compile(graph, target, consuming, options.mode in RECORDING_MODES)
-    count_fallbacks(graph, target)
-    return run
+def _compile_candidate(graph: Graph, settings: Settings) -> Function:
+    return _compile(graph, lower(graph, settings).program, settings, consuming=False, records=False)
 
 
-def _compile(graph: Graph, target: Target, consuming: bool = False, records: bool = False) -> Callable[..., Any]:
-    program = lower(graph, target)
-    setup = freezing.split_off(program, target.frozen) if target.frozen else None
+def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool, records: bool) -> Function:
+    """The passes over a whole program. Freezing and rollback each split a second program off it."""
     label = f"pycompile {'backward' if consuming else 'graph'} at {next(iter(graph.origins()), 'an unknown line')}"
-    run = _build(program, target, label, consuming)
+    build = functools.partial(_build, settings.targets, label)
+    _log_pass("lowering", program.steps)
+
+    program = eliminate_dead_steps(program)
+    _log_pass("dead code elimination", program.steps)
+
+    setup = None
+    if settings.frozen:
+        setup, program = freezing.split_off(program, settings.frozen)
+        _log_pass("freezing", program.steps)
+
+    run = with_rollback(program, functools.partial(build, consuming))
     if records and (gpus := gpus_of(graph)):
-        run = eligibility.recorded(run, graph, gpus, consuming)
+        run = eligibility.recorded(run, graph, gpus, consuming, _written_in_place(program))
     if setup and setup.outputs:
-        return Frozen(_build(setup, target, label, False), run, freezing.weights_read(setup))
+        run = Frozen(build(False, setup), run, freezing.weights_read(setup))
     return run
 
 
-def _build(program: Program, target: Target, label: str, consuming: bool) -> Callable[..., Any]:
-    for_triton = triton_schedule(target.tunes)
-    steps = fuse(program, lambda device: for_triton if target.uses_triton(device) else CPP_SCHEDULE)
-    compile_ahead(step.function for step in steps if isinstance(step, Call) and isinstance(step.function, TritonKernel))
+def _build(targets: Targets, label: str, consuming: bool, program: Program) -> Function:
+    """The passes from a program to its plan."""
+    steps = fuse(program, lambda device: targets[device].schedule)
+    _log_pass("fusion", steps)
+
+    for target in set(targets.values()):
+        target.precompile(steps)
+
     plan = make_plan(program, steps, consuming)
     log.stage("plan", plan.describe)
     return load_plan(plan, label, PRELUDE, consuming)
+
+
+def _log_pass(name: str, steps: Sequence[Nest | Step]) -> None:
+    if "loops" in log.wanted_stages():  # they are long, so `explain` is not given them
+        log.stage("loops", lambda: print_steps(steps), title=f"after {name}")
+
+
+def _written_in_place(program: Program) -> list[int]:
+    targets = {record.target for record in program.undo_log.records}
+    return [position for position, x in enumerate(program.inputs) if isinstance(x, Buffer) and x in targets]

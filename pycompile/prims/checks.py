@@ -9,10 +9,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 from pycompile.graph import Graph, Node, leaves
 from pycompile.prims import ops
-from pycompile.prims.core import INTEGERS, Prim
+from pycompile.prims.core import INTEGERS, Prim, PrimKind
 
 CHECKING = (ops.checked, ops.quotient, ops.fmod)
-STORING = (ops.put, ops.cat, ops.pin, ops.cumsum, ops.cumprod)  # computed whole, however little of them is read
+# They are computed whole, however little of them is read.
+STORING = (ops.put, ops.write, ops.cat, ops.pin, ops.cumsum, ops.cumprod)
 REARRANGING = (ops.permute, ops.expand, ops.unsqueeze, ops.flip, ops.reshape)
 
 
@@ -25,7 +26,7 @@ def _read_whole(node: Node, from_data: Collection[Node]) -> list[Node]:
     prim = node.target
     if not isinstance(prim, Prim):
         return node.operands
-    if 0 in node.meta.shape:
+    if 0 in node.meta.shape or (prim is ops.write and 0 in node.args[1]):
         return []
     if prim is ops.take:
         return node.operands[1:]
@@ -33,7 +34,7 @@ def _read_whole(node: Node, from_data: Collection[Node]) -> list[Node]:
         return []  # a condition on positions may be decided at compile time, which drops the other operands
     if prim in (ops.select, ops.narrow):
         return node.operands if node.meta.numel == node.args[0].meta.numel else []
-    return [] if prim.kind == "view" and prim not in REARRANGING else node.operands
+    return [] if prim.kind is PrimKind.VIEW and prim not in REARRANGING else node.operands
 
 
 def _deciding(node: Node) -> list[Node]:

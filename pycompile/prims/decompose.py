@@ -16,6 +16,7 @@ from pycompile.prims import decompositions, ops  # noqa: F401  (importing the de
 from pycompile.prims.checks import checks_among, keep_checks
 from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values, require
 from pycompile.prims.decompositions.helpers import aten
+from pycompile.prims.decompositions.writes import WRITE_BACK, write_back
 from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import same_shape
@@ -25,6 +26,8 @@ MIXES_DEVICES = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl
 
 
 def find_decomposition(target: Any, tensors: list[TensorMeta]) -> Decomposition | None:
+    if target is write_back:  # the one call that is no operator of ATen's
+        return WRITE_BACK
     entry = DECOMPOSITIONS.get(target) if all(x.dtype in DTYPES for x in tensors) else None
     is_mixed = len({x.device for x in tensors}) > 1
     return entry if entry and (not is_mixed or entry.pointwise or target in MIXES_DEVICES) else None
@@ -63,6 +66,11 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
         value = values[node]
         return ops.pin(value, node.meta.strides).node if isinstance(value, Value) else value
 
+    def as_output(node: Node) -> Any:
+        """`fresh` keeps an output from being an input or another output, once copies have been optimised away."""
+        is_input = node.target is None or node.target is write_back
+        return values[node] if is_input or not isinstance(values[node], Value) else ops.fresh(wrap(pinned(node)))
+
     def lower(node: Node) -> Any:
         if node.target is operator.getitem:
             return values[node.args[0]][node.args[1]]
@@ -96,12 +104,7 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
             result.nodes += later
             if node.may_fail:
                 checks += checks_among(later)
-        # `fresh` keeps an output from being an input or another output, once copies have been optimised away.
-        own = {
-            node: ops.fresh(wrap(pinned(node))) if node.target and isinstance(values[node], Value) else values[node]
-            for node in dict.fromkeys(leaves(graph.outputs))
-            if isinstance(node, Node)
-        }
+        own = {node: as_output(node) for node in dict.fromkeys(leaves(graph.outputs)) if isinstance(node, Node)}
         result.outputs = map_values(lambda value: value.node, map_nodes(own.__getitem__, graph.outputs))
     result.overwrites = graph.overwrites
     return eliminate_common_subexpressions(keep_checks(result, checks).remove_dead_nodes())

@@ -144,6 +144,14 @@ WRITES = [
         {a}.__setitem__(0, {n}) or {a}
         {a}[..., 1:].sub_(1)
         {a}.transpose(0, -1)[0].add_(1)
+        {a}[-1].copy_({a}[0] + {n})
+        {a}[..., 1::3].mul_({n})
+        {a}[count % len({a})].sub_({b}.sum())
+        {a}.index_fill_({d}, torch.tensor([1, -1]), {n})
+        {a}.index_copy_({d}, torch.tensor([1, 0]), {a}.narrow({d}, 0, 2) * 2)
+        {a}.index_add_({d}, torch.tensor([1, 1]), {a}.narrow({d}, 0, 2).clone())
+        {a}[0].index_put_((torch.tensor([count]),), {a}.sum().to({a}.dtype), True)
+        {a}.scatter_({d}, torch.ones([1] * {a}.ndim, dtype=torch.int64), {n})
         """,
         writes=True,
     ),

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pycompile.autograd.runtime.footprint import Footprint, Read
 from pycompile.autograd.runtime.settings import Settings, current_settings, settings_applied
-from pycompile.autograd.runtime.wrappers import Compiled
+from pycompile.autograd.runtime.wrappers import Compiled, ResultKind
 from pycompile.diagnostics import log
 from pycompile.diagnostics.progress import progress
 from pycompile.diagnostics.stats import counters
@@ -53,7 +54,7 @@ class Backward:
 class Snapshot(NamedTuple):
     """What a replay needs of one call of the forward."""
 
-    inputs: Sequence[Any]  # with copies of those that it writes to
+    inputs: Sequence[Any]  # with a copy or a `Footprint` of each that it writes to
     random_state: RandomState | None
     settings: Settings
 
@@ -65,10 +66,11 @@ class Training:
     calls: Deferred[Graph]  # the torch calls, for a replay
     forward: Compiled
     backwards: list[Backward]
-    places: list[tuple[str, int]]  # of the results, as `Result` has them
+    places: list[tuple[ResultKind, int]]  # of the results, as `Result` has them
     requires_grad: list[bool]  # by input
     sizes: list[int]  # positions among the inputs
     written: list[int]
+    footprints: dict[int, list[Read]]  # of those among the written inputs that are written in place
     draws_on: Sequence[torch.device] | None  # the GPUs, if it draws random numbers
     kernel_randomness: bool
     is_linear: bool  # whether the backward is known to be linear in the gradients, which pruning relies on
@@ -83,7 +85,8 @@ class Training:
             torch._C._set_grad_enabled(True)  # the graph may turn gradients on by itself
             before = list(inputs)
             for position in self.written:
-                before[position] = inputs[position].clone()
+                reads, tensor = self.footprints.get(position), inputs[position]
+                before[position] = tensor.clone() if reads is None else Footprint(tensor, reads, outputs)
             return self._with_history(inputs, outputs, Snapshot(before, random_state, current_settings()))
         finally:
             torch._C._set_grad_enabled(had_grad)
@@ -152,7 +155,8 @@ class CompiledFunction(torch.autograd.Function):
             ctx.save_for_backward(*saved)
             ctx.saved_versions = list(map(_version, saved)) if backward.needed_by else None
         ctx.set_materialize_grads(False)
-        if len(training.backwards) > 1:  # nodes that saved each other's very results would form a cycle
+        # Nodes that saved each other's very results would form a cycle, and a result may be an input itself.
+        if len(training.backwards) > 1 or training.footprints:
             return tuple([outputs[at].detach() for at in backward.roots])
         return tuple([outputs[at] for at in backward.roots])
 
@@ -255,6 +259,7 @@ def _replay(ctx: Any, snapshot: Snapshot | None, tangents: Sequence[torch.Tensor
     create_graph = torch.is_grad_enabled()
     random_numbers = replay.same_random_numbers(graph, snapshot.random_state, training.kernel_randomness)
     with torch.inference_mode(False), settings_applied(snapshot.settings), random_numbers:
-        inputs, results = replay.run_again(graph, snapshot.inputs, requires_grad, training.written, training.places)
+        before = [x.restored() if isinstance(x, Footprint) else x for x in snapshot.inputs]
+        inputs, results = replay.run_again(graph, before, requires_grad, training.written, training.places)
     roots, leaves = [results[at] for at in backward.roots], [inputs[at] for at in backward.leaves]
     return replay.gradients(roots, tangents, leaves, create_graph)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pycompile.autograd.runtime.wrappers import ResultKind
 from pycompile.graph import Graph, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.interpreter import Interpreter, call_from_origin
@@ -81,16 +82,17 @@ def run_again(
     inputs: Sequence[Any],
     requires_grad: Sequence[bool],
     written: Sequence[int],
-    places: Sequence[tuple[str, int]],
+    places: Sequence[tuple[ResultKind, int]],
 ) -> tuple[list[Any], list[torch.Tensor]]:
     """What to differentiate with respect to, and the results that `places` names. Writes go to copies."""
     with torch.enable_grad(), _requiring_grad(inputs, requires_grad):
         aliases = list(map(_alias, inputs, requires_grad))
         arguments = [x.clone() if position in written else x for position, x in enumerate(aliases)]
         outputs = Interpreter(graph, call_from_origin)(*arguments)
-    found = [(arguments if kind == "input" else outputs)[position] for kind, position in places]
+    found = [(arguments if kind is ResultKind.INPUT else outputs)[position] for kind, position in places]
     return aliases, [
-        x._base if kind == "base" and x._base is not None else x for x, (kind, _) in zip(found, places, strict=True)
+        x._base if kind is ResultKind.BASE and x._base is not None else x
+        for x, (kind, _) in zip(found, places, strict=True)
     ]
 
 

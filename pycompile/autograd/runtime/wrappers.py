@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,14 @@ from pycompile.runtime.frozen import forget_prepared
 
 Compiled = Callable[..., Sequence[Any]]
 Staged = Callable[[], Compiled]  # what is left once a graph is traced and lowered, which torch's settings do not affect
+
+
+class ResultKind(enum.Enum):
+    """What a result of a functional graph is to the torch calls, and so where a replay finds it."""
+
+    OUTPUT = enum.auto()
+    BASE = enum.auto()  # of an output that is a view
+    INPUT = enum.auto()  # after the writes to it
 
 
 @storable
@@ -29,6 +38,17 @@ def with_grad(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]
 def copy_unnoticed(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
     """Leaves the version counters alone, as a write through `.data` and batch norm's update of its statistics do."""
     torch._foreach_copy_([target.data for target in targets], values)
+    forget_prepared(targets)
+
+
+def copy_each(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """For values that may be their targets: `copy_` then only moves the version counter, unlike a GPU's fused copy."""
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value)
+
+
+def copy_each_unnoticed(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    copy_each([target.data for target in targets], values)
     forget_prepared(targets)
 
 

@@ -18,9 +18,8 @@ from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
 
 SHARE_UNIT = 64  # threads split a vector loop at multiples of this, which keeps them off each other's cache lines
 ACCUMULATORS = 4  # used in turn, to hide the latency of the combining instruction
-MAX_RUN_LENGTH = (
-    256  # steps of a floating-point sum before it is carried, so that its error does not grow with its length
-)
+# Steps of a floating-point sum before it is carried, so that its error does not grow with its length.
+MAX_RUN_LENGTH = 256
 
 
 class Printed(NamedTuple):
@@ -131,7 +130,7 @@ class NestPrinter:
         return self.vector in op.symbols
 
     def as_vector(self, op: Op) -> str:
-        return self.names[op] + "s" * (op in self.spread)
+        return f"{self.names[op]}s" if op in self.spread else self.names[op]
 
     def lines(self) -> list[str]:
         return block("", self.body(0, "1"))
@@ -144,7 +143,8 @@ class NestPrinter:
         if depth != len(self.nest.parallel):
             return lines + self.loop(depth, count)
         starts = [line for store in self.reductions for line in self.start(store)]
-        starts += ["i64 uncarried = 0;"] * bool(self.cut)
+        if self.cut:
+            starts.append("i64 uncarried = 0;")
         return [*lines, *starts, *self.loop(depth, count), *[self.finish(store, count) for store in self.reductions]]
 
     def loop(self, depth: int, count: str) -> list[str]:
@@ -268,7 +268,9 @@ class NestPrinter:
         return scalars.combine(COMBINE[store.reduction], store.value.dtype, [a, b])
 
     def start(self, store: Store) -> list[str]:
-        names = self.accumulators(store) + [self.reductions[store]] * (store in self.carried)
+        names = self.accumulators(store)
+        if store in self.carried:
+            names.append(self.reductions[store])
         return [f"auto {name} = {self.identity(store)};" for name in names]
 
     def innermost(self, store: Store, count: str) -> list[str]:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from pycompile.graph import Graph, Node, TensorMeta
-from pycompile.inductor.cpp.templates.abi import prefers_channels_last
-from pycompile.inductor.ir.loops import Index, Op, typical_stride, walk
+from pycompile.inductor.ir.loops import BufferKind, Index, Op, typical_stride, walk
 from pycompile.prims import ops
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, Symbol
 
 Order = Sequence[int]
+Preference = Callable[[TensorMeta], bool]
 
 
-def _order_wanted_by(user: Node, node: Node, wanted: Mapping[Node, Order]) -> Order | None:
+def _order_wanted_by(
+    user: Node, node: Node, wanted: Mapping[Node, Order], prefers_channels_last: Preference
+) -> Order | None:
     if user.target is ops.pin:
         return layouts.order_of(user.args[1])
     if user.target in (ops.convolution, ops.weight_gradient):
@@ -31,11 +33,13 @@ def _order_wanted_by(user: Node, node: Node, wanted: Mapping[Node, Order]) -> Or
     return None
 
 
-def wanted_orders(graph: Graph, users: Mapping[Node, list[Node]]) -> dict[Node, Order]:
+def wanted_orders(
+    graph: Graph, users: Mapping[Node, list[Node]], prefers_channels_last: Preference
+) -> dict[Node, Order]:
     """For each tensor that a consumer needs in a certain order, that order, so that its producer can write it so."""
     wanted: dict[Node, Order] = {}
     for node in reversed(graph.nodes):
-        orders = (_order_wanted_by(user, node, wanted) for user in users[node])
+        orders = (_order_wanted_by(user, node, wanted, prefers_channels_last) for user in users[node])
         if (order := next((order for order in orders if order is not None), None)) is not None:
             wanted[node] = order
     return wanted
@@ -52,7 +56,7 @@ def order_of_reads(value: Op, index: Index) -> list[int]:
         if op.name == "load":
             steps = {dim: step for dim, loop in loops.items() if (step := typical_stride(op.args[1], loop))}
             reach = expr.hint(expr.product(loops[dim].limit or 1 for dim in steps))
-            best = max(best, ((reach, op.args[0].kind != "input"), steps), key=lambda entry: entry[0])
+            best = max(best, ((reach, op.args[0].kind is not BufferKind.INPUT), steps), key=lambda entry: entry[0])
     ranked = iter(sorted(best[1], key=lambda dim: -best[1][dim]))
     return [next(ranked) if dim in best[1] else dim for dim in range(len(index))]
 

@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
 
 from pycompile.graph import Origin, TensorMeta
 from pycompile.inductor.ir import layout
-from pycompile.inductor.ir.loops import Buffer, Index, Nest, Op, Step, Store, Strided, new_axes, stride_along
+from pycompile.inductor.ir.loops import (
+    Buffer,
+    BufferKind,
+    Index,
+    Nest,
+    Op,
+    Step,
+    Store,
+    Strided,
+    new_axes,
+    stride_along,
+)
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size
 
@@ -19,7 +34,9 @@ class Lazy:
     def __init__(
         self, meta: TensorMeta, recipe: Callable[[Index], Op], parts: Sequence[Lazy] = (), cost: float = 0
     ) -> None:
-        self.meta, self._recipe, self._elements = meta, recipe, {}  # type: ignore[var-annotated]
+        self.meta = meta
+        self._recipe = recipe
+        self._elements: dict[tuple[Size, ...], Op] = {}
         # The work of computing one element again, and the length of the code that does it.
         self.cost: float = cost + sum(part.cost for part in parts)
         self.length: int = 1 + sum(part.length for part in parts)
@@ -55,15 +72,43 @@ class Lazy:
         return Strided(buffer, self.meta._replace(strides=strides, offset=offset))
 
 
+class UndoRecord(NamedTuple):
+    """What a write in place saves beforehand. It consists of blocks, each of which is a strided view of the target."""
+
+    target: Buffer
+    old_values: Buffer  # with the dimensions that count blocks first
+    starts: Buffer  # the offset of each block in the target,
+    first_start: Size  # from this element on
+    strides: tuple[Size, ...]  # within a block
+
+
+class UndoLog:
+    """The records of a program's writes in place. Their starts share a buffer, which one call can then clear."""
+
+    def __init__(self) -> None:
+        self.records: list[UndoRecord] = []
+        self.starts: dict[torch.device, Buffer] = {}
+
+    def reserve_starts(self, device: torch.device, count: Size) -> tuple[Buffer, Size]:
+        """The buffer, and the first of `count` further elements of it."""
+        buffer = self.starts.setdefault(device, Buffer(TensorMeta((0,), torch.int64, device, (1,)), BufferKind.INPUT))
+        first = buffer.meta.numel
+        buffer.meta = buffer.meta.like([first + count])
+        return buffer, first
+
+
+@dataclasses.dataclass
 class Program:
     """Loop nests and calls, in an order in which they can run."""
 
-    def __init__(self) -> None:
-        self.inputs: list[Buffer | Size] = []
-        self.steps: list[Nest | Step] = []
-        self.shared: set[Buffer] = set()  # their memory is an output's, or may be another tensor's too
-        self.outputs: list[Strided | Size | None] = []
-        self.overwrites: dict[Buffer, Buffer] = {}  # outputs, and the inputs that they may be computed into
+    inputs: list[Buffer | Size] = dataclasses.field(default_factory=list)
+    steps: list[Nest | Step] = dataclasses.field(default_factory=list)
+    outputs: list[Strided | Size | None] = dataclasses.field(default_factory=list)
+    # The buffers whose memory is an output's, or may be another tensor's too.
+    shared: set[Buffer] = dataclasses.field(default_factory=set)
+    # Outputs, and the inputs that they may be computed into.
+    overwrites: dict[Buffer, Buffer] = dataclasses.field(default_factory=dict)
+    undo_log: UndoLog = dataclasses.field(default_factory=UndoLog)
 
     def write(self, value: Lazy, buffer: Buffer, place: Callable[[Index], Index] = lambda index: index) -> None:
         if 0 not in value.meta.shape:

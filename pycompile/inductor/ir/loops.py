@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
 
 import torch
 
@@ -20,19 +21,34 @@ from pycompile.symbolic.scope import depends_on_data
 Index = Sequence[Size]
 
 
+class BufferKind(enum.StrEnum):
+    """Where a buffer's memory comes from."""
+
+    TEMPORARY = enum.auto()  # the arena
+    FRESH = enum.auto()  # storage of its own, which may outlive the call
+    INPUT = enum.auto()
+    CONSTANT = enum.auto()
+    RESULT = enum.auto()  # of a call
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Buffer:
+    """The memory of one tensor."""
+
     meta: TensorMeta
-    kind: str = "temporary"  # or "input", "constant", "result" of a call, "fresh" for one with storage of its own
-    value: Any = None  # a constant's tensor
+    kind: BufferKind = BufferKind.TEMPORARY
+    value: torch.Tensor | None = None  # a constant's
 
     @property
     def in_arena(self) -> bool:
         """The arena is laid out before any size that depends on data is known."""
-        return self.kind == "temporary" and not depends_on_data(self.meta.numel)
+        return self.kind is BufferKind.TEMPORARY and not depends_on_data(self.meta.numel)
 
     def address(self, index: Index) -> Size:
         return expr.recombine(expr.total(i * step for i, step in zip(index, self.meta.strides, strict=True)))
+
+
+Argument: TypeAlias = "Op | Buffer | Symbol | Size | float | str"
 
 
 class Op:
@@ -44,12 +60,12 @@ class Op:
     __slots__ = ("__weakref__", "args", "dtype", "name", "serial", "symbols", "weight")
     name: str
     dtype: torch.dtype
-    args: tuple[Any, ...]
+    args: tuple[Any, ...]  # each an `Argument`, of the type that `name` implies
     symbols: frozenset[Symbol]
     serial: int
     weight: int  # of the heaviest index expression in it
 
-    def __new__(cls, name: str, dtype: torch.dtype, *args: Any) -> Op:
+    def __new__(cls, name: str, dtype: torch.dtype, *args: Argument) -> Op:
         key = (name, dtype, repr(args[0]) if name == "constant" else args)
         self = _interned.get(key)
         if self is None:
@@ -68,7 +84,7 @@ class Op:
                 yield from lookups_in(arg)
 
 
-_interned: weakref.WeakValueDictionary[Any, Op] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[tuple[str, torch.dtype, object], Op] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
@@ -109,14 +125,17 @@ def rewritten(roots: Sequence[Op], rule: Callable[[Op], Op | None]) -> list[Op]:
     """Replaces expressions from the leaves up. `rule` gives a replacement, or None to keep one."""
     new: dict[Op, Op] = {}
 
-    def update(arg: Any) -> Any:
-        if isinstance(arg, Expr) and lookups_in(arg):
-            return expr.map_atoms(arg, update_atom)
+    def update(arg: Argument) -> Argument:
+        if isinstance(arg, Expr):
+            return update_size(arg)
         return new[arg] if isinstance(arg, Op) else arg
+
+    def update_size(size: Size) -> Size:
+        return expr.map_atoms(size, update_atom) if lookups_in(size) else size
 
     def update_atom(atom: Atom) -> Size:
         if isinstance(atom, expr.Apply):
-            return expr.FUNCTIONS[atom.function](update(atom.left), update(atom.right))
+            return expr.FUNCTIONS[atom.function](update_size(atom.left), update_size(atom.right))
         return Lookup(new[atom.value], atom.limit).expr if isinstance(atom, Lookup) else atom.expr
 
     for op in walk(roots):
@@ -129,14 +148,17 @@ def substituted(roots: Sequence[Op], values: Mapping[Symbol, Size]) -> list[Op]:
     """Each expression is substituted once, also one that several lookups lead to."""
     new: dict[Op, Op] = {}
 
-    def update(arg: Any) -> Any:
+    def update(arg: Argument) -> Argument:
         if isinstance(arg, Expr):
             return expr.recombine(update_size(arg))
-        if not isinstance(arg, Op) or arg.symbols.isdisjoint(values):
-            return arg
-        if arg not in new:
-            new[arg] = Op(arg.name, arg.dtype, *map(update, arg.args))
-        return new[arg]
+        return update_op(arg) if isinstance(arg, Op) else arg
+
+    def update_op(op: Op) -> Op:
+        if op.symbols.isdisjoint(values):
+            return op
+        if op not in new:
+            new[op] = Op(op.name, op.dtype, *map(update, op.args))
+        return new[op]
 
     def update_size(size: Size) -> Size:
         return size if expr.symbols(size).isdisjoint(values) else expr.map_atoms(size, update_atom)
@@ -146,9 +168,9 @@ def substituted(roots: Sequence[Op], values: Mapping[Symbol, Size]) -> list[Op]:
             return atom.expr
         if isinstance(atom, expr.Apply):
             return expr.FUNCTIONS[atom.function](update_size(atom.left), update_size(atom.right))
-        return Lookup(update(atom.value), atom.limit).expr if isinstance(atom, Lookup) else atom.substitute(values)
+        return Lookup(update_op(atom.value), atom.limit).expr if isinstance(atom, Lookup) else atom.substitute(values)
 
-    return [update(root) for root in roots]
+    return [update_op(root) for root in roots]
 
 
 class Store(NamedTuple):
@@ -157,6 +179,13 @@ class Store(NamedTuple):
     value: Op
     reduction: str | None = None  # the primitive that combines the values of the reduced loops
     accumulates: bool = False  # whether it adds to what is there
+
+
+class LoopRoles(TypedDict, total=False):
+    """The fields of a `Nest` that refer to its loops by position."""
+
+    reduced: int
+    vector: int | None
 
 
 class Nest(NamedTuple):
@@ -189,7 +218,7 @@ class Nest(NamedTuple):
         read = [op.args[-1] for op in self.ops() if op.name in ("load", "index")]
         return read + [store.address for store in self.stores]
 
-    def reindexed(self, loops: Sequence[Symbol], values: Mapping[Symbol, Size], **changes: Any) -> Nest:
+    def reindexed(self, loops: Sequence[Symbol], values: Mapping[Symbol, Size], **changes: Unpack[LoopRoles]) -> Nest:
         new_values = substituted([store.value for store in self.stores], values)
         stores = tuple(
             store._replace(address=expr.recombine(expr.substitute(store.address, values)), value=value)
@@ -289,10 +318,10 @@ class Strided(NamedTuple):
 class Call(NamedTuple):
     """A call outside generated code. `args` and `kwargs` hold `Strided` tensors, and `results` holds buffers."""
 
-    function: Any
-    args: Any
-    kwargs: Any
-    results: Any
+    function: Callable[..., object]
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    results: object  # nested as the function's result is
     operands: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     may_alias: bool = False  # whether the program is prepared for results that share their operands' memory
@@ -320,7 +349,7 @@ class Address:
 
 
 # What a template passes to its prologue and its epilogue, in this order. Columns are counted in units.
-TILE = Buffer(TensorMeta((), torch.float32, torch.device("cpu"), ()), "input")
+TILE = Buffer(TensorMeta((), torch.float32, torch.device("cpu"), ()), BufferKind.INPUT)
 TILE_PLACE = tuple(Symbol(name, hint=64) for name in ("stride", "first_row", "row_step", "rows", "first_unit", "units"))
 
 

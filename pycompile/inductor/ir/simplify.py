@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -30,7 +29,7 @@ MAX_INDEX_WEIGHT = 40  # divisions, bounds and lookups in one index expression
 LOSSLESS = {(torch.int32, torch.int64), (torch.bfloat16, torch.float32), (torch.float16, torch.float32)}
 
 
-def constant(value: Any, dtype: torch.dtype) -> Op:
+def constant(value: float | Size | SymbolicFloat, dtype: torch.dtype) -> Op:
     if isinstance(value, SymbolicFloat):
         return apply("convert", dtype, Op("from_bits", torch.float64, index(value.bits)))
     if isinstance(value, Expr):
@@ -62,12 +61,12 @@ def _fits(size: Size, dtype: torch.dtype) -> bool:
     return all(abs(bound) < 2 ** INDEX_BITS[dtype] for bound in expr.bounds(size)) and expr.fits(size)
 
 
-def _is_light(size: Size | None) -> bool:
+def _is_light(size: Size) -> bool:
     """Unlike an index expression, an `Op` is computed once however often it is used."""
-    return size is not None and expr.weight(size, True) + expr.weight(size, False) <= MAX_INDEX_WEIGHT
+    return expr.weight(size, True) + expr.weight(size, False) <= MAX_INDEX_WEIGHT
 
 
-def _on_indices(name: str, dtype: torch.dtype, sizes: list[Any], rest: tuple[Any, ...]) -> Op | None:
+def _on_indices(name: str, dtype: torch.dtype, sizes: Sequence[Size], rest: Sequence[Size]) -> Op | None:
     """The operation on exact integers, where that is what the dtype's wrapping arithmetic gives."""
     if name in INDEX_ARITHMETIC and _fits(result := INDEX_ARITHMETIC[name](*sizes), dtype):
         return index(result, dtype)
@@ -90,7 +89,7 @@ def _on_indices(name: str, dtype: torch.dtype, sizes: list[Any], rest: tuple[Any
     return None
 
 
-def apply(name: str, dtype: torch.dtype, *args: Any) -> Op:
+def apply(name: str, dtype: torch.dtype, *args: Op | Size | torch.dtype) -> Op:
     operands = [arg for arg in args if isinstance(arg, Op)]
     first = operands[0]
     if name == "convert" and first.dtype == dtype:
@@ -109,9 +108,10 @@ def apply(name: str, dtype: torch.dtype, *args: Any) -> Op:
         for known, other in (operands, operands[::-1]):
             if known.name == "constant":
                 return other if known.args[0] else known
-    sizes = [as_size(operand) for operand in operands]
-    if all(map(_is_light, sizes)) and (folded := _on_indices(name, dtype, sizes, args[len(operands) :])):
+    sizes = [size for operand in operands if (size := as_size(operand)) is not None and _is_light(size)]
+    limits = [arg for arg in args if isinstance(arg, (int, Expr))]
+    if len(sizes) == len(operands) and (folded := _on_indices(name, dtype, sizes, limits)):
         return folded
     if name == "checked":
-        return Op(name, dtype, first, index(args[1]))
+        return Op(name, dtype, first, index(limits[0]))
     return Op(name, dtype, *operands)

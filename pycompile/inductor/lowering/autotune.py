@@ -9,13 +9,15 @@ from typing import Any
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.ir import filled_like
 from pycompile.inductor.ir.lazy import Lazy, natural_order
-from pycompile.inductor.lowering.context import Lowering, Target
+from pycompile.inductor.lowering.context import Lowering, Settings
 from pycompile.runtime import timing
 from pycompile.runtime.cache.store import remembered
 from pycompile.symbolic.expr import Expr, hint
 
 
-def choose(compile: Callable[[Graph, Target], Any], lowering: Lowering, node: Node, names: Sequence[str]) -> str:
+def choose(
+    compile: Callable[[Graph, Settings], Callable[..., object]], lowering: Lowering, node: Node, names: Sequence[str]
+) -> str:
     if len(names) == 1:
         return names[0]
     graph = _alone(lowering, node)
@@ -26,10 +28,10 @@ def choose(compile: Callable[[Graph, Target], Any], lowering: Lowering, node: No
 
     def race() -> str:
         inputs = [filled_like(operand.meta, 0.125) for operand in graph.inputs]
-        targets = {name: lowering.target._replace(choose=_preferring(name), frozen=frozen) for name in names}
+        settings = {name: lowering.settings._replace(choose=_preferring(name), frozen=frozen) for name in names}
         runs = {
-            name: functools.partial(compile(_alone(lowering, node), target), *inputs)
-            for name, target in targets.items()
+            name: functools.partial(compile(_alone(lowering, node), setting), *inputs)
+            for name, setting in settings.items()
         }
         return timing.fastest(runs, device)
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.lazy import LOAD_COST, Lazy, Program, natural_order
-from pycompile.inductor.ir.loops import Buffer, Call, Index, Op, Strided, new_axes
+from pycompile.inductor.ir.loops import Buffer, BufferKind, Call, Index, Op, Strided, new_axes
 from pycompile.inductor.ir.simplify import MAX_INDEX_WEIGHT
+from pycompile.inductor.target import Rule, Targets
 from pycompile.prims import ops
-from pycompile.prims.core import DTYPES, Prim
+from pycompile.prims.core import DTYPES, Prim, PrimKind, kind_of
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
@@ -25,86 +24,134 @@ COSTS = dict.fromkeys(CHEAP, 1) | {"div": 4, "sqrt": 4}
 FUNCTION_COST = 15
 SHARE_THRESHOLD = 5  # a tensor that costs this much is stored, if it has several users
 HOIST_THRESHOLD = LOAD_COST + 2  # or this much, if each of its elements is read many times
-MAX_RECIPE_LENGTH, MAX_VIEW_RECIPE_LENGTH = (
-    120,
-    160,
-)  # storing a view can take far more memory than storing what it shows
+MAX_RECIPE_LENGTH = 120
+MAX_VIEW_RECIPE_LENGTH = 160  # storing a view can take far more memory than storing what it shows
 REMAPPINGS = (ops.reshape, ops.pad, ops.take)
 FEW_REMAPPINGS = 3  # which cannot make an index heavy
 COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
-Rule = Callable[..., Any]
-RULES: dict[Any, Rule] = {}
+AnyRule = TypeVar("AnyRule", bound=Rule)
+RULES: dict[object, Rule] = {}
 
 
-def lowers(*prims: Any) -> Callable[[Rule], Rule]:
-    """Registers a rule for primitives, for a whole kind of them, or for ATen operators."""
+def lowers(*prims: Prim | PrimKind) -> Callable[[AnyRule], AnyRule]:
+    """Registers a rule that all targets share, for primitives or for a whole kind of them."""
 
-    def register(rule: Rule) -> Rule:
+    def register(rule: AnyRule) -> AnyRule:
         RULES.update(dict.fromkeys(prims, rule))
         return rule
 
     return register
 
 
-class Target(NamedTuple):
-    """What lowering needs to know about the code that will be generated."""
+class Settings(NamedTuple):
+    """How to lower a graph."""
 
-    uses_triton: Callable[[torch.device], bool]
+    targets: Targets
     # Picks one of the named ways to compute a product. They come in the order that a rule of thumb gives them.
     choose: Callable[[Lowering, Node, Sequence[str]], str] = lambda lowering, node, names: names[0]
     frozen: Sequence[int] = ()  # the inputs that never change
-    tunes: bool = False
 
 
-def lower(graph: Graph, target: Target) -> Program:
-    """An output that is not pinned gets the layout that suits it, which is recorded in its `meta`."""
-    return Lowering(graph, target).program
+class Lowered(NamedTuple):
+    """The result of lowering. An output that is not pinned has the layout that suits it."""
+
+    program: Program
+    left_to_aten: set[Node]  # primitives for which their target has no kernel
+
+
+def lower(graph: Graph, settings: Settings) -> Lowered:
+    ctx = Lowering(graph, settings)
+    program = ctx.program
+    for node in graph.nodes:
+        if node not in ctx.values:  # a rule may have covered its node's user too
+            ctx.values[node] = ctx.lower(node)
+    program.outputs = [ctx.output(x) if isinstance(x, Node) else x for x in graph.outputs]
+    for output, position in graph.overwrites.items():
+        new, old = program.outputs[output], program.inputs[position]
+        if isinstance(new, Strided) and isinstance(old, Buffer) and new.buffer is not old and new.meta == old.meta:
+            program.overwrites[new.buffer] = old
+    return Lowered(program, ctx.left_to_aten)
+
+
+def _attention_scores(graph: Graph) -> set[Node]:
+    """What attention's template computes, tile by tile."""
+    scores: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.target is ops.attend:
+            scores.add(node.args[0])
+        elif node in scores and kind_of(node) in (PrimKind.ELEMENTWISE, PrimKind.VIEW):
+            scores.update(node.operands)
+    return scores
+
+
+def _count_uses(graph: Graph, users: Mapping[Node, list[Node]], outputs: Container[Node]) -> dict[Node, int]:
+    """How many consumers each node has, directly or through views."""
+    uses: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        uses[node] = sum(uses[user] if _is_view(user) else 1 for user in users[node]) + (node in outputs)
+    return uses
+
+
+def _written_buffers(graph: Graph, inputs: Mapping[Node, Buffer]) -> dict[Node, Buffer]:
+    """For each write in place, the buffer of the input that it gives a new version of."""
+    buffers: dict[Node, Buffer] = {}
+    for node in graph.nodes:
+        if node.target is ops.write:
+            buffers[node] = buffers.get(node.args[0]) or inputs[node.args[0]]
+    return buffers
 
 
 class Lowering:
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.program, self.users, self.outputs = Program(), graph.users(), set(leaves(graph.outputs))
-        self.target, self.frozen = target, {graph.inputs[position] for position in target.frozen}
-        self.wanted = layout.wanted_orders(graph, self.users)
-        self.values: dict[Node, Any] = {}
-        self.uses: dict[Node, int] = {}
-        self.scores: set[Node] = set()  # what attention's template computes, tile by tile
-        for node in reversed(graph.nodes):
-            if node.target is ops.attend:
-                self.scores.add(node.args[0])
-            elif node in self.scores and getattr(node.target, "kind", None) in ("elementwise", "view"):
-                self.scores.update(node.operands)
-            through = [self.uses[user] if _is_view(user) else 1 for user in self.users[node]]
-            self.uses[node] = sum(through) + (node in self.outputs)
-        for node in graph.inputs:
-            self.program.inputs.append(Buffer(node.meta, "input") if isinstance(node.meta, TensorMeta) else node.meta)
-            self.values[node] = self.wrap(self.program.inputs[-1])
-        for node in graph.nodes:
-            if node not in self.values:  # a rule may have covered its node's user too
-                self.values[node] = self.lower(node)
-        self.program.outputs = [self.output(x) if isinstance(x, Node) else x for x in graph.outputs]
-        for output, position in graph.overwrites.items():
-            new, old = self.program.outputs[output], self.program.inputs[position]
-            if isinstance(new, Strided) and isinstance(old, Buffer) and new.meta == old.meta:
-                self.program.overwrites[new.buffer] = old
+    """The context of the rules: the program so far, the value of each node, and what is known about the graph."""
+
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self.settings = settings
+        self.users = graph.users()
+        self.outputs = set(leaves(graph.outputs))
+        self.positions = {node: position for position, node in enumerate((*graph.inputs, *graph.nodes))}
+        self.uses = _count_uses(graph, self.users, self.outputs)
+        self.scores = _attention_scores(graph)
+        self.wanted = layout.wanted_orders(
+            graph, self.users, lambda meta: settings.targets[meta.device].prefers_channels_last(meta)
+        )
+        self.frozen = {graph.inputs[position] for position in settings.frozen}  # and what is computed from them alone
+        self.left_to_aten: set[Node] = set()
+
+        buffers = {x: Buffer(x.meta, BufferKind.INPUT) for x in graph.inputs if isinstance(x.meta, TensorMeta)}
+        self.written_in_place = _written_buffers(graph, buffers)
+        self.changing = set(self.written_in_place.values())
+        self.program = Program()
+        self.program.inputs = [buffers.get(node, node.meta) for node in graph.inputs]
+        self.values: dict[Node, Any] = dict(zip(graph.inputs, map(self.wrap, self.program.inputs), strict=True))
 
     @staticmethod
-    def wrap(value: Any) -> Any:
+    def wrap(value: object) -> object:
         return Lazy.of(value) if isinstance(value, Buffer) else value
+
+    def rule_for(self, node: Node) -> Rule | None:
+        """The shared rule, or else that of the target for its first tensor operand."""
+        kind = kind_of(node)
+        if rule := RULES.get(node.target) or RULES.get(kind):
+            return rule
+        device = next((x.meta.device for x in node.operands if isinstance(x.meta, TensorMeta)), None)
+        rules = self.settings.targets[device].rules if device else {}
+        return rules.get(node.target) or rules.get(kind)
 
     def lower(self, node: Node) -> Any:
         args, kwargs = map_nodes(self.values.__getitem__, (node.args, node.kwargs))
         if node.target is operator.getitem:
             return args[0][args[1]]
+        rule = self.rule_for(node)
         if not isinstance(node.target, Prim):
-            rule = RULES.get(node.target)
             return rule(self, node, *args, **kwargs) if rule else self.call(node.target, args, kwargs, node.meta)
         if self.frozen and node.operands and self.frozen.issuperset(node.operands):
             self.frozen.add(node)
-        value = (RULES.get(node.target) or RULES[node.target.kind])(self, node, *args)
-        if node.target.kind not in ("elementwise", "movement", "reduction", "view"):
+        assert rule, f"{node.target} has no lowering"
+        value = rule(self, node, *args)
+        if node.target.kind not in (PrimKind.ELEMENTWISE, PrimKind.MOVEMENT, PrimKind.REDUCTION, PrimKind.VIEW):
             return value
+        assert isinstance(value, Lazy)
         if node.origin and not _is_view(node):
             value.origins[node.origin] = None
         value.remappings += node.target in REMAPPINGS
@@ -127,13 +174,13 @@ class Lowering:
         for at, term in enumerate(terms):
             while term.target in (ops.permute, ops.reshape, ops.convert):
                 term = terms[at] = term.args[0]
-        kinds = {getattr(term.target, "kind", None) for term in terms}
-        return "product" in kinds and not kinds & {"view", "source"}
+        kinds = {kind_of(term) for term in terms}
+        return PrimKind.PRODUCT in kinds and not kinds & {PrimKind.VIEW, PrimKind.SOURCE}
 
     def ends_up_stored(self, node: Node) -> bool:
         users = self.users[node]
         return node in self.outputs or any(
-            self.ends_up_stored(user) if _is_view(user) else getattr(user.target, "kind", "") in ("layout", "product")
+            self.ends_up_stored(user) if _is_view(user) else kind_of(user) in (PrimKind.LAYOUT, PrimKind.PRODUCT)
             for user in users
             if user.target is not ops.expand
         )
@@ -175,38 +222,54 @@ class Lowering:
         meta = value.meta._replace(strides=tuple(strides))  # kernels cannot even move this dtype
         return self.strided(self.call(ops.copy_with_strides, (value, meta.strides), {}, meta, may_keep=False))
 
-    def call(self, function: Any, args: Any, kwargs: Any, meta: Any, may_keep: bool | None = None) -> Any:
+    def call(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        meta: Any,
+        may_keep: bool | None = None,
+        writes: Sequence[Buffer] = (),
+    ) -> Any:
         """`may_keep` says that the callee may hold on to an operand's memory, which then cannot be the arena's."""
+        schema = getattr(function, "_schema", None)
+        gives_view = schema is not None and any(result.alias_info for result in schema.returns)
         if may_keep is None:
-            schema = getattr(function, "_schema", None)
-            may_keep = not schema or function.namespace != "aten" or any(r.alias_info for r in schema.returns)
+            may_keep = not schema or function.namespace != "aten" or gives_view
         operands: list[Buffer] = []
 
         def operand(value: Any) -> Any:
             if not isinstance(value, (Lazy, Pinned)):
                 return value
             view = self.strided(value)
-            if may_keep and view.buffer.kind == "temporary":
-                view.buffer.kind = "fresh"
+            if gives_view and view.buffer in self.changing:  # a later write would reach the result unnoticed
+                view = self.copy(value, layout.dense_counterpart(view.meta.shape, view.meta.strides))
+            if may_keep and view.buffer.kind is BufferKind.TEMPORARY:
+                view.buffer.kind = BufferKind.FRESH
             operands.append(view.buffer)
             return Operand(view)
 
         args, kwargs = map_leaves(operand, (args, kwargs))
-        results = map_leaves(lambda x: Buffer(x._replace(offset=0), "result") if isinstance(x, TensorMeta) else x, meta)
+        results = map_leaves(
+            lambda x: Buffer(x._replace(offset=0), BufferKind.RESULT) if isinstance(x, TensorMeta) else x, meta
+        )
         outputs = tuple(buffer for buffer in leaves(results) if isinstance(buffer, Buffer))
         if may_keep:
             self.program.shared.update(operands, outputs)
-        self.program.steps.append(Call(function, args, kwargs, results, tuple(operands), outputs, may_keep))
+        self.program.steps.append(Call(function, args, kwargs, results, tuple(operands), (*outputs, *writes), may_keep))
         return map_leaves(self.wrap, results)
 
     def output(self, node: Node) -> Strided | Size:
         value = self.values[node]
         if not isinstance(node.meta, TensorMeta):
             return value
+        if buffer := self.written_in_place.get(node):
+            return Strided(buffer, buffer.meta)
         view = self.strided(value)
-        if view.buffer.kind == "temporary":
-            view.buffer.kind = "fresh"
-        node.meta = view.meta
+        if view.buffer in self.changing:
+            view = self.copy(value, layout.dense_counterpart(view.meta.shape, view.meta.strides))
+        if view.buffer.kind is BufferKind.TEMPORARY:
+            view.buffer.kind = BufferKind.FRESH
         return view
 
 
@@ -240,4 +303,4 @@ def _is_unwieldy(node: Node, value: Lazy) -> bool:
 
 
 def _is_view(node: Node) -> bool:
-    return isinstance(node.target, Prim) and node.target.kind == "view"
+    return kind_of(node) is PrimKind.VIEW

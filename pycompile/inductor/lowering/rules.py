@@ -12,7 +12,17 @@ import torch
 from pycompile.graph import Node
 from pycompile.inductor.ir import layout, simplify
 from pycompile.inductor.ir.lazy import Lazy, natural_order
-from pycompile.inductor.ir.loops import Buffer, Index, Kernel, Nest, Op, Store, Strided, digits, new_axes, stride_along
+from pycompile.inductor.ir.loops import (
+    Buffer,
+    BufferKind,
+    Index,
+    Nest,
+    Op,
+    Store,
+    Strided,
+    digits,
+    new_axes,
+)
 from pycompile.inductor.lowering.context import (
     COMBINE,
     COSTS,
@@ -23,7 +33,7 @@ from pycompile.inductor.lowering.context import (
     lowers,
 )
 from pycompile.prims import ops
-from pycompile.prims.core import Prim
+from pycompile.prims.core import Prim, PrimKind
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
@@ -31,8 +41,8 @@ from pycompile.symbolic.expr import Size
 MAX_UNROLLED = 9
 
 
-@lowers("elementwise")
-def elementwise(self: Lowering, node: Node, *args: Any) -> Lazy:
+@lowers(PrimKind.ELEMENTWISE)
+def elementwise(ctx: Lowering, node: Node, *args: Any) -> Lazy:
     name, dtype, parts = node.target.name, node.meta.dtype, [arg for arg in args if isinstance(arg, Lazy)]
 
     def element(index: Index) -> Op:
@@ -43,31 +53,31 @@ def elementwise(self: Lowering, node: Node, *args: Any) -> Lazy:
 
 
 @lowers(ops.evaluate)
-def evaluate(self: Lowering, node: Node, x: Lazy) -> None:
+def evaluate(ctx: Lowering, node: Node, x: Lazy) -> None:
     if x.at(new_axes(x.meta.shape, "i")[1]).name not in ("index", "constant"):  # which have passed their checks
-        buffer = self.program.store(x, x.meta.like(x.meta.shape, order=natural_order(x)).strides)
-        buffer.kind = "fresh"  # a temporary that nothing reads would be dropped
+        buffer = ctx.program.store(x, x.meta.like(x.meta.shape, order=natural_order(x)).strides)
+        buffer.kind = BufferKind.FRESH  # a temporary that nothing reads would be dropped
 
 
 @lowers(ops.full)
-def full(self: Lowering, node: Node, shape: Any, value: Any, dtype: torch.dtype, device: Any) -> Lazy:
+def full(ctx: Lowering, node: Node, shape: Any, value: Any, dtype: torch.dtype, device: Any) -> Lazy:
     element = simplify.constant(value, dtype)
     return Lazy(node.meta, lambda index: element)
 
 
 @lowers(ops.iota)
-def iota(self: Lowering, node: Node, length: Size, dtype: torch.dtype, device: Any) -> Lazy:
+def iota(ctx: Lowering, node: Node, length: Size, dtype: torch.dtype, device: Any) -> Lazy:
     return Lazy(node.meta, lambda index: simplify.index(index[0], dtype))
 
 
 @lowers(ops.constant)
-def constant(self: Lowering, node: Node, tensor: torch.Tensor) -> Lazy:
-    return Lazy.of(Buffer(node.meta, "constant", tensor))
+def constant(ctx: Lowering, node: Node, tensor: torch.Tensor) -> Lazy:
+    return Lazy.of(Buffer(node.meta, BufferKind.CONSTANT, tensor))
 
 
 @lowers(ops.seed)
-def seed(self: Lowering, node: Node, device: torch.device) -> Any:
-    return self.call(ops.seed.meaning, (device,), {}, node.meta, may_keep=False)
+def seed(ctx: Lowering, node: Node, device: torch.device) -> Any:
+    return ctx.call(ops.seed.meaning, (device,), {}, node.meta, may_keep=False)
 
 
 def viewed(x: Lazy, prim: Prim, *args: Any) -> Lazy:
@@ -80,10 +90,10 @@ def converted(x: Lazy, dtype: torch.dtype) -> Lazy:
     return Lazy(x.meta._replace(dtype=dtype), lambda index: simplify.apply("convert", dtype, x.at(index)), [x])
 
 
-@lowers("view")
-def view(self: Lowering, node: Node, x: Lazy, *args: Any) -> Lazy:
+@lowers(PrimKind.VIEW)
+def view(ctx: Lowering, node: Node, x: Lazy, *args: Any) -> Lazy:
     repeats = 0 not in node.meta.shape and expr.hint(node.meta.numel) >= 2 * expr.hint(x.meta.numel)
-    x = self.for_rereading(node) if repeats else x
+    x = ctx.for_rereading(node) if repeats else x
     result = viewed(x, node.target, *args)
     if repeats and node.target is ops.expand:
         result.cost = 0  # it stays in a register or in the cache
@@ -103,7 +113,7 @@ def reshaped(x: Lazy, shape: Sequence[Size]) -> Lazy:
     return Lazy(x.meta.like(shape), lambda index: x.at(source(index)), [x])
 
 
-lowers(ops.reshape)(lambda self, node, x, shape: reshaped(x, shape))
+lowers(ops.reshape)(lambda ctx, node, x, shape: reshaped(x, shape))
 
 
 def _matching_groups(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[slice, slice]]:
@@ -115,40 +125,40 @@ def _matching_groups(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[sli
 
 
 @lowers(ops.pin)
-def pin(self: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
+def pin(ctx: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
     plain = Lazy(x.meta, x.at, [x])
     repeated = [dim for dim, step in enumerate(strides) if step == 0 and x.meta.shape[dim] != 1]
     if not repeated or 0 in x.meta.shape or plain.in_memory():
-        return Pinned(self.strided(plain, strides))
+        return Pinned(ctx.strided(plain, strides))
     # Eager's tensor is an expanded one, so one copy of its values will do.
     shape = tuple(1 if dim in repeated else size for dim, size in enumerate(x.meta.shape))
-    buffer, meta = self.strided(Lazy(x.meta.like(shape), x.at, [x]), strides)
+    buffer, meta = ctx.strided(Lazy(x.meta.like(shape), x.at, [x]), strides)
     steps = tuple(0 if dim in repeated else step for dim, step in enumerate(meta.strides))
     return Pinned(Strided(buffer, meta._replace(shape=x.meta.shape, strides=steps)))
 
 
 @lowers(ops.fresh)
-def fresh(self: Lowering, node: Node, x: Lazy) -> Lazy:
-    buffer, meta = self.strided(x)
+def fresh(ctx: Lowering, node: Node, x: Lazy) -> Lazy:
+    buffer, meta = ctx.strided(x)
     is_whole = meta.offset == 0 and meta.numel == buffer.meta.numel
-    if not is_whole or buffer.kind in ("input", "constant") or buffer in self.program.shared:
-        buffer, meta = self.copy(x, layout.dense_counterpart(meta.shape, meta.strides))
-    self.program.shared.add(buffer)
+    if not is_whole or buffer.kind in (BufferKind.INPUT, BufferKind.CONSTANT) or buffer in ctx.program.shared:
+        buffer, meta = ctx.copy(x, layout.dense_counterpart(meta.shape, meta.strides))
+    ctx.program.shared.add(buffer)
     return Pinned(Strided(buffer, meta))
 
 
 @lowers(ops.as_strided)
-def as_strided(self: Lowering, node: Node, x: Pinned, shape: Any, strides: Any, offset: Size) -> Lazy:
+def as_strided(ctx: Lowering, node: Node, x: Pinned, shape: Any, strides: Any, offset: Size) -> Lazy:
     return Pinned(Strided(x.view.buffer, node.meta._replace(offset=x.view.meta.offset + offset)))
 
 
 @lowers(ops.cat)
-def cat(self: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
+def cat(ctx: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
     largest = max(pieces, key=lambda piece: expr.hint(piece.meta.numel))
-    buffer = Buffer(node.meta.like(node.meta.shape, order=self.wanted.get(node) or natural_order(largest)))
+    buffer = Buffer(node.meta.like(node.meta.shape, order=ctx.wanted.get(node) or natural_order(largest)))
     start: Size = 0
     for piece in pieces:
-        self.program.write(piece, buffer, lambda i, start=start: ops.replaced(i, dim, i[dim] + start))  # type: ignore[misc]
+        ctx.program.write(piece, buffer, lambda i, start=start: ops.replaced(i, dim, i[dim] + start))  # type: ignore[misc]
         start = start + piece.meta.shape[dim]
     return Lazy.of(buffer)
 
@@ -171,71 +181,30 @@ def padded(x: Lazy, margins: Sequence[tuple[Size, Size]], value: Any) -> Lazy:
     return Lazy(ops.pad.infer(x.meta, margins, value), element, [x], cost=1)
 
 
-lowers(ops.pad)(lambda self, node, *args: padded(*args))
+lowers(ops.pad)(lambda ctx, node, *args: padded(*args))
 
 
 @lowers(ops.take)
-def take(self: Lowering, node: Node, x: Lazy, shape: Any, picks: Sequence[Lazy | int]) -> Lazy:
-    x = self.for_rereading(node) if expr.hint(node.meta.numel) > expr.hint(x.meta.numel) else x
+def take(ctx: Lowering, node: Node, x: Lazy, shape: Any, picks: Sequence[Lazy | int]) -> Lazy:
+    x = ctx.for_rereading(node) if expr.hint(node.meta.numel) > expr.hint(x.meta.numel) else x
 
     parts = [x, *[pick for pick in picks if isinstance(pick, Lazy)]]
-    return Lazy(node.meta, lambda index: x.at(_picked(picks, index, x.meta.shape)), parts)
+    return Lazy(node.meta, lambda index: x.at(picked(picks, index, x.meta.shape)), parts)
 
 
-def _picked(picks: Sequence[Lazy | int], index: Index, shape: Sequence[Size]) -> Index:
+def picked(picks: Sequence[Lazy | int], index: Index, shape: Sequence[Size]) -> Index:
     return [
         index[pick] if isinstance(pick, int) else simplify.as_position(pick.at(index), size)
         for pick, size in zip(picks, shape, strict=True)
     ]
 
 
-@lowers(ops.put)
-def put(self: Lowering, node: Node, x: Lazy, picks: Sequence[Lazy | int], values: Lazy, accumulate: bool) -> Lazy:
-    """Threads and lanes divide only an axis that is also one of the target's, so no two can meet at an element."""
-    if accumulate and x.meta.dtype.itemsize < 4 and self.target.uses_triton(x.meta.device):  # for want of atomics
-        wide = torch.float32 if x.meta.dtype.is_floating_point else torch.int32
-        return converted(put(self, node, converted(x, wide), picks, converted(values, wide), True), x.meta.dtype)
-    (loops, index), order = new_axes(values.meta.shape, "j"), self.wanted.get(node)
-    fastest = [axis for axis in natural_order(values) if index[axis] != 0][-1:]
-    if fastest and fastest[0] in [pick for pick in picks if isinstance(pick, int)]:  # it can run in lanes
-        loops.sort(key=lambda loop: loop.expr == index[fastest[0]])
-        order = order or sorted(range(x.meta.ndim), key=lambda dim: picks[dim] == fastest[0])
-    buffer = self.program.store(x, layouts.dense(x.meta.shape, order))
-    address = buffer.address(_picked(picks, index, x.meta.shape))
-    apart = [loop for loop in loops if loop.expr in [index[pick] for pick in picks if isinstance(pick, int)]]
-    in_lanes = bool(apart) and apart[-1] is loops[-1] and stride_along(address, loops[-1]) == 1
-    store = Store(buffer, address, values.at(index), accumulates=accumulate)
-    nest = Nest(tuple(loops), 0, (store,), len(loops) - 1 if in_lanes else None, tuple(values.origins))
-    self.program.steps.append(Kernel(None, (nest,), apart[0] if apart else None))
-    return Lazy.of(buffer)
+@lowers(PrimKind.REDUCTION)
+def reduction(ctx: Lowering, node: Node, x: Lazy, dims: Sequence[int]) -> Lazy:
+    return reduce(ctx, node, node.target.name, x, dims)
 
 
-@lowers("scan")
-def scan(self: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
-    """Each element is combined with the result before it. As in eager, floats are accumulated in float64."""
-    if self.target.uses_triton(x.meta.device):
-        operand = Pinned(self.in_order(x, range(x.meta.ndim)))
-        return self.call(node.target.meaning, (operand, dim), {}, node.meta, may_keep=False)
-    wide = converted(x, torch.float64 if x.meta.dtype.is_floating_point else torch.int64)
-    buffer = Buffer(wide.meta.like(ops.replaced(x.meta.shape, dim, x.meta.shape[dim] + 1)))  # the first is never used
-    loops, index = new_axes(x.meta.shape, "j")
-    dtype, before, place = wide.meta.dtype, Lazy.of(buffer).at(index), ops.replaced(index, dim, index[dim] + 1)
-    is_first = simplify.apply("le", torch.bool, simplify.index(index[dim]), simplify.index(0))
-    combined = simplify.apply(COMBINE[node.target.name.removeprefix("cum")], dtype, before, wide.at(index))
-    store = Store(buffer, buffer.address(place), simplify.apply("where", dtype, is_first, wide.at(index), combined))
-    apart = [loop for loop in loops if loop.expr != index[dim]]
-    vector = len(loops) - 1 if apart and apart[-1] is loops[-1] else None
-    nest = Nest(tuple(loops), 0, (store,), vector, tuple(x.origins))
-    self.program.steps.append(Kernel(None, (nest,), apart[0] if apart else None))
-    return converted(viewed(Lazy.of(buffer), ops.narrow, dim, 1, x.meta.shape[dim], 1), x.meta.dtype)
-
-
-@lowers("reduction")
-def reduction(self: Lowering, node: Node, x: Lazy, dims: Sequence[int]) -> Lazy:
-    return reduce(self, node, node.target.name, x, dims)
-
-
-def reduce(self: Lowering, node: Node, name: str, x: Lazy, dims: Sequence[int]) -> Lazy:
+def reduce(ctx: Lowering, node: Node, name: str, x: Lazy, dims: Sequence[int]) -> Lazy:
     kept, sizes = [dim for dim in range(x.meta.ndim) if dim not in dims], [x.meta.shape[dim] for dim in dims]
     meta, count = x.meta.like(x.meta.shape[dim] for dim in kept), expr.product(sizes)
 
@@ -253,8 +222,8 @@ def reduce(self: Lowering, node: Node, name: str, x: Lazy, dims: Sequence[int]) 
         )
     (outer, index), (inner_loops, inner) = new_axes(meta.shape, "i"), new_axes(sizes, "k")
     value = source(index, inner)
-    buffer = Buffer(meta.like(meta.shape, order=self.wanted.get(node) or layout.order_of_reads(value, index)))
+    buffer = Buffer(meta.like(meta.shape, order=ctx.wanted.get(node) or layout.order_of_reads(value, index)))
     store = Store(buffer, buffer.address(index), value, name if inner_loops else None)
     origins = tuple(x.origins | ({node.origin: None} if node.origin else {}))
-    self.program.steps.append(Nest((*outer, *inner_loops), len(inner_loops), (store,), origins=origins))
+    ctx.program.steps.append(Nest((*outer, *inner_loops), len(inner_loops), (store,), origins=origins))
     return Lazy.of(buffer)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, Nest, Strided, extent
-from pycompile.inductor.passes.fusion import live_steps
+from pycompile.inductor.ir.loops import Buffer, BufferKind, Nest, Strided, extent
 from pycompile.symbolic import expr
 
 
@@ -15,28 +15,30 @@ def _is_static(nest: Nest) -> bool:
     return all(symbol in nest.loops for size in sizes for symbol in expr.symbols(size))
 
 
-def split_off(program: Program, frozen: Sequence[int]) -> Program:
-    """Gives the steps that read only frozen inputs. What they compute becomes further inputs of `program`."""
-    steps, known = live_steps(program), {program.inputs[position] for position in frozen}
+def split_off(program: Program, frozen: Sequence[int]) -> tuple[Program, Program]:
+    """The steps that read only frozen inputs, and the others, which take what those compute as further inputs."""
+    steps = program.steps
+    known = {program.inputs[position] for position in frozen}
     last_writer = {buffer: step for step in steps for buffer in step.writes()}
     varying: set[Buffer] = set()
     for step in steps:
         is_constant = isinstance(step, Nest) and known.issuperset(step.reads()) and _is_static(step)
         for buffer in step.writes():
-            if not is_constant or buffer.kind != "temporary":
+            if not is_constant or buffer.kind is not BufferKind.TEMPORARY:
                 varying.add(buffer)
             elif last_writer[buffer] is step and buffer not in varying:
                 known.add(buffer)
-    setup = Program()
-    setup.inputs, program.steps = list(program.inputs), []
+    setup = Program(program.inputs)
+    rest = dataclasses.replace(program, steps=[])
     for step in steps:
-        (setup if step.writes() and known.issuperset(step.writes()) else program).steps.append(step)
-    needed = dict.fromkeys(b for step in program.steps for b in step.reads() if b in known and b.kind == "temporary")
+        (setup if step.writes() and known.issuperset(step.writes()) else rest).steps.append(step)
+    read = dict.fromkeys(buffer for step in rest.steps for buffer in step.reads())
+    needed = [buffer for buffer in read if buffer in known and buffer.kind is BufferKind.TEMPORARY]
     for buffer in needed:
-        buffer.kind = "fresh"
+        buffer.kind = BufferKind.FRESH
     setup.outputs = [Strided(buffer, buffer.meta) for buffer in needed]
-    program.inputs += needed
-    return setup
+    rest.inputs = [*program.inputs, *needed]
+    return setup, rest
 
 
 def weights_read(setup: Program) -> list[int]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, Call, Nest, Step, Template, points
+from pycompile.inductor.ir.loops import Buffer, BufferKind, Call, Nest, Step, Template, points
 from pycompile.symbolic.expr import hint
 
 MAX_NESTS = 24
@@ -63,6 +63,8 @@ def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> 
         for group in producers:
             group.needed_later |= group is not home
         for buffer in writes:
+            for group in readers.get(buffer, ()) if buffer.kind is BufferKind.INPUT else ():
+                group.needed_later = True  # it reads what a write in place replaces, and must not move past that
             writers.setdefault(buffer, []).append(home)
         for buffer in reads:
             last_reader[buffer] = home
@@ -76,20 +78,10 @@ def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> 
     return [finish(group) for group in sorted(groups, key=lambda group: group.position)]
 
 
-def live_steps(program: Program) -> list[Nest | Step]:
-    live: set[Buffer] = set()
-    kept = []
-    for step in reversed(program.steps):
-        if isinstance(step, Call) or any(buffer in live or buffer.kind != "temporary" for buffer in step.writes()):
-            live.update(step.reads())
-            kept.append(step)
-    return kept[::-1]
-
-
 def _normalised_steps(
     program: Program, schedule_for: Callable[[torch.device], Schedule]
 ) -> Iterator[tuple[Nest | Step, Schedule | None]]:
-    for step in live_steps(program):
+    for step in program.steps:
         schedule = None if isinstance(step, Call) else schedule_for(step.writes()[0].meta.device)
         for part in schedule.normalised(step) if schedule and isinstance(step, Nest) else [step]:
             yield part, schedule

@@ -5,10 +5,10 @@ from __future__ import annotations
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pycompile.inductor.ir import layout
-from pycompile.inductor.ir.loops import Buffer, Call, Kernel, Step
+from pycompile.inductor.ir.loops import Buffer, BufferKind, Call, Kernel, Step
 from pycompile.symbolic.expr import Size, hint
 
 REUSE_THRESHOLD = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
@@ -16,7 +16,9 @@ LARGEST_WAVE = 4  # all its buffers are live together
 
 
 class Block(NamedTuple):
-    key: Any
+    """A piece of the arena, and its lifetime."""
+
+    key: Buffer
     size: Size
     first: int  # waves
     last: int
@@ -36,7 +38,10 @@ class Occupancy:
         left, right, parts = self.leaves + block.first, self.leaves + block.last, []
         ancestors = {leaf >> level for leaf in (left, right) for level in range(1, leaf.bit_length())}
         while left <= right:
-            parts += [left] * (left % 2) + [right] * (1 - right % 2)
+            if left % 2 == 1:
+                parts.append(left)
+            if right % 2 == 0:
+                parts.append(right)
             left, right = (left + 1) // 2, (right - 1) // 2
         return parts, ancestors
 
@@ -111,8 +116,8 @@ def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs:
     spans, donors = lifetimes(waves), {}
 
     def is_reusable(buffer: Buffer) -> bool:
-        if buffer.kind != "input":
-            return buffer.kind == "result"
+        if buffer.kind is not BufferKind.INPUT:
+            return buffer.kind is BufferKind.RESULT
         is_dense = layout.is_dense(buffer.meta.shape, buffer.meta.strides)
         return owns_inputs and byte_count(buffer) >= REUSE_THRESHOLD and is_dense
 
@@ -122,7 +127,7 @@ def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs:
             dying = [b for b in kernel.reads() if spans[b][1] == position and readers[b] == 1 and b not in kept]
             spare = list(filter(is_reusable, dying))
             for target in kernel.writes():
-                is_new = target.kind == "fresh" and spans[target][0] == position
+                is_new = target.kind is BufferKind.FRESH and spans[target][0] == position
                 if is_new and (donor := _overwritable(kernel, target, spare)):
                     donors[target] = donor
                     spare.remove(donor)
@@ -139,7 +144,7 @@ def find_overwrites(
     last_risk = max((position for position, wave in enumerate(waves) if any(map(_may_fail, wave))), default=-1)
     for target, source in wanted.items():
         first, last_read = spans.get(target, (-1,))[0], spans.get(source, (-1, -1))[1]
-        if target.kind != "fresh" or source in kept or first <= last_risk or last_read > first:
+        if target.kind is not BufferKind.FRESH or source in kept or first <= last_risk or last_read > first:
             continue
         readers = [step for step in waves[first] if source in step.reads()]
         if all(isinstance(step, Kernel) and _overwritable(step, target, [source]) for step in readers):

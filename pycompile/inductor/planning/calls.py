@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
@@ -32,7 +33,7 @@ from pycompile.runtime.plan.steps import (
     Relation,
     Value,
 )
-from pycompile.symbolic.expr import Expr
+from pycompile.symbolic.expr import Expr, Size
 
 RELATIONS = {"==": Relation.ZERO, "!=": Relation.NONZERO, ">=": Relation.NONNEGATIVE}
 
@@ -77,13 +78,13 @@ class _CallPlanner:
         self.builder.emit(DrawSeed(self.buffers.tensors[seed], seed.meta.device))
 
     def assume(self) -> None:
-        size, relation = self.call.args
+        size, relation = cast(tuple[Size, str], self.call.args)
         self.builder.emit(Assume(self.builder.size(size), RELATIONS[relation]))
 
     def copy_into(self) -> None:
         if self.call.outputs:
             return self.call_torch()
-        target, source = map(self.tensor, self.call.args)
+        target, source = map(self.tensor, cast(Sequence[context.Operand], self.call.args))
         self.builder.emit(CopyInto(target, source))
 
     def bump_versions(self) -> None:

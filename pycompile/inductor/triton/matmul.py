@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 
 from pycompile.graph import Node
-from pycompile.inductor.cpp.templates.abi import Choices
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Op
 from pycompile.inductor.lowering.context import Lowering
@@ -15,13 +15,13 @@ from pycompile.inductor.triton.blocks import PRODUCT_TILES
 from pycompile.symbolic.expr import Symbol, hint
 
 
-def ways(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Choices:
+def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], Lazy]]:
     if node.meta.ndim != 2 or node.meta.dtype != torch.float32 or {0, 1} & {*node.meta.shape, *a.meta.shape}:
         return {}
     across, down = (Symbol(name, limit=a.meta.shape[1]) for name in ("k", "l"))
 
     def build(tile: str) -> Lazy:
-        left, right = (_varying(self, self.for_rereading(node, position)) for position in range(2))
+        left, right = (_varying(ctx, ctx.for_rereading(node, position)) for position in range(2))
         product = Lazy(
             node.meta,
             lambda i: Op(
@@ -29,14 +29,14 @@ def ways(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Choices:
             ),
             [left, right],
         )
-        return Lazy.of(self.program.store(product, node.meta.strides))
+        return Lazy.of(ctx.program.store(product, node.meta.strides))
 
     tiles = [name for name, (height, *_) in PRODUCT_TILES.items() if height < max(2 * hint(a.meta.shape[0]), 32)]
     return {f"tiles of {name}": functools.partial(build, name) for name in tiles}
 
 
-def _varying(self: Lowering, x: Lazy) -> Lazy:
+def _varying(ctx: Lowering, x: Lazy) -> Lazy:
     """A tile needs its operands to vary along both their axes."""
     index = [Symbol(f"i{dim}", limit=size) for dim, size in enumerate(x.meta.shape)]
     is_plain = x.at([symbol.expr for symbol in index]).symbols.issuperset(index)
-    return x if is_plain else Lazy.of(self.program.store(x, x.meta.like(x.meta.shape).strides))
+    return x if is_plain else Lazy.of(ctx.program.store(x, x.meta.like(x.meta.shape).strides))

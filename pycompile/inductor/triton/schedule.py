@@ -7,7 +7,7 @@ from typing import Any
 
 from pycompile.diagnostics import log
 from pycompile.inductor.ir import layout
-from pycompile.inductor.ir.loops import Buffer, Call, Kernel, Nest, Strided, digits, extent, points
+from pycompile.inductor.ir.loops import Buffer, BufferKind, Call, Kernel, Nest, Strided, digits, extent, points
 from pycompile.inductor.lowering.context import Operand
 from pycompile.inductor.passes import tiling
 from pycompile.inductor.passes.fusion import Group, Schedule
@@ -62,7 +62,9 @@ def _finish(tunes: bool, group: Group, private: set[Buffer]) -> Call:
     origins = Kernel(None, tuple(group.nests), None).origins()
     log.stage("kernels", lambda: f"# {choices[0]}\n{printed.source}", origins, "Triton kernel")
     for buffer in printed.buffers:
-        buffer.kind = "fresh" if buffer.kind == "temporary" else buffer.kind  # torch's allocator knows about streams
+        buffer.kind = (
+            BufferKind.FRESH if buffer.kind is BufferKind.TEMPORARY else buffer.kind
+        )  # torch's allocator knows about streams
     repeatable = not any(store.accumulates for store in grid.stores)
     reaches = [layout.last_offset(buffer.meta) for buffer in printed.buffers]
     widest = functools.reduce(expr.maximum, [*reaches, points([grid.x]) * points([grid.r]), *printed.magnitudes])

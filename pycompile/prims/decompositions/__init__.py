@@ -14,6 +14,7 @@ from pycompile.prims.decompositions import (
     reductions,
     resampling,
     views,
+    writes,
 )
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "reductions",
     "resampling",
     "views",
+    "writes",
 ]

@@ -76,11 +76,14 @@ class Replayed:
     The first call with some sizes runs as usual, which also warms the libraries up. The second is recorded.
     """
 
-    def __init__(self, run: PlanFunction, device: torch.device, name: str, consuming: bool) -> None:
+    def __init__(
+        self, run: PlanFunction, device: torch.device, name: str, consuming: bool, written: Sequence[int] = ()
+    ) -> None:
         self.run = run
         self.device = device
         self.name = name
         self.consuming = consuming
+        self.written = written  # the inputs that `run` writes in place, for which a copy cannot stand
         self.seen: dict[Key, Addresses] = {}  # the addresses that have never changed
         self.recordings: dict[Key, Recording] = {}
         self.attempts_left = 2 * MAX_RECORDINGS
@@ -114,6 +117,7 @@ class Replayed:
         if any(x.device != self.device for x in tensors.values()):
             return self._refuse("an input is on another device")
         self.seen[key] = {at: address for at, address in before.items() if addresses[at] == address}
+        self.seen[key] |= {at: addresses[at] for at in self.written}
         try:
             self.attempts_left -= 1
             self.recordings[key] = self._record(inputs, self.seen[key], stream)

@@ -26,7 +26,7 @@ class Tape:
         self.sibling, self.replays, Tape.calls = sibling, 0, []
         try:
             self.outputs = function()
-            [self.call] = Tape.calls
+            self.call = Tape.calls[-1]  # any before it only allocates
         finally:
             Tape.calls = None
 
@@ -149,4 +149,18 @@ def test_other_modes_record_nothing(tapes):
     compiled, x = pycompile.compile(lambda x: x.sin() * 2), torch.randn(5)
     assert_same([compiled(x) for _ in range(3)], [x.sin() * 2] * 3)
     assert not tapes
+    assert_compiled()
+
+
+def test_a_write_in_place_reaches_whichever_tensor_is_passed(tapes):
+    def function(cache, x):
+        cache[3] = x
+        return cache.sum(0)
+
+    compiled = pycompile.compile(function, mode="reduce-overhead")
+    first, second = torch.zeros(20, 4), torch.zeros(20, 4)
+    for cache in (first, second, second, second, first):
+        x, want = torch.randn(4), cache.clone()
+        assert_same((compiled(cache, x), cache), (function(want, x), want))
+    assert [tape.replays for tape in tapes] == [3, 1]
     assert_compiled()

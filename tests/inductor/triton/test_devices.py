@@ -52,7 +52,7 @@ def mixed_graph():
 def test_a_graph_on_two_devices_gets_kernels_for_each(monkeypatch):
     monkeypatch.delenv("PYCOMPILE_TARGET")
     monkeypatch.setattr(compiler, "load_plan", lambda plan, *_: plan)
-    plan = compiler.compile_prims(mixed_graph(), Options())
+    plan = compiler.compile_prims(mixed_graph(), Options()).run
     kinds = [Run, CallTorch, Allocate, LaunchTriton]
     *_, allocation, launch = steps = [step for step in plan.steps if type(step) in kinds]
     assert list(map(type, steps)) == kinds

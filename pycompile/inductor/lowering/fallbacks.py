@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Container
 
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.graph import Graph, Node
 from pycompile.graph.printer import target_name
-from pycompile.inductor.lowering.context import Target
 from pycompile.prims.core import Prim
 
 _FUSED_IN_THE_LIBRARY = (
@@ -26,18 +26,17 @@ EXCUSED = frozenset(
 )
 
 
-def _fallback_name(node: Node, target: Target) -> str | None:
+def _fallback_name(node: Node, left_to_aten: Container[Node]) -> str | None:
     if isinstance(node.target, Prim):
-        is_left_to_aten = node.target.kind == "scan" and target.uses_triton(node.meta.device)
-        return f"aten.{node.target.name}.default" if is_left_to_aten else None
+        return f"aten.{node.target.name}.default" if node in left_to_aten else None
     name = target_name(node.target)
     # An earlier stage may stand a Python function in for several ATen calls. One with an effect is only a check.
     is_composite = inspect.isfunction(node.target) and not node.has_effect
     return name if is_composite or (name.startswith("aten.") and name not in EXCUSED) else None
 
 
-def count_fallbacks(graph: Graph, target: Target) -> None:
+def count_fallbacks(graph: Graph, left_to_aten: Container[Node]) -> None:
     for node in graph.nodes:
-        if name := _fallback_name(node, target):
+        if name := _fallback_name(node, left_to_aten):
             counters.fallbacks[name] += 1
             log.stage("fallbacks", f"{node.origin}: {name} is left to ATen".__str__, [node.origin], name)

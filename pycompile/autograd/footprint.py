@@ -1,0 +1,113 @@
+"""Makes a forward also give what it reads of the inputs that it writes in place.
+
+A replay of the forward needs their old values. A copy of a whole input would cost what writing in place has saved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from pycompile.autograd.runtime.footprint import Read
+from pycompile.graph import Graph, Node, TensorMeta, map_nodes
+from pycompile.prims import ops
+from pycompile.prims.core import Value, building
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import Size, hint
+
+STRIDED_VIEWS = (ops.permute, ops.narrow, ops.select, ops.unsqueeze, ops.diagonal)
+
+
+class Access(NamedTuple):
+    """Elements of one version of an input that the graph reads."""
+
+    node: Node  # a view, a `take` from one, or a `write` that adds to one
+    view: TensorMeta  # where that view lies in the input
+    adds: bool = False  # whether it is the last of these
+
+    @property
+    def numel(self) -> Size:
+        return (self.node.args[5] if self.adds else self.node).meta.numel
+
+
+def with_footprints(forward: Graph, positions: Sequence[int]) -> tuple[Graph, dict[int, list[Read]]]:
+    """The forward with further outputs, and for each of the inputs at `positions` where its reads are among them."""
+    if not positions:
+        return forward, {}
+    users = forward.users()
+    accesses = {position: _accesses(forward.inputs[position], users) for position in positions}
+    additions = {access.node for found in accesses.values() for access in found if access.adds}
+
+    graph = Graph()
+    new = {node: graph.add_input(node.meta) for node in forward.inputs}
+    addends: dict[Node, Node] = {}  # for each write that accumulates, the values that it adds to
+    with building(graph):
+        for node in forward.nodes:
+            if node in additions:
+                graph.origin = node.origin
+                x, shape, strides, offset, picks, values, _ = map_nodes(lambda x: Value(new[x]), node.args)
+                view = ops.as_strided(ops.pin(x, x.meta.strides), shape, strides, offset)
+                addends[node] = ops.take(view, values.shape, picks).node
+            new[node] = graph.add_like(node, new.__getitem__)
+        graph.outputs = map_nodes(new.__getitem__, forward.outputs)
+
+        def output(value: Node | Size) -> int:
+            graph.outputs.append(ops.fresh(Value(value)).node if isinstance(value, Node) else value)
+            return len(graph.outputs) - 1
+
+        def read(access: Access) -> Read:
+            node, view, _ = access
+            values = addends[node] if access.adds else new[node]
+            picks = values.args[2] if values.target is ops.take else range(view.ndim)
+            return Read(
+                shape=[output(size) for size in view.shape],
+                strides=[output(step) for step in view.strides],
+                offset=output(view.offset),
+                axes={dim: pick for dim, pick in enumerate(picks) if isinstance(pick, int)},
+                indices={dim: output(_unexpanded(x)) for dim, x in enumerate(picks) if isinstance(x, Node)},
+                values=output(values),
+            )
+
+        reads = {position: [read(access) for access in found] for position, found in accesses.items()}
+    return graph, reads
+
+
+def _unexpanded(index: Node) -> Node:
+    return index.args[0] if index.target is ops.expand else index
+
+
+def _accesses(first: Node, users: Mapping[Node, list[Node]]) -> list[Access]:
+    """Those of all the versions of an input, earliest first. The input itself, if that is no larger."""
+    found: list[Access] = []
+    version = first
+    while True:
+        found += _reads(version, version.meta, users)
+        write = next((user for user in users[version] if user.target is ops.write and user.args[0] is version), None)
+        if write is None:
+            break
+        _, shape, strides, offset, _, _, accumulate = write.args
+        if accumulate:
+            view = first.meta._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)
+            found.append(Access(write, view, adds=True))
+        version = write
+    is_smaller = sum(hint(access.numel) for access in found) < hint(first.meta.numel)
+    return found if is_smaller else [Access(first, first.meta)]
+
+
+def _reads(node: Node, view: TensorMeta, users: Mapping[Node, list[Node]]) -> Iterator[Access]:
+    """What is read through a tensor that lies in the input as `view` says."""
+    parts: list[Access] = []
+    for user in users[node]:
+        if user.operands.count(node) > 1 or user.args[0] is not node:
+            yield Access(node, view)
+            return
+        if user.target in STRIDED_VIEWS:
+            parts += _reads(user, user.target.infer(view, *user.args[1:]), users)
+        elif user.target is ops.reshape and view.strides == layouts.dense(view.shape):
+            parts += _reads(user, user.meta._replace(strides=layouts.dense(user.meta.shape), offset=view.offset), users)
+        elif user.target is ops.take:
+            parts.append(Access(user, view))
+        elif user.target is not ops.write:
+            yield Access(node, view)
+            return
+    yield from parts

@@ -1,0 +1,88 @@
+"""The lowerings of the C++ target alone: products, each by a template or by ATen, and scans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from pycompile.graph import Node
+from pycompile.inductor.cpp.templates import attention, convolution, matmul
+from pycompile.inductor.cpp.templates.abi import Choices, is_library_faster
+from pycompile.inductor.ir import simplify
+from pycompile.inductor.ir.lazy import Lazy
+from pycompile.inductor.ir.loops import Buffer, Kernel, Nest, Store, new_axes, stride_along
+from pycompile.inductor.lowering import contractions
+from pycompile.inductor.lowering.context import COMBINE, Lowering
+from pycompile.inductor.lowering.rules import converted, viewed
+from pycompile.inductor.passes.tiling import MIN_VECTOR_LOOP
+from pycompile.inductor.target import Rule
+from pycompile.prims import ops
+from pycompile.prims.core import PrimKind
+from pycompile.prims.decompositions.helpers import aten
+from pycompile.symbolic.expr import hint
+
+
+def _template_or_library(
+    templates: Callable[..., Choices],
+    library: Rule,
+    ctx: Lowering,
+    node: Node,
+    first: Lazy,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    found = templates(ctx, node, first, *args, **kwargs)
+    call: Choices = {"library": lambda: library(ctx, node, first, *args, **kwargs)}
+    return contractions.choose(ctx, node, call | found if is_library_faster(first.meta.dtype, found) else found | call)
+
+
+def _as_it_is(ctx: Lowering, node: Node, *args: object, **kwargs: object) -> object:
+    return ctx.call(node.target, args, kwargs, node.meta)
+
+
+def _is_scattered(x: Lazy) -> bool:
+    """Many matrices in memory, whose rows or columns have no stride, as with the patches of an image."""
+    if min(map(hint, x.meta.shape[-2:])) < MIN_VECTOR_LOOP or hint(x.meta.numel) < contractions.SMALL_MATRIX:
+        return False
+    loops, index = new_axes(x.meta.shape, "i")
+    element = x.at(index)
+    return element.name == "load" and any(stride_along(element.args[1], loop) is None for loop in loops[-2:])
+
+
+def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> object:
+    if contractions.suits_loops(node, matmul.suits_few_rows(a, b), lambda: _is_scattered(a) or _is_scattered(b)):
+        return contractions.as_loops(ctx, node)
+    return _template_or_library(matmul.ways, contractions.matmul_by_library, ctx, node, a, b)
+
+
+def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
+    """Each element is combined with the result before it. As in eager, floats are accumulated in float64."""
+    wide = converted(x, torch.float64 if x.meta.dtype.is_floating_point else torch.int64)
+    buffer = Buffer(wide.meta.like(ops.replaced(x.meta.shape, dim, x.meta.shape[dim] + 1)))  # the first is never used
+    loops, index = new_axes(x.meta.shape, "j")
+    dtype, before, place = wide.meta.dtype, Lazy.of(buffer).at(index), ops.replaced(index, dim, index[dim] + 1)
+    is_first = simplify.apply("le", torch.bool, simplify.index(index[dim]), simplify.index(0))
+    combined = simplify.apply(COMBINE[node.target.name.removeprefix("cum")], dtype, before, wide.at(index))
+    store = Store(buffer, buffer.address(place), simplify.apply("where", dtype, is_first, wide.at(index), combined))
+    apart = [loop for loop in loops if loop.expr != index[dim]]
+    vector = len(loops) - 1 if apart and apart[-1] is loops[-1] else None
+    nest = Nest(tuple(loops), 0, (store,), vector, tuple(x.origins))
+    ctx.program.steps.append(Kernel(None, (nest,), apart[0] if apart else None))
+    return converted(viewed(Lazy.of(buffer), ops.narrow, dim, 1, x.meta.shape[dim], 1), x.meta.dtype)
+
+
+# For each operator, its templates and the call of ATen that can stand in for them.
+CONTRACTIONS: dict[object, tuple[Callable[..., Choices], Rule]] = {
+    ops.convolution: (convolution.ways, contractions.convolution_by_library),
+    ops.weight_gradient: (convolution.gradient_ways, contractions.weight_gradient_by_library),
+    ops.attend: (attention.flexible_ways, contractions.attend_by_library),
+    aten._scaled_dot_product_flash_attention_for_cpu.default: (attention.ways, _as_it_is),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (attention.gradient_ways, _as_it_is),
+}
+RULES: dict[object, Rule] = {
+    ops.matmul: matrix_product,
+    PrimKind.SCAN: scan,
+    **{operator: functools.partial(_template_or_library, *ways) for operator, ways in CONTRACTIONS.items()},
+}

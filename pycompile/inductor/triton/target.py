@@ -1,0 +1,29 @@
+"""The Triton target: kernels for a GPU, with products left to ATen unless they are tuned."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from pycompile.inductor.ir.loops import Call, Step
+from pycompile.inductor.lowering.contractions import is_channels_last_safe
+from pycompile.inductor.target import Target
+from pycompile.inductor.triton.rules import RULES
+from pycompile.inductor.triton.schedule import schedule
+from pycompile.runtime.gpu.triton_kernels import TritonKernel, compile_ahead
+
+
+def _precompile(steps: Sequence[Step]) -> None:
+    compile_ahead(step.function for step in steps if isinstance(step, Call) and isinstance(step.function, TritonKernel))
+
+
+@functools.cache
+def triton_target(tunes: bool) -> Target:
+    """With `tunes`, each kernel times its possible block sizes when it is first launched."""
+    return Target(
+        RULES,
+        schedule(tunes),
+        prefers_channels_last=is_channels_last_safe,
+        accumulates=lambda dtype: dtype.itemsize >= 4,  # there are no narrower atomics on every GPU
+        precompile=_precompile,
+    )
