@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr i64 kKeys = 96, kQueries = 128, kWidestHead = 512;
+constexpr i64 kKeys = 96, kQueries = 128, kMaxHeadWidth = 512;
 constexpr float kInfinity = __builtin_inff();
 
 // [batch, head, position, feature], with contiguous features.
@@ -32,7 +32,7 @@ struct Attention : Job {
 };
 
 // Generated code turns the products into scores, masked ones included.
-struct FlexibleAttention : Attention {
+struct FlexAttention : Attention {
   static constexpr i64 kBlock = 32;
   Heads visible;  // a byte for each square block of queries and keys: whether any of its scores is unmasked
   Callback to_scores;
@@ -60,11 +60,11 @@ struct Scores {
   Scores(const Attention& job, Space& space)
       : job(job),
         stride(padded_stride(job.width)),
-        stage(space.take(max(kQueries * stride, kPanel * padded_stride(kKeys)))),
+        stage(space.take(max(kQueries * stride, kNr * padded_stride(kKeys)))),
         query_panels(space.take(kQueries * job.width)),
         key_rows(space.take(kKeys * stride)),
         value_rows(space.take(kKeys * stride)),
-        mask_panel(space.take(kKeys * kPanel)) {}
+        mask_panel(space.take(kKeys * kNr)) {}
 
   Block read(const Heads& from, i64 head, Range positions, float* to) const {
     typed(from.data, from.type, [&](auto* data) {
@@ -74,18 +74,18 @@ struct Scores {
     return {to, stride};
   }
 
-  // To [queries / kPanel][feature][kPanel].
+  // To [queries / kNr][feature][kNr].
   void pack(Block rows, float* panels) const {
-    for (i64 at = 0; at < queries.count; at += kPanel) {
-      if (queries.count - at < kPanel) fill_row(panels + at * job.width, kPanel * job.width, 0);
-      transpose(rows.from(at, 0), min(kPanel, queries.count - at), job.width, panels + at * job.width, kPanel);
+    for (i64 at = 0; at < queries.count; at += kNr) {
+      if (queries.count - at < kNr) fill_row(panels + at * job.width, kNr * job.width, 0);
+      transpose(rows.from(at, 0), min(kNr, queries.count - at), job.width, panels + at * job.width, kNr);
     }
   }
 
   void unpack(const float* panels, const Heads& to) const {
-    for (i64 at = 0; at < queries.count; at += kPanel) {
-      const i64 count = min(kPanel, queries.count - at);
-      transpose({panels + at * job.width, kPanel}, job.width, round_up(count, 4), stage, stride);
+    for (i64 at = 0; at < queries.count; at += kNr) {
+      const i64 count = min(kNr, queries.count - at);
+      transpose({panels + at * job.width, kNr}, job.width, round_up(count, 4), stage, stride);
       for (i64 row = 0; row < count; ++row)
         __builtin_memcpy(to.floats(batch, head, queries.first + at + row), stage + row * stride,
                          job.width * sizeof(float));
@@ -98,8 +98,8 @@ struct Scores {
     const i64 end = job.causal ? min(job.keys, queries.first + queries.count) : job.keys;
     const i64 blocks = ceildiv(end, kKeys), key_head = head / (job.heads / job.key_heads);
     for (i64 block = 0; block < blocks; ++block) {
-      keys = piece(end, block, blocks, kTileRows);
-      if (flexible && !flexible->sees(batch, head, queries, keys)) continue;
+      keys = piece(end, block, blocks, kMr);
+      if (flex && !flex->sees(batch, head, queries, keys)) continue;
       read(job.key, key_head, keys, key_rows), read(job.value, key_head, keys, value_rows);
       body();
     }
@@ -107,20 +107,20 @@ struct Scores {
 
   // The scaled and masked scores of the panel of queries that starts at `at`. Gives the number of keys that matter.
   i64 compute(i64 at, float* scores, i64 scores_stride) const {
-    const i64 first = queries.first + at, count = min(kPanel, queries.count - at);
+    const i64 first = queries.first + at, count = min(kNr, queries.count - at);
     const i64 seen = job.causal ? min(keys.count, first + count - keys.first) : keys.count;
-    if (seen <= 0 || (flexible && !flexible->sees(batch, head, {first, count}, keys))) return 0;
-    multiply({key_rows, stride}, {query_panels + at * job.width, kPanel}, seen, count, job.width, scores, scores_stride,
+    if (seen <= 0 || (flex && !flex->sees(batch, head, {first, count}, keys))) return 0;
+    multiply({key_rows, stride}, {query_panels + at * job.width, kNr}, seen, count, job.width, scores, scores_stride,
              kAssign);
-    if (flexible) return (*to_scores)(scores, scores_stride, keys, batch * job.heads + head, {first, count}), seen;
+    if (flex) return (*to_scores)(scores, scores_stride, keys, batch * job.heads + head, {first, count}), seen;
     if (job.mask.data) read_mask(first, count, seen);
-    const Vector scale = spread(job.scale);
+    const Vector scale = broadcast(job.scale);
     for (i64 lane = 0; lane < count; lane += kLanes)
       for (i64 key = 0; key < seen; ++key) {
         Vector score = get(scores + key * scores_stride + lane) * scale;
-        if (job.mask.data) score += job.mask.stride ? get(mask_panel + key * kPanel + lane) : spread(stage[key]);
+        if (job.mask.data) score += job.mask.stride ? get(mask_panel + key * kNr + lane) : broadcast(stage[key]);
         if (const i64 hidden = keys.first + key - first - lane; job.causal && hidden > 0)
-          score = where(first_lanes<kLanes>(hidden), spread(-kInfinity), score);
+          score = where(first_lanes<kLanes>(hidden), broadcast(-kInfinity), score);
         put(scores + key * scores_stride + lane, score);
       }
     return seen;
@@ -133,8 +133,8 @@ struct Scores {
         copy_row(data + job.mask.offset(batch, head, first + row) + keys.first, seen, stage + row * row_stride);
     });
     if (!job.mask.stride) return;
-    if (count % kLanes) fill_row(mask_panel, seen * kPanel, 0);
-    transpose({stage, row_stride}, count, seen, mask_panel, kPanel);
+    if (count % kLanes) fill_row(mask_panel, seen * kNr, 0);
+    transpose({stage, row_stride}, count, seen, mask_panel, kNr);
   }
 
   const Attention& job;
@@ -142,7 +142,7 @@ struct Scores {
   float *const stage, *const query_panels, *const key_rows, *const value_rows, *const mask_panel;
   i64 batch, head;
   Range queries, keys;
-  const FlexibleAttention* flexible = nullptr;
+  const FlexAttention* flex = nullptr;
   Caller* to_scores = nullptr;
 };
 
@@ -152,14 +152,14 @@ INLINE Vector finite_or_zero(Vector peak) { return peak == -kInfinity ? Vector{}
 INLINE Vector update_softmax(float* scores, i64 seen, float* peaks, float* sums) {
   Vector peak = get(peaks), other = peak, sum{};
   for (i64 key = 0; key < seen; key += 2) {  // a NaN may be lost here, but not from the sum
-    peak = at_least(peak, get(scores + key * kPanel));
-    other = at_least(other, get(scores + min(key + 1, seen - 1) * kPanel));
+    peak = at_least(peak, get(scores + key * kNr));
+    other = at_least(other, get(scores + min(key + 1, seen - 1) * kNr));
   }
   peak = at_least(peak, other);
   const Vector shift = finite_or_zero(peak), shrink = exp(get(peaks) - shift);
   for (i64 key = 0; key < seen; ++key) {
-    const Vector weight = exp(get(scores + key * kPanel) - shift);
-    put(scores + key * kPanel, weight), sum += weight;
+    const Vector weight = exp(get(scores + key * kNr) - shift);
+    put(scores + key * kNr, weight), sum += weight;
   }
   put(peaks, peak), put(sums, get(sums) * shrink + sum);
   return shrink;
@@ -168,30 +168,29 @@ INLINE Vector update_softmax(float* scores, i64 seen, float* peaks, float* sums)
 void attend(Scores& block, Space space) {
   const Attention& job = block.job;
   const i64 width = job.width, count = block.queries.count;
-  float *scores = space.take(kKeys * kPanel), *results = space.take(kQueries * width);
+  float *scores = space.take(kKeys * kNr), *results = space.take(kQueries * width);
   float *peaks = space.take(kQueries), *sums = space.take(kQueries);
   auto scale_results = [&](i64 at, Vector factor) {
-    float* column = results + at / kPanel * kPanel * width + at % kPanel;
-    for (i64 feature = 0; feature < width; ++feature)
-      put(column + feature * kPanel, get(column + feature * kPanel) * factor);
+    float* column = results + at / kNr * kNr * width + at % kNr;
+    for (i64 feature = 0; feature < width; ++feature) put(column + feature * kNr, get(column + feature * kNr) * factor);
   };
   block.pack(block.read(job.query, block.head, block.queries, block.stage), block.query_panels);
   fill_row(peaks, kQueries, -kInfinity), fill_row(sums, kQueries, 0);
-  if (block.flexible) fill_row(results, round_up(count, kPanel) * width, 0);  // the first keys may be left out
+  if (block.flex) fill_row(results, round_up(count, kNr) * width, 0);  // the first keys may be left out
   block.each_key_block([&] {
-    for (i64 at = 0; at < count; at += kPanel) {
-      const i64 seen = block.compute(at, scores, kPanel), used = min(kPanel, count - at);
+    for (i64 at = 0; at < count; at += kNr) {
+      const i64 seen = block.compute(at, scores, kNr), used = min(kNr, count - at);
       if (seen == 0) continue;
       for (i64 lane = 0; lane < used; lane += kLanes) {
         const Vector shrink = update_softmax(scores + lane, seen, peaks + at + lane, sums + at + lane);
         if (block.keys.first) scale_results(at + lane, shrink);
       }
-      multiply(Block{block.value_rows, block.stride}.transposed(), {scores, kPanel}, width, used, seen,
-               results + at * width, kPanel, block.keys.first ? kAdd : kAssign);
+      multiply(Block{block.value_rows, block.stride}.transposed(), {scores, kNr}, width, used, seen,
+               results + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
     }
   });
   for (i64 at = 0; at < count; at += kLanes) {
-    const Vector sum = get(sums + at) == 0 ? spread(1) : get(sums + at);  // a query that sees nothing gets zeros
+    const Vector sum = get(sums + at) == 0 ? broadcast(1) : get(sums + at);  // a query that sees nothing gets zeros
     scale_results(at, 1.f / sum);
     put(sums + at, finite_or_zero(get(peaks + at)) + log(sum));
   }
@@ -204,7 +203,7 @@ void differentiate(Scores& block, Space space) {
   const Attention& job = block.job;
   const i64 width = job.width, count = block.queries.count, stride = block.stride, wide = padded_stride(kQueries);
   const i64 batch = block.batch, head = block.head;
-  float *weights = space.take(kKeys * wide), *slopes = space.take(kKeys * wide), *part = space.take(kKeys * stride);
+  float *weights = space.take(kKeys * wide), *grads = space.take(kKeys * wide), *part = space.take(kKeys * stride);
   float *gradient_panels = space.take(kQueries * width), *query_gradients = space.take(kQueries * width);
   float *log_sums = space.take(kQueries), *offsets = space.take(kQueries);
   const Block queries = block.read(job.query, head, block.queries, space.take(kQueries * stride));
@@ -218,11 +217,11 @@ void differentiate(Scores& block, Space space) {
       sum += get(gradients.from(at, feature).data) * get(results.from(at, feature).data);
     offsets[at] = sum_of_lanes(sum), log_sums[at] = *job.log_sums.floats(batch, head, block.queries.first + at);
   }
-  auto add_to = [&](const Heads& total, Block left, Block right) {
-    for (i64 key = 0; key < block.keys.count; key += kTileRows) {
-      const i64 rows = min(kTileRows, block.keys.count - key);
+  auto add_to = [&](const Heads& total, Block a, Block b) {
+    for (i64 key = 0; key < block.keys.count; key += kMr) {
+      const i64 rows = min(kMr, block.keys.count - key);
       const i64 unseen = job.causal ? max(block.keys.first + key - block.queries.first, 0) : 0;
-      multiply(left.from(key, unseen), right.from(unseen, 0), rows, width, count - unseen, part, stride, kAssign);
+      multiply(a.from(key, unseen), b.from(unseen, 0), rows, width, count - unseen, part, stride, kAssign);
       for (i64 row = 0; row < rows; ++row) {
         float* to = total.floats(batch, head / (job.heads / job.key_heads), block.keys.first + key + row);
         each_vector(width, [&](i64 at, auto used) {
@@ -232,38 +231,37 @@ void differentiate(Scores& block, Space space) {
     }
   };
   block.each_key_block([&] {
-    for (i64 at = 0; at < count; at += kPanel) {
-      const i64 seen = block.compute(at, weights + at, wide), used = min(kPanel, count - at);
-      for (i64 key = seen; key < min(seen + kTileRows, block.keys.count); ++key)  // as far as `add_to` looks
-        fill_row(weights + key * wide + at, kPanel, 0), fill_row(slopes + key * wide + at, kPanel, 0);
+    for (i64 at = 0; at < count; at += kNr) {
+      const i64 seen = block.compute(at, weights + at, wide), used = min(kNr, count - at);
+      for (i64 key = seen; key < min(seen + kMr, block.keys.count); ++key)  // as far as `add_to` looks
+        fill_row(weights + key * wide + at, kNr, 0), fill_row(grads + key * wide + at, kNr, 0);
       if (seen == 0) continue;
-      multiply({block.value_rows, stride}, {gradient_panels + at * width, kPanel}, seen, used, width, slopes + at, wide,
+      multiply({block.value_rows, stride}, {gradient_panels + at * width, kNr}, seen, used, width, grads + at, wide,
                kAssign);
       for (i64 lane = at; lane < at + used; lane += kLanes)
         for (i64 place = lane; place < seen * wide; place += wide) {
           const Vector weight = exp(get(weights + place) - get(log_sums + lane));
           put(weights + place, weight);
-          put(slopes + place, weight * (get(slopes + place) - get(offsets + lane)) * float(job.scale));
+          put(grads + place, weight * (get(grads + place) - get(offsets + lane)) * float(job.scale));
         }
-      multiply(Block{block.key_rows, stride}.transposed(), {slopes + at, wide}, width, used, seen,
-               query_gradients + at * width, kPanel, block.keys.first ? kAdd : kAssign);
+      multiply(Block{block.key_rows, stride}.transposed(), {grads + at, wide}, width, used, seen,
+               query_gradients + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
     }
-    add_to(job.value_gradient, {weights, wide}, gradients), add_to(job.key_gradient, {slopes, wide}, queries);
+    add_to(job.value_gradient, {weights, wide}, gradients), add_to(job.key_gradient, {grads, wide}, queries);
   });
   block.unpack(query_gradients, job.query_gradient);
 }
 
-static_assert(kKeys % kTileRows == 0 &&
-              (6 * kQueries + 3 * kKeys + 100) * (kWidestHead + 2 * kLine) < kWorkspaceFloats);
+static_assert(kKeys % kMr == 0 && (6 * kQueries + 3 * kKeys + 100) * (kMaxHeadWidth + 2 * kLine) < kWorkspaceFloats);
 
-void attend_all(Attention& job, i64 thread, i64 count, const FlexibleAttention* flexible, Caller* to_scores) {
+void attend_all(Attention& job, i64 thread, i64 count, const FlexAttention* flex, Caller* to_scores) {
   Space space(job.workspace(thread));
   Scores block(job, space);
-  block.flexible = flexible, block.to_scores = to_scores;
+  block.flex = flex, block.to_scores = to_scores;
   const i64 blocks = ceildiv(job.queries, kQueries);
   job.each_task(job.batches * job.heads * blocks, thread, count, [&](i64 task) {
     block.batch = task / blocks / job.heads, block.head = task / blocks % job.heads;
-    block.queries = piece(job.queries, blocks - 1 - task % blocks, blocks, kPanel);  // the longest first
+    block.queries = piece(job.queries, blocks - 1 - task % blocks, blocks, kNr);  // the longest first
     attend(block, space);
   });
 }
@@ -272,14 +270,14 @@ void attend_all(Attention& job, i64 thread, i64 count, const FlexibleAttention* 
 
 TEMPLATE(attention) { attend_all(*reinterpret_cast<Attention*>(arguments), thread, count, nullptr, nullptr); }
 
-TEMPLATE(flexible_attention) {
-  FlexibleAttention& job = *reinterpret_cast<FlexibleAttention*>(arguments);
+TEMPLATE(flex_attention) {
+  FlexAttention& job = *reinterpret_cast<FlexAttention*>(arguments);
   Caller to_scores(job.to_scores);
   attend_all(job, thread, count, &job, &to_scores);
 }
 
 // A task is all that one head of keys is used by, so no two add to the same gradient.
-TEMPLATE(attention_gradient) {
+TEMPLATE(attention_backward) {
   Attention& job = *reinterpret_cast<Attention*>(arguments);
   Space space(job.workspace(thread));
   Scores block(job, space);
@@ -292,7 +290,7 @@ TEMPLATE(attention_gradient) {
       __builtin_memset(job.value_gradient.floats(block.batch, key_head, key), 0, job.width * sizeof(float));
     }
     for (i64 at = 0; at < group * blocks; ++at) {
-      block.head = key_head * group + at / blocks, block.queries = piece(job.queries, at % blocks, blocks, kPanel);
+      block.head = key_head * group + at / blocks, block.queries = piece(job.queries, at % blocks, blocks, kNr);
       differentiate(block, space);
     }
   });

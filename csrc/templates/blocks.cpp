@@ -4,8 +4,8 @@ namespace {
 
 using Words = V<int, kLanes>;
 
-INLINE Vector add_pairs(Vector total, Words a, Words b) {
-#if defined(__AVX512F__)  // Only hosts that have the instruction are asked for pairs.
+INLINE Vector dot_bf16(Vector total, Words a, Words b) {
+#if defined(__AVX512F__)  // Only hosts that have the instruction are asked for bf16 dot products.
   asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
   return total;
 #else
@@ -19,85 +19,84 @@ INLINE Vector add_from_memory(Vector total, Vector b, const float& a) {
   asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(total) : "v"(b), "m"(a));
   return total;
 #else
-  return accumulate(total, b, spread(a));
+  return accumulate(total, b, broadcast(a));
 #endif
 }
 
-// The steps in depth are constants where they can be: on a core that is shared, every instruction counts.
-template <int Rows, int Vectors, bool Pairs, int Unroll, class LeftStep, class RightStep>
-INLINE void multiply_tile(const float* left, i64 left_stride, LeftStep left_step, const float* right,
-                          RightStep right_step, i64 depth, float* to, i64 to_stride, Update update,
-                          const char* const* wish = nullptr, const char* const* last_wish = nullptr) {
+// The steps along k are constants where they can be: on a core that is shared, every instruction counts.
+template <int Rows, int Vectors, bool Bf16Dot, int Unroll, class AStep, class BStep>
+INLINE void register_tile(const float* a, i64 a_stride, AStep a_step, const float* b, BStep b_step, i64 k, float* to,
+                          i64 to_stride, Update update, const char* const* prefetch = nullptr,
+                          const char* const* last_prefetch = nullptr) {
   // These rows trade loads for instructions. Their pointers move, where the others share an index.
-  constexpr int direct_rows = kLanes < 16 || Pairs || Unroll == 1 ? 0 : Vectors == 1 ? Rows : Rows / 3;
-  Vector sums[Rows][Vectors];
+  constexpr int direct_rows = kLanes < 16 || Bf16Dot || Unroll == 1 ? 0 : Vectors == 1 ? Rows : Rows / 3;
+  Vector acc[Rows][Vectors];
   const float* rows[Rows];
   UNROLLED for (int row = 0; row < Rows; ++row) {
-    rows[row] = left + row * left_stride;
+    rows[row] = a + row * a_stride;
     asm("" : "+r"(rows[row]));  // a register for each, and not a sum to work out each time
-    UNROLLED for (int v = 0; v < Vectors; ++v) sums[row][v] = Vector{};
+    UNROLLED for (int v = 0; v < Vectors; ++v) acc[row][v] = Vector{};
   }
   auto step = [&](i64 at, int turn) __attribute__((always_inline)) {
-    const float* panel = right + turn * right_step;
-    at += turn * left_step;
-    Vector b[Vectors];
-    UNROLLED for (int v = 0; v < Vectors; ++v) b[v] = get(panel + v * kLanes);
+    const float* panel = b + turn * b_step;
+    at += turn * a_step;
+    Vector b_row[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) b_row[v] = get(panel + v * kLanes);
     UNROLLED for (int row = 0; row < Rows; ++row) UNROLLED for (int v = 0; v < Vectors; ++v) {
-      if constexpr (Pairs)
-        sums[row][v] = add_pairs(sums[row][v], splat<int, kLanes>(((const int*)rows[row])[at]), (Words)b[v]);
+      if constexpr (Bf16Dot)
+        acc[row][v] = dot_bf16(acc[row][v], splat<int, kLanes>(((const int*)rows[row])[at]), (Words)b_row[v]);
       else if (row < direct_rows)
-        sums[row][v] = add_from_memory(sums[row][v], b[v], rows[row][turn * left_step]);
+        acc[row][v] = add_from_memory(acc[row][v], b_row[v], rows[row][turn * a_step]);
       else
-        sums[row][v] = accumulate(sums[row][v], b[v], spread(rows[row][at]));
+        acc[row][v] = accumulate(acc[row][v], b_row[v], broadcast(rows[row][at]));
     }
   };
   i64 at = 0;
   auto advance = [&](int steps) __attribute__((always_inline)) {
-    depth -= steps, at += steps * left_step, right += steps * right_step;
-    UNROLLED for (int row = 0; row < direct_rows; ++row) asm("" : "+r"(rows[row] += steps * left_step));
+    k -= steps, at += steps * a_step, b += steps * b_step;
+    UNROLLED for (int row = 0; row < direct_rows; ++row) asm("" : "+r"(rows[row] += steps * a_step));
   };
-  for (; depth >= Unroll; advance(Unroll)) {
+  for (; k >= Unroll; advance(Unroll)) {
     asm("" : "+r"(at));
     UNROLLED for (int turn = 0; turn < Unroll; ++turn) {
-      if (turn % 2 == 0 && wish < last_wish) __builtin_prefetch(*wish++, 0, 2);
+      if (turn % 2 == 0 && prefetch < last_prefetch) __builtin_prefetch(*prefetch++, 0, 2);
       step(at, turn);
     }
   }
-  for (; Unroll > 1 && depth > 0; advance(1)) step(at, 0);
-  while (wish < last_wish) __builtin_prefetch(*wish++, 0, 2);
+  for (; Unroll > 1 && k > 0; advance(1)) step(at, 0);
+  while (prefetch < last_prefetch) __builtin_prefetch(*prefetch++, 0, 2);
   UNROLLED for (int row = 0; row < Rows; ++row) UNROLLED for (int v = 0; v < Vectors; ++v) {
     float* place = to + row * to_stride + v * kLanes;
-    put(place, update == kAdd ? get(place) + sums[row][v] : sums[row][v]);
+    put(place, update == kAccumulate ? get(place) + acc[row][v] : acc[row][v]);
   }
 }
 
-template <int Rows, int Vectors, bool Pairs>
-void packed_tile(const float* left, i64 left_stride, const float* panel, i64 depth, float* to, i64 to_stride,
-                 Update update, const Wishes& wishes) {
-  multiply_tile<Rows, Vectors, Pairs, 4>(left, left_stride, Constant<1>{}, panel, Constant<kPanel>{}, depth, to,
-                                         to_stride, update, wishes.lines, wishes.lines + wishes.count);
+template <int Rows, int Vectors, bool Bf16Dot>
+void packed_microkernel(const float* a, i64 a_stride, const float* panel, i64 k, float* to, i64 to_stride,
+                        Update update, const PrefetchList& prefetches) {
+  register_tile<Rows, Vectors, Bf16Dot, 4>(a, a_stride, Constant<1>{}, panel, Constant<kNr>{}, k, to, to_stride, update,
+                                           prefetches.lines, prefetches.lines + prefetches.count);
 }
 
 }  // namespace
 
-Tile find_tile(i64 rows, i64 columns, bool pairs) {
-  Tile tile;
-  with_constant<kTileRows>(rows, [&](auto tile_rows) {
-    with_constant<kTileVectors>(ceildiv(columns, kLanes), [&](auto vectors) {
-      tile = pairs ? packed_tile<tile_rows, vectors, true> : packed_tile<tile_rows, vectors, false>;
+Microkernel find_microkernel(i64 rows, i64 columns, bool bf16_dot) {
+  Microkernel tile;
+  with_constant<kMr>(rows, [&](auto tile_rows) {
+    with_constant<kNrVectors>(ceildiv(columns, kLanes), [&](auto vectors) {
+      tile = bf16_dot ? packed_microkernel<tile_rows, vectors, true> : packed_microkernel<tile_rows, vectors, false>;
     });
   });
   return tile;
 }
 
-void multiply(Block left, Block right, i64 rows, i64 columns, i64 depth, float* to, i64 to_stride, Update update) {
-  for (i64 column = 0; column < columns; column += kPanel)
-    for (i64 row = 0; row < rows; row += kTileRows)
-      with_constant<kTileRows>(rows - row, [&](auto tile_rows) {
-        with_constant<kTileVectors>(ceildiv(columns - column, kLanes), [&](auto vectors) {
-          multiply_tile<tile_rows, vectors, false, 1>(left.from(row, 0).data, left.stride, left.step,
-                                                      right.data + column, right.stride, depth,
-                                                      to + row * to_stride + column, to_stride, update);
+void multiply(Block a, Block b, i64 rows, i64 columns, i64 k, float* to, i64 to_stride, Update update) {
+  for (i64 column = 0; column < columns; column += kNr)
+    for (i64 row = 0; row < rows; row += kMr)
+      with_constant<kMr>(rows - row, [&](auto tile_rows) {
+        with_constant<kNrVectors>(ceildiv(columns - column, kLanes), [&](auto vectors) {
+          register_tile<tile_rows, vectors, false, 1>(a.from(row, 0).data, a.stride, a.step, b.data + column, b.stride,
+                                                      k, to + row * to_stride + column, to_stride, update);
         });
       });
 }

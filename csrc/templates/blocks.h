@@ -11,15 +11,15 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 constexpr int kLanes = VECTOR_BYTES / 4;
-constexpr int kTileRows = 6, kTileVectors = kLanes == 16 ? 4 : 2;  // as many sums as the registers hold
-constexpr int kPanel = kLanes * kTileVectors;
+constexpr int kMr = 6, kNrVectors = kLanes == 16 ? 4 : 2;  // as many sums as the registers hold
+constexpr int kNr = kLanes * kNrVectors;
 constexpr int kLine = 16;                  // floats in a cache line
 constexpr i64 kWorkspaceFloats = 1 << 21;  // for each thread
 using Vector = V<float, kLanes>;
 
 INLINE i64 ceildiv(i64 a, i64 b) { return (a + b - 1) / b; }
 INLINE i64 round_up(i64 a, i64 unit) { return ceildiv(a, unit) * unit; }
-INLINE Vector spread(float value) { return splat<float, kLanes>(value); }
+INLINE Vector broadcast(float value) { return splat<float, kLanes>(value); }
 INLINE Vector get(const float* from) { return load<kLanes>(from, kLanes); }
 INLINE void put(float* to, Vector x) { store(to, x, kLanes); }
 
@@ -65,7 +65,7 @@ struct Job {
 // A generated kernel that works on one tile at a time. Its arguments follow it: the address of the fault flag, room
 // for the tile and its place, and then its own.
 struct Callback {
-  static constexpr int kMostArguments = 128;
+  static constexpr int kMaxArguments = 128;
   void (*kernel)(const i64* arguments, i64 thread, i64 count);
   i64 argument_count;
 
@@ -88,16 +88,16 @@ class Caller {
 
  private:
   const Callback& callback_;
-  i64 arguments_[Callback::kMostArguments];
+  i64 arguments_[Callback::kMaxArguments];
 };
 
-enum ElementType : i64 { kFloat, kBfloat, kHalf, kComputed };  // the last comes from a prologue
+enum ElementType : i64 { kFloat32, kBfloat16, kFloat16, kComputed };  // the last comes from a prologue
 
 // Calls `body` with `data` as a pointer to its elements.
 template <class Body>
 INLINE void typed(const void* data, ElementType type, Body body) {
-  if (type == kFloat) return body(static_cast<const float*>(data));
-  if (type == kBfloat) return body(static_cast<const bfloat16*>(data));
+  if (type == kFloat32) return body(static_cast<const float*>(data));
+  if (type == kBfloat16) return body(static_cast<const bfloat16*>(data));
   body(static_cast<const float16*>(data));
 }
 
@@ -107,11 +107,11 @@ struct Constant {
 };
 
 // Calls `body` with a number from 1 to Most as a constant.
-template <int Most, class Body>
+template <int Max, class Body>
 INLINE void with_constant(i64 number, Body body) {
-  if constexpr (Most > 1)
-    if (number < Most) return with_constant<Most - 1>(number, body);
-  body(Constant<Most>{});
+  if constexpr (Max > 1)
+    if (number < Max) return with_constant<Max - 1>(number, body);
+  body(Constant<Max>{});
 }
 
 // Calls `body(start, lanes)` for each vector of a row.
@@ -129,7 +129,7 @@ INLINE void copy_row(const T* from, i64 length, float* to) {
 }
 
 INLINE void fill_row(float* to, i64 length, float value) {
-  Vector filler = spread(value);
+  Vector filler = broadcast(value);
   asm("" : "+m"(filler));  // or the loop becomes a call of memset, which is slow on short rows
   for (i64 at = 0; at < length; at += kLanes) put(to + at, filler);
 }
@@ -143,38 +143,38 @@ struct Block {
 };
 
 // What to do with the product: write it, or add it to what is there.
-enum Update { kAssign, kAdd };
+enum Update { kAssign, kAccumulate };
 
-// `to` gets left [rows x depth] times right [depth x columns], in whole vectors. `left` may have any strides; the rows
-// of `right` are contiguous.
-void multiply(Block left, Block right, i64 rows, i64 columns, i64 depth, float* to, i64 to_stride, Update update);
+// `to` gets a [rows x k] times b [k x columns], in whole vectors. `a` may have any strides; the rows
+// of `b` are contiguous.
+void multiply(Block a, Block b, i64 rows, i64 columns, i64 k, float* to, i64 to_stride, Update update);
 
-// Cache lines to ask for, one at a time between multiplications: asked for together, they would stall the core.
-struct Wishes {
-  static constexpr i64 kMost = 512;
-  const char* lines[kMost];
+// Cache lines to prefetch, one at a time between multiplications: asked for together, they would stall the core.
+struct PrefetchList {
+  static constexpr i64 kCapacity = 512;
+  const char* lines[kCapacity];
   i64 count;
 };
 
 // Goes through a block of memory that will be needed soon, a few lines at a time.
-class Lookahead {
+class Prefetcher {
  public:
-  Lookahead() = default;
-  Lookahead(const void* start, i64 rows, i64 row_bytes, i64 stride_bytes, i64 calls)
+  Prefetcher() = default;
+  Prefetcher(const void* start, i64 rows, i64 row_bytes, i64 stride_bytes, i64 calls)
       : row_(static_cast<const char*>(start)),
         rows_(rows),
         row_bytes_(row_bytes + (i64(start) | stride_bytes) % 64),
         stride_(stride_bytes),
-        lines_(min(ceildiv(rows * ceildiv(row_bytes_, 64), calls), Wishes::kMost / 2)) {}
+        lines_(min(ceildiv(rows * ceildiv(row_bytes_, 64), calls), PrefetchList::kCapacity / 2)) {}
 
-  void advance(Wishes& wishes) {
+  void advance(PrefetchList& prefetches) {
     if (rows_ <= 0) return;
-    i64 count = wishes.count, at = at_;
+    i64 count = prefetches.count, at = at_;
     for (const i64 end = count + lines_; count < end;) {
-      wishes.lines[count++] = row_ + at;
+      prefetches.lines[count++] = row_ + at;
       if ((at += 64) >= row_bytes_ && (at = 0, row_ += stride_, --rows_ == 0)) break;
     }
-    wishes.count = count, at_ = at;
+    prefetches.count = count, at_ = at;
   }
 
  private:
@@ -182,8 +182,8 @@ class Lookahead {
   i64 rows_ = 0, row_bytes_ = 0, stride_ = 0, lines_ = 0, at_ = 0;
 };
 
-// `multiply` for one register tile. The rows of `left` are contiguous, and `panel` has rows of kPanel.
-using Tile = void (*)(const float* left, i64 left_stride, const float* panel, i64 depth, float* to, i64 to_stride,
-                      Update update, const Wishes& wishes);
-// With `pairs`, each element holds two bfloat16 numbers that are neighbours in depth.
-Tile find_tile(i64 rows, i64 columns, bool pairs);
+// `multiply` for one register tile. The rows of `a` are contiguous, and `panel` has rows of kNr.
+using Microkernel = void (*)(const float* a, i64 a_stride, const float* panel, i64 k, float* to, i64 to_stride,
+                             Update update, const PrefetchList& prefetches);
+// With `bf16_dot`, each element holds two bfloat16 numbers that are neighbours along k.
+Microkernel find_microkernel(i64 rows, i64 columns, bool bf16_dot);

@@ -4,13 +4,13 @@
 namespace {
 
 constexpr int kPixels = 6;
-constexpr i64 kMostTaps = 1024, kMostChannels = 640;
+constexpr i64 kMaxTaps = 1024, kMaxChannels = 640;
 constexpr i64 kTileFloats = 4096;
 constexpr i64 kSummedPixels = 256 * kPixels;  // a weight's gradient is summed in blocks of these, to round less
-const float kZeros[kMostChannels] = {};
+const float kZeros[kMaxChannels] = {};
 
 struct Depthwise : Job {
-  i64 rows, channels, parts;
+  i64 rows, channels, split_k;
   Operand image;
   Operand other;  // the weights in float32 with channels last, or else the gradient of the result, as a plain matrix
   Output output;
@@ -65,32 +65,32 @@ INLINE const char* unread(const Operand& image, const T* data, const Pixel& pixe
 template <int Vectors, class T, class Used>
 INLINE void convolve(const Sources<T>* sources, const float* const* weights, i64 taps, i64 channel, Used used,
                      float* to, i64 stride) {
-  Vector sums[kPixels][Vectors];
-  UNROLLED for (int at = 0; at < kPixels; ++at) UNROLLED for (int v = 0; v < Vectors; ++v) sums[at][v] = Vector{};
+  Vector acc[kPixels][Vectors];
+  UNROLLED for (int at = 0; at < kPixels; ++at) UNROLLED for (int v = 0; v < Vectors; ++v) acc[at][v] = Vector{};
   for (i64 tap = 0; tap < taps; ++tap) {
     UNROLLED for (int v = 0; v < Vectors; ++v) {
       const Vector weight = load<kLanes>(weights[tap] + channel + v * kLanes, used);
       UNROLLED for (int at = 0; at < kPixels; ++at) {
-        sums[at][v] += load<kLanes>(sources[tap][at] + channel + v * kLanes, used) * weight;
+        acc[at][v] += load<kLanes>(sources[tap][at] + channel + v * kLanes, used) * weight;
       }
     }
   }
   UNROLLED for (int at = 0; at < kPixels; ++at) UNROLLED for (int v = 0; v < Vectors; ++v) {
-    put(to + at * stride + channel + v * kLanes, sums[at][v]);
+    put(to + at * stride + channel + v * kLanes, acc[at][v]);
   }
 }
 
 template <class T>
-void convolve_block(const Depthwise& job, const T* data, Range rows, Range channels, float* sums, Writer& writer) {
+void convolve_block(const Depthwise& job, const T* data, Range rows, Range channels, float* acc, Writer& writer) {
   const Axis &y = job.other.y, &x = job.other.x;
   const i64 taps = job.image.taps(), stride = padded_stride(channels.count);
   const i64 chunk = max(kTileFloats / stride / kPixels, 1) * kPixels;
-  const float* weights[kMostTaps];
+  const float* weights[kMaxTaps];
   for (i64 tap = 0; tap < taps; ++tap)
     weights[tap] = static_cast<const float*>(job.other.data) + channels.first +
                    (tap / x.taps * y.dilation + y.origin) * y.stride +
                    (tap % x.taps * x.dilation + x.origin) * x.stride;
-  Sources<T> sources[kMostTaps];
+  Sources<T> sources[kMaxTaps];
   const i64 bytes = kPixels * min(job.image.y.step * job.image.x.step, 4) * job.image.x.stride * sizeof(T);
   const i64 pace = min(bytes / max(channels.count / (2 * kLanes), 1), 4096);  // of asking for what the next pixels read
   Pixel pixel(rows.first, job.image.y.pixels, job.image.x.pixels);
@@ -102,37 +102,36 @@ void convolve_block(const Depthwise& job, const T* data, Range rows, Range chann
       i64 done = 0;
       for (; done + 2 * kLanes <= channels.count; done += 2 * kLanes) {
         for (const char* end = ahead + pace; ahead < end; ahead += 64) __builtin_prefetch(ahead, 0, 2);
-        convolve<2>(sources, weights, taps, done, Constant<kLanes>{}, sums + row * stride, stride);
+        convolve<2>(sources, weights, taps, done, Constant<kLanes>{}, acc + row * stride, stride);
       }
       each_vector(channels.count - done, [&](i64 rest, auto used) {
-        convolve<1>(sources, weights, taps, done + rest, used, sums + row * stride, stride);
+        convolve<1>(sources, weights, taps, done + rest, used, acc + row * stride, stride);
       });
     }
-    writer.write({sums, stride}, 0, 0, rows.first + first, count, channels.first, channels.count);
+    writer.write({acc, stride}, 0, 0, rows.first + first, count, channels.first, channels.count);
   }
 }
 
 // Sums, for each tap, the products of the image and the gradient over these pixels.
 template <class T>
-void correlate_block(const Depthwise& job, const T* data, Range rows, Range channels, float* sums, i64 stride) {
+void correlate_block(const Depthwise& job, const T* data, Range rows, Range channels, float* acc, i64 stride) {
   const i64 taps = job.image.taps();
-  Sources<T> sources[kMostTaps];
-  fill_row(sums, taps * stride, 0);
+  Sources<T> sources[kMaxTaps];
+  fill_row(acc, taps * stride, 0);
   Pixel pixel(rows.first, job.image.y.pixels, job.image.x.pixels);
   for (i64 row = 0; row < rows.count; row += kPixels) {
     const i64 count = min(rows.count - row, kPixels), step = job.other.image_stride;
     locate(job.image, data + channels.first, pixel, count, sources);
     const T* gradient = static_cast<const T*>(job.other.data) + (rows.first + row) * step + channels.first;
     each_vector(channels.count, [&](i64 channel, auto used) {
-      Vector slopes[kPixels];
+      Vector grads[kPixels];
       UNROLLED for (int at = 0; at < kPixels; ++at) {
-        slopes[at] = at < count ? load<kLanes>(gradient + at * step + channel, used) : Vector{};
+        grads[at] = at < count ? load<kLanes>(gradient + at * step + channel, used) : Vector{};
       }
       for (i64 tap = 0; tap < taps; ++tap) {
         Vector sum{};
-        UNROLLED for (int at = 0; at < kPixels; ++at) sum +=
-            load<kLanes>(sources[tap][at] + channel, used) * slopes[at];
-        put(sums + tap * stride + channel, get(sums + tap * stride + channel) + sum);
+        UNROLLED for (int at = 0; at < kPixels; ++at) sum += load<kLanes>(sources[tap][at] + channel, used) * grads[at];
+        put(acc + tap * stride + channel, get(acc + tap * stride + channel) + sum);
       }
     });
   }
@@ -140,18 +139,18 @@ void correlate_block(const Depthwise& job, const T* data, Range rows, Range chan
 
 // Calls `body(data, part, rows, channels)` for this thread's tasks.
 template <class Body>
-void each_block(Depthwise& job, i64 parts, i64 thread, i64 count, Body body) {
+void each_block(Depthwise& job, i64 split_k, i64 thread, i64 count, Body body) {
   const i64 unit = round_up(2 * kLanes, job.output.unit);
-  const i64 blocks = ceildiv(ceildiv(job.channels, unit), kMostChannels / unit);
-  job.each_task(parts * blocks, thread, count, [&](i64 task) {
+  const i64 blocks = ceildiv(ceildiv(job.channels, unit), kMaxChannels / unit);
+  job.each_task(split_k * blocks, thread, count, [&](i64 task) {
     typed(job.image.data, job.image.type, [&](auto* data) {
-      const i64 part = task / blocks;
-      body(data, part, piece(job.rows, part, parts, kPixels), piece(job.channels, task % blocks, blocks, unit));
+      const i64 split = task / blocks;
+      body(data, split, piece(job.rows, split, split_k, kPixels), piece(job.channels, task % blocks, blocks, unit));
     });
   });
 }
 
-static_assert(2 * kMostTaps * (kMostChannels + 2 * kLine) <= kWorkspaceFloats);
+static_assert(2 * kMaxTaps * (kMaxChannels + 2 * kLine) <= kWorkspaceFloats);
 
 }  // namespace
 
@@ -163,18 +162,18 @@ TEMPLATE(depthwise) {
   });
 }
 
-TEMPLATE(depthwise_gradient) {
+TEMPLATE(depthwise_weight_gradient) {
   Depthwise& job = *reinterpret_cast<Depthwise*>(arguments);
   Writer writer(job.output);
-  each_block(job, job.parts, thread, count, [&](auto* data, i64 part, Range rows, Range channels) {
+  each_block(job, job.split_k, thread, count, [&](auto* data, i64 split, Range rows, Range channels) {
     const i64 stride = padded_stride(channels.count);
     const i64 floats = job.image.taps() * stride;
-    float *totals = job.workspace(thread), *sums = totals + floats;
+    float *totals = job.workspace(thread), *acc = totals + floats;
     fill_row(totals, floats, 0);
     for (i64 done = 0; done < rows.count; done += kSummedPixels) {
-      correlate_block(job, data, {rows.first + done, min(kSummedPixels, rows.count - done)}, channels, sums, stride);
-      for (i64 at = 0; at < floats; at += kLanes) put(totals + at, get(totals + at) + get(sums + at));
+      correlate_block(job, data, {rows.first + done, min(kSummedPixels, rows.count - done)}, channels, acc, stride);
+      for (i64 at = 0; at < floats; at += kLanes) put(totals + at, get(totals + at) + get(acc + at));
     }
-    writer.write({totals, stride}, 0, part, 0, job.image.taps(), channels.first, channels.count);
+    writer.write({totals, stride}, 0, split, 0, job.image.taps(), channels.first, channels.count);
   });
 }

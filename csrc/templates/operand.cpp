@@ -19,7 +19,7 @@ void Reader::select(i64 first_column, i64 columns) {
 }
 
 template <class T>
-void Reader::copy_patches(const T* data, i64 first, i64 count, float* stage, i64 stride) const {
+void Reader::im2col(const T* data, i64 first, i64 count, float* stage, i64 stride) const {
   const Axis y = operand_.y, x = operand_.x;
   Pixel pixel(first, y.pixels, x.pixels);
   for (i64 row = 0; row < count; ++row, pixel.advance()) {
@@ -69,7 +69,7 @@ void Reader::copy_weights(const T* data, i64 count, float* stage, i64 stride) co
 
 Block Reader::rows(i64 first, i64 count, float* stage) const {
   const i64 skipped = first * operand_.image_stride, stride = padded_stride(columns_ + kLanes);
-  if (operand_.type == kFloat && operand_.channel_stride == 1 && run_count_ == 1 && operand_.is_plain())
+  if (operand_.type == kFloat32 && operand_.channel_stride == 1 && run_count_ == 1 && operand_.is_plain())
     return {static_cast<const float*>(operand_.data) + runs_[0].offset + skipped, operand_.image_stride};
   if (operand_.type == kComputed) {
     if (run_count_) (*prologue_)(stage, stride, {first, count}, 1, {runs_[0].offset, columns_});
@@ -77,14 +77,14 @@ Block Reader::rows(i64 first, i64 count, float* stage) const {
   }
   typed(operand_.data, operand_.type, [&](auto* data) {
     if (operand_.channel_stride == 1)
-      copy_patches(data, first, count, stage, stride);
+      im2col(data, first, count, stage, stride);
     else
       copy_weights(data + skipped, count, stage, stride);
   });
   return {stage, stride};
 }
 
-Lookahead Reader::lookahead(i64 first_row, i64 rows, i64 first_column, i64 columns, i64 calls) const {
+Prefetcher Reader::prefetcher(i64 first_row, i64 rows, i64 first_column, i64 columns, i64 calls) const {
   const Operand& it = operand_;
   if (it.type == kComputed || it.y.pixels * it.x.pixels != 1 || rows <= 0 || columns <= 0 || !it.taps()) return {};
   // Whatever their order in memory, the taps of these channels lie between the first's and the last's.

@@ -1,4 +1,4 @@
-// The operands of products. One description covers matrices, the patches of an image and a convolution's weights.
+// The operands of a GEMM. One description covers matrices, an image as im2col sees it, and a convolution's weights.
 #pragma once
 
 #include "transpose.h"
@@ -29,7 +29,7 @@ struct Pixel {
 struct Operand {
   const void* data;
   ElementType type;
-  i64 depth_in_rows;  // whether a product sums over its rows, and not its columns
+  i64 k_in_rows;  // whether a product sums over its rows, and not its columns
   i64 batch_stride, image_stride, channel_stride, segment;
   Axis y, x;
 
@@ -37,10 +37,10 @@ struct Operand {
   bool is_plain() const {
     return y.size * x.size == 1 && taps() == 1 && y.pixels * x.pixels == 1 && !(y.origin | x.origin);
   }
-  i64 element_bytes() const { return type == kFloat ? 4 : 2; }
+  i64 element_bytes() const { return type == kFloat32 ? 4 : 2; }
 };
 
-constexpr i64 kMostColumns = 640;  // that are read at once
+constexpr i64 kMaxColumns = 640;  // that are read at once
 
 // Reads blocks of an operand as float32, within a range of columns.
 class Reader {
@@ -54,7 +54,7 @@ class Reader {
   Block rows(i64 first, i64 count, float* stage) const;
 
   // For any block of a plain matrix. Images are read in order, which the hardware foresees.
-  Lookahead lookahead(i64 first_row, i64 rows, i64 first_column, i64 columns, i64 calls) const;
+  Prefetcher prefetcher(i64 first_row, i64 rows, i64 first_column, i64 columns, i64 calls) const;
 
  private:
   struct Run {  // of channels, at one tap
@@ -63,12 +63,12 @@ class Reader {
     int neighbours;  // runs like this one, each an element further on, from this one on
   };
   template <class T>
-  void copy_patches(const T* data, i64 first, i64 count, float* stage, i64 stride) const;
+  void im2col(const T* data, i64 first, i64 count, float* stage, i64 stride) const;
   template <class T>
   void copy_weights(const T* data, i64 count, float* stage, i64 stride) const;
 
   const Operand& operand_;
   Caller* prologue_;
   i64 start_, columns_ = 0, run_count_ = 0;
-  Run runs_[kMostColumns];
+  Run runs_[kMaxColumns];
 };

@@ -1,4 +1,5 @@
-// Where the sums of a product go: into a matrix, through a generated epilogue while they are in the cache, or both.
+// Where the accumulators of a GEMM go: into a matrix, through a generated epilogue while they are in the cache, or
+// both.
 #pragma once
 
 #include "operand.h"
@@ -7,7 +8,7 @@
 struct Output {
   // Pixel (image, y, x) is row `first_row + image * image_rows + y * y_rows + x * x_rows` of the matrix.
   i64 first_row, height, width, image_rows, y_rows, x_rows;
-  i64 batch_rows, batch_columns, part_rows;
+  i64 batch_rows, batch_columns, split_rows;
   i64 columns;
   float* matrix;
   i64 unit;  // tiles begin and end at multiples of so many columns
@@ -18,23 +19,23 @@ class Writer {
  public:
   explicit Writer(const Output& output) : output_(output), epilogue_(output.epilogue) {}
 
-  void write(Block tile, i64 batch, i64 part, i64 first_row, i64 rows, i64 first_column, i64 columns) {
+  void write(Block tile, i64 batch, i64 split, i64 first_row, i64 rows, i64 first_column, i64 columns) {
     const Output& to = output_;
     first_column += batch * to.batch_columns;
     Pixel pixel(first_row, to.height, to.width);
     for (i64 done = 0, count; done < rows; done += count, pixel.advance(count)) {
       count = min(rows - done, to.width - pixel.x);
-      const i64 row = to.first_row + batch * to.batch_rows + part * to.part_rows + pixel.image * to.image_rows +
+      const i64 row = to.first_row + batch * to.batch_rows + split * to.split_rows + pixel.image * to.image_rows +
                       pixel.y * to.y_rows + pixel.x * to.x_rows;
-      const float* sums = tile.data + done * tile.stride;
+      const float* acc = tile.data + done * tile.stride;
       for (i64 at = 0; to.matrix && at < count; ++at) {
         float* target = to.matrix + (row + at * to.x_rows) * to.columns + first_column;
-        const float* source = sums + at * tile.stride;
+        const float* source = acc + at * tile.stride;
         each_vector(columns,
                     [&](i64 column, auto used) { store(target + column, load<kLanes>(source + column, used), used); });
       }
       if (to.epilogue.kernel)
-        epilogue_(sums, tile.stride, {row, count}, to.x_rows, {first_column / to.unit, columns / to.unit});
+        epilogue_(acc, tile.stride, {row, count}, to.x_rows, {first_column / to.unit, columns / to.unit});
     }
   }
 

@@ -3,12 +3,12 @@
 // A task takes some tiles of the image and some of the weights to the domain of those products, and the sums back,
 // all within the caches. A pixel's rounding error grows with its whole tile, so uneven tiles are done directly.
 // So is the whole convolution if its weights are such that direct sums would be exact.
-#include "product.h"
+#include "gemm.h"
 
 namespace {
 
 constexpr int kPoints = 6, kSide = 4, kTaps = 3;
-constexpr float kMostUneven = 64;  // the largest pixel of a tile over its smallest
+constexpr float kMaxUnevenness = 64;  // the largest pixel of a tile over its smallest
 
 template <int Rows, int Columns>
 struct Table {
@@ -73,27 +73,27 @@ INLINE void transform(const Table<Rows, Columns>& table, Read read, Write write)
   for (int y = 0; y < Rows; ++y) UNROLLED for (int x = 0; x < Rows; ++x) write(y, x, combination(table.at[x], half[y]));
 }
 
-constexpr i64 kPlanes = kPoints * kPoints, kMostInputs = 512, kMostOutputs = 128;
+constexpr i64 kPlanes = kPoints * kPoints, kMaxInputs = 512, kMaxOutputs = 128;
 constexpr i64 kWeightsFloats = 256 * 64;  // in a plane, if there is a choice
-constexpr i64 kDirectDepth = 576, kPixels = kSide * kSide;
+constexpr i64 kDirectKc = 576, kPixels = kSide * kSide;
 
 // `job` is the direct convolution in float32: patches on the left, and weights on the right.
 class Worker {
  public:
-  Worker(const Product& job, i64 most_tiles, i64 most_outputs, float* workspace)
+  Worker(const Gemm& job, i64 max_tiles, i64 max_outputs, float* workspace)
       : job_(job),
-        inputs_(job.depth / (kTaps * kTaps)),
-        down_(ceildiv(job.left.y.pixels, kSide)),
-        across_(ceildiv(job.left.x.pixels, kSide)),
+        inputs_(job.k / (kTaps * kTaps)),
+        down_(ceildiv(job.a.y.pixels, kSide)),
+        across_(ceildiv(job.a.x.pixels, kSide)),
         image_stride_(padded_stride(inputs_)),
-        sums_stride_(padded_stride(most_outputs)),
-        image_plane_(padded_stride(most_tiles * image_stride_)),
-        weights_plane_(padded_stride(inputs_ * most_outputs)),
-        sums_plane_(padded_stride(most_tiles * sums_stride_)),
+        acc_stride_(padded_stride(max_outputs)),
+        image_plane_(padded_stride(max_tiles * image_stride_)),
+        weights_plane_(padded_stride(inputs_ * max_outputs)),
+        acc_plane_(padded_stride(max_tiles * acc_stride_)),
         images_(workspace),
         weights_(images_ + kPlanes * image_plane_),
-        sums_(weights_ + kPlanes * weights_plane_),
-        pixels_(sums_ + kPlanes * sums_plane_),
+        acc_(weights_ + kPlanes * weights_plane_),
+        pixels_(acc_ + kPlanes * acc_plane_),
         writer_(job.output) {}
 
   void run(Range tiles, Range outputs) {
@@ -101,22 +101,22 @@ class Worker {
     if (tiles.first != tiles_.first) tiles_ = tiles, transform_images();
     for (i64 plane = 0; plane < kPlanes; ++plane) multiply_plane(plane);
     Pixel tile(tiles.first, down_, across_);
-    for (i64 row = 0; row < tiles.count; ++row, tile.advance()) finish(tile, sums_ + row * sums_stride_);
+    for (i64 row = 0; row < tiles.count; ++row, tile.advance()) finish(tile, acc_ + row * acc_stride_);
   }
 
  private:
   // A transposed convolution goes through its taps backwards.
-  bool flips() const { return job_.left.y.dilation < 0; }
+  bool flips() const { return job_.a.y.dilation < 0; }
 
   // One input's weights for some outputs, with a row for each tap.
-  void read_weights(const float* first, i64 outputs, float (*taps)[kPanel]) const {
-    const Operand& from = job_.right;
+  void read_weights(const float* first, i64 outputs, float (*taps)[kNr]) const {
+    const Operand& from = job_.b;
     const i64 step = from.image_stride;
     // There are more streams here than the hardware follows.
     for (i64 at = 0; at < outputs; at += flips() ? 2 : 1)
       __builtin_prefetch(first + at * step + 6 * from.channel_stride);
     if (from.x.stride == 1 && from.y.stride == kTaps)
-      return transpose({first, step}, outputs, kTaps * kTaps, *taps, kPanel);
+      return transpose({first, step}, outputs, kTaps * kTaps, *taps, kNr);
     for (int tap = 0; tap < kTaps * kTaps; ++tap)
       each_vector(outputs,
                   [&, start = first + tap / kTaps * from.y.stride + tap % kTaps * from.x.stride](i64 lane, auto used) {
@@ -125,18 +125,18 @@ class Worker {
   }
 
   void transform_weights() {
-    const Operand& from = job_.right;
+    const Operand& from = job_.b;
     const i64 first_tap = flips() ? kTaps * kTaps - 1 : 0, tap_step = flips() ? -1 : 1;
-    for (i64 panel = 0; panel < outputs_.count; panel += kPanel) {
+    for (i64 panel = 0; panel < outputs_.count; panel += kNr) {
       const float* first = static_cast<const float*>(from.data) + (outputs_.first + panel) * from.image_stride;
-      const i64 outputs = min(kPanel, outputs_.count - panel);
-      alignas(64) float taps[kTaps * kTaps][kPanel] = {};
+      const i64 outputs = min(kNr, outputs_.count - panel);
+      alignas(64) float taps[kTaps * kTaps][kNr] = {};
       for (i64 input = 0; input < inputs_; ++input) {
         read_weights(first + input * from.channel_stride, outputs, taps);
         for (i64 lane = 0; lane < outputs; lane += kLanes) {
-          float* to = weights_ + panel * inputs_ + input * kPanel + lane;
+          float* to = weights_ + panel * inputs_ + input * kNr + lane;
           for (i64 plane = 0; lane % kLine == 0 && plane < kPlanes; ++plane)
-            __builtin_prefetch(to + plane * weights_plane_ + 3 * kPanel, 1);
+            __builtin_prefetch(to + plane * weights_plane_ + 3 * kNr, 1);
           transform(
               kWeightTable, [&](int u, int v) { return get(taps[first_tap + (u * kTaps + v) * tap_step] + lane); },
               [&](int u, int v, Vector value) { put(to + (u * kPoints + v) * weights_plane_, value); });
@@ -146,11 +146,11 @@ class Worker {
   }
 
   void transform_images() {
-    static const float zeros[kMostInputs] = {};
-    const Axis &y = job_.left.y, &x = job_.left.x;
+    static const float zeros[kMaxInputs] = {};
+    const Axis &y = job_.a.y, &x = job_.a.x;
     Pixel tile(tiles_.first, down_, across_);
     for (i64 row = 0; row < tiles_.count; ++row, tile.advance()) {
-      const float *image = static_cast<const float*>(job_.left.data) + tile.image * job_.left.image_stride,
+      const float *image = static_cast<const float*>(job_.a.data) + tile.image * job_.a.image_stride,
                   *from[kPoints][kPoints];
       const i64 top = tile.y * kSide + y.origin - 2 * flips(), left = tile.x * kSide + x.origin - 2 * flips();
       for (int u = 0; u < kPoints; ++u)
@@ -167,35 +167,35 @@ class Worker {
 
   void multiply_plane(i64 plane) {
     const float *images = images_ + plane * image_plane_, *weights = weights_ + plane * weights_plane_;
-    const i64 calls = ceildiv(tiles_.count, kTileRows) * ceildiv(outputs_.count, kPanel), more = plane + 1 < kPlanes;
-    Lookahead next_images(images + image_plane_, more, tiles_.count * image_stride_ * 4, 0, calls);
-    Lookahead next_weights(weights + weights_plane_, more, inputs_ * round_up(outputs_.count, kPanel) * 4, 0, calls);
-    Wishes wishes;
-    for (i64 row = 0; row < tiles_.count; row += kTileRows)
-      for (i64 panel = 0; panel < outputs_.count; panel += kPanel) {
-        wishes.count = 0;
-        if (inputs_ > 64) next_images.advance(wishes), next_weights.advance(wishes);
-        find_tile(tiles_.count - row, outputs_.count - panel, false)(
+    const i64 calls = ceildiv(tiles_.count, kMr) * ceildiv(outputs_.count, kNr), more = plane + 1 < kPlanes;
+    Prefetcher next_images(images + image_plane_, more, tiles_.count * image_stride_ * 4, 0, calls);
+    Prefetcher next_weights(weights + weights_plane_, more, inputs_ * round_up(outputs_.count, kNr) * 4, 0, calls);
+    PrefetchList prefetches;
+    for (i64 row = 0; row < tiles_.count; row += kMr)
+      for (i64 panel = 0; panel < outputs_.count; panel += kNr) {
+        prefetches.count = 0;
+        if (inputs_ > 64) next_images.advance(prefetches), next_weights.advance(prefetches);
+        find_microkernel(tiles_.count - row, outputs_.count - panel, false)(
             images + row * image_stride_, image_stride_, weights + panel * inputs_, inputs_,
-            sums_ + plane * sums_plane_ + row * sums_stride_ + panel, sums_stride_, kAssign, wishes);
+            acc_ + plane * acc_plane_ + row * acc_stride_ + panel, acc_stride_, kAssign, prefetches);
       }
   }
 
-  void finish(const Pixel& tile, const float* sums) {
-    const i64 height = job_.left.y.pixels, width = job_.left.x.pixels;
+  void finish(const Pixel& tile, const float* acc) {
+    const i64 height = job_.a.y.pixels, width = job_.a.x.pixels;
     const i64 lines = min(kSide, height - tile.y * kSide), columns = min(kSide, width - tile.x * kSide);
     const i64 first = (tile.image * height + tile.y * kSide) * width + tile.x * kSide;
     Vector sizes[kSide][kSide] = {};
-    for (i64 at = 0, plane = sums_plane_, stride = sums_stride_; at < outputs_.count; at += kLanes)
+    for (i64 at = 0, plane = acc_plane_, stride = acc_stride_; at < outputs_.count; at += kLanes)
       transform(
-          kResultTable, [&](int u, int v) { return get(sums + (u * kPoints + v) * plane + at); },
+          kResultTable, [&](int u, int v) { return get(acc + (u * kPoints + v) * plane + at); },
           [&, to = pixels_ + at](int y, int x, Vector value) {
             put(to + (y * kSide + x) * stride, value), sizes[y][x] += abs(value);
           });
     if (!is_even(sizes, lines, columns)) convolve_directly(first, lines, columns);
     for (i64 y = 0; y < lines; ++y)
-      writer_.write({pixels_ + y * kSide * sums_stride_, sums_stride_}, 0, 0, first + y * width, columns,
-                    outputs_.first, outputs_.count);
+      writer_.write({pixels_ + y * kSide * acc_stride_, acc_stride_}, 0, 0, first + y * width, columns, outputs_.first,
+                    outputs_.count);
   }
 
   // False also if a pixel is not finite.
@@ -207,37 +207,37 @@ class Worker {
         total += size, largest = size > largest ? size : largest;
         if (y < lines && x < columns) smallest = size < smallest ? size : smallest;
       }
-    return total < __builtin_inff() && smallest * kMostUneven >= largest;
+    return total < __builtin_inff() && smallest * kMaxUnevenness >= largest;
   }
 
   void convolve_directly(i64 first_pixel, i64 lines, i64 columns) {
-    float *panel = pixels_ + kPixels * sums_stride_, *sums = panel + kDirectDepth * kPixels;
-    float* stage = sums + kMostOutputs * kPixels;
-    Reader patches(job_.left, 0), weights(job_.right, 0);
-    fill_row(panel, kDirectDepth * kPixels, 0);
-    for (i64 first = 0; first < job_.depth; first += kDirectDepth) {
-      const i64 depth = min(kDirectDepth, job_.depth - first);
-      patches.select(first, depth), weights.select(first, depth);
+    float *panel = pixels_ + kPixels * acc_stride_, *acc = panel + kDirectKc * kPixels;
+    float* stage = acc + kMaxOutputs * kPixels;
+    Reader patches(job_.a, 0), weights(job_.b, 0);
+    fill_row(panel, kDirectKc * kPixels, 0);
+    for (i64 first = 0; first < job_.k; first += kDirectKc) {
+      const i64 k = min(kDirectKc, job_.k - first);
+      patches.select(first, k), weights.select(first, k);
       for (i64 y = 0; y < lines; ++y)
-        transpose(patches.rows(first_pixel + y * job_.left.x.pixels, columns, stage), columns, depth, panel + y * kSide,
+        transpose(patches.rows(first_pixel + y * job_.a.x.pixels, columns, stage), columns, k, panel + y * kSide,
                   kPixels);
-      for (i64 at = 0; at < outputs_.count; at += kTileRows) {
-        const i64 rows = min(kTileRows, outputs_.count - at);
-        multiply(weights.rows(outputs_.first + at, rows, stage), {panel, kPixels}, rows, kPixels, depth,
-                 sums + at * kPixels, kPixels, first ? kAdd : kAssign);
+      for (i64 at = 0; at < outputs_.count; at += kMr) {
+        const i64 rows = min(kMr, outputs_.count - at);
+        multiply(weights.rows(outputs_.first + at, rows, stage), {panel, kPixels}, rows, kPixels, k, acc + at * kPixels,
+                 kPixels, first ? kAccumulate : kAssign);
       }
     }
-    transpose({sums, kPixels}, outputs_.count, kPixels, pixels_, sums_stride_);
+    transpose({acc, kPixels}, outputs_.count, kPixels, pixels_, acc_stride_);
   }
 
-  const Product& job_;
-  const i64 inputs_, down_, across_, image_stride_, sums_stride_, image_plane_, weights_plane_, sums_plane_;
-  float *const images_, *const weights_, *const sums_, *const pixels_;
+  const Gemm& job_;
+  const i64 inputs_, down_, across_, image_stride_, acc_stride_, image_plane_, weights_plane_, acc_plane_;
+  float *const images_, *const weights_, *const acc_, *const pixels_;
   Range tiles_{-1, 0}, outputs_{-1, 0};  // that are in the domain now
   Writer writer_;
 };
 
-static_assert(kPlanes * (kMostInputs * 64 + 24 * (kMostInputs + kMostOutputs + 4 * kLine)) + 65536 < kWorkspaceFloats);
+static_assert(kPlanes * (kMaxInputs * 64 + 24 * (kMaxInputs + kMaxOutputs + 4 * kLine)) + 65536 < kWorkspaceFloats);
 
 INLINE bool is_whole(float x) { return __builtin_truncf(x) == x; }
 
@@ -246,13 +246,13 @@ INLINE bool is_whole(float x) { return __builtin_truncf(x) == x; }
 //
 // Learnt weights are hardly ever like that, so a sample of each output's tells them apart. Weights are data: every
 // thread reads the same sample on every call, and comes to the same answer.
-bool has_exact_weights(const Product& job) {
+bool has_exact_weights(const Gemm& job) {
   constexpr int kSampledInputs = 2, kMaxWholeWeights = 1;
   constexpr float kFinestFraction = 256;
-  const Operand& weights = job.right;
-  const u64 inputs = job.depth / (kTaps * kTaps);
+  const Operand& weights = job.b;
+  const u64 inputs = job.k / (kTaps * kTaps);
   u64 random = 0;
-  for (i64 output = 0; output < job.columns; ++output) {
+  for (i64 output = 0; output < job.n; ++output) {
     int whole = 0, fractions = 0;
     for (int sample = 0; sample < kSampledInputs; ++sample) {
       random = random * 6364136223846793005 + 1442695040888963407;  // Knuth's generator: no pattern of zeros fits it
@@ -273,17 +273,16 @@ bool has_exact_weights(const Product& job) {
 }  // namespace
 
 TEMPLATE(winograd) {
-  Product& job = *reinterpret_cast<Product*>(arguments);
-  if (has_exact_weights(job)) return run_product(job, thread, count);
-  const i64 height = job.left.y.pixels, width = job.left.x.pixels, inputs = job.depth / (kTaps * kTaps);
-  const i64 tiles = job.rows / (height * width) * ceildiv(height, kSide) * ceildiv(width, kSide);
-  const i64 most_tiles = inputs <= 64 ? 12 : 24, tile_blocks = ceildiv(tiles, most_tiles),
-            panels = ceildiv(job.columns, kPanel);
-  const i64 most_panels = max(min(kWeightsFloats / inputs, kMostOutputs) / kPanel, 1);
-  const i64 output_blocks = min(max(ceildiv(panels, most_panels), ceildiv(2 * count, max(tile_blocks, 1))), panels);
-  Worker worker(job, most_tiles, most_panels * kPanel, job.workspace(thread));
+  Gemm& job = *reinterpret_cast<Gemm*>(arguments);
+  if (has_exact_weights(job)) return run_gemm(job, thread, count);
+  const i64 height = job.a.y.pixels, width = job.a.x.pixels, inputs = job.k / (kTaps * kTaps);
+  const i64 tiles = job.m / (height * width) * ceildiv(height, kSide) * ceildiv(width, kSide);
+  const i64 max_tiles = inputs <= 64 ? 12 : 24, tile_blocks = ceildiv(tiles, max_tiles), panels = ceildiv(job.n, kNr);
+  const i64 max_panels = max(min(kWeightsFloats / inputs, kMaxOutputs) / kNr, 1);
+  const i64 output_blocks = min(max(ceildiv(panels, max_panels), ceildiv(2 * count, max(tile_blocks, 1))), panels);
+  Worker worker(job, max_tiles, max_panels * kNr, job.workspace(thread));
   job.each_task(output_blocks * tile_blocks, thread, count, [&](i64 task) {
-    worker.run(piece(tiles, task % tile_blocks, tile_blocks, kTileRows),
-               piece(job.columns, task / tile_blocks, output_blocks, kPanel));
+    worker.run(piece(tiles, task % tile_blocks, tile_blocks, kMr),
+               piece(job.n, task / tile_blocks, output_blocks, kNr));
   });
 }

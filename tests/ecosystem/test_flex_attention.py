@@ -35,7 +35,7 @@ def test_runs_in_the_template(score, mask):
     assert_same(explanation.result, flex.flex_attention(*arguments))
     assert_compiled()
     names = [kernel.name.split()[1] for kernel in explanation.kernels]
-    assert "flexible_attention" in names and "product" not in names
+    assert "flex_attention" in names and "gemm" not in names
 
 
 def test_masked_blocks_are_never_read():

@@ -17,7 +17,7 @@ def wide_host(tmp_path_factory):
     flags = [*isa.HOSTS["AVX2"].flags] if isa.host() is not isa.PORTABLE else []
     command = ["c++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-DVECTOR_BYTES=64"]
     subprocess.run([*command, *flags, *SOURCES, "-o", library], check=True)
-    return isa.Host(64, tuple(flags), library, multiplies_bfloat=True)
+    return isa.Host(64, tuple(flags), library, has_bf16_dot=True)
 
 
 @pytest.fixture(params=["native", "AVX2", "portable", "wide"])

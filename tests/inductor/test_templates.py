@@ -40,7 +40,7 @@ def test_linear_with_an_epilogue(each_host, way, dtype):
         return F.linear(x, weight, bias).tanh()
 
     inputs = matrix(101, 830, dtype=dtype), (matrix(77, 830) / 30).detach().to(dtype), matrix(1, 77, dtype=dtype)
-    assert "product" in check_way(way, function, inputs[0], inputs[1].requires_grad_(), inputs[2])
+    assert "gemm" in check_way(way, function, inputs[0], inputs[1].requires_grad_(), inputs[2])
 
 
 SIZES = st.sampled_from([2, 3, 5, 6, 7, 16, 17, 48, 50, 64, 97, 200, 401])
@@ -61,12 +61,12 @@ def test_large_products(way, sizes):
 
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_few_rows(each_host, rows, dtype):
+def test_gemv(each_host, rows, dtype):
     def function(x, a, b):
         return (x @ a).relu() @ b / 100
 
     inputs = matrix(rows, 131, dtype=dtype), matrix(131, 9001, True, dtype), matrix(9001, 45, dtype=dtype)
-    assert check_way(0, function, *[x.detach() for x in inputs]) == ["few_rows"]
+    assert check_way(0, function, *[x.detach() for x in inputs]) == ["gemv"]
 
 
 def test_an_epilogue_stores_in_another_order_and_keeps_what_the_backward_needs():
@@ -91,7 +91,7 @@ def test_small_products_of_patches_use_a_template(monkeypatch, capsys):
 
     monkeypatch.setenv("PYCOMPILE_LOG", "plan")
     check(mix_taps, torch.randn(144, 9, 9), torch.randn(1, 16, 14, 14))
-    assert "pycompile product" in capsys.readouterr().err
+    assert "pycompile gemm" in capsys.readouterr().err
 
 
 def test_bias_and_activation_need_no_pass_of_their_own(monkeypatch, capsys):
@@ -99,7 +99,7 @@ def test_bias_and_activation_need_no_pass_of_their_own(monkeypatch, capsys):
     with torch.no_grad():
         check_way(0, lambda x, w, b: F.gelu(F.linear(x, w, b)) + x, matrix(64, 64), matrix(64, 64), torch.randn(64))
     plan_text = capsys.readouterr().err
-    assert plan_text.count("with pycompile product") == 1 and "kernel" not in plan_text
+    assert plan_text.count("with pycompile gemm") == 1 and "kernel" not in plan_text
     assert_compiled(kernels=1)
 
 
@@ -156,7 +156,7 @@ def test_a_block_of_convolutions(each_host, dtype):
     shapes = (3, 32, 9, 11), (24, 32, 3, 3), (24, 1, 3, 3), (32, 24, 1, 1)
     inputs = [(torch.randn(shape) / 4).to(dtype).requires_grad_() for shape in shapes]
     launched = {name for way in range(3) for name in check_way(way, block, *inputs)}
-    assert {"product", "depthwise", "depthwise_gradient"} <= launched
+    assert {"gemm", "depthwise", "depthwise_weight_gradient"} <= launched
     assert ("winograd" in launched) == (dtype == torch.float32)
 
 
@@ -229,7 +229,7 @@ def test_attention(each_host, mask, dtype):
         return F.scaled_dot_product_attention(*args, is_causal=mask == "causal", enable_gqa=True)
 
     inputs = heads(4, 150, 20, dtype), heads(2, 211, 20, dtype), heads(2, 211, 20, dtype)
-    assert check_way(0, attend, *inputs, *masks) == ["attention", "attention_gradient"]
+    assert check_way(0, attend, *inputs, *masks) == ["attention", "attention_backward"]
 
 
 @pytest.mark.parametrize("queries, keys, width", [(2, 2, 1), (300, 5, 64), (129, 129, 72), (3, 400, 130)])

@@ -14,8 +14,8 @@ class Host(NamedTuple):
     vector_bytes: int
     flags: tuple[str, ...]
     templates: Path  # the library that `csrc/templates` is built into
-    multiplies_bfloat: bool = False
-    has_matrix_unit: bool = False
+    has_bf16_dot: bool = False
+    has_amx: bool = False
 
 
 def _templates(name: str) -> Path:

@@ -30,10 +30,10 @@ def panel_width() -> int:
 
 def is_library_faster(dtype: torch.dtype, ways: Choices) -> bool:
     """It is where it uses instructions that these templates do not, unless memory sets the speed anyway."""
-    if "few rows" in ways or "depthwise" in ways:
+    if "gemv" in ways or "depthwise" in ways:
         return False
-    if dtype == torch.bfloat16 and host().multiplies_bfloat:
-        return host().has_matrix_unit or not any("pairs" in name for name in ways)
+    if dtype == torch.bfloat16 and host().has_bf16_dot:
+        return host().has_amx or not any("bf16 dot" in name for name in ways)
     return host().vector_bytes < 32
 
 
@@ -64,7 +64,7 @@ class Axis(NamedTuple):
 class Operand(NamedTuple):
     data: Address
     type: int
-    depth_in_rows: bool
+    k_in_rows: bool
     batch_stride: Size
     image_stride: Size
     channel_stride: Size
@@ -88,20 +88,20 @@ class Output(NamedTuple):
     x_rows: Size = 1
     batch_rows: Size = 0
     batch_columns: Size = 0
-    part_rows: Size = 0
+    split_rows: Size = 0
 
 
-class Product(NamedTuple):
-    rows: Size
-    columns: Size
-    depth: Size
+class Gemm(NamedTuple):
+    m: Size
+    n: Size
+    k: Size
     batches: Size
-    parts: int
+    split_k: int
     transposed: bool
-    pairs: bool
+    bf16_dot: bool
     packed: bool
-    left: Operand
-    right: Operand
+    a: Operand
+    b: Operand
     output: Output
 
 

@@ -66,11 +66,11 @@ def _ways(
         )
         work = query.meta.numel * (keys + 16) * (5 if saved else 2)
         self.program.steps.append(
-            Template("attention_gradient" if saved else "attention", (arguments,), (*results,), work)
+            Template("attention_backward" if saved else "attention", (arguments,), (*results,), work)
         )
         return [converted(Lazy.of(buffer), meta.dtype) for buffer, meta in zip(results, node.meta, strict=True)]
 
-    return {"tiles": build}
+    return {"flash": build}
 
 
 def _with_contiguous_features(meta: TensorMeta) -> TensorMeta:
@@ -104,10 +104,10 @@ def flexible_ways(
             (Address(blocks.buffer, blocks.meta.offset), 0, *_steps(blocks)),
         )
         work = query.meta.numel * (keys + 16) * 2
-        self.program.steps.append(Template("flexible_attention", (arguments,), (*results,), work, prologue=kernel))
+        self.program.steps.append(Template("flex_attention", (arguments,), (*results,), work, prologue=kernel))
         return converted(Lazy.of(results[0]), node.meta.dtype)
 
-    return {"tiles": build}
+    return {"flash": build}
 
 
 def _score_kernel(scores: Lazy, products: Lazy) -> Kernel | None:

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 
 from pycompile.graph import Node
-from pycompile.inductor.cpp.templates import gemm as products
-from pycompile.inductor.cpp.templates import prologue
+from pycompile.inductor.cpp.templates import gemm, prologue
 from pycompile.inductor.cpp.templates.abi import (
     Choices,
+    Gemm,
     Operand,
     Output,
-    Product,
     flattened,
     lanes,
     located,
@@ -25,8 +24,8 @@ from pycompile.inductor.cpp.templates.abi import (
 from pycompile.inductor.cpp.templates.im2col import (
     CHANNELS_LAST,
     FEW_CHANNELS,
+    as_im2col,
     as_output,
-    as_patches,
     as_weights,
     is_depthwise,
     is_supported,
@@ -48,11 +47,11 @@ from pycompile.symbolic.expr import Size, hint
 FEW_OUTPUTS = 4
 WINOGRAD_CHANNELS = range(FEW_CHANNELS, 513)
 WINOGRAD_MARGIN = 1.25  # it rounds more, so it must be clearly faster
-SEGMENT_DEPTH, GRADIENT_SEGMENT_DEPTH = 576, 320
+SEGMENT_K, GRADIENT_SEGMENT_K = 576, 320
 
 
 def _winograd_cycles(shape: Sequence[Size], inputs: int) -> float:
-    """To compare with `products.cycles`."""
+    """To compare with `gemm.cycles`."""
     count, outputs, height, width = map(hint, shape)
     tiles, block = count * -(-height // 4) * -(-width // 4), max(min(128, 16384 // inputs), panel_width())
     images = tiles * (inputs * -(-outputs // block) + outputs) * 300 / lanes()
@@ -69,7 +68,7 @@ class _Convolution:
         axes = [phases_along(window, i, x.meta.shape[2 + i], self.taps[i], node.meta.shape[2 + i]) for i in range(2)]
         self.phases = list(itertools.product(*axes))
         self.rows = node.meta.numel // self.outputs // len(self.phases)
-        self.sums = Buffer(node.meta.like(node.meta.shape, order=CHANNELS_LAST))
+        self.acc = Buffer(node.meta.like(node.meta.shape, order=CHANNELS_LAST))
         self.packs = node.args[1] in lowering.frozen and x.meta.dtype == torch.float32
 
     def depthwise(self) -> Lazy:
@@ -79,7 +78,7 @@ class _Convolution:
         launches = [
             flattened(
                 (count * y.image.pixels * z.image.pixels, outputs, 1),
-                as_patches(image, y.image, z.image, 1, groups),
+                as_im2col(image, y.image, z.image, 1, groups),
                 as_weights(taps, y.weight, z.weight, self.window, groups),
                 as_output(y, z, height, width, 0),
             )
@@ -87,11 +86,11 @@ class _Convolution:
         ]
         work = self.node.meta.numel * math.prod(self.taps) * 2
         self.lowering.program.steps.append(
-            Template("depthwise", tuple(launches), (self.sums,), work, (outputs, outputs))
+            Template("depthwise", tuple(launches), (self.acc,), work, (outputs, outputs))
         )
-        return Lazy.of(self.sums)
+        return Lazy.of(self.acc)
 
-    def _products(self, computed: Operand | None = None) -> Iterator[Product]:
+    def _gemms(self, computed: Operand | None = None) -> Iterator[Gemm]:
         (count, outputs, height, width), groups, channels = self.node.meta.shape, self.window.groups, self.channels
         image: Any = computed or stored_image(self.lowering, self.x, self.window)
         weights = (
@@ -99,47 +98,47 @@ class _Convolution:
         )
         for y, z in self.phases:
             taps = hint(y.image.taps * z.image.taps)
-            segment = segment_of(channels, taps, SEGMENT_DEPTH) if taps > 1 else channels
+            segment = segment_of(channels, taps, SEGMENT_K) if taps > 1 else channels
             if self.joins:
                 z, segment = joined(z, image), channels * self.taps[1]
                 weights = weights._replace(meta=weights.meta._replace(strides=ops.replaced(weights.meta.strides, 1, 1)))
-            left = computed or as_patches(image, y.image, z.image, groups, segment)
+            left = computed or as_im2col(image, y.image, z.image, groups, segment)
             right = as_weights(weights, y.weight, z.weight, self.window, segment)
             sizes = count * y.image.pixels * z.image.pixels, outputs // groups, taps * channels, groups, 1
-            yield Product(*sizes, False, False, False, left, right, as_output(y, z, height, width, outputs // groups))
+            yield Gemm(*sizes, False, False, False, left, right, as_output(y, z, height, width, outputs // groups))
 
-    def tiles(self, transposed: bool) -> Lazy:
+    def im2col(self, transposed: bool) -> Lazy:
         window, found = self.window, None
         is_matrix = {*self.taps, *window.stride, window.groups} == {1} and not (any(window.padding) or self.joins)
         if is_matrix and prologue.is_read_once(transposed, self.rows, self.outputs):
             matrix = reshaped(viewed(self.x, ops.permute, CHANNELS_LAST), (self.rows, self.channels))
             found = prologue.computing(self.lowering, self.node.args[0], matrix, False)
         operand, kernel = found or (None, None)
-        launches = list(self._products(operand))
+        launches = list(self._gemms(operand))
         if self.packs and not transposed:
-            launches = [products.with_packed_right(self.lowering, product) for product in launches]
-        launches = [products.oriented(product, transposed) for product in launches]
-        products.launch(self.lowering, "product", launches, self.sums, self.outputs, prologue=kernel)
-        return Lazy.of(self.sums)
+            launches = [gemm.with_prepacked_b(self.lowering, product) for product in launches]
+        launches = [gemm.oriented(product, transposed) for product in launches]
+        gemm.launch(self.lowering, "gemm", launches, self.acc, self.outputs, prologue=kernel)
+        return Lazy.of(self.acc)
 
     def winograd(self) -> Lazy:
-        products.launch(self.lowering, "winograd", list(self._products()), self.sums, self.outputs, largest_unit=1)
-        return Lazy.of(self.sums)
+        gemm.launch(self.lowering, "winograd", list(self._gemms()), self.acc, self.outputs, largest_unit=1)
+        return Lazy.of(self.acc)
 
-    def by_taps(self) -> Lazy:
+    def kn2row(self) -> Lazy:
         """Too few outputs to fill a vector: multiplies each pixel by every tap, then adds up what lands on a result."""
         (count, channels, *size), window = self.x.meta.shape, self.window
         weights = self.lowering.in_order(self.weight, (1, 2, 3, 0) if window.transposed else CHANNELS_LAST)
         image = self.lowering.in_order(self.x, CHANNELS_LAST)
         left, right = (Operand(*located(view), False, 0, channels, 1, channels) for view in (weights, image))
-        sums = Buffer(self.node.meta.like((self.outputs, *self.taps, count, *size)))
+        acc = Buffer(self.node.meta.like((self.outputs, *self.taps, count, *size)))
         rows, pixels = self.outputs * math.prod(self.taps), count * expr.product(size)
-        product = Product(rows, pixels, channels, 1, 1, False, False, False, left, right, Output())
-        products.launch(self.lowering, "product", [product], sums, pixels)
+        product = Gemm(rows, pixels, channels, 1, 1, False, False, False, left, right, Output())
+        gemm.launch(self.lowering, "gemm", [product], acc, pixels)
 
         spare = [(0, -taps % stride) for taps, stride in zip(self.taps, window.stride, strict=True)]
         reach = [self.taps[i] + window.padding[i] + window.stride[i] for i in range(2)]
-        terms = padded(Lazy.of(sums), [(0, 0), *spare, (0, 0), *zip(reach, reach, strict=True)], 0)
+        terms = padded(Lazy.of(acc), [(0, 0), *spare, (0, 0), *zip(reach, reach, strict=True)], 0)
 
         def source(axis: int, place: Size, turn: Size) -> tuple[Size, Size]:
             """The tap, and the pixel of the padded image."""
@@ -166,18 +165,18 @@ def ways(self: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Ch
         return {"depthwise": it.depthwise}
     taps, outputs = math.prod(it.taps), hint(it.outputs) // window.groups
     kinds = [
-        "rows" if {taps, *window.stride} == {1} else "patches",
+        "rows" if {taps, *window.stride} == {1} else "im2col",
         "frozen" if it.packs else "weights" if taps > 1 else "columns" if window.transposed else "rows",
     ]
     product = it.rows, outputs, it.channels * taps // len(it.phases), kinds
-    found = products.both_ways("tiles", *product, it.tiles)
+    found = gemm.both_orientations("im2col", *product, it.im2col)
     is_plain = {*window.stride, *window.dilation, window.groups} == {1}
     uses_every_tap = is_plain or (window.groups == 1 and {*window.dilation, int(window.transposed)} == {1})
     if uses_every_tap and taps > 1 and outputs <= FEW_OUTPUTS and outputs * taps <= 2 * it.channels:
-        return {"by taps": it.by_taps} | found
+        return {"kn2row": it.kn2row} | found
     fits = it.taps == (3, 3) and it.channels in WINOGRAD_CHANNELS and outputs >= FEW_CHANNELS
     if is_plain and fits and x.meta.dtype == torch.float32:
-        direct = min(products.cycles(*product, transposed) for transposed in (False, True))
+        direct = min(gemm.cycles(*product, transposed) for transposed in (False, True))
         pays = _winograd_cycles(node.meta.shape, it.channels) * WINOGRAD_MARGIN < direct
         return {"winograd": it.winograd} | found if pays else found | {"winograd": it.winograd}
     return found
@@ -191,30 +190,30 @@ def gradient_ways(self: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Any, *
     pixels, taps, joins = grad.meta.numel // outputs, height * width, joins_taps(x.meta.shape[1], window)
     [y], [z] = (phases_along(window, i, x.meta.shape[2 + i], shape[2 + i], grad.meta.shape[2 + i]) for i in range(2))
 
-    def slopes() -> Operand:
+    def grads() -> Operand:
         return Operand(*located(self.in_order(grad, CHANNELS_LAST)), True, outputs // groups, outputs, 1, outputs)
 
     def depthwise() -> Lazy:
-        parts = max(1, min(hint(pixels) // 64, products.MAX_PARTS))
-        sums = Buffer(node.meta.like((parts, outputs, 1, height, width), order=(0, 2, 3, 4, 1)))
-        image = as_patches(stored_image(self, x, window), y.image, z.image, 1, groups)
-        arguments = flattened(pixels, outputs, parts, image, slopes(), Output(part_rows=taps))
+        split_k = max(1, min(hint(pixels) // 64, gemm.MAX_SPLIT_K))
+        acc = Buffer(node.meta.like((split_k, outputs, 1, height, width), order=(0, 2, 3, 4, 1)))
+        image = as_im2col(stored_image(self, x, window), y.image, z.image, 1, groups)
+        arguments = flattened(pixels, outputs, split_k, image, grads(), Output(split_rows=taps))
         work = pixels * outputs * taps * 2
-        self.program.steps.append(Template("depthwise_gradient", (arguments,), (sums,), work, (outputs, outputs)))
-        return products.total_of_parts(self, node, sums)
+        self.program.steps.append(Template("depthwise_weight_gradient", (arguments,), (acc,), work, (outputs, outputs)))
+        return gemm.sum_splits(self, node, acc)
 
-    def tiles(transposed: bool) -> Lazy:
+    def im2col(transposed: bool) -> Lazy:
         rows, columns, image = outputs // groups, taps * channels, stored_image(self, x, window)
-        parts = products.part_count(rows, columns, pixels, groups)
-        segment = channels if joins or taps == 1 or parts > 1 else segment_of(channels, taps, GRADIENT_SEGMENT_DEPTH)
+        split_k = gemm.split_k_factor(rows, columns, pixels, groups)
+        segment = channels if joins or taps == 1 or split_k > 1 else segment_of(channels, taps, GRADIENT_SEGMENT_K)
         across, run = (joined(z, image), channels * width) if joins else (z, segment)
-        right = as_patches(image, y.image, across.image, groups, run, depth_in_rows=True)
-        output = Output(batch_rows=rows, part_rows=outputs)
-        product = Product(rows, columns, pixels, groups, parts, False, False, False, slopes(), right, output)
-        sums = Buffer(node.meta.like((parts, outputs, channels // segment, height, width, segment)))
-        products.launch(self, "product", [products.oriented(product, transposed)], sums, columns)
-        return reshaped(viewed(products.total_of_parts(self, node, sums), ops.permute, (0, 1, 4, 2, 3)), shape)
+        right = as_im2col(image, y.image, across.image, groups, run, k_in_rows=True)
+        output = Output(batch_rows=rows, split_rows=outputs)
+        product = Gemm(rows, columns, pixels, groups, split_k, False, False, False, grads(), right, output)
+        acc = Buffer(node.meta.like((split_k, outputs, channels // segment, height, width, segment)))
+        gemm.launch(self, "gemm", [gemm.oriented(product, transposed)], acc, columns)
+        return reshaped(viewed(gemm.sum_splits(self, node, acc), ops.permute, (0, 1, 4, 2, 3)), shape)
 
     if is_depthwise(shape, window):
         return {"depthwise": depthwise}
-    return products.both_ways("tiles", outputs // groups, taps * channels, pixels, ["columns"] * 2, tiles)
+    return gemm.both_orientations("im2col", outputs // groups, taps * channels, pixels, ["columns"] * 2, im2col)

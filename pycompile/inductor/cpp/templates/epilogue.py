@@ -23,16 +23,16 @@ def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[
     """
     if template.columns is None or nest.reduced or not nest.loops:
         return None
-    sums, (columns, of_batch) = template.results[0], template.columns
+    acc, (columns, of_batch) = template.results[0], template.columns
     stores = [(store, other) for other in earlier for store in other.stores]
-    written = {sums, *[store.buffer for store, _ in stores]}
+    written = {acc, *[store.buffer for store, _ in stores]}
     scrambled = {store.buffer for store, other in stores if store.address != _position(other.loops)}
     loads = [(buffer, address) for buffer, address in nest.loads() if buffer in written]
     if len({address for _, address in loads}) != 1 or any(buffer in scrambled for buffer, _ in loads):
         return None
     address = loads[0][1]
     loops = sorted(nest.loops, key=lambda loop: -hint(stride_along(address, loop) or 0))
-    if address != _position(loops) or expr.product(map(extent, loops)) != sums.meta.numel:
+    if address != _position(loops) or expr.product(map(extent, loops)) != acc.meta.numel:
         return None
     if not (cut := _cut_at(nest._replace(loops=tuple(loops)), columns)):
         return None
@@ -70,7 +70,7 @@ def _unit(nest: Nest, row_loops: int) -> int:
 def on_tile(nests: Sequence[Nest], template: Template) -> tuple[list[Nest], int]:
     """Nests that `as_matrix` gave, over one tile, and the unit of its columns."""
     assert template.columns
-    sums, (columns, of_batch) = template.results[0], template.columns
+    acc, (columns, of_batch) = template.results[0], template.columns
     cuts = [cut for nest in nests if (cut := _cut_at(nest, columns))]
     unit = math.lcm(*[_unit(*cut) for cut in cuts])
     if unit == 1 and of_batch % lanes() == 0:
@@ -83,7 +83,7 @@ def on_tile(nests: Sequence[Nest], template: Template) -> tuple[list[Nest], int]
         in_tile = Op("load", torch.float32, TILE, row.expr * STRIDE + _position([column, *inner]))
         values = rewritten(
             [store.value for store in nest.stores],
-            lambda op, load=in_tile: load if op.name == "load" and op.args[0] is sums else None,  # type: ignore[misc]
+            lambda op, load=in_tile: load if op.name == "load" and op.args[0] is acc else None,  # type: ignore[misc]
         )
         stores = tuple(store._replace(value=value) for store, value in zip(nest.stores, values, strict=True))
         index = digits(FIRST_ROW + row.expr * ROW_STEP, [extent(loop) for loop in nest.loops[:row_loops]])

@@ -60,20 +60,20 @@ def is_depthwise(shape: Sequence[Size], window: Window) -> bool:
     return window.groups > 1 and tuple(shape[:2]) == (window.groups, 1)
 
 
-def segment_of(channels: int, taps: int, depth: int) -> int:
+def segment_of(channels: int, taps: int, k: int) -> int:
     """So many channels, with all their taps, lie together among the weights and make up a block of the depth."""
-    return max((n for n in range(8, max(depth // max(taps, 1), 16) + 1, 8) if channels % n == 0), default=channels)
+    return max((n for n in range(8, max(k // max(taps, 1), 16) + 1, 8) if channels % n == 0), default=channels)
 
 
-def as_patches(view: Strided, y: Axis, x: Axis, groups: int, segment: int, depth_in_rows: bool = False) -> Operand:
+def as_im2col(view: Strided, y: Axis, x: Axis, groups: int, segment: int, k_in_rows: bool = False) -> Operand:
     (_, channels, height, width), (image_stride, _, y_stride, x_stride) = view.meta.shape, view.meta.strides
     if (y, x) == (Axis(height, size=height), Axis(width, size=width)):
         steps = [(image_stride, view.meta.shape[0]), (y_stride, height), (x_stride, width)]
         steps = [entry for entry in steps if entry[1] != 1] or steps[:1]
         if all(outer == inner * size for (outer, _), (inner, size) in itertools.pairwise(steps)):
-            return Operand(*located(view), depth_in_rows, channels // groups, steps[-1][0], 1, channels // groups)
+            return Operand(*located(view), k_in_rows, channels // groups, steps[-1][0], 1, channels // groups)
     y, x = y._replace(stride=y_stride), x._replace(stride=x_stride)
-    return Operand(*located(view), depth_in_rows, channels // groups, image_stride, 1, segment, y, x)
+    return Operand(*located(view), k_in_rows, channels // groups, image_stride, 1, segment, y, x)
 
 
 def as_weights(view: Strided, y: Axis, x: Axis, window: Window, segment: int) -> Operand:

@@ -16,7 +16,7 @@ from pycompile.inductor.ir.loops import TILE, Kernel, Nest, Store, Template, str
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.symbolic.expr import Size, Symbol, hint
 
-SMALLEST = 1 << 16  # elements. A smaller operand stays in the cache anyway.
+MIN_ELEMENTS = 1 << 16  # elements. A smaller operand stays in the cache anyway.
 NOWHERE: Any = 0
 
 
@@ -25,18 +25,18 @@ def is_read_once(is_packed: bool, own: Size, other: Size) -> bool:
     return hint(own) >= 4 * BLOCK_COLUMNS if is_packed else hint(other) <= BLOCK_COLUMNS
 
 
-def computing(self: Lowering, node: Node, matrix: Lazy, depth_in_rows: bool) -> tuple[Operand, Kernel] | None:
+def computing(self: Lowering, node: Node, matrix: Lazy, k_in_rows: bool) -> tuple[Operand, Kernel] | None:
     """For the value of `node`, seen as a matrix with contiguous rows. None if it had better be stored."""
-    if hint(matrix.meta.numel) < SMALLEST or matrix.in_memory() or self.uses.get(node) != 1 or node in self.frozen:
+    if hint(matrix.meta.numel) < MIN_ELEMENTS or matrix.in_memory() or self.uses.get(node) != 1 or node in self.frozen:
         return None
     row, column = Symbol("j0", limit=ROWS), Symbol("j1", limit=UNITS)
     value = simplify.apply("convert", torch.float32, matrix.at((FIRST_ROW + row.expr, FIRST_UNIT + column.expr)))
     nest = Nest((row, column), 0, (Store(TILE, row.expr * STRIDE + column.expr, value),), 1, tuple(matrix.origins))
     # What comes from another template's sums costs nothing as that one's epilogue.
-    sums = {step.results[0] for step in self.program.steps[-8:] if isinstance(step, Template)}
+    acc = {step.results[0] for step in self.program.steps[-8:] if isinstance(step, Template)}
     large = [buffer for buffer in nest.reads() if hint(buffer.meta.numel) >= hint(matrix.meta.numel)]
-    if not sums.isdisjoint(large) or any(stride_along(address, column) not in (0, 1) for address in nest.addresses()):
+    if not acc.isdisjoint(large) or any(stride_along(address, column) not in (0, 1) for address in nest.addresses()):
         return None
     if len(nest.reads()) + len(value.symbols) >= MAX_CALLBACK_ARGUMENTS // 2:
         return None
-    return Operand(NOWHERE, COMPUTED, depth_in_rows, 0, 0, 1, matrix.meta.shape[1]), Kernel(None, (nest,), None)
+    return Operand(NOWHERE, COMPUTED, k_in_rows, 0, 0, 1, matrix.meta.shape[1]), Kernel(None, (nest,), None)
