@@ -2,54 +2,40 @@
 //
 // Scores are held transposed, a row for each key and a lane for each query. The softmax then needs no sums across
 // lanes, and keys and values need no packing.
+#include "job.h"
+#include "small_gemm.h"
 #include "transpose.h"
 
 namespace {
 
-constexpr i64 kKeys = 96, kQueries = 128, kMaxHeadWidth = 512;
+constexpr i64 kKeys = 96, kQueries = 128;
 constexpr float kInfinity = __builtin_inff();
 
-// [batch, head, position, feature], with contiguous features.
-struct Heads {
-  void* data;
-  ElementType type;
-  i64 batch_stride, head_stride, stride;
+INLINE i64 offset_in(const Heads& heads, i64 batch, i64 head, i64 position) {
+  return batch * heads.batch_stride + head * heads.head_stride + position * heads.stride;
+}
 
-  i64 offset(i64 batch, i64 head, i64 position) const {
-    return batch * batch_stride + head * head_stride + position * stride;
-  }
-  float* floats(i64 batch, i64 head, i64 position) const {
-    return static_cast<float*>(data) + offset(batch, head, position);
-  }
-};
+INLINE float* floats_at(const Heads& heads, i64 batch, i64 head, i64 position) {
+  return static_cast<float*>(heads.data) + offset_in(heads, batch, head, position);
+}
 
-struct Attention : Job {
-  i64 batches, heads, key_heads, queries, keys, width, causal;
-  double scale;
-  Heads query, key, value, mask;  // the mask's features are the keys
-  Heads result, log_sums;
-  Heads result_gradient, query_gradient, key_gradient, value_gradient;
-};
-
-// Generated code turns the products into scores, masked ones included.
-struct FlexAttention : Attention {
-  static constexpr i64 kBlock = 32;
-  Heads visible;  // a byte for each square block of queries and keys: whether any of its scores is unmasked
-  Callback to_scores;
-
-  bool sees(i64 batch, i64 head, Range queries, Range keys) const {
-    for (i64 row = queries.first / kBlock; row * kBlock < queries.first + queries.count; ++row)
-      for (i64 column = keys.first / kBlock; column * kBlock < keys.first + keys.count; ++column)
-        if (static_cast<const char*>(visible.data)[visible.offset(batch, head, row) + column]) return true;
-    return false;
-  }
-};
+// Whether the block mask leaves any of these scores unmasked.
+inline bool sees(const FlexAttention& job, i64 batch, i64 head, Range queries, Range keys) {
+  for (i64 row = queries.first / kFlexBlock; row * kFlexBlock < queries.first + queries.count; ++row)
+    for (i64 column = keys.first / kFlexBlock; column * kFlexBlock < keys.first + keys.count; ++column)
+      if (static_cast<const char*>(job.visible.data)[offset_in(job.visible, batch, head, row) + column]) return true;
+  return false;
+}
 
 // Hands out a thread's workspace.
 class Space {
  public:
   explicit Space(float* start) : next_(start) {}
-  float* take(i64 floats) { return (next_ += padded_stride(floats)) - padded_stride(floats); }
+  float* take(i64 floats) {
+    float* start = next_;
+    next_ += padded_stride(floats);
+    return start;
+  }
 
  private:
   float* next_;
@@ -69,7 +55,7 @@ struct Scores {
   Block read(const Heads& from, i64 head, Range positions, float* to) const {
     typed(from.data, from.type, [&](auto* data) {
       for (i64 at = 0; at < positions.count; ++at)
-        copy_row(data + from.offset(batch, head, positions.first + at), job.width, to + at * stride);
+        copy_row(data + offset_in(from, batch, head, positions.first + at), job.width, to + at * stride);
     });
     return {to, stride};
   }
@@ -87,7 +73,7 @@ struct Scores {
       const i64 count = min(kNr, queries.count - at);
       transpose({panels + at * job.width, kNr}, job.width, round_up(count, 4), stage, stride);
       for (i64 row = 0; row < count; ++row)
-        __builtin_memcpy(to.floats(batch, head, queries.first + at + row), stage + row * stride,
+        __builtin_memcpy(floats_at(to, batch, head, queries.first + at + row), stage + row * stride,
                          job.width * sizeof(float));
     }
   }
@@ -99,8 +85,9 @@ struct Scores {
     const i64 blocks = ceildiv(end, kKeys), key_head = head / (job.heads / job.key_heads);
     for (i64 block = 0; block < blocks; ++block) {
       keys = piece(end, block, blocks, kMr);
-      if (flex && !flex->sees(batch, head, queries, keys)) continue;
-      read(job.key, key_head, keys, key_rows), read(job.value, key_head, keys, value_rows);
+      if (flex && !sees(*flex, batch, head, queries, keys)) continue;
+      read(job.key, key_head, keys, key_rows);
+      read(job.value, key_head, keys, value_rows);
       body();
     }
   }
@@ -109,10 +96,14 @@ struct Scores {
   i64 compute(i64 at, float* scores, i64 scores_stride) const {
     const i64 first = queries.first + at, count = min(kNr, queries.count - at);
     const i64 seen = job.causal ? min(keys.count, first + count - keys.first) : keys.count;
-    if (seen <= 0 || (flex && !flex->sees(batch, head, {first, count}, keys))) return 0;
-    multiply({key_rows, stride}, {query_panels + at * job.width, kNr}, seen, count, job.width, scores, scores_stride,
-             kAssign);
-    if (flex) return (*to_scores)(scores, scores_stride, keys, batch * job.heads + head, {first, count}), seen;
+    if (seen <= 0 || (flex && !sees(*flex, batch, head, {first, count}, keys))) return 0;
+    small_gemm({key_rows, stride}, {query_panels + at * job.width, kNr}, seen, count, job.width, scores, scores_stride,
+               kAssign);
+    if (flex) {
+      // A tile of scores has no row step, so that field names the batch and the head.
+      (*to_scores)(scores, scores_stride, keys, batch* job.heads + head, {first, count});
+      return seen;
+    }
     if (job.mask.data) read_mask(first, count, seen);
     const Vector scale = broadcast(job.scale);
     for (i64 lane = 0; lane < count; lane += kLanes)
@@ -130,7 +121,7 @@ struct Scores {
     const i64 row_stride = padded_stride(kKeys);
     typed(job.mask.data, job.mask.type, [&](auto* data) {
       for (i64 row = 0; row < (job.mask.stride ? count : 1); ++row)
-        copy_row(data + job.mask.offset(batch, head, first + row) + keys.first, seen, stage + row * row_stride);
+        copy_row(data + offset_in(job.mask, batch, head, first + row) + keys.first, seen, stage + row * row_stride);
     });
     if (!job.mask.stride) return;
     if (count % kLanes) fill_row(mask_panel, seen * kNr, 0);
@@ -159,9 +150,11 @@ INLINE Vector update_softmax(float* scores, i64 seen, float* peaks, float* sums)
   const Vector shift = finite_or_zero(peak), shrink = exp(get(peaks) - shift);
   for (i64 key = 0; key < seen; ++key) {
     const Vector weight = exp(get(scores + key * kNr) - shift);
-    put(scores + key * kNr, weight), sum += weight;
+    put(scores + key * kNr, weight);
+    sum += weight;
   }
-  put(peaks, peak), put(sums, get(sums) * shrink + sum);
+  put(peaks, peak);
+  put(sums, get(sums) * shrink + sum);
   return shrink;
 }
 
@@ -175,7 +168,8 @@ void attend(Scores& block, Space space) {
     for (i64 feature = 0; feature < width; ++feature) put(column + feature * kNr, get(column + feature * kNr) * factor);
   };
   block.pack(block.read(job.query, block.head, block.queries, block.stage), block.query_panels);
-  fill_row(peaks, kQueries, -kInfinity), fill_row(sums, kQueries, 0);
+  fill_row(peaks, kQueries, -kInfinity);
+  fill_row(sums, kQueries, 0);
   if (block.flex) fill_row(results, round_up(count, kNr) * width, 0);  // the first keys may be left out
   block.each_key_block([&] {
     for (i64 at = 0; at < count; at += kNr) {
@@ -185,8 +179,8 @@ void attend(Scores& block, Space space) {
         const Vector shrink = update_softmax(scores + lane, seen, peaks + at + lane, sums + at + lane);
         if (block.keys.first) scale_results(at + lane, shrink);
       }
-      multiply(Block{block.value_rows, block.stride}.transposed(), {scores, kNr}, width, used, seen,
-               results + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
+      small_gemm(Block{block.value_rows, block.stride}.transposed(), {scores, kNr}, width, used, seen,
+                 results + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
     }
   });
   for (i64 at = 0; at < count; at += kLanes) {
@@ -195,7 +189,8 @@ void attend(Scores& block, Space space) {
     put(sums + at, finite_or_zero(get(peaks + at)) + log(sum));
   }
   block.unpack(results, job.result);
-  for (i64 at = 0; at < count; ++at) *job.log_sums.floats(block.batch, block.head, block.queries.first + at) = sums[at];
+  for (i64 at = 0; at < count; ++at)
+    *floats_at(job.log_sums, block.batch, block.head, block.queries.first + at) = sums[at];
 }
 
 // Gives the gradient of a block of queries, and adds their part to the gradients of the keys and values.
@@ -209,21 +204,24 @@ void differentiate(Scores& block, Space space) {
   const Block queries = block.read(job.query, head, block.queries, space.take(kQueries * stride));
   const Block gradients = block.read(job.result_gradient, head, block.queries, space.take(kQueries * stride));
   const Block results = block.read(job.result, head, block.queries, block.stage);
-  block.pack(queries, block.query_panels), block.pack(gradients, gradient_panels);
-  fill_row(log_sums, kQueries, 0), fill_row(offsets, kQueries, 0);
+  block.pack(queries, block.query_panels);
+  block.pack(gradients, gradient_panels);
+  fill_row(log_sums, kQueries, 0);
+  fill_row(offsets, kQueries, 0);
   for (i64 at = 0; at < count; ++at) {
     Vector sum{};
     for (i64 feature = 0; feature < width; feature += kLanes)
       sum += get(gradients.from(at, feature).data) * get(results.from(at, feature).data);
-    offsets[at] = sum_of_lanes(sum), log_sums[at] = *job.log_sums.floats(batch, head, block.queries.first + at);
+    offsets[at] = sum_of_lanes(sum);
+    log_sums[at] = *floats_at(job.log_sums, batch, head, block.queries.first + at);
   }
   auto add_to = [&](const Heads& total, Block a, Block b) {
     for (i64 key = 0; key < block.keys.count; key += kMr) {
       const i64 rows = min(kMr, block.keys.count - key);
       const i64 unseen = job.causal ? max(block.keys.first + key - block.queries.first, 0) : 0;
-      multiply(a.from(key, unseen), b.from(unseen, 0), rows, width, count - unseen, part, stride, kAssign);
+      small_gemm(a.from(key, unseen), b.from(unseen, 0), rows, width, count - unseen, part, stride, kAssign);
       for (i64 row = 0; row < rows; ++row) {
-        float* to = total.floats(batch, head / (job.heads / job.key_heads), block.keys.first + key + row);
+        float* to = floats_at(total, batch, head / (job.heads / job.key_heads), block.keys.first + key + row);
         each_vector(width, [&](i64 at, auto used) {
           store(to + at, load<kLanes>(to + at, used) + get(part + row * stride + at), used);
         });
@@ -233,21 +231,24 @@ void differentiate(Scores& block, Space space) {
   block.each_key_block([&] {
     for (i64 at = 0; at < count; at += kNr) {
       const i64 seen = block.compute(at, weights + at, wide), used = min(kNr, count - at);
-      for (i64 key = seen; key < min(seen + kMr, block.keys.count); ++key)  // as far as `add_to` looks
-        fill_row(weights + key * wide + at, kNr, 0), fill_row(grads + key * wide + at, kNr, 0);
+      for (i64 key = seen; key < min(seen + kMr, block.keys.count); ++key) {  // as far as `add_to` looks
+        fill_row(weights + key * wide + at, kNr, 0);
+        fill_row(grads + key * wide + at, kNr, 0);
+      }
       if (seen == 0) continue;
-      multiply({block.value_rows, stride}, {gradient_panels + at * width, kNr}, seen, used, width, grads + at, wide,
-               kAssign);
+      small_gemm({block.value_rows, stride}, {gradient_panels + at * width, kNr}, seen, used, width, grads + at, wide,
+                 kAssign);
       for (i64 lane = at; lane < at + used; lane += kLanes)
         for (i64 place = lane; place < seen * wide; place += wide) {
           const Vector weight = exp(get(weights + place) - get(log_sums + lane));
           put(weights + place, weight);
           put(grads + place, weight * (get(grads + place) - get(offsets + lane)) * float(job.scale));
         }
-      multiply(Block{block.key_rows, stride}.transposed(), {grads + at, wide}, width, used, seen,
-               query_gradients + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
+      small_gemm(Block{block.key_rows, stride}.transposed(), {grads + at, wide}, width, used, seen,
+                 query_gradients + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
     }
-    add_to(job.value_gradient, {weights, wide}, gradients), add_to(job.key_gradient, {grads, wide}, queries);
+    add_to(job.value_gradient, {weights, wide}, gradients);
+    add_to(job.key_gradient, {grads, wide}, queries);
   });
   block.unpack(query_gradients, job.query_gradient);
 }
@@ -255,12 +256,14 @@ void differentiate(Scores& block, Space space) {
 static_assert(kKeys % kMr == 0 && (6 * kQueries + 3 * kKeys + 100) * (kMaxHeadWidth + 2 * kLine) < kWorkspaceFloats);
 
 void attend_all(Attention& job, i64 thread, i64 count, const FlexAttention* flex, Caller* to_scores) {
-  Space space(job.workspace(thread));
+  Space space(workspace_of(job, thread));
   Scores block(job, space);
-  block.flex = flex, block.to_scores = to_scores;
+  block.flex = flex;
+  block.to_scores = to_scores;
   const i64 blocks = ceildiv(job.queries, kQueries);
-  job.each_task(job.batches * job.heads * blocks, thread, count, [&](i64 task) {
-    block.batch = task / blocks / job.heads, block.head = task / blocks % job.heads;
+  each_task(job, job.batches * job.heads * blocks, thread, count, [&](i64 task) {
+    block.batch = task / blocks / job.heads;
+    block.head = task / blocks % job.heads;
     block.queries = piece(job.queries, blocks - 1 - task % blocks, blocks, kNr);  // the longest first
     attend(block, space);
   });
@@ -279,18 +282,19 @@ TEMPLATE(flex_attention) {
 // A task is all that one head of keys is used by, so no two add to the same gradient.
 TEMPLATE(attention_backward) {
   Attention& job = *reinterpret_cast<Attention*>(arguments);
-  Space space(job.workspace(thread));
+  Space space(workspace_of(job, thread));
   Scores block(job, space);
   const i64 blocks = ceildiv(job.queries, kQueries), group = job.heads / job.key_heads;
-  job.each_task(job.batches * job.key_heads, thread, count, [&](i64 task) {
+  each_task(job, job.batches * job.key_heads, thread, count, [&](i64 task) {
     const i64 key_head = task % job.key_heads;
     block.batch = task / job.key_heads;
     for (i64 key = 0; key < job.keys; ++key) {
-      __builtin_memset(job.key_gradient.floats(block.batch, key_head, key), 0, job.width * sizeof(float));
-      __builtin_memset(job.value_gradient.floats(block.batch, key_head, key), 0, job.width * sizeof(float));
+      __builtin_memset(floats_at(job.key_gradient, block.batch, key_head, key), 0, job.width * sizeof(float));
+      __builtin_memset(floats_at(job.value_gradient, block.batch, key_head, key), 0, job.width * sizeof(float));
     }
     for (i64 at = 0; at < group * blocks; ++at) {
-      block.head = key_head * group + at / blocks, block.queries = piece(job.queries, at % blocks, blocks, kNr);
+      block.head = key_head * group + at / blocks;
+      block.queries = piece(job.queries, at % blocks, blocks, kNr);
       differentiate(block, space);
     }
   });

@@ -4,17 +4,10 @@
 namespace {
 
 constexpr int kPixels = 6;
-constexpr i64 kMaxTaps = 1024, kMaxChannels = 640;
+constexpr i64 kMaxChannels = 640;
 constexpr i64 kTileFloats = 4096;
 constexpr i64 kSummedPixels = 256 * kPixels;  // a weight's gradient is summed in blocks of these, to round less
 const float kZeros[kMaxChannels] = {};
-
-struct Depthwise : Job {
-  i64 rows, channels, split_k;
-  Operand image;
-  Operand other;  // the weights in float32 with channels last, or else the gradient of the result, as a plain matrix
-  Output output;
-};
 
 // Where one tap of each of a few pixels begins.
 template <class T>
@@ -29,22 +22,22 @@ void locate(const Operand& image, const T* data, Pixel& pixel, i64 count, Source
   const i64 top = pixel.y * y.step + y.origin, left = pixel.x * x.step + x.origin;
   const T *zeros = reinterpret_cast<const T*>(kZeros), *start = data + pixel.image * image.image_stride;
   const i64 reach = (x.taps - 1) * x.dilation;
-  if (count == kPixels && pixel.x + kPixels <= x.pixels && x.holds(left + min(reach, 0)) &&
-      x.holds(left + (kPixels - 1) * x.step + max(reach, 0))) {  // neighbours, away from the sides
+  if (count == kPixels && pixel.x + kPixels <= x.pixels && holds(x, left + min(reach, 0)) &&
+      holds(x, left + (kPixels - 1) * x.step + max(reach, 0))) {  // neighbours, away from the sides
     constexpr int lanes = kLanes / 2;
     const auto apart = ramp<i64, lanes>() * (x.step * x.stride * i64(sizeof(T)));
     for (i64 u = 0, row = top; u < y.taps; ++u, row += y.dilation)
       for (i64 v = 0, column = left; v < x.taps; ++v, column += x.dilation, ++sources)
         UNROLLED for (int at = 0; at < kPixels; at += lanes) {
           const i64 first = i64(start + row * y.stride + (column + at * x.step) * x.stride);
-          store((i64*)sources->of + at, y.holds(row) ? apart + first : splat<i64, lanes>(i64(zeros)), lanes);
+          store((i64*)sources->of + at, holds(y, row) ? apart + first : splat<i64, lanes>(i64(zeros)), lanes);
         }
     return pixel.advance(kPixels);
   }
   for (i64 at = 0; at < kPixels; ++at) {
     start = data + pixel.image * image.image_stride;
     for (i64 u = 0, tap = 0, row = pixel.y * y.step + y.origin; u < y.taps; ++u, row += y.dilation) {
-      const u64 width = at < count && y.holds(row) ? x.size : 0;
+      const u64 width = at < count && holds(y, row) ? x.size : 0;
       for (i64 v = 0, column = pixel.x * x.step + x.origin; v < x.taps; ++v, column += x.dilation)
         sources[tap++].of[at] = u64(column) < width ? start + row * y.stride + column * x.stride : zeros;
     }
@@ -52,7 +45,7 @@ void locate(const Operand& image, const T* data, Pixel& pixel, i64 count, Source
   }
 }
 
-// The image is read nearly in order. This is a little past all that the pixels up to this one need.
+// Where to prefetch: a little past all that the pixels up to this one need, since the image is read nearly in order.
 template <class T>
 INLINE const char* unread(const Operand& image, const T* data, const Pixel& pixel) {
   const Axis &y = image.y, &x = image.x;
@@ -83,16 +76,16 @@ INLINE void convolve(const Sources<T>* sources, const float* const* weights, i64
 template <class T>
 void convolve_block(const Depthwise& job, const T* data, Range rows, Range channels, float* acc, Writer& writer) {
   const Axis &y = job.other.y, &x = job.other.x;
-  const i64 taps = job.image.taps(), stride = padded_stride(channels.count);
+  const i64 taps = tap_count(job.image), stride = padded_stride(channels.count);
   const i64 chunk = max(kTileFloats / stride / kPixels, 1) * kPixels;
-  const float* weights[kMaxTaps];
+  const float* weights[kMaxDepthwiseTaps];
   for (i64 tap = 0; tap < taps; ++tap)
     weights[tap] = static_cast<const float*>(job.other.data) + channels.first +
                    (tap / x.taps * y.dilation + y.origin) * y.stride +
                    (tap % x.taps * x.dilation + x.origin) * x.stride;
-  Sources<T> sources[kMaxTaps];
+  Sources<T> sources[kMaxDepthwiseTaps];
   const i64 bytes = kPixels * min(job.image.y.step * job.image.x.step, 4) * job.image.x.stride * sizeof(T);
-  const i64 pace = min(bytes / max(channels.count / (2 * kLanes), 1), 4096);  // of asking for what the next pixels read
+  const i64 pace = min(bytes / max(channels.count / (2 * kLanes), 1), 4096);  // bytes prefetched for each two vectors
   Pixel pixel(rows.first, job.image.y.pixels, job.image.x.pixels);
   for (i64 first = 0; first < rows.count; first += chunk) {
     const i64 count = min(chunk, rows.count - first);
@@ -115,8 +108,8 @@ void convolve_block(const Depthwise& job, const T* data, Range rows, Range chann
 // Sums, for each tap, the products of the image and the gradient over these pixels.
 template <class T>
 void correlate_block(const Depthwise& job, const T* data, Range rows, Range channels, float* acc, i64 stride) {
-  const i64 taps = job.image.taps();
-  Sources<T> sources[kMaxTaps];
+  const i64 taps = tap_count(job.image);
+  Sources<T> sources[kMaxDepthwiseTaps];
   fill_row(acc, taps * stride, 0);
   Pixel pixel(rows.first, job.image.y.pixels, job.image.x.pixels);
   for (i64 row = 0; row < rows.count; row += kPixels) {
@@ -142,7 +135,7 @@ template <class Body>
 void each_block(Depthwise& job, i64 split_k, i64 thread, i64 count, Body body) {
   const i64 unit = round_up(2 * kLanes, job.output.unit);
   const i64 blocks = ceildiv(ceildiv(job.channels, unit), kMaxChannels / unit);
-  job.each_task(split_k * blocks, thread, count, [&](i64 task) {
+  each_task(job, split_k * blocks, thread, count, [&](i64 task) {
     typed(job.image.data, job.image.type, [&](auto* data) {
       const i64 split = task / blocks;
       body(data, split, piece(job.rows, split, split_k, kPixels), piece(job.channels, task % blocks, blocks, unit));
@@ -150,7 +143,7 @@ void each_block(Depthwise& job, i64 split_k, i64 thread, i64 count, Body body) {
   });
 }
 
-static_assert(2 * kMaxTaps * (kMaxChannels + 2 * kLine) <= kWorkspaceFloats);
+static_assert(2 * kMaxDepthwiseTaps * (kMaxChannels + 2 * kLine) <= kWorkspaceFloats);
 
 }  // namespace
 
@@ -158,7 +151,7 @@ TEMPLATE(depthwise) {
   Depthwise& job = *reinterpret_cast<Depthwise*>(arguments);
   Writer writer(job.output);
   each_block(job, 8 * count, thread, count, [&](auto* data, i64, Range rows, Range channels) {
-    if (rows.count > 0) convolve_block(job, data, rows, channels, job.workspace(thread), writer);
+    if (rows.count > 0) convolve_block(job, data, rows, channels, workspace_of(job, thread), writer);
   });
 }
 
@@ -167,13 +160,13 @@ TEMPLATE(depthwise_weight_gradient) {
   Writer writer(job.output);
   each_block(job, job.split_k, thread, count, [&](auto* data, i64 split, Range rows, Range channels) {
     const i64 stride = padded_stride(channels.count);
-    const i64 floats = job.image.taps() * stride;
-    float *totals = job.workspace(thread), *acc = totals + floats;
+    const i64 floats = tap_count(job.image) * stride;
+    float *totals = workspace_of(job, thread), *acc = totals + floats;
     fill_row(totals, floats, 0);
     for (i64 done = 0; done < rows.count; done += kSummedPixels) {
       correlate_block(job, data, {rows.first + done, min(kSummedPixels, rows.count - done)}, channels, acc, stride);
       for (i64 at = 0; at < floats; at += kLanes) put(totals + at, get(totals + at) + get(acc + at));
     }
-    writer.write({totals, stride}, 0, split, 0, job.image.taps(), channels.first, channels.count);
+    writer.write({totals, stride}, 0, split, 0, tap_count(job.image), channels.first, channels.count);
   });
 }

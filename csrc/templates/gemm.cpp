@@ -1,89 +1,169 @@
-// GEMM, and convolution as implicit GEMM.
+// The GEMM driver, for matrix products and for convolutions as implicit GEMM. Types and tiles come from the
+// micro-kernel.
 //
-// A block of the right operand is packed into panels that stay in the second-level cache. Strips of the left one then
-// pass by it, read where they lie, so the larger operand should be on the left. Threads share nothing but the tasks.
+// A block of B is packed into panels that stay in the second-level cache. Strips of A then pass by it, read where they
+// lie, so the larger operand should be A. Threads share nothing but the tasks.
 #include "gemm.h"
+
+#include "microkernels/table.h"
+#include "output.h"
+#include "transpose.h"
 
 namespace {
 
-constexpr i64 kPackedFloats = kLanes == 16 ? 1 << 17 : 1 << 16;  // half the second-level cache of such hosts
+constexpr i64 kPackedWords = kLanes == 16 ? 1 << 17 : 1 << 16;  // half the second-level cache of such hosts
 constexpr i64 kMaxKc = 384;
 constexpr i64 kChunk = 48;  // rows that go to the output together
-constexpr i64 kAccFloats = 3 << 17, kPanelsFloats = 1 << 20;
 constexpr i64 kTasksPerThread = 12;
 
-// How a product is cut up. Every thread works out the same.
+constexpr i64 largest(i64 MicrokernelDescriptor::* field) {
+  i64 result = 0;
+  for (const Microkernel& microkernel : kMicrokernels)
+    if (microkernel.descriptor.*field > result) result = microkernel.descriptor.*field;
+  return result;
+}
+
+// The parts of a thread's workspace.
+constexpr i64 kStageWords =
+    kMaxKc * (kChunk + 3 * kLine) + largest(&MicrokernelDescriptor::nr) * (kMaxColumns + 3 * kLine);
+constexpr i64 kTransposedWords = kChunk * (kMaxColumns + 2 * kLine);
+constexpr i64 kAccWords = 3 << 17;
+constexpr i64 kPanelsWords = 1 << 20;
+static_assert(kStageWords + kTransposedWords + kAccWords + kPanelsWords <= kWorkspaceFloats);
+static_assert(largest(&MicrokernelDescriptor::mr) <= kChunk && largest(&MicrokernelDescriptor::nr) <= kMaxColumns);
+
+// The operand with `kr` neighbours along k as one element, which a `Reader` copies as it would a float32. Python has
+// made sure that k is contiguous, and that `kr` divides every other stride.
+Operand in_words(Operand operand, i64 kr) {
+  if (kr == 1) return operand;
+  operand.type = kFloat32;
+  operand.batch_stride /= kr;
+  operand.image_stride /= kr;
+  operand.segment /= kr;
+  operand.y.stride /= kr;
+  operand.x.stride /= kr;
+  return operand;
+}
+
+// A job as its micro-kernel sees it.
+struct Problem {
+  explicit Problem(const Gemm& job)
+      : job(job),
+        microkernel(kMicrokernels[job.microkernel]),
+        mr(microkernel.descriptor.mr),
+        nr(microkernel.descriptor.nr),
+        k(job.k / microkernel.descriptor.kr),
+        a(in_words(job.a, microkernel.descriptor.kr)),
+        b(in_words(job.b, microkernel.descriptor.kr)) {}
+
+  const Gemm& job;
+  const Microkernel& microkernel;
+  const i64 mr, nr;
+  const i64 k;  // in words
+  const Operand a, b;
+};
+
+// How a GEMM is cut into cache blocks and tasks. Every thread works out the same.
 struct Blocking {
-  Blocking(const Gemm& job, i64 threads) {
-    const Operand& a = job.a;
-    const i64 patch = a.k_in_rows || a.taps() < 2 ? kLine : a.taps() * a.segment;
-    const i64 split_length = max(ceildiv(job.k, job.split_k), 1), unit = job.output.unit;
-    k_unit = patch <= kMaxColumns ? patch : kLine;
-    for (column_unit = kNr; !job.transposed && column_unit % unit;) column_unit += kNr;
-    for (row_unit = kMr; job.transposed && row_unit % unit;) row_unit += kMr;
-    row_unit = row_unit > kChunk ? unit : row_unit;
-    chunk = round_up(kChunk, row_unit);
-    const i64 max_kc = max(min(kMaxKc, kPackedFloats / column_unit) / k_unit, 1) * k_unit;
-    kc = round_up(ceildiv(split_length, ceildiv(split_length, max_kc)), k_unit);
-
-    const i64 column_units = ceildiv(job.n, column_unit), row_units = ceildiv(job.m, row_unit);
-    const i64 widest = max(min(kPackedFloats / kc, kMaxColumns) / column_unit, 1);
-    const i64 copies = job.batches * job.split_k;
-    column_blocks = ceildiv(column_units, widest);
-    // Each thread packs the columns of its tasks, so they should have different ones unless there are many rows.
-    const i64 apart = ceildiv(round_up(copies * column_blocks, threads), copies);
-    if (!job.packed && job.m * column_blocks < 64 * kLanes * (apart - column_blocks) * threads)
-      column_blocks = max(column_blocks, min(apart, job.n / 64));
-    column_blocks = min(column_blocks, column_units);
-    const i64 columns = ceildiv(column_units, column_blocks) * column_unit, bands = copies * column_blocks;
-    keeps_panels = job.packed || round_up(split_length, kc) * columns <= kPanelsFloats;
-    const i64 tallest = kc < split_length ? max(kAccFloats / padded_stride(columns) / row_unit, 1) : row_units;
-    const i64 least = ceildiv(row_units, tallest);
-    const i64 wanted = keeps_panels && threads > 1 ? kTasksPerThread * threads : round_up(bands * least, threads);
-    row_blocks = max(least, min(ceildiv(wanted, bands), ceildiv(job.m, chunk)));
-  }
-
-  i64 kc, k_unit, row_unit, column_unit, chunk, row_blocks, column_blocks;
+  i64 kc;                             // the length of a block along k
+  i64 k_unit, row_unit, column_unit;  // blocks begin at multiples of these
+  i64 chunk;                          // rows that go to the output together
+  i64 row_blocks, column_blocks;
   bool keeps_panels;  // of all of k, for the next task with the same columns
 };
+
+// The least multiple of `tile` that `unit` divides.
+INLINE i64 common_multiple(i64 tile, i64 unit) {
+  i64 multiple = tile;
+  while (multiple % unit) multiple += tile;
+  return multiple;
+}
+
+Blocking choose_blocking(const Problem& problem, i64 threads) {
+  const Gemm& job = problem.job;
+  const Operand& a = problem.a;
+  const i64 unit = job.output.unit;
+  const i64 column_unit = job.transposed ? problem.nr : common_multiple(problem.nr, unit);
+  const i64 whole_tiles = job.transposed ? common_multiple(problem.mr, unit) : problem.mr;
+  const i64 row_unit = whole_tiles > kChunk ? unit : whole_tiles;
+  const i64 chunk = round_up(kChunk, row_unit);
+
+  const i64 patch = a.k_in_rows || tap_count(a) < 2 ? kLine : tap_count(a) * a.segment;
+  const i64 k_unit = patch <= kMaxColumns ? patch : kLine;
+  const i64 split_length = max(ceildiv(problem.k, job.split_k), 1);
+  const i64 max_kc = max(min(kMaxKc, kPackedWords / column_unit) / k_unit, 1) * k_unit;
+  const i64 kc = round_up(ceildiv(split_length, ceildiv(split_length, max_kc)), k_unit);
+
+  const i64 column_units = ceildiv(job.n, column_unit);
+  const i64 max_column_units = max(min(kPackedWords / kc, kMaxColumns) / column_unit, 1);
+  const i64 copies = job.batches * job.split_k;
+  i64 column_blocks = ceildiv(column_units, max_column_units);
+  // Each thread packs the columns of its tasks, so they should have different ones unless there are many rows.
+  const i64 apart = ceildiv(round_up(copies * column_blocks, threads), copies);
+  if (!job.prepacked && job.m * column_blocks < 64 * kLanes * (apart - column_blocks) * threads)
+    column_blocks = max(column_blocks, min(apart, job.n / 64));
+  column_blocks = min(column_blocks, column_units);
+  const i64 columns = ceildiv(column_units, column_blocks) * column_unit;
+  const bool keeps_panels = job.prepacked || round_up(split_length, kc) * columns <= kPanelsWords;
+
+  const i64 row_units = ceildiv(job.m, row_unit);
+  const i64 max_row_units = kc < split_length ? max(kAccWords / padded_stride(columns) / row_unit, 1) : row_units;
+  const i64 min_row_blocks = ceildiv(row_units, max_row_units);
+  const i64 bands = copies * column_blocks;
+  const i64 wanted =
+      keeps_panels && threads > 1 ? kTasksPerThread * threads : round_up(bands * min_row_blocks, threads);
+  const i64 row_blocks = max(min_row_blocks, min(ceildiv(wanted, bands), ceildiv(job.m, chunk)));
+  return {.kc = kc,
+          .k_unit = k_unit,
+          .row_unit = row_unit,
+          .column_unit = column_unit,
+          .chunk = chunk,
+          .row_blocks = row_blocks,
+          .column_blocks = column_blocks,
+          .keeps_panels = keeps_panels};
+}
 
 // One block of the result.
 class Task {
  public:
-  Task(const Gemm& job, const Blocking& blocking, i64 index, float* workspace, Caller& prologue)
-      : job_(job),
+  Task(const Problem& problem, const Blocking& blocking, i64 index, Word* workspace, Caller& prologue)
+      : problem_(problem),
+        job_(problem.job),
         blocking_(blocking),
-        rows_(piece(job.m, index % blocking.row_blocks, blocking.row_blocks, blocking.row_unit)),
-        columns_(piece(job.n, index / blocking.row_blocks % blocking.column_blocks, blocking.column_blocks,
+        rows_(piece(job_.m, index % blocking.row_blocks, blocking.row_blocks, blocking.row_unit)),
+        columns_(piece(job_.n, index / blocking.row_blocks % blocking.column_blocks, blocking.column_blocks,
                        blocking.column_unit)),
-        split_(index / blocking.row_blocks / blocking.column_blocks % job.split_k),
-        batch_(index / blocking.row_blocks / blocking.column_blocks / job.split_k),
-        k_range_(piece(job.k, split_, job.split_k, blocking.k_unit)),
-        a_(job.a, batch_, &prologue),
-        b_(job.b, batch_, &prologue),
+        split_(index / blocking.row_blocks / blocking.column_blocks % job_.split_k),
+        batch_(index / blocking.row_blocks / blocking.column_blocks / job_.split_k),
+        k_range_(piece(problem.k, split_, job_.split_k, blocking.k_unit)),
+        a_(problem.a, batch_, &prologue),
+        b_(problem.b, batch_, &prologue),
+        panel_count_(ceildiv(columns_.count, problem.nr)),
         acc_stride_(padded_stride(round_up(columns_.count, kLanes))),
         stage_(workspace),
-        transposed_(stage_ + kStageFloats),
-        acc_(transposed_ + kTransposedFloats),
-        panels_(acc_ + kAccFloats) {}
+        transposed_(stage_ + kStageWords),
+        acc_(transposed_ + kTransposedWords),
+        panels_(acc_ + kAccWords) {}
 
   // `following` is the task whose columns this thread is likely to pack next, if there is one.
   void run(Writer& writer, bool has_panels, const Task* following) {
     const Range whole = k_range_;
-    const i64 end = whole.first + whole.count, last_row = rows_.first + rows_.count;
-    const i64 tiles = ceildiv(rows_.count, kMr) * ceildiv(columns_.count, kNr);
+    const i64 end = whole.first + whole.count;
+    const i64 last_row = rows_.first + rows_.count;
+    const i64 tiles = ceildiv(rows_.count, problem_.mr) * panel_count_;
     i64 first = whole.first;
     do {
       const Range k_range = block_from(first);
       first += k_range.count;
       pack(k_range, has_panels);
-      next_panels_ = first < end ? has_panels ? Prefetcher() : prefetcher(first, tiles)
-                     : following ? following->prefetcher(following->k_range_.first, tiles)
-                                 : Prefetcher();
-      if (!job_.a.k_in_rows) a_.select(k_range.first, k_range.count);
+      if (first < end)
+        next_panels_ = has_panels ? Prefetcher() : b_prefetcher(first, tiles);
+      else
+        next_panels_ = following ? following->b_prefetcher(following->k_range_.first, tiles) : Prefetcher();
+      if (!problem_.a.k_in_rows) a_.select(k_range.first, k_range.count);
       for (i64 row = rows_.first; row < last_row; row += blocking_.chunk) {
         const Range chunk{row, min(blocking_.chunk, last_row - row)};
-        float* acc = acc_ + (whole.count > blocking_.kc ? (row - rows_.first) * acc_stride_ : 0);
+        Word* acc = acc_ + (whole.count > blocking_.kc ? (row - rows_.first) * acc_stride_ : 0);
         multiply_chunk(chunk, k_range, acc, k_range.first == whole.first ? kAssign : kAccumulate);
         if (first == end) write(writer, chunk, acc);
       }
@@ -91,92 +171,80 @@ class Task {
   }
 
  private:
-  static constexpr i64 kStageFloats = kMaxKc * (kChunk + 3 * kLine) + kNr * (kMaxColumns + 3 * kLine);
-  static constexpr i64 kTransposedFloats = kChunk * (kMaxColumns + 2 * kLine);
-
   Range block_from(i64 first) const { return {first, min(blocking_.kc, k_range_.first + k_range_.count - first)}; }
 
-  const float* already_packed(i64 first) const {
-    const float* start = static_cast<const float*>(job_.b.data) + batch_ * job_.b.batch_stride;
-    return start + columns_.first * job_.k + first * kNr;
+  const Word* prepacked_from(i64 first) const {
+    const Word* start = static_cast<const Word*>(problem_.b.data) + batch_ * problem_.b.batch_stride;
+    return start + columns_.first * problem_.k + first * problem_.nr;
   }
 
+  // Points `packed_` at this block's panels, and packs them unless that is done.
   void pack(Range k_range, bool is_done) {
-    if (job_.packed) {
-      packed_ = already_packed(k_range.first), panel_floats_ = job_.k * kNr;
+    if (job_.prepacked) {
+      packed_ = prepacked_from(k_range.first);
+      panel_words_ = problem_.k * problem_.nr;
       return;
     }
-    float* panels = panels_ + blocking_.keeps_panels * (k_range.first - k_range_.first) * round_up(columns_.count, kNr);
-    packed_ = panels, panel_floats_ = k_range.count * kNr;
-    if (is_done) return;
-    if (job_.b.k_in_rows) {
-      b_.select(columns_.first, columns_.count);
-      for (i64 first = 0; first < k_range.count; first += 8) {
-        const i64 count = min(8, k_range.count - first);
-        const Block block = b_.rows(k_range.first + first, count, stage_);
-        each_vector(columns_.count, [&](i64 column, auto used) {
-          float* to = panels + column / kNr * panel_floats_ + first * kNr + column % kNr;
-          for (i64 row = 0; row < count; ++row) {
-            if (column % kLine == 0) __builtin_prefetch(block.from(row + 8, column).data);
-            put(to + row * kNr, load<kLanes>(block.from(row, column).data, used));
-          }
-        });
-      }
-      return;
-    }
-    b_.select(k_range.first, k_range.count);
-    for (i64 column = 0; column < columns_.count; column += kNr) {
-      const i64 count = min(kNr, columns_.count - column);
-      float* to = panels + column * k_range.count;
-      if (count % kLanes) fill_row(to, panel_floats_, 0);  // what is left there may be subnormal, and so slow
-      transpose(b_.rows(columns_.first + column, count, stage_), count, k_range.count, to, kNr);
-    }
+    Word* panels = panels_;
+    if (blocking_.keeps_panels) panels += (k_range.first - k_range_.first) * panel_count_ * problem_.nr;
+    packed_ = panels;
+    panel_words_ = k_range.count * problem_.nr;
+    if (!is_done) problem_.microkernel.pack_b(b_, columns_, k_range, stage_, panels);
   }
 
-  Prefetcher prefetcher(i64 first, i64 calls) const {
+  Prefetcher b_prefetcher(i64 first, i64 calls) const {
     const Range k_range = block_from(first);
-    if (job_.packed)
-      return {already_packed(first), ceildiv(columns_.count, kNr), k_range.count * kNr * 4, job_.k * kNr * 4, calls};
-    if (job_.b.k_in_rows) return b_.prefetcher(k_range.first, k_range.count, columns_.first, columns_.count, calls);
+    if (job_.prepacked) {
+      const i64 row_bytes = problem_.nr * sizeof(Word);
+      return {prepacked_from(first), panel_count_, k_range.count * row_bytes, problem_.k * row_bytes, calls};
+    }
+    if (problem_.b.k_in_rows) return b_.prefetcher(k_range.first, k_range.count, columns_.first, columns_.count, calls);
     return b_.prefetcher(columns_.first, columns_.count, k_range.first, k_range.count, calls);
   }
 
-  void multiply_chunk(Range chunk, Range k_range, float* acc, Update update) {
-    const i64 panels = ceildiv(columns_.count, kNr), last_row = rows_.first + rows_.count;
+  void multiply_chunk(Range chunk, Range k_range, Word* acc, Update update) {
+    const i64 mr = problem_.mr, nr = problem_.nr, panels = panel_count_;
+    const auto kernel_for = problem_.microkernel.kernel_for;
+    const i64 last_row = rows_.first + rows_.count;
+    const bool transposes_a = problem_.a.k_in_rows;
+    const i64 together = transposes_a ? kChunk : mr;
     PrefetchList prefetches;
-    const bool transposes_a = job_.a.k_in_rows;
-    const i64 together = transposes_a ? kChunk : kMr;
     for (i64 done = 0; done < chunk.count; done += together) {
-      const i64 first = chunk.first + done, count = min(together, chunk.count - done);
-      const i64 next = first + count, next_count = min(together, last_row - next);
-      const i64 tiles = ceildiv(count, kMr) * panels;
+      const Range rows{chunk.first + done, min(together, chunk.count - done)};
+      const i64 next = rows.first + rows.count;
+      const i64 next_count = min(together, last_row - next);
       Block strips{transposed_, padded_stride(k_range.count)};
+      Prefetcher next_strips;
       if (transposes_a) {
-        a_.select(first, count);
-        transpose(a_.rows(k_range.first, k_range.count, stage_), k_range.count, count, transposed_, strips.stride);
+        a_.select(rows.first, rows.count);
+        transpose(a_.rows(k_range.first, k_range.count, stage_), k_range.count, rows.count, transposed_, strips.stride);
+        next_strips = a_.prefetcher(k_range.first, k_range.count, next, next_count, ceildiv(rows.count, mr) * panels);
       } else {
-        strips = a_.rows(first, count, stage_);
+        strips = a_.rows(rows.first, rows.count, stage_);
+        next_strips = a_.prefetcher(next, next_count, k_range.first, k_range.count, panels);
       }
-      Prefetcher next_strips = transposes_a ? a_.prefetcher(k_range.first, k_range.count, next, next_count, tiles)
-                                            : a_.prefetcher(next, next_count, k_range.first, k_range.count, tiles);
-      for (i64 row = 0; row < count; row += kMr) {
-        const Microkernel whole = find_microkernel(count - row, kNr, job_.bf16_dot);
-        const Microkernel last = find_microkernel(count - row, columns_.count - (panels - 1) * kNr, job_.bf16_dot);
-        const float* strip = strips.from(row, 0).data;
-        float* to = acc + (done + row) * acc_stride_;
+      for (i64 row = 0; row < rows.count; row += mr) {
+        const TileKernel whole = kernel_for(rows.count - row, nr);
+        const TileKernel last = kernel_for(rows.count - row, columns_.count - (panels - 1) * nr);
+        const Word* strip = strips.from(row, 0).data;
+        Word* to = acc + (done + row) * acc_stride_;
         for (i64 panel = 0; panel < panels; ++panel) {
-          prefetches.count = 0, next_strips.advance(prefetches), next_panels_.advance(prefetches);
-          (panel < panels - 1 ? whole : last)(strip, strips.stride, packed_ + panel * panel_floats_, k_range.count,
-                                              to + panel * kNr, acc_stride_, update, prefetches);
+          prefetches.count = 0;
+          next_strips.advance(prefetches);
+          next_panels_.advance(prefetches);
+          const TileKernel kernel = panel < panels - 1 ? whole : last;
+          kernel(strip, strips.stride, packed_ + panel * panel_words_, k_range.count, to + panel * nr, acc_stride_,
+                 update, prefetches);
         }
       }
     }
   }
 
-  void write(Writer& writer, Range chunk, const float* acc) {
+  void write(Writer& writer, Range chunk, const Word* acc) {
     if (!job_.transposed)
       return writer.write({acc, acc_stride_}, batch_, split_, chunk.first, chunk.count, columns_.first, columns_.count);
-    const i64 stride = padded_stride(chunk.count), together = min(kTransposedFloats / stride / 8 * 8, 64);
+    const i64 stride = padded_stride(chunk.count);
+    const i64 together = min(kTransposedWords / stride / 8 * 8, 64);
     for (i64 done = 0; done < columns_.count; done += together) {
       const i64 count = min(together, columns_.count - done);
       transpose({acc + done, acc_stride_}, chunk.count, count, transposed_, stride);
@@ -184,19 +252,18 @@ class Task {
     }
   }
 
+  const Problem& problem_;
   const Gemm& job_;
   const Blocking& blocking_;
   const Range rows_, columns_;
   const i64 split_, batch_;
   const Range k_range_;
   Reader a_, b_;
-  const i64 acc_stride_;
-  float *const stage_, *const transposed_, *const acc_, *const panels_;
-  const float* packed_;
-  i64 panel_floats_;
+  const i64 panel_count_, acc_stride_;
+  Word *const stage_, *const transposed_, *const acc_, *const panels_;
+  const Word* packed_;
+  i64 panel_words_;
   Prefetcher next_panels_;
-
-  static_assert(kPanelsFloats + kStageFloats + kTransposedFloats + kAccFloats <= kWorkspaceFloats);
 };
 
 }  // namespace
@@ -205,17 +272,18 @@ TEMPLATE(gemm) { run_gemm(*reinterpret_cast<Gemm*>(arguments), thread, count); }
 
 void run_gemm(Gemm& job, i64 thread, i64 count) {
   if (job.m <= 0 || job.n <= 0 || job.batches <= 0) return;
-  const Blocking blocking(job, count);
+  const Problem problem(job);
+  const Blocking blocking = choose_blocking(problem, count);
   Writer writer(job.output);
-  Caller prologue(job.output.epilogue.following());
+  Caller prologue(next_callback(job.output.epilogue));
   const i64 tasks = job.batches * job.split_k * blocking.column_blocks * blocking.row_blocks;
-  float* workspace = job.workspace(thread);
+  Word* workspace = workspace_of(job, thread);
   i64 packed_band = -1;
-  job.each_task(tasks, thread, count, [&](i64 task) {
+  each_task(job, tasks, thread, count, [&](i64 task) {
     const i64 band = task / blocking.row_blocks;
     const bool ends_band = (task + 1) % blocking.row_blocks == 0 && task + 1 < tasks;
-    const Task following(job, blocking, task + 1, workspace, prologue);
-    Task(job, blocking, task, workspace, prologue)
+    const Task following(problem, blocking, task + 1, workspace, prologue);
+    Task(problem, blocking, task, workspace, prologue)
         .run(writer, blocking.keeps_panels && band == packed_band, ends_band ? &following : nullptr);
     packed_band = band;
   });

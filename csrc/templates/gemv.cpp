@@ -1,9 +1,8 @@
 // GEMV: a few rows times a plain matrix, as in decoding. The matrix is read once, in order, so memory sets the speed.
-#include "gemm.h"
+#include "output.h"
 
 namespace {
 
-constexpr int kMaxRows = 4;
 constexpr i64 kMaxTaskColumns = 4096;   // columns in a task
 constexpr i64 kPrefetchDistance = 768;  // bytes
 
@@ -66,6 +65,8 @@ void by_scaled_rows(Block a, const T* weights, i64 stride, i64 columns, i64 k, f
   for (; at < k; ++at) add_rows<Rows, 1>(a.from(0, at), weights + at * stride, stride, columns, to);
 }
 
+static_assert(kMaxGemvRows * (kMaxTaskColumns + kMaxGemvK + 4 * kLine) <= kWorkspaceFloats);
+
 }  // namespace
 
 TEMPLATE(gemv) {
@@ -76,9 +77,9 @@ TEMPLATE(gemv) {
   // Rows of weights are cut no shorter than they must be, and otherwise tasks are small enough to even out.
   const i64 wanted = b.k_in_rows ? 1 : min(job.n * job.k / (count << 16), 16);
   const i64 blocks = ceildiv(round_up(max(least * job.batches, wanted * count), count), max(job.batches, 1));
-  float *acc = job.workspace(thread), *stage = acc + kMaxRows * padded_stride(kMaxTaskColumns);
+  float *acc = workspace_of(job, thread), *stage = acc + kMaxGemvRows * padded_stride(kMaxTaskColumns);
   Writer writer(job.output);
-  job.each_task(blocks * job.batches, thread, count, [&](i64 task) {
+  each_task(job, blocks * job.batches, thread, count, [&](i64 task) {
     const i64 batch = task / blocks;
     const Range columns = piece(job.n, task % blocks, blocks, unit);
     if (columns.count == 0) return;
@@ -87,7 +88,7 @@ TEMPLATE(gemv) {
         copy_row(data + batch * a.batch_stride + row * a.image_stride, job.k, stage + row * stride);
     });
     typed(b.data, b.type, [&](auto* data) {
-      with_constant<kMaxRows>(job.m, [&](auto rows) {
+      with_constant<kMaxGemvRows>(job.m, [&](auto rows) {
         auto* weights = data + batch * b.batch_stride + columns.first * (b.k_in_rows ? 1 : b.image_stride);
         if (b.k_in_rows)
           by_scaled_rows<rows>({stage, stride}, weights, b.image_stride, columns.count, job.k, acc);

@@ -1,8 +1,11 @@
 #include "operand.h"
 
+#include "transpose.h"
+
 void Reader::select(i64 first_column, i64 columns) {
   const Axis &y = operand_.y, &x = operand_.x;
-  columns_ = columns, run_count_ = 0;
+  columns_ = columns;
+  run_count_ = 0;
   if (columns == 0) return;
   i64 channel = first_column % operand_.segment;
   for (Pixel tap(first_column / operand_.segment, y.taps, x.taps); columns > 0; tap.advance(), channel = 0) {
@@ -28,7 +31,7 @@ void Reader::im2col(const T* data, i64 first, i64 count, float* stage, i64 strid
     float* to = stage + row * stride;
     for (const Run *run = runs_, *end = run + run_count_; run < end; ++run) {
       const i64 length = run->length;
-      if (y.holds(top + run->y) && x.holds(left + run->x))
+      if (holds(y, top + run->y) && holds(x, left + run->x))
         copy_row(corner + run->offset, length, to);
       else
         fill_row(to, length, 0);
@@ -37,7 +40,7 @@ void Reader::im2col(const T* data, i64 first, i64 count, float* stage, i64 strid
   }
 }
 
-// Only weights have channels that lie apart. They have one pixel to an image, and no padding.
+// Copies rows whose channels lie apart, as only those of weights do. They have one pixel to an image, and no padding.
 template <class T>
 void Reader::copy_weights(const T* data, i64 count, float* stage, i64 stride) const {
   const i64 row_step = operand_.image_stride, step = operand_.channel_stride;
@@ -62,14 +65,15 @@ void Reader::copy_weights(const T* data, i64 count, float* stage, i64 stride) co
           copy(Constant<kStrip>{});
         else if (length > at)
           copy(int(length - at));
-        run += taps, to += taps * length;
+        run += taps;
+        to += taps * length;
       }
     }
 }
 
 Block Reader::rows(i64 first, i64 count, float* stage) const {
   const i64 skipped = first * operand_.image_stride, stride = padded_stride(columns_ + kLanes);
-  if (operand_.type == kFloat32 && operand_.channel_stride == 1 && run_count_ == 1 && operand_.is_plain())
+  if (operand_.type == kFloat32 && operand_.channel_stride == 1 && run_count_ == 1 && is_plain(operand_))
     return {static_cast<const float*>(operand_.data) + runs_[0].offset + skipped, operand_.image_stride};
   if (operand_.type == kComputed) {
     if (run_count_) (*prologue_)(stage, stride, {first, count}, 1, {runs_[0].offset, columns_});
@@ -86,10 +90,11 @@ Block Reader::rows(i64 first, i64 count, float* stage) const {
 
 Prefetcher Reader::prefetcher(i64 first_row, i64 rows, i64 first_column, i64 columns, i64 calls) const {
   const Operand& it = operand_;
-  if (it.type == kComputed || it.y.pixels * it.x.pixels != 1 || rows <= 0 || columns <= 0 || !it.taps()) return {};
+  if (it.type == kComputed || it.y.pixels * it.x.pixels != 1 || rows <= 0 || columns <= 0 || !tap_count(it)) return {};
   // Whatever their order in memory, the taps of these channels lie between the first's and the last's.
-  const i64 bytes = it.element_bytes(), first_channel = first_column / it.taps(),
-            channels = ceildiv(columns, it.taps());
+  const i64 bytes = kElementBytes[it.type];
+  const i64 first_channel = first_column / tap_count(it);
+  const i64 channels = ceildiv(columns, tap_count(it));
   const char* start = static_cast<const char*>(it.data) +
                       (start_ + first_row * it.image_stride + first_channel * it.channel_stride) * bytes;
   if (it.channel_stride > it.image_stride && it.channel_stride != 1)

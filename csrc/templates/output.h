@@ -4,17 +4,7 @@
 
 #include "operand.h"
 
-// It stands last among a template's arguments, because the epilogue's own follow it, and then the prologue.
-struct Output {
-  // Pixel (image, y, x) is row `first_row + image * image_rows + y * y_rows + x * x_rows` of the matrix.
-  i64 first_row, height, width, image_rows, y_rows, x_rows;
-  i64 batch_rows, batch_columns, split_rows;
-  i64 columns;
-  float* matrix;
-  i64 unit;  // tiles begin and end at multiples of so many columns
-  Callback epilogue;
-};
-
+// One thread's writes of tiles to an `Output`.
 class Writer {
  public:
   explicit Writer(const Output& output) : output_(output), epilogue_(output.epilogue) {}
@@ -23,8 +13,8 @@ class Writer {
     const Output& to = output_;
     first_column += batch * to.batch_columns;
     Pixel pixel(first_row, to.height, to.width);
-    for (i64 done = 0, count; done < rows; done += count, pixel.advance(count)) {
-      count = min(rows - done, to.width - pixel.x);
+    for (i64 done = 0; done < rows;) {
+      const i64 count = min(rows - done, to.width - pixel.x);
       const i64 row = to.first_row + batch * to.batch_rows + split * to.split_rows + pixel.image * to.image_rows +
                       pixel.y * to.y_rows + pixel.x * to.x_rows;
       const float* acc = tile.data + done * tile.stride;
@@ -36,6 +26,8 @@ class Writer {
       }
       if (to.epilogue.kernel)
         epilogue_(acc, tile.stride, {row, count}, to.x_rows, {first_column / to.unit, columns / to.unit});
+      done += count;
+      pixel.advance(count);
     }
   }
 

@@ -1,7 +1,7 @@
 // Transposes small blocks whose rows are contiguous.
 #pragma once
 
-#include "blocks.h"
+#include "vectors.h"
 
 constexpr int kStrip = kLanes < 8 ? 4 : 8;
 using Strip = V<float, kStrip>;

@@ -4,6 +4,9 @@
 // all within the caches. A pixel's rounding error grows with its whole tile, so uneven tiles are done directly.
 // So is the whole convolution if its weights are such that direct sums would be exact.
 #include "gemm.h"
+#include "output.h"
+#include "small_gemm.h"
+#include "transpose.h"
 
 namespace {
 
@@ -73,11 +76,10 @@ INLINE void transform(const Table<Rows, Columns>& table, Read read, Write write)
   for (int y = 0; y < Rows; ++y) UNROLLED for (int x = 0; x < Rows; ++x) write(y, x, combination(table.at[x], half[y]));
 }
 
-constexpr i64 kPlanes = kPoints * kPoints, kMaxInputs = 512, kMaxOutputs = 128;
-constexpr i64 kWeightsFloats = 256 * 64;  // in a plane, if there is a choice
+constexpr i64 kPlanes = kPoints * kPoints;
 constexpr i64 kDirectKc = 576, kPixels = kSide * kSide;
 
-// `job` is the direct convolution in float32: patches on the left, and weights on the right.
+// One thread's tasks. `job` is the direct convolution in float32: A is the image through im2col, and B the weights.
 class Worker {
  public:
   Worker(const Gemm& job, i64 max_tiles, i64 max_outputs, float* workspace)
@@ -97,8 +99,14 @@ class Worker {
         writer_(job.output) {}
 
   void run(Range tiles, Range outputs) {
-    if (outputs.first != outputs_.first) outputs_ = outputs, transform_weights();
-    if (tiles.first != tiles_.first) tiles_ = tiles, transform_images();
+    if (outputs.first != outputs_.first) {
+      outputs_ = outputs;
+      transform_weights();
+    }
+    if (tiles.first != tiles_.first) {
+      tiles_ = tiles;
+      transform_images();
+    }
     for (i64 plane = 0; plane < kPlanes; ++plane) multiply_plane(plane);
     Pixel tile(tiles.first, down_, across_);
     for (i64 row = 0; row < tiles.count; ++row, tile.advance()) finish(tile, acc_ + row * acc_stride_);
@@ -146,7 +154,7 @@ class Worker {
   }
 
   void transform_images() {
-    static const float zeros[kMaxInputs] = {};
+    static const float zeros[kMaxWinogradInputs] = {};
     const Axis &y = job_.a.y, &x = job_.a.x;
     Pixel tile(tiles_.first, down_, across_);
     for (i64 row = 0; row < tiles_.count; ++row, tile.advance()) {
@@ -156,7 +164,7 @@ class Worker {
       for (int u = 0; u < kPoints; ++u)
         for (int v = 0; v < kPoints; ++v)
           from[u][v] =
-              y.holds(top + u) && x.holds(left + v) ? image + (top + u) * y.stride + (left + v) * x.stride : zeros;
+              holds(y, top + u) && holds(x, left + v) ? image + (top + u) * y.stride + (left + v) * x.stride : zeros;
       each_vector(inputs_, [&, to = images_ + row * image_stride_, plane = image_plane_](i64 at, auto used) {
         transform(
             kImageTable, [&](int u, int v) { return load<kLanes>(from[u][v] + at, used); },
@@ -167,15 +175,19 @@ class Worker {
 
   void multiply_plane(i64 plane) {
     const float *images = images_ + plane * image_plane_, *weights = weights_ + plane * weights_plane_;
-    const i64 calls = ceildiv(tiles_.count, kMr) * ceildiv(outputs_.count, kNr), more = plane + 1 < kPlanes;
+    const i64 calls = ceildiv(tiles_.count, kMr) * ceildiv(outputs_.count, kNr);
+    const i64 more = plane + 1 < kPlanes;
     Prefetcher next_images(images + image_plane_, more, tiles_.count * image_stride_ * 4, 0, calls);
     Prefetcher next_weights(weights + weights_plane_, more, inputs_ * round_up(outputs_.count, kNr) * 4, 0, calls);
     PrefetchList prefetches;
     for (i64 row = 0; row < tiles_.count; row += kMr)
       for (i64 panel = 0; panel < outputs_.count; panel += kNr) {
         prefetches.count = 0;
-        if (inputs_ > 64) next_images.advance(prefetches), next_weights.advance(prefetches);
-        find_microkernel(tiles_.count - row, outputs_.count - panel, false)(
+        if (inputs_ > 64) {
+          next_images.advance(prefetches);
+          next_weights.advance(prefetches);
+        }
+        kFloat32Microkernel.kernel_for(tiles_.count - row, outputs_.count - panel)(
             images + row * image_stride_, image_stride_, weights + panel * inputs_, inputs_,
             acc_ + plane * acc_plane_ + row * acc_stride_ + panel, acc_stride_, kAssign, prefetches);
       }
@@ -190,7 +202,8 @@ class Worker {
       transform(
           kResultTable, [&](int u, int v) { return get(acc + (u * kPoints + v) * plane + at); },
           [&, to = pixels_ + at](int y, int x, Vector value) {
-            put(to + (y * kSide + x) * stride, value), sizes[y][x] += abs(value);
+            put(to + (y * kSide + x) * stride, value);
+            sizes[y][x] += abs(value);
           });
     if (!is_even(sizes, lines, columns)) convolve_directly(first, lines, columns);
     for (i64 y = 0; y < lines; ++y)
@@ -198,13 +211,14 @@ class Worker {
                     outputs_.count);
   }
 
-  // False also if a pixel is not finite.
+  // Whether the pixels of a tile are all finite, and of similar size.
   static bool is_even(const Vector (&sizes)[kSide][kSide], i64 lines, i64 columns) {
     float largest = 0, smallest = __builtin_inff(), total = 0;
     for (int y = 0; y < kSide; ++y)
       for (int x = 0; x < kSide; ++x) {
         const float size = sum_of_lanes(sizes[y][x]);
-        total += size, largest = size > largest ? size : largest;
+        total += size;
+        largest = size > largest ? size : largest;
         if (y < lines && x < columns) smallest = size < smallest ? size : smallest;
       }
     return total < __builtin_inff() && smallest * kMaxUnevenness >= largest;
@@ -212,19 +226,20 @@ class Worker {
 
   void convolve_directly(i64 first_pixel, i64 lines, i64 columns) {
     float *panel = pixels_ + kPixels * acc_stride_, *acc = panel + kDirectKc * kPixels;
-    float* stage = acc + kMaxOutputs * kPixels;
+    float* stage = acc + kMaxWinogradOutputs * kPixels;
     Reader patches(job_.a, 0), weights(job_.b, 0);
     fill_row(panel, kDirectKc * kPixels, 0);
     for (i64 first = 0; first < job_.k; first += kDirectKc) {
       const i64 k = min(kDirectKc, job_.k - first);
-      patches.select(first, k), weights.select(first, k);
+      patches.select(first, k);
+      weights.select(first, k);
       for (i64 y = 0; y < lines; ++y)
         transpose(patches.rows(first_pixel + y * job_.a.x.pixels, columns, stage), columns, k, panel + y * kSide,
                   kPixels);
       for (i64 at = 0; at < outputs_.count; at += kMr) {
         const i64 rows = min(kMr, outputs_.count - at);
-        multiply(weights.rows(outputs_.first + at, rows, stage), {panel, kPixels}, rows, kPixels, k, acc + at * kPixels,
-                 kPixels, first ? kAccumulate : kAssign);
+        small_gemm(weights.rows(outputs_.first + at, rows, stage), {panel, kPixels}, rows, kPixels, k,
+                   acc + at * kPixels, kPixels, first ? kAccumulate : kAssign);
       }
     }
     transpose({acc, kPixels}, outputs_.count, kPixels, pixels_, acc_stride_);
@@ -237,7 +252,9 @@ class Worker {
   Writer writer_;
 };
 
-static_assert(kPlanes * (kMaxInputs * 64 + 24 * (kMaxInputs + kMaxOutputs + 4 * kLine)) + 65536 < kWorkspaceFloats);
+static_assert(kPlanes * (kMaxWinogradInputs * 64 + 24 * (kMaxWinogradInputs + kMaxWinogradOutputs + 4 * kLine)) +
+                  65536 <
+              kWorkspaceFloats);
 
 INLINE bool is_whole(float x) { return __builtin_truncf(x) == x; }
 
@@ -277,11 +294,13 @@ TEMPLATE(winograd) {
   if (has_exact_weights(job)) return run_gemm(job, thread, count);
   const i64 height = job.a.y.pixels, width = job.a.x.pixels, inputs = job.k / (kTaps * kTaps);
   const i64 tiles = job.m / (height * width) * ceildiv(height, kSide) * ceildiv(width, kSide);
-  const i64 max_tiles = inputs <= 64 ? 12 : 24, tile_blocks = ceildiv(tiles, max_tiles), panels = ceildiv(job.n, kNr);
-  const i64 max_panels = max(min(kWeightsFloats / inputs, kMaxOutputs) / kNr, 1);
+  const i64 max_tiles = inputs <= 64 ? 12 : 24;
+  const i64 tile_blocks = ceildiv(tiles, max_tiles);
+  const i64 panels = ceildiv(job.n, kNr);
+  const i64 max_panels = max(min(kWinogradWeights / inputs, kMaxWinogradOutputs) / kNr, 1);
   const i64 output_blocks = min(max(ceildiv(panels, max_panels), ceildiv(2 * count, max(tile_blocks, 1))), panels);
-  Worker worker(job, max_tiles, max_panels * kNr, job.workspace(thread));
-  job.each_task(output_blocks * tile_blocks, thread, count, [&](i64 task) {
+  Worker worker(job, max_tiles, max_panels * kNr, workspace_of(job, thread));
+  each_task(job, output_blocks * tile_blocks, thread, count, [&](i64 task) {
     worker.run(piece(tiles, task % tile_blocks, tile_blocks, kMr),
                piece(job.n, task / tile_blocks, output_blocks, kNr));
   });

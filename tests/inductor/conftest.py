@@ -7,17 +7,19 @@ import torch
 
 from pycompile.runtime.cpu import isa
 
-SOURCES = sorted((Path(__file__).parents[2] / "csrc" / "templates").glob("*.cpp"))
+TEMPLATES = Path(__file__).parents[2] / "csrc" / "templates"
+EMULATED = Path(__file__).with_name("emulated_microkernels.h")
 
 
 @pytest.fixture(scope="session")
 def wide_host(tmp_path_factory):
-    """The tiles of AVX-512 and its dot products of bfloat16, in instructions that any host has."""
+    """An emulation of AVX-512: its vectors, tiles and bf16 dot products, in instructions that any host has."""
     library = tmp_path_factory.mktemp("wide") / "templates.so"
     flags = [*isa.HOSTS["AVX2"].flags] if isa.host() is not isa.PORTABLE else []
     command = ["c++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-DVECTOR_BYTES=64"]
-    subprocess.run([*command, *flags, *SOURCES, "-o", library], check=True)
-    return isa.Host(64, tuple(flags), library, has_bf16_dot=True)
+    table = [f'-DMICROKERNELS="{EMULATED}"', "-I", TEMPLATES]
+    subprocess.run([*command, *flags, *table, *sorted(TEMPLATES.rglob("*.cpp")), "-o", library], check=True)
+    return isa.Host(vector_bytes=64, flags=tuple(flags), templates=library, features=("avx512_bf16",))
 
 
 @pytest.fixture(params=["native", "AVX2", "portable", "wide"])

@@ -99,7 +99,7 @@ def test_bias_and_activation_need_no_pass_of_their_own(monkeypatch, capsys):
     with torch.no_grad():
         check_way(0, lambda x, w, b: F.gelu(F.linear(x, w, b)) + x, matrix(64, 64), matrix(64, 64), torch.randn(64))
     plan_text = capsys.readouterr().err
-    assert plan_text.count("with pycompile gemm") == 1 and "kernel" not in plan_text
+    assert plan_text.count("with pycompile gemm") == 1 and "pycompile kernel" not in plan_text
     assert_compiled(kernels=1)
 
 
@@ -114,7 +114,9 @@ def test_a_computed_operand_is_never_stored(way, dtype, monkeypatch, capsys):
     inputs = torch.randn(1450, 421), torch.randn(2, 421), torch.randn(421, 37) / 20, image, torch.randn(37, 50, 1, 1)
     check_way(way, function, *[x.to(dtype, copy=True).requires_grad_() for x in inputs])
     monkeypatch.setenv("PYCOMPILE_LOG", "plan")
-    assert check_way(way, function, *[x.to(dtype) for x in inputs]) and "kernel" not in capsys.readouterr().err
+    assert (
+        check_way(way, function, *[x.to(dtype) for x in inputs]) and "pycompile kernel" not in capsys.readouterr().err
+    )
 
 
 # Input channels, output channels, kernel, and other arguments.

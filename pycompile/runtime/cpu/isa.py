@@ -1,4 +1,4 @@
-"""What the processor can do. torch has already looked, and its `ATEN_CPU_CAPABILITY` lowers the answer for us too."""
+"""The instruction sets, and which one the host has. torch decides that, so `ATEN_CPU_CAPABILITY` lowers it here too."""
 
 from __future__ import annotations
 
@@ -11,29 +11,30 @@ import pycompile._C as _C
 
 
 class Host(NamedTuple):
+    """An instruction set, with the optional features that this processor adds to it."""
+
     vector_bytes: int
-    flags: tuple[str, ...]
+    flags: tuple[str, ...]  # for the C++ compiler
     templates: Path  # the library that `csrc/templates` is built into
-    has_bf16_dot: bool = False
-    has_amx: bool = False
+    features: tuple[str, ...] = ()  # as Linux names them. A micro-kernel's `cpu_feature` is looked up here.
 
 
 def _templates(name: str) -> Path:
     return Path(_C.__file__).with_name(f"templates_{name}.so")
 
 
-_AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
-HOSTS = {
+_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
+_AVX512_FEATURES = {"avx512_bf16": torch.cpu._is_avx512_bf16_supported, "amx_tile": torch.cpu._is_amx_tile_supported}
+HOSTS = {  # by torch's name for the instruction set
     "AVX512": Host(
-        64,
-        (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
-        _templates("avx512"),
-        torch.cpu._is_avx512_bf16_supported(),
-        torch.cpu._is_amx_tile_supported(),
+        vector_bytes=64,
+        flags=(*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+        templates=_templates("avx512"),
+        features=tuple(name for name, is_present in _AVX512_FEATURES.items() if is_present()),
     ),
-    "AVX2": Host(32, _AVX2, _templates("avx2")),
+    "AVX2": Host(vector_bytes=32, flags=_AVX2_FLAGS, templates=_templates("avx2")),
 }
-PORTABLE = Host(16, (), _templates("portable"))
+PORTABLE = Host(vector_bytes=16, flags=(), templates=_templates("portable"))
 
 
 def host() -> Host:

@@ -3,74 +3,56 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from pycompile.graph import Node, TensorMeta
-from pycompile.inductor.cpp.templates.abi import ELEMENT_TYPES, MAX_CALLBACK_ARGUMENTS, Choices, flattened, located
+from pycompile.inductor.cpp.templates.choices import Choices, TemplateChoice
 from pycompile.inductor.cpp.templates.epilogue import FIRST_ROW, FIRST_UNIT, ROW_STEP, ROWS, STRIDE, UNITS
+from pycompile.inductor.cpp.templates.structs import (
+    FLOAT_DTYPES,
+    MAX_CALLBACK_ARGUMENTS,
+    MAX_HEAD_WIDTH,
+    Attention,
+    FlexAttention,
+    Heads,
+    address_of,
+    flattened,
+    type_of,
+)
 from pycompile.inductor.ir.lazy import Lazy
-from pycompile.inductor.ir.loops import TILE, Address, Buffer, Kernel, Nest, Op, Store, Strided, Template, rewritten
+from pycompile.inductor.ir.loops import TILE, Buffer, Kernel, Nest, Op, Store, Strided, Template, rewritten
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted, viewed
 from pycompile.prims import ops
 from pycompile.symbolic.expr import Size, Symbol, hint
-from pycompile.symbolic.real import to_bits
-
-MAX_HEAD_WIDTH = 512
-ABSENT = (0, 0, 0, 0, 0)
-
-
-def _steps(view: Strided) -> list[Size]:
-    """Dimensions of size 1 get stride 0, which is what broadcasts a mask."""
-    return [0 if size == 1 else step for size, step in zip(view.meta.shape[:3], view.meta.strides, strict=False)]
 
 
 def _fits(query: Lazy, keys: Size) -> bool:
     width = query.meta.shape[3]
-    is_plain = query.meta.dtype in ELEMENT_TYPES and 0 not in (*query.meta.shape, keys)
+    is_plain = query.meta.dtype in FLOAT_DTYPES and 0 not in (*query.meta.shape, keys)
     return is_plain and isinstance(width, int) and width <= MAX_HEAD_WIDTH
 
 
-def _heads(view: Strided) -> tuple[Any, ...]:
-    return *located(view), *_steps(view)
+def _untyped_heads(view: Strided) -> Heads:
+    """A view's place and strides. Dimensions of size 1 get stride 0, which is what broadcasts a mask."""
+    steps = [0 if size == 1 else step for size, step in zip(view.meta.shape, view.meta.strides, strict=True)]
+    return Heads(data=address_of(view), batch_stride=steps[0], head_stride=steps[1], stride=steps[2])
 
 
-def _read(self: Lowering, x: Lazy | None) -> tuple[Any, ...]:
-    if x is None:
-        return ABSENT
-    return _heads(self.with_unit_stride(x, [3], range(4)) if x.meta.ndim == 4 else self.strided(x))
+def _heads(view: Strided) -> Heads:
+    return replace(_untyped_heads(view), type=type_of(view))
 
 
-def _ways(
-    self: Lowering, node: Node, inputs: Sequence[Lazy], saved: Sequence[Lazy], options: Sequence[Any], **named: Any
-) -> Choices:
-    """`inputs` are the query, key and value. For gradients, `saved` are the result, its log sums and its gradient."""
-    (query, key, _), mask, scale = inputs, named.get("attn_mask"), named.get("scale")
-    (batches, heads, queries, width), (_, key_heads, keys, _) = query.meta.shape, key.meta.shape
-    dropout, causal = (*options, 0, False)[:2]
-    if dropout or not _fits(query, keys) or key.meta.shape[0] != batches or heads % key_heads != 0:
-        return {}
+def _read(lowering: Lowering, x: Lazy) -> Heads:
+    return _heads(lowering.with_unit_stride(x, [3], range(4)) if x.meta.ndim == 4 else lowering.strided(x))
 
-    def build() -> list[Lazy]:
-        wide = mask and viewed(mask, ops.expand, (*(1, 1, *mask.meta.shape)[-4:-1], keys))
-        results = [Buffer(_with_contiguous_features(meta)) for meta in node.meta]
-        written = [_heads(Strided(buffer, buffer.meta)) for buffer in results]
-        arguments = flattened(
-            (batches, heads, key_heads, queries, keys, width, bool(causal)),
-            to_bits(1 / math.sqrt(hint(width)) if scale is None else float(scale)),
-            [_read(self, x) for x in (*inputs, wide, *saved)],
-            written,
-        )
-        work = query.meta.numel * (keys + 16) * (5 if saved else 2)
-        self.program.steps.append(
-            Template("attention_backward" if saved else "attention", (arguments,), (*results,), work)
-        )
-        return [converted(Lazy.of(buffer), meta.dtype) for buffer, meta in zip(results, node.meta, strict=True)]
 
-    return {"flash": build}
+def _written(buffer: Buffer) -> Heads:
+    return _heads(Strided(buffer, buffer.meta))
 
 
 def _with_contiguous_features(meta: TensorMeta) -> TensorMeta:
@@ -78,45 +60,133 @@ def _with_contiguous_features(meta: TensorMeta) -> TensorMeta:
     return meta if meta.ndim < 4 or meta.strides[3] == 1 else meta.like(meta.shape)
 
 
-def ways(self: Lowering, node: Node, *args: Any, **named: Any) -> Choices:
-    return _ways(self, node, args[:3], (), args[3:], **named)
+class _Pass(NamedTuple):
+    """The forward or the backward of attention."""
+
+    function: str
+    written: tuple[str, ...]  # the field of `Attention` for each of the operator's results
+    gemms: int  # for each block of scores
 
 
-def gradient_ways(self: Lowering, node: Node, grad: Lazy, *args: Any, **named: Any) -> Choices:
-    return _ways(self, node, args[:3], (*args[3:5], grad), args[5:], **named)
+FORWARD = _Pass("attention", written=("result", "log_sums"), gemms=2)
+BACKWARD = _Pass("attention_backward", written=("query_gradient", "key_gradient", "value_gradient"), gemms=5)
+
+
+def _choices(
+    lowering: Lowering,
+    node: Node,
+    direction: _Pass,
+    inputs: Mapping[str, Lazy],
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Lazy | None = None,
+    scale: float | None = None,
+) -> Choices:
+    """The template for one pass. `inputs` go by their fields in `Attention`, and the later arguments are ATen's."""
+    batches, heads, queries, width = inputs["query"].meta.shape
+    key_batches, key_heads, keys, _ = inputs["key"].meta.shape
+    if dropout_p or not _fits(inputs["query"], keys) or key_batches != batches or heads % key_heads != 0:
+        return {}
+
+    def build() -> list[Lazy]:
+        read = dict(inputs)
+        if attn_mask:
+            read["mask"] = viewed(attn_mask, ops.expand, (*(1, 1, *attn_mask.meta.shape)[-4:-1], keys))
+        results = [Buffer(_with_contiguous_features(meta)) for meta in node.meta]
+        tensors = {name: _read(lowering, x) for name, x in read.items()}
+        tensors.update(zip(direction.written, map(_written, results), strict=True))
+        job = Attention(
+            batches=batches,
+            heads=heads,
+            key_heads=key_heads,
+            queries=queries,
+            keys=keys,
+            width=width,
+            causal=bool(is_causal),
+            scale=1 / math.sqrt(hint(width)) if scale is None else float(scale),
+            **tensors,
+        )
+        work = inputs["query"].meta.numel * (keys + 16) * direction.gemms
+        lowering.program.steps.append(Template(direction.function, (flattened(job),), tuple(results), work))
+        return [converted(Lazy.of(buffer), meta.dtype) for buffer, meta in zip(results, node.meta, strict=True)]
+
+    return {"flash": TemplateChoice(build)}
+
+
+def ways(lowering: Lowering, node: Node, query: Lazy, key: Lazy, value: Lazy, *options: Any, **named: Any) -> Choices:
+    """The templates that can compute attention."""
+    return _choices(lowering, node, FORWARD, {"query": query, "key": key, "value": value}, *options, **named)
+
+
+def gradient_ways(
+    lowering: Lowering,
+    node: Node,
+    grad: Lazy,
+    query: Lazy,
+    key: Lazy,
+    value: Lazy,
+    result: Lazy,
+    log_sums: Lazy,
+    *options: Any,
+    **named: Any,
+) -> Choices:
+    """The templates that can compute the gradients of attention."""
+    inputs = {
+        "query": query,
+        "key": key,
+        "value": value,
+        "result": result,
+        "log_sums": log_sums,
+        "result_gradient": grad,
+    }
+    return _choices(lowering, node, BACKWARD, inputs, *options, **named)
 
 
 def flexible_ways(
-    self: Lowering, node: Node, scores: Lazy, products: Lazy, query: Lazy, key: Lazy, value: Lazy, visible: Lazy
+    lowering: Lowering, node: Node, scores: Lazy, products: Lazy, query: Lazy, key: Lazy, value: Lazy, visible: Lazy
 ) -> Choices:
-    (batches, heads, queries, width), (_, key_heads, keys, _) = query.meta.shape, key.meta.shape
+    """The templates that can compute flex attention, whose `scores` are an elementwise function of `products`."""
+    batches, heads, queries, width = query.meta.shape
+    _, key_heads, keys, _ = key.meta.shape
     if not _fits(query, keys) or value.meta.shape[3] != width or not (kernel := _score_kernel(scores, products)):
         return {}
 
     def build() -> Lazy:
-        results = [Buffer(node.meta.like(shape, torch.float32)) for shape in (node.meta.shape, node.meta.shape[:3])]
-        blocks = self.in_order(visible, range(4))
-        arguments = flattened(
-            (batches, heads, key_heads, queries, keys, width, False, to_bits(1.0)),
-            [_read(self, x) for x in (query, key, value, None)],
-            [_heads(Strided(buffer, buffer.meta)) for buffer in results],
-            [ABSENT] * 4,
-            (Address(blocks.buffer, blocks.meta.offset), 0, *_steps(blocks)),
+        result = Buffer(node.meta.like(node.meta.shape, torch.float32))
+        log_sums = Buffer(node.meta.like(node.meta.shape[:3], torch.float32))
+        job = FlexAttention(
+            batches=batches,
+            heads=heads,
+            key_heads=key_heads,
+            queries=queries,
+            keys=keys,
+            width=width,
+            scale=1.0,
+            visible=_untyped_heads(lowering.in_order(visible, range(4))),
+            query=_read(lowering, query),
+            key=_read(lowering, key),
+            value=_read(lowering, value),
+            result=_written(result),
+            log_sums=_written(log_sums),
         )
-        work = query.meta.numel * (keys + 16) * 2
-        self.program.steps.append(Template("flex_attention", (arguments,), (*results,), work, prologue=kernel))
-        return converted(Lazy.of(results[0]), node.meta.dtype)
+        work = query.meta.numel * (keys + 16) * FORWARD.gemms
+        step = Template("flex_attention", (flattened(job),), (result, log_sums), work, prologue=kernel)
+        lowering.program.steps.append(step)
+        return converted(Lazy.of(result), node.meta.dtype)
 
-    return {"flash": build}
+    return {"flash": TemplateChoice(build)}
 
 
 def _score_kernel(scores: Lazy, products: Lazy) -> Kernel | None:
-    """Turns a tile of products, which has a row for each key and a column for each query, into scores."""
-    key, query, heads = Symbol("j0", limit=ROWS), Symbol("j1", limit=UNITS), scores.meta.shape[1]
-    plane = ROW_STEP  # which a tile of scores has no other use for
+    """The callback that turns a tile of products into scores. It has a row for each key and a column for each query."""
+    key, query = Symbol("j0", limit=ROWS), Symbol("j1", limit=UNITS)
+    heads = scores.meta.shape[1]
+    plane = ROW_STEP  # a tile of scores has no row step, so the template passes batch * heads + head there
     index = (plane // heads, plane % heads, FIRST_UNIT + query.expr, FIRST_ROW + key.expr)
     index = tuple(0 if size == 1 else place for size, place in zip(scores.meta.shape, index, strict=True))  # type: ignore[assignment]
-    product, address = products.at(index), key.expr * STRIDE + query.expr
+    product = products.at(index)
+    address = key.expr * STRIDE + query.expr
     [value] = rewritten([scores.at(index)], lambda op: Op("load", op.dtype, TILE, address) if op is product else None)
     nest = Nest((key, query), 0, (Store(TILE, address, value),), 1, tuple(scores.origins))
     return Kernel(None, (nest,), None) if len(nest.reads()) + len(value.symbols) < MAX_CALLBACK_ARGUMENTS // 2 else None

@@ -1,13 +1,12 @@
-"""Recasts elementwise nests that read a template's sums, so that they run on one tile at a time."""
+"""Recasts elementwise nests that read a template's accumulators as its epilogue, which runs on one tile at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-import torch
-
-from pycompile.inductor.cpp.templates.abi import MAX_CALLBACK_ARGUMENTS, MAX_COLUMNS, lanes, panel_width
+from pycompile.inductor.cpp.templates import microkernels
+from pycompile.inductor.cpp.templates.structs import MAX_CALLBACK_ARGUMENTS, MAX_COLUMNS
 from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Nest, Op, Template, digits, extent, rewritten, stride_along
 from pycompile.inductor.passes import tiling
 from pycompile.symbolic import expr
@@ -17,9 +16,9 @@ STRIDE, FIRST_ROW, ROW_STEP, ROWS, FIRST_UNIT, UNITS = (symbol.expr for symbol i
 
 
 def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[Nest, int] | None:
-    """The nest with its loops in the order of the sums, and how many of them run over rows.
+    """The nest with its loops in the order of the accumulators, and how many of them run over rows.
 
-    None unless it reads just one element of the sums, or of what `earlier` nests have stored in the same order.
+    None unless it reads just one accumulator, or one element of what `earlier` nests have stored in the same order.
     """
     if template.columns is None or nest.reduced or not nest.loops:
         return None
@@ -37,9 +36,8 @@ def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[
     if not (cut := _cut_at(nest._replace(loops=tuple(loops)), columns)):
         return None
     unit = math.lcm(_unit(*cut), *[_unit(*_cut_at(other, columns) or cut) for other in earlier])
-    fits = (
-        unit and of_batch % unit == 0 and unit <= template.largest_unit and math.lcm(unit, panel_width()) <= MAX_COLUMNS
-    )
+    panel = math.lcm(*[row.nr for row in microkernels.table()])
+    fits = unit and of_batch % unit == 0 and unit <= template.largest_unit and math.lcm(unit, panel) <= MAX_COLUMNS
     arguments = {x for n in (*earlier, nest) for op in n.ops() for x in (*op.symbols, *n.reads(), *n.writes())}
     return cut if fits and len(arguments) < MAX_CALLBACK_ARGUMENTS // 2 else None
 
@@ -62,7 +60,7 @@ def _cut_at(nest: Nest, columns: Size) -> tuple[Nest, int] | None:
 
 
 def _unit(nest: Nest, row_loops: int) -> int:
-    """Tiles divide only the outermost of the loops over columns. 0 if the others have no fixed length."""
+    """The columns in one turn of the outermost loop over columns, the only one that tiles divide. 0 if symbolic."""
     unit = expr.product(map(extent, nest.loops[row_loops + 1 :]))
     return unit if isinstance(unit, int) else 0
 
@@ -73,14 +71,14 @@ def on_tile(nests: Sequence[Nest], template: Template) -> tuple[list[Nest], int]
     acc, (columns, of_batch) = template.results[0], template.columns
     cuts = [cut for nest in nests if (cut := _cut_at(nest, columns))]
     unit = math.lcm(*[_unit(*cut) for cut in cuts])
-    if unit == 1 and of_batch % lanes() == 0:
-        unit = lanes()  # which spares the code for a last, partial vector
+    if unit == 1 and of_batch % microkernels.lanes() == 0:
+        unit = microkernels.lanes()  # which spares the code for a last, partial vector
     result = []
     for nest, row_loops in cuts:
         inner = nest.loops[row_loops + 1 :]
         per_unit = unit // _unit(nest, row_loops)
         row, column = Symbol("r", limit=ROWS), Symbol("c", limit=UNITS * per_unit)
-        in_tile = Op("load", torch.float32, TILE, row.expr * STRIDE + _position([column, *inner]))
+        in_tile = Op("load", TILE.meta.dtype, TILE, row.expr * STRIDE + _position([column, *inner]))
         values = rewritten(
             [store.value for store in nest.stores],
             lambda op, load=in_tile: load if op.name == "load" and op.args[0] is acc else None,  # type: ignore[misc]

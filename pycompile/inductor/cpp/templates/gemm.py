@@ -1,93 +1,158 @@
-"""What matrix products and convolutions share: which operand is packed, and how a long sum is cut."""
+"""What matrix products and convolutions share as GEMMs: which operand is packed, the micro-kernel, and split-k."""
 
 from __future__ import annotations
 
+import enum
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from pycompile.graph import Node, TensorMeta
-from pycompile.inductor.cpp.templates.abi import Choices, Gemm, Operand, flattened, lanes, panel_width
+from pycompile.inductor.cpp.templates import microkernels
+from pycompile.inductor.cpp.templates.choices import Choices, TemplateChoice
+from pycompile.inductor.cpp.templates.structs import Axis, ElementType, Gemm, MicrokernelDescriptor, Operand, flattened
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.lazy import Lazy
-from pycompile.inductor.ir.loops import Address, Buffer, Index, Op, Template, digits
+from pycompile.inductor.ir.loops import Address, Buffer, Index, Kernel, Op, Template, digits
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import reduce
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
 
 MAX_SPLIT_K = 8
-# Cycles for each element of an operand, by how it lies in memory: when it is on the left, and when it is packed.
-COSTS = {"rows": (0.02, 0.7), "columns": (0.5, 0.45), "im2col": (0.2, 0.8), "weights": (1.0, 1.5), "frozen": (9, 0.1)}
-TRANSPOSING_COST = 0.45
+TRANSPOSING_COST = 0.45  # cycles for each element of the result
 BLOCK_COLUMNS = 160  # about how many are packed at a time
 
 
-def cycles(rows: Size, columns: Size, k: Size, kinds: Sequence[str], transposed: bool) -> float:
-    """A rough time, to choose between a product and its transpose."""
-    m, n, k = map(hint, (columns, rows, k) if transposed else (rows, columns, k))
-    left, right = kinds[::-1] if transposed else kinds
-    vectors = max(-(-n // lanes()), 1.4)  # a lone one waits for its own sums
-    moving = m * -(-n // BLOCK_COLUMNS) * COSTS[left][0] + n * COSTS[right][1]
-    return k * (m * vectors / 2 + moving) + transposed * m * n * TRANSPOSING_COST
+class Access(enum.Enum):
+    """How an operand lies in memory, which sets the cost of reading it."""
+
+    K_CONTIGUOUS = enum.auto()
+    K_STRIDED = enum.auto()
+    IM2COL = enum.auto()
+    FILTERS = enum.auto()  # a convolution's weights, of several taps
+    PREPACKED = enum.auto()
+
+
+class Cost(NamedTuple):
+    """Cycles for each element of an operand."""
+
+    as_a: float  # when it is read in strips
+    as_b: float  # when it is packed
+
+
+COSTS = {
+    Access.K_CONTIGUOUS: Cost(as_a=0.02, as_b=0.7),
+    Access.K_STRIDED: Cost(as_a=0.5, as_b=0.45),
+    Access.IM2COL: Cost(as_a=0.2, as_b=0.8),
+    Access.FILTERS: Cost(as_a=1.0, as_b=1.5),
+    Access.PREPACKED: Cost(as_a=9, as_b=0.1),
+}
+
+
+class Outline(NamedTuple):
+    """What the cost model knows of a GEMM."""
+
+    m: Size
+    n: Size
+    k: Size
+    a: Access
+    b: Access
+
+    def cycles(self, transposed: bool) -> float:
+        """A rough time, to choose between a product and its transpose."""
+        m, n, k = map(hint, (self.n, self.m, self.k) if transposed else (self.m, self.n, self.k))
+        a, b = (self.b, self.a) if transposed else (self.a, self.b)
+        vectors = max(math.ceil(n / microkernels.lanes()), 1.4)  # a lone one waits for its own accumulators
+        moving = m * math.ceil(n / BLOCK_COLUMNS) * COSTS[a].as_a + n * COSTS[b].as_b
+        transposing = m * n * TRANSPOSING_COST if transposed else 0
+        return k * (m * vectors / 2 + moving) + transposing
 
 
 def both_orientations(
-    name: str, rows: Size, columns: Size, k: Size, kinds: Sequence[str], build: Callable[[bool], Lazy]
+    name: str, outline: Outline, microkernel: MicrokernelDescriptor, build: Callable[[bool], Lazy]
 ) -> Choices:
-    """`build` takes whether to compute the transpose."""
-    order = sorted((False, True), key=functools.partial(cycles, rows, columns, k, kinds))
-    return {name + ", transposed" * transposed: functools.partial(build, transposed) for transposed in order}
+    """The product and its transpose, the cheaper first. `build` takes whether to compute the transpose."""
+    return {
+        f"{name}, transposed" if transposed else name: TemplateChoice(functools.partial(build, transposed), microkernel)
+        for transposed in sorted((False, True), key=outline.cycles)
+    }
 
 
-def oriented(product: Gemm, transposed: bool) -> Gemm:
+def oriented(problem: Gemm, transposed: bool) -> Gemm:
     if not transposed:
-        return product
-    rows, columns, left, right = product.n, product.m, product.b, product.a
-    return product._replace(m=rows, n=columns, a=left, b=right, transposed=True)
+        return problem
+    return replace(problem, m=problem.n, n=problem.m, a=problem.b, b=problem.a, transposed=True)
 
 
-def split_k_factor(rows: Size, columns: Size, k: Size, batches: Size) -> int:
-    """Threads divide a long sum with a small result, where otherwise each would have to read both operands whole."""
-    return max(1, min(hint(k) // (4 * max(hint(rows), hint(columns), 128)), MAX_SPLIT_K // hint(batches)))
+def with_microkernel(problem: Gemm, microkernel: MicrokernelDescriptor) -> Gemm:
+    """The GEMM on that micro-kernel, if its operands can be read in whole words. Otherwise it stays as it is."""
+    a, b = problem.a, problem.b
+    if (a.type, b.type) != (microkernel.a_type, microkernel.b_type):
+        return problem
+    if microkernel.kr > 1:
+        sizes = [size for x in (a, b) for size in (x.batch_stride, x.image_stride, x.segment, x.y.stride, x.x.stride)]
+        has_contiguous_k = all(x.channel_stride == 1 and not x.k_in_rows for x in (a, b))
+        if not has_contiguous_k or any(size % microkernel.kr != 0 for size in (problem.k, *sizes)):
+            return problem
+    return replace(problem, microkernel=microkernels.table().index(microkernel))
 
 
-def launch(self: Lowering, function: str, products: Sequence[Gemm], acc: Buffer, columns: Size, **more: Any) -> None:
-    work = expr.total(x.batches * (x.m + 8) * (x.n + 8) * (x.k + 8) for x in products)
-    first, launches = products[0], tuple(map(flattened, products))
-    of_batch = first.m if first.transposed else first.n
-    self.program.steps.append(Template(function, launches, (acc,), work, (columns, of_batch), **more))
+def split_k_factor(m: Size, n: Size, k: Size, batches: Size) -> int:
+    """Into how many parts to cut k. With a small result, each thread would otherwise read both operands whole."""
+    return max(1, min(hint(k) // (4 * max(hint(m), hint(n), 128)), MAX_SPLIT_K // hint(batches)))
 
 
-def sum_splits(self: Lowering, node: Node, acc: Buffer) -> Lazy:
-    """The first dimension of `acc` holds the results of split-k."""
-    return reduce(self, node, "sum", Lazy.of(acc), [0])
+def template(
+    function: str, problems: Sequence[Gemm], acc: Buffer, columns: Size, prologue: Kernel | None = None
+) -> Template:
+    """The step that launches `function` for each problem. Together they fill `acc`, a matrix of so many columns."""
+    kr = microkernels.table()[problems[0].microkernel].kr
+    work = expr.total(x.batches * (x.m + 8) * (x.n + 8) * (x.k // kr + 8) for x in problems)
+    batch_columns = problems[0].m if problems[0].transposed else problems[0].n
+    launches = tuple(map(flattened, problems))
+    return Template(function, launches, (acc,), work, columns=(columns, batch_columns), prologue=prologue)
 
 
-def with_prepacked_b(self: Lowering, product: Gemm) -> Gemm:
-    """For a right operand of weights that never change, which are then packed only once."""
-    right, width = product.b, panel_width()
-    y, x, buffer = right.y, right.x, right.data.buffer
-    shape = (product.batches, expr.ceildiv(product.n, width), product.k, width)
+def sum_splits(lowering: Lowering, node: Node, acc: Buffer) -> Lazy:
+    """The sum of the results of split-k, which the first dimension of `acc` holds."""
+    return reduce(lowering, node, "sum", Lazy.of(acc), [0])
+
+
+def with_prepacked_b(lowering: Lowering, problem: Gemm) -> Gemm:
+    """The GEMM with B in the float32 micro-kernel's panels. Frozen weights are then packed only once."""
+    b, nr = problem.b, microkernels.float32().nr
+    start = b.data
+    assert isinstance(start, Address)
+    shape = (problem.batches, expr.ceildiv(problem.n, nr), problem.k, nr)
+    if 0 in shape:
+        return problem
 
     def element(index: Index) -> Op:
         batch, panel, k, lane = index
-        row, column = expr.minimum(panel * width + lane, product.n - 1), k
-        row, column = (column, row) if right.k_in_rows else (row, column)
-        address = right.data.offset + batch * right.batch_stride + row * right.image_stride
-        if right.is_plain:
-            address += column * right.channel_stride
+        n = expr.minimum(panel * nr + lane, problem.n - 1)
+        row, column = (k, n) if b.k_in_rows else (n, k)
+        address = start.offset + batch * b.batch_stride + row * b.image_stride
+        if b.y == b.x == Axis():
+            address += column * b.channel_stride
         else:
-            taps = (y.taps, x.taps, right.segment)
-            segment, u, v, channel = digits(column, (product.k // expr.product(taps), *taps))
-            address += (segment * right.segment + channel) * right.channel_stride
-            address += (u * y.dilation + y.origin) * y.stride + (v * x.dilation + x.origin) * x.stride
-        return simplify.apply("convert", torch.float32, Op("load", buffer.meta.dtype, buffer, address))
+            taps = (b.y.taps, b.x.taps, b.segment)
+            segment, u, v, channel = digits(column, (problem.k // expr.product(taps), *taps))
+            address += (segment * b.segment + channel) * b.channel_stride
+            address += (u * b.y.dilation + b.y.origin) * b.y.stride + (v * b.x.dilation + b.x.origin) * b.x.stride
+        return simplify.apply("convert", torch.float32, Op("load", start.buffer.meta.dtype, start.buffer, address))
 
-    if 0 in shape:
-        return product
-    meta = TensorMeta((), torch.float32, buffer.meta.device, ()).like(shape)
-    panels = self.program.store(Lazy(meta, element), meta.strides)
-    return product._replace(b=Operand(Address(panels), 0, True, meta.strides[0], width, 1, width), packed=True)
+    meta = TensorMeta((), torch.float32, start.buffer.meta.device, ()).like(shape)
+    panels = Operand(
+        data=Address(lowering.program.store(Lazy(meta, element), meta.strides)),
+        type=ElementType.FLOAT32,
+        k_in_rows=True,
+        batch_stride=meta.strides[0],
+        image_stride=nr,
+        segment=nr,
+    )
+    return replace(problem, b=panels, prepacked=True)

@@ -1,37 +1,38 @@
-"""Matrix gemm."""
+"""Matrix products, as launches of the GEMM and GEMV templates."""
 
 from __future__ import annotations
 
-import functools
+from typing import NamedTuple
 
 import torch
 
 from pycompile.graph import Node
-from pycompile.inductor.cpp.templates import gemm, prologue
-from pycompile.inductor.cpp.templates.abi import (
+from pycompile.inductor.cpp.templates import gemm, microkernels, prologue
+from pycompile.inductor.cpp.templates.choices import Choices, TemplateChoice
+from pycompile.inductor.cpp.templates.gemm import Access
+from pycompile.inductor.cpp.templates.structs import (
     ELEMENT_TYPES,
-    WORKSPACE_FLOATS,
-    Choices,
+    FLOAT_DTYPES,
+    MAX_GEMV_K,
+    MAX_GEMV_ROWS,
     Gemm,
+    MicrokernelDescriptor,
     Operand,
     Output,
-    located,
+    address_of,
+    type_of,
 )
 from pycompile.inductor.ir.lazy import Lazy, natural_order
-from pycompile.inductor.ir.loops import Buffer, Strided
+from pycompile.inductor.ir.loops import Buffer, Kernel
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import viewed
 from pycompile.prims import ops
-from pycompile.runtime.cpu.isa import host
 from pycompile.symbolic import expr
 
-MAX_GEMV_ROWS = 4
-MAX_GEMV_K = WORKSPACE_FLOATS // 8
 
-
-def _is_gemv(a: Lazy) -> bool:
-    rows, k = a.meta.shape[-2:]
-    return isinstance(rows, int) and rows <= MAX_GEMV_ROWS and expr.bounds(k)[1] <= MAX_GEMV_K
+def _fits_gemv(a: Lazy) -> bool:
+    m, k = a.meta.shape[-2:]
+    return isinstance(m, int) and m <= MAX_GEMV_ROWS and expr.bounds(k)[1] <= MAX_GEMV_K
 
 
 def _transposed(x: Lazy) -> Lazy:
@@ -40,83 +41,120 @@ def _transposed(x: Lazy) -> Lazy:
 
 
 def suits_few_rows(a: Lazy, b: Lazy) -> bool:
+    """Whether the product suits GEMV: one operand has a few rows, and the other already lies in memory."""
     orders = (a, b), (_transposed(b), a)
-    return a.meta.dtype in ELEMENT_TYPES and any(_is_gemv(few) and other.in_memory() for few, other in orders)
+    return a.meta.dtype in FLOAT_DTYPES and any(_fits_gemv(few) and other.in_memory() for few, other in orders)
 
 
 def _has_contiguous_k(x: Lazy) -> bool:
-    """Whether it has, or will have once it is in memory."""
-    view, rank = x.in_memory(), x.meta.ndim
+    """Whether the last dimension of `x` is contiguous, or will be once it is in memory."""
+    view = x.in_memory()
     if view and 1 in view.meta.strides[-2:]:
         return view.meta.strides[-1] == 1
-    return natural_order(x)[-1] != rank - 2
+    return natural_order(x)[-1] != x.meta.ndim - 2
 
 
-def _in_memory(self: Lowering, x: Lazy, contiguous_k: bool) -> Strided:
-    rank = x.meta.ndim
-    order = (*range(rank - 2), *((rank - 2, rank - 1) if contiguous_k else (rank - 1, rank - 2)))
-    return self.with_unit_stride(x, order[-1:], order)
+class _Factor(NamedTuple):
+    """One side of a matrix product."""
+
+    node: Node
+    value: Lazy  # with k as its last dimension
+    contiguous_k: bool
+
+    @property
+    def access(self) -> Access:
+        return Access.K_CONTIGUOUS if self.contiguous_k else Access.K_STRIDED
+
+    def stored(self, lowering: Lowering) -> Operand:
+        rank = self.value.meta.ndim
+        outer, inner = (rank - 2, rank - 1) if self.contiguous_k else (rank - 1, rank - 2)
+        view = lowering.with_unit_stride(self.value, (inner,), (*range(rank - 2), outer, inner))
+        return Operand(
+            data=address_of(view),
+            type=type_of(view),
+            k_in_rows=not self.contiguous_k,
+            batch_stride=view.meta.strides[0],
+            image_stride=view.meta.strides[outer],
+            segment=view.meta.shape[inner],
+        )
+
+    def computed(self, lowering: Lowering) -> tuple[Operand, Kernel] | None:
+        matrix = self.value if self.contiguous_k else _transposed(self.value)
+        return prologue.computing(lowering, self.node, matrix, k_in_rows=not self.contiguous_k)
 
 
-def _operand(view: Strided, contiguous_k: bool) -> Operand:
-    """The view's last dimension is k."""
-    shape, strides = view.meta.shape, view.meta.strides
-    outer, inner = (-2, -1) if contiguous_k else (-1, -2)
-    return Operand(*located(view), not contiguous_k, strides[0], strides[outer], 1, shape[inner])
+class _Matmul:
+    """A matrix product, with a public method for each template that can compute it."""
+
+    def __init__(self, lowering: Lowering, node: Node, a: _Factor, b: _Factor, is_swapped: bool) -> None:
+        self.lowering = lowering
+        self.node = node
+        self.a = a
+        self.b = b
+        self.is_swapped = is_swapped  # whether a times b is the transpose of the node's result
+        *self.batch, self.m, self.k = a.value.meta.shape
+        self.n = b.value.meta.shape[-2]
+        self.batches = expr.product(self.batch)
+        self.prepacks = b.node in lowering.frozen and b.value.meta.dtype == torch.float32
+
+    def microkernel(self) -> MicrokernelDescriptor:
+        """The one for the operands' own types if it can read them, and otherwise float32's."""
+        types = [ELEMENT_TYPES[x.meta.dtype] for x in (self.a.value, self.b.value, self.node)]
+        found = microkernels.find(*types)
+        if found and self.a.contiguous_k and self.b.contiguous_k and self.k % found.kr == 0:
+            return found
+        return microkernels.float32()
+
+    def gemv(self) -> Lazy:
+        a = self.a._replace(contiguous_k=True)
+        return self._launch("gemv", self._problem(a.stored(self.lowering), self.b.stored(self.lowering), split_k=1))
+
+    def gemm(self, transposed: bool) -> Lazy:
+        microkernel = self.microkernel()
+        may_compute = self.node.meta.ndim == 2 and microkernel == microkernels.float32()  # prologues give float32
+        read_once = (
+            prologue.is_read_once(is_packed=transposed, own=self.m, other=self.n),
+            prologue.is_read_once(is_packed=not transposed, own=self.n, other=self.m),
+        )
+        operands: list[Operand] = []
+        kernel = None
+        for factor, is_read_once in zip((self.a, self.b), read_once, strict=True):
+            if may_compute and is_read_once and not kernel and (computed := factor.computed(self.lowering)):
+                operand, kernel = computed
+            else:
+                operand = factor.stored(self.lowering)
+            operands.append(operand)
+        problem = self._problem(operands[0], operands[1], gemm.split_k_factor(self.m, self.n, self.k, self.batches))
+        if self.prepacks and not transposed:
+            problem = gemm.with_prepacked_b(self.lowering, problem)
+        return self._launch("gemm", gemm.with_microkernel(gemm.oriented(problem, transposed), microkernel), kernel)
+
+    def _problem(self, a: Operand, b: Operand, split_k: int) -> Gemm:
+        output = Output(batch_rows=self.m, split_rows=self.batches * self.m)
+        return Gemm(m=self.m, n=self.n, k=self.k, batches=self.batches, split_k=split_k, a=a, b=b, output=output)
+
+    def _launch(self, function: str, problem: Gemm, kernel: Kernel | None = None) -> Lazy:
+        acc = Buffer(self.node.meta.like((problem.split_k, *self.batch, self.m, self.n)))
+        self.lowering.program.steps.append(gemm.template(function, [problem], acc, self.n, prologue=kernel))
+        result = gemm.sum_splits(self.lowering, self.node, acc)
+        return _transposed(result) if self.is_swapped else result
 
 
-def _for_bf16_dot(product: Gemm) -> Gemm:
-    """Two bfloat16 numbers count as one element, if k and every stride is even."""
-    operands = product.a, product.b
-    sizes = [product.k, *[size for x in operands for size in (x.batch_stride, x.image_stride)]]
-    if any(size % 2 != 0 for size in sizes):
-        return product
-    left, right = (
-        x._replace(type=0, batch_stride=x.batch_stride // 2, image_stride=x.image_stride // 2) for x in operands
-    )
-    return product._replace(k=product.k // 2, a=left, b=right, bf16_dot=True)
-
-
-def ways(self: Lowering, node: Node, a: Lazy, b: Lazy) -> Choices:
-    if a.meta.dtype not in ELEMENT_TYPES or 0 in (*node.meta.shape, *a.meta.shape):
+def ways(lowering: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
+    """The templates that can compute a matrix product."""
+    if left.meta.dtype not in FLOAT_DTYPES or 0 in (*node.meta.shape, *left.meta.shape):
         return {}
-    rank, operands, frozen = node.meta.ndim, [a, _transposed(b)], [x in self.frozen for x in node.args]
-    wants_transpose = list(self.wanted.get(node, ()))[-1:] == [rank - 2]
-    swaps = not _is_gemv(a) and (_is_gemv(operands[1]) or wants_transpose)
-    if swaps:
-        operands, frozen = operands[::-1], frozen[::-1]
-    (*batch, rows, k), columns = operands[0].meta.shape, operands[1].meta.shape[-2]
-    batches, contiguous = expr.product(batch), [_has_contiguous_k(x) for x in operands]
-    uses_bf16_dot = a.meta.dtype == torch.bfloat16 and host().has_bf16_dot and all(contiguous) and k % 2 == 0
-    packs = frozen[1] and a.meta.dtype == torch.float32
-
-    def build(function: str, contiguous: list[bool], transposed: bool) -> Lazy:
-        split_k = gemm.split_k_factor(rows, columns, k, batches) if function == "gemm" else 1
-        acc = Buffer(node.meta.like((split_k, *batch, rows, columns)))
-        sides, computed = [], None
-        for side, (x, is_contiguous) in enumerate(zip(operands, contiguous, strict=True)):
-            sizes = (columns, rows) if side else (rows, columns)
-            found = None
-            if function == "gemm" and rank == 2 and not (uses_bf16_dot or computed):
-                matrix = x if is_contiguous else _transposed(x)
-                if prologue.is_read_once(bool(side) != transposed, *sizes):
-                    found = prologue.computing(self, node.args[bool(side) != swaps], matrix, not is_contiguous)
-            computed = found[1] if found else computed
-            sides.append(found[0] if found else _operand(_in_memory(self, x, is_contiguous), is_contiguous))
-        output = Output(batch_rows=rows, split_rows=batches * rows)
-        product = Gemm(rows, columns, k, batches, split_k, False, False, False, sides[0], sides[1], output)
-        if function == "gemm" and packs and not transposed:
-            product = gemm.with_prepacked_b(self, product)
-        if function == "gemm" and uses_bf16_dot:
-            product = _for_bf16_dot(product)
-        gemm.launch(self, function, [gemm.oriented(product, transposed)], acc, columns, prologue=computed)
-        result = gemm.sum_splits(self, node, acc)
-        return _transposed(result) if swaps else result
-
-    kinds = ["rows" if is_contiguous else "columns" for is_contiguous in contiguous]
-    kinds[1] = "frozen" if packs else kinds[1]
-    name = "bf16 dot" if uses_bf16_dot else "gemm"
-    found = gemm.both_orientations(name, rows, columns, k, kinds, functools.partial(build, "gemm", contiguous))
-    if _is_gemv(operands[0]):
-        return {"gemv": functools.partial(build, "gemv", [True, contiguous[1]], False)} | found
-    return found
+    right = _transposed(right)
+    a = _Factor(node.args[0], left, _has_contiguous_k(left))
+    b = _Factor(node.args[1], right, _has_contiguous_k(right))
+    wants_transpose = list(lowering.wanted.get(node, ()))[-1:] == [node.meta.ndim - 2]
+    is_swapped = not _fits_gemv(left) and (_fits_gemv(right) or wants_transpose)
+    if is_swapped:
+        a, b = b, a
+    matmul = _Matmul(lowering, node, a, b, is_swapped)
+    outline = gemm.Outline(matmul.m, matmul.n, matmul.k, a.access, Access.PREPACKED if matmul.prepacks else b.access)
+    microkernel = matmul.microkernel()
+    choices = gemm.both_orientations(f"gemm in {microkernel.name}", outline, microkernel, matmul.gemm)
+    if _fits_gemv(a.value):
+        return {"gemv": TemplateChoice(matmul.gemv, is_memory_bound=True), **choices}
+    return choices

@@ -1,0 +1,20 @@
+// Micro-kernels for any processor, in the compiler's own 128-bit vectors.
+#pragma once
+
+#include "pack.h"
+#include "register_tile.h"
+
+inline constexpr Microkernel kMicrokernels[] = {
+    {
+        .descriptor = {.name = "float32",
+                       .mr = 6,
+                       .nr = 8,
+                       .kr = 1,
+                       .a_type = kFloat32,
+                       .b_type = kFloat32,
+                       .accumulator_type = kFloat32,
+                       .cpu_feature = ""},
+        .pack_b = pack_panels<8>,
+        .kernel_for = register_tiles<Float32Fma, 6, 8>,
+    },
+};

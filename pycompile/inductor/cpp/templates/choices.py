@@ -1,0 +1,54 @@
+"""The choices for computing a contraction on the CPU, and when ATen is a better one than any template."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from pycompile.graph import TensorMeta
+from pycompile.inductor.cpp.templates.structs import FLOAT_DTYPES, ElementType, MicrokernelDescriptor
+from pycompile.runtime.cpu.isa import host
+
+# Functions that lower one node, the most promising first. Their names are for people and for the autotuner's cache.
+Choices = dict[str, Callable[[], Any]]
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class TemplateChoice(Generic[Result]):
+    """A choice that launches a template, with what heuristics need to know about it."""
+
+    build: Callable[[], Result]
+    microkernel: MicrokernelDescriptor | None = None
+    is_memory_bound: bool = False
+
+    def __call__(self) -> Result:
+        return self.build()
+
+
+def is_library_faster(dtype: torch.dtype, choices: Choices) -> bool:
+    """Whether ATen beats these choices, as it does with better instructions unless memory sets the speed."""
+    templates = [choice for choice in choices.values() if isinstance(choice, TemplateChoice)]
+    if any(choice.is_memory_bound for choice in templates):
+        return False
+    if dtype == torch.bfloat16 and "avx512_bf16" in host().features:
+        uses_bf16_dot = any(x.microkernel and x.microkernel.a_type == ElementType.BFLOAT16 for x in templates)
+        return "amx_tile" in host().features or not uses_bf16_dot
+    return host().vector_bytes < 32
+
+
+def is_channels_last_safe(meta: TensorMeta) -> bool:
+    """Whether the library may be given channels last, which is faster, where eager gives it another layout.
+
+    oneDNN has other kernels for each layout, dtype and instruction set. Some of those for 16-bit floats crash or give
+    garbage on narrow, strided images, so only what tests/inductor/test_library_layouts.py has swept is trusted.
+    """
+    return meta.device.type != "cpu" or (meta.dtype == torch.float32 and host().vector_bytes >= 32)
+
+
+def prefers_channels_last(meta: TensorMeta) -> bool:
+    """Whether most convolutions of such a tensor want channels last, be they templates or library calls."""
+    return is_channels_last_safe(meta) or (meta.dtype in FLOAT_DTYPES and not is_library_faster(meta.dtype, {}))

@@ -1,0 +1,57 @@
+"""The table of micro-kernels in `csrc/templates/microkernels`, as the host's library exports it."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pycompile.inductor.cpp.templates.structs import FLOAT32_ROW, ElementType, MicrokernelDescriptor
+from pycompile.runtime.cpu.isa import host
+
+# How a word is read, by the annotation of its field.
+_DECODERS: dict[str, Callable[[int], Any]] = {
+    "int": int,
+    "ElementType": ElementType,
+    "str": lambda address: ctypes.string_at(address).decode(),
+}
+
+
+@functools.cache
+def _read_table(library: Path) -> tuple[MicrokernelDescriptor, ...]:
+    descriptor_at = ctypes.CDLL(str(library)).microkernel_descriptor
+    descriptor_at.argtypes = [ctypes.c_int64]
+    descriptor_at.restype = ctypes.POINTER(ctypes.c_int64)
+    fields = dataclasses.fields(MicrokernelDescriptor)
+    rows: list[MicrokernelDescriptor] = []
+    while words := descriptor_at(len(rows)):
+        values = {field.name: _DECODERS[str(field.type)](words[at]) for at, field in enumerate(fields)}
+        rows.append(MicrokernelDescriptor(**values))
+    return tuple(rows)
+
+
+def table() -> tuple[MicrokernelDescriptor, ...]:
+    """Every row for the host's instruction set, even one whose `cpu_feature` the host lacks."""
+    return _read_table(host().templates)
+
+
+def float32() -> MicrokernelDescriptor:
+    """The micro-kernel that takes any operands that widen to float32, in any layout."""
+    return table()[FLOAT32_ROW]
+
+
+def find(a_type: ElementType, b_type: ElementType, accumulator_type: ElementType) -> MicrokernelDescriptor | None:
+    """The first row that has just these types and runs on the host."""
+    for row in table():
+        runs = not row.cpu_feature or row.cpu_feature in host().features
+        if runs and (row.a_type, row.b_type, row.accumulator_type) == (a_type, b_type, accumulator_type):
+            return row
+    return None
+
+
+def lanes() -> int:
+    """How many accumulators a vector holds."""
+    return host().vector_bytes // 4

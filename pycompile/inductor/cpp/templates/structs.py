@@ -1,0 +1,265 @@
+"""The structs and limits that Python and the C++ templates share.
+
+This file is their one source: `python tests/structs_header.py` writes `csrc/templates/structs.h` from it, comments
+included. Every field takes 64 bits, so a struct is passed as a flat list of a launch's arguments.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+
+from pycompile.inductor.ir.loops import Address, Strided
+from pycompile.prims.decompositions.products import VISIBILITY_BLOCK
+from pycompile.symbolic.expr import Size
+from pycompile.symbolic.real import to_bits
+
+WORKSPACE_FLOATS = 1 << 21  # of scratch memory for each thread
+QUEUES = 8  # of tasks
+MAX_CALLBACK_ARGUMENTS = 128
+MAX_COLUMNS = 640  # of an operand, that are read at once
+FLOAT32_ROW = 0  # of the table of micro-kernels
+MAX_GEMV_ROWS = 4
+MAX_GEMV_K = WORKSPACE_FLOATS // 8
+MAX_DEPTHWISE_TAPS = 1024
+MAX_WINOGRAD_INPUTS = 512  # channels
+MAX_WINOGRAD_OUTPUTS = 128  # channels in a task
+WINOGRAD_WEIGHTS = 256 * 64  # in a plane of a task, if there is a choice
+MAX_HEAD_WIDTH = 512
+FLEX_BLOCK = VISIBILITY_BLOCK  # queries and keys to a side of a block of the block mask
+
+# Each of these is a C++ type of its own. 0 is the null pointer.
+Pointer: TypeAlias = Address | int
+FloatPointer: TypeAlias = Address | int
+KernelPointer: TypeAlias = int
+QueueCounters: TypeAlias = int
+
+
+class ElementType(enum.IntEnum):
+    """The type of an operand's elements or of an accumulator."""
+
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    INT8 = 3
+    INT32 = 4
+    COMPUTED = 5  # float32 that a prologue computes
+
+
+ELEMENT_TYPES = {
+    torch.float32: ElementType.FLOAT32,
+    torch.bfloat16: ElementType.BFLOAT16,
+    torch.float16: ElementType.FLOAT16,
+    torch.int8: ElementType.INT8,
+    torch.int32: ElementType.INT32,
+}
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # those that templates widen to float32 as they read
+
+
+class Struct:
+    """A struct that C++ has too. A field with `init=False` is filled in later, when the plan is laid out."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicrokernelDescriptor(Struct):
+    """The tile and the types of a micro-kernel, which multiplies mr rows of A by a packed panel of nr columns of B."""
+
+    name: str  # for people to read
+    mr: int
+    nr: int
+    kr: int  # elements along k that share a 32-bit word, which one instruction multiplies and sums
+    a_type: ElementType
+    b_type: ElementType
+    accumulator_type: ElementType
+    cpu_feature: str  # one that it needs beyond its instruction set's, or ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Struct):
+    """What the arguments of every template begin with."""
+
+    taken: QueueCounters = field(init=False, default=0)  # tasks taken from each queue
+    workspaces: FloatPointer = field(init=False, default=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Callback(Struct):
+    """A generated kernel that a template calls on one tile at a time.
+
+    Its arguments follow it in memory: the address of the fault flag, room for a `TilePlace`, and then its own.
+    """
+
+    kernel: KernelPointer = 0
+    argument_count: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TilePlace(Struct):
+    """What a template tells a callback about a tile. Columns are counted in units."""
+
+    tile: FloatPointer
+    stride: Size
+    first_row: Size
+    row_step: Size
+    rows: Size
+    first_unit: Size
+    units: Size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Axis(Struct):
+    """One axis of an image under a convolution's window.
+
+    Tap t of pixel p lies at p * step + t * dilation + origin. Outside `size` it reads zero.
+    """
+
+    pixels: Size = 1
+    taps: Size = 1
+    step: Size = 1
+    dilation: Size = 1
+    origin: Size = 0
+    size: Size = 1
+    stride: Size = 0  # in memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operand(Struct):
+    """An operand of a GEMM, as the matrix that im2col would make of it.
+
+    It has a row for each pixel, and a column for each (segment of channels, y tap, x tap, channel within the segment).
+    A plain matrix has one pixel to an image, and one tap. Strides count elements.
+    """
+
+    data: Pointer
+    type: ElementType
+    k_in_rows: bool = False  # whether the product sums over its rows, and not its columns
+    batch_stride: Size = 0
+    image_stride: Size
+    channel_stride: Size = 1
+    segment: Size
+    y: Axis = field(default_factory=Axis)
+    x: Axis = field(default_factory=Axis)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output(Struct):
+    """Where accumulators go: into a matrix, through an epilogue, or both.
+
+    Pixel (image, y, x) is row `first_row + image * image_rows + y * y_rows + x * x_rows` of the matrix. This stands
+    last among a template's arguments, because the epilogue's own follow it, and then the prologue's `Callback`.
+    """
+
+    first_row: Size = 0
+    height: Size = 1
+    width: Size = 2**62
+    image_rows: Size = 0
+    y_rows: Size = 0
+    x_rows: Size = 1
+    batch_rows: Size = 0
+    batch_columns: Size = 0
+    split_rows: Size = 0  # between the results of split-k
+    columns: Size = field(init=False, default=0)
+    matrix: FloatPointer = field(init=False, default=0)  # null if only the epilogue needs the accumulators
+    unit: int = field(init=False, default=1)  # tiles begin and end at multiples of so many columns
+    epilogue: Callback = field(init=False, default_factory=Callback)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm(Job):
+    """A [m x k] times B [k x n], for each of `batches`: the arguments of `gemm`, `gemv` and `winograd`."""
+
+    m: Size
+    n: Size
+    k: Size
+    batches: Size = 1
+    split_k: int = 1  # k is cut into so many parts, each with a result of its own
+    transposed: bool = False  # whether the output is the transpose of this product
+    microkernel: int = FLOAT32_ROW  # its row in the table
+    prepacked: bool = False  # whether B already lies in panels: [n / nr][k / kr][nr][kr]
+    a: Operand
+    b: Operand
+    output: Output
+
+
+@dataclass(frozen=True, kw_only=True)
+class Depthwise(Job):
+    """The arguments of `depthwise` and `depthwise_weight_gradient`."""
+
+    rows: Size
+    channels: Size
+    split_k: int = 1
+    image: Operand
+    other: Operand  # the weights in float32 with channels last, or else the result's gradient as a plain matrix
+    output: Output
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads(Struct):
+    """A tensor of attention: [batch, head, position, feature], with contiguous features. Null if it is absent."""
+
+    data: Pointer = 0
+    type: ElementType = ElementType.FLOAT32
+    batch_stride: Size = 0
+    head_stride: Size = 0
+    stride: Size = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Job):
+    """The arguments of `attention` and `attention_backward`."""
+
+    batches: Size
+    heads: Size
+    key_heads: Size
+    queries: Size
+    keys: Size
+    width: Size
+    causal: bool = False
+    scale: float
+    query: Heads
+    key: Heads
+    value: Heads
+    mask: Heads = field(default_factory=Heads)  # its features are the keys
+    result: Heads
+    log_sums: Heads
+    result_gradient: Heads = field(default_factory=Heads)
+    query_gradient: Heads = field(default_factory=Heads)
+    key_gradient: Heads = field(default_factory=Heads)
+    value_gradient: Heads = field(default_factory=Heads)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlexAttention(Attention):
+    """The arguments of `flex_attention`."""
+
+    visible: Heads  # the block mask: a byte for each block, which says whether any of its scores is unmasked
+    to_scores: Callback = field(init=False, default_factory=Callback)  # turns products into scores, masked ones too
+
+
+def address_of(view: Strided, offset: Size = 0) -> Address:
+    return Address(view.buffer, view.meta.offset + offset)
+
+
+def type_of(view: Strided) -> ElementType:
+    return ELEMENT_TYPES[view.meta.dtype]
+
+
+def flattened(struct: Struct) -> tuple[Size | Address, ...]:
+    """A launch's own arguments: the struct's words in C++'s order, without those that the plan fills in."""
+    assert dataclasses.is_dataclass(struct)
+    words: list[Size | Address] = []
+    for member in dataclasses.fields(struct):
+        if not member.init:
+            continue
+        value = getattr(struct, member.name)
+        if isinstance(value, Struct):
+            words += flattened(value)
+        elif member.type == "float":
+            words.append(to_bits(value))
+        else:
+            words.append(int(value) if isinstance(value, int) else value)  # no booleans and no enums
+    return tuple(words)
