@@ -47,8 +47,8 @@ def _heads(view: Strided) -> Heads:
     return replace(_untyped_heads(view), type=type_of(view))
 
 
-def _read(lowering: Lowering, x: Lazy) -> Heads:
-    return _heads(lowering.with_unit_stride(x, [3], range(4)) if x.meta.ndim == 4 else lowering.strided(x))
+def _read(ctx: Lowering, x: Lazy) -> Heads:
+    return _heads(ctx.with_unit_stride(x, [3], range(4)) if x.meta.ndim == 4 else ctx.strided(x))
 
 
 def _written(buffer: Buffer) -> Heads:
@@ -73,7 +73,7 @@ BACKWARD = _Pass("attention_backward", written=("query_gradient", "key_gradient"
 
 
 def _choices(
-    lowering: Lowering,
+    ctx: Lowering,
     node: Node,
     direction: _Pass,
     inputs: Mapping[str, Lazy],
@@ -94,7 +94,7 @@ def _choices(
         if attn_mask:
             read["mask"] = viewed(attn_mask, ops.expand, (*(1, 1, *attn_mask.meta.shape)[-4:-1], keys))
         results = [Buffer(_with_contiguous_features(meta)) for meta in node.meta]
-        tensors = {name: _read(lowering, x) for name, x in read.items()}
+        tensors = {name: _read(ctx, x) for name, x in read.items()}
         tensors.update(zip(direction.written, map(_written, results), strict=True))
         job = Attention(
             batches=batches,
@@ -108,19 +108,19 @@ def _choices(
             **tensors,
         )
         work = inputs["query"].meta.numel * (keys + 16) * direction.gemms
-        lowering.program.steps.append(Template(direction.function, (flattened(job),), tuple(results), work))
+        ctx.program.steps.append(Template(direction.function, (flattened(job),), tuple(results), work))
         return [converted(Lazy.of(buffer), meta.dtype) for buffer, meta in zip(results, node.meta, strict=True)]
 
     return {"flash": TemplateChoice(build)}
 
 
-def ways(lowering: Lowering, node: Node, query: Lazy, key: Lazy, value: Lazy, *options: Any, **named: Any) -> Choices:
+def ways(ctx: Lowering, node: Node, query: Lazy, key: Lazy, value: Lazy, *options: Any, **named: Any) -> Choices:
     """The templates that can compute attention."""
-    return _choices(lowering, node, FORWARD, {"query": query, "key": key, "value": value}, *options, **named)
+    return _choices(ctx, node, FORWARD, {"query": query, "key": key, "value": value}, *options, **named)
 
 
 def gradient_ways(
-    lowering: Lowering,
+    ctx: Lowering,
     node: Node,
     grad: Lazy,
     query: Lazy,
@@ -140,11 +140,11 @@ def gradient_ways(
         "log_sums": log_sums,
         "result_gradient": grad,
     }
-    return _choices(lowering, node, BACKWARD, inputs, *options, **named)
+    return _choices(ctx, node, BACKWARD, inputs, *options, **named)
 
 
 def flexible_ways(
-    lowering: Lowering, node: Node, scores: Lazy, products: Lazy, query: Lazy, key: Lazy, value: Lazy, visible: Lazy
+    ctx: Lowering, node: Node, scores: Lazy, products: Lazy, query: Lazy, key: Lazy, value: Lazy, visible: Lazy
 ) -> Choices:
     """The templates that can compute flex attention, whose `scores` are an elementwise function of `products`."""
     batches, heads, queries, width = query.meta.shape
@@ -163,16 +163,16 @@ def flexible_ways(
             keys=keys,
             width=width,
             scale=1.0,
-            visible=_untyped_heads(lowering.in_order(visible, range(4))),
-            query=_read(lowering, query),
-            key=_read(lowering, key),
-            value=_read(lowering, value),
+            visible=_untyped_heads(ctx.in_order(visible, range(4))),
+            query=_read(ctx, query),
+            key=_read(ctx, key),
+            value=_read(ctx, value),
             result=_written(result),
             log_sums=_written(log_sums),
         )
         work = query.meta.numel * (keys + 16) * FORWARD.gemms
         step = Template("flex_attention", (flattened(job),), (result, log_sums), work, prologue=kernel)
-        lowering.program.steps.append(step)
+        ctx.program.steps.append(step)
         return converted(Lazy.of(result), node.meta.dtype)
 
     return {"flash": TemplateChoice(build)}

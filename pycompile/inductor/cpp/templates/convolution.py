@@ -76,8 +76,8 @@ def _matrix(view: Strided, columns: Size) -> Operand:
 class _Convolution:
     """A convolution, with a public method for each algorithm that can compute it."""
 
-    def __init__(self, lowering: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window) -> None:
-        self.lowering = lowering
+    def __init__(self, ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window) -> None:
+        self.ctx = ctx
         self.node = node
         self.x = x
         self.weight = weight
@@ -90,13 +90,13 @@ class _Convolution:
         self.phases = list(itertools.product(*axes))
         self.rows = node.meta.numel // self.outputs // len(self.phases)
         self.acc = Buffer(node.meta.like(node.meta.shape, order=CHANNELS_LAST))
-        self.prepacks = node.args[1] in lowering.frozen and x.meta.dtype == torch.float32
+        self.prepacks = node.args[1] in ctx.frozen and x.meta.dtype == torch.float32
 
     def depthwise(self) -> Lazy:
         count, outputs, height, width = self.node.meta.shape
         groups = self.window.groups
-        image = stored_image(self.lowering, self.x, self.window)
-        taps = self.lowering.in_order(converted(self.weight, torch.float32), (1, 2, 3, 0))
+        image = stored_image(self.ctx, self.x, self.window)
+        taps = self.ctx.in_order(converted(self.weight, torch.float32), (1, 2, 3, 0))
         jobs = [
             Depthwise(
                 rows=count * y.image.pixels * z.image.pixels,
@@ -109,19 +109,19 @@ class _Convolution:
         ]
         work = self.node.meta.numel * math.prod(self.taps) * 2
         step = Template("depthwise", tuple(map(flattened, jobs)), (self.acc,), work, columns=(outputs, outputs))
-        self.lowering.program.steps.append(step)
+        self.ctx.program.steps.append(step)
         return Lazy.of(self.acc)
 
     def _gemms(self, computed: Operand | None = None) -> Iterator[Gemm]:
         """A GEMM for each phase. `computed` stands for the image if a prologue computes that."""
         count, outputs, height, width = self.node.meta.shape
         groups = self.window.groups
-        image = computed or stored_image(self.lowering, self.x, self.window)
+        image = computed or stored_image(self.ctx, self.x, self.window)
         if self.joins:
-            weights = self.lowering.in_order(self.weight, CHANNELS_LAST)
+            weights = self.ctx.in_order(self.weight, CHANNELS_LAST)
             weights = weights._replace(meta=weights.meta._replace(strides=ops.replaced(weights.meta.strides, 1, 1)))
         else:
-            weights = self.lowering.strided(self.weight)
+            weights = self.ctx.strided(self.weight)
         for y, z in self.phases:
             taps = hint(y.image.taps * z.image.taps)
             segment = segment_of(self.channels, taps, SEGMENT_K) if taps > 1 else self.channels
@@ -149,26 +149,26 @@ class _Convolution:
         computed = None
         if is_matrix and prologue.is_read_once(is_packed=transposed, own=self.rows, other=self.outputs):
             matrix = reshaped(viewed(self.x, ops.permute, CHANNELS_LAST), (self.rows, self.channels))
-            computed = prologue.computing(self.lowering, self.node.args[0], matrix, k_in_rows=False)
+            computed = prologue.computing(self.ctx, self.node.args[0], matrix, k_in_rows=False)
         operand, kernel = computed or (None, None)
         problems = list(self._gemms(operand))
         if self.prepacks and not transposed:
-            problems = [gemm.with_prepacked_b(self.lowering, problem) for problem in problems]
+            problems = [gemm.with_prepacked_b(self.ctx, problem) for problem in problems]
         problems = [gemm.oriented(problem, transposed) for problem in problems]
-        self.lowering.program.steps.append(gemm.template("gemm", problems, self.acc, self.outputs, prologue=kernel))
+        self.ctx.program.steps.append(gemm.template("gemm", problems, self.acc, self.outputs, prologue=kernel))
         return Lazy.of(self.acc)
 
     def winograd(self) -> Lazy:
         step = gemm.template("winograd", list(self._gemms()), self.acc, self.outputs)
-        self.lowering.program.steps.append(step._replace(largest_unit=1))
+        self.ctx.program.steps.append(step._replace(largest_unit=1))
         return Lazy.of(self.acc)
 
     def kn2row(self) -> Lazy:
         """For too few outputs to fill a vector: multiplies each pixel by every tap, and sums what lands on a result."""
         count, channels, *size = self.x.meta.shape
         window = self.window
-        weights = self.lowering.in_order(self.weight, (1, 2, 3, 0) if window.transposed else CHANNELS_LAST)
-        image = self.lowering.in_order(self.x, CHANNELS_LAST)
+        weights = self.ctx.in_order(self.weight, (1, 2, 3, 0) if window.transposed else CHANNELS_LAST)
+        image = self.ctx.in_order(self.x, CHANNELS_LAST)
         acc = Buffer(self.node.meta.like((self.outputs, *self.taps, count, *size)))
         problem = Gemm(
             m=self.outputs * math.prod(self.taps),
@@ -178,7 +178,7 @@ class _Convolution:
             b=_matrix(image, channels),
             output=Output(),
         )
-        self.lowering.program.steps.append(gemm.template("gemm", [problem], acc, problem.n))
+        self.ctx.program.steps.append(gemm.template("gemm", [problem], acc, problem.n))
 
         spare = [(0, -taps % stride) for taps, stride in zip(self.taps, window.stride, strict=True)]
         reach = [self.taps[i] + window.padding[i] + window.stride[i] for i in range(2)]
@@ -197,15 +197,15 @@ class _Convolution:
 
         turns = [expr.ceildiv(taps, stride) for taps, stride in zip(self.taps, window.stride, strict=True)]
         each = Lazy(self.node.meta.like((*self.node.meta.shape, *turns)), term, [terms])
-        return self.lowering.program.realize(reduce(self.lowering, self.node, "sum", each, [4, 5]), range(4))
+        return self.ctx.program.realize(reduce(self.ctx, self.node, "sum", each, [4, 5]), range(4))
 
 
-def ways(lowering: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Choices:
+def ways(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Choices:
     """The templates that can compute a convolution. `options` are the fields of a `Window`."""
     window = Window(*options)
     if not is_supported(x, weight.meta.shape, window):
         return {}
-    convolution = _Convolution(lowering, node, x, weight, window)
+    convolution = _Convolution(ctx, node, x, weight, window)
     if is_depthwise(weight.meta.shape, window):
         return {"depthwise": TemplateChoice(convolution.depthwise, is_memory_bound=True)}
     taps = math.prod(convolution.taps)
@@ -241,7 +241,7 @@ def ways(lowering: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -
     return direct | winograd
 
 
-def gradient_ways(lowering: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Sequence[Size], *options: Any) -> Choices:
+def gradient_ways(ctx: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Sequence[Size], *options: Any) -> Choices:
     """The templates that can compute the gradient of a convolution's weights, which have that shape."""
     stride, padding, dilation, groups = options[:4]
     window = Window(stride, padding, dilation, transposed=False, output_padding=(0, 0), groups=groups)
@@ -255,7 +255,7 @@ def gradient_ways(lowering: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Se
     [z] = phases_along(window, 1, x.meta.shape[3], width, grad.meta.shape[3])
 
     def grads() -> Operand:
-        matrix = _matrix(lowering.in_order(grad, CHANNELS_LAST), outputs)
+        matrix = _matrix(ctx.in_order(grad, CHANNELS_LAST), outputs)
         return replace(matrix, k_in_rows=True, batch_stride=outputs // groups)
 
     def depthwise() -> Lazy:
@@ -265,19 +265,19 @@ def gradient_ways(lowering: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Se
             rows=pixels,
             channels=outputs,
             split_k=split_k,
-            image=as_im2col(stored_image(lowering, x, window), y.image, z.image, groups=1, segment=groups),
+            image=as_im2col(stored_image(ctx, x, window), y.image, z.image, groups=1, segment=groups),
             other=grads(),
             output=Output(split_rows=taps),
         )
         work = pixels * outputs * taps * 2
         step = Template("depthwise_weight_gradient", (flattened(job),), (acc,), work, columns=(outputs, outputs))
-        lowering.program.steps.append(step)
-        return gemm.sum_splits(lowering, node, acc)
+        ctx.program.steps.append(step)
+        return gemm.sum_splits(ctx, node, acc)
 
     m, n = outputs // groups, taps * channels
 
     def im2col(transposed: bool) -> Lazy:
-        image = stored_image(lowering, x, window)
+        image = stored_image(ctx, x, window)
         split_k = gemm.split_k_factor(m, n, pixels, groups)
         segment = channels if joins or taps == 1 or split_k > 1 else segment_of(channels, taps, GRADIENT_SEGMENT_K)
         across, run = (joined(z, image), channels * width) if joins else (z, segment)
@@ -292,8 +292,8 @@ def gradient_ways(lowering: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Se
             output=Output(batch_rows=m, split_rows=outputs),
         )
         acc = Buffer(node.meta.like((split_k, outputs, channels // segment, height, width, segment)))
-        lowering.program.steps.append(gemm.template("gemm", [gemm.oriented(problem, transposed)], acc, n))
-        return reshaped(viewed(gemm.sum_splits(lowering, node, acc), ops.permute, (0, 1, 4, 2, 3)), shape)
+        ctx.program.steps.append(gemm.template("gemm", [gemm.oriented(problem, transposed)], acc, n))
+        return reshaped(viewed(gemm.sum_splits(ctx, node, acc), ops.permute, (0, 1, 4, 2, 3)), shape)
 
     if is_depthwise(shape, window):
         return {"depthwise": TemplateChoice(depthwise, is_memory_bound=True)}

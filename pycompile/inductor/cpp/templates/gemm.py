@@ -118,12 +118,12 @@ def template(
     return Template(function, launches, (acc,), work, columns=(columns, batch_columns), prologue=prologue)
 
 
-def sum_splits(lowering: Lowering, node: Node, acc: Buffer) -> Lazy:
+def sum_splits(ctx: Lowering, node: Node, acc: Buffer) -> Lazy:
     """The sum of the results of split-k, which the first dimension of `acc` holds."""
-    return reduce(lowering, node, "sum", Lazy.of(acc), [0])
+    return reduce(ctx, node, "sum", Lazy.of(acc), [0])
 
 
-def with_prepacked_b(lowering: Lowering, problem: Gemm) -> Gemm:
+def with_prepacked_b(ctx: Lowering, problem: Gemm) -> Gemm:
     """The GEMM with B in the float32 micro-kernel's panels. Frozen weights are then packed only once."""
     b, nr = problem.b, microkernels.float32().nr
     start = b.data
@@ -148,7 +148,7 @@ def with_prepacked_b(lowering: Lowering, problem: Gemm) -> Gemm:
 
     meta = TensorMeta((), torch.float32, start.buffer.meta.device, ()).like(shape)
     panels = Operand(
-        data=Address(lowering.program.store(Lazy(meta, element), meta.strides)),
+        data=Address(ctx.program.store(Lazy(meta, element), meta.strides)),
         type=ElementType.FLOAT32,
         k_in_rows=True,
         batch_stride=meta.strides[0],

@@ -136,11 +136,11 @@ def joins_taps(channels: Size, window: Window) -> bool:
     return hint(channels) < FEW_CHANNELS and window.groups == 1 and window.dilation[1] == 1 and not window.transposed
 
 
-def stored_image(lowering: Lowering, x: Lazy, window: Window) -> Strided:
+def stored_image(ctx: Lowering, x: Lazy, window: Window) -> Strided:
     if not joins_taps(x.meta.shape[1], window):
-        return lowering.with_unit_stride(x, [1], CHANNELS_LAST)
+        return ctx.with_unit_stride(x, [1], CHANNELS_LAST)
     margins = [(0, 0)] * 3 + [(window.padding[1], window.padding[1])]
-    return lowering.in_order(padded(x, margins, 0), CHANNELS_LAST)
+    return ctx.in_order(padded(x, margins, 0), CHANNELS_LAST)
 
 
 def joined(phase: Phase, image: Strided) -> Phase:

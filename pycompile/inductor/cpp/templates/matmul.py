@@ -65,10 +65,10 @@ class _Factor(NamedTuple):
     def access(self) -> Access:
         return Access.K_CONTIGUOUS if self.contiguous_k else Access.K_STRIDED
 
-    def stored(self, lowering: Lowering) -> Operand:
+    def stored(self, ctx: Lowering) -> Operand:
         rank = self.value.meta.ndim
         outer, inner = (rank - 2, rank - 1) if self.contiguous_k else (rank - 1, rank - 2)
-        view = lowering.with_unit_stride(self.value, (inner,), (*range(rank - 2), outer, inner))
+        view = ctx.with_unit_stride(self.value, (inner,), (*range(rank - 2), outer, inner))
         return Operand(
             data=address_of(view),
             type=type_of(view),
@@ -78,16 +78,16 @@ class _Factor(NamedTuple):
             segment=view.meta.shape[inner],
         )
 
-    def computed(self, lowering: Lowering) -> tuple[Operand, Kernel] | None:
+    def computed(self, ctx: Lowering) -> tuple[Operand, Kernel] | None:
         matrix = self.value if self.contiguous_k else _transposed(self.value)
-        return prologue.computing(lowering, self.node, matrix, k_in_rows=not self.contiguous_k)
+        return prologue.computing(ctx, self.node, matrix, k_in_rows=not self.contiguous_k)
 
 
 class _Matmul:
     """A matrix product, with a public method for each template that can compute it."""
 
-    def __init__(self, lowering: Lowering, node: Node, a: _Factor, b: _Factor, is_swapped: bool) -> None:
-        self.lowering = lowering
+    def __init__(self, ctx: Lowering, node: Node, a: _Factor, b: _Factor, is_swapped: bool) -> None:
+        self.ctx = ctx
         self.node = node
         self.a = a
         self.b = b
@@ -95,7 +95,7 @@ class _Matmul:
         *self.batch, self.m, self.k = a.value.meta.shape
         self.n = b.value.meta.shape[-2]
         self.batches = expr.product(self.batch)
-        self.prepacks = b.node in lowering.frozen and b.value.meta.dtype == torch.float32
+        self.prepacks = b.node in ctx.frozen and b.value.meta.dtype == torch.float32
 
     def microkernel(self) -> MicrokernelDescriptor:
         """The one for the operands' own types if it can read them, and otherwise float32's."""
@@ -107,7 +107,7 @@ class _Matmul:
 
     def gemv(self) -> Lazy:
         a = self.a._replace(contiguous_k=True)
-        return self._launch("gemv", self._problem(a.stored(self.lowering), self.b.stored(self.lowering), split_k=1))
+        return self._launch("gemv", self._problem(a.stored(self.ctx), self.b.stored(self.ctx), split_k=1))
 
     def gemm(self, transposed: bool) -> Lazy:
         microkernel = self.microkernel()
@@ -119,14 +119,14 @@ class _Matmul:
         operands: list[Operand] = []
         kernel = None
         for factor, is_read_once in zip((self.a, self.b), read_once, strict=True):
-            if may_compute and is_read_once and not kernel and (computed := factor.computed(self.lowering)):
+            if may_compute and is_read_once and not kernel and (computed := factor.computed(self.ctx)):
                 operand, kernel = computed
             else:
-                operand = factor.stored(self.lowering)
+                operand = factor.stored(self.ctx)
             operands.append(operand)
         problem = self._problem(operands[0], operands[1], gemm.split_k_factor(self.m, self.n, self.k, self.batches))
         if self.prepacks and not transposed:
-            problem = gemm.with_prepacked_b(self.lowering, problem)
+            problem = gemm.with_prepacked_b(self.ctx, problem)
         return self._launch("gemm", gemm.with_microkernel(gemm.oriented(problem, transposed), microkernel), kernel)
 
     def _problem(self, a: Operand, b: Operand, split_k: int) -> Gemm:
@@ -135,23 +135,23 @@ class _Matmul:
 
     def _launch(self, function: str, problem: Gemm, kernel: Kernel | None = None) -> Lazy:
         acc = Buffer(self.node.meta.like((problem.split_k, *self.batch, self.m, self.n)))
-        self.lowering.program.steps.append(gemm.template(function, [problem], acc, self.n, prologue=kernel))
-        result = gemm.sum_splits(self.lowering, self.node, acc)
+        self.ctx.program.steps.append(gemm.template(function, [problem], acc, self.n, prologue=kernel))
+        result = gemm.sum_splits(self.ctx, self.node, acc)
         return _transposed(result) if self.is_swapped else result
 
 
-def ways(lowering: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
+def ways(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
     """The templates that can compute a matrix product."""
     if left.meta.dtype not in FLOAT_DTYPES or 0 in (*node.meta.shape, *left.meta.shape):
         return {}
     right = _transposed(right)
     a = _Factor(node.args[0], left, _has_contiguous_k(left))
     b = _Factor(node.args[1], right, _has_contiguous_k(right))
-    wants_transpose = list(lowering.wanted.get(node, ()))[-1:] == [node.meta.ndim - 2]
+    wants_transpose = list(ctx.wanted.get(node, ()))[-1:] == [node.meta.ndim - 2]
     is_swapped = not _fits_gemv(left) and (_fits_gemv(right) or wants_transpose)
     if is_swapped:
         a, b = b, a
-    matmul = _Matmul(lowering, node, a, b, is_swapped)
+    matmul = _Matmul(ctx, node, a, b, is_swapped)
     outline = gemm.Outline(matmul.m, matmul.n, matmul.k, a.access, Access.PREPACKED if matmul.prepacks else b.access)
     microkernel = matmul.microkernel()
     choices = gemm.both_orientations(f"gemm in {microkernel.name}", outline, microkernel, matmul.gemm)

@@ -22,23 +22,18 @@ def is_read_once(is_packed: bool, own: Size, other: Size) -> bool:
     return hint(own) >= 4 * BLOCK_COLUMNS if is_packed else hint(other) <= BLOCK_COLUMNS
 
 
-def computing(lowering: Lowering, node: Node, matrix: Lazy, k_in_rows: bool) -> tuple[Operand, Kernel] | None:
+def computing(ctx: Lowering, node: Node, matrix: Lazy, k_in_rows: bool) -> tuple[Operand, Kernel] | None:
     """The operand and the prologue for the value of `node`, or None if that had better be stored.
 
     `matrix` is the value, seen as a matrix with contiguous rows.
     """
-    if (
-        hint(matrix.meta.numel) < MIN_ELEMENTS
-        or matrix.in_memory()
-        or lowering.uses.get(node) != 1
-        or node in lowering.frozen
-    ):
+    if hint(matrix.meta.numel) < MIN_ELEMENTS or matrix.in_memory() or ctx.uses.get(node) != 1 or node in ctx.frozen:
         return None
     row, column = Symbol("j0", limit=ROWS), Symbol("j1", limit=UNITS)
     value = simplify.apply("convert", torch.float32, matrix.at((FIRST_ROW + row.expr, FIRST_UNIT + column.expr)))
     nest = Nest((row, column), 0, (Store(TILE, row.expr * STRIDE + column.expr, value),), 1, tuple(matrix.origins))
     # What comes from another template's accumulators costs nothing as that one's epilogue.
-    acc = {step.results[0] for step in lowering.program.steps[-8:] if isinstance(step, Template)}
+    acc = {step.results[0] for step in ctx.program.steps[-8:] if isinstance(step, Template)}
     large = [buffer for buffer in nest.reads() if hint(buffer.meta.numel) >= hint(matrix.meta.numel)]
     if not acc.isdisjoint(large) or any(stride_along(address, column) not in (0, 1) for address in nest.addresses()):
         return None
