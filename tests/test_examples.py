@@ -7,7 +7,7 @@ from pathlib import Path
 import operator_table
 import pytest
 import torch
-from helpers import assert_compiled, assert_same
+from helpers import assert_compiled, assert_same, run_python
 
 import pycompile
 
@@ -41,6 +41,21 @@ def test_the_code_on_a_page_runs(page, monkeypatch, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
     runpy.run_path("page.py")
     assert_compiled(graphs=None, breaks=None, fallbacks=None)
+
+
+def test_the_architecture_page_shows_real_output(tmp_path):
+    page = (FOLDER.parent / "architecture.md").read_text(encoding="utf-8")
+    (program,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (tmp_path / "page.py").write_text("import sys\nsys.stderr = sys.stdout\n" + program, encoding="utf-8")
+    log = run_python(tmp_path / "page.py", PYCOMPILE_LOG="all", PYCOMPILE_TARGET="cpp", ATEN_CPU_CAPABILITY="default")
+    blocks = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
+    assert blocks and [part for block in blocks for part in block.split("...\n") if part not in log] == []
+
+
+def test_the_map_of_the_files_names_every_folder():
+    page = (FOLDER.parent / "architecture.md").read_text(encoding="utf-8")
+    folders = [path.parent.name for path in Path(pycompile.__file__).parent.glob("*/**/__init__.py")]
+    assert [name for name in folders if not re.search(rf"[`/]{name}`|the {name} ", page)] == []
 
 
 def test_every_name_of_torch_compiler_has_its_counterpart_listed():
