@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import linecache
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import getitem
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch._ops import OpOverload
@@ -233,12 +233,12 @@ def is_custom_operator(target: Target | None) -> bool:
     return target is not None and operator_of(target).kind is Kind.CUSTOM
 
 
-def is_sequence(value: object) -> bool:
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
     """Whether the value is a list or a tuple of arguments or results."""
     return isinstance(value, (list, tuple)) and not isinstance(value, TensorMeta)
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: object) -> Iterator[Any]:
     """The values inside nested lists, tuples, dicts and slices."""
     if is_sequence(value):
         for item in value:
@@ -251,7 +251,8 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], object], value: object) -> Any:
+    """The same nesting, with the function applied to each leaf."""
     if is_sequence(value):
         items = [map_leaves(function, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
@@ -262,11 +263,12 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def map_nodes(function: Callable[[Node], Any], value: Any) -> Any:
+def map_nodes(function: Callable[[Node], object], value: object) -> Any:
+    """The same nesting, with the function applied to each node."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Node) else leaf, value)
 
 
-def hashable(value: Any) -> Any:
+def hashable(value: object) -> Hashable:
     """A key for arguments, which tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if is_sequence(value):
         return tuple(map(hashable, value))

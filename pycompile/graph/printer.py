@@ -15,6 +15,7 @@ def target_name(target: Target) -> str:
 
 
 def describe(meta: Any) -> str:
+    """A result's dtype and shape, as text."""
     if isinstance(meta, TensorMeta):
         return f"{str(meta.dtype).removeprefix('torch.')}[{', '.join(map(str, meta.shape))}]"
     return f"({', '.join(map(describe, meta))})" if is_sequence(meta) else str(meta)
