@@ -132,8 +132,14 @@ def _compile_training(
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     input_position = {node: at for at, node in enumerate(halves.forward.inputs)}
     passed_on = list(map(input_position.get, halves.forward.outputs))
+    # A replay also needs the old values of the inputs that a later segment writes to.
+    flags = list(forward.autograd.values())
+    needed = {position for half in halves.backwards for position in half.depends_on}
+    written_later = [position for position in sorted(needed.difference(written)) if flags[position].is_written_later]
+    changed = [*written, *written_later]
     in_place = [result.position for result in results.results if result.in_place]
-    forward_graph, footprints = with_footprints(halves.forward, in_place)
+    read_in_part = [*in_place, *written_later] if compilers.dialect.writes_in_place else []
+    forward_graph, footprints = with_footprints(halves.forward, read_in_part)
     run_forward, layouts = compilers.forward(forward_graph)
     sizes = [position for position, node in enumerate(halves.forward.inputs) if not isinstance(node.meta, TensorMeta)]
     backwards = []
@@ -154,7 +160,7 @@ def _compile_training(
             learnt=half.learnt,
             checked_inputs=sorted(traced.kept_inputs.difference(written)),
             checked_results=sorted(traced.kept_results),
-            depends_on=[position for position in half.depends_on if position not in written],
+            depends_on=[position for position in half.depends_on if position not in changed],
             needed_by=partly_needed_inputs(joint, group.roots) if is_linear else {},
             kept_inputs=[passed_on[position] for position in half.kept],
             runs_once=group.saves_tensors or bool(half.kept),
@@ -165,9 +171,9 @@ def _compile_training(
         run_forward,
         backwards,
         places=[(result.kind, result.position) for result in results.results],
-        requires_grad=[flags.requires_grad for flags in forward.autograd.values()],
+        requires_grad=[x.requires_grad for x in flags],
         sizes=sizes,
-        written=written,
+        written=changed,
         footprints=footprints,
         draws_on=gpus_of(calls) if draws else None,
         kernel_randomness=compilers.kernel_randomness,

@@ -22,6 +22,7 @@ class Autograd(NamedTuple):
 
     requires_grad: bool = False
     is_leaf: bool = True
+    is_written_later: bool = False  # by a later segment of the same call
 
 
 def simplified(meta: Any) -> Any:
@@ -48,7 +49,8 @@ class ForwardTrace:
         self.aten = Graph()
         self.tracer = Tracer(self.aten)
         self.inputs = [
-            self.new_input(simplified(node.meta), *flags) for node, flags in zip(graph.inputs, autograd, strict=True)
+            self.new_input(simplified(node.meta), flags.requires_grad, flags.is_leaf)
+            for node, flags in zip(graph.inputs, autograd, strict=True)
         ]
         # What to differentiate with respect to. A write to an input replaces its `grad_fn`.
         self.histories: list[Any] = [x.grad_fn if isinstance(x, StandIn) else None for x in self.inputs]

@@ -110,11 +110,17 @@ def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], sta
         write = forward.first_tracked_write.get(getattr(forward.values[node], "_memory", None))  # type: ignore[arg-type]
         return Autograd(True, is_leaf=False) if write and position[write] < start else forward.autograd[node]
 
+    def is_written_from(node: Node, start: int) -> bool:
+        value = forward.values[node]
+        if isinstance(value, StandIn) and value._memory.writes and position[forward.last_write[value._memory]] >= start:
+            return True
+        return forward.autograd.get(node, Autograd()).is_written_later
+
     for start, stop in zip((0, *cuts), (*cuts, len(graph.nodes)), strict=True):
         nodes = dict.fromkeys(graph.nodes[start:stop])
         inputs = [*sizes, *dict.fromkeys(x for node in nodes for x in node.operands if x not in nodes)]
         outputs = [node for node in nodes if node in ends or not nodes.keys() >= set(users[node])]
-        autograd = [place_in_autograd(node, start) for node in inputs]
+        autograd = [place_in_autograd(x, start)._replace(is_written_later=is_written_from(x, stop)) for x in inputs]
         staged = stage(Graph.of(inputs, nodes, outputs), autograd)
         stages.append((staged, [number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
     return lambda: in_stages([(entry[0](), *entry[1:]) for entry in stages], [number[node] for node in graph.outputs])

@@ -319,3 +319,20 @@ def test_frozen_weights_beside_a_write():
     buffer = torch.zeros(40, 20)
     assert outcome(compiled, buffer, INDEX + 10, torch.randn(3, 20))[0] == "IndexError"
     assert_same(buffer[0], torch.zeros(20))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_a_replay_sees_what_a_later_segment_has_overwritten(backend):
+    def function(bank, z):
+        hidden = (z * bank[INDEX]).tanh()  # an output that feeds later calls, so the graph is cut here
+        loss = hidden.square().sum()
+        bank[INDEX] = z.detach()
+        return hidden, loss
+
+    def story(compile):
+        bank, z = torch.randn(40, 4), leaf(3, 4)
+        hidden, loss = compile(function)(bank, z)
+        [gradient] = torch.autograd.grad(hidden.sum() + loss, z, create_graph=True)
+        return bank, gradient, torch.autograd.grad(gradient.square().sum(), z)
+
+    check_story(story, graphs=1, backend=backend)

@@ -69,8 +69,8 @@ class Training:
     places: list[tuple[ResultKind, int]]  # of the results, as `Result` has them
     requires_grad: list[bool]  # by input
     sizes: list[int]  # positions among the inputs
-    written: list[int]
-    footprints: dict[int, list[Read]]  # of those among the written inputs that are written in place
+    written: list[int]  # by this graph, or by a later segment of the same call
+    footprints: dict[int, list[Read]]  # of those among them that are not copied whole
     draws_on: Sequence[torch.device] | None  # the GPUs, if it draws random numbers
     kernel_randomness: bool
     is_linear: bool  # whether the backward is known to be linear in the gradients, which pruning relies on
