@@ -30,15 +30,19 @@ def _read_whole(node: Node, from_data: Collection[Node]) -> list[Node]:
         return []
     if prim is ops.take:
         return node.operands[1:]
-    if prim in (ops.where, ops.bitwise_and) and not all(x in from_data for x in _deciding(node)):
-        return []  # a condition on positions may be decided at compile time, which drops the other operands
+    if _may_drop_operands(node, from_data):
+        return []
     if prim in (ops.select, ops.narrow):
         return node.operands if node.meta.numel == node.args[0].meta.numel else []
     return [] if prim.kind is PrimKind.VIEW and prim not in REARRANGING else node.operands
 
 
-def _deciding(node: Node) -> list[Node]:
-    return node.operands[:1] if node.target is ops.where else node.operands
+def _may_drop_operands(node: Node, from_data: Collection[Node]) -> bool:
+    """Whether the node has a condition on positions, which may be decided at compile time."""
+    if node.target not in (ops.where, ops.bitwise_and):
+        return False
+    deciding = node.operands[:1] if node.target is ops.where else node.operands
+    return not all(x in from_data for x in deciding)
 
 
 def _computed_whole(graph: Graph) -> set[Node]:
@@ -50,10 +54,16 @@ def _computed_whole(graph: Graph) -> set[Node]:
             from_data.add(node)
     whole = {output for output in leaves(graph.outputs) if isinstance(output, Node)}
     live = set(whole)
+    surely_read = set(whole)  # a `put` that is not among them may never run
     for node in reversed(forward):
+        if node.has_effect or not isinstance(node.target, Prim):
+            surely_read.add(node)
+        if node in surely_read and not _may_drop_operands(node, from_data):
+            surely_read.update(node.operands)
         if node in live or node.has_effect or node.may_fail:
             live.update(node.operands)
-            if node in whole or node.target in STORING or not isinstance(node.target, Prim):
+            is_stored = node.target in STORING and (node.target is not ops.put or node in surely_read)
+            if node in whole or is_stored or not isinstance(node.target, Prim):
                 whole.update(_read_whole(node, from_data))
     return whole
 

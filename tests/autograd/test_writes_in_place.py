@@ -336,3 +336,15 @@ def test_a_replay_sees_what_a_later_segment_has_overwritten(backend):
         return bank, gradient, torch.autograd.grad(gradient.square().sum(), z)
 
     check_story(story, graphs=1, backend=backend)
+
+
+def test_a_bad_index_raises_although_a_later_write_hides_its_scatter():
+    def function(x, index):
+        x.index_fill_(0, index, 1)
+        x[0] = 2
+
+    def story(compile):
+        x = torch.zeros(1, 8)
+        return outcome(compile(function), x, torch.tensor([1, -1])), x
+
+    check_story(story, graphs=1)
