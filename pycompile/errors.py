@@ -1,6 +1,6 @@
 """The exceptions and the warning. `CompileError` and `CompileWarning` are public; the rest pass between stages."""
 
-from typing import Any
+from typing import Any, Protocol
 
 
 class CompileError(RuntimeError):
@@ -11,6 +11,16 @@ class CompileWarning(UserWarning):
     """Code that should have been compiled runs in eager instead."""
 
 
+class Place(Protocol):
+    """What an error needs of a node's `Provenance`."""
+
+    @property
+    def origin(self) -> object: ...
+
+    @property
+    def break_step(self) -> int: ...
+
+
 class Unsupported(Exception):
     """Something that cannot go into a graph. Capture answers it with a graph break."""
 
@@ -19,11 +29,14 @@ class Unsupported(Exception):
         self.cause = cause
         self.remedy = remedy
         self.origin: Any = None  # the user's line
+        self.break_step = 0  # if it is raised after capture: where a new trace must stop
         self.eager_raises = False
         self.break_guards: Any = None  # if it is raised after capture: the guards of the trace
 
-    def at(self, origin: Any) -> "Unsupported":
-        self.origin = origin
+    def at(self, place: Place) -> "Unsupported":
+        """Blames a node of the graph, so that the frame can be traced again without it."""
+        self.origin = place.origin
+        self.break_step = place.break_step
         return self
 
 

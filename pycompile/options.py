@@ -35,6 +35,7 @@ class Options:
     recompile_limit: int = 16
     background: bool = False
     verify: bool = False
+    bucket_bytes: int = 0  # set by capture, under DDP: gradients should arrive in portions of about this size
 
 
 def unknown(what: str, value: Any, valid: Iterable[str]) -> ValueError:

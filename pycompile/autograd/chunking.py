@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 from pycompile.autograd.forward import ForwardTrace
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
+from pycompile.graph.operators import Kind, Operator
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.scope import same_shape
 
@@ -57,8 +58,11 @@ def _chain(loss: Node, users: dict[Node, list[Node]], outputs: Sequence[Any]) ->
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class ChunkedLoss:
+class ChunkedLoss(Operator):
     """Takes the target, the linear layer's arguments, and then the other arguments of each call in `chain`."""
+
+    name = "chunked_loss"
+    kind = Kind.FUNCTION
 
     chain: Sequence[Node]
     chunks: int

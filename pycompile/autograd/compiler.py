@@ -22,6 +22,7 @@ from pycompile.autograd.segments import Stage, find_cuts, stage_segments
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Modes, TensorMeta, map_nodes
 from pycompile.graph.checker import check_graph
+from pycompile.graph.custom_function import CustomFunction
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.printer import print_graph
@@ -69,12 +70,12 @@ def _stage_whole(graph: Graph, forward: ForwardTrace, compilers: Compilers, opti
     plain = compilers._replace(inference=None)  # whose inputs are not those of the whole
 
     def stage_part(part: Graph, autograd: Sequence[Autograd]) -> Staged:
-        return _stage_whole(part, trace_forward(part, autograd), plain, options)
+        return _stage_whole(part, trace_forward(part, autograd), plain, dataclasses.replace(options, bucket_bytes=0))
 
     def stage_segment(segment: Graph, autograd: Sequence[Autograd]) -> Staged:
         return _stage_uncut(segment, trace_forward(segment, autograd), plain, options, stage_part)
 
-    if cuts := find_cuts(graph, forward):
+    if cuts := find_cuts(graph, forward, options.bucket_bytes):
         return stage_segments(graph, forward, cuts, stage_segment)
     return _stage_uncut(graph, forward, compilers, options, stage_part)
 
@@ -127,7 +128,7 @@ def _compile_training(
 ) -> Compiled:
     # A custom operator may draw without a tag that says so.
     draws = any(is_random(node) or is_custom_operator(node.target) for node in forward.aten.nodes)
-    is_linear = not any(getattr(node.target, "has_custom_backward", False) for node in calls.nodes)
+    is_linear = not any(isinstance(node.target, CustomFunction) for node in calls.nodes)
     written = [result.position for result in results.results if result.kind is ResultKind.INPUT]
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     input_position = {node: at for at, node in enumerate(halves.forward.inputs)}

@@ -9,8 +9,8 @@ import torch
 
 from pycompile.autograd.views import is_view_call
 from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.graph.operators import Kind
 from pycompile.prims import ops
-from pycompile.prims.core import PrimKind, kind_of
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.tracing.schemas import aten
 
@@ -29,12 +29,11 @@ class Dialect(NamedTuple):
 
 
 PRIMS: Dialect = Dialect(
-    is_view=lambda node: kind_of(node) in (PrimKind.VIEW, PrimKind.LAYOUT),
+    is_view=lambda node: node.kind in (Kind.VIEW, Kind.LAYOUT),
     is_cheap=lambda node: (
-        kind_of(node) in (PrimKind.VIEW, PrimKind.LAYOUT, PrimKind.ELEMENTWISE, PrimKind.SOURCE)
-        or node.target in (ops.pad, ops.take)
+        node.kind in (Kind.VIEW, Kind.LAYOUT, Kind.ELEMENTWISE, Kind.SOURCE) or node.target in (ops.pad, ops.take)
     ),
-    fuses=lambda node: PRIMS.is_cheap(node) or kind_of(node) is PrimKind.REDUCTION,
+    fuses=lambda node: PRIMS.is_cheap(node) or node.kind is Kind.REDUCTION,
     is_sum=lambda node: node.target is ops.add,
     copy=ops.fresh,
     zeros=lambda graph, meta: graph.add(ops.full, (meta.shape, 0, meta.dtype, meta.device), None, meta),

@@ -44,7 +44,7 @@ def with_footprints(forward: Graph, positions: Sequence[int]) -> tuple[Graph, di
     with building(graph):
         for node in forward.nodes:
             if node in additions:
-                graph.origin = node.origin
+                graph.provenance = node.provenance
                 x, shape, strides, offset, picks, values, _ = map_nodes(lambda x: Value(new[x]), node.args)
                 view = ops.as_strided(ops.pin(x, x.meta.strides), shape, strides, offset)
                 addends[node] = ops.take(view, values.shape, picks).node

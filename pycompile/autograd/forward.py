@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pycompile.graph import Graph, Node, Origin, TensorMeta, leaves, map_leaves
+from pycompile.graph import Graph, Node, Provenance, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.interpreter import Interpreter
 from pycompile.symbolic.node import to_torch
@@ -55,7 +55,7 @@ class ForwardTrace:
         # What to differentiate with respect to. A write to an input replaces its `grad_fn`.
         self.histories: list[Any] = [x.grad_fn if isinstance(x, StandIn) else None for x in self.inputs]
         self.values: dict[Node, Any] = dict(zip(graph.inputs, self.inputs, strict=True))
-        self.origins: dict[Any, Origin | None] = {}  # of the nodes of the autograd graph
+        self.provenances: dict[Any, Provenance] = {}  # of the nodes of the autograd graph
         self.data_aliases: set[Node] = set()  # `.data` looks like `detach`, yet shares no version counter
         self.last_write: dict[Memory, Node] = {}
         self.first_write: dict[Memory, Node] = {}
@@ -77,7 +77,7 @@ class ForwardTrace:
         return bisect.bisect(self.first_sequence_numbers, function._sequence_nr()) - 1
 
     def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self.aten.origin = node.origin
+        self.aten.provenance = node.provenance
         self.first_sequence_numbers.append(torch.autograd._get_sequence_nr())
         self.values[node] = result = node.target(*args, **kwargs)
         self.tracer.from_factory = None
@@ -92,5 +92,5 @@ class ForwardTrace:
         self.tracer.touched.clear()
         for tensor in leaves(result):
             if isinstance(tensor, StandIn) and tensor.grad_fn is not None:
-                self.origins.setdefault(tensor.grad_fn, node.origin)
+                self.provenances.setdefault(tensor.grad_fn, node.provenance)
         return result

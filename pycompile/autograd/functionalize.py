@@ -40,7 +40,7 @@ class Functionalizer:
         self._values[node] = self.graph.add_input(node.meta)
 
     def feed(self, node: Node) -> None:
-        self.graph.origin = node.origin
+        self.graph.provenance = node.provenance
         if is_view_call(node) and is_sequence(node.meta):
             return  # its pieces are views of their own
         if view := view_of(node):
@@ -118,6 +118,6 @@ class Functionalizer:
 
     def _written_by_strides(self, base: Node, view: TensorMeta, value: Node) -> Node:
         if not layouts.is_dense(base.meta.shape, base.meta.strides):
-            raise Unsupported("a write through an unusual view of a tensor with gaps").at(self.graph.origin)
+            raise Unsupported("a write through an unusual view of a tensor with gaps").at(self.graph.provenance)
         old = self._values[base]
         return self.graph.add(write_strided, (old, value, view.shape, view.strides, view.offset), None, old.meta)

@@ -16,13 +16,13 @@ from pycompile.autograd.results import Result
 from pycompile.autograd.runtime.wrappers import ResultKind
 from pycompile.autograd.views import base_of
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Node, Origin, TensorMeta
+from pycompile.graph import Graph, Node, Origin, Provenance, TensorMeta
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import hint
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
 
-UNKNOWN_ORIGIN = Origin("<unknown>", 0, "<unknown>")
+UNKNOWN = Provenance(Origin("<unknown>", 0, "<unknown>"))
 
 
 class TracedBackward(NamedTuple):
@@ -76,14 +76,14 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
     roots = [results[position].tensor for position in differentiable]
     bases = {at: base_of(result.node) for at, result in enumerate(results) if result.kind is not ResultKind.INPUT}
     # Eager recomputes a checkpoint's results rather than keeping them, so the user is free to write to them.
-    bases = {at: base for at, base in bases.items() if not (base.origin and base.origin.checkpoint)}
+    bases = {at: base for at, base in bases.items() if not base.provenance.checkpoint}
     _label_backward_nodes(forward, roots)
     for number, group in enumerate(independent_groups(roots, targets), 1):
         group = group._replace(roots=[differentiable[root] for root in group.roots])
         tangents = [forward.new_input(graph.outputs[root].meta) for root in group.roots]
         for tangent in tangents:
             functional.add_input(tangent._node)
-        start, forward.aten.origin = len(forward.aten.nodes), UNKNOWN_ORIGIN._replace(backward=number)
+        start, forward.aten.provenance = len(forward.aten.nodes), UNKNOWN._replace(backward=number)
         gradients = _run_backward(
             forward, [targets[at] for at in group.leaves], [results[at].tensor for at in group.roots], tangents
         )
@@ -93,7 +93,7 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
         nodes = forward.aten.nodes[start:]
         for node in nodes:
             functional.feed(node)
-        graph.origin = UNKNOWN_ORIGIN._replace(backward=number)
+        graph.provenance = UNKNOWN._replace(backward=number)
         for position, gradient in zip(group.leaves, gradients, strict=True):
             # With the input's own strides, autograd can keep the gradient instead of copying it.
             value, meta = None if gradient is None else functional.read(gradient._node), inputs[position].meta
@@ -145,23 +145,22 @@ def _run_backward(
                 accumulate_grad=False,
             )
         except (RuntimeError, Unsupported) as error:  # eager would fail too, but only if this backward is ever run
-            raise Unsupported(f"its backward fails: {error}").at(forward.aten.origin) from error
+            raise Unsupported(f"its backward fails: {error}").at(forward.aten.provenance) from error
 
 
 def _label_backward_nodes(forward: ForwardTrace, roots: Sequence[StandIn]) -> None:
     """Gives the backward's operators the line of the forward call that they differentiate."""
 
-    def label(origin: Origin, gradients: object) -> None:
-        assert forward.aten.origin
-        forward.aten.origin = origin._replace(backward=forward.aten.origin.backward, checkpoint=0)
+    def label(provenance: Provenance, gradients: object) -> None:
+        forward.aten.provenance = provenance._replace(backward=forward.aten.provenance.backward, checkpoint=0)
 
-    pending = [(root.grad_fn, UNKNOWN_ORIGIN) for root in roots]
+    pending = [(root.grad_fn, UNKNOWN) for root in roots]
     seen = set()
     while pending:
-        function, origin = pending.pop()
+        function, provenance = pending.pop()
         if function is not None and function not in seen:
             seen.add(function)
             # A call may make several nodes, of which only the last is known by its result.
-            origin = forward.origins.get(function) or origin
-            pending += [(following, origin) for following, _ in function.next_functions]
-            function.register_prehook(functools.partial(label, origin))
+            provenance = forward.provenances.get(function) or provenance
+            pending += [(following, provenance) for following, _ in function.next_functions]
+            function.register_prehook(functools.partial(label, provenance))

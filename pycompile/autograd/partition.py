@@ -51,7 +51,7 @@ def _ancestors(roots: Iterable[Node], given: Container[Node] = ()) -> set[Node]:
 
 def _backward_number(node: Node) -> int:
     """0 for a node of the forward."""
-    return node.origin.backward if node.origin else 0
+    return node.provenance.backward
 
 
 class Analysis:
@@ -92,7 +92,7 @@ class Analysis:
 
     def is_checkpointed(self, node: Node) -> bool:
         """Inside a `checkpoint`, and not one of its outputs."""
-        region = node.origin and node.origin.checkpoint
+        region = node.provenance.checkpoint
         if (
             not region
             or node.has_effect
@@ -102,9 +102,7 @@ class Analysis:
             return False
         later = [user for user in self.users[node] if not _backward_number(user)]
         return all(
-            user.origin
-            and user.origin.checkpoint == region
-            and (not self.dialect.is_view(user) or self.is_checkpointed(user))
+            user.provenance.checkpoint == region and (not self.dialect.is_view(user) or self.is_checkpointed(user))
             for user in later
         )
 
@@ -231,7 +229,7 @@ def pruned(backward: Graph, absent: Sequence[bool], reached_from: Sequence[set[i
     is_zero = dict(zip(backward.inputs[first:], absent, strict=True))  # for all that depends on a gradient
     new = {node: graph.add_input(node.meta) for node in backward.inputs if not is_zero.get(node)}
     for node in backward.nodes:
-        graph.origin = node.origin
+        graph.provenance = node.provenance
         states = [is_zero[operand] for operand in node.operands if operand in is_zero]
         if states:
             is_zero[node] = all(states)

@@ -113,7 +113,7 @@ class Results:
         """The epilogue knows a size that depends on data only if it is a dimension of one of the results."""
         needed = {symbol for size in arguments if depends_on_data(size) for symbol in cast(Expr, size).symbols}
         if needed and not needed <= {symbol for x in self.epilogue.inputs for symbol, _, _ in symbols_in(x.meta)}:
-            raise Unsupported("a result is a view whose size or place depends on a tensor's values").at(view.origin)
+            raise Unsupported("a result is a view whose size or place depends on a tensor's values").at(view.provenance)
 
     def finish(self, compute: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
         """The whole function, given the one that computes the results."""

@@ -27,12 +27,12 @@ FIRST_BUCKET_BYTES = 1 << 20  # as torch has it
 Stage = Callable[[Graph, Sequence[Autograd]], Staged]
 
 
-def find_cuts(graph: Graph, forward: ForwardTrace) -> list[int]:
+def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[int]:
     """The positions of the nodes that start a new segment."""
     controls = [node for node in graph.nodes if isinstance(node.target, ControlFlow)]
     if current_scope().data_symbols:  # a later segment could not see them
         if controls:
-            raise Unsupported("control flow in a graph with sizes that depend on data").at(controls[0].origin)
+            raise Unsupported("control flow in a graph with sizes that depend on data").at(controls[0].provenance)
         return []
     position, users = {node: at for at, node in enumerate(graph.nodes)}, graph.users()
 
@@ -74,26 +74,26 @@ def find_cuts(graph: Graph, forward: ForwardTrace) -> list[int]:
     for cut in sorted(cuts):
         if not is_clean(cut):
             cause = "the graph must be cut while views that are still to be written are in use"
-            raise Unsupported(cause).at(graph.nodes[cut].origin)
-    cuts.update(filter(is_clean, _bucket_ends(graph, forward)))
+            raise Unsupported(cause).at(graph.nodes[cut].provenance)
+    cuts.update(filter(is_clean, _bucket_ends(graph, forward, bucket_bytes)))
     if len(ends) > 2:
         cuts.update(list(separating_cuts([forward.values[x] for x in ends], forward.position_of, cuts, is_clean)))
     return sorted(cuts)
 
 
-def _bucket_ends(graph: Graph, forward: ForwardTrace) -> Iterator[int]:
+def _bucket_ends(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> Iterator[int]:
     """A parameter's gradient is whole once the backward has passed its first use."""
     first_use: dict[Node, int] = {}
-    for position, node in enumerate(graph.nodes if graph.bucket_bytes else ()):
+    for position, node in enumerate(graph.nodes if bucket_bytes else ()):
         for operand in node.operands:
             if forward.autograd.get(operand) == Autograd(requires_grad=True, is_leaf=True):
                 first_use.setdefault(operand, position)
-    room, earliest = min(FIRST_BUCKET_BYTES, graph.bucket_bytes), min(first_use.values(), default=0)
+    room, earliest = min(FIRST_BUCKET_BYTES, bucket_bytes), min(first_use.values(), default=0)
     for position, parameters in itertools.groupby(reversed(first_use), first_use.__getitem__):
         room -= sum(hint(x.meta.numel) * x.meta.dtype.itemsize for x in parameters)
         if room <= 0 and position > earliest:
             yield position
-            room = graph.bucket_bytes
+            room = bucket_bytes
 
 
 def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], stage: Stage) -> Staged:

@@ -49,6 +49,7 @@ class Captured:
     result: str | None  # None if the frame is to run in eager
     inputs: list[tuple[Source, Any]] = dataclasses.field(default_factory=list)
     is_break: bool = False
+    bucket_bytes: int = 0  # see `Options`
     reason: Unsupported | None = None  # for the break
     break_guards: GuardList | None = None  # the guards of the attempt that ran into that reason
 
@@ -61,7 +62,7 @@ def capture(
     `rejection` comes from a later stage, and names a call that must stay out of the graph.
     """
     reason = rejection
-    stop_at = rejection.origin.break_step if rejection else None
+    stop_at = rejection.break_step if rejection else None
     break_guards = rejection.break_guards if rejection else None
     may_write_inputs = True
     while True:
@@ -154,10 +155,10 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
         builder.do(effect, *args)
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
     inputs = t.inputs.connect(t.recorder.graph, bool(t.recorder.tracked))
-    if modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs):
-        t.recorder.graph.bucket_bytes = torch_state.gradient_bucket_bytes(t)
+    trains = modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs)
+    bucket_bytes = torch_state.gradient_bucket_bytes(t) if trains else 0
     t.heap.finish()
-    return Captured(t, builder, result, inputs, is_break)
+    return Captured(t, builder, result, inputs, is_break, bucket_bytes)
 
 
 def _first_frame(t: Trace, function: Any, entry: Entry, values: list[LazyValue]) -> Frame:

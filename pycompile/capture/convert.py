@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ class FrameConversion:
         try:
             yield
         except Unsupported as unsupported:
-            break_step = unsupported.origin and unsupported.origin.break_step
+            break_step = unsupported.break_step
             if not break_step or (trace.stop_at is not None and trace.stop_at <= break_step):
                 raise  # no earlier break can leave the call out
             unsupported.break_guards = trace.guards.finish(())
@@ -62,8 +63,9 @@ class FrameConversion:
         if self.captured.result is None or not graph.nodes:
             return None
         log.stage("capture", lambda: print_graph(graph), graph.origins(), self.cache.name)
+        options = dataclasses.replace(self.cache.options, bucket_bytes=self.captured.bucket_bytes)
         with self.trace.scope.entered():
-            return self.cache.backend.stage(graph, [value for _, value in self.captured.inputs], self.cache.options)
+            return self.cache.backend.stage(graph, [value for _, value in self.captured.inputs], options)
 
     def finish(self) -> Variant:
         trace = self.trace

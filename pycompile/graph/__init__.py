@@ -1,6 +1,6 @@
 """The graph that every stage reads and writes. Its nodes call torch functions, ATen operators or primitives."""
 
-from pycompile.graph.ir import Graph, Node, Origin, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.graph.ir import Graph, Node, Origin, Provenance, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.modes import Modes
 
-__all__ = ["Graph", "Modes", "Node", "Origin", "TensorMeta", "leaves", "map_leaves", "map_nodes"]
+__all__ = ["Graph", "Modes", "Node", "Origin", "Provenance", "TensorMeta", "leaves", "map_leaves", "map_nodes"]

@@ -30,7 +30,7 @@ def check_graph(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.has_effect:
             bound.update(symbol for symbol, _, _ in symbols_in(node.meta))
-        check((node.args, node.kwargs, node.meta), node.operator.name)
+        check((node.args, node.kwargs, node.meta), repr(node.operator))
         defined.add(node)
     check(graph.outputs, "the result")
     return graph

@@ -30,8 +30,6 @@ class CustomFunction(HigherOrderOperator):
     argument_count: int
     size_count: int
 
-    has_custom_backward = True
-
     def __post_init__(self) -> None:
         self.name = f"{self.class_name}.apply"
 

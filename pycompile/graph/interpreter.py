@@ -34,7 +34,7 @@ def _located(file: str, line: int, name: str) -> types.CodeType:
 
 def call_from(origin: Origin, scope: dict[str, Any], function: Any, args: Any, kwargs: Any) -> Any:
     """Calls from the user's own line, as tracebacks, warnings and logging expect."""
-    return types.FunctionType(_located(*origin[:3]), scope)(function, args, kwargs)
+    return types.FunctionType(_located(*origin), scope)(function, args, kwargs)
 
 
 def call_from_origin(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -65,19 +65,11 @@ def filled_like(meta: TensorMeta, value: float, fix: Callable[[Size], int] = hin
 
 
 class Origin(NamedTuple):
-    """Where in the user's program a node came from."""
+    """A line of the user's program. It serves only messages, logs and profiles."""
 
     file: str
     line: int
     function: str
-    break_step: int = 0  # where capture must stop to leave this call out of the graph
-    checkpoint: int = 0  # numbers the `checkpoint` call that it is inside, if any
-    backward: int = 0  # numbers the backward that it is part of, if any
-
-    @property
-    def place(self) -> Origin:
-        """The line alone."""
-        return Origin(*self[:3])
 
     @property
     def source(self) -> str:
@@ -85,6 +77,15 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line} in {self.function}"
+
+
+class Provenance(NamedTuple):
+    """Which part of the program a node belongs to. A pass must hand it on to the nodes that it makes of that one."""
+
+    origin: Origin | None = None
+    break_step: int = 0  # where capture must stop to leave this call out of the graph
+    checkpoint: int = 0  # numbers the `checkpoint` call that it is inside, if any
+    backward: int = 0  # numbers the backward that it is part of, if any
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
@@ -95,14 +96,23 @@ class Node:
     args: tuple[Any, ...]  # each an `Argument`
     kwargs: dict[str, Any]
     meta: Any  # a `Meta`. `tensor` is the typed form of the usual one.
-    origin: Origin | None = None
+    provenance: Provenance = Provenance()  # noqa: RUF009
     modes: Modes | None = None  # only torch calls depend on modes
+
+    @property
+    def origin(self) -> Origin | None:
+        return self.provenance.origin
 
     @property
     def operator(self) -> Operator:
         """The typed description of what it calls."""
         assert self.target is not None, "an input calls nothing"
         return operator_of(self.target)
+
+    @property
+    def kind(self) -> Kind | None:
+        """That of its operator, or None for an input."""
+        return None if self.target is None else self.operator.kind
 
     @property
     def tensor(self) -> TensorMeta:
@@ -146,7 +156,7 @@ class Node:
     @property
     def may_fail(self) -> bool:
         """Whether it is a forward ATen call that checks values. Eager raises even if nothing uses the result."""
-        if self.target is None or (self.origin and self.origin.backward):
+        if self.target is None or self.provenance.backward:
             return False
         op = self.operator.overload
         return op is not None and failures.may_fail(op, self.args, self.meta)
@@ -170,8 +180,7 @@ class Graph:
         self.inputs: list[Node] = []
         self.nodes: list[Node] = []
         self.outputs: list[Any] = []  # each an `Argument`
-        self.origin: Origin | None = None  # given to the nodes added from now on
-        self.bucket_bytes = 0  # if not 0, gradients should arrive in portions of about this size
+        self.provenance = Provenance()  # given to the nodes added from now on
         self.overwrites: dict[int, int] = {}  # outputs that are new values of inputs, and may be computed in place
 
     @classmethod
@@ -185,20 +194,20 @@ class Graph:
         return graph
 
     def origins(self) -> list[Origin]:
-        return list(dict.fromkeys(node.origin.place for node in self.nodes if node.origin))
+        return list(dict.fromkeys(node.origin for node in self.nodes if node.origin))
 
     def add_input(self, meta: Meta) -> Node:
         self.inputs.append(Node(None, (), {}, meta))
         return self.inputs[-1]
 
     def add(self, target: Target, args: Sequence[Argument], kwargs: dict[str, Argument] | None, meta: Meta) -> Node:
-        self.nodes.append(Node(target, tuple(args), kwargs or {}, meta, self.origin))
+        self.nodes.append(Node(target, tuple(args), kwargs or {}, meta, self.provenance))
         return self.nodes[-1]
 
     def add_like(self, node: Node, operand: Callable[[Node], Argument]) -> Node:
         """A copy of another graph's node. `operand` gives the counterpart of each node that it uses."""
         args, kwargs = map_nodes(operand, (node.args, node.kwargs))
-        self.nodes.append(Node(node.target, args, kwargs, node.meta, node.origin, node.modes))
+        self.nodes.append(Node(node.target, args, kwargs, node.meta, node.provenance, node.modes))
         return self.nodes[-1]
 
     def unpack(self, node: Node) -> Any:

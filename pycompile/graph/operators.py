@@ -31,12 +31,23 @@ class Kind(enum.StrEnum):
     GETITEM = enum.auto()  # picks one of a node's several results
     CHECK = enum.auto()  # raises or does nothing
     HIGHER_ORDER = enum.auto()  # runs graphs of its own: see `HigherOrderOperator`
+    # Those of primitives.
+    ELEMENTWISE = enum.auto()
+    SOURCE = enum.auto()  # makes a tensor from no other
+    RANDOM = enum.auto()
+    VIEW = enum.auto()
+    LAYOUT = enum.auto()  # fixes a tensor's strides, or gives it memory of its own
+    MOVEMENT = enum.auto()  # copies elements to other places
+    REDUCTION = enum.auto()
+    SCAN = enum.auto()
+    PRODUCT = enum.auto()  # a matrix product, a convolution or attention
+    WRITE = enum.auto()  # to an input, in place
 
 
 class Operator:
     """Something that a node can call, with the facts that passes need about it."""
 
-    name: str  # as a printed graph shows it
+    name: str
     kind: Kind
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
@@ -58,6 +69,7 @@ class Operator:
         return re.sub(r"\W", "_", self.name)
 
     def __repr__(self) -> str:
+        """What a printed graph shows."""
         return self.name
 
 
@@ -91,7 +103,7 @@ def _qualified_name(function: Target) -> str:
 
 
 class Function(Operator):
-    """Describes any other callable. One that has an effect says so in an attribute `has_effect`."""
+    """Describes any other callable."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -100,10 +112,6 @@ class Function(Operator):
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self.target(*args, **kwargs)
-
-    @property
-    def has_effect(self) -> bool:
-        return bool(getattr(self.target, "has_effect", False))
 
 
 @dataclasses.dataclass(unsafe_hash=True, repr=False)

@@ -11,7 +11,7 @@ from pycompile.graph.operators import Target, operator_of
 
 
 def target_name(target: Target) -> str:
-    return operator_of(target).name
+    return repr(operator_of(target))
 
 
 def describe(meta: Any) -> str:
@@ -49,6 +49,6 @@ def _print_function(graph: Graph, name: str) -> str:
             origin = node.origin
             lines.append(f"    # {origin}: {origin.source}")
         arguments = [*map(show, node.args), *[f"{key}={show(value)}" for key, value in node.kwargs.items()]]
-        call = f"{node.operator.name}({', '.join(arguments)})"
+        call = f"{node.operator}({', '.join(arguments)})"
         lines.append(f"    {names[node]} = {call}  # {describe(node.meta)}")
     return "\n".join([*lines, f"    return {show(graph.outputs)}"])

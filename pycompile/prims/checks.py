@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from pycompile.graph import Graph, Node, leaves
+from pycompile.graph.operators import Kind
 from pycompile.prims import ops
-from pycompile.prims.core import INTEGERS, Prim, PrimKind
+from pycompile.prims.core import INTEGERS, Prim
 
 CHECKING = (ops.checked, ops.quotient, ops.fmod)
 # They are computed whole, however little of them is read.
@@ -34,7 +35,7 @@ def _read_whole(node: Node, from_data: Collection[Node]) -> list[Node]:
         return []
     if prim in (ops.select, ops.narrow):
         return node.operands if node.meta.numel == node.args[0].meta.numel else []
-    return [] if prim.kind is PrimKind.VIEW and prim not in REARRANGING else node.operands
+    return [] if prim.kind is Kind.VIEW and prim not in REARRANGING else node.operands
 
 
 def _may_drop_operands(node: Node, from_data: Collection[Node]) -> bool:
@@ -47,7 +48,7 @@ def _may_drop_operands(node: Node, from_data: Collection[Node]) -> bool:
 
 def _computed_whole(graph: Graph) -> set[Node]:
     """What the forward's results and effects need in full. Nothing says that a backward will run."""
-    forward = [node for node in graph.nodes if not (node.origin and node.origin.backward)]
+    forward = [node for node in graph.nodes if not node.provenance.backward]
     from_data = set(graph.inputs)
     for node in forward:
         if not isinstance(node.target, Prim) or not from_data.isdisjoint(node.operands):
@@ -76,6 +77,6 @@ def keep_checks(graph: Graph, checks: Sequence[Node]) -> Graph:
     for node in nodes:
         graph.nodes.append(node)
         if node in unmade:
-            graph.origin = node.origin
+            graph.provenance = node.provenance
             graph.add(ops.evaluate, (node,), None, None)
     return graph

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-import enum
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from pycompile.graph import Graph, Node, TensorMeta, map_leaves
+from pycompile.graph.operators import Kind, Operator
 from pycompile.symbolic.expr import Size
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
@@ -31,33 +31,12 @@ def require(condition: object) -> None:
         raise Declined
 
 
-class PrimKind(enum.StrEnum):
-    """The families of primitives, by which they are lowered and partitioned."""
-
-    ELEMENTWISE = enum.auto()
-    SOURCE = enum.auto()  # a tensor made from nothing
-    VIEW = enum.auto()
-    LAYOUT = enum.auto()  # it fixes strides, or the ownership of memory
-    MOVEMENT = enum.auto()
-    REDUCTION = enum.auto()
-    SCAN = enum.auto()
-    PRODUCT = enum.auto()
-    RANDOM = enum.auto()
-    CHECK = enum.auto()
-    WRITE = enum.auto()  # to an input, in place
-
-
-def kind_of(node: Node) -> PrimKind | None:
-    """The kind of a node's primitive. None for an input or for any other call."""
-    return node.target.kind if isinstance(node.target, Prim) else None
-
-
 @dataclasses.dataclass(eq=False, repr=False)
-class Prim:
+class Prim(Operator):
     """A primitive operator. Calling it adds a node to the graph that is being built."""
 
     name: str
-    kind: PrimKind
+    kind: Kind
     infer: Callable[..., TensorMeta]  # the shape and type rule
     meaning: Callable[..., torch.Tensor | None]  # the same computation on real tensors
     prepare: Callable[..., tuple[Any, ...]] | None = None  # brings loose arguments into the form that `infer` takes
@@ -68,7 +47,7 @@ class Prim:
 
     @property
     def has_effect(self) -> bool:
-        return self.kind in (PrimKind.RANDOM, PrimKind.CHECK, PrimKind.WRITE)
+        return self.kind in (Kind.RANDOM, Kind.CHECK, Kind.WRITE)
 
     def __repr__(self) -> str:
         return f"prims.{self.name}"

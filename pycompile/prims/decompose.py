@@ -96,7 +96,7 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
         for node in graph.inputs:
             values[node] = wrap(result.add_input(node.meta))
         for node in graph.nodes:
-            result.origin = node.origin
+            result.provenance = node.provenance
             start, values[node] = len(result.nodes), lower(node)
             later = result.nodes[start:]
             del result.nodes[start:]

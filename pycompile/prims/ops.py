@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from pycompile.graph import TensorMeta
+from pycompile.graph.operators import Kind
 from pycompile.graph.randomness import draw_seed
-from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, PRIMS, Prim, PrimKind, Value, compute_dtype, require
+from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, PRIMS, Prim, Value, compute_dtype, require
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, product, total
 from pycompile.symbolic.scope import depends_on_data, equal, same_shape
@@ -59,7 +60,7 @@ def _elementwise(
         require(first.dtype in dtypes and all(other.dtype == first.dtype for other in others))
         return first.like(first.shape, result)
 
-    return Prim(name, PrimKind.ELEMENTWISE, infer, meaning or getattr(torch, name), _aligned)
+    return Prim(name, Kind.ELEMENTWISE, infer, meaning or getattr(torch, name), _aligned)
 
 
 add, mul, maximum, minimum = (_elementwise(name, DTYPES) for name in ("add", "mul", "maximum", "minimum"))
@@ -91,11 +92,11 @@ def _checked(index: torch.Tensor, size: int) -> torch.Tensor:
     return index
 
 
-where = Prim("where", PrimKind.ELEMENTWISE, _where, torch.where, functools.partial(_aligned, conditions=1))
-convert = Prim("convert", PrimKind.ELEMENTWISE, lambda x, dtype: x.like(x.shape, dtype), torch.Tensor.to)
-checked = Prim("checked", PrimKind.ELEMENTWISE, lambda index, size: index.like(index.shape), _checked)
+where = Prim("where", Kind.ELEMENTWISE, _where, torch.where, functools.partial(_aligned, conditions=1))
+convert = Prim("convert", Kind.ELEMENTWISE, lambda x, dtype: x.like(x.shape, dtype), torch.Tensor.to)
+checked = Prim("checked", Kind.ELEMENTWISE, lambda index, size: index.like(index.shape), _checked)
 # Computes every element of its operand, for the checks among them that no result depends on. It has no result.
-evaluate = Prim("evaluate", PrimKind.CHECK, lambda x: x, lambda x: None)
+evaluate = Prim("evaluate", Kind.CHECK, lambda x: x, lambda x: None)
 
 
 # Tensors made from nothing.
@@ -112,12 +113,12 @@ def _full(shape: Shape, value: Any, dtype: torch.dtype, device: torch.device) ->
     return torch.tensor(value, dtype=exact, device=device).to(dtype).expand(list(shape))  # type: ignore[arg-type]
 
 
-full = Prim("full", PrimKind.SOURCE, lambda shape, value, dtype, device: _new(shape, dtype, device), _full)
-iota = Prim("iota", PrimKind.SOURCE, lambda n, dtype, device: _new((n,), dtype, device),
+full = Prim("full", Kind.SOURCE, lambda shape, value, dtype, device: _new(shape, dtype, device), _full)
+iota = Prim("iota", Kind.SOURCE, lambda n, dtype, device: _new((n,), dtype, device),
             lambda n, dtype, device: torch.arange(n, dtype=dtype, device=device))  # fmt: skip
-constant = Prim("constant", PrimKind.SOURCE, lambda t: _new(t.shape, t.dtype, t.device), lambda t: t)
+constant = Prim("constant", Kind.SOURCE, lambda t: _new(t.shape, t.dtype, t.device), lambda t: t)
 # Two random words from torch's generator. All other random numbers are a function of them and of their position.
-seed = Prim("seed", PrimKind.RANDOM, lambda device: _new((2,), torch.int32, device), draw_seed)
+seed = Prim("seed", Kind.RANDOM, lambda device: _new((2,), torch.int32, device), draw_seed)
 
 
 # Views. An index map takes the operand's shape and the other arguments. It gives the result's shape, and a function
@@ -142,7 +143,7 @@ def _view(index_map: Callable[..., IndexMap], meaning: Any = None) -> Prim:
         view: Any = infer(TensorMeta(tuple(x.shape), x.dtype, x.device, x.stride(), int(x.storage_offset())), *args)
         return x.as_strided(view.shape, view.strides, view.offset if view.numel else 0)
 
-    return Prim(index_map.__name__, PrimKind.VIEW, infer, meaning or strided, index_map=index_map)
+    return Prim(index_map.__name__, Kind.VIEW, infer, meaning or strided, index_map=index_map)
 
 
 def replaced(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
@@ -201,7 +202,7 @@ def _reshape(x: TensorMeta, shape: Shape) -> TensorMeta:
     return x.like(shape)._replace(offset=x.offset)
 
 
-reshape = Prim("reshape", PrimKind.VIEW, _reshape, torch.reshape)
+reshape = Prim("reshape", Kind.VIEW, _reshape, torch.reshape)
 
 
 # Memory layout. It is the back end's to choose, except where `pin` fixes it.
@@ -220,11 +221,11 @@ def _as_strided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], o
 
 
 # `pin` gives the strides asked for if they are dense or the operand has them already, else their dense counterpart.
-pin = Prim("pin", PrimKind.LAYOUT, lambda x, strides: x._replace(strides=tuple(strides)), _pin)
-fresh = Prim("fresh", PrimKind.LAYOUT, lambda x: x, lambda x: copy_with_strides(x, x.stride()))
+pin = Prim("pin", Kind.LAYOUT, lambda x, strides: x._replace(strides=tuple(strides)), _pin)
+fresh = Prim("fresh", Kind.LAYOUT, lambda x: x, lambda x: copy_with_strides(x, x.stride()))
 as_strided = Prim(
     "as_strided",
-    PrimKind.LAYOUT,
+    Kind.LAYOUT,
     lambda x, shape, strides, offset: TensorMeta(tuple(shape), x.dtype, x.device, tuple(strides), x.offset + offset),
     _as_strided,
 )
@@ -280,15 +281,15 @@ def _write(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset
     return result
 
 
-cat = Prim("cat", PrimKind.MOVEMENT, _cat, torch.cat)
-pad = Prim("pad", PrimKind.MOVEMENT, _padded, _pad)
+cat = Prim("cat", Kind.MOVEMENT, _cat, torch.cat)
+pad = Prim("pad", Kind.MOVEMENT, _padded, _pad)
 # For each dimension of the operand, `picks` holds an axis of the result or a tensor of indices that are in range.
-take = Prim("take", PrimKind.MOVEMENT, lambda x, shape, picks: x.like(shape), _take)
+take = Prim("take", Kind.MOVEMENT, lambda x, shape, picks: x.like(shape), _take)
 # The reverse of `take`: a copy of the operand, with the values written or added, in order, where `picks` says.
-put = Prim("put", PrimKind.MOVEMENT, _after_put, _put)
+put = Prim("put", Kind.MOVEMENT, _after_put, _put)
 # The next version of an input: a `put` into the view of it that a shape, strides and an offset give. Each version has
 # at most one successor, so a back end can write in place, once it has computed what it still needs from the old one.
-write = Prim("write", PrimKind.WRITE, lambda x, *arguments: x, _write)
+write = Prim("write", Kind.WRITE, lambda x, *arguments: x, _write)
 
 
 def _reduction(name: str, dtypes: frozenset[torch.dtype], meaning: Callable[..., torch.Tensor]) -> Prim:
@@ -299,7 +300,7 @@ def _reduction(name: str, dtypes: frozenset[torch.dtype], meaning: Callable[...,
     def one_by_one(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
         return functools.reduce(meaning, sorted(dims, reverse=True), x).to(x.dtype)
 
-    return Prim(name, PrimKind.REDUCTION, infer, one_by_one)
+    return Prim(name, Kind.REDUCTION, infer, one_by_one)
 
 
 sum, prod = _reduction("sum", NUMBERS, torch.sum), _reduction("prod", NUMBERS, torch.prod)
@@ -315,7 +316,7 @@ def _scan(name: str) -> Prim:
         require(x.dtype in NUMBERS)
         return x.like(x.shape)
 
-    return Prim(name, PrimKind.SCAN, infer, functools.partial(keeping_dtype, getattr(torch, name)))
+    return Prim(name, Kind.SCAN, infer, functools.partial(keeping_dtype, getattr(torch, name)))
 
 
 cumsum, cumprod = _scan("cumsum"), _scan("cumprod")
@@ -333,7 +334,7 @@ def _product(name: str, shape: Callable[..., Shape], meaning: Callable[..., torc
     def widened(a: torch.Tensor, b: torch.Tensor, *options: Any) -> torch.Tensor:
         return meaning(a.to(compute_dtype(a.dtype)), b.to(compute_dtype(a.dtype)), *options)
 
-    return Prim(name, PrimKind.PRODUCT, infer, widened)
+    return Prim(name, Kind.PRODUCT, infer, widened)
 
 
 def _multiplied(a: Shape, b: Shape) -> Shape:
@@ -419,7 +420,7 @@ def _attended(scores: TensorMeta, products: Any, query: Any, key: Any, value: Te
     return value.like((*scores.shape[:3], value.shape[3]))
 
 
-attend = Prim("attend", PrimKind.PRODUCT, _attended, attend_densely)
+attend = Prim("attend", Kind.PRODUCT, _attended, attend_densely)
 
 
 def _named(name: str) -> Prim:

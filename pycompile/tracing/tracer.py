@@ -97,7 +97,8 @@ class Tracer(DispatchMode):
         try:
             return self._dispatch(func, args, kwargs)
         except Unsupported as unsupported:
-            unsupported.origin = self.graph and self.graph.origin
+            if self.graph is not None:
+                unsupported.at(self.graph.provenance)
             raise
 
     def _dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.values import LazyValue, checked_length
 from pycompile.capture.python_types import container_kind, is_a, is_scalar, is_torch_call, name_of
 from pycompile.errors import TooLong, Unsupported
-from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.ir import is_sequence
 from pycompile.symbolic.expr import Expr, Size, symbols, weight
@@ -231,9 +231,7 @@ class Recorder:
     def _add(self, function: Any, arguments: Any, result: Any) -> None:
         if len(self.graph.nodes) >= MAX_NODES:
             raise TooLong(f"it makes more than {MAX_NODES} torch calls")
-        self.graph.origin = (origin := self.stack.origin()) and origin._replace(
-            break_step=self.stack.break_step, checkpoint=self.checkpoint
-        )
+        self.graph.provenance = Provenance(self.stack.origin(), self.stack.break_step, self.checkpoint)
         node = self.graph.add(function, arguments[0], arguments[1], map_leaves(describe_value, result))
         node.modes = Modes.current()
         for part, value in (

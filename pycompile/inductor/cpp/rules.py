@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from pycompile.graph import Node
+from pycompile.graph.operators import Kind
 from pycompile.inductor.cpp.templates import attention, convolution, matmul
 from pycompile.inductor.cpp.templates.abi import Choices, is_library_faster
 from pycompile.inductor.ir import simplify
@@ -19,7 +20,6 @@ from pycompile.inductor.lowering.rules import converted, viewed
 from pycompile.inductor.passes.tiling import MIN_VECTOR_LOOP
 from pycompile.inductor.target import Rule
 from pycompile.prims import ops
-from pycompile.prims.core import PrimKind
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.symbolic.expr import hint
 
@@ -83,6 +83,6 @@ CONTRACTIONS: dict[object, tuple[Callable[..., Choices], Rule]] = {
 }
 RULES: dict[object, Rule] = {
     ops.matmul: matrix_product,
-    PrimKind.SCAN: scan,
+    Kind.SCAN: scan,
     **{operator: functools.partial(_template_or_library, *ways) for operator, ways in CONTRACTIONS.items()},
 }

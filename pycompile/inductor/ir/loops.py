@@ -296,7 +296,7 @@ class Kernel(NamedTuple):
     scratch: tuple[Buffer, ...] = ()  # each thread has its own, one row long
 
     def origins(self) -> list[Origin]:
-        return list(dict.fromkeys(origin.place for nest in self.nests for origin in nest.origins))
+        return list(dict.fromkeys(origin for nest in self.nests for origin in nest.origins))
 
     def kernels(self) -> list[Kernel]:
         return [self]
@@ -381,7 +381,7 @@ class Template(NamedTuple):
     def origins(self) -> list[Origin]:
         """The product's own comes last."""
         fused = [origin for kernel in self.kernels() for origin in kernel.origins()]
-        return [*dict.fromkeys([self.origin.place, *fused] if self.origin else fused)][::-1]
+        return [*dict.fromkeys([self.origin, *fused] if self.origin else fused)][::-1]
 
     def reads(self) -> list[Buffer]:
         operands = [x.buffer for arguments in self.launches for x in arguments if isinstance(x, Address)]

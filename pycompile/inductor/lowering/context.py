@@ -7,13 +7,14 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.lazy import LOAD_COST, Lazy, Program, natural_order
 from pycompile.inductor.ir.loops import Buffer, BufferKind, Call, Index, Op, Strided, new_axes
 from pycompile.inductor.ir.simplify import MAX_INDEX_WEIGHT
 from pycompile.inductor.target import Rule, Targets
 from pycompile.prims import ops
-from pycompile.prims.core import DTYPES, Prim, PrimKind, kind_of
+from pycompile.prims.core import DTYPES, Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
@@ -34,7 +35,7 @@ AnyRule = TypeVar("AnyRule", bound=Rule)
 RULES: dict[object, Rule] = {}
 
 
-def lowers(*prims: Prim | PrimKind) -> Callable[[AnyRule], AnyRule]:
+def lowers(*prims: Prim | Kind) -> Callable[[AnyRule], AnyRule]:
     """Registers a rule that all targets share, for primitives or for a whole kind of them."""
 
     def register(rule: AnyRule) -> AnyRule:
@@ -80,7 +81,7 @@ def _attention_scores(graph: Graph) -> set[Node]:
     for node in reversed(graph.nodes):
         if node.target is ops.attend:
             scores.add(node.args[0])
-        elif node in scores and kind_of(node) in (PrimKind.ELEMENTWISE, PrimKind.VIEW):
+        elif node in scores and node.kind in (Kind.ELEMENTWISE, Kind.VIEW):
             scores.update(node.operands)
     return scores
 
@@ -131,7 +132,7 @@ class Lowering:
 
     def rule_for(self, node: Node) -> Rule | None:
         """The shared rule, or else that of the target for its first tensor operand."""
-        kind = kind_of(node)
+        kind = node.kind
         if rule := RULES.get(node.target) or RULES.get(kind):
             return rule
         device = next((x.meta.device for x in node.operands if isinstance(x.meta, TensorMeta)), None)
@@ -149,7 +150,7 @@ class Lowering:
             self.frozen.add(node)
         assert rule, f"{node.target} has no lowering"
         value = rule(self, node, *args)
-        if node.target.kind not in (PrimKind.ELEMENTWISE, PrimKind.MOVEMENT, PrimKind.REDUCTION, PrimKind.VIEW):
+        if node.target.kind not in (Kind.ELEMENTWISE, Kind.MOVEMENT, Kind.REDUCTION, Kind.VIEW):
             return value
         assert isinstance(value, Lazy)
         if node.origin and not _is_view(node):
@@ -174,13 +175,13 @@ class Lowering:
         for at, term in enumerate(terms):
             while term.target in (ops.permute, ops.reshape, ops.convert):
                 term = terms[at] = term.args[0]
-        kinds = {kind_of(term) for term in terms}
-        return PrimKind.PRODUCT in kinds and not kinds & {PrimKind.VIEW, PrimKind.SOURCE}
+        kinds = {term.kind for term in terms}
+        return Kind.PRODUCT in kinds and not kinds & {Kind.VIEW, Kind.SOURCE}
 
     def ends_up_stored(self, node: Node) -> bool:
         users = self.users[node]
         return node in self.outputs or any(
-            self.ends_up_stored(user) if _is_view(user) else kind_of(user) in (PrimKind.LAYOUT, PrimKind.PRODUCT)
+            self.ends_up_stored(user) if _is_view(user) else user.kind in (Kind.LAYOUT, Kind.PRODUCT)
             for user in users
             if user.target is not ops.expand
         )
@@ -303,4 +304,4 @@ def _is_unwieldy(node: Node, value: Lazy) -> bool:
 
 
 def _is_view(node: Node) -> bool:
-    return kind_of(node) is PrimKind.VIEW
+    return node.kind is Kind.VIEW

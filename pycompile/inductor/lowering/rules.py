@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from pycompile.graph import Node
+from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import layout, simplify
 from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import (
@@ -33,7 +34,7 @@ from pycompile.inductor.lowering.context import (
     lowers,
 )
 from pycompile.prims import ops
-from pycompile.prims.core import Prim, PrimKind
+from pycompile.prims.core import Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
@@ -41,7 +42,7 @@ from pycompile.symbolic.expr import Size
 MAX_UNROLLED = 9
 
 
-@lowers(PrimKind.ELEMENTWISE)
+@lowers(Kind.ELEMENTWISE)
 def elementwise(ctx: Lowering, node: Node, *args: Any) -> Lazy:
     name, dtype, parts = node.target.name, node.meta.dtype, [arg for arg in args if isinstance(arg, Lazy)]
 
@@ -90,7 +91,7 @@ def converted(x: Lazy, dtype: torch.dtype) -> Lazy:
     return Lazy(x.meta._replace(dtype=dtype), lambda index: simplify.apply("convert", dtype, x.at(index)), [x])
 
 
-@lowers(PrimKind.VIEW)
+@lowers(Kind.VIEW)
 def view(ctx: Lowering, node: Node, x: Lazy, *args: Any) -> Lazy:
     repeats = 0 not in node.meta.shape and expr.hint(node.meta.numel) >= 2 * expr.hint(x.meta.numel)
     x = ctx.for_rereading(node) if repeats else x
@@ -199,7 +200,7 @@ def picked(picks: Sequence[Lazy | int], index: Index, shape: Sequence[Size]) -> 
     ]
 
 
-@lowers(PrimKind.REDUCTION)
+@lowers(Kind.REDUCTION)
 def reduction(ctx: Lowering, node: Node, x: Lazy, dims: Sequence[int]) -> Lazy:
     return reduce(ctx, node, node.target.name, x, dims)
 

@@ -9,8 +9,8 @@ import torch
 
 from pycompile.graph import Graph, TensorMeta, leaves
 from pycompile.graph.ir import is_custom_operator
+from pycompile.graph.operators import Kind
 from pycompile.graph.printer import target_name
-from pycompile.prims.core import PrimKind, kind_of
 from pycompile.recipes import storable
 from pycompile.runtime.gpu.cuda_graphs import Replayed, explain_refusal
 from pycompile.symbolic.real import SymbolicFloat
@@ -30,7 +30,7 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
         if any(isinstance(leaf, SymbolicFloat) for leaf in leaves((node.args, node.kwargs))):
             yield f"{what} takes a float that changes from call to call"
         # Attention's random seed is on the CPU, except during a recording. It is only ever handed on.
-        is_handed_on = kind_of(node) is PrimKind.LAYOUT or target_name(node.target) == "operator.getitem"
+        is_handed_on = node.kind is Kind.LAYOUT or target_name(node.target) == "operator.getitem"
         if not is_handed_on and (devices == {"cpu"} or operands == {"cpu"}):
             yield f"{what} uses a tensor on the CPU"
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from pycompile.graph import Node
+from pycompile.graph.operators import Kind
 from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.lowering import contractions
 from pycompile.inductor.lowering.context import Lowering, Pinned
@@ -16,7 +17,6 @@ from pycompile.inductor.lowering.rules import padded, viewed
 from pycompile.inductor.target import Rule
 from pycompile.inductor.triton import matmul
 from pycompile.prims import ops
-from pycompile.prims.core import PrimKind
 from pycompile.symbolic.expr import hint
 
 PAD_THRESHOLD = 256  # rows, columns and depth
@@ -82,5 +82,5 @@ RULES: dict[object, Rule] = {
     ops.convolution: contractions.convolution_by_library,
     ops.weight_gradient: contractions.weight_gradient_by_library,
     ops.attend: contractions.attend_by_library,
-    PrimKind.SCAN: scan,
+    Kind.SCAN: scan,
 }
