@@ -10,7 +10,7 @@ import torch
 from pycompile.graph import Node
 from pycompile.graph.operators import Kind
 from pycompile.inductor.cpp.templates import attention, convolution, matmul
-from pycompile.inductor.cpp.templates.abi import Choices, is_library_faster
+from pycompile.inductor.cpp.templates.choices import Choices, is_library_faster
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Buffer, Kernel, Nest, Store, new_axes, stride_along
@@ -52,9 +52,9 @@ def _is_scattered(x: Lazy) -> bool:
 
 
 def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> object:
-    if contractions.suits_loops(node, matmul.suits_few_rows(a, b), lambda: _is_scattered(a) or _is_scattered(b)):
+    if contractions.suits_loops(node, matmul.suits_gemv(a, b), lambda: _is_scattered(a) or _is_scattered(b)):
         return contractions.as_loops(ctx, node)
-    return _template_or_library(matmul.ways, contractions.matmul_by_library, ctx, node, a, b)
+    return _template_or_library(matmul.choices, contractions.matmul_by_library, ctx, node, a, b)
 
 
 def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
@@ -75,14 +75,14 @@ def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
 
 # For each operator, its templates and the call of ATen that can stand in for them.
 CONTRACTIONS: dict[object, tuple[Callable[..., Choices], Rule]] = {
-    ops.convolution: (convolution.ways, contractions.convolution_by_library),
-    ops.weight_gradient: (convolution.gradient_ways, contractions.weight_gradient_by_library),
-    ops.attend: (attention.flexible_ways, contractions.attend_by_library),
-    aten._scaled_dot_product_flash_attention_for_cpu.default: (attention.ways, _as_it_is),
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (attention.gradient_ways, _as_it_is),
+    ops.convolution: (convolution.choices, contractions.convolution_by_library),
+    ops.weight_gradient: (convolution.gradient_choices, contractions.weight_gradient_by_library),
+    ops.attend: (attention.flex_choices, contractions.attend_by_library),
+    aten._scaled_dot_product_flash_attention_for_cpu.default: (attention.choices, _as_it_is),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (attention.gradient_choices, _as_it_is),
 }
 RULES: dict[object, Rule] = {
     ops.matmul: matrix_product,
     Kind.SCAN: scan,
-    **{operator: functools.partial(_template_or_library, *ways) for operator, ways in CONTRACTIONS.items()},
+    **{operator: functools.partial(_template_or_library, *choices) for operator, choices in CONTRACTIONS.items()},
 }

@@ -8,7 +8,7 @@ import torch
 
 from pycompile.graph import TensorMeta
 from pycompile.inductor.cpp.printer import scratch_bytes
-from pycompile.inductor.cpp.templates.abi import WORKSPACE_FLOATS
+from pycompile.inductor.cpp.templates.structs import WORKSPACE_FLOATS
 from pycompile.inductor.ir.loops import Buffer, Step, Template
 from pycompile.inductor.passes.memory import Block, scratch_of, stack_blocks
 from pycompile.inductor.planning.builder import PlanBuilder

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pycompile.diagnostics import log
 from pycompile.inductor.cpp.printer import print_kernel
-from pycompile.inductor.cpp.templates.abi import QUEUES
+from pycompile.inductor.cpp.templates.structs import QUEUES
 from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Address, Buffer, Kernel, Template, extent, points
 from pycompile.inductor.lowering.context import COSTS, FUNCTION_COST
 from pycompile.inductor.planning.arena import WORKSPACE

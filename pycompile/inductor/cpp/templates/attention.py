@@ -114,12 +114,12 @@ def _choices(
     return {"flash": TemplateChoice(build)}
 
 
-def ways(ctx: Lowering, node: Node, query: Lazy, key: Lazy, value: Lazy, *options: Any, **named: Any) -> Choices:
+def choices(ctx: Lowering, node: Node, query: Lazy, key: Lazy, value: Lazy, *options: Any, **named: Any) -> Choices:
     """The templates that can compute attention."""
     return _choices(ctx, node, FORWARD, {"query": query, "key": key, "value": value}, *options, **named)
 
 
-def gradient_ways(
+def gradient_choices(
     ctx: Lowering,
     node: Node,
     grad: Lazy,
@@ -143,7 +143,7 @@ def gradient_ways(
     return _choices(ctx, node, BACKWARD, inputs, *options, **named)
 
 
-def flexible_ways(
+def flex_choices(
     ctx: Lowering, node: Node, scores: Lazy, products: Lazy, query: Lazy, key: Lazy, value: Lazy, visible: Lazy
 ) -> Choices:
     """The templates that can compute flex attention, whose `scores` are an elementwise function of `products`."""

@@ -200,7 +200,7 @@ class _Convolution:
         return self.ctx.program.realize(reduce(self.ctx, self.node, "sum", each, [4, 5]), range(4))
 
 
-def ways(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Choices:
+def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Choices:
     """The templates that can compute a convolution. `options` are the fields of a `Window`."""
     window = Window(*options)
     if not is_supported(x, weight.meta.shape, window):
@@ -241,7 +241,7 @@ def ways(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Cho
     return direct | winograd
 
 
-def gradient_ways(ctx: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Sequence[Size], *options: Any) -> Choices:
+def gradient_choices(ctx: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Sequence[Size], *options: Any) -> Choices:
     """The templates that can compute the gradient of a convolution's weights, which have that shape."""
     stride, padding, dilation, groups = options[:4]
     window = Window(stride, padding, dilation, transposed=False, output_padding=(0, 0), groups=groups)

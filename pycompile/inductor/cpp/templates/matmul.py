@@ -40,7 +40,7 @@ def _transposed(x: Lazy) -> Lazy:
     return viewed(x, ops.permute, (*range(rank - 2), rank - 1, rank - 2))
 
 
-def suits_few_rows(a: Lazy, b: Lazy) -> bool:
+def suits_gemv(a: Lazy, b: Lazy) -> bool:
     """Whether the product suits GEMV: one operand has a few rows, and the other already lies in memory."""
     orders = (a, b), (_transposed(b), a)
     return a.meta.dtype in FLOAT_DTYPES and any(_fits_gemv(few) and other.in_memory() for few, other in orders)
@@ -140,7 +140,7 @@ class _Matmul:
         return _transposed(result) if self.is_swapped else result
 
 
-def ways(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
+def choices(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
     """The templates that can compute a matrix product."""
     if left.meta.dtype not in FLOAT_DTYPES or 0 in (*node.meta.shape, *left.meta.shape):
         return {}
@@ -154,7 +154,7 @@ def ways(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
     matmul = _Matmul(ctx, node, a, b, is_swapped)
     outline = gemm.Outline(matmul.m, matmul.n, matmul.k, a.access, Access.PREPACKED if matmul.prepacks else b.access)
     microkernel = matmul.microkernel()
-    choices = gemm.both_orientations(f"gemm in {microkernel.name}", outline, microkernel, matmul.gemm)
+    gemms = gemm.both_orientations(f"gemm in {microkernel.name}", outline, microkernel, matmul.gemm)
     if _fits_gemv(a.value):
-        return {"gemv": TemplateChoice(matmul.gemv, is_memory_bound=True), **choices}
-    return choices
+        return {"gemv": TemplateChoice(matmul.gemv, is_memory_bound=True), **gemms}
+    return gemms
