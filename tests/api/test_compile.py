@@ -136,7 +136,7 @@ def test_the_log_prints_each_stage(monkeypatch, capsys):
     monkeypatch.setenv("PYCOMPILE_LOG", "all")
     check(lambda x: x.exp() + 1, torch.ones(2))
     printed = capsys.readouterr().err
-    for part in ("Tensor.exp(", "x fits", "aten.exp.default(", "prims.exp(", "exp(v0)", "allocate", "x.exp() + 1"):
+    for part in ("Tensor.exp(", "x fits", "aten.exp.default(", "prims.exp(", "exp(v0)", "Allocate", "x.exp() + 1"):
         assert part in printed
     monkeypatch.setenv("PYCOMPILE_LOG", "kernel")
     with pytest.raises(ValueError, match="valid stages are capture"):

@@ -127,7 +127,7 @@ def _moments(x: Value, dims: Any, correction: Any, keepdim: bool) -> tuple[Value
 
 @decomposes(aten.var_mean.correction)
 def var_mean(x: Value, dims: Any = None, correction: Any = None, keepdim: bool = False) -> tuple[Value, ...]:
-    return tuple(break_step.to(x.dtype) for break_step in _moments(x, dims, correction, keepdim))
+    return tuple(moment.to(x.dtype) for moment in _moments(x, dims, correction, keepdim))
 
 
 @decomposes(aten.std_mean.correction)
