@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import os
 import pickle
 import platform
@@ -22,7 +24,7 @@ from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.recipes import Deferred
 from pycompile.runtime.cache import pickling, store
-from pycompile.runtime.cpu.isa import host
+from pycompile.runtime.cpu.isa import Host, host
 
 MAX_STORED = 32  # variants under one key. Each that does not fit costs a check.
 
@@ -58,6 +60,12 @@ class Variant(NamedTuple):
         return all(guard_list.binds_to(roots) for guard_list in (self.guards, self.break_guards) if guard_list)
 
 
+@functools.cache
+def _host_key(isa: Host) -> tuple[object, ...]:
+    """The instruction set and its templates, whose table of micro-kernels stored plans refer to by row."""
+    return isa.vector_bytes, isa.flags, isa.features, hashlib.sha256(isa.templates.read_bytes()).hexdigest()
+
+
 def key_for(function: Any, values: Sequence[Any], *context: Any) -> str:
     """The cache key of a frame's variants: a hash of all that guards do not check.
 
@@ -65,7 +73,7 @@ def key_for(function: Any, values: Sequence[Any], *context: Any) -> str:
     """
     environment = [os.environ.get(name) for name in ("PYCOMPILE_TARGET", "TRITON_INTERPRET")]
     versions = store.source_digest(), torch.__version__, torch.version.git_version, sys.version_info, sys.flags.optimize
-    machine = platform.machine(), host()._replace(templates=None), environment  # type: ignore[arg-type]
+    machine = platform.machine(), _host_key(host()), environment
     return f"frames/{store.digest(versions, machine, describe(function.__code__), context, _outline(values, 2))}"
 
 
