@@ -10,6 +10,7 @@ import torch
 
 from pycompile.graph import TensorMeta
 from pycompile.inductor.cpp.templates.structs import FLOAT_DTYPES, ElementType, MicrokernelDescriptor
+from pycompile.inductor.lowering.contractions import is_channels_last_safe
 from pycompile.runtime.cpu.isa import host
 
 # Functions that lower one node, the most promising first. Their names are for people and for the autotuner's cache.
@@ -38,15 +39,6 @@ def is_library_faster(dtype: torch.dtype, choices: Choices) -> bool:
         uses_bf16_dot = any(x.microkernel and x.microkernel.a_type == ElementType.BFLOAT16 for x in templates)
         return "amx_tile" in host().features or not uses_bf16_dot
     return host().vector_bytes < 32
-
-
-def is_channels_last_safe(meta: TensorMeta) -> bool:
-    """Whether the library may be given channels last, which is faster, where eager gives it another layout.
-
-    oneDNN has other kernels for each layout, dtype and instruction set. Some of those for 16-bit floats crash or give
-    garbage on narrow, strided images, so only what tests/inductor/test_library_layouts.py has swept is trusted.
-    """
-    return meta.device.type != "cpu" or (meta.dtype == torch.float32 and host().vector_bytes >= 32)
 
 
 def prefers_channels_last(meta: TensorMeta) -> bool:
