@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import importlib.resources
 import os
 import stat
 import tempfile
@@ -53,7 +52,7 @@ def digest(*parts: Any) -> str:
 @functools.cache
 def source_digest() -> str:
     """Of pycompile itself. Unlike a version number, it changes with every edit."""
-    package = Path(str(importlib.resources.files("pycompile")))
+    package = Path(__file__).parents[__name__.count(".") - 1]
     files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
