@@ -35,7 +35,7 @@ PRIMS: Dialect = Dialect(
     ),
     fuses=lambda node: PRIMS.is_cheap(node) or node.kind is Kind.REDUCTION,
     is_sum=lambda node: node.target is ops.add,
-    copy=ops.fresh,
+    copy=ops.unalias,
     zeros=lambda graph, meta: graph.add(ops.full, (meta.shape, 0, meta.dtype, meta.device), None, meta),
     writes_in_place=True,
 )

@@ -46,13 +46,13 @@ def with_footprints(forward: Graph, positions: Sequence[int]) -> tuple[Graph, di
             if node in additions:
                 graph.provenance = node.provenance
                 x, shape, strides, offset, picks, values, _ = map_nodes(lambda x: Value(new[x]), node.args)
-                view = ops.as_strided(ops.pin(x, x.meta.strides), shape, strides, offset)
+                view = ops.as_strided(ops.require_strides(x, x.meta.strides), shape, strides, offset)
                 addends[node] = ops.take(view, values.shape, picks).node
             new[node] = graph.add_like(node, new.__getitem__)
         graph.outputs = map_nodes(new.__getitem__, forward.outputs)
 
         def output(value: Node | Size) -> int:
-            graph.outputs.append(ops.fresh(Value(value)).node if isinstance(value, Node) else value)
+            graph.outputs.append(ops.unalias(Value(value)).node if isinstance(value, Node) else value)
             return len(graph.outputs) - 1
 
         def read(access: Access) -> Read:

@@ -12,9 +12,9 @@ from pycompile.graph.operators import Kind
 from pycompile.prims import ops
 from pycompile.prims.core import INTEGERS, Prim
 
-CHECKING = (ops.checked, ops.quotient, ops.fmod)
+CHECKING = (ops.bounds_check, ops.quotient, ops.fmod)
 # They are computed whole, however little of them is read.
-STORING = (ops.put, ops.write, ops.cat, ops.pin, ops.cumsum, ops.cumprod)
+STORING = (ops.put, ops.write, ops.cat, ops.require_strides, ops.cumsum, ops.cumprod)
 REARRANGING = (ops.permute, ops.expand, ops.unsqueeze, ops.flip, ops.reshape)
 
 

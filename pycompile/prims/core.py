@@ -38,7 +38,7 @@ class Prim(Operator):
     name: str
     kind: Kind
     infer: Callable[..., TensorMeta]  # the shape and type rule
-    meaning: Callable[..., torch.Tensor | None]  # the same computation on real tensors
+    impl: Callable[..., torch.Tensor | None]  # the same computation on real tensors
     prepare: Callable[..., tuple[Any, ...]] | None = None  # brings loose arguments into the form that `infer` takes
     index_map: Callable[..., Any] | None = None  # for views: the result's shape, and where each element comes from
 

@@ -38,7 +38,7 @@ def _moved(graph: Graph, value: Any, device: torch.device) -> Any:
         return value
     if value.node.target is ops.full:
         return ops.full(*value.node.args[:3], device)
-    meta, dense = value.meta.like(value.shape), ops.pin(value, value.meta.like(value.shape).strides)
+    meta, dense = value.meta.like(value.shape), ops.require_strides(value, value.meta.like(value.shape).strides)
     return Value(graph.add(aten._to_copy.default, (dense.node,), {"device": device}, meta._replace(device=device)))
 
 
@@ -64,12 +64,12 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
 
     def pinned(node: Node) -> Any:
         value = values[node]
-        return ops.pin(value, node.meta.strides).node if isinstance(value, Value) else value
+        return ops.require_strides(value, node.meta.strides).node if isinstance(value, Value) else value
 
     def as_output(node: Node) -> Any:
-        """`fresh` keeps an output from being an input or another output, once copies have been optimised away."""
+        """`unalias` keeps an output from being an input or another output, once copies have been optimised away."""
         is_input = node.target is None or node.target is write_back
-        return values[node] if is_input or not isinstance(values[node], Value) else ops.fresh(wrap(pinned(node)))
+        return values[node] if is_input or not isinstance(values[node], Value) else ops.unalias(wrap(pinned(node)))
 
     def lower(node: Node) -> Any:
         if node.target is operator.getitem:
@@ -112,7 +112,7 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
 
 def run_prim(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """For the graph interpreter."""
-    return (node.target.meaning if isinstance(node.target, Prim) else node.target)(*args, **kwargs)
+    return (node.target.impl if isinstance(node.target, Prim) else node.target)(*args, **kwargs)
 
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:
@@ -121,7 +121,7 @@ def eliminate_common_subexpressions(graph: Graph) -> Graph:
     twins: dict[Node, Node] = {}
     for node in graph.nodes:
         node.args, node.kwargs = map_nodes(lambda x: twins.get(x, x), (node.args, node.kwargs))
-        if isinstance(node.target, Prim) and node.target not in (ops.fresh, ops.constant, ops.seed):
+        if isinstance(node.target, Prim) and node.target not in (ops.unalias, ops.constant, ops.seed):
             twins[node] = first.setdefault((node.target, hashable(node.args)), node)
     graph.nodes = [node for node in graph.nodes if twins.get(node, node) is node]
     graph.outputs = map_nodes(lambda x: twins.get(x, x), graph.outputs)

@@ -54,19 +54,19 @@ def _aligned(*operands: Any, conditions: int = 0) -> tuple[Value, ...]:
 
 
 def _elementwise(
-    name: str, dtypes: frozenset[torch.dtype], result: torch.dtype | None = None, meaning: Any = None
+    name: str, dtypes: frozenset[torch.dtype], result: torch.dtype | None = None, impl: Any = None
 ) -> Prim:
     def infer(first: TensorMeta, *others: TensorMeta) -> TensorMeta:
         require(first.dtype in dtypes and all(other.dtype == first.dtype for other in others))
         return first.like(first.shape, result)
 
-    return Prim(name, Kind.ELEMENTWISE, infer, meaning or getattr(torch, name), _aligned)
+    return Prim(name, Kind.ELEMENTWISE, infer, impl or getattr(torch, name), _aligned)
 
 
 add, mul, maximum, minimum = (_elementwise(name, DTYPES) for name in ("add", "mul", "maximum", "minimum"))
 sub, neg, abs, fmod = (_elementwise(name, NUMBERS) for name in ("sub", "neg", "abs", "fmod"))
 eq, ne, lt, le = (_elementwise(name, DTYPES, torch.bool) for name in ("eq", "ne", "lt", "le"))
-quotient = _elementwise("quotient", INTEGERS, meaning=functools.partial(torch.div, rounding_mode="trunc"))
+quotient = _elementwise("quotient", INTEGERS, impl=functools.partial(torch.div, rounding_mode="trunc"))
 bitwise_and, bitwise_or = _elementwise("bitwise_and", BITS), _elementwise("bitwise_or", BITS)
 bitwise_xor, bitwise_not = _elementwise("bitwise_xor", BITS), _elementwise("bitwise_not", BITS)
 bitwise_left_shift = _elementwise("bitwise_left_shift", INTEGERS)
@@ -86,7 +86,7 @@ def _where(condition: TensorMeta, a: TensorMeta, b: TensorMeta) -> TensorMeta:
     return a.like(a.shape)
 
 
-def _checked(index: torch.Tensor, size: int) -> torch.Tensor:
+def _bounds_check(index: torch.Tensor, size: int) -> torch.Tensor:
     if bool(((index < 0) | (index >= size)).any()):
         raise IndexError("index out of range")
     return index
@@ -94,7 +94,7 @@ def _checked(index: torch.Tensor, size: int) -> torch.Tensor:
 
 where = Prim("where", Kind.ELEMENTWISE, _where, torch.where, functools.partial(_aligned, conditions=1))
 convert = Prim("convert", Kind.ELEMENTWISE, lambda x, dtype: x.like(x.shape, dtype), torch.Tensor.to)
-checked = Prim("checked", Kind.ELEMENTWISE, lambda index, size: index.like(index.shape), _checked)
+bounds_check = Prim("bounds_check", Kind.ELEMENTWISE, lambda index, size: index.like(index.shape), _bounds_check)
 # Computes every element of its operand, for the checks among them that no result depends on. It has no result.
 evaluate = Prim("evaluate", Kind.CHECK, lambda x: x, lambda x: None)
 
@@ -127,7 +127,7 @@ seed = Prim("seed", Kind.RANDOM, lambda device: _new((2,), torch.int32, device),
 IndexMap = tuple[Shape, Callable[[Index], Index]]
 
 
-def _view(index_map: Callable[..., IndexMap], meaning: Any = None) -> Prim:
+def _view(index_map: Callable[..., IndexMap], impl: Any = None) -> Prim:
     def infer(x: TensorMeta, *args: Any) -> TensorMeta:
         shape, source = index_map(x.shape, *args)
 
@@ -143,7 +143,7 @@ def _view(index_map: Callable[..., IndexMap], meaning: Any = None) -> Prim:
         view: Any = infer(TensorMeta(tuple(x.shape), x.dtype, x.device, x.stride(), int(x.storage_offset())), *args)
         return x.as_strided(view.shape, view.strides, view.offset if view.numel else 0)
 
-    return Prim(index_map.__name__, Kind.VIEW, infer, meaning or strided, index_map=index_map)
+    return Prim(index_map.__name__, Kind.VIEW, infer, impl or strided, index_map=index_map)
 
 
 def replaced(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
@@ -192,7 +192,7 @@ def diagonal(shape: Shape, length: Size) -> IndexMap:
     return (*shape[:-2], length), lambda index: (*index, index[-1])
 
 
-@functools.partial(_view, meaning=torch.flip)
+@functools.partial(_view, impl=torch.flip)
 def flip(shape: Shape, dims: Sequence[int]) -> IndexMap:
     return shape, lambda index: [shape[dim] - 1 - i if dim in dims else i for dim, i in enumerate(index)]
 
@@ -205,14 +205,14 @@ def _reshape(x: TensorMeta, shape: Shape) -> TensorMeta:
 reshape = Prim("reshape", Kind.VIEW, _reshape, torch.reshape)
 
 
-# Memory layout. It is the back end's to choose, except where `pin` fixes it.
+# Memory layout. It is the back end's to choose, except where `require_strides` fixes it.
 
 
 def copy_with_strides(x: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
     return x.new_empty_strided(x.shape, layouts.preserved(x.shape, strides)).copy_(x)  # type: ignore[arg-type]
 
 
-def _pin(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+def _require_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return x if x.stride() == tuple(strides) else copy_with_strides(x, strides)
 
 
@@ -220,9 +220,11 @@ def _as_strided(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], o
     return x.as_strided(shape, strides, x.storage_offset() + offset)
 
 
-# `pin` gives the strides asked for if they are dense or the operand has them already, else their dense counterpart.
-pin = Prim("pin", Kind.LAYOUT, lambda x, strides: x._replace(strides=tuple(strides)), _pin)
-fresh = Prim("fresh", Kind.LAYOUT, lambda x: x, lambda x: copy_with_strides(x, x.stride()))
+# It gives the strides asked for if they are dense or the operand has them already, else their dense counterpart.
+require_strides = Prim(
+    "require_strides", Kind.LAYOUT, lambda x, strides: x._replace(strides=tuple(strides)), _require_strides
+)
+unalias = Prim("unalias", Kind.LAYOUT, lambda x: x, lambda x: copy_with_strides(x, x.stride()))
 as_strided = Prim(
     "as_strided",
     Kind.LAYOUT,
@@ -292,13 +294,13 @@ put = Prim("put", Kind.MOVEMENT, _after_put, _put)
 write = Prim("write", Kind.WRITE, lambda x, *arguments: x, _write)
 
 
-def _reduction(name: str, dtypes: frozenset[torch.dtype], meaning: Callable[..., torch.Tensor]) -> Prim:
+def _reduction(name: str, dtypes: frozenset[torch.dtype], impl: Callable[..., torch.Tensor]) -> Prim:
     def infer(x: TensorMeta, dims: Sequence[int]) -> TensorMeta:
         require(x.dtype in dtypes)
         return x.like(size for dim, size in enumerate(x.shape) if dim not in dims)
 
     def one_by_one(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
-        return functools.reduce(meaning, sorted(dims, reverse=True), x).to(x.dtype)
+        return functools.reduce(impl, sorted(dims, reverse=True), x).to(x.dtype)
 
     return Prim(name, Kind.REDUCTION, infer, one_by_one)
 
@@ -326,13 +328,13 @@ cumsum, cumprod = _scan("cumsum"), _scan("cumprod")
 # added before the one rounding.
 
 
-def _product(name: str, shape: Callable[..., Shape], meaning: Callable[..., torch.Tensor]) -> Prim:
+def _product(name: str, shape: Callable[..., Shape], impl: Callable[..., torch.Tensor]) -> Prim:
     def infer(a: TensorMeta, b: TensorMeta, *options: Any) -> TensorMeta:
         require(a.dtype == b.dtype and a.dtype in NUMBERS and a.ndim == b.ndim)
         return a.like(shape(a.shape, b.shape, *options), compute_dtype(a.dtype))
 
     def widened(a: torch.Tensor, b: torch.Tensor, *options: Any) -> torch.Tensor:
-        return meaning(a.to(compute_dtype(a.dtype)), b.to(compute_dtype(a.dtype)), *options)
+        return impl(a.to(compute_dtype(a.dtype)), b.to(compute_dtype(a.dtype)), *options)
 
     return Prim(name, Kind.PRODUCT, infer, widened)
 
@@ -411,16 +413,20 @@ convolution = _product("convolution", _convolved, convolve)
 weight_gradient = _product("weight_gradient", lambda grad, x, shape, *options: shape, correlate)
 
 
-def attend_densely(scores: torch.Tensor, products: Any, query: Any, key: Any, value: torch.Tensor, *rest: Any) -> Any:
+def dense_flex_attention(
+    scores: torch.Tensor, products: Any, query: Any, key: Any, value: torch.Tensor, *rest: Any
+) -> Any:
     weights = torch._safe_softmax(scores, -1).to(value.dtype)
     return (weights.unflatten(1, (value.shape[1], -1)) @ value.unsqueeze(2)).flatten(1, 2)
 
 
-def _attended(scores: TensorMeta, products: Any, query: Any, key: Any, value: TensorMeta, visible: Any) -> TensorMeta:
+def _flex_attention_meta(
+    scores: TensorMeta, products: Any, query: Any, key: Any, value: TensorMeta, visible: Any
+) -> TensorMeta:
     return value.like((*scores.shape[:3], value.shape[3]))
 
 
-attend = Prim("attend", Kind.PRODUCT, _attended, attend_densely)
+flex_attention = Prim("flex_attention", Kind.PRODUCT, _flex_attention_meta, dense_flex_attention)
 
 
 def _named(name: str) -> Prim:

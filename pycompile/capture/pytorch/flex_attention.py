@@ -14,7 +14,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import TailCall, handler, named_handler
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, leaves
-from pycompile.prims.decompositions.products import VISIBILITY_BLOCK, attend
+from pycompile.prims.decompositions.products import VISIBILITY_BLOCK, flex_attention_op
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
@@ -128,7 +128,7 @@ def _attention(query: Any, key: Any, value: Any, score_mod: Any, block_mask: Any
             result = torch._safe_softmax(scores, -1).to(query.dtype) @ values
         else:
             visible = _visible_blocks(block_mask[-1], products.shape, query.device)
-            result = attend(scores, products, query, key, value, visible)
+            result = flex_attention_op(scores, products, query, key, value, visible)
         return _laid_out_like(result, query), scores.logsumexp(-1) / math.log(2), scores.amax(-1) / math.log(2)
 
 

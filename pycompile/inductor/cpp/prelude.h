@@ -295,7 +295,7 @@ INLINE void flag_if(M bad, int count, i64* fault) {
 }
 
 template <class X>
-INLINE X checked(X index, X size, int count, i64* fault) {
+INLINE X bounds_check(X index, X size, int count, i64* fault) {
   Mask<X> bad = cast<int>((index < 0) | (index >= size));
   flag_if(bad, count, fault);
   return where(bad, X{}, index);

@@ -77,7 +77,7 @@ def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
 CONTRACTIONS: dict[object, tuple[Callable[..., Choices], Rule]] = {
     ops.convolution: (convolution.choices, contractions.convolution_by_library),
     ops.weight_gradient: (convolution.gradient_choices, contractions.weight_gradient_by_library),
-    ops.attend: (attention.flex_choices, contractions.attend_by_library),
+    ops.flex_attention: (attention.flex_choices, contractions.flex_attention_by_library),
     aten._scaled_dot_product_flash_attention_for_cpu.default: (attention.choices, _as_it_is),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (attention.gradient_choices, _as_it_is),
 }

@@ -40,7 +40,7 @@ OPERATORS = {
     "bitwise_not": "~{0}",
     "bitwise_left_shift": "shift_left<{bits}>({0}, {1})",
     "bitwise_right_shift": "shift_right<{bits}>({0}, {1})",
-    "checked": "checked({0}, {1}, {count}, fault)",
+    "bounds_check": "bounds_check({0}, {1}, {count}, fault)",
     "quotient": "quotient({0}, {1}, {count}, fault)",
 }
 INTEGER_OPERATORS = {"fmod": "integer_remainder({0}, {1}, {count}, fault)"}

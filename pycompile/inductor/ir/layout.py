@@ -18,7 +18,7 @@ Preference = Callable[[TensorMeta], bool]
 def _order_wanted_by(
     user: Node, node: Node, wanted: Mapping[Node, Order], prefers_channels_last: Preference
 ) -> Order | None:
-    if user.target is ops.pin:
+    if user.target is ops.require_strides:
         return layouts.order_of(user.args[1])
     if user.target in (ops.convolution, ops.weight_gradient):
         eager_channels_last = user.args[-1]

@@ -358,7 +358,7 @@ class Epilogue(NamedTuple):
 
     kernel: Kernel
     unit: int  # tiles begin and end at multiples of so many columns
-    replaces_sums: bool  # whether nothing else reads them
+    replaces_accumulators: bool  # whether nothing else reads them
 
 
 class Template(NamedTuple):
@@ -391,7 +391,7 @@ class Template(NamedTuple):
     def writes(self) -> list[Buffer]:
         if self.epilogue is None:
             return list(self.results)
-        return [*(() if self.epilogue.replaces_sums else self.results), *self.epilogue.kernel.writes()]
+        return [*(() if self.epilogue.replaces_accumulators else self.results), *self.epilogue.kernel.writes()]
 
 
 Step = Kernel | Template | Call

@@ -77,7 +77,7 @@ def _on_indices(name: str, dtype: torch.dtype, sizes: Sequence[Size], rest: Sequ
         return index(sizes[0], dtype)
     if name == "convert" and dtype.is_floating_point and _fits(sizes[0], torch.int32):
         return Op(name, dtype, index(sizes[0], torch.int32))
-    if name == "checked" and expr.known_le(0, sizes[0]) and expr.known_le(sizes[0] + 1, rest[0]):
+    if name == "bounds_check" and expr.known_le(0, sizes[0]) and expr.known_le(sizes[0] + 1, rest[0]):
         return index(sizes[0])
     if name in INDEX_COMPARISONS:
         margin, relation = INDEX_COMPARISONS[name]
@@ -112,6 +112,6 @@ def apply(name: str, dtype: torch.dtype, *args: Op | Size | torch.dtype) -> Op:
     limits = [arg for arg in args if isinstance(arg, (int, Expr))]
     if len(sizes) == len(operands) and (folded := _on_indices(name, dtype, sizes, limits)):
         return folded
-    if name == "checked":
+    if name == "bounds_check":
         return Op(name, dtype, first, index(limits[0]))
     return Op(name, dtype, *operands)

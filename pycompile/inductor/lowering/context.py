@@ -20,7 +20,9 @@ from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
 
 # Costs are in simple vector instructions.
-CHEAP = "add sub mul neg abs maximum minimum eq ne lt le where convert checked copysign floor ceil trunc round".split()
+CHEAP = (
+    "add sub mul neg abs maximum minimum eq ne lt le where convert bounds_check copysign floor ceil trunc round".split()
+)
 COSTS = dict.fromkeys(CHEAP, 1) | {"div": 4, "sqrt": 4}
 FUNCTION_COST = 15
 SHARE_THRESHOLD = 5  # a tensor that costs this much is stored, if it has several users
@@ -79,7 +81,7 @@ def _attention_scores(graph: Graph) -> set[Node]:
     """What attention's template computes, tile by tile."""
     scores: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node.target is ops.attend:
+        if node.target is ops.flex_attention:
             scores.add(node.args[0])
         elif node in scores and node.kind in (Kind.ELEMENTWISE, Kind.VIEW):
             scores.update(node.operands)

@@ -114,7 +114,7 @@ def weight_gradient_by_library(ctx: Lowering, node: Node, grad: Lazy, x: Lazy, *
     return _convolve(ctx, node, ops.correlate, channels_last, grad, x, shape, stride, *rest, channels_last)
 
 
-def attend_by_library(
+def flex_attention_by_library(
     ctx: Lowering, node: Node, scores: Lazy, products: Lazy, q: Lazy, k: Lazy, v: Lazy, *_: object
 ) -> Lazy:
-    return ctx.call(ops.attend_densely, (scores, None, None, None, v), {}, node.meta, may_keep=False)
+    return ctx.call(ops.dense_flex_attention, (scores, None, None, None, v), {}, node.meta, may_keep=False)

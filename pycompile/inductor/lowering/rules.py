@@ -78,7 +78,7 @@ def constant(ctx: Lowering, node: Node, tensor: torch.Tensor) -> Lazy:
 
 @lowers(ops.seed)
 def seed(ctx: Lowering, node: Node, device: torch.device) -> Any:
-    return ctx.call(ops.seed.meaning, (device,), {}, node.meta, may_keep=False)
+    return ctx.call(ops.seed.impl, (device,), {}, node.meta, may_keep=False)
 
 
 def viewed(x: Lazy, prim: Prim, *args: Any) -> Lazy:
@@ -125,8 +125,8 @@ def _matching_groups(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[sli
     return [(slice(a[0], b[0]), slice(a[1], b[1])) for a, b in itertools.pairwise(edges)]
 
 
-@lowers(ops.pin)
-def pin(ctx: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
+@lowers(ops.require_strides)
+def require_strides(ctx: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
     plain = Lazy(x.meta, x.at, [x])
     repeated = [dim for dim, step in enumerate(strides) if step == 0 and x.meta.shape[dim] != 1]
     if not repeated or 0 in x.meta.shape or plain.in_memory():
@@ -138,8 +138,8 @@ def pin(ctx: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
     return Pinned(Strided(buffer, meta._replace(shape=x.meta.shape, strides=steps)))
 
 
-@lowers(ops.fresh)
-def fresh(ctx: Lowering, node: Node, x: Lazy) -> Lazy:
+@lowers(ops.unalias)
+def unalias(ctx: Lowering, node: Node, x: Lazy) -> Lazy:
     buffer, meta = ctx.strided(x)
     is_whole = meta.offset == 0 and meta.numel == buffer.meta.numel
     if not is_whole or buffer.kind in (BufferKind.INPUT, BufferKind.CONSTANT) or buffer in ctx.program.shared:

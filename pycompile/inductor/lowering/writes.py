@@ -27,7 +27,7 @@ from pycompile.inductor.ir.loops import (
     walk,
 )
 from pycompile.inductor.lowering.context import Lowering, Pinned, lowers
-from pycompile.inductor.lowering.rules import converted, picked, pin
+from pycompile.inductor.lowering.rules import converted, picked, require_strides
 from pycompile.prims import ops
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
@@ -122,7 +122,9 @@ def _settle_old_values(ctx: Lowering, write: Node, buffer: Buffer) -> None:
             del ctx.values[node]  # so that no rule can reach for a stale value
         elif _reads(value, buffer):
             stored = _stored_copy(ctx, value)
-            ctx.values[node] = pin(ctx, node, stored, node.args[1]) if node.target is ops.pin else stored
+            ctx.values[node] = (
+                require_strides(ctx, node, stored, node.args[1]) if node.target is ops.require_strides else stored
+            )
 
 
 def _reads(value: Lazy, buffer: Buffer) -> bool:

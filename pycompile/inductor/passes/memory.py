@@ -156,7 +156,7 @@ def _may_fail(step: Step) -> bool:
     if isinstance(step, Call):
         return True
     ops = (op for kernel in step.kernels() for nest in kernel.nests for op in nest.ops())
-    return any(op.name in ("checked", "quotient", "fmod") and not op.dtype.is_floating_point for op in ops)
+    return any(op.name in ("bounds_check", "quotient", "fmod") and not op.dtype.is_floating_point for op in ops)
 
 
 def _overwritable(kernel: Kernel, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:

@@ -86,7 +86,7 @@ class _StepPlanner:
         """The fields of a template's `Output` that concern its result and its epilogue."""
         assert template.columns
         epilogue = template.epilogue
-        matrix = 0 if epilogue and epilogue.replaces_sums else template.results[0]
+        matrix = 0 if epilogue and epilogue.replaces_accumulators else template.results[0]
         fields = template.columns[0], matrix, epilogue.unit if epilogue else 1
         return [*map(self.argument, fields), *self.callback(epilogue.kernel if epilogue else None)]
 

@@ -133,7 +133,7 @@ def divisor(x: tl.tensor, mask: tl.tensor, fault: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def checked(index: tl.tensor, size: tl.tensor, mask: tl.tensor, fault: tl.tensor) -> tl.tensor:
+def bounds_check(index: tl.tensor, size: tl.tensor, mask: tl.tensor, fault: tl.tensor) -> tl.tensor:
     is_inside = (index >= 0) & (index < size)
     if INTERPRETED:
         tl.store(fault + tl.zeros_like((mask & is_inside).to(tl.int32)), 1, mask & ~is_inside)

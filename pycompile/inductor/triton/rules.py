@@ -74,13 +74,13 @@ def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
 def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
     ctx.left_to_aten.add(node)
     operand = Pinned(ctx.in_order(x, range(x.meta.ndim)))
-    return ctx.call(node.target.meaning, (operand, dim), {}, node.meta, may_keep=False)
+    return ctx.call(node.target.impl, (operand, dim), {}, node.meta, may_keep=False)
 
 
 RULES: dict[object, Rule] = {
     ops.matmul: matrix_product,
     ops.convolution: contractions.convolution_by_library,
     ops.weight_gradient: contractions.weight_gradient_by_library,
-    ops.attend: contractions.attend_by_library,
+    ops.flex_attention: contractions.flex_attention_by_library,
     Kind.SCAN: scan,
 }

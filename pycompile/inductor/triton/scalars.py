@@ -30,7 +30,7 @@ INTEGER_OPERATORS = {
     "bitwise_right_shift": f"tl.where({OUT_OF_RANGE}, 0 - ({{0}} < 0).to({{0}}.dtype), {{0}} >> {{1}})",
     "quotient": "{0} // divisor({1}, {mask}, fault)",
     "fmod": "{0} % divisor({1}, {mask}, fault)",
-    "checked": "checked({0}, {1}, {mask}, fault)",
+    "bounds_check": "bounds_check({0}, {1}, {mask}, fault)",
 }
 SPECIAL = {
     torch.float32: {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"},  # the plain ones are approximate

@@ -24,10 +24,10 @@ INDEX_DTYPES = (torch.int64, torch.int32)
 FEW_CANDIDATES = 64
 
 
-def checked(index: Value, size: Size, wrap: bool = False) -> Value:
+def bounds_checked(index: Value, size: Size, wrap: bool = False) -> Value:
     require(index.dtype in INDEX_DTYPES and less(0, size))
     index = index.to(torch.int64)
-    return ops.checked(ops.where(index < 0, index + size, index) if wrap else index, size)
+    return ops.bounds_check(ops.where(index < 0, index + size, index) if wrap else index, size)
 
 
 def _picks(x: Value, indices: dict[int, Value], place: int) -> tuple[tuple[Size, ...], list[Any]]:
@@ -66,7 +66,7 @@ def _also_without_dimensions(function: Callable[..., Value], like_index: bool = 
 @decomposes(aten.embedding)
 def embedding(table: Value, indices: Value, *options: Any) -> Value:
     require(table.ndim == 2)
-    return take_along(table, {0: checked(indices, table.shape[0])}, 0)
+    return take_along(table, {0: bounds_checked(indices, table.shape[0])}, 0)
 
 
 @decomposes(aten.index_select.default)
@@ -74,7 +74,7 @@ def embedding(table: Value, indices: Value, *options: Any) -> Value:
 def index_select(x: Value, dim: int, index: Value) -> Value:
     require(index.ndim == 1)
     dim = wrap_dim(dim, x.ndim)
-    return take_along(x, {dim: checked(index, x.shape[dim])}, dim)
+    return take_along(x, {dim: bounds_checked(index, x.shape[dim])}, dim)
 
 
 def _place_of(dims: Sequence[int]) -> int:
@@ -97,7 +97,9 @@ def _indexed(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
 
 def _given(x: Value, indices: Sequence[Value | None]) -> tuple[dict[int, Value], int]:
     require(len(indices) <= x.ndim and any(indices))
-    given = {dim: checked(index, x.shape[dim], wrap=True) for dim, index in enumerate(indices) if index is not None}
+    given = {
+        dim: bounds_checked(index, x.shape[dim], wrap=True) for dim, index in enumerate(indices) if index is not None
+    }
     return given, _place_of(list(given))
 
 
@@ -120,7 +122,7 @@ def index_put(
 def _put_slices(x: Value, dim: int, index: Value, values: Value, accumulate: bool) -> Value:
     dim = wrap_dim(dim, x.ndim)
     require(x.ndim and index.ndim == 1 and same_shape(values.shape, ops.replaced(x.shape, dim, *index.shape)))
-    return put_along(x, {dim: checked(index, x.shape[dim])}, dim, values, accumulate)
+    return put_along(x, {dim: bounds_checked(index, x.shape[dim])}, dim, values, accumulate)
 
 
 @decomposes(aten.index_copy.default)
@@ -142,14 +144,14 @@ def embedding_backward(grad: Value, indices: Value, count: Size, padding: Size, 
     require(not scale_by_frequency)
     if padding != -1:
         grad = ops.where(ops.unsqueeze(ops.eq(indices, padding), indices.ndim), 0, grad)
-    return put_along(filled(grad, 0, (count, grad.shape[-1])), {0: checked(indices, count)}, 0, grad, True)
+    return put_along(filled(grad, 0, (count, grad.shape[-1])), {0: bounds_checked(indices, count)}, 0, grad, True)
 
 
 def _elementwise_picks(x: Value, dim: int, index: Value) -> tuple[Any, ...]:
     dim = wrap_dim(dim, x.ndim)
     require(x.ndim and index.ndim == x.ndim and 0 not in index.shape)
     require(all(at_most(index.shape[other], x.shape[other]) for other in range(x.ndim) if other != dim))
-    return ops.replaced(range(x.ndim), dim, checked(index, x.shape[dim]))
+    return ops.replaced(range(x.ndim), dim, bounds_checked(index, x.shape[dim]))
 
 
 @decomposes(aten.gather.default)
@@ -186,7 +188,7 @@ def scatter_sum(x: Value, dim: int, index: Value, values: Value, reduction: str,
 def index_fill(x: Value, dim: int, index: Value, value: Any) -> Value:
     dim = wrap_dim(dim, x.ndim)
     values = ops.reshape(fill_value(value, x), ()) if isinstance(value, Value) else new_full(x, (), value)
-    return put_along(x, {dim: checked(index, x.shape[dim], wrap=True)}, dim, values, False)
+    return put_along(x, {dim: bounds_checked(index, x.shape[dim], wrap=True)}, dim, values, False)
 
 
 def _flat(x: Value) -> Value:

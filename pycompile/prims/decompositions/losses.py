@@ -12,7 +12,7 @@ from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.activations import log_sigmoid, sigmoid
 from pycompile.prims.decompositions.helpers import aten, filled, is_float, positions, reduce
-from pycompile.prims.decompositions.indexing import checked, gather
+from pycompile.prims.decompositions.indexing import bounds_checked, gather
 from pycompile.prims.registry import contiguous, decomposes, decomposes_static, elementwise
 from pycompile.symbolic.scope import less, same_shape
 
@@ -29,7 +29,7 @@ def _class_weights(x: Value, target: Value, weight: Value | None, ignored: int) 
     require(is_float(x) and x.ndim and less(0, x.meta.numel) and target.dtype == torch.int64)
     require(same_shape(target.shape, ops.replaced(x.shape, dim)))
     counts = ops.ne(target, ignored)
-    classes = checked(ops.where(counts, target, 0), x.shape[dim])
+    classes = bounds_checked(ops.where(counts, target, 0), x.shape[dim])
     if weight is None:
         return counts, classes, filled(x.widened(), 1, target.shape)
     require(weight.dtype == x.dtype and same_shape(weight.shape, x.shape[dim : dim + 1]))
@@ -118,7 +118,7 @@ def binary_cross_entropy_with_logits(
 
 def _as_probability(x: Value) -> Value:
     """Eager refuses anything else. The check of an index stands in for a check of its own."""
-    return x + checked(ops.bitwise_not((x >= 0) & (x <= 1)).to(torch.int64), 1).to(x.dtype)
+    return x + bounds_checked(ops.bitwise_not((x >= 0) & (x <= 1)).to(torch.int64), 1).to(x.dtype)
 
 
 @decomposes_static(aten.binary_cross_entropy)

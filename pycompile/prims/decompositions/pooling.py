@@ -24,7 +24,7 @@ from pycompile.prims.decompositions.helpers import (
     lowest,
     per_dimension,
 )
-from pycompile.prims.decompositions.indexing import checked, take_along
+from pycompile.prims.decompositions.indexing import bounds_checked, take_along
 from pycompile.prims.registry import decomposes, decomposes_static, format_of
 from pycompile.symbolic.expr import Size, ceildiv, maximum, product
 from pycompile.symbolic.scope import at_most, equal, less, specialize
@@ -236,7 +236,7 @@ def adaptive_max_pool(x: Value, sizes: Sizes) -> tuple[Value, Value]:
 def _unpooled(values: Value, indices: Value, sizes: Sizes, accumulate: bool = False) -> Value:
     planes = values.shape[: -len(sizes)]
     values, indices = (ops.reshape(x, (*planes, product(x.shape[len(planes) :]))) for x in (values, indices))
-    picks = [*range(len(planes)), checked(indices, product(sizes))]
+    picks = [*range(len(planes)), bounds_checked(indices, product(sizes))]
     return ops.reshape(
         ops.put(filled(values, 0, (*planes, product(sizes))), picks, values, accumulate), (*planes, *sizes)
     )

@@ -218,8 +218,8 @@ def trilinear(*args: Any) -> Value:
 VISIBILITY_BLOCK = 32
 _LIBRARY = torch.library.Library("pycompile", "DEF")
 _LIBRARY.define(
-    "attend(Tensor scores, Tensor products, Tensor query, Tensor key, Tensor value, Tensor visible) -> Tensor"
+    "flex_attention(Tensor scores, Tensor products, Tensor query, Tensor key, Tensor value, Tensor visible) -> Tensor"
 )
-_LIBRARY.impl("attend", ops.attend.meaning, "CompositeExplicitAutograd")
-attend: Any = torch.ops.pycompile.attend.default
-decomposes(attend)(ops.attend)
+_LIBRARY.impl("flex_attention", ops.flex_attention.impl, "CompositeExplicitAutograd")
+flex_attention_op: Any = torch.ops.pycompile.flex_attention.default
+decomposes(flex_attention_op)(ops.flex_attention)

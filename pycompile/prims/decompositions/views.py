@@ -163,7 +163,9 @@ def diagonal(x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Valu
 @decomposes(aten.as_strided, layout=as_computed)
 def as_strided(x: Value, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None = None) -> Value:
     require(len(shape) == len(strides) and all(at_most(0, size) for size in (*shape, *strides, offset or 0)))
-    return ops.as_strided(ops.pin(x, x.meta.strides), shape, strides, 0 if offset is None else offset - x.meta.offset)
+    return ops.as_strided(
+        ops.require_strides(x, x.meta.strides), shape, strides, 0 if offset is None else offset - x.meta.offset
+    )
 
 
 @decomposes(aten.slice_scatter, layout=preserving)
