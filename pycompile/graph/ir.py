@@ -92,10 +92,10 @@ class Provenance(NamedTuple):
 class Node:
     """One call, or an input if it has no target."""
 
-    target: Any  # a `Target` or None. `operator` is its typed form.
-    args: tuple[Any, ...]  # each an `Argument`
-    kwargs: dict[str, Any]
-    meta: Any  # a `Meta`. `tensor` is the typed form of the usual one.
+    target: Target | None  # `operator` describes it
+    args: tuple[Argument, ...]
+    kwargs: dict[str, Argument]
+    meta: Meta  # `tensor` narrows it to the usual case
     provenance: Provenance = Provenance()  # noqa: RUF009
     modes: Modes | None = None  # only torch calls depend on modes
 
@@ -179,7 +179,7 @@ class Graph:
     def __init__(self) -> None:
         self.inputs: list[Node] = []
         self.nodes: list[Node] = []
-        self.outputs: list[Any] = []  # each an `Argument`
+        self.outputs: list[Argument] = []
         self.provenance = Provenance()  # given to the nodes added from now on
         self.overwrites: dict[int, int] = {}  # outputs that are new values of inputs, and may be computed in place
 
