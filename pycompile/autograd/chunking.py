@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 from pycompile.autograd.forward import ForwardTrace
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
+from pycompile.graph.ir import Argument
 from pycompile.graph.operators import Kind, Operator
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.scope import same_shape
@@ -37,23 +38,24 @@ def _slices_rows(node: Node) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     if not all(isinstance(part, (slice, int, type(...))) for part in parts):
         return False
-    reaches_classes = ... in parts or len(parts) == node.args[0].meta.ndim
+    reaches_classes = ... in parts or len(parts) == node.operand(0).tensor.ndim
     return not reaches_classes or parts[-1] in (..., slice(None))
 
 
-def _chain(loss: Node, users: dict[Node, list[Node]], outputs: Sequence[Any]) -> list[Node] | None:
+def _chain(loss: Node, users: dict[Node, list[Node]], outputs: Sequence[Argument]) -> list[Node] | None:
     """The calls from the linear layer to the logits that `loss` takes."""
-    chain, node = [], loss.args[0]
+    chain: list[Node] = []
+    node = loss.operand(0)
     while node.target and len(users[node]) == 1 and node not in outputs and node.modes == loss.modes:
         chain.append(node)
         if node.target is F.linear:
-            return chain[::-1] if not node.kwargs and node.args[1].meta.ndim == 2 else None
+            return chain[::-1] if not node.kwargs and node.operand(1).tensor.ndim == 2 else None
         is_unary = node.operands == list(node.args[:1]) and isinstance(node.meta, TensorMeta) and node.meta.ndim > 1
         if not is_unary or not (_name(node) in ELEMENTWISE | RESHAPING or _slices_rows(node)):
             return None
-        if not same_shape(node.meta.shape[-1:], node.args[0].meta.shape[-1:]):
+        if not same_shape(node.tensor.shape[-1:], node.operand(0).tensor.shape[-1:]):
             return None
-        node = node.args[0]
+        node = node.operand(0)
     return None
 
 
@@ -120,18 +122,20 @@ class _InChunks(torch.autograd.Function):
         return None, None, None, None, *[x if x is None else x * scale for x in gradients]
 
 
-def _replacement(loss: Node, chain: Sequence[Node], forward: ForwardTrace, position: dict[Node, int]) -> Any:
+def _replacement(
+    loss: Node, chain: Sequence[Node], forward: ForwardTrace, position: dict[Node, int]
+) -> tuple[ChunkedLoss, tuple[Argument, ...]] | None:
     """The target and arguments of a call that does it all, if that is possible and pays."""
     call = inspect.signature(F.cross_entropy).bind(*loss.args, **loss.kwargs)
     call.apply_defaults()
-    given, logits = call.arguments, chain[-1].meta
+    given, logits = call.arguments, chain[-1].tensor
     chunks = min(hint(logits.shape[0]) // MIN_CHUNK_ROWS, MAX_CHUNKS)
     is_plain = (
         all(given[name] is None for name in ("weight", "size_average", "reduce")) and given["reduction"] != "none"
     )
     is_large = chunks > 1 and hint(logits.numel) >= MIN_LOGITS
     if not (
-        is_plain and is_large and logits.ndim == 2 and given["target"].meta.ndim == 1 and loss.meta.dtype.itemsize > 2
+        is_plain and is_large and logits.ndim == 2 and given["target"].meta.ndim == 1 and loss.tensor.dtype.itemsize > 2
     ):
         return None
     writes = [forward.last_write.get(forward.values[x]._memory) for x in chain[0].operands]
@@ -141,7 +145,9 @@ def _replacement(loss: Node, chain: Sequence[Node], forward: ForwardTrace, posit
         float,
     }:
         return None
-    rest = [(x.meta.shape[:-1], {}) if _name(x) in RESHAPING else (x.args[1:], x.kwargs) for x in chain[1:]]
+    rest: list[Any] = [
+        (x.tensor.shape[:-1], {}) if _name(x) in RESHAPING else (x.args[1:], x.kwargs) for x in chain[1:]
+    ]
     return ChunkedLoss(chain[1:], chunks, given["reduction"], options), (given["target"], chain[0].args, rest)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from pycompile.autograd.runtime.function import Backward, Training
 from pycompile.autograd.runtime.wrappers import Compiled, ResultKind, Staged, keeping_random_state, without_autocast
 from pycompile.autograd.segments import Stage, find_cuts, stage_segments
 from pycompile.diagnostics import log
-from pycompile.graph import Graph, Modes, TensorMeta, map_nodes
+from pycompile.graph import Graph, Modes, Node, TensorMeta, map_nodes
 from pycompile.graph.checker import check_graph
 from pycompile.graph.custom_function import CustomFunction
 from pycompile.graph.interpreter import Interpreter
@@ -50,7 +50,7 @@ class Compilers(NamedTuple):
     is_stored: bool = False
 
 
-def stage_calls(graph: Graph, examples: Sequence[Any], compilers: Compilers, options: Options) -> Staged:
+def stage_calls(graph: Graph, examples: Sequence[object], compilers: Compilers, options: Options) -> Staged:
     autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
     with tracing_state():
         forward = trace_forward(graph, autograd)
@@ -86,14 +86,14 @@ def _stage_control_flow(segment: Graph, forward: ForwardTrace, stage: Stage) -> 
     call = result.nodes[0]
     assert call.modes
     call.modes = call.modes._replace(autocast=tuple((False, dtype) for _, dtype in call.modes.autocast))
-    flags = call.target.needs_gradients(map_nodes(forward.values.__getitem__, segment.nodes[0].args[0]))
-    bodies = [
-        stage(body, [Autograd(wanted, is_leaf=False) for wanted in (*flags, *[False] * len(call.args[1]))])
-        for body in call.target.bodies
-    ]
+    control = call.target
+    assert isinstance(control, ControlFlow)
+    tensors, sizes, _ = map_nodes(forward.values.__getitem__, segment.nodes[0].args)
+    flags = [*control.needs_gradients(tensors), *[False for _ in sizes]]
+    bodies = [stage(body, [Autograd(wanted, is_leaf=False) for wanted in flags]) for body in control.bodies]
 
     def finish() -> Compiled:
-        call.target = dataclasses.replace(call.target, bodies=[body() for body in bodies])
+        call.target = dataclasses.replace(control, bodies=[body() for body in bodies])
         return Interpreter(result)
 
     return finish
@@ -132,7 +132,7 @@ def _compile_training(
     written = [result.position for result in results.results if result.kind is ResultKind.INPUT]
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     input_position = {node: at for at, node in enumerate(halves.forward.inputs)}
-    passed_on = list(map(input_position.get, halves.forward.outputs))
+    passed_on = [input_position.get(x) if isinstance(x, Node) else None for x in halves.forward.outputs]
     # A replay also needs the old values of the inputs that a later segment writes to.
     flags = list(forward.autograd.values())
     needed = {position for half in halves.backwards for position in half.depends_on}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from pycompile.autograd.views import is_view_call
 from pycompile.graph import Graph, Node, TensorMeta
-from pycompile.graph.operators import Kind
+from pycompile.graph.operators import Kind, Target
 from pycompile.prims import ops
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.tracing.schemas import aten
@@ -20,7 +20,7 @@ class Dialect(NamedTuple):
     is_cheap: Callable[[Node], bool]  # computing it again costs less than keeping it
     fuses: Callable[[Node], bool]  # neither its operands nor its result have to be in memory
     is_sum: Callable[[Node], bool]  # of its two operands
-    copy: Any  # an operator whose result shares memory with no input or earlier output
+    copy: Target  # an operator whose result shares memory with no input or earlier output
     zeros: Callable[[Graph, TensorMeta], Node]
     writes_in_place: bool  # whether it has an operator for a write to a part of an input
 

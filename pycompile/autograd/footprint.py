@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from pycompile.autograd.runtime.footprint import Read
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
+from pycompile.graph.ir import is_sequence
 from pycompile.prims import ops
-from pycompile.prims.core import Value, building
+from pycompile.prims.core import Prim, Value, building
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
 
@@ -27,7 +28,7 @@ class Access(NamedTuple):
 
     @property
     def numel(self) -> Size:
-        return (self.node.args[5] if self.adds else self.node).meta.numel
+        return (self.node.operand(5) if self.adds else self.node).tensor.numel
 
 
 def with_footprints(forward: Graph, positions: Sequence[int]) -> tuple[Graph, dict[int, list[Read]]]:
@@ -58,7 +59,8 @@ def with_footprints(forward: Graph, positions: Sequence[int]) -> tuple[Graph, di
         def read(access: Access) -> Read:
             node, view, _ = access
             values = addends[node] if access.adds else new[node]
-            picks = values.args[2] if values.target is ops.take else range(view.ndim)
+            picks = values.args[2] if values.target is ops.take else list(range(view.ndim))
+            assert is_sequence(picks)
             return Read(
                 shape=[output(size) for size in view.shape],
                 strides=[output(step) for step in view.strides],
@@ -73,7 +75,7 @@ def with_footprints(forward: Graph, positions: Sequence[int]) -> tuple[Graph, di
 
 
 def _unexpanded(index: Node) -> Node:
-    return index.args[0] if index.target is ops.expand else index
+    return index.operand(0) if index.target is ops.expand else index
 
 
 def _accesses(first: Node, users: Mapping[Node, list[Node]]) -> list[Access]:
@@ -81,17 +83,17 @@ def _accesses(first: Node, users: Mapping[Node, list[Node]]) -> list[Access]:
     found: list[Access] = []
     version = first
     while True:
-        found += _reads(version, version.meta, users)
+        found += _reads(version, version.tensor, users)
         write = next((user for user in users[version] if user.target is ops.write and user.args[0] is version), None)
         if write is None:
             break
-        _, shape, strides, offset, _, _, accumulate = write.args
+        _, shape, strides, offset, _, _, accumulate = map_nodes(lambda x: x.meta, write.args)
         if accumulate:
-            view = first.meta._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)
+            view = first.tensor._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)
             found.append(Access(write, view, adds=True))
         version = write
-    is_smaller = sum(hint(access.numel) for access in found) < hint(first.meta.numel)
-    return found if is_smaller else [Access(first, first.meta)]
+    is_smaller = sum(hint(access.numel) for access in found) < hint(first.tensor.numel)
+    return found if is_smaller else [Access(first, first.tensor)]
 
 
 def _reads(node: Node, view: TensorMeta, users: Mapping[Node, list[Node]]) -> Iterator[Access]:
@@ -101,10 +103,11 @@ def _reads(node: Node, view: TensorMeta, users: Mapping[Node, list[Node]]) -> It
         if user.operands.count(node) > 1 or user.args[0] is not node:
             yield Access(node, view)
             return
-        if user.target in STRIDED_VIEWS:
+        if isinstance(user.target, Prim) and user.target in STRIDED_VIEWS:
             parts += _reads(user, user.target.infer(view, *user.args[1:]), users)
         elif user.target is ops.reshape and view.strides == layouts.dense(view.shape):
-            parts += _reads(user, user.meta._replace(strides=layouts.dense(user.meta.shape), offset=view.offset), users)
+            reshaped = user.tensor._replace(strides=layouts.dense(user.tensor.shape), offset=view.offset)
+            parts += _reads(user, reshaped, users)
         elif user.target is ops.take:
             parts.append(Access(user, view))
         elif user.target is not ops.write:

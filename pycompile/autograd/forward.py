@@ -10,8 +10,11 @@ import torch
 
 from pycompile.graph import Graph, Node, Provenance, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks
-from pycompile.graph.interpreter import Interpreter
+from pycompile.graph.interpreter import Interpreter, call_target
+from pycompile.graph.ir import Meta
+from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.standin import Memory, StandIn, input_stand_in
 from pycompile.tracing.tracer import Tracer
@@ -25,14 +28,14 @@ class Autograd(NamedTuple):
     is_written_later: bool = False  # by a later segment of the same call
 
 
-def simplified(meta: Any) -> Any:
+def simplified(meta: Meta) -> Meta:
     """With what capture has learnt about its sizes."""
     simplify = current_scope().simplify
     if isinstance(meta, TensorMeta):
         return meta._replace(
             shape=map_leaves(simplify, meta.shape), strides=map_leaves(simplify, meta.strides), offset=0
         )
-    return simplify(meta)
+    return simplify(meta) if isinstance(meta, Expr) else meta
 
 
 def trace_forward(graph: Graph, autograd: Sequence[Autograd]) -> ForwardTrace:
@@ -55,7 +58,7 @@ class ForwardTrace:
         # What to differentiate with respect to. A write to an input replaces its `grad_fn`.
         self.histories: list[Any] = [x.grad_fn if isinstance(x, StandIn) else None for x in self.inputs]
         self.values: dict[Node, Any] = dict(zip(graph.inputs, self.inputs, strict=True))
-        self.provenances: dict[Any, Provenance] = {}  # of the nodes of the autograd graph
+        self.provenances: dict[torch.autograd.graph.Node, Provenance] = {}  # of the nodes of the autograd graph
         self.data_aliases: set[Node] = set()  # `.data` looks like `detach`, yet shares no version counter
         self.last_write: dict[Memory, Node] = {}
         self.first_write: dict[Memory, Node] = {}
@@ -64,10 +67,10 @@ class ForwardTrace:
         self.autograd = dict(zip(graph.inputs, autograd, strict=True))
         self.outputs: list[Any] = []
 
-    def new_input(self, meta: Any, requires_grad: bool = False, is_leaf: bool = True) -> Any:
+    def new_input(self, meta: Meta, requires_grad: bool = False, is_leaf: bool = True) -> Any:
         node = self.aten.add_input(meta)
         if not isinstance(meta, TensorMeta):
-            return to_torch(meta)
+            return to_torch(meta) if isinstance(meta, (Expr, SymbolicFloat)) else meta
         tensor = input_stand_in(meta, requires_grad, is_leaf)
         tensor._node = node
         return tensor
@@ -79,7 +82,7 @@ class ForwardTrace:
     def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.aten.provenance = node.provenance
         self.first_sequence_numbers.append(torch.autograd._get_sequence_nr())
-        self.values[node] = result = node.target(*args, **kwargs)
+        self.values[node] = result = call_target(node, args, kwargs)
         self.tracer.from_factory = None
         add_checks(self.aten)
         if node.target is getattr and args[1] == "data":

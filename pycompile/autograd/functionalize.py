@@ -10,12 +10,24 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from pycompile.autograd.reinplace import copies_onto_itself
-from pycompile.autograd.views import INVERSES, View, base_of, has_inverse, is_view_call, view_of, write_strided
+from pycompile.autograd.views import (
+    INVERSES,
+    View,
+    base_of,
+    has_inverse,
+    is_view_call,
+    overload_of,
+    picked_index,
+    view_of,
+    write_strided,
+)
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes
-from pycompile.graph.ir import is_sequence
+from pycompile.graph.ir import Argument, is_sequence
+from pycompile.graph.operators import Target
 from pycompile.prims.decompositions.writes import write_back
 from pycompile.symbolic import strides as layouts
 from pycompile.tracing import schemas
@@ -46,10 +58,10 @@ class Functionalizer:
         if view := view_of(node):
             self._views[node] = view
         elif node.target is operator.getitem:
-            self._values[node] = self._values[node.args[0]][node.args[1]]
-        elif copies_onto_itself(node) and base_of(node.args[0]) in self._in_place:
+            self._values[node] = self._values[node.operand(0)][picked_index(node)]
+        elif copies_onto_itself(node) and base_of(node.operand(0)) in self._in_place:
             self._values[node] = ()
-        elif isinstance(node.target, torch._ops.OpOverload) and schemas.written_names(node.target, node.args):
+        elif isinstance(node.target, OpOverload) and schemas.written_names(node.target, node.args):
             self._values[node] = self._mutate(node)
         else:
             self._values[node] = self.graph.unpack(self.graph.add_like(node, self.read))
@@ -63,17 +75,21 @@ class Functionalizer:
             view, parent = self._views[child], self._values[node]
             if self._taken_from.get(child) is not parent:
                 self._taken_from[child] = parent
-                self._values[child] = self._take(view, parent, child.meta)
+                self._values[child] = self._take(view, parent, child.tensor)
             node = child
         return self._values[node]
 
-    def _add(self, target: Any, args: Any, kwargs: Any, meta: Any) -> Any:
-        return self.graph.unpack(self.graph.add(target, args, kwargs, meta))
+    def _add(self, target: Target, args: Sequence[Argument], kwargs: dict[str, Argument]) -> Node:
+        meta = infer(target, *map_nodes(lambda node: node.meta, (args, kwargs)))
+        return self.graph.add(target, args, kwargs, meta)
 
-    def _call(self, target: Any, *args: Any, **kwargs: Any) -> Any:
-        if target is aten.view.default and layouts.viewed(args[0].meta.shape, args[0].meta.strides, args[1]) is None:
-            args = (self._call(aten.clone.default, args[0], memory_format=torch.contiguous_format), args[1])
-        return self._add(target, args, kwargs, infer(target, *map_nodes(lambda node: node.meta, (args, kwargs))))
+    def _call(self, target: OpOverload, *args: Argument, **kwargs: Argument) -> Node:
+        """Adds a call with one result. It is given a copy where a new value is not laid out so as to be viewed."""
+        if target is aten.view.default:
+            meta, shape = map_nodes(lambda node: node.meta, args)
+            if layouts.viewed(meta.shape, meta.strides, shape) is None:
+                args = (self._call(aten.clone.default, args[0], memory_format=torch.contiguous_format), shape)
+        return self._add(target, args, kwargs)
 
     def _take(self, view: View, parent: Node, meta: TensorMeta) -> Node:
         if parent.meta == view.parent.meta:
@@ -82,12 +98,13 @@ class Functionalizer:
             return self._call(aten.view.default, parent, meta.shape)
         return self._call(view.op, parent, *view.args, **view.kwargs)
 
-    def _mutate(self, node: Node) -> tuple[Any, ...]:
-        written = schemas.written_names(node.target, node.args)
-        twin, args, kwargs = schemas.out_of_place_call(node.target, node.args, node.kwargs)
-        results = self._call(twin, *map_nodes(self.read, args), **map_nodes(self.read, kwargs))
+    def _mutate(self, node: Node) -> tuple[Argument, ...]:
+        op = overload_of(node)
+        written = schemas.written_names(op, node.args)
+        twin, args, kwargs = schemas.out_of_place_call(op, node.args, node.kwargs)
+        results = self.graph.unpack(self._add(twin, *map_nodes(self.read, (args, kwargs))))
         results = results if isinstance(results, tuple) else (results,)
-        arguments = schemas.named_arguments(node.target, node.args, node.kwargs)
+        arguments = schemas.named_arguments(op, node.args, node.kwargs)
         targets = leaves([arguments.get(name) for name in written])
         for target, value in zip(targets, leaves(results[-len(written) :]), strict=True):
             if target is not None:
@@ -102,14 +119,14 @@ class Functionalizer:
             chain.append((base, self._views[base]))
             base = self._views[base].parent
         if base in self._in_place:
-            arguments = self._values[base], self.read(target), value, target.meta.strides, target.meta.offset
+            arguments = self._values[base], self.read(target), value, target.tensor.strides, target.tensor.offset
             self._values[base] = self.graph.add(write_back, arguments, None, base.meta)
             return
-        if all(has_inverse(view, node.meta) for node, view in chain):
+        if all(has_inverse(view, node.tensor) for node, view in chain):
             for _, view in chain:
                 value = self._call(*INVERSES[view.op](self.read(view.parent), value, *view.args, **view.kwargs))
         else:
-            value = self._written_by_strides(base, target.meta, value)
+            value = self._written_by_strides(base, target.tensor, value)
         old = self._values[base]
         # The new value must own its memory, as the old one did, and be laid out alike.
         if value.meta != old.meta or is_view_call(value):
@@ -117,7 +134,7 @@ class Functionalizer:
         self._values[base] = value
 
     def _written_by_strides(self, base: Node, view: TensorMeta, value: Node) -> Node:
-        if not layouts.is_dense(base.meta.shape, base.meta.strides):
+        if not layouts.is_dense(base.tensor.shape, base.tensor.strides):
             raise Unsupported("a write through an unusual view of a tensor with gaps").at(self.graph.provenance)
         old = self._values[base]
         return self.graph.add(write_strided, (old, value, view.shape, view.strides, view.offset), None, old.meta)

@@ -17,8 +17,9 @@ from pycompile.autograd.runtime.wrappers import ResultKind
 from pycompile.autograd.views import base_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, Origin, Provenance, TensorMeta
+from pycompile.graph.ir import Argument
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import hint
+from pycompile.symbolic.expr import Size, hint
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
 
@@ -44,12 +45,20 @@ class Joint(NamedTuple):
     result_count: int
     backwards: list[TracedBackward]
 
+    @property
+    def results(self) -> list[Node]:
+        return [output for output in self.graph.outputs[: self.result_count] if isinstance(output, Node)]
 
-def _densely(functional: Functionalizer, node: Node, strides: Sequence[Any]) -> Node:
-    meta = node.meta._replace(strides=tuple(strides), offset=0)
+    @property
+    def gradients(self) -> list[Node | None]:
+        return [output if isinstance(output, Node) else None for output in self.graph.outputs[self.result_count :]]
+
+
+def _densely(functional: Functionalizer, node: Node, strides: Sequence[Size]) -> Node:
+    meta = node.tensor._replace(strides=tuple(strides), offset=0)
     if meta == node.meta:
         return node
-    options = {"dtype": meta.dtype, "device": meta.device}
+    options: dict[str, Argument] = {"dtype": meta.dtype, "device": meta.device}
     blank = functional.graph.add(aten.empty_strided.default, (meta.shape, meta.strides), options, meta)
     return functional.graph.add(aten.copy.default, (blank, node), None, meta)
 
@@ -59,7 +68,8 @@ def functional_forward(forward: ForwardTrace, results: Sequence[Result]) -> Func
     for node in forward.aten.nodes:
         functional.feed(node)
     for result in results:
-        value, meta = functional.read(result.node), result.node.meta
+        value = functional.read(result.node)
+        meta = result.node.tensor
         keeps_strides = result.in_place or layouts.is_dense(meta.shape, meta.strides)
         functional.graph.outputs.append(
             _densely(functional, value, meta.strides if keeps_strides else layouts.dense(meta.shape))
@@ -77,10 +87,11 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
     bases = {at: base_of(result.node) for at, result in enumerate(results) if result.kind is not ResultKind.INPUT}
     # Eager recomputes a checkpoint's results rather than keeping them, so the user is free to write to them.
     bases = {at: base for at, base in bases.items() if not base.provenance.checkpoint}
+    values = graph.output_nodes
     _label_backward_nodes(forward, roots)
     for number, group in enumerate(independent_groups(roots, targets), 1):
         group = group._replace(roots=[differentiable[root] for root in group.roots])
-        tangents = [forward.new_input(graph.outputs[root].meta) for root in group.roots]
+        tangents = [forward.new_input(values[root].meta) for root in group.roots]
         for tangent in tangents:
             functional.add_input(tangent._node)
         start, forward.aten.provenance = len(forward.aten.nodes), UNKNOWN._replace(backward=number)
@@ -96,13 +107,14 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
         graph.provenance = UNKNOWN._replace(backward=number)
         for position, gradient in zip(group.leaves, gradients, strict=True):
             # With the input's own strides, autograd can keep the gradient instead of copying it.
-            value, meta = None if gradient is None else functional.read(gradient._node), inputs[position].meta
+            value = None if gradient is None else functional.read(gradient._node)
+            meta = inputs[position].tensor
             graph.outputs.append(value and _densely(functional, value, layouts.preserved(meta.shape, meta.strides)))
 
         kept = {base_of(x) for node in nodes for x in node.operands if isinstance(x.meta, TensorMeta)} & early
         kept_inputs = frozenset(position for position, node in enumerate(inputs) if node in kept)
         kept_results = frozenset(position for position, base in bases.items() if base in kept)
-        kept_bytes = sum(hint(node.meta.numel) * node.meta.dtype.itemsize for node in kept if node.target)
+        kept_bytes = sum(hint(node.tensor.numel) * node.tensor.dtype.itemsize for node in kept if node.target)
         backwards.append(TracedBackward(group, kept_inputs, kept_results, kept_bytes))
     return Joint(graph.remove_dead_nodes(), len(inputs), len(results), backwards)
 
@@ -110,8 +122,9 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
 def partly_needed_inputs(joint: Joint, roots: Sequence[int]) -> dict[int, list[int]]:
     """The inputs that some of the roots are computed from and others are not, each with the places of the former."""
     masks: dict[Node, int] = defaultdict(int)
+    results = joint.results
     for place, root in enumerate(roots):
-        masks[joint.graph.outputs[root]] |= 1 << place
+        masks[results[root]] |= 1 << place
     for node in reversed(joint.graph.nodes if len(roots) > 1 else ()):
         for operand in node.operands:
             masks[operand] |= masks[node]
@@ -119,7 +132,7 @@ def partly_needed_inputs(joint: Joint, roots: Sequence[int]) -> dict[int, list[i
     return {at: list(bits(masks[x])) for at, x in enumerate(inputs) if 0 < masks[x].bit_count() < len(roots)}
 
 
-def _targets(forward: ForwardTrace) -> dict[int, Any]:
+def _targets(forward: ForwardTrace) -> dict[int, torch.Tensor]:
     """The leaves to differentiate with respect to, by their position among the inputs."""
     return {
         position: history.next_functions[0][0].variable if history else tensor
@@ -129,7 +142,7 @@ def _targets(forward: ForwardTrace) -> dict[int, Any]:
 
 
 def _run_backward(
-    forward: ForwardTrace, targets: Sequence[StandIn], roots: Sequence[StandIn], tangents: Sequence[StandIn]
+    forward: ForwardTrace, targets: Sequence[torch.Tensor], roots: Sequence[StandIn], tangents: Sequence[StandIn]
 ) -> Sequence[Any]:
     """A stand-in or None for each target."""
     with forward.tracer, torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):

@@ -36,7 +36,7 @@ class Partition(NamedTuple):
 
 
 def _bytes(node: Node) -> int:
-    return hint(node.meta.numel) * node.meta.dtype.itemsize
+    return hint(node.tensor.numel) * node.tensor.dtype.itemsize
 
 
 def _ancestors(roots: Iterable[Node], given: Container[Node] = ()) -> set[Node]:
@@ -61,11 +61,11 @@ class Analysis:
         self.graph = joint.graph
         self.dialect = dialect
         self.inputs = self.graph.inputs[: joint.input_count]
-        self.results = self.graph.outputs[: joint.result_count]
+        self.results = joint.results
         self.position = {node: at for at, node in enumerate((*self.graph.inputs, *self.graph.nodes))}
         self.users = self.graph.users()
         # Every version of the inputs that are written in place. They are one tensor, so only copies can be kept.
-        self.versions = {x for node in self.graph.nodes if node.target is ops.write for x in (node, node.args[0])}
+        self.versions = {x for node in self.graph.nodes if node.target is ops.write for x in (node, node.operand(0))}
         self.late = set(self.graph.inputs[joint.input_count :])  # what can only run in a backward
         self.effects: defaultdict[int, list[Node]] = defaultdict(list)  # by the number of the backward
         self.checks: list[Node] = []  # which the forward makes even if nothing uses their results
@@ -84,7 +84,7 @@ class Analysis:
 
     def base(self, node: Node) -> Node:
         while node.target and self.dialect.is_view(node):
-            node = node.args[0]
+            node = node.operand(0)
         return node
 
     def is_part_of_a_version(self, node: Node) -> bool:
@@ -97,7 +97,7 @@ class Analysis:
             not region
             or node.has_effect
             or node in self.results
-            or (node.target is operator.getitem and node.args[0].has_effect)
+            or (node.target is operator.getitem and node.operand(0).has_effect)
         ):
             return False
         later = [user for user in self.users[node] if not _backward_number(user)]
@@ -193,7 +193,8 @@ class Partitioner:
 
 def partition(joint: Joint, dialect: Dialect, budget: float, written: Sequence[int]) -> Partition:
     analysis = Analysis(joint, dialect)
-    tangents, gradients = iter(joint.graph.inputs[joint.input_count :]), iter(joint.graph.outputs[joint.result_count :])
+    tangents = iter(joint.graph.inputs[joint.input_count :])
+    gradients = iter(joint.gradients)
     sizes = [node for node in analysis.inputs if not isinstance(node.meta, TensorMeta)]
     symbols = [symbol for node in analysis.effects[0] for symbol, _, _ in symbols_in(node.meta)]
     learnt = [symbol.expr for symbol in symbols if isinstance(symbol, DataSymbol)]
@@ -238,9 +239,11 @@ def pruned(backward: Graph, absent: Sequence[bool], reached_from: Sequence[set[i
         if any(states) and dialect.is_sum(node):
             new[node] = next(new[operand] for operand in node.operands if not is_zero.get(operand))
             continue
-        new[node] = graph.add_like(node, lambda x: new.get(x) or dialect.zeros(graph, x.meta))
+        new[node] = graph.add_like(node, lambda x: new.get(x) or dialect.zeros(graph, x.tensor))
     for output, roots in zip(backward.outputs, reached_from, strict=True):
         # Eager's gradient is zeros, and not absent, where it is cut off by a formula such as that of `zero_`.
-        is_present = output is not None and not all(absent[root] for root in roots)
-        graph.outputs.append((new.get(output) or dialect.zeros(graph, output.meta)) if is_present else None)
+        if isinstance(output, Node) and not all(absent[root] for root in roots):
+            graph.outputs.append(new.get(output) or dialect.zeros(graph, output.tensor))
+        else:
+            graph.outputs.append(None)
     return graph.remove_dead_nodes()

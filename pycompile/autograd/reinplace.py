@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from pycompile.autograd.views import INVERSES, base_of, chain_of, has_inverse
+from pycompile.autograd.views import INVERSES, base_of, chain_of, has_inverse, overload_of
 from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.prims.core import DTYPES
 from pycompile.symbolic import expr
@@ -38,15 +38,16 @@ def partly_written_inputs(graph: Graph) -> frozenset[Node]:
     for call, target in _writes(graph):
         base = base_of(target)
         if base.target is None and not copies_onto_itself(call):
-            touched[base] += _elements_written(call, target) if _can_be_in_place(call, target) else base.meta.numel
-    return frozenset(base for base, count in touched.items() if not expr.known_le(base.meta.numel, 2 * count))
+            touched[base] += _elements_written(call, target) if _can_be_in_place(call, target) else base.tensor.numel
+    return frozenset(base for base, count in touched.items() if not expr.known_le(base.tensor.numel, 2 * count))
 
 
 def copies_onto_itself(call: Node) -> bool:
     """Whether the call is the assignment that ends `x[i] += y`, which changes nothing."""
     if call.target is not aten.copy_.default:
         return False
-    target, source = call.args[:2]
+    target = call.operand(0)
+    source = call.args[1]
     if not isinstance(source, Node) or base_of(target) is not base_of(source) or target.meta != source.meta:
         return False
     return all(view.op in INVERSES for view in chain_of(source))  # others may negate or conjugate
@@ -68,8 +69,8 @@ def _can_be_in_place(call: Node, target: Node) -> bool:
     results = [*[view.parent for view in views], target][1:]
     sizes = [size for x in call.operands if isinstance(x.meta, TensorMeta) for size in x.meta.shape]
     return (
-        target.meta.dtype in DTYPES
-        and all(has_inverse(view, result.meta) for view, result in zip(views, results, strict=True))
+        target.tensor.dtype in DTYPES
+        and all(has_inverse(view, result.tensor) for view, result in zip(views, results, strict=True))
         and not any(map(depends_on_data, sizes))
     )
 
@@ -77,11 +78,11 @@ def _can_be_in_place(call: Node, target: Node) -> bool:
 def _elements_written(call: Node, target: Node) -> Size:
     """For a scatter, a lower bound: the size of its indices or of its values."""
     if not _becomes_put(call):
-        return target.meta.numel
+        return target.tensor.numel
     return max((x.meta.numel for x in call.operands[1:] if isinstance(x.meta, TensorMeta)), key=expr.hint)
 
 
 def _becomes_put(call: Node) -> bool:
-    arguments = schemas.named_arguments(call.target, call.args, call.kwargs)
+    arguments = schemas.named_arguments(overload_of(call), call.args, call.kwargs)
     has_mask = any(x and x.meta.dtype in (torch.bool, torch.uint8) for x in arguments.get("indices", ()))
-    return call.target.overloadpacket in SCATTERS and not has_mask and arguments.get("reduce", "sum") == "sum"
+    return overload_of(call).overloadpacket in SCATTERS and not has_mask and arguments.get("reduce", "sum") == "sum"

@@ -68,7 +68,7 @@ class Results:
                 node, tracked = forward.aten.inputs[position], tensor.grad_fn is not history
                 # A result's gradient has the result's strides, which must then be dense.
                 in_place = node in partly_written and (
-                    not tracked or layouts.is_dense(node.meta.shape, node.meta.strides)
+                    not tracked or layouts.is_dense(node.tensor.shape, node.tensor.strides)
                 )
                 pair = (
                     self._handles[node],

@@ -11,7 +11,6 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from pycompile.autograd.forward import Autograd, ForwardTrace
 from pycompile.autograd.groups import separating_cuts
@@ -21,7 +20,7 @@ from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.control_flow import ControlFlow
-from pycompile.tracing.standin import StandIn
+from pycompile.tracing.standin import Memory, StandIn
 
 FIRST_BUCKET_BYTES = 1 << 20  # as torch has it
 Stage = Callable[[Graph, Sequence[Autograd]], Staged]
@@ -44,7 +43,7 @@ def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[in
         writers = [forward.last_write.get(x._memory) for x in leaves(forward.values[node]) if isinstance(x, StandIn)]
         return max([position.get(node, -1), *[position[writer] for writer in writers if writer]])
 
-    sharers: dict[Any, list[Node]] = {}  # after a write, gradients of views flow through the tensor that they view
+    sharers: dict[Memory, list[Node]] = {}  # after a write, gradients of views flow through the tensor that they view
     for node, value in forward.values.items():
         if isinstance(value, StandIn) and value._memory in forward.last_write:
             sharers.setdefault(value._memory, []).append(node)
@@ -57,14 +56,14 @@ def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[in
 
     cuts = {place for node in controls for place in (position[node], after(position[node]))} - {0, len(graph.nodes)}
     written = [x for x in graph.inputs if getattr(forward.values[x], "_memory", None) in forward.first_tracked_write]
-    ends = list(filter(is_differentiable, (*graph.outputs, *written)))
+    ends = list(filter(is_differentiable, (*graph.output_nodes, *written)))
     for output in ends:
         cut = after(settled(output))
         aliases = sharers.get(forward.values[output]._memory, [output])
         if any(position[user] >= cut and is_differentiable(user) for alias in aliases for user in users[alias]):
             cuts.add(cut)
     last_use = {x: max((position[user] for user in found), default=-1) for x, found in users.items()}
-    last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
+    last_use |= dict.fromkeys(graph.output_nodes, len(graph.nodes))
 
     def is_clean(cut: int) -> bool:
         crossing = [x for x in users if position.get(x, -1) < cut <= min(last_use[x], settled(x))]
@@ -90,7 +89,7 @@ def _bucket_ends(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> Iter
                 first_use.setdefault(operand, position)
     room, earliest = min(FIRST_BUCKET_BYTES, bucket_bytes), min(first_use.values(), default=0)
     for position, parameters in itertools.groupby(reversed(first_use), first_use.__getitem__):
-        room -= sum(hint(x.meta.numel) * x.meta.dtype.itemsize for x in parameters)
+        room -= sum(hint(x.tensor.numel) * x.tensor.dtype.itemsize for x in parameters)
         if room <= 0 and position > earliest:
             yield position
             room = bucket_bytes
@@ -102,12 +101,13 @@ def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], sta
 
     number = {node: at for at, node in enumerate((*graph.inputs, *graph.nodes))}
     writes = (position[node] for memory, node in forward.first_write.items() if memory.is_input)
-    first_write, ends = min(writes, default=len(position)), set(graph.outputs)
+    first_write, ends = min(writes, default=len(position)), set(graph.output_nodes)
 
     def place_in_autograd(node: Node, start: int) -> Autograd:
         if node not in forward.autograd:
             return Autograd(forward.values[node].requires_grad, is_leaf=False)
-        write = forward.first_tracked_write.get(getattr(forward.values[node], "_memory", None))  # type: ignore[arg-type]
+        value = forward.values[node]
+        write = forward.first_tracked_write.get(value._memory) if isinstance(value, StandIn) else None
         return Autograd(True, is_leaf=False) if write and position[write] < start else forward.autograd[node]
 
     def is_written_from(node: Node, start: int) -> bool:
@@ -123,4 +123,6 @@ def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], sta
         autograd = [place_in_autograd(x, start)._replace(is_written_later=is_written_from(x, stop)) for x in inputs]
         staged = stage(Graph.of(inputs, nodes, outputs), autograd)
         stages.append((staged, [number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
-    return lambda: in_stages([(entry[0](), *entry[1:]) for entry in stages], [number[node] for node in graph.outputs])
+    return lambda: in_stages(
+        [(entry[0](), *entry[1:]) for entry in stages], [number[node] for node in graph.output_nodes]
+    )

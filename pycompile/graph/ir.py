@@ -193,6 +193,13 @@ class Graph:
         graph.outputs = map_nodes(new.__getitem__, list(outputs))
         return graph
 
+    @property
+    def output_nodes(self) -> list[Node]:
+        """Its outputs, for a graph whose outputs are all known to be nodes."""
+        nodes = [output for output in self.outputs if isinstance(output, Node)]
+        assert len(nodes) == len(self.outputs), "expected only nodes as outputs"
+        return nodes
+
     def origins(self) -> list[Origin]:
         return list(dict.fromkeys(node.origin for node in self.nodes if node.origin))
 

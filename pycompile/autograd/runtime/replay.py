@@ -108,7 +108,7 @@ def blank_inputs(graph: Graph, sizes: Sequence[int]) -> list[Any]:
     values = dict(zip([x for x in graph.inputs if not isinstance(x.meta, TensorMeta)], sizes, strict=True))
     known = {symbol: size for node, size in values.items() for symbol, _, _ in symbols_in(node.meta)}
     return [
-        values[node] if node in values else filled_like(node.meta, 0, lambda size: hint(substitute(size, known)))
+        values[node] if node in values else filled_like(node.tensor, 0, lambda size: hint(substitute(size, known)))
         for node in graph.inputs
     ]
 

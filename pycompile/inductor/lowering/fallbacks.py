@@ -8,7 +8,6 @@ from collections.abc import Container
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.graph import Graph, Node
-from pycompile.graph.printer import target_name
 from pycompile.prims.core import Prim
 
 _FUSED_IN_THE_LIBRARY = (
@@ -29,7 +28,7 @@ EXCUSED = frozenset(
 def _fallback_name(node: Node, left_to_aten: Container[Node]) -> str | None:
     if isinstance(node.target, Prim):
         return f"aten.{node.target.name}.default" if node in left_to_aten else None
-    name = target_name(node.target)
+    name = repr(node.operator)
     # An earlier stage may stand a Python function in for several ATen calls. One with an effect is only a check.
     is_composite = inspect.isfunction(node.target) and not node.has_effect
     return name if is_composite or (name.startswith("aten.") and name not in EXCUSED) else None
