@@ -15,9 +15,9 @@ ENTRY_POINT_GROUPS = ("pycompile_backends", "torch_dynamo_backends")
 
 
 def _convert_frame(variants: Variants, function: types.FunctionType, values: Sequence[object]) -> Conversion:
-    from pycompile.capture.convert import FrameConversion
+    from pycompile.capture.convert import convert_frame
 
-    return FrameConversion(variants, function, values)
+    return convert_frame(variants, function, values)
 
 
 def new_cache(name: str, backend: Backend, options: Options) -> Cache:

@@ -70,6 +70,7 @@ def to_fx(graph: Graph, example_value: Callable[[Any], Any]) -> torch.fx.GraphMo
             converted[as_atom(node.meta)] = converted[node]
     modes = outside = Modes.current()
     for node in graph.nodes:
+        assert node.target is not None
         if node.modes is not None:
             switch(modes, node.modes)
             modes = node.modes

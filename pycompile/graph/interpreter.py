@@ -21,6 +21,7 @@ Sizes = dict[Symbol, Size]
 
 
 def call_target(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    assert node.target is not None, "an input calls nothing"
     return node.target(*args, **kwargs)
 
 

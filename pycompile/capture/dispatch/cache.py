@@ -31,12 +31,15 @@ from pycompile.tracing.saved_tensors import may_run_twice
 RECOMPILE_REMEDY = "If that keeps changing, pass it as a tensor, or for sizes use dynamic=True."
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
+# A graph that a back end has taken. Calling it makes the code, which gives a value for each of the graph's outputs.
+Staged: TypeAlias = Callable[[], Callable[..., Sequence[object]]]
+
 
 class Backend(NamedTuple):
     """What compiles a captured graph."""
 
     # Does all that depends on torch's process-wide settings. What it gives does the rest, perhaps on another thread.
-    stage: Callable[[Graph, Sequence[Any], Options], Callable[[], Callable[..., Any]]]
+    stage: Callable[[Graph, Sequence[object], Options], Staged]
     commits_last: bool  # whether its code leaves the inputs unchanged when it fails
     generates_code: bool = False  # which can be stored, and made in the background
 

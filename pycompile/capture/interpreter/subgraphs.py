@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
+
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes, Node
+from pycompile.symbolic.node import to_torch
 
 
 def tensor_writes(t: Trace) -> Callable[[], bool]:
@@ -46,4 +49,10 @@ def free_nodes(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[No
 
 
 def size_inputs(t: Trace) -> list[Node]:
+    """The inputs by which a subgraph learns the graph's symbols."""
     return [Node(None, (), {}, symbol.expr) for symbol in t.inputs.symbols]
+
+
+def size_arguments(t: Trace) -> list[torch.SymInt]:
+    """What a call passes for `size_inputs`."""
+    return [to_torch(symbol.expr) for symbol in t.inputs.symbols]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_inputs
+from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_arguments, size_inputs
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.registry import TailCall, named_handler
@@ -15,7 +15,6 @@ from pycompile.capture.stdlib.operators import items_of, mapping_items
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, leaves, map_leaves
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.scope import same_shape
 from pycompile.tracing.control_flow import Cond, WhileLoop
 from pycompile.tracing.standin import StandIn
@@ -79,7 +78,7 @@ def _record(
     ]
     tensors = [*given, *map(t.recorder.stand_ins.__getitem__, others)]
     shapes = [[*x.shape] for x in _tensors(like)]
-    found = t.recorder.call(kind(graphs, results), [tensors, [to_torch(node.meta) for node in sizes], shapes], {})
+    found = t.recorder.call(kind(graphs, results), [tensors, size_arguments(t), shapes], {})
     return _filled(like, iter(found))
 
 

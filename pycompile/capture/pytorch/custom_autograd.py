@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pycompile.capture.interpreter.heap import Effect
-from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_inputs
+from pycompile.capture.interpreter.subgraphs import free_nodes, region, size_arguments, size_inputs
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised, Unbuilt
 from pycompile.capture.proxies import FunctionContext
@@ -21,7 +21,6 @@ from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node
 from pycompile.graph.custom_function import CustomFunction
-from pycompile.symbolic.node import to_torch
 from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.standin import StandIn
 
@@ -99,7 +98,7 @@ def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
         size_count=len(sizes),
     )
     tensors = [t.recorder.stand_ins[node] for node in operands]
-    results = t.recorder.call(function, [*tensors, *[to_torch(node.meta) for node in sizes]], {})
+    results = t.recorder.call(function, [*tensors, *size_arguments(t)], {})
     return tuple(results) if isinstance(t.realize(result), tuple) else results[0]
 
 
