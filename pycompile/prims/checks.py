@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pycompile.graph import Graph, Node, leaves
 from pycompile.graph.operators import Kind
 from pycompile.prims import ops
+from pycompile.prims.arguments import sizes_at
 from pycompile.prims.core import INTEGERS, Prim
 
 CHECKING = (ops.bounds_check, ops.quotient, ops.fmod)
@@ -19,7 +20,7 @@ REARRANGING = (ops.permute, ops.expand, ops.unsqueeze, ops.flip, ops.reshape)
 
 
 def checks_among(nodes: Iterable[Node]) -> list[Node]:
-    return [x for x in nodes if x.target in CHECKING and x.meta.dtype in INTEGERS and 0 not in x.meta.shape]
+    return [x for x in nodes if x.target in CHECKING and x.tensor.dtype in INTEGERS and 0 not in x.tensor.shape]
 
 
 def _read_whole(node: Node, from_data: Collection[Node]) -> list[Node]:
@@ -27,14 +28,14 @@ def _read_whole(node: Node, from_data: Collection[Node]) -> list[Node]:
     prim = node.target
     if not isinstance(prim, Prim):
         return node.operands
-    if 0 in node.meta.shape or (prim is ops.write and 0 in node.args[1]):
+    if 0 in node.tensor.shape or (prim is ops.write and 0 in sizes_at(node, 1)):
         return []
     if prim is ops.take:
         return node.operands[1:]
     if _may_drop_operands(node, from_data):
         return []
     if prim in (ops.select, ops.narrow):
-        return node.operands if node.meta.numel == node.args[0].meta.numel else []
+        return node.operands if node.tensor.numel == node.operand(0).tensor.numel else []
     return [] if prim.kind is Kind.VIEW and prim not in REARRANGING else node.operands
 
 

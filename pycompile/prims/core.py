@@ -69,7 +69,7 @@ class Value:
 
     def __init__(self, node: Node, meta: TensorMeta | None = None) -> None:
         self.node = node
-        self.meta: TensorMeta = meta or node.meta
+        self.meta = meta or node.tensor
 
     @property
     def shape(self) -> tuple[Size, ...]:

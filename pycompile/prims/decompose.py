@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.custom_operators import Recorded
-from pycompile.graph.ir import hashable, is_custom_operator
+from pycompile.graph.ir import hashable, is_custom_operator, is_sequence
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
+from pycompile.prims.arguments import integer_at
 from pycompile.prims.checks import checks_among, keep_checks
 from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values, require
 from pycompile.prims.decompositions.helpers import aten
@@ -25,7 +25,7 @@ from pycompile.symbolic.scope import same_shape
 MIXES_DEVICES = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
 
 
-def find_decomposition(target: Any, tensors: list[TensorMeta]) -> Decomposition | None:
+def find_decomposition(target: object, tensors: list[TensorMeta]) -> Decomposition | None:
     if target is write_back:  # the one call that is no operator of ATen's
         return WRITE_BACK
     entry = DECOMPOSITIONS.get(target) if all(x.dtype in DTYPES for x in tensors) else None
@@ -33,91 +33,127 @@ def find_decomposition(target: Any, tensors: list[TensorMeta]) -> Decomposition 
     return entry if entry and (not is_mixed or entry.pointwise or target in MIXES_DEVICES) else None
 
 
-def _moved(graph: Graph, value: Any, device: torch.device) -> Any:
-    if not isinstance(value, Value) or value.device == device:
+def _as_value(node: Node) -> Value | Node:
+    return Value(node) if isinstance(node.meta, TensorMeta) else node
+
+
+def _moved(graph: Graph, value: Value, device: torch.device) -> Value:
+    """The tensor on the device, to which ATen copies it if need be."""
+    if value.device == device:
         return value
-    if value.node.target is ops.full:
-        return ops.full(*value.node.args[:3], device)
-    meta, dense = value.meta.like(value.shape), ops.require_strides(value, value.meta.like(value.shape).strides)
+    is_filled = value.node.target is ops.full
+    if is_filled:
+        shape, number, dtype, _ = value.node.args
+        return ops.full(shape, number, dtype, device)
+    meta = value.meta.like(value.shape)
+    dense = ops.require_strides(value, meta.strides)
     return Value(graph.add(aten._to_copy.default, (dense.node,), {"device": device}, meta._replace(device=device)))
 
 
-def _as_promised(lowered: Any, node: Node) -> Any:
-    """A dry run may have shown results that the decomposition does not give."""
-    for value, meta in zip(leaves(lowered), leaves(node.meta), strict=True):
+def _require_promised(results: object, node: Node) -> None:
+    """Declines unless the results have the node's shapes and dtypes, which may have come from a dry run."""
+    for value, meta in zip(leaves(results), leaves(node.meta), strict=True):
         require(meta is None or (value and value.dtype == meta.dtype and same_shape(value.shape, meta.shape)))
-    return lowered
+
+
+class _Decomposer:
+    """The graph of primitives so far, and what each node of the ATen graph has become in it."""
+
+    def __init__(self, eager_random: bool) -> None:
+        self.eager_random = eager_random
+        self.graph = Graph()
+        self.values: dict[Node, object] = {}  # a `Value` for a tensor, and a tuple for several results
+        self.checks: list[Node] = []
+
+    def add(self, node: Node) -> None:
+        """Adds the node's primitives, after the checks of the sizes that its decomposition has assumed."""
+        nodes = self.graph.nodes
+        self.graph.provenance = node.provenance
+        start = len(nodes)
+        self.values[node] = self._translate(node)
+        added = nodes[start:]
+        del nodes[start:]
+        add_checks(self.graph)
+        nodes.extend(added)
+        if node.may_fail:
+            self.checks += checks_among(added)
+
+    def output(self, node: Node) -> object:
+        """`unalias` keeps an output from being an input or another output, once copies have been optimised away."""
+        value = self.values[node]
+        is_input = node.target is None or node.target is write_back
+        if is_input or not isinstance(value, Value):
+            return value
+        return ops.unalias(ops.require_strides(value, node.tensor.strides))
+
+    def _translate(self, node: Node) -> object:
+        if node.target is operator.getitem:
+            results = self.values[node.operand(0)]
+            assert is_sequence(results)
+            return results[integer_at(node, 1)]
+        entry = find_decomposition(node.target, tensors_in([node.meta, [x.meta for x in node.operands]]))
+        if entry is not None and not (self.eager_random and node.has_effect):
+            start = len(self.graph.nodes)
+            try:
+                return self._decomposed(node, entry)
+            except Declined:
+                del self.graph.nodes[start:]
+        return self._as_aten_call(node)
+
+    def _decomposed(self, node: Node, entry: Decomposition) -> object:
+        meta = node.meta
+        if isinstance(meta, TensorMeta) and 0 in meta.shape and not node.has_effect:
+            return ops.full(meta.shape, 0, meta.dtype, meta.device)
+        args, kwargs = map_nodes(self._with_eager_meta, (node.args, node.kwargs))
+        if isinstance(meta, TensorMeta):
+            args = map_values(lambda value: _moved(self.graph, value, meta.device), args)
+        if entry.pointwise:
+            return ops.broadcast_to(entry.function(node.tensor.dtype, *args, **kwargs), node.tensor.shape)
+        results = entry.function(*args, **kwargs)
+        _require_promised(results, node)
+        return results
+
+    def _as_aten_call(self, node: Node) -> object:
+        assert node.target is not None
+        target = Recorded(node.target) if is_custom_operator(node.target) else node.target
+        arguments = map_leaves(lambda x: float(x) if isinstance(x, SymbolicFloat) else x, (node.args, node.kwargs))
+        args, kwargs = map_nodes(self._with_eager_strides, arguments)
+        return map_nodes(_as_value, self.graph.unpack(self.graph.add(target, args, kwargs, node.meta)))
+
+    def _with_eager_meta(self, node: Node) -> object:
+        """An operand of a decomposition. A few of them depend on the strides that it has in eager."""
+        value = self.values[node]
+        return Value(value.node, node.tensor) if isinstance(value, Value) else value
+
+    def _with_eager_strides(self, node: Node) -> object:
+        """An operand of an ATen call."""
+        value = self.values[node]
+        return ops.require_strides(value, node.tensor.strides).node if isinstance(value, Value) else value
 
 
 def decompose(graph: Graph, eager_random: bool = False) -> Graph:
-    result = Graph()
-    values: dict[Node, Any] = {}
-    checks: list[Node] = []
-
-    def wrap(node: Any) -> Any:
-        return Value(node) if isinstance(node, Node) and isinstance(node.meta, TensorMeta) else node
-
-    def fetch(node: Node) -> Any:
-        """With eager's metadata, for the few decompositions that depend on strides."""
-        value = values[node]
-        return Value(value.node, node.meta) if isinstance(value, Value) else value
-
-    def pinned(node: Node) -> Any:
-        value = values[node]
-        return ops.require_strides(value, node.meta.strides).node if isinstance(value, Value) else value
-
-    def as_output(node: Node) -> Any:
-        """`unalias` keeps an output from being an input or another output, once copies have been optimised away."""
-        is_input = node.target is None or node.target is write_back
-        return values[node] if is_input or not isinstance(values[node], Value) else ops.unalias(wrap(pinned(node)))
-
-    def lower(node: Node) -> Any:
-        if node.target is operator.getitem:
-            return values[node.args[0]][node.args[1]]
-        entry = find_decomposition(node.target, tensors_in([node.meta, [x.meta for x in node.operands]]))
-        if entry is not None and not (eager_random and node.has_effect):
-            if isinstance(node.meta, TensorMeta) and 0 in node.meta.shape and not node.has_effect:
-                return ops.full(node.meta.shape, 0, node.meta.dtype, node.meta.device)
-            args, start = (node.meta.dtype, *node.args) if entry.pointwise else node.args, len(result.nodes)
-            try:
-                args, kwargs = map_nodes(fetch, (args, node.kwargs))
-                if isinstance(node.meta, TensorMeta):
-                    args = map_leaves(lambda x: _moved(result, x, node.meta.device), args)
-                lowered = entry.function(*args, **kwargs)
-                return ops.broadcast_to(lowered, node.meta.shape) if entry.pointwise else _as_promised(lowered, node)
-            except Declined:
-                del result.nodes[start:]
-        args, kwargs = map_leaves(lambda x: float(x) if isinstance(x, SymbolicFloat) else x, (node.args, node.kwargs))
-        target = Recorded(node.target) if is_custom_operator(node.target) else node.target
-        call = result.add(target, map_nodes(pinned, args), map_nodes(pinned, kwargs), node.meta)
-        return map_leaves(wrap, result.unpack(call))
-
-    with building(result):
+    """The graph in primitives. With `eager_random`, random operators stay ATen calls."""
+    decomposer = _Decomposer(eager_random)
+    with building(decomposer.graph) as result:
         for node in graph.inputs:
-            values[node] = wrap(result.add_input(node.meta))
+            decomposer.values[node] = _as_value(result.add_input(node.meta))
         for node in graph.nodes:
-            result.provenance = node.provenance
-            start, values[node] = len(result.nodes), lower(node)
-            later = result.nodes[start:]
-            del result.nodes[start:]
-            add_checks(result)
-            result.nodes += later
-            if node.may_fail:
-                checks += checks_among(later)
-        own = {node: as_output(node) for node in dict.fromkeys(leaves(graph.outputs)) if isinstance(node, Node)}
-        result.outputs = map_values(lambda value: value.node, map_nodes(own.__getitem__, graph.outputs))
+            decomposer.add(node)
+        outputs = {x: decomposer.output(x) for x in dict.fromkeys(leaves(graph.outputs)) if isinstance(x, Node)}
+        result.outputs = map_values(lambda value: value.node, map_nodes(outputs.__getitem__, graph.outputs))
     result.overwrites = graph.overwrites
-    return eliminate_common_subexpressions(keep_checks(result, checks).remove_dead_nodes())
+    return eliminate_common_subexpressions(keep_checks(result, decomposer.checks).remove_dead_nodes())
 
 
-def run_prim(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """For the graph interpreter."""
-    return (node.target.impl if isinstance(node.target, Prim) else node.target)(*args, **kwargs)
+def run_prim(node: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    """Runs a node of a graph of primitives on real tensors, for the graph interpreter."""
+    function = node.target.impl if isinstance(node.target, Prim) else node.operator
+    return function(*args, **kwargs)
 
 
 def eliminate_common_subexpressions(graph: Graph) -> Graph:
     """Computes equal primitives once."""
-    first: dict[Any, Node] = {}
+    first: dict[Hashable, Node] = {}
     twins: dict[Node, Node] = {}
     for node in graph.nodes:
         node.args, node.kwargs = map_nodes(lambda x: twins.get(x, x), (node.args, node.kwargs))

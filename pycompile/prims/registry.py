@@ -81,7 +81,7 @@ class Decomposition:
     pointwise: bool = False  # then `function` first takes the result's dtype, which eager is asked for
 
 
-DECOMPOSITIONS: dict[torch._ops.OpOverload | StridedDraw, Decomposition] = {}
+DECOMPOSITIONS: dict[object, Decomposition] = {}  # by the target of a node: an `OpOverload` or a `StridedDraw`
 
 
 def _overloads(operators: Sequence[Any]) -> list[torch._ops.OpOverload | StridedDraw]:

@@ -20,6 +20,7 @@ from pycompile.inductor.lowering.rules import converted, viewed
 from pycompile.inductor.passes.tiling import MIN_VECTOR_LOOP
 from pycompile.inductor.target import Rule
 from pycompile.prims import ops
+from pycompile.prims.arguments import prim_of
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.symbolic.expr import hint
 
@@ -39,6 +40,7 @@ def _template_or_library(
 
 
 def _as_it_is(ctx: Lowering, node: Node, *args: object, **kwargs: object) -> object:
+    assert node.target is not None
     return ctx.call(node.target, args, kwargs, node.meta)
 
 
@@ -64,7 +66,7 @@ def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
     loops, index = new_axes(x.meta.shape, "j")
     dtype, before, place = wide.meta.dtype, Lazy.of(buffer).at(index), ops.replaced(index, dim, index[dim] + 1)
     is_first = simplify.apply("le", torch.bool, simplify.index(index[dim]), simplify.index(0))
-    combined = simplify.apply(COMBINE[node.target.name.removeprefix("cum")], dtype, before, wide.at(index))
+    combined = simplify.apply(COMBINE[prim_of(node).name.removeprefix("cum")], dtype, before, wide.at(index))
     store = Store(buffer, buffer.address(place), simplify.apply("where", dtype, is_first, wide.at(index), combined))
     apart = [loop for loop in loops if loop.expr != index[dim]]
     vector = len(loops) - 1 if apart and apart[-1] is loops[-1] else None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.inductor.ir.loops import BufferKind, Index, Op, typical_stride, walk
 from pycompile.prims import ops
+from pycompile.prims.arguments import integer_at, integers_at, sizes_at
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, Symbol
@@ -19,17 +20,19 @@ def _order_wanted_by(
     user: Node, node: Node, wanted: Mapping[Node, Order], prefers_channels_last: Preference
 ) -> Order | None:
     if user.target is ops.require_strides:
-        return layouts.order_of(user.args[1])
+        return layouts.order_of(sizes_at(user, 1))
     if user.target in (ops.convolution, ops.weight_gradient):
         eager_channels_last = user.args[-1]
-        channels_last = eager_channels_last or prefers_channels_last(node.meta)
-        return layouts.channels_last_order(node.meta.ndim) if channels_last else range(node.meta.ndim)
+        channels_last = eager_channels_last or prefers_channels_last(node.tensor)
+        return layouts.channels_last_order(node.tensor.ndim) if channels_last else range(node.tensor.ndim)
     if user.target is ops.unsqueeze and user in wanted:
-        return [dim - (dim > user.args[1]) for dim in wanted[user] if dim != user.args[1]]
+        added = integer_at(user, 1)
+        return [dim - 1 if dim > added else dim for dim in wanted[user] if dim != added]
     if user.target is ops.permute and user in wanted:
-        return [user.args[1][dim] for dim in wanted[user]]
+        permutation = integers_at(user, 1)
+        return [permutation[dim] for dim in wanted[user]]
     if user.target is ops.reshape and user in wanted and list(wanted[user]) == sorted(wanted[user]):
-        return range(node.meta.ndim)
+        return range(node.tensor.ndim)
     return None
 
 

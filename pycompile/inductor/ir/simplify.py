@@ -13,6 +13,8 @@ from pycompile.symbolic.expr import Expr, Size
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import Condition
 
+Scalar = float | Size | SymbolicFloat
+
 INDEX_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -29,7 +31,7 @@ MAX_INDEX_WEIGHT = 40  # divisions, bounds and lookups in one index expression
 LOSSLESS = {(torch.int32, torch.int64), (torch.bfloat16, torch.float32), (torch.float16, torch.float32)}
 
 
-def constant(value: float | Size | SymbolicFloat, dtype: torch.dtype) -> Op:
+def constant(value: Scalar, dtype: torch.dtype) -> Op:
     if isinstance(value, SymbolicFloat):
         return apply("convert", dtype, Op("from_bits", torch.float64, index(value.bits)))
     if isinstance(value, Expr):

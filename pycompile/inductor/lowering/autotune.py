@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.ir import filled_like
-from pycompile.inductor.ir.lazy import Lazy, natural_order
+from pycompile.inductor.ir.lazy import natural_order
 from pycompile.inductor.lowering.context import Lowering, Settings
 from pycompile.runtime import timing
 from pycompile.runtime.cache.store import remembered
@@ -24,10 +23,10 @@ def choose(
     frozen = [position for position, operand in enumerate(node.operands) if operand in lowering.frozen]
     call = graph.nodes[0]
     arguments = map_nodes(lambda operand: operand.meta, (call.args, call.kwargs))
-    device = graph.inputs[0].meta.device
+    device = graph.inputs[0].tensor.device
 
     def race() -> str:
-        inputs = [filled_like(operand.meta, 0.125) for operand in graph.inputs]
+        inputs = [filled_like(operand.tensor, 0.125) for operand in graph.inputs]
         settings = {name: lowering.settings._replace(choose=_preferring(name), frozen=frozen) for name in names}
         runs = {
             name: functools.partial(compile(_alone(lowering, node), setting), *inputs)
@@ -48,20 +47,25 @@ def _alone(lowering: Lowering, node: Node) -> Graph:
     """A graph of just this node, at the example sizes, with its operands laid out as they will be."""
     graph = Graph()
 
-    def concrete(leaf: Any) -> Any:
+    def concrete(leaf: object) -> object:
         if isinstance(leaf, Node):
-            return graph.add_input(concrete(_stored(lowering, leaf)))
+            return graph.add_input(_at_example_sizes(_stored(lowering, leaf)))
         if isinstance(leaf, TensorMeta):
-            return leaf._replace(shape=tuple(map(hint, leaf.shape)), strides=tuple(map(hint, leaf.strides)), offset=0)
+            return _at_example_sizes(leaf)
         return hint(leaf) if isinstance(leaf, Expr) else leaf
 
+    assert node.target is not None
     call = graph.add(node.target, *map_leaves(concrete, (node.args, node.kwargs, node.meta)))
     graph.outputs = list(leaves(graph.unpack(call)))
     return graph
 
 
+def _at_example_sizes(meta: TensorMeta) -> TensorMeta:
+    return meta._replace(shape=tuple(map(hint, meta.shape)), strides=tuple(map(hint, meta.strides)), offset=0)
+
+
 def _stored(lowering: Lowering, node: Node) -> TensorMeta:
-    value: Lazy = lowering.values[node]
+    value = lowering.tensor(node)
     view = value.in_memory()
     return (
         view.meta

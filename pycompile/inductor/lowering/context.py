@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.graph.ir import Meta
 from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.lazy import LOAD_COST, Lazy, Program, natural_order
@@ -17,7 +18,7 @@ from pycompile.prims import ops
 from pycompile.prims.core import DTYPES, Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Size
+from pycompile.symbolic.expr import Expr, Size
 
 # Costs are in simple vector instructions.
 CHEAP = (
@@ -69,7 +70,7 @@ def lower(graph: Graph, settings: Settings) -> Lowered:
     for node in graph.nodes:
         if node not in ctx.values:  # a rule may have covered its node's user too
             ctx.values[node] = ctx.lower(node)
-    program.outputs = [ctx.output(x) if isinstance(x, Node) else x for x in graph.outputs]
+    program.outputs = [ctx.output(x) if isinstance(x, Node) else _as_scalar(x) for x in graph.outputs]
     for output, position in graph.overwrites.items():
         new, old = program.outputs[output], program.inputs[position]
         if isinstance(new, Strided) and isinstance(old, Buffer) and new.buffer is not old and new.meta == old.meta:
@@ -77,12 +78,26 @@ def lower(graph: Graph, settings: Settings) -> Lowered:
     return Lowered(program, ctx.left_to_aten)
 
 
+def _as_size(value: object) -> Size:
+    assert isinstance(value, (int, Expr)), f"expected a tensor or a size, not {value}"
+    return value
+
+
+def _as_scalar(output: object) -> Size | None:
+    return None if output is None else _as_size(output)
+
+
+def _as_lazy(value: object) -> Lazy:
+    assert isinstance(value, Lazy), f"expected a tensor, not {value}"
+    return value
+
+
 def _attention_scores(graph: Graph) -> set[Node]:
     """What attention's template computes, tile by tile."""
     scores: set[Node] = set()
     for node in reversed(graph.nodes):
         if node.target is ops.flex_attention:
-            scores.add(node.args[0])
+            scores.add(node.operand(0))
         elif node in scores and node.kind in (Kind.ELEMENTWISE, Kind.VIEW):
             scores.update(node.operands)
     return scores
@@ -101,7 +116,7 @@ def _written_buffers(graph: Graph, inputs: Mapping[Node, Buffer]) -> dict[Node, 
     buffers: dict[Node, Buffer] = {}
     for node in graph.nodes:
         if node.target is ops.write:
-            buffers[node] = buffers.get(node.args[0]) or inputs[node.args[0]]
+            buffers[node] = buffers.get(node.operand(0)) or inputs[node.operand(0)]
     return buffers
 
 
@@ -125,12 +140,17 @@ class Lowering:
         self.written_in_place = _written_buffers(graph, buffers)
         self.changing = set(self.written_in_place.values())
         self.program = Program()
-        self.program.inputs = [buffers.get(node, node.meta) for node in graph.inputs]
-        self.values: dict[Node, Any] = dict(zip(graph.inputs, map(self.wrap, self.program.inputs), strict=True))
+        self.program.inputs = [buffers.get(node) or _as_size(node.meta) for node in graph.inputs]
+        # A `Lazy` for a tensor, a sequence for several results, and a size as itself.
+        self.values: dict[Node, object] = dict(zip(graph.inputs, map(self.wrap, self.program.inputs), strict=True))
 
     @staticmethod
     def wrap(value: object) -> object:
         return Lazy.of(value) if isinstance(value, Buffer) else value
+
+    def tensor(self, node: Node) -> Lazy:
+        """The lowered value of a node that gives one tensor."""
+        return _as_lazy(self.values[node])
 
     def rule_for(self, node: Node) -> Rule | None:
         """The shared rule, or else that of the target for its first tensor operand."""
@@ -141,8 +161,9 @@ class Lowering:
         rules = self.settings.targets[device].rules if device else {}
         return rules.get(node.target) or rules.get(kind)
 
-    def lower(self, node: Node) -> Any:
+    def lower(self, node: Node) -> object:
         args, kwargs = map_nodes(self.values.__getitem__, (node.args, node.kwargs))
+        assert node.target is not None
         if node.target is operator.getitem:
             return args[0][args[1]]
         rule = self.rule_for(node)
@@ -173,11 +194,11 @@ class Lowering:
         """A sum of products that goes on. Left for later, it would keep all its terms in memory together."""
         if node.target is not ops.add or all(user.target is not ops.add for user in self.users[node]):
             return False
-        terms = list(node.args)
-        for at, term in enumerate(terms):
+        kinds = set()
+        for term in node.operands:
             while term.target in (ops.permute, ops.reshape, ops.convert):
-                term = terms[at] = term.args[0]
-        kinds = {term.kind for term in terms}
+                term = term.operand(0)
+            kinds.add(term.kind)
         return Kind.PRODUCT in kinds and not kinds & {Kind.VIEW, Kind.SOURCE}
 
     def ends_up_stored(self, node: Node) -> bool:
@@ -190,12 +211,12 @@ class Lowering:
 
     def for_rereading(self, node: Node, position: int = 0) -> Lazy:
         """An operand of which each element is read many times."""
-        operand = node.args[position]
-        if self.values[operand].cost >= HOIST_THRESHOLD:
-            self.values[operand] = self.program.realize(self.values[operand], self.wanted.get(operand))
-        return self.values[operand]
+        operand = node.operand(position)
+        if self.tensor(operand).cost >= HOIST_THRESHOLD:
+            self.values[operand] = self.program.realize(self.tensor(operand), self.wanted.get(operand))
+        return self.tensor(operand)
 
-    def strided(self, value: Lazy | Pinned, strides: Sequence[Size] | None = None) -> Strided:
+    def strided(self, value: Lazy, strides: Sequence[Size] | None = None) -> Strided:
         """The tensor in memory: with these strides, or their dense counterpart if that takes a copy."""
         if isinstance(value, Pinned):
             return value.view
@@ -223,26 +244,33 @@ class Lowering:
             buffer = self.program.store(value, strides)
             return Strided(buffer, buffer.meta)
         meta = value.meta._replace(strides=tuple(strides))  # kernels cannot even move this dtype
-        return self.strided(self.call(ops.copy_with_strides, (value, meta.strides), {}, meta, may_keep=False))
+        return self.strided(self.call_for_tensor(ops.copy_with_strides, (value, meta.strides), meta))
+
+    def call_for_tensor(self, function: Callable[..., object], args: Sequence[object], meta: TensorMeta) -> Lazy:
+        """Adds a call of a function that gives one new tensor, and keeps none of its operands."""
+        return _as_lazy(self.call(function, args, {}, meta, may_keep=False))
 
     def call(
         self,
-        function: Any,
-        args: Any,
-        kwargs: Any,
-        meta: Any,
+        function: Callable[..., object],
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        meta: Meta,
         may_keep: bool | None = None,
         writes: Sequence[Buffer] = (),
-    ) -> Any:
-        """`may_keep` says that the callee may hold on to an operand's memory, which then cannot be the arena's."""
+    ) -> object:
+        """Adds a call outside generated code, and gives its lowered results.
+
+        `may_keep` says that the callee may hold on to an operand's memory, which then cannot be the arena's.
+        """
         schema = getattr(function, "_schema", None)
         gives_view = schema is not None and any(result.alias_info for result in schema.returns)
         if may_keep is None:
-            may_keep = not schema or function.namespace != "aten" or gives_view
+            may_keep = not schema or not schema.name.startswith("aten::") or gives_view
         operands: list[Buffer] = []
 
-        def operand(value: Any) -> Any:
-            if not isinstance(value, (Lazy, Pinned)):
+        def operand(value: object) -> object:
+            if not isinstance(value, Lazy):
                 return value
             view = self.strided(value)
             if gives_view and view.buffer in self.changing:  # a later write would reach the result unnoticed
@@ -262,10 +290,10 @@ class Lowering:
         self.program.steps.append(Call(function, args, kwargs, results, tuple(operands), (*outputs, *writes), may_keep))
         return map_leaves(self.wrap, results)
 
-    def output(self, node: Node) -> Strided | Size:
+    def output(self, node: Node) -> Strided | Size | None:
         value = self.values[node]
-        if not isinstance(node.meta, TensorMeta):
-            return value
+        if not isinstance(value, Lazy):
+            return _as_scalar(value)
         if buffer := self.written_in_place.get(node):
             return Strided(buffer, buffer.meta)
         view = self.strided(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -42,17 +42,25 @@ def suits_loops(node: Node, can_stream: bool, is_scattered: Callable[[], bool] =
     With a single row or column, each element of the matrix is used once, so loops keep up with memory unless the target
     `can_stream` it faster. They would gather an element that `is_scattered` for each use, where a copy does so once.
     """
-    rows, columns = node.meta.shape[-2:]
-    depth = node.args[0].meta.shape[-1]
+    rows, columns = node.tensor.shape[-2:]
+    depth = node.operand(0).tensor.shape[-1]
     work = rows * columns * depth
     is_small = isinstance(work, int) and work <= SMALL_PRODUCT and not is_scattered()
     streams = can_stream and hint(work) >= SMALL_MATRIX
     return depth == 1 or is_small or (1 in (rows, columns) and not streams)
 
 
-def call_library(ctx: Lowering, result: TensorMeta, function: Any, order: Sequence[int] | None, *args: Any) -> Lazy:
-    meta = result.like(result.shape, args[0].meta.dtype, order)
-    return converted(ctx.call(function, args, {}, meta, may_keep=False), result.dtype)
+def call_library(
+    ctx: Lowering,
+    result: TensorMeta,
+    function: Callable[..., torch.Tensor],
+    order: Sequence[int] | None,
+    first: Lazy,
+    *others: object,
+) -> Lazy:
+    """Calls a function whose result has the dtype of its first operand, and its dimensions in that order."""
+    meta = result.like(result.shape, first.meta.dtype, order)
+    return converted(ctx.call_for_tensor(function, (first, *others), meta), result.dtype)
 
 
 def for_blas(ctx: Lowering, value: Lazy) -> Pinned:
@@ -63,20 +71,20 @@ def for_blas(ctx: Lowering, value: Lazy) -> Pinned:
 
 
 def as_loops(ctx: Lowering, node: Node) -> Lazy:
-    shape, dtype = node.meta.shape, node.meta.dtype
-    a, b = (ctx.values[node.args[i]] if shape[-1 - i] == 1 else ctx.for_rereading(node, i) for i in range(2))
+    shape, dtype = node.tensor.shape, node.tensor.dtype
+    a, b = (ctx.tensor(node.operand(i)) if shape[-1 - i] == 1 else ctx.for_rereading(node, i) for i in range(2))
 
     def term(index: Index) -> Op:
         *batch, row, column, k = index
         factors = a.at((*batch, row, k)), b.at((*batch, k, column))
         return simplify.apply("mul", dtype, *[simplify.apply("convert", dtype, factor) for factor in factors])
 
-    return reduce(ctx, node, "sum", Lazy(node.meta.like((*shape, a.meta.shape[-1])), term, [a, b], 1), [len(shape)])
+    return reduce(ctx, node, "sum", Lazy(node.tensor.like((*shape, a.meta.shape[-1])), term, [a, b], 1), [len(shape)])
 
 
 def matmul_by_library(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
-    function = torch.mm if node.meta.ndim == 2 else torch.bmm
-    return call_library(ctx, node.meta, function, None, for_blas(ctx, a), for_blas(ctx, b))
+    function = torch.mm if node.tensor.ndim == 2 else torch.bmm
+    return call_library(ctx, node.tensor, function, None, for_blas(ctx, a), for_blas(ctx, b))
 
 
 def is_channels_last_safe(meta: TensorMeta) -> bool:
@@ -89,32 +97,51 @@ def is_channels_last_safe(meta: TensorMeta) -> bool:
 
 
 def _convolve(
-    ctx: Lowering, node: Node, function: Callable[..., torch.Tensor], channels_last: bool, *args: Any
+    ctx: Lowering,
+    node: Node,
+    function: Callable[..., torch.Tensor],
+    channels_last: bool,
+    tensors: Sequence[Lazy],
+    options: Sequence[object],
 ) -> Lazy:
-    order = channels_last_order(node.meta.ndim) if channels_last else range(node.meta.ndim)
-    return call_library(ctx, node.meta, function, order, *[Pinned(ctx.in_order(x, order)) for x in args[:2]], *args[2:])
+    order = channels_last_order(node.tensor.ndim) if channels_last else range(node.tensor.ndim)
+    first, second = (Pinned(ctx.in_order(x, order)) for x in tensors)
+    return call_library(ctx, node.tensor, function, order, first, second, *options)
 
 
-def convolution_by_library(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Lazy:
-    window = Window(*options)
+def convolution_by_library(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: object) -> Lazy:
+    """A call of ATen for a convolution. `options` are the fields of a `Window`."""
+    window = Window._make(options)
     is_safe = is_channels_last_safe(x.meta)
     channels_last = is_safe or window.channels_last
     if window.is_gradient and window.transposed and not is_safe:
-        forward = node.meta.shape, *window[:3], window.groups, channels_last
-        return _convolve(ctx, node, ops.input_gradient, channels_last, x, weight, *forward)
-    return _convolve(ctx, node, ops.convolve, channels_last, x, weight, *options)
+        forward = node.tensor.shape, window.stride, window.padding, window.dilation, window.groups, channels_last
+        return _convolve(ctx, node, ops.input_gradient, channels_last, (x, weight), forward)
+    return _convolve(ctx, node, ops.convolve, channels_last, (x, weight), options)
 
 
-def weight_gradient_by_library(ctx: Lowering, node: Node, grad: Lazy, x: Lazy, *options: Any) -> Lazy:
-    shape, stride, *rest, eager_channels_last = options
+def weight_gradient_by_library(
+    ctx: Lowering,
+    node: Node,
+    grad: Lazy,
+    x: Lazy,
+    shape: Index,
+    stride: Index,
+    padding: Index,
+    dilation: Index,
+    groups: int,
+    eager_channels_last: bool,
+) -> Lazy:
+    """A call of ATen for the gradient of a convolution's weights, which have that shape."""
     # oneDNN corrupts memory in the weight gradient of a strided 1x1 convolution of few channels, if they are last.
     least = [bounds(size)[0] for size in shape]
     may_corrupt = max(least[2:]) <= 1 and set(stride) != {1} and min(least[:2]) < 16
     channels_last = (eager_channels_last or is_channels_last_safe(x.meta)) and not may_corrupt
-    return _convolve(ctx, node, ops.correlate, channels_last, grad, x, shape, stride, *rest, channels_last)
+    options = shape, stride, padding, dilation, groups, channels_last
+    return _convolve(ctx, node, ops.correlate, channels_last, (grad, x), options)
 
 
 def flex_attention_by_library(
     ctx: Lowering, node: Node, scores: Lazy, products: Lazy, q: Lazy, k: Lazy, v: Lazy, *_: object
 ) -> Lazy:
-    return ctx.call(ops.dense_flex_attention, (scores, None, None, None, v), {}, node.meta, may_keep=False)
+    return ctx.call_for_tensor(ops.dense_flex_attention, (scores, None, None, None, v), node.tensor)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -24,6 +23,7 @@ from pycompile.inductor.ir.loops import (
     digits,
     new_axes,
 )
+from pycompile.inductor.ir.simplify import Scalar
 from pycompile.inductor.lowering.context import (
     COMBINE,
     COSTS,
@@ -34,6 +34,7 @@ from pycompile.inductor.lowering.context import (
     lowers,
 )
 from pycompile.prims import ops
+from pycompile.prims.arguments import prim_of
 from pycompile.prims.core import Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
@@ -43,14 +44,14 @@ MAX_UNROLLED = 9
 
 
 @lowers(Kind.ELEMENTWISE)
-def elementwise(ctx: Lowering, node: Node, *args: Any) -> Lazy:
-    name, dtype, parts = node.target.name, node.meta.dtype, [arg for arg in args if isinstance(arg, Lazy)]
+def elementwise(ctx: Lowering, node: Node, *args: Lazy | Size | torch.dtype) -> Lazy:
+    name, dtype, parts = prim_of(node).name, node.tensor.dtype, [arg for arg in args if isinstance(arg, Lazy)]
 
     def element(index: Index) -> Op:
         return simplify.apply(name, dtype, *[arg.at(index) if isinstance(arg, Lazy) else arg for arg in args])
 
     cost = 1 if name.startswith("bitwise") else COSTS.get(name, FUNCTION_COST)
-    return Lazy(node.meta, element, list(dict.fromkeys(parts)), cost)
+    return Lazy(node.tensor, element, list(dict.fromkeys(parts)), cost)
 
 
 @lowers(ops.evaluate)
@@ -61,27 +62,27 @@ def evaluate(ctx: Lowering, node: Node, x: Lazy) -> None:
 
 
 @lowers(ops.full)
-def full(ctx: Lowering, node: Node, shape: Any, value: Any, dtype: torch.dtype, device: Any) -> Lazy:
+def full(ctx: Lowering, node: Node, shape: Index, value: Scalar, dtype: torch.dtype, device: torch.device) -> Lazy:
     element = simplify.constant(value, dtype)
-    return Lazy(node.meta, lambda index: element)
+    return Lazy(node.tensor, lambda index: element)
 
 
 @lowers(ops.iota)
-def iota(ctx: Lowering, node: Node, length: Size, dtype: torch.dtype, device: Any) -> Lazy:
-    return Lazy(node.meta, lambda index: simplify.index(index[0], dtype))
+def iota(ctx: Lowering, node: Node, length: Size, dtype: torch.dtype, device: torch.device) -> Lazy:
+    return Lazy(node.tensor, lambda index: simplify.index(index[0], dtype))
 
 
 @lowers(ops.constant)
 def constant(ctx: Lowering, node: Node, tensor: torch.Tensor) -> Lazy:
-    return Lazy.of(Buffer(node.meta, BufferKind.CONSTANT, tensor))
+    return Lazy.of(Buffer(node.tensor, BufferKind.CONSTANT, tensor))
 
 
 @lowers(ops.seed)
-def seed(ctx: Lowering, node: Node, device: torch.device) -> Any:
-    return ctx.call(ops.seed.impl, (device,), {}, node.meta, may_keep=False)
+def seed(ctx: Lowering, node: Node, device: torch.device) -> Lazy:
+    return ctx.call_for_tensor(ops.seed.impl, (device,), node.tensor)
 
 
-def viewed(x: Lazy, prim: Prim, *args: Any) -> Lazy:
+def viewed(x: Lazy, prim: Prim, *args: object) -> Lazy:
     assert prim.index_map
     shape, source = prim.index_map(x.meta.shape, *args)
     return Lazy(x.meta.like(shape), lambda index: x.at(source(index)), [x])
@@ -92,10 +93,10 @@ def converted(x: Lazy, dtype: torch.dtype) -> Lazy:
 
 
 @lowers(Kind.VIEW)
-def view(ctx: Lowering, node: Node, x: Lazy, *args: Any) -> Lazy:
-    repeats = 0 not in node.meta.shape and expr.hint(node.meta.numel) >= 2 * expr.hint(x.meta.numel)
+def view(ctx: Lowering, node: Node, x: Lazy, *args: object) -> Lazy:
+    repeats = 0 not in node.tensor.shape and expr.hint(node.tensor.numel) >= 2 * expr.hint(x.meta.numel)
     x = ctx.for_rereading(node) if repeats else x
-    result = viewed(x, node.target, *args)
+    result = viewed(x, prim_of(node), *args)
     if repeats and node.target is ops.expand:
         result.cost = 0  # it stays in a register or in the cache
     return result
@@ -149,14 +150,14 @@ def unalias(ctx: Lowering, node: Node, x: Lazy) -> Lazy:
 
 
 @lowers(ops.as_strided)
-def as_strided(ctx: Lowering, node: Node, x: Pinned, shape: Any, strides: Any, offset: Size) -> Lazy:
-    return Pinned(Strided(x.view.buffer, node.meta._replace(offset=x.view.meta.offset + offset)))
+def as_strided(ctx: Lowering, node: Node, x: Pinned, shape: Index, strides: Index, offset: Size) -> Lazy:
+    return Pinned(Strided(x.view.buffer, node.tensor._replace(offset=x.view.meta.offset + offset)))
 
 
 @lowers(ops.cat)
 def cat(ctx: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
     largest = max(pieces, key=lambda piece: expr.hint(piece.meta.numel))
-    buffer = Buffer(node.meta.like(node.meta.shape, order=ctx.wanted.get(node) or natural_order(largest)))
+    buffer = Buffer(node.tensor.like(node.tensor.shape, order=ctx.wanted.get(node) or natural_order(largest)))
     start: Size = 0
     for piece in pieces:
         ctx.program.write(piece, buffer, lambda i, start=start: ops.replaced(i, dim, i[dim] + start))  # type: ignore[misc]
@@ -164,7 +165,7 @@ def cat(ctx: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
     return Lazy.of(buffer)
 
 
-def padded(x: Lazy, margins: Sequence[tuple[Size, Size]], value: Any) -> Lazy:
+def padded(x: Lazy, margins: Sequence[tuple[Size, Size]], value: Scalar) -> Lazy:
     fill = simplify.constant(value, x.meta.dtype)
 
     def element(index: Index) -> Op:
@@ -186,11 +187,11 @@ lowers(ops.pad)(lambda ctx, node, *args: padded(*args))
 
 
 @lowers(ops.take)
-def take(ctx: Lowering, node: Node, x: Lazy, shape: Any, picks: Sequence[Lazy | int]) -> Lazy:
-    x = ctx.for_rereading(node) if expr.hint(node.meta.numel) > expr.hint(x.meta.numel) else x
+def take(ctx: Lowering, node: Node, x: Lazy, shape: Index, picks: Sequence[Lazy | int]) -> Lazy:
+    x = ctx.for_rereading(node) if expr.hint(node.tensor.numel) > expr.hint(x.meta.numel) else x
 
     parts = [x, *[pick for pick in picks if isinstance(pick, Lazy)]]
-    return Lazy(node.meta, lambda index: x.at(picked(picks, index, x.meta.shape)), parts)
+    return Lazy(node.tensor, lambda index: x.at(picked(picks, index, x.meta.shape)), parts)
 
 
 def picked(picks: Sequence[Lazy | int], index: Index, shape: Sequence[Size]) -> Index:
@@ -202,7 +203,7 @@ def picked(picks: Sequence[Lazy | int], index: Index, shape: Sequence[Size]) -> 
 
 @lowers(Kind.REDUCTION)
 def reduction(ctx: Lowering, node: Node, x: Lazy, dims: Sequence[int]) -> Lazy:
-    return reduce(ctx, node, node.target.name, x, dims)
+    return reduce(ctx, node, prim_of(node).name, x, dims)
 
 
 def reduce(ctx: Lowering, node: Node, name: str, x: Lazy, dims: Sequence[int]) -> Lazy:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from pycompile.graph import Node
+from pycompile.graph import Node, map_nodes
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.lazy import Lazy, UndoRecord, natural_order
 from pycompile.inductor.ir.loops import (
@@ -29,6 +29,7 @@ from pycompile.inductor.ir.loops import (
 from pycompile.inductor.lowering.context import Lowering, Pinned, lowers
 from pycompile.inductor.lowering.rules import converted, picked, require_strides
 from pycompile.prims import ops
+from pycompile.prims.arguments import sizes_at
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, Symbol
@@ -76,13 +77,21 @@ def put(ctx: Lowering, node: Node, x: Lazy, picks: Picks, values: Lazy, accumula
 
 
 @lowers(ops.write)
-def write(ctx: Lowering, node: Node, x: Lazy, shape: Index, strides: Index, offset: Size, *_: object) -> Lazy:
-    """All the versions of an input are one buffer."""
+def write(
+    ctx: Lowering,
+    node: Node,
+    x: Lazy,
+    shape: Index,
+    strides: Index,
+    offset: Size,
+    picks: Picks,
+    values: Lazy,
+    accumulate: bool,
+) -> Lazy:
+    """Stores into the buffer of an input, which holds all its versions in turn."""
     buffer = ctx.written_in_place[node]
     _settle_old_values(ctx, node, buffer)
-    given_picks, given_values, accumulate = node.args[4:]  # whose values may just have been replaced
-    picks = [pick if isinstance(pick, int) else ctx.values[pick] for pick in given_picks]
-    values: Lazy = ctx.values[given_values]
+    picks, values = map_nodes(ctx.tensor, node.args[4:6])  # settling may have replaced them
     if 0 in values.meta.shape:
         return Lazy.of(buffer)
 
@@ -105,7 +114,8 @@ def write(ctx: Lowering, node: Node, x: Lazy, shape: Index, strides: Index, offs
 
 def _settle_old_values(ctx: Lowering, write: Node, buffer: Buffer) -> None:
     """Stores whatever is yet to be computed from the version that `write` replaces, and is needed from here on."""
-    now, old = ctx.positions[write], write.args[0]
+    now = ctx.positions[write]
+    old = write.operand(0)
     found = {old}
     pending = [old]
     while pending:
@@ -122,9 +132,9 @@ def _settle_old_values(ctx: Lowering, write: Node, buffer: Buffer) -> None:
             del ctx.values[node]  # so that no rule can reach for a stale value
         elif _reads(value, buffer):
             stored = _stored_copy(ctx, value)
-            ctx.values[node] = (
-                require_strides(ctx, node, stored, node.args[1]) if node.target is ops.require_strides else stored
-            )
+            if node.target is ops.require_strides:
+                stored = require_strides(ctx, node, stored, sizes_at(node, 1))
+            ctx.values[node] = stored
 
 
 def _reads(value: Lazy, buffer: Buffer) -> bool:

@@ -10,7 +10,6 @@ import torch
 from pycompile.graph import Graph, TensorMeta, leaves
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.operators import Kind
-from pycompile.graph.printer import target_name
 from pycompile.recipes import storable
 from pycompile.runtime.gpu.cuda_graphs import Replayed, explain_refusal
 from pycompile.symbolic.real import SymbolicFloat
@@ -20,7 +19,7 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
     if len(gpus) > 1:
         yield "it uses several GPUs"
     for node in graph.nodes:
-        what = f"{target_name(node.target)} at {node.origin}"
+        what = f"{node.operator!r} at {node.origin}"
         devices = {meta.device.type for meta in leaves(node.meta) if isinstance(meta, TensorMeta)}
         operands = {x.meta.device.type for x in node.operands if isinstance(x.meta, TensorMeta)}
         if isinstance(node.target, torch._ops.OpOverload) and node.reveals_size:
@@ -30,7 +29,7 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
         if any(isinstance(leaf, SymbolicFloat) for leaf in leaves((node.args, node.kwargs))):
             yield f"{what} takes a float that changes from call to call"
         # Attention's random seed is on the CPU, except during a recording. It is only ever handed on.
-        is_handed_on = node.kind is Kind.LAYOUT or target_name(node.target) == "operator.getitem"
+        is_handed_on = node.kind in (Kind.LAYOUT, Kind.GETITEM)
         if not is_handed_on and (devices == {"cpu"} or operands == {"cpu"}):
             yield f"{what} uses a tensor on the CPU"
 

@@ -16,20 +16,20 @@ from pycompile.symbolic.expr import Symbol, hint
 
 
 def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], Lazy]]:
-    if node.meta.ndim != 2 or node.meta.dtype != torch.float32 or {0, 1} & {*node.meta.shape, *a.meta.shape}:
+    if node.tensor.ndim != 2 or node.tensor.dtype != torch.float32 or {0, 1} & {*node.tensor.shape, *a.meta.shape}:
         return {}
     across, down = (Symbol(name, limit=a.meta.shape[1]) for name in ("k", "l"))
 
     def build(tile: str) -> Lazy:
         left, right = (_varying(ctx, ctx.for_rereading(node, position)) for position in range(2))
         product = Lazy(
-            node.meta,
+            node.tensor,
             lambda i: Op(
                 "dot", torch.float32, left.at((i[0], across.expr)), right.at((down.expr, i[1])), across, down, tile
             ),
             [left, right],
         )
-        return Lazy.of(ctx.program.store(product, node.meta.strides))
+        return Lazy.of(ctx.program.store(product, node.tensor.strides))
 
     tiles = [name for name, (height, *_) in PRODUCT_TILES.items() if height < max(2 * hint(a.meta.shape[0]), 32)]
     return {f"tiles of {name}": functools.partial(build, name) for name in tiles}

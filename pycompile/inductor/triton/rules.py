@@ -17,6 +17,7 @@ from pycompile.inductor.lowering.rules import padded, viewed
 from pycompile.inductor.target import Rule
 from pycompile.inductor.triton import matmul
 from pycompile.prims import ops
+from pycompile.prims.arguments import prim_of
 from pycompile.symbolic.expr import hint
 
 PAD_THRESHOLD = 256  # rows, columns and depth
@@ -34,22 +35,23 @@ def _alignment(a: Lazy, b: Lazy) -> tuple[int, int] | None:
 def _aligned_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, deeper: int, wider: int) -> Lazy:
     a, b = padded(a, [(0, 0), (0, deeper)], 0), padded(b, [(0, deeper), (0, wider)], 0)
     operands = [Pinned(x.in_memory() or ctx.in_order(x, natural_order(x))) for x in (a, b)]
-    result = call_library(ctx, node.meta.like((a.meta.shape[0], b.meta.shape[1])), torch.mm, None, *operands)
-    return viewed(result, ops.narrow, 1, 0, node.meta.shape[1], 1)
+    result = call_library(ctx, node.tensor.like((a.meta.shape[0], b.meta.shape[1])), torch.mm, None, *operands)
+    return viewed(result, ops.narrow, 1, 0, node.tensor.shape[1], 1)
 
 
 def _lone_bias(ctx: Lowering, node: Node) -> tuple[Node, Node] | None:
     """The addition of a bias, and the bias, if no kernel follows that would add it for free."""
     [addition, *others] = ctx.users[node] or [node]
-    if others or addition.target is not ops.add or node.meta.ndim != 2 or node in ctx.outputs:
+    if others or addition.target is not ops.add or node.tensor.ndim != 2 or node in ctx.outputs:
         return None
-    bias = addition.args[addition.args[0] is node]
+    bias = addition.operand(1 if addition.operand(0) is node else 0)
     if bias.target is not ops.expand:
         return None
-    bias = bias.args[0].args[0] if bias.args[0].target is ops.convert else bias.args[0]
-    fits = bias in ctx.values and bias.meta.shape == node.meta.shape[1:] and bias.meta.dtype == node.args[0].meta.dtype
+    bias = bias.operand(0).operand(0) if bias.operand(0).target is ops.convert else bias.operand(0)
+    fits = bias in ctx.values and bias.tensor.shape == node.tensor.shape[1:]
+    fits = fits and bias.tensor.dtype == node.operand(0).tensor.dtype
     rounded = next((user for user in ctx.users[addition] if user.target is ops.convert), addition)
-    is_wide = rounded is addition and bias.meta.dtype != node.meta.dtype
+    is_wide = rounded is addition and bias.tensor.dtype != node.tensor.dtype
     return (addition, bias) if fits and not is_wide and ctx.ends_up_stored(rounded) else None
 
 
@@ -58,9 +60,9 @@ def _matmul_by_library(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
         return _aligned_product(ctx, node, a, b, *margins)
     if found := _lone_bias(ctx, node):
         addition, bias = found
-        operands = Pinned(ctx.strided(ctx.values[bias])), for_blas(ctx, a), for_blas(ctx, b)
-        ctx.values[addition] = call_library(ctx, node.meta, torch.addmm, None, *operands)
-        return ctx.values[addition]
+        operands = Pinned(ctx.strided(ctx.tensor(bias))), for_blas(ctx, a), for_blas(ctx, b)
+        ctx.values[addition] = call_library(ctx, node.tensor, torch.addmm, None, *operands)
+        return ctx.tensor(addition)
     return contractions.matmul_by_library(ctx, node, a, b)
 
 
@@ -74,7 +76,7 @@ def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
 def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
     ctx.left_to_aten.add(node)
     operand = Pinned(ctx.in_order(x, range(x.meta.ndim)))
-    return ctx.call(node.target.impl, (operand, dim), {}, node.meta, may_keep=False)
+    return ctx.call_for_tensor(prim_of(node).impl, (operand, dim), node.tensor)
 
 
 RULES: dict[object, Rule] = {

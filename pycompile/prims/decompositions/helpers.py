@@ -10,7 +10,7 @@ import torch
 
 from pycompile.prims import ops
 from pycompile.prims.core import FLOATS, Prim, Value, require
-from pycompile.prims.numbers import fits
+from pycompile.prims.numbers import Number, fits
 from pycompile.symbolic.expr import Size, product
 from pycompile.symbolic.scope import at_most, less, specialize
 
@@ -55,7 +55,8 @@ def fill_value(value: Any, like: Value) -> Any:
     if not isinstance(value, Value):
         return value
     if value.node.target is ops.full:
-        is_safe = fits(value.node.args[1], like.dtype)
+        number = value.node.args[1]
+        is_safe = isinstance(number, Number) and fits(number, like.dtype)
     else:
         is_safe = like.dtype == torch.bool or torch.promote_types(value.dtype, like.dtype) == like.dtype
     require(is_safe)

@@ -26,7 +26,7 @@ def _write_back(base: Value, old: Value, new: Value, strides: Sequence[Size], of
     source = new.node
     while source is not old.node and source.target is ops.put:
         puts.append(source)
-        source = source.args[0]
+        source = source.operand(0)
     if source is not old.node or not puts:
         return ops.write(base, new.shape, strides, offset, tuple(range(new.ndim)), new, False)
     for put in reversed(puts):

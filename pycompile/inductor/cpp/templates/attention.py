@@ -28,6 +28,7 @@ from pycompile.inductor.ir.loops import TILE, Buffer, Kernel, Nest, Op, Store, S
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted, viewed
 from pycompile.prims import ops
+from pycompile.prims.registry import tensors_in
 from pycompile.symbolic.expr import Size, Symbol, hint
 
 
@@ -93,7 +94,8 @@ def _choices(
         read = dict(inputs)
         if attn_mask:
             read["mask"] = viewed(attn_mask, ops.expand, (*(1, 1, *attn_mask.meta.shape)[-4:-1], keys))
-        results = [Buffer(_with_contiguous_features(meta)) for meta in node.meta]
+        metas = tensors_in(node.meta)
+        results = [Buffer(_with_contiguous_features(meta)) for meta in metas]
         tensors = {name: _read(ctx, x) for name, x in read.items()}
         tensors.update(zip(direction.written, map(_written, results), strict=True))
         job = Attention(
@@ -109,7 +111,7 @@ def _choices(
         )
         work = inputs["query"].meta.numel * (keys + 16) * direction.gemms
         ctx.program.steps.append(Template(direction.function, (flattened(job),), tuple(results), work))
-        return [converted(Lazy.of(buffer), meta.dtype) for buffer, meta in zip(results, node.meta, strict=True)]
+        return [converted(Lazy.of(buffer), meta.dtype) for buffer, meta in zip(results, metas, strict=True)]
 
     return {"flash": TemplateChoice(build)}
 
@@ -153,8 +155,8 @@ def flex_choices(
         return {}
 
     def build() -> Lazy:
-        result = Buffer(node.meta.like(node.meta.shape, torch.float32))
-        log_sums = Buffer(node.meta.like(node.meta.shape[:3], torch.float32))
+        result = Buffer(node.tensor.like(node.tensor.shape, torch.float32))
+        log_sums = Buffer(node.tensor.like(node.tensor.shape[:3], torch.float32))
         job = FlexAttention(
             batches=batches,
             heads=heads,
@@ -173,7 +175,7 @@ def flex_choices(
         work = query.meta.numel * (keys + 16) * FORWARD.gemms
         step = Template("flex_attention", (flattened(job),), (result, log_sums), work, prologue=kernel)
         ctx.program.steps.append(step)
-        return converted(Lazy.of(result), node.meta.dtype)
+        return converted(Lazy.of(result), node.tensor.dtype)
 
     return {"flash": TemplateChoice(build)}
 

@@ -82,18 +82,18 @@ class _Convolution:
         self.x = x
         self.weight = weight
         self.window = window
-        self.outputs = node.meta.shape[1]
+        self.outputs = node.tensor.shape[1]
         self.channels = hint(x.meta.shape[1]) // window.groups
         self.taps = tuple(map(hint, weight.meta.shape[2:]))
         self.joins = joins_taps(x.meta.shape[1], window)
-        axes = [phases_along(window, i, x.meta.shape[2 + i], self.taps[i], node.meta.shape[2 + i]) for i in range(2)]
+        axes = [phases_along(window, i, x.meta.shape[2 + i], self.taps[i], node.tensor.shape[2 + i]) for i in range(2)]
         self.phases = list(itertools.product(*axes))
-        self.rows = node.meta.numel // self.outputs // len(self.phases)
-        self.acc = Buffer(node.meta.like(node.meta.shape, order=CHANNELS_LAST))
-        self.prepacks = node.args[1] in ctx.frozen and x.meta.dtype == torch.float32
+        self.rows = node.tensor.numel // self.outputs // len(self.phases)
+        self.acc = Buffer(node.tensor.like(node.tensor.shape, order=CHANNELS_LAST))
+        self.prepacks = node.operand(1) in ctx.frozen and x.meta.dtype == torch.float32
 
     def depthwise(self) -> Lazy:
-        count, outputs, height, width = self.node.meta.shape
+        count, outputs, height, width = self.node.tensor.shape
         groups = self.window.groups
         image = stored_image(self.ctx, self.x, self.window)
         taps = self.ctx.in_order(converted(self.weight, torch.float32), (1, 2, 3, 0))
@@ -107,14 +107,14 @@ class _Convolution:
             )
             for y, z in self.phases
         ]
-        work = self.node.meta.numel * math.prod(self.taps) * 2
+        work = self.node.tensor.numel * math.prod(self.taps) * 2
         step = Template("depthwise", tuple(map(flattened, jobs)), (self.acc,), work, columns=(outputs, outputs))
         self.ctx.program.steps.append(step)
         return Lazy.of(self.acc)
 
     def _gemms(self, computed: Operand | None = None) -> Iterator[Gemm]:
         """A GEMM for each phase. `computed` stands for the image if a prologue computes that."""
-        count, outputs, height, width = self.node.meta.shape
+        count, outputs, height, width = self.node.tensor.shape
         groups = self.window.groups
         image = computed or stored_image(self.ctx, self.x, self.window)
         if self.joins:
@@ -149,7 +149,7 @@ class _Convolution:
         computed = None
         if is_matrix and prologue.is_read_once(is_packed=transposed, own=self.rows, other=self.outputs):
             matrix = reshaped(viewed(self.x, ops.permute, CHANNELS_LAST), (self.rows, self.channels))
-            computed = prologue.computing(self.ctx, self.node.args[0], matrix, k_in_rows=False)
+            computed = prologue.computing(self.ctx, self.node.operand(0), matrix, k_in_rows=False)
         operand, kernel = computed or (None, None)
         problems = list(self._gemms(operand))
         if self.prepacks and not transposed:
@@ -169,7 +169,7 @@ class _Convolution:
         window = self.window
         weights = self.ctx.in_order(self.weight, (1, 2, 3, 0) if window.transposed else CHANNELS_LAST)
         image = self.ctx.in_order(self.x, CHANNELS_LAST)
-        acc = Buffer(self.node.meta.like((self.outputs, *self.taps, count, *size)))
+        acc = Buffer(self.node.tensor.like((self.outputs, *self.taps, count, *size)))
         problem = Gemm(
             m=self.outputs * math.prod(self.taps),
             n=count * expr.product(size),
@@ -196,7 +196,7 @@ class _Convolution:
             return terms.at((index[1], u, v, index[0], y, x))
 
         turns = [expr.ceildiv(taps, stride) for taps, stride in zip(self.taps, window.stride, strict=True)]
-        each = Lazy(self.node.meta.like((*self.node.meta.shape, *turns)), term, [terms])
+        each = Lazy(self.node.tensor.like((*self.node.tensor.shape, *turns)), term, [terms])
         return self.ctx.program.realize(reduce(self.ctx, self.node, "sum", each, [4, 5]), range(4))
 
 
@@ -236,7 +236,7 @@ def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> 
         return direct
     winograd: Choices = {"winograd": TemplateChoice(convolution.winograd, microkernel)}
     direct_cycles = min(outline.cycles(transposed) for transposed in (False, True))
-    if _winograd_cycles(node.meta.shape, inputs) * WINOGRAD_MARGIN < direct_cycles:
+    if _winograd_cycles(node.tensor.shape, inputs) * WINOGRAD_MARGIN < direct_cycles:
         return winograd | direct
     return direct | winograd
 
@@ -260,7 +260,7 @@ def gradient_choices(ctx: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Sequ
 
     def depthwise() -> Lazy:
         split_k = max(1, min(hint(pixels) // 64, gemm.MAX_SPLIT_K))
-        acc = Buffer(node.meta.like((split_k, outputs, 1, height, width), order=(0, 2, 3, 4, 1)))
+        acc = Buffer(node.tensor.like((split_k, outputs, 1, height, width), order=(0, 2, 3, 4, 1)))
         job = Depthwise(
             rows=pixels,
             channels=outputs,
@@ -291,7 +291,7 @@ def gradient_choices(ctx: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Sequ
             b=as_im2col(image, y.image, across.image, groups, run, k_in_rows=True),
             output=Output(batch_rows=m, split_rows=outputs),
         )
-        acc = Buffer(node.meta.like((split_k, outputs, channels // segment, height, width, segment)))
+        acc = Buffer(node.tensor.like((split_k, outputs, channels // segment, height, width, segment)))
         ctx.program.steps.append(gemm.template("gemm", [gemm.oriented(problem, transposed)], acc, n))
         return reshaped(viewed(gemm.sum_splits(ctx, node, acc), ops.permute, (0, 1, 4, 2, 3)), shape)
 

@@ -99,7 +99,7 @@ class _Matmul:
 
     def microkernel(self) -> MicrokernelDescriptor:
         """The one for the operands' own types if it can read them, and otherwise float32's."""
-        types = [ELEMENT_TYPES[x.meta.dtype] for x in (self.a.value, self.b.value, self.node)]
+        types = [ELEMENT_TYPES[x.dtype] for x in (self.a.value.meta, self.b.value.meta, self.node.tensor)]
         found = microkernels.find(*types)
         if found and self.a.contiguous_k and self.b.contiguous_k and self.k % found.kr == 0:
             return found
@@ -111,7 +111,7 @@ class _Matmul:
 
     def gemm(self, transposed: bool) -> Lazy:
         microkernel = self.microkernel()
-        may_compute = self.node.meta.ndim == 2 and microkernel == microkernels.float32()  # prologues give float32
+        may_compute = self.node.tensor.ndim == 2 and microkernel == microkernels.float32()  # prologues give float32
         read_once = (
             prologue.is_read_once(is_packed=transposed, own=self.m, other=self.n),
             prologue.is_read_once(is_packed=not transposed, own=self.n, other=self.m),
@@ -134,7 +134,7 @@ class _Matmul:
         return Gemm(m=self.m, n=self.n, k=self.k, batches=self.batches, split_k=split_k, a=a, b=b, output=output)
 
     def _launch(self, function: str, problem: Gemm, kernel: Kernel | None = None) -> Lazy:
-        acc = Buffer(self.node.meta.like((problem.split_k, *self.batch, self.m, self.n)))
+        acc = Buffer(self.node.tensor.like((problem.split_k, *self.batch, self.m, self.n)))
         self.ctx.program.steps.append(gemm.template(function, [problem], acc, self.n, prologue=kernel))
         result = gemm.sum_splits(self.ctx, self.node, acc)
         return _transposed(result) if self.is_swapped else result
@@ -142,12 +142,12 @@ class _Matmul:
 
 def choices(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
     """The templates that can compute a matrix product."""
-    if left.meta.dtype not in FLOAT_DTYPES or 0 in (*node.meta.shape, *left.meta.shape):
+    if left.meta.dtype not in FLOAT_DTYPES or 0 in (*node.tensor.shape, *left.meta.shape):
         return {}
     right = _transposed(right)
-    a = _Factor(node.args[0], left, _has_contiguous_k(left))
-    b = _Factor(node.args[1], right, _has_contiguous_k(right))
-    wants_transpose = list(ctx.wanted.get(node, ()))[-1:] == [node.meta.ndim - 2]
+    a = _Factor(node.operand(0), left, _has_contiguous_k(left))
+    b = _Factor(node.operand(1), right, _has_contiguous_k(right))
+    wants_transpose = list(ctx.wanted.get(node, ()))[-1:] == [node.tensor.ndim - 2]
     is_swapped = not _fits_gemv(left) and (_fits_gemv(right) or wants_transpose)
     if is_swapped:
         a, b = b, a
