@@ -22,6 +22,7 @@ from pycompile.autograd.segments import Stage, find_cuts, stage_segments
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Modes, Node, TensorMeta, map_nodes
 from pycompile.graph.checker import check_graph
+from pycompile.graph.checkpoint import inline_checkpoints
 from pycompile.graph.custom_function import CustomFunction
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.ir import is_custom_operator
@@ -51,6 +52,7 @@ class Compilers(NamedTuple):
 
 
 def stage_calls(graph: Graph, examples: Sequence[object], compilers: Compilers, options: Options) -> Staged:
+    graph = inline_checkpoints(graph)
     autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
     with tracing_state():
         forward = trace_forward(graph, autograd)
@@ -90,7 +92,8 @@ def _stage_control_flow(segment: Graph, forward: ForwardTrace, stage: Stage) -> 
     assert isinstance(control, ControlFlow)
     tensors, sizes, _ = map_nodes(forward.values.__getitem__, segment.nodes[0].args)
     flags = [*control.needs_gradients(tensors), *[False for _ in sizes]]
-    bodies = [stage(body, [Autograd(wanted, is_leaf=False) for wanted in flags]) for body in control.bodies]
+    autograd = [Autograd(wanted, is_leaf=False) for wanted in flags]
+    bodies = [stage(inline_checkpoints(body, call.provenance.checkpoint), autograd) for body in control.bodies]
 
     def finish() -> Compiled:
         call.target = dataclasses.replace(control, bodies=[body() for body in bodies])

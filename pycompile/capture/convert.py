@@ -17,6 +17,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import CompileError, Refused, Unsupported
+from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.printer import print_graph
 from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
@@ -68,10 +69,13 @@ def _refusing(trace: Trace) -> Iterator[None]:
 
 
 def _stage(captured: Captured, cache: Cache) -> Staged | None:
-    graph = captured.trace.recorder.graph
+    recorder = captured.trace.recorder
+    graph = recorder.graph
     if captured.result is None or not graph.nodes:
         return None
-    log.stage("capture", lambda: print_graph(graph), graph.origins(), cache.name)
+    if recorder.checkpoints:
+        graph = outline_checkpoints(graph.inputs, graph.nodes, graph.outputs, recorder.checkpoints)
+    log.stage("capture", lambda: print_graph(graph), recorder.graph.origins(), cache.name)
     options = dataclasses.replace(cache.options, bucket_bytes=captured.bucket_bytes)
     with captured.trace.scope.entered():
         return cache.backend.stage(graph, [value for _, value in captured.inputs], options)

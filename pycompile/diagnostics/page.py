@@ -40,13 +40,15 @@ def _calls_by_line(graphs: Sequence[Event]) -> dict[Any, list[str]]:
     calls: dict[Any, list[str]] = {}
     for graph in graphs:
         comments = {f"    # {origin}: {origin.source}": origin for origin in graph.origins}
-        current: list[str] = []
-        main_function = graph.text.rpartition("\n\n")[2]  # subgraphs come before it
-        for line in main_function.split("\n")[:-1]:
-            if line in comments:
-                current = calls.setdefault(comments[line], [])
-            else:
-                current.append(line.strip())
+        for function in graph.text.split("\n\n"):  # its subgraphs, and then itself
+            current: list[str] = []
+            for line in function.split("\n")[:-1]:
+                if line in comments:
+                    current = calls.setdefault(comments[line], [])
+                elif line.startswith("    # "):  # one that only the subgraph of a Function or of control flow has
+                    current = []
+                else:
+                    current.append(line.strip())
     return calls
 
 

@@ -18,6 +18,7 @@ from pycompile.diagnostics.stats import counters, snapshot
 from pycompile.driver import pipelines, reproducer
 from pycompile.errors import CompileError, ToolchainError, Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
+from pycompile.graph.checkpoint import inline_checkpoints
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.randomness import preserve_rng_state
 from pycompile.options import Options
@@ -137,6 +138,7 @@ def _write_script(graph: Graph, examples: Sequence[Any], options: Options) -> Pa
 
 def judge(graph: Graph, examples: Sequence[Any], options: Options, last: str = "inductor") -> Verdict:
     stages = list(pipelines.PIPELINES)[1 : list(pipelines.PIPELINES).index(last) + 1]
+    graph = inline_checkpoints(graph)  # so that a difference is narrowed down to a call inside one
     counted = snapshot()
     try:
         if not stages or not _difference(graph, examples, options, last):

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 
 from pycompile.graph.assumptions import read_symbol, symbols_in
+from pycompile.graph.checkpoint import Checkpoint
 from pycompile.graph.ir import Graph, Node, map_leaves
 from pycompile.graph.modes import AUTOCAST_DEVICES, Modes
+from pycompile.graph.recomputation import run_checkpointed
 from pycompile.symbolic.expr import Apply, Atom, Expr, as_atom, terms
 from pycompile.symbolic.real import SymbolicFloat, from_bits
 
@@ -22,8 +24,12 @@ SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def to_fx(graph: Graph, example_value: Callable[[Any], Any]) -> torch.fx.GraphModule:
-    """`example_value` makes the data-less tensor that backends expect in each node's `meta`."""
+def to_fx(graph: Graph, example_value: Callable[[Any], Any], outside: Modes | None = None) -> torch.fx.GraphModule:
+    """The graph as a module, in which the body of each checkpoint is a submodule.
+
+    `example_value` makes the data-less tensor that backends expect in each node's `meta`. The module is called under
+    the modes `outside`, by default the present ones.
+    """
     fx = torch.fx.Graph()
     root = torch.nn.Module()
     converted: dict[Node | Atom | None, Any] = {}
@@ -68,13 +74,18 @@ def to_fx(graph: Graph, example_value: Callable[[Any], Any]) -> torch.fx.GraphMo
         converted[node] = fx.placeholder(f"x{index}")
         if isinstance(node.meta, Expr):
             converted[as_atom(node.meta)] = converted[node]
-    modes = outside = Modes.current()
+    modes = outside = outside or Modes.current()
     for node in graph.nodes:
         assert node.target is not None
         if node.modes is not None:
             switch(modes, node.modes)
             modes = node.modes
         args, kwargs = map_leaves(convert, node.args), map_leaves(convert, node.kwargs)
+        if isinstance(node.target, Checkpoint):
+            name = f"checkpoint_{len(root._modules)}"
+            root.add_module(name, to_fx(node.target.body, example_value, modes))
+            converted[node] = fx.call_function(run_checkpointed, (fx.get_attr(name), node.target.gpus, *args))
+            continue
         name = getattr(node.target, "__name__", "")
         is_method = getattr(torch.Tensor, name, None) is node.target
         converted[node] = (

@@ -84,7 +84,7 @@ class Provenance(NamedTuple):
 
     origin: Origin | None = None
     break_step: int = 0  # where capture must stop to leave this call out of the graph
-    checkpoint: int = 0  # numbers the `checkpoint` call that it is inside, if any
+    checkpoint: int = 0  # numbers the `Checkpoint` whose body it was inlined from, if any
     backward: int = 0  # numbers the backward that it is part of, if any
 
 
@@ -163,7 +163,7 @@ class Node:
 
 
 class HigherOrderOperator(Operator):
-    """An operator that runs graphs of its own: a custom autograd Function, or control flow."""
+    """An operator that runs graphs of its own: a custom autograd Function, control flow or a checkpoint."""
 
     kind = Kind.HIGHER_ORDER
 

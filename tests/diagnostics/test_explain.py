@@ -2,7 +2,8 @@ import runpy
 from html.parser import HTMLParser
 
 import torch
-from helpers import assert_compiled, assert_same
+from helpers import assert_compiled, assert_same, leaf
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import pycompile
@@ -70,3 +71,13 @@ def test_source_text_stays_text(tmp_path):
     assert page.text.count(HOSTILE) >= 3 and str(path) in page.text
     assert page.markup.isdisjoint({"script", "img", "b", "link", "src", "href", "onerror"})
     assert_compiled(graphs=2, breaks=1)
+
+
+def test_the_page_shows_the_calls_inside_a_checkpoint():
+    def part(x):
+        return x.tanh() * 2
+
+    explanation = pycompile.explain(lambda x: checkpoint(part, x, use_reentrant=False))(leaf(3))
+    text = Page(explanation._repr_html_()).text
+    assert "return x.tanh() * 2" in text and "Tensor.tanh(" in text
+    assert_compiled()

@@ -18,6 +18,7 @@ from pycompile.capture.python_types import container_kind, is_a, is_scalar, is_t
 from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
+from pycompile.graph.checkpoint import CheckpointCall
 from pycompile.graph.ir import is_sequence
 from pycompile.symbolic.expr import Expr, Size, symbols, weight
 from pycompile.symbolic.node import from_torch, to_torch
@@ -79,7 +80,7 @@ class Recorder:
         self.stack = stack
         self.may_write_inputs = may_write_inputs
         self.graph = Graph()
-        self.checkpoint = 0
+        self.checkpoints: dict[Node, list[CheckpointCall]] = {}  # around each node, the innermost first
         self.tracked: list[TrackedCall] = []
         self.writes: dict[Memory, int] = {}
         self.watched: set[Memory] = set()  # by hooks, which a later write would move to another value
@@ -231,7 +232,7 @@ class Recorder:
     def _add(self, function: Any, arguments: Any, result: Any) -> None:
         if len(self.graph.nodes) >= MAX_NODES:
             raise TooLong(f"it makes more than {MAX_NODES} torch calls")
-        self.graph.provenance = Provenance(self.stack.origin(), self.stack.break_step, self.checkpoint)
+        self.graph.provenance = Provenance(self.stack.origin(), self.stack.break_step)
         node = self.graph.add(function, arguments[0], arguments[1], map_leaves(describe_value, result))
         node.modes = Modes.current()
         for part, value in (

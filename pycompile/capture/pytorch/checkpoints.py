@@ -16,11 +16,13 @@ from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.recorder import TrackedCall
 from pycompile.capture.interpreter.subgraphs import tensor_writes
 from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import LazyValue
 from pycompile.capture.python_types import is_a, is_scalar
 from pycompile.capture.registry import handler
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
-from pycompile.graph import Node, map_nodes
+from pycompile.graph import Modes, Node, Provenance, map_nodes
+from pycompile.graph.checkpoint import CheckpointCall
 from pycompile.graph.custom_function import CustomFunction
 from pycompile.graph.ir import hashable
 from pycompile.tracing.saved_tensors import allow_early_stop, following, saves_tensors
@@ -31,7 +33,7 @@ REMEDY = "Move them out of the function, as the backward makes them a second tim
 
 @handler(torch.utils.checkpoint.checkpoint)
 def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
-    """Traces the function into the graph, with its calls marked so that the partition saves only their outputs."""
+    """Traces the function into the graph, and notes which calls are its own, for `outline_checkpoints`."""
     for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
         kwargs.pop(option, None)
     is_reentrant = t.as_constant(use_reentrant)
@@ -46,24 +48,33 @@ def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None
         return t.call(function, *args, **kwargs)
 
     def run() -> Any:
+        modes = Modes.current()
         wrote = tensor_writes(t)
         tracked = len(t.recorder.tracked)
         effects = len(t.heap.effects)
         t.heap.local_writes.append([])
-        outer = t.recorder.checkpoint
-        t.recorder.checkpoint = t.recorder.checkpoint or t.stack.steps
+        start = len(t.recorder.graph.nodes)
         try:
             result = t.call(function, *args, **kwargs)
         finally:
-            t.recorder.checkpoint = outer
             written = t.heap.local_writes.pop()
         older = [function, args, kwargs, *[effect.args for effect in t.heap.effects[:effects]]]
         runs_twice = is_reentrant or len(t.recorder.tracked) > tracked
         if runs_twice and (wrote() or not _cancel_out(t, effects) or _reaches(t, older, written)):
             raise Unsupported("a checkpointed function has side effects", REMEDY)
+        if len(t.recorder.tracked) > tracked:
+            call = CheckpointCall(_tensor_nodes(args), Provenance(t.stack.origin(), t.stack.break_step), modes)
+            for node in t.recorder.graph.nodes[start:]:
+                t.recorder.checkpoints.setdefault(node, []).append(call)
         return result
 
     return _reentrant(t, run) if is_reentrant else run()
+
+
+def _tensor_nodes(values: Sequence[object]) -> list[Node]:
+    """The nodes of the tensors among the values. One that nothing has looked at has none, and stays unguarded."""
+    traced = [value.traced if type(value) is LazyValue else value for value in values]
+    return [value._node for value in traced if type(value) is StandIn and value._node]
 
 
 def _cancel_out(t: Trace, start: int) -> bool:

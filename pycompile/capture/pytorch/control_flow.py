@@ -13,7 +13,8 @@ from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.registry import TailCall, named_handler
 from pycompile.capture.stdlib.operators import items_of, mapping_items
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Node, leaves, map_leaves
+from pycompile.graph import Node, leaves, map_leaves
+from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.scope import same_shape
 from pycompile.tracing.control_flow import Cond, WhileLoop
@@ -72,7 +73,10 @@ def _record(
     ends = [[x._node for x in _tensors(results)] for _, results in bodies]
     used = [node for (nodes, _), outputs in zip(bodies, ends, strict=True) for node in free_nodes(nodes, outputs)]
     others = [node for node in dict.fromkeys(used) if node not in known]
-    graphs = [Graph.of([*known, *others, *sizes], body[0], outputs) for body, outputs in zip(bodies, ends, strict=True)]
+    graphs = [
+        outline_checkpoints([*known, *others, *sizes], nodes, outputs, t.recorder.checkpoints)
+        for (nodes, _), outputs in zip(bodies, ends, strict=True)
+    ]
     results = [
         (x.dtype, x.device, layouts.order_of(layouts.preserved(x._meta.shape, x._meta.strides))) for x in _tensors(like)
     ]
