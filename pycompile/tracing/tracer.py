@@ -15,60 +15,23 @@ from pycompile.graph.assumptions import add_checks
 from pycompile.graph.ir import is_custom_operator, is_sequence
 from pycompile.graph.modes import DispatchMode
 from pycompile.graph.strided_draw import StridedDraw
-from pycompile.prims.ops import broadcast_shapes
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, total
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import SymbolicFloat
-from pycompile.symbolic.scope import at_most, less, same_shape, specialize
+from pycompile.symbolic.scope import at_most, less, same_shape
 from pycompile.tracing import schemas
-from pycompile.tracing.constants import folded, is_small, known_value
+from pycompile.tracing.constants import folded, is_small
 from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.matmul import symbolic_matmul
+from pycompile.tracing.rewrites import rewrite_for
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
 from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn
 
 # With the elementwise operators, these are the ones in which a float can vary without a new compilation.
 TAKE_REALS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.fill_.Scalar)
-
-
-def _batch_norm(call: Any, x: StandIn, *args: Any) -> tuple[Any, ...]:
-    unused = call(aten.empty.memory_format, ([0],), {"dtype": torch.uint8, "device": x.device})
-    return *call(aten.native_batch_norm.default, (x, *args), {}), unused
-
-
-def _batch_norm_backward(call: Any, x: StandIn, grad: StandIn, *args: Any) -> Any:
-    *tensors, eps, _ = args
-    return call(aten.native_batch_norm_backward.default, (grad, x, *tensors, True, eps, [True] * 3), {})
-
-
-def _as_strided_copy(call: Any, x: StandIn, *view: Any) -> Any:
-    result = call(aten.as_strided.default, (x, *view), {})
-    return call(aten.clone.default, (result,), {"memory_format": torch.contiguous_format})
-
-
-def _as_strided_scatter(call: Any, x: StandIn, piece: StandIn, *view: Any) -> Any:
-    if x._meta != x._memory.layout:
-        raise Unsupported("as_strided_scatter on a view")
-    call(aten.as_strided.default, (x, *view), {})  # for its checks
-    result = call(aten.clone.default, (x,), {})
-    call(aten.copy_.default, (call(aten.as_strided.default, (result, *view), {}), piece), {})
-    return result
-
-
-# cuDNN's operators give way to ATen's own, which fuse, and whose writes to the running statistics are known.
-# What reaches into a tensor's storage does so through `as_strided` alone.
-SUBSTITUTES: dict[OpOverload, Any] = {
-    aten.cudnn_batch_norm.default: _batch_norm,
-    aten.cudnn_batch_norm_backward.default: _batch_norm_backward,
-    aten.as_strided_copy.default: _as_strided_copy,
-    aten.as_strided_scatter.default: _as_strided_scatter,
-    # Before torch 2.14, this is how an operator that knows nothing of symbols asks for sizes.
-    aten.size.default: lambda call, x: [*map(specialize, x._meta.shape)],
-    aten.stride.default: lambda call, x: [*map(specialize, x._meta.strides)],
-}
 
 
 class Tracer(DispatchMode):
@@ -101,30 +64,26 @@ class Tracer(DispatchMode):
                 unsupported.at(self.graph.provenance)
             raise
 
+    def call(self, op: OpOverload, *args: object, **kwargs: object) -> StandIn:
+        """Traces a call that gives one tensor."""
+        return self._dispatch(op, args, kwargs)
+
+    def call_several(self, op: OpOverload, *args: object) -> Sequence[StandIn]:
+        """Traces a call that gives a list or a tuple of tensors."""
+        return self._dispatch(op, args, {})
+
     def _dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
-        made = self.from_factory
+        rewrite = rewrite_for(self, func, args, kwargs)
         self.from_factory = None
-        if func is aten.detach.default and args[0] is made:  # under a mode, factories return a detached twin
-            twin = self._results(made._node, made._meta, None)
-            twin._constant = made._constant
-            return twin
-        if func is aten._local_scalar_dense.default and (known := known_value(args[0])) is not None:
-            return known.item()
-        if func is aten._conj.default:
-            copy = self._dispatch(aten._conj_physical.default, args, {})
-            self.conjugates.append((copy._memory, args[0]._memory))
-            return copy
-        if func in SUBSTITUTES:
-            return SUBSTITUTES[func](self._dispatch, *args, **kwargs)
+        if rewrite:
+            return rewrite.replace(self, *args, **kwargs)
         if func not in TAKE_REALS and not _decomposes_pointwise(_functional(func, args)):
             args, kwargs = map_leaves(
                 lambda leaf: float(leaf) if isinstance(leaf, SymbolicFloat) else leaf, (args, kwargs)
             )
-        if rewritten := self._by_nonzero(func, args):
-            return self._dispatch(aten.index.Tensor, rewritten, {})
         if torch.Tag.inplace_view in func.tags:
             return self._restride(func, args, kwargs)
         if written := schemas.written_names(func, args):
@@ -139,25 +98,6 @@ class Tracer(DispatchMode):
             result._constant = folded(func, args, kwargs, meta)
             self.from_factory = result if schemas.is_factory(func) else None
         return result
-
-    def _by_nonzero(self, op: OpOverload, args: Any) -> tuple[Any, ...] | None:
-        """The arguments of `index` that select by a mask's positions, for a call that selects by the mask."""
-        if op is aten.masked_select.default and args[1].dtype == torch.bool:
-            shape = list(broadcast_shapes((1,), args[0]._meta.shape, args[1]._meta.shape))
-            source, mask = (self._dispatch(aten.expand.default, (x, shape), {}) for x in args)
-            args = source, [mask]
-        elif op is not aten.index.Tensor or not any(x is not None and x.dtype == torch.bool for x in args[1]):
-            return None
-        indices: list[Any] = []
-        for index in args[1]:
-            if index is None or index.dtype != torch.bool:
-                indices.append(index)
-                continue
-            if not index.ndim or not same_shape(args[0]._meta.shape[len(indices) :][: index.ndim], index._meta.shape):
-                raise Unsupported("a mask does not fit the tensor that it selects from")
-            positions = self._dispatch(aten.nonzero.default, (index,), {})
-            indices += self._dispatch(aten.unbind.int, (positions, 1), {})
-        return args[0], indices
 
     def _adopt(self, leaf: Any) -> Any:
         """Our form of an argument. A real tensor can only be a literal that this very call made, and is recorded."""
@@ -223,7 +163,7 @@ class Tracer(DispatchMode):
     def _write(self, op: OpOverload, args: Any, kwargs: Any, written: Sequence[str]) -> Any:
         arguments = schemas.named_arguments(op, args, kwargs)
         twin, twin_args, twin_kwargs = schemas.out_of_place_call(op, args, kwargs)
-        if twin in SUBSTITUTES:
+        if rewrite_for(self, twin, twin_args, twin_kwargs):
             raise Unsupported(f"{op} writes to an `out` argument")
         results = infer(twin, *_metas((twin_args, twin_kwargs)))
         results = tuple(results) if isinstance(results, tuple) and is_sequence(results) else (results,)

@@ -1,0 +1,125 @@
+"""The ATen calls that the tracer does not record as they are, each with what it does in their place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch._ops import OpOverload
+
+from pycompile.errors import Unsupported
+from pycompile.prims.ops import broadcast_shapes
+from pycompile.symbolic.scope import same_shape, specialize
+from pycompile.tracing.constants import known_value
+from pycompile.tracing.schemas import aten
+from pycompile.tracing.standin import Memory, StandIn
+
+
+class Tracing(Protocol):
+    """What a rewrite needs of the tracer."""
+
+    conjugates: list[tuple[Memory, Memory]]
+    from_factory: StandIn | None
+
+    def call(self, op: OpOverload, *args: object, **kwargs: object) -> StandIn: ...
+
+    def call_several(self, op: OpOverload, *args: object) -> Sequence[StandIn]: ...
+
+
+class Rewrite(NamedTuple):
+    """A rule for one operator. Both functions take the tracer, and then the call's arguments."""
+
+    replace: Callable[..., object]
+    applies: Callable[..., bool] = lambda *args, **kwargs: True
+
+
+def _twin(tracer: Tracing, x: StandIn) -> StandIn:
+    twin = StandIn(x._meta)
+    twin._node = x._node
+    twin._constant = x._constant
+    return twin
+
+
+def _known_number(tracer: Tracing, x: StandIn) -> complex:
+    known = known_value(x)
+    assert known is not None
+    return known.item()
+
+
+def _conjugate_copy(tracer: Tracing, x: StandIn) -> StandIn:
+    copy = tracer.call(aten._conj_physical.default, x)
+    tracer.conjugates.append((copy._memory, x._memory))
+    return copy
+
+
+def _batch_norm(tracer: Tracing, x: StandIn, *args: object) -> tuple[StandIn, ...]:
+    unused = tracer.call(aten.empty.memory_format, [0], dtype=torch.uint8, device=x.device)
+    return *tracer.call_several(aten.native_batch_norm.default, x, *args), unused
+
+
+def _batch_norm_backward(tracer: Tracing, x: StandIn, grad: StandIn, *args: object) -> Sequence[StandIn]:
+    *tensors, eps, _ = args
+    return tracer.call_several(aten.native_batch_norm_backward.default, grad, x, *tensors, True, eps, [True] * 3)
+
+
+def _as_strided_copy(tracer: Tracing, x: StandIn, *view: object) -> StandIn:
+    result = tracer.call(aten.as_strided.default, x, *view)
+    return tracer.call(aten.clone.default, result, memory_format=torch.contiguous_format)
+
+
+def _as_strided_scatter(tracer: Tracing, x: StandIn, piece: StandIn, *view: object) -> StandIn:
+    if x._meta != x._memory.layout:
+        raise Unsupported("as_strided_scatter on a view")
+    tracer.call(aten.as_strided.default, x, *view)  # for its checks
+    result = tracer.call(aten.clone.default, x)
+    tracer.call(aten.copy_.default, tracer.call(aten.as_strided.default, result, *view), piece)
+    return result
+
+
+def _is_mask(index: StandIn | None) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+def _masked_select(tracer: Tracing, x: StandIn, mask: StandIn) -> StandIn:
+    shape = list(broadcast_shapes((1,), x._meta.shape, mask._meta.shape))
+    x = tracer.call(aten.expand.default, x, shape)
+    return _index_by_masks(tracer, x, [tracer.call(aten.expand.default, mask, shape)])
+
+
+def _index_by_masks(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | None]) -> StandIn:
+    positions: list[StandIn | None] = []
+    for index in indices:
+        if index is None or not _is_mask(index):
+            positions.append(index)
+            continue
+        if not index.ndim or not same_shape(x._meta.shape[len(positions) :][: index.ndim], index._meta.shape):
+            raise Unsupported("a mask does not fit the tensor that it selects from")
+        positions += tracer.call_several(aten.unbind.int, tracer.call(aten.nonzero.default, index), 1)
+    return tracer.call(aten.index.Tensor, x, positions)
+
+
+REWRITES: dict[OpOverload, Rewrite] = {
+    # Under a mode, a factory returns a detached twin of what it made, which is no view in eager.
+    aten.detach.default: Rewrite(_twin, lambda tracer, x: x is tracer.from_factory),
+    aten._local_scalar_dense.default: Rewrite(_known_number, lambda tracer, x: known_value(x) is not None),
+    aten._conj.default: Rewrite(_conjugate_copy),
+    # cuDNN's operators give way to ATen's own, which fuse, and whose writes to the running statistics are known.
+    aten.cudnn_batch_norm.default: Rewrite(_batch_norm),
+    aten.cudnn_batch_norm_backward.default: Rewrite(_batch_norm_backward),
+    # What reaches into a tensor's storage does so through `as_strided` alone.
+    aten.as_strided_copy.default: Rewrite(_as_strided_copy),
+    aten.as_strided_scatter.default: Rewrite(_as_strided_scatter),
+    # What selects by a mask learns its size from `nonzero` alone.
+    aten.masked_select.default: Rewrite(_masked_select, lambda tracer, x, mask: _is_mask(mask)),
+    aten.index.Tensor: Rewrite(_index_by_masks, lambda tracer, x, indices: any(map(_is_mask, indices))),
+    # Before torch 2.14, this is how an operator that knows nothing of symbols asks for sizes.
+    aten.size.default: Rewrite(lambda tracer, x: [*map(specialize, x._meta.shape)]),
+    aten.stride.default: Rewrite(lambda tracer, x: [*map(specialize, x._meta.strides)]),
+}
+
+
+def rewrite_for(tracer: Tracing, op: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Rewrite | None:
+    """The rule that applies to a call, if any."""
+    rewrite = REWRITES.get(op) if isinstance(op, OpOverload) else None
+    return rewrite if rewrite and rewrite.applies(tracer, *args, **kwargs) else None
