@@ -238,17 +238,74 @@ def test_a_call_that_fails_leaves_what_eager_does(dynamic, target):
     check_story(story, graphs=None, fallbacks=None, dynamic=dynamic)
 
 
-def test_a_failure_is_undone_in_inference_mode():
+@pytest.mark.parametrize("is_inference_tensor", [False, True])
+def test_a_failure_is_undone_in_inference_mode(is_inference_tensor):
     def function(buffer, index):
         buffer[0] += 1
         return buffer[index]
 
     def story(compile):
-        buffer = torch.zeros(9, 2)
+        with torch.inference_mode(is_inference_tensor):
+            buffer = torch.zeros(9, 2)
         with torch.inference_mode():
             return outcome(compile(function), buffer, torch.tensor([9])), buffer
 
     check_story(story, graphs=1)
+
+
+def decoding_step(cache, counter, position, x):
+    cache.index_copy_(0, position, x * 2)
+    cache.data[0].add_(1)
+    counter += 1
+    return (cache[:40] @ x[0]).softmax(0) * counter, cache[1]
+
+
+def test_an_inference_tensor_is_written_in_place(target, loop_sizes):
+    def story(compile):
+        step, seen = compile(decoding_step), []
+        ordinary = torch.zeros(ROWS, 8), torch.zeros(())
+        with torch.inference_mode():
+            for state in ((torch.zeros(ROWS, 8), torch.zeros(())), ordinary):  # one variant serves both kinds
+                for position in range(3):
+                    scores, row = step(*state, torch.tensor([position]), torch.randn(1, 8))
+                    seen.append((scores, row.data_ptr() - state[0].data_ptr()))
+                seen.append(state)
+        return seen, [x._version > 0 for x in ordinary]
+
+    check_story(story, graphs=1, fullgraph=True)
+    assert 0 < max(loop_sizes) < ROWS
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_inference_tensors_are_written_only_in_inference_mode(backend):
+    def story(compile):
+        step, seen = compile(decoding_step), []
+        for rows in (50, 3000):
+            with torch.inference_mode():
+                state = torch.zeros(rows, 8), torch.zeros(())
+                seen.append(step(*state, torch.tensor([2]), torch.randn(1, 8)))
+        assert pycompile.stats().graph_breaks == 0
+        with torch.no_grad():
+            step(torch.zeros(3000, 8), torch.zeros(()), torch.tensor([2]), torch.randn(1, 8))
+            seen.append(outcome(step, *state, torch.tensor([3]), torch.randn(1, 8)))
+        assert "outside InferenceMode" in seen[-1][1]
+        return seen, state
+
+    check_story(story, graphs=None, breaks=1, backend=backend, dynamic=True)
+
+
+def test_inference_tensors_that_overlap_are_not_written_in_one_graph():
+    def function(a, b):
+        a.add_(1)
+        return b * 2
+
+    def story(compile):
+        compiled = compile(function)
+        with torch.inference_mode():
+            whole = torch.zeros(8)
+            return compiled(whole[:4], whole[4:]), compiled(whole[:4], whole[2:6]), whole
+
+    check_story(story, graphs=None, breaks=1)
 
 
 def bank_loss(bank, index, z):

@@ -46,6 +46,7 @@ class Inputs:
         self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
         self.derived: set[Source] = set()  # computed from numbers that vary
         self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
+        self._in_inference_mode = torch.is_inference_mode_enabled()  # the frame's, since tracing leaves that mode
         self._size_guards: list[Condition] = []
         self._checked_early = 0, 0  # how many of these, and of the scope's conditions
 
@@ -203,7 +204,9 @@ class Inputs:
             may_be_tracked = has_gradients and tensor.requires_grad
             if may_be_tracked and queries.is_protected_view(real):
                 raise UnwritableInputs
-            questions: list[Callable[[torch.Tensor], bool]] = [torch.Tensor.is_inference]
+            questions: list[Callable[[torch.Tensor], bool]] = (
+                [] if self._in_inference_mode else [torch.Tensor.is_inference]
+            )
             if real.requires_grad:
                 questions.append(queries.is_leaf_or_its_view)
             if may_be_tracked:
@@ -231,9 +234,12 @@ class Inputs:
         return id(real) in self._stand_ins and self._stand_ins[id(real)]._memory.writes > 0
 
     def may_write(self, base: StandIn) -> bool:
+        """Whether eager allows a write to this input, as far as its stand-in cannot tell."""
         real = self.real(base)
-        is_view_of_leaf = not real.is_leaf and queries.is_leaf_or_its_view(real)  # which its stand-in does not know
-        return not real.is_inference() and not (torch.is_grad_enabled() and is_view_of_leaf)
+        if real.is_inference():
+            return self._in_inference_mode
+        is_view_of_leaf = not real.is_leaf and queries.is_leaf_or_its_view(real)
+        return not (torch.is_grad_enabled() and is_view_of_leaf)
 
     def release(self) -> None:
         self._tensors.clear()
