@@ -17,12 +17,13 @@ from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.reinplace import partly_written_inputs
 from pycompile.autograd.results import Results, collect_results
 from pycompile.autograd.runtime.function import Backward, Training
-from pycompile.autograd.runtime.wrappers import Compiled, ResultKind, Staged, keeping_random_state, without_autocast
-from pycompile.autograd.segments import Stage, find_cuts, stage_segments
+from pycompile.autograd.runtime.wrappers import keeping_random_state, without_autocast
+from pycompile.autograd.segments import Stage, all_fallbacks, find_cuts, stage_segments
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Modes, Node, TensorMeta, map_nodes
 from pycompile.graph.checker import check_graph
 from pycompile.graph.checkpoint import inline_checkpoints
+from pycompile.graph.convention import Compilation, CompiledGraph, InputUpdate, Staged
 from pycompile.graph.custom_function import CustomFunction
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.ir import is_custom_operator
@@ -30,12 +31,12 @@ from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import gpus_of, is_random
 from pycompile.options import Options
 from pycompile.recipes import Deferred
+from pycompile.runtime.updates import with_updates
 from pycompile.symbolic.scope import Scope, current_scope
 from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.modes import tracing_state
 
-# A compiled forward, and the layout that each of its outputs really has: None for one that is not a tensor.
-CompiledForward = tuple[Compiled, Sequence[TensorMeta | None]]
+ForwardCompiler = Callable[[Graph, Sequence[InputUpdate]], CompiledGraph]
 
 
 class Compilers(NamedTuple):
@@ -43,11 +44,11 @@ class Compilers(NamedTuple):
 
     lower: Callable[[Graph], Graph]  # from ATen to the dialect
     dialect: Dialect
-    forward: Callable[[Graph], CompiledForward]
-    backward: Callable[[Graph], Compiled]  # its function takes one list, and may empty it
+    forward: ForwardCompiler
+    backward: Callable[[Graph], CompiledGraph]  # its function takes one list, and may empty it
     kernel_randomness: bool = False
     # In place of `forward`, for a whole graph without gradients.
-    inference: Callable[[Graph], CompiledForward] | None = None
+    inference: ForwardCompiler | None = None
     is_stored: bool = False
 
 
@@ -59,11 +60,14 @@ def stage_calls(graph: Graph, examples: Sequence[object], compilers: Compilers, 
         staged = _stage_whole(graph, forward, compilers, options)
     draws = any(map(is_random, forward.aten.nodes)) or any(isinstance(x.target, ControlFlow) for x in graph.nodes)
 
-    def finish() -> Compiled:
+    def finish() -> Compilation:
         with tracing_state():
-            run = staged()
-        run = without_autocast(run) if Modes.current().casts else run
-        return keeping_random_state(run, gpus_of(graph)) if draws else run
+            run, fallbacks = staged()
+        if Modes.current().casts:
+            run = without_autocast(run)
+        if draws:
+            run = keeping_random_state(run, gpus_of(graph))
+        return Compilation(run, fallbacks)
 
     return finish
 
@@ -95,9 +99,10 @@ def _stage_control_flow(segment: Graph, forward: ForwardTrace, stage: Stage) -> 
     autograd = [Autograd(wanted, is_leaf=False) for wanted in flags]
     bodies = [stage(inline_checkpoints(body, call.provenance.checkpoint), autograd) for body in control.bodies]
 
-    def finish() -> Compiled:
-        call.target = dataclasses.replace(control, bodies=[body() for body in bodies])
-        return Interpreter(result)
+    def finish() -> Compilation:
+        parts = [body() for body in bodies]
+        call.target = dataclasses.replace(control, bodies=[part.run for part in parts])
+        return Compilation(Interpreter(result), all_fallbacks(parts))
 
     return finish
 
@@ -117,22 +122,23 @@ def _stage_uncut(calls: Graph, forward: ForwardTrace, compilers: Compilers, opti
     if any(result.differentiable for result in results.results):
         joint = trace_joint(forward, results.results)
         joint = joint._replace(graph=_lowered(joint.graph, compilers))
-        return lambda: results.finish(_compile_training(calls, forward, results, joint, compilers, options))
-    graph = functional_forward(forward, results.results).graph.remove_dead_nodes()
-    graph.overwrites = {
-        at: result.position for at, result in enumerate(results.results) if result.kind is ResultKind.INPUT
-    }
-    lowered = _lowered(graph, compilers)
-    return lambda: results.finish((compilers.inference or compilers.forward)(lowered)[0])
+        return lambda: _compile_training(calls, forward, results, joint, compilers, options)
+    lowered = _lowered(functional_forward(forward, results.results).graph.remove_dead_nodes(), compilers)
+    return lambda: _compile_inference(lowered, results, compilers)
+
+
+def _compile_inference(graph: Graph, results: Results, compilers: Compilers) -> Compilation:
+    compiled = (compilers.inference or compilers.forward)(graph, results.updates)
+    return Compilation(results.finish(compiled.run), compiled.fallbacks)
 
 
 def _compile_training(
     calls: Graph, forward: ForwardTrace, results: Results, joint: Joint, compilers: Compilers, options: Options
-) -> Compiled:
+) -> Compilation:
     # A custom operator may draw without a tag that says so.
     draws = any(is_random(node) or is_custom_operator(node.target) for node in forward.aten.nodes)
     is_linear = not any(isinstance(node.target, CustomFunction) for node in calls.nodes)
-    written = [result.position for result in results.results if result.kind is ResultKind.INPUT]
+    written = [update.position for update in results.updates]
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     input_position = {node: at for at, node in enumerate(halves.forward.inputs)}
     passed_on = [input_position.get(x) if isinstance(x, Node) else None for x in halves.forward.outputs]
@@ -144,7 +150,8 @@ def _compile_training(
     in_place = [result.position for result in results.results if result.in_place]
     read_in_part = [*in_place, *written_later] if compilers.dialect.writes_in_place else []
     forward_graph, footprints = with_footprints(halves.forward, read_in_part)
-    run_forward, layouts = compilers.forward(forward_graph)
+    # The updates are committed last, once the old values are kept for a replay and the new ones have their history.
+    run_forward, layouts, fallbacks = compilers.forward(forward_graph, ())
     sizes = [position for position, node in enumerate(halves.forward.inputs) if not isinstance(node.meta, TensorMeta)]
     backwards = []
     for traced, half in zip(joint.backwards, halves.backwards, strict=True):
@@ -186,8 +193,8 @@ def _compile_training(
     )
     if options.background and compilers.is_stored:  # or the first backward would have to wait
         for backward in backwards:
-            training.code_for(backward, (False,) * len(backward.roots))
-    return training
+            fallbacks += training.prepare(backward, (False,) * len(backward.roots))
+    return Compilation(results.finish(with_updates(training, results.updates)), fallbacks)
 
 
 class BackwardBuilder(NamedTuple):
@@ -195,8 +202,8 @@ class BackwardBuilder(NamedTuple):
     reached_from: Sequence[set[int]]
     scope: Scope
     dialect: Dialect
-    compile: Callable[[Graph], Compiled]
+    compile: Callable[[Graph], CompiledGraph]
 
-    def __call__(self, absent: tuple[bool, ...]) -> Compiled:
+    def __call__(self, absent: tuple[bool, ...]) -> CompiledGraph:
         with self.scope.entered(), torch.no_grad():
             return self.compile(pruned(self.backward, absent, self.reached_from, self.dialect))

@@ -1,26 +1,20 @@
-"""What a functional graph must compute, and the epilogue that turns that into eager's effects and aliases."""
+"""What a functional graph must compute, the updates of its inputs, and the epilogue that gives eager's aliases."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Container, Iterable
+from typing import NamedTuple, cast
 
 import torch
 
 from pycompile.autograd.forward import ForwardTrace
-from pycompile.autograd.runtime.wrappers import (
-    ResultKind,
-    copy_each,
-    copy_each_unnoticed,
-    copy_unnoticed,
-    followed_by,
-    with_grad,
-)
+from pycompile.autograd.runtime.wrappers import ResultKind, followed_by, with_grad
 from pycompile.autograd.views import base_of, chain_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, leaves
 from pycompile.graph.assumptions import symbols_in
+from pycompile.graph.convention import GraphFunction, InputUpdate, Tracking
 from pycompile.graph.interpreter import Interpreter
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
@@ -41,19 +35,34 @@ class Result(NamedTuple):
 
 def collect_results(forward: ForwardTrace, partly_written: Container[Node]) -> Results:
     results = Results(forward)
-    results.write_back(forward, partly_written)
+    for position, tensor in enumerate(forward.inputs):
+        if isinstance(tensor, StandIn) and tensor._memory.writes:
+            node = forward.aten.inputs[position]
+            update = InputUpdate(position, _tracking(tensor, forward.histories[position]))
+            results.add_update(update, node, tensor, node in partly_written)
     sharers = Counter(output._memory for output in forward.outputs)
     for position, output in enumerate(forward.outputs):
         results.epilogue.outputs.append(results.output(position, output, sharers[output._memory] == 1))
     return results
 
 
+def _tracking(written: StandIn, first_history: torch.autograd.graph.Node | None) -> Tracking:
+    if written.grad_fn is not first_history:
+        return Tracking.HISTORY
+    return Tracking.VERSION if written._version else Tracking.NONE
+
+
 class Results:
-    """The results of a functional graph, and the epilogue, which takes the inputs and then those."""
+    """The results of a functional graph, of which the first are the new values in its `updates`.
+
+    The epilogue takes the inputs and then the other results, and gives the outputs of the torch calls.
+    """
 
     def __init__(self, forward: ForwardTrace) -> None:
         self.results: list[Result] = []
+        self.updates: list[InputUpdate] = []
         self.epilogue = Graph()
+        self._input_count = len(forward.aten.inputs)
         self._data_aliases = forward.data_aliases
         self._handles = {node: self.epilogue.add_input(node.meta) for node in forward.aten.inputs}
 
@@ -61,29 +70,13 @@ class Results:
         self.results.append(result)
         return self.epilogue.add_input(result.node.meta)
 
-    def write_back(self, forward: ForwardTrace, partly_written: Container[Node]) -> None:
-        untracked: dict[Any, list[tuple[Node, Node]]] = {}
-        for position, (tensor, history) in enumerate(zip(forward.inputs, forward.histories, strict=True)):
-            if isinstance(tensor, StandIn) and tensor._memory.writes:
-                node, tracked = forward.aten.inputs[position], tensor.grad_fn is not history
-                # A result's gradient has the result's strides, which must then be dense.
-                in_place = node in partly_written and (
-                    not tracked or layouts.is_dense(node.tensor.shape, node.tensor.strides)
-                )
-                pair = (
-                    self._handles[node],
-                    self._add(Result(node, tensor, tracked, ResultKind.INPUT, position, in_place)),
-                )
-                if tracked:
-                    self.epilogue.add(with_grad(torch.Tensor.copy_, True), pair, None, None)
-                else:
-                    noticed, unnoticed = (
-                        (copy_each, copy_each_unnoticed) if in_place else (torch._foreach_copy_, copy_unnoticed)
-                    )
-                    untracked.setdefault(noticed if tensor._version else unnoticed, []).append(pair)
-        for copy, pairs in untracked.items():
-            targets, values = map(list, zip(*pairs, strict=True))
-            self.epilogue.add(with_grad(copy, False), (targets, values), None, None)
+    def add_update(self, update: InputUpdate, node: Node, tensor: StandIn, is_partly_written: bool) -> None:
+        differentiable = update.tracking is Tracking.HISTORY
+        # A result's gradient has the result's strides, which must then be dense.
+        meta = node.tensor
+        in_place = is_partly_written and (not differentiable or layouts.is_dense(meta.shape, meta.strides))
+        self.results.append(Result(node, tensor, differentiable, ResultKind.INPUT, update.position, in_place))
+        self.updates.append(update)
 
     def output(self, position: int, output: StandIn, is_alone: bool) -> Node:
         node, memory, meta = output._node, output._memory, output._meta
@@ -115,11 +108,8 @@ class Results:
         if needed and not needed <= {symbol for x in self.epilogue.inputs for symbol, _, _ in symbols_in(x.meta)}:
             raise Unsupported("a result is a view whose size or place depends on a tensor's values").at(view.provenance)
 
-    def finish(self, compute: Callable[..., Sequence[Any]]) -> Callable[..., Sequence[Any]]:
-        """The whole function, given the one that computes the results."""
-        if (
-            not self.epilogue.nodes
-            and self.epilogue.outputs == self.epilogue.inputs[len(self.epilogue.inputs) - len(self.results) :]
-        ):
+    def finish(self, compute: GraphFunction) -> GraphFunction:
+        """The whole function, given the one that computes the results and commits the updates."""
+        if not self.epilogue.nodes and self.epilogue.outputs == self.epilogue.inputs[self._input_count :]:
             return compute
-        return followed_by(compute, Interpreter(self.epilogue), any(x.kind is ResultKind.INPUT for x in self.results))
+        return followed_by(compute, Interpreter(self.epilogue), bool(self.updates))

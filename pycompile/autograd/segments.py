@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pycompile.autograd.forward import Autograd, ForwardTrace
 from pycompile.autograd.groups import separating_cuts
-from pycompile.autograd.runtime.wrappers import Staged, in_stages
+from pycompile.autograd.runtime.wrappers import in_stages
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
+from pycompile.graph.convention import Compilation, Fallbacks, Staged
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.control_flow import ControlFlow
@@ -97,11 +98,12 @@ def _bucket_ends(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> Iter
 
 def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], stage: Stage) -> Staged:
     sizes = [node for node in graph.inputs if not isinstance(node.meta, TensorMeta)]
-    users, position, stages = graph.users(), {node: at for at, node in enumerate(graph.nodes)}, []
-
+    users = graph.users()
+    position = {node: at for at, node in enumerate(graph.nodes)}
     number = {node: at for at, node in enumerate((*graph.inputs, *graph.nodes))}
     writes = (position[node] for memory, node in forward.first_write.items() if memory.is_input)
-    first_write, ends = min(writes, default=len(position)), set(graph.output_nodes)
+    first_write = min(writes, default=len(position))
+    ends = set(graph.output_nodes)
 
     def place_in_autograd(node: Node, start: int) -> Autograd:
         if node not in forward.autograd:
@@ -116,13 +118,23 @@ def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], sta
             return True
         return forward.autograd.get(node, Autograd()).is_written_later
 
+    stages = []
+    wirings = []
     for start, stop in zip((0, *cuts), (*cuts, len(graph.nodes)), strict=True):
         nodes = dict.fromkeys(graph.nodes[start:stop])
         inputs = [*sizes, *dict.fromkeys(x for node in nodes for x in node.operands if x not in nodes)]
         outputs = [node for node in nodes if node in ends or not nodes.keys() >= set(users[node])]
         autograd = [place_in_autograd(x, start)._replace(is_written_later=is_written_from(x, stop)) for x in inputs]
-        staged = stage(Graph.of(inputs, nodes, outputs), autograd)
-        stages.append((staged, [number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
-    return lambda: in_stages(
-        [(entry[0](), *entry[1:]) for entry in stages], [number[node] for node in graph.output_nodes]
-    )
+        stages.append(stage(Graph.of(inputs, nodes, outputs), autograd))
+        wirings.append(([number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
+
+    def finish() -> Compilation:
+        parts = [staged() for staged in stages]
+        wired = [(part.run, *wiring) for part, wiring in zip(parts, wirings, strict=True)]
+        return Compilation(in_stages(wired, [number[node] for node in graph.output_nodes]), all_fallbacks(parts))
+
+    return finish
+
+
+def all_fallbacks(parts: Sequence[Compilation]) -> Fallbacks:
+    return tuple(name for part in parts for name in part.fallbacks)

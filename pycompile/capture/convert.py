@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import types
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from pycompile.capture.attempts import Captured, capture
-from pycompile.capture.dispatch.cache import Cache, Staged, Variants
+from pycompile.capture.dispatch.cache import Cache, Variants
 from pycompile.capture.dispatch.deopt import Deopt
 from pycompile.capture.dispatch.trampoline import resume
 from pycompile.capture.dispatch.variant import FrameCode, Variant
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.diagnostics import log
-from pycompile.diagnostics.stats import counters
 from pycompile.errors import CompileError, Refused, Unsupported
 from pycompile.graph.checkpoint import outline_checkpoints
+from pycompile.graph.convention import Compilation, Staged
 from pycompile.graph.printer import print_graph
 from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
@@ -33,7 +32,6 @@ def convert_frame(variants: Variants, function: types.FunctionType, values: Sequ
     reason = captured.reason
     if reason and cache.options.fullgraph and not reason.eager_raises:
         raise CompileError(f"graph break at {_describe_break(reason, cache)}") from None
-    fallbacks = counters.fallbacks.copy()
     trace = captured.trace
     try:
         with _refusing(trace):
@@ -45,7 +43,6 @@ def convert_frame(variants: Variants, function: types.FunctionType, values: Sequ
         variants,
         captured,
         staged,
-        fallbacks,
         is_storable=trace.guards.is_storable,
         has_graph=bool(trace.recorder.graph.nodes),
     )
@@ -88,7 +85,6 @@ class FrameConversion:
     variants: Variants
     captured: Captured
     staged: Staged | None  # None if there is no graph to run
-    fallbacks: Counter[str]  # those counted before its graph was staged
     is_storable: bool
     has_graph: bool
 
@@ -98,7 +94,9 @@ class FrameConversion:
         reason = self.captured.reason
         try:
             with _refusing(trace):
-                code = self._code()
+                with trace.scope.entered():
+                    compilation = self.staged() if self.staged else None
+                code = self._code(compilation)
                 trace.inputs.finish()
                 guards = trace.guards.finish(self.captured.builder.parameters)
         finally:
@@ -107,7 +105,6 @@ class FrameConversion:
             log.stage("breaks", lambda: _describe_break(reason, self.variants.cache), [reason.origin])
         log.stage("frames", lambda: code.source)
         log.stage("guards", guards.describe)
-        fallbacks = counters.fallbacks - self.fallbacks
         return Variant(
             guards,
             self.captured.break_guards,
@@ -116,10 +113,10 @@ class FrameConversion:
             is_for_error=bool(reason and reason.eager_raises),
             has_graph=self.has_graph,
             breaks=bool(reason),
-            fallbacks=fallbacks,
+            fallbacks=compilation.fallbacks if compilation else (),
         )
 
-    def _code(self) -> FrameCode:
+    def _code(self, compilation: Compilation | None) -> FrameCode:
         builder = self.captured.builder
         result = self.captured.result
         inputs = self.captured.inputs
@@ -129,9 +126,7 @@ class FrameConversion:
             return builder.function(f"{builder.constant(_C)}.RUN_IN_EAGER", [], None, None)
         if self.captured.is_break and self.variants.entry.present is None:
             result = f"{builder.constant(resume)}(variants.cache.continue_frame, {result})"
-        if self.staged is None:
+        if compilation is None:
             return builder.function(result, [], None, None)
-        with trace.scope.entered():
-            compiled = self.staged()
         failed = Deopt(graph, trace.inputs.written(graph), self.variants.cache.backend.commits_last)
-        return builder.function(result, [source for source, _ in inputs], compiled, failed)
+        return builder.function(result, [source for source, _ in inputs], compilation.run, failed)

@@ -9,6 +9,7 @@ from typing import Any
 
 from pycompile.capture.dispatch.cache import Backend, Cache, Conversion, Variants
 from pycompile.graph import Graph
+from pycompile.graph.convention import Staged
 from pycompile.options import Options, unknown
 
 ENTRY_POINT_GROUPS = ("pycompile_backends", "torch_dynamo_backends")
@@ -24,7 +25,7 @@ def new_cache(name: str, backend: Backend, options: Options) -> Cache:
     return Cache(name, backend, options, _convert_frame)
 
 
-def _built_in(name: str, graph: Graph, examples: Sequence[Any], options: Options) -> Any:
+def _built_in(name: str, graph: Graph, examples: Sequence[object], options: Options) -> Staged:
     from pycompile.driver.pipelines import PIPELINES
 
     if options.verify:

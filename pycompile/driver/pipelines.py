@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from pycompile.autograd import dialects
-from pycompile.autograd.compiler import CompiledForward, Compilers, stage_calls
-from pycompile.autograd.runtime.wrappers import Compiled, Staged
+from pycompile.autograd.compiler import Compilers, ForwardCompiler, stage_calls
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.graph.convention import Compilation, CompiledGraph, GraphFunction, InputUpdate, Staged
 from pycompile.graph.fx import to_fx
 from pycompile.graph.interpreter import Interpreter, call_target
-from pycompile.graph.ir import filled_like
+from pycompile.graph.ir import Meta, filled_like
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import preserve_rng_state
 from pycompile.inductor.compiler import compile_prims
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose, run_prim
+from pycompile.runtime.updates import with_updates
 from pycompile.symbolic.expr import Expr, hint
 from pycompile.symbolic.node import to_torch
 from pycompile.tracing.standin import StandIn
 
-FxCompiler = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Sequence[Any]]]
-Pipeline = Callable[[Graph, Sequence[Any], Options], Staged]
+FxCompiler = Callable[[torch.fx.GraphModule, list[object]], GraphFunction]
+Pipeline = Callable[[Graph, Sequence[object], Options], Staged]
 
 
 def _to_prims(options: Options, graph: Graph) -> Graph:
@@ -35,29 +35,32 @@ def _to_prims(options: Options, graph: Graph) -> Graph:
     return prims
 
 
-def _through_prims(compilers: Callable[[Options, Sequence[Any]], Compilers]) -> Pipeline:
+def _through_prims(compilers: Callable[[Options, Sequence[object]], Compilers]) -> Pipeline:
     return lambda graph, examples, options: stage_calls(graph, examples, compilers(options, examples), options)
 
 
-def _through_aten(forward: Callable[[Graph], Compiled], backward: Callable[[Graph], Compiled]) -> Pipeline:
-    compilers = Compilers(lambda graph: graph, dialects.ATEN, _as_forward(forward), _listed(backward))
+def _through_aten(forward: Callable[[Graph], GraphFunction], backward: Callable[[Graph], GraphFunction]) -> Pipeline:
+    compilers = Compilers(lambda graph: graph, dialects.ATEN, _as_forward(forward), _as_backward(backward))
     return lambda graph, examples, options: stage_calls(graph, examples, compilers, options)
 
 
-def _as_forward(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], CompiledForward]:
-    """For a compiler that lays outputs out as the graph says."""
+def _traced_layouts(graph: Graph) -> list[TensorMeta | None]:
+    return [x.meta if isinstance(x, Node) and isinstance(x.meta, TensorMeta) else None for x in graph.outputs]
 
-    def wrapped(graph: Graph) -> CompiledForward:
-        layouts = [x.meta if isinstance(x, Node) and isinstance(x.meta, TensorMeta) else None for x in graph.outputs]
-        return _untracked(compile)(graph), layouts
+
+def _as_forward(compile: Callable[[Graph], GraphFunction]) -> ForwardCompiler:
+    """For a compiler that lays outputs out as the graph says, and knows nothing of updates."""
+
+    def wrapped(graph: Graph, updates: Sequence[InputUpdate]) -> CompiledGraph:
+        return CompiledGraph(with_updates(_untracked(compile)(graph), updates), _traced_layouts(graph))
 
     return wrapped
 
 
-def _untracked(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compiled]:
+def _untracked(compile: Callable[[Graph], GraphFunction]) -> Callable[[Graph], GraphFunction]:
     """For code that calls torch: autograd must not follow it, nor take its results for views."""
 
-    def wrapped(graph: Graph) -> Compiled:
+    def wrapped(graph: Graph) -> GraphFunction:
         function = torch.no_grad()(compile(graph))
         return lambda *inputs: [
             x.data if isinstance(x, torch.Tensor) and x._is_view() else x for x in function(*inputs)
@@ -66,72 +69,84 @@ def _untracked(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compil
     return wrapped
 
 
-def _listed(compile: Callable[[Graph], Compiled]) -> Callable[[Graph], Compiled]:
-    def wrapped(graph: Graph) -> Compiled:
-        function, metas = _untracked(compile)(graph), [node.meta for node in graph.inputs]
-        return lambda inputs: function(*map(_laid_out_like, inputs, metas))
+def _as_backward(compile: Callable[[Graph], GraphFunction]) -> Callable[[Graph], CompiledGraph]:
+    def wrapped(graph: Graph) -> CompiledGraph:
+        function = _untracked(compile)(graph)
+        metas = [node.meta for node in graph.inputs]
+        return CompiledGraph(lambda inputs: function(*map(_laid_out_like, inputs, metas)), _traced_layouts(graph))
 
     return wrapped
 
 
-def _laid_out_like(value: Any, meta: Any) -> Any:
+def _laid_out_like(value: object, meta: Meta) -> object:
     """A gradient can arrive with any strides, while the graph's views count on those it was traced with."""
-    if not isinstance(meta, TensorMeta) or value.stride() == meta.strides or 0 in meta.strides:
+    if not (isinstance(value, torch.Tensor) and isinstance(meta, TensorMeta)):
+        return value
+    if value.stride() == meta.strides or 0 in meta.strides:
         return value
     order = sorted(range(meta.ndim), key=lambda dim: -hint(meta.strides[dim]))
     return value.permute(order).contiguous().permute([order.index(dim) for dim in range(meta.ndim)])
 
 
-def _interpreters(options: Options, examples: Sequence[Any]) -> Compilers:
+def _interpreters(options: Options, examples: Sequence[object]) -> Compilers:
     return Compilers(
         functools.partial(_to_prims, options),
         dialects.PRIMS,
         forward=_as_forward(_run_prims),
-        backward=_listed(_run_prims),
+        backward=_as_backward(_run_prims),
         kernel_randomness=not options.eager_random,
     )
 
 
-def _generate_backward(options: Options, graph: Graph) -> Compiled:
-    return compile_prims(graph, options, consuming=True).run
-
-
-def _generators(options: Options, examples: Sequence[Any]) -> Compilers:
+def _generators(options: Options, examples: Sequence[object]) -> Compilers:
     weights = [at for at, x in enumerate(examples) if isinstance(x, torch.nn.Parameter) and not x.is_inference()]
+    frozen = weights if options.freezing else []
     return _interpreters(options, examples)._replace(
-        forward=lambda graph: compile_prims(graph, options),
-        backward=functools.partial(_generate_backward, options),  # it is stored, so it cannot be a closure
-        inference=lambda graph: compile_prims(graph, options, frozen=weights if options.freezing else ()),
+        forward=lambda graph, updates: compile_prims(graph, options, updates),
+        backward=functools.partial(compile_prims, options=options, consuming=True),  # it is stored: no closure
+        inference=lambda graph, updates: compile_prims(graph, options, updates, frozen=frozen),
         is_stored=True,
     )
 
 
-def _stand_in(meta: Any) -> Any:
-    return StandIn(meta) if isinstance(meta, TensorMeta) else to_torch(meta) if isinstance(meta, Expr) else meta
+def _trial_generators(options: Options, examples: Sequence[object]) -> Compilers:
+    """For code that is thrown away. A backward is built as it runs, and would then store itself and count fallbacks."""
+    compilers = _generators(options, examples)
+    return compilers._replace(backward=lambda graph: compilers.backward(graph)._replace(fallbacks=()), is_stored=False)
 
 
-def _zeros(meta: Any) -> Any:
-    return filled_like(meta, 0) if isinstance(meta, TensorMeta) else hint(meta)
+def _stand_in(meta: Meta) -> object:
+    if isinstance(meta, TensorMeta):
+        return StandIn(meta)
+    return to_torch(meta) if isinstance(meta, Expr) else meta
+
+
+def _zeros(meta: Meta) -> object:
+    if isinstance(meta, TensorMeta):
+        return filled_like(meta, 0)
+    return hint(meta) if isinstance(meta, Expr) else meta
+
+
+def _copy_of_example(example: object) -> object:
+    """A backend may run the graph, which may write to its inputs."""
+    if not isinstance(example, torch.Tensor):
+        return example
+    leaf = example.detach().clone().requires_grad_(example.requires_grad)
+    return leaf if example.is_leaf else leaf.clone()
 
 
 def from_fx_compiler(compiler: FxCompiler) -> Pipeline:
-    def compile(graph: Graph, examples: Sequence[Any], options: Options) -> Staged:
-        # The backend may run the graph, which may write to its inputs.
-        copies = [
-            x.detach().clone().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x for x in examples
-        ]
-        copies = [
-            copy if getattr(x, "is_leaf", True) else copy.clone() for copy, x in zip(copies, examples, strict=True)
-        ]
+    def compile(graph: Graph, examples: Sequence[object], options: Options) -> Staged:
+        copies = [_copy_of_example(example) for example in examples]
         with preserve_rng_state(graph):
             compiled = compiler(to_fx(graph, _stand_in), copies)
-        return lambda: compiled
+        return lambda: Compilation(compiled)
 
     return compile
 
 
 def from_aten_compilers(forward: FxCompiler, backward: FxCompiler) -> Pipeline:
-    def through_fx(compiler: FxCompiler, graph: Graph) -> Compiled:
+    def through_fx(compiler: FxCompiler, graph: Graph) -> GraphFunction:
         with preserve_rng_state(graph):
             return compiler(to_fx(graph, _stand_in), [_zeros(node.meta) for node in graph.inputs])
 
@@ -141,8 +156,9 @@ def from_aten_compilers(forward: FxCompiler, backward: FxCompiler) -> Pipeline:
 _run_aten, _run_prims = (functools.partial(Interpreter, call=call) for call in (call_target, run_prim))
 # Each goes one stage further than the one before it.
 PIPELINES: dict[str, Pipeline] = {
-    "eager": lambda graph, examples, options: lambda: Interpreter(graph),
+    "eager": lambda graph, examples, options: lambda: Compilation(Interpreter(graph)),
     "aot_eager": _through_aten(_run_aten, _run_aten),
     "prims": _through_prims(_interpreters),
     "inductor": _through_prims(_generators),
 }
+TRIAL_PIPELINES = PIPELINES | {"inductor": _through_prims(_trial_generators)}  # for `verify`

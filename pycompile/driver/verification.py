@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from pycompile.diagnostics.comparison import GRADIENT_SLACK, difference
-from pycompile.diagnostics.stats import counters, snapshot
 from pycompile.driver import pipelines, reproducer
 from pycompile.errors import CompileError, ToolchainError, Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.graph.checkpoint import inline_checkpoints
+from pycompile.graph.convention import Staged
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.randomness import preserve_rng_state
 from pycompile.options import Options
@@ -46,27 +46,34 @@ class Verdict:
         return f"the stage {self.stage} differs from eager{place}: {self.detail}{reproduction}"
 
 
-def _copy(x: Any) -> Any:
+def _copy(x: object) -> object:
     return copy.deepcopy(x.detach()).requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x
 
 
-def _inputs(examples: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def _inputs(examples: Sequence[object]) -> tuple[list[object], list[object]]:
     """Copies of the examples, as leaves and as the graph takes them: one that has a history may be written to."""
     roots = [_copy(x) for x in examples]
     with torch.enable_grad():
-        return roots, [
-            x if getattr(old, "is_leaf", True) else _with_history(x) for x, old in zip(roots, examples, strict=True)
+        inputs = [
+            _with_history(x) if isinstance(x, torch.Tensor) and not getattr(old, "is_leaf", True) else x
+            for x, old in zip(roots, examples, strict=True)
         ]
+    return roots, inputs
 
 
-def _observe(graph: Graph, examples: Sequence[Any], options: Options, stage: str) -> tuple[Any, Any]:
+def _differentiable(values: Sequence[object]) -> list[torch.Tensor]:
+    return [x for x in values if isinstance(x, torch.Tensor) and x.requires_grad]
+
+
+def _observe(graph: Graph, examples: Sequence[object], options: Options, stage: str) -> tuple[object, object]:
     """The outputs with the inputs afterwards, and the gradients."""
-    roots, inputs = _inputs(examples)
+    copies, inputs = _inputs(examples)
     options = dataclasses.replace(options, eager_random=True, background=False)
-    run = pipelines.PIPELINES[stage](graph, inputs, options)()
+    run = pipelines.TRIAL_PIPELINES[stage](graph, inputs, options)().run
     with preserve_rng_state(graph):
         outputs = run(*inputs)
-    ends, roots = ([x for x in side if getattr(x, "requires_grad", False)] for side in (outputs, roots))
+    ends = _differentiable(outputs)
+    roots = _differentiable(copies)
     seeds = [torch.linspace(-1, 2, x.numel()).view(x.shape).to(x) for x in ends]
     gradients = (
         torch.autograd.grad(ends, roots, seeds, allow_unused=True, materialize_grads=True) if ends and roots else ()
@@ -79,7 +86,7 @@ def _with_history(leaf: torch.Tensor) -> torch.Tensor:
     return computed if computed.stride() == leaf.stride() else leaf
 
 
-def _difference(graph: Graph, examples: Sequence[Any], options: Options, stage: str) -> str | None:
+def _difference(graph: Graph, examples: Sequence[object], options: Options, stage: str) -> str | None:
     try:
         values, gradients = _observe(graph, examples, options, "eager")
     except Exception:  # the program's own error, which the real call will raise
@@ -103,7 +110,7 @@ def _part(graph: Graph, inputs: Sequence[Node], start: int, stop: int) -> Graph:
     return Graph.of(inputs, nodes, [x for x in nodes if x in needed and isinstance(x.meta, TensorMeta)])
 
 
-def _alone(graph: Graph, examples: Sequence[Any], position: int) -> tuple[Graph, list[Any]]:
+def _alone(graph: Graph, examples: Sequence[object], position: int) -> tuple[Graph, list[Any]]:
     """The graph of one call, and the inputs that eager gives it."""
     node = graph.nodes[position]
     seen = dict(zip(graph.inputs, examples, strict=True))
@@ -121,7 +128,7 @@ def _alone(graph: Graph, examples: Sequence[Any], position: int) -> tuple[Graph,
     return _part(graph, list(given), position, position + 1), list(given.values())
 
 
-def _write_script(graph: Graph, examples: Sequence[Any], options: Options) -> Path | None:
+def _write_script(graph: Graph, examples: Sequence[object], options: Options) -> Path | None:
     if (function := reproducer.as_function(graph)) is None:
         return None
     folder = Path(tempfile.mkdtemp(prefix="pycompile-verify-"))
@@ -136,30 +143,26 @@ def _write_script(graph: Graph, examples: Sequence[Any], options: Options) -> Pa
     return folder / "reproduce.py"
 
 
-def judge(graph: Graph, examples: Sequence[Any], options: Options, last: str = "inductor") -> Verdict:
+def judge(graph: Graph, examples: Sequence[object], options: Options, last: str = "inductor") -> Verdict:
     stages = list(pipelines.PIPELINES)[1 : list(pipelines.PIPELINES).index(last) + 1]
     graph = inline_checkpoints(graph)  # so that a difference is narrowed down to a call inside one
-    counted = snapshot()
-    try:
-        if not stages or not _difference(graph, examples, options, last):
-            return Verdict()
-        stage = next(stage for stage in stages if stage == last or _difference(graph, examples, options, stage))
+    if not stages or not _difference(graph, examples, options, last):
+        return Verdict()
+    stage = next(stage for stage in stages if stage == last or _difference(graph, examples, options, stage))
 
-        def differs(position: int) -> bool:
-            return bool(_difference(_part(graph, graph.inputs, 0, position + 1), examples, options, stage))
+    def differs(position: int) -> bool:
+        return bool(_difference(_part(graph, graph.inputs, 0, position + 1), examples, options, stage))
 
-        position = bisect.bisect_left(range(len(graph.nodes) - 1), True, key=differs)
-        smallest = _alone(graph, examples, position)
-        if not (detail := _difference(*smallest, options, stage)):  # it takes its neighbours to go wrong
-            smallest = _part(graph, graph.inputs, 0, position + 1), list(examples)
-            detail = _difference(*smallest, options, stage) or _difference(graph, examples, options, stage)
-        node = graph.nodes[position]
-        return Verdict(stage, node.operator.name, str(node.origin), detail, _write_script(*smallest, options))
-    finally:
-        counters.fallbacks = counted.fallbacks
+    position = bisect.bisect_left(range(len(graph.nodes) - 1), True, key=differs)
+    smallest = _alone(graph, examples, position)
+    if not (detail := _difference(*smallest, options, stage)):  # it takes its neighbours to go wrong
+        smallest = _part(graph, graph.inputs, 0, position + 1), list(examples)
+        detail = _difference(*smallest, options, stage) or _difference(graph, examples, options, stage)
+    node = graph.nodes[position]
+    return Verdict(stage, node.operator.name, str(node.origin), detail, _write_script(*smallest, options))
 
 
-def require_agreement(graph: Graph, examples: Sequence[Any], options: Options, last: str) -> None:
+def require_agreement(graph: Graph, examples: Sequence[object], options: Options, last: str) -> None:
     if not (verdict := judge(graph, examples, options, last)):
         raise CompileError(str(verdict))
 
@@ -167,9 +170,10 @@ def require_agreement(graph: Graph, examples: Sequence[Any], options: Options, l
 def verify_call(model: Any, options: Options, compile: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verdict:
     verdicts: list[Verdict] = []
 
-    def backend(graph: Graph, examples: Sequence[Any], options: Options) -> Any:
+    def backend(graph: Graph, examples: Sequence[object], options: Options) -> Staged:
         verdicts.append(judge(graph, examples, options))
-        return lambda: Interpreter(graph)  # so that what still differs in the end is capture's doing
+        # In eager, so that what still differs in the end is capture's doing.
+        return pipelines.PIPELINES["eager"](graph, examples, options)
 
     def outcome(prepare: Callable[[Any], Any]) -> Any:
         tensors = {id(x): _copy(x) for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}

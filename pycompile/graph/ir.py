@@ -181,7 +181,6 @@ class Graph:
         self.nodes: list[Node] = []
         self.outputs: list[Argument] = []
         self.provenance = Provenance()  # given to the nodes added from now on
-        self.overwrites: dict[int, int] = {}  # outputs that are new values of inputs, and may be computed in place
 
     @classmethod
     def of(cls, inputs: Iterable[Node], nodes: Iterable[Node], outputs: Iterable[Argument]) -> Graph:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.resources
 import os
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 
 from pycompile.diagnostics import log
 from pycompile.errors import ToolchainError, Unsupported
-from pycompile.graph import Graph, TensorMeta
+from pycompile.graph import Graph
+from pycompile.graph.convention import CompiledGraph, GraphFunction, InputUpdate
 from pycompile.graph.randomness import devices_of, gpus_of
 from pycompile.inductor.cpp.target import CPP
 from pycompile.inductor.ir.lazy import Program
@@ -20,7 +21,7 @@ from pycompile.inductor.ir.loops import Buffer, Nest, Step, Strided
 from pycompile.inductor.ir.printer import print_steps
 from pycompile.inductor.lowering import autotune, rules, writes  # noqa: F401  (the last two register lowerings)
 from pycompile.inductor.lowering.context import Settings, lower
-from pycompile.inductor.lowering.fallbacks import count_fallbacks
+from pycompile.inductor.lowering.fallbacks import find_fallbacks
 from pycompile.inductor.passes import freezing
 from pycompile.inductor.passes.dead_code import eliminate_dead_steps
 from pycompile.inductor.passes.fusion import fuse
@@ -33,22 +34,21 @@ from pycompile.options import Options, unknown
 from pycompile.runtime.frozen import Frozen
 from pycompile.runtime.gpu.triton_kernels import import_triton
 from pycompile.runtime.plan import load_plan
+from pycompile.runtime.updates import with_updates
 
 PRELUDE = importlib.resources.files("pycompile.inductor.cpp").joinpath("prelude.h").read_text(encoding="utf-8")
 TARGETS = ("cpp", "triton")
 RECORDING_MODES = ("reduce-overhead", "max-autotune")
 
-Function = Callable[..., Sequence[object]]
 
-
-class CompiledGraph(NamedTuple):
-    """A graph's function, and the layouts that were chosen for its outputs."""
-
-    run: Function
-    layouts: list[TensorMeta | None]  # None for an output that is not a tensor
-
-
-def compile_prims(graph: Graph, options: Options, consuming: bool = False, frozen: Sequence[int] = ()) -> CompiledGraph:
+def compile_prims(
+    graph: Graph,
+    options: Options,
+    updates: Sequence[InputUpdate] = (),
+    *,
+    consuming: bool = False,
+    frozen: Sequence[int] = (),
+) -> CompiledGraph:
     """Compiles a graph of primitives. `frozen` inputs seldom change, unless the graph itself writes to them.
 
     A `consuming` function takes its inputs in a list, and frees each once it is past it. No guards stand before it, so
@@ -56,14 +56,18 @@ def compile_prims(graph: Graph, options: Options, consuming: bool = False, froze
     """
     tunes = options.mode.startswith("max-autotune")
     targets = {device: _target_for(device, tunes) for device in devices_of(graph)}
-    settings = Settings(targets, frozen=[at for at in frozen if at not in graph.overwrites.values()])
+    updated = {update.position for update in updates}
+    settings = Settings(targets, frozen=[position for position in frozen if position not in updated])
     if tunes:
         settings = settings._replace(choose=functools.partial(autotune.choose, _compile_candidate))
 
     lowered = lower(graph, settings)
-    run = _compile(graph, lowered.program, settings, consuming, records=options.mode in RECORDING_MODES)
-    count_fallbacks(graph, lowered.left_to_aten)
-    return CompiledGraph(run, [x.meta if isinstance(x, Strided) else None for x in lowered.program.outputs])
+    # On a GPU, updates are left to Python: one launch copies them all, and a CUDA graph would not replay version bumps.
+    in_plan, in_python = ((), updates) if gpus_of(graph) else (updates, ())
+    program = dataclasses.replace(lowered.program, updates=in_plan)
+    run = _compile(graph, program, settings, consuming, records=options.mode in RECORDING_MODES)
+    layouts = [x.meta if isinstance(x, Strided) else None for x in program.outputs]
+    return CompiledGraph(with_updates(run, in_python), layouts, find_fallbacks(graph, lowered.left_to_aten))
 
 
 def _target_for(device: torch.device, tunes: bool) -> Target:
@@ -78,11 +82,11 @@ def _target_for(device: torch.device, tunes: bool) -> Target:
     return triton_target(tunes)
 
 
-def _compile_candidate(graph: Graph, settings: Settings) -> Function:
+def _compile_candidate(graph: Graph, settings: Settings) -> GraphFunction:
     return _compile(graph, lower(graph, settings).program, settings, consuming=False, records=False)
 
 
-def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool, records: bool) -> Function:
+def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool, records: bool) -> GraphFunction:
     """The passes over a whole program. Freezing and rollback each split a second program off it."""
     label = f"pycompile {'backward' if consuming else 'graph'} at {next(iter(graph.origins()), 'an unknown line')}"
     build = functools.partial(_build, settings.targets, label)
@@ -104,7 +108,7 @@ def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool
     return run
 
 
-def _build(targets: Targets, label: str, consuming: bool, program: Program) -> Function:
+def _build(targets: Targets, label: str, consuming: bool, program: Program) -> GraphFunction:
     """The passes from a program to its plan."""
     steps = fuse(program, lambda device: targets[device].schedule)
     _log_pass("fusion", steps)

@@ -141,7 +141,6 @@ def decompose(graph: Graph, eager_random: bool = False) -> Graph:
             decomposer.add(node)
         outputs = {x: decomposer.output(x) for x in dict.fromkeys(leaves(graph.outputs)) if isinstance(x, Node)}
         result.outputs = map_values(lambda value: value.node, map_nodes(outputs.__getitem__, graph.outputs))
-    result.overwrites = graph.overwrites
     return eliminate_common_subexpressions(keep_checks(result, decomposer.checks).remove_dead_nodes())
 
 

@@ -12,12 +12,13 @@ import torch
 
 from pycompile.autograd.runtime.footprint import Footprint, Read
 from pycompile.autograd.runtime.settings import Settings, current_settings, settings_applied
-from pycompile.autograd.runtime.wrappers import Compiled, ResultKind
+from pycompile.autograd.runtime.wrappers import ResultKind
 from pycompile.diagnostics import log
 from pycompile.diagnostics.progress import progress
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import FinalFailure, ToolchainError
 from pycompile.graph import Graph
+from pycompile.graph.convention import CompiledGraph, Fallbacks, GraphFunction
 from pycompile.graph.randomness import RandomState
 from pycompile.recipes import Deferred
 from pycompile.runtime.cache import pickling, store
@@ -30,7 +31,7 @@ from pycompile.tracing.saved_tensors import checkpoint_hook, new_token
 class Backward:
     """The backward of results that can be backpropagated apart from the others. Its lists hold positions."""
 
-    build: Deferred[Callable[[tuple[bool, ...]], Compiled]]  # from which gradients are absent
+    build: Deferred[Callable[[tuple[bool, ...]], CompiledGraph]]  # from which gradients are absent
     roots: list[int]  # among the results
     leaves: list[int]  # among the inputs
     kept: list[int]  # among the forward's outputs: tensors,
@@ -43,7 +44,7 @@ class Backward:
     needed_by: dict[int, list[int]]
     kept_inputs: list[int | None]  # the input that each of `kept` is, if any
     runs_once: bool  # unless the graph is retained. One that saves nothing can always run again.
-    code: dict[tuple[bool, ...], Compiled | None] = dataclasses.field(default_factory=dict)
+    code: dict[tuple[bool, ...], GraphFunction | None] = dataclasses.field(default_factory=dict)
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # of its code on disk
 
     def needs(self, position: int | None, absent: Sequence[bool]) -> bool:
@@ -64,7 +65,7 @@ class Training:
     """A compiled graph whose results need gradients."""
 
     calls: Deferred[Graph]  # the torch calls, for a replay
-    forward: Compiled
+    forward: GraphFunction
     backwards: list[Backward]
     places: list[tuple[ResultKind, int]]  # of the results, as `Result` has them
     requires_grad: list[bool]  # by input
@@ -103,32 +104,37 @@ class Training:
             raise FinalFailure from error
         return results
 
-    def code_for(self, backward: Backward, absent: tuple[bool, ...], settings: Settings = ()) -> Compiled | None:
-        """None if only a replay will do. The code is built under the forward's `settings`, as it is stored with it."""
+    def code_for(self, backward: Backward, absent: tuple[bool, ...], settings: Settings) -> GraphFunction | None:
+        """The backward's code, which is built when it is first needed, or None if only a replay will do."""
         if any(absent) and not self.is_linear:
             return None
         if absent not in backward.code:
-            try:
-                with collector_paused(), settings_applied(settings):
-                    backward.code[absent] = self._load_or_build(backward, absent)
-            except Exception as error:
-                backward.code[absent], where = None, str(self.calls.get().nodes[0].origin)
-                counters.eager_frames += 1
-                cause = "toolchain" if isinstance(error, ToolchainError) else where
-                log.warn_once(cause, f"pycompile runs the backward of {where} in eager: {error!r}")
+            counters.fallbacks.update(self.prepare(backward, absent, settings))
         return backward.code[absent]
 
-    def _load_or_build(self, backward: Backward, absent: tuple[bool, ...]) -> Compiled:
-        name, before = f"backwards/{store.digest(backward.name, absent)}", counters.fallbacks.copy()
+    def prepare(self, backward: Backward, absent: tuple[bool, ...], settings: Settings = ()) -> Fallbacks:
+        """Gives the backward its code. That is built under the forward's `settings`, as it is stored with it."""
+        try:
+            with collector_paused(), settings_applied(settings):
+                backward.code[absent], fallbacks = self._load_or_build(backward, absent)
+        except Exception as error:
+            backward.code[absent] = None
+            counters.eager_frames += 1
+            where = str(self.calls.get().nodes[0].origin)
+            cause = "toolchain" if isinstance(error, ToolchainError) else where
+            log.warn_once(cause, f"pycompile runs the backward of {where} in eager: {error!r}")
+            return ()
+        return fallbacks
+
+    def _load_or_build(self, backward: Backward, absent: tuple[bool, ...]) -> tuple[GraphFunction, Fallbacks]:
+        name = f"backwards/{store.digest(backward.name, absent)}"
         if self.is_stored and (data := store.read(name)):
-            code, fallbacks = pickle.loads(data)
-            counters.fallbacks += fallbacks
-            return code
+            return pickle.loads(data)
         with progress("a backward"):
-            code = backward.build.get()(absent)
+            code, _, fallbacks = backward.build.get()(absent)
         if self.is_stored:
-            pickling.save(name, (code, counters.fallbacks - before))
-        return code
+            pickling.save(name, (code, fallbacks))
+        return code, fallbacks
 
 
 class CompiledFunction(torch.autograd.Function):

@@ -1,20 +1,16 @@
-"""What runs around a functional graph: the writes to inputs, the views, and the modes."""
+"""What runs around a functional graph: the views among its outputs, the modes, and the other segments."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from pycompile.errors import FinalFailure
+from pycompile.graph.convention import GraphFunction
 from pycompile.graph.randomness import RandomState
 from pycompile.recipes import storable
-from pycompile.runtime.frozen import forget_prepared
-
-Compiled = Callable[..., Sequence[Any]]
-Staged = Callable[[], Compiled]  # what is left once a graph is traced and lowered, which torch's settings do not affect
 
 
 class ResultKind(enum.Enum):
@@ -26,8 +22,8 @@ class ResultKind(enum.Enum):
 
 
 @storable
-def with_grad(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def with_grad(function: Callable[..., object], enabled: bool) -> Callable[..., object]:
+    def call(*args: object, **kwargs: object) -> object:
         with torch.set_grad_enabled(enabled):
             return function(*args, **kwargs)
 
@@ -35,31 +31,14 @@ def with_grad(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]
     return call
 
 
-def copy_unnoticed(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
-    """Leaves the version counters alone, as a write through `.data` and batch norm's update of its statistics do."""
-    torch._foreach_copy_([target.data for target in targets], values)
-    forget_prepared(targets)
-
-
-def copy_each(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
-    """For values that may be their targets: `copy_` then only moves the version counter, unlike a GPU's fused copy."""
-    for target, value in zip(targets, values, strict=True):
-        target.copy_(value)
-
-
-def copy_each_unnoticed(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
-    copy_each([target.data for target in targets], values)
-    forget_prepared(targets)
-
-
 @storable
-def followed_by(compute: Compiled, epilogue: Compiled, writes: bool) -> Compiled:
-    def run(*inputs: Any) -> Sequence[Any]:
+def followed_by(compute: GraphFunction, epilogue: GraphFunction, writes: bool) -> GraphFunction:
+    def run(*inputs: object) -> Sequence[object]:
         results = compute(*inputs)
         try:
             return epilogue(*inputs, *results)
         except Exception as error:
-            if writes:  # some of them may have been made, and eager would make them again
+            if writes:  # they have been committed, and eager would make them again
                 raise FinalFailure from error
             raise
 
@@ -67,10 +46,10 @@ def followed_by(compute: Compiled, epilogue: Compiled, writes: bool) -> Compiled
 
 
 @storable
-def without_autocast(function: Compiled) -> Compiled:
+def without_autocast(function: GraphFunction) -> GraphFunction:
     """An ATen graph already holds the casts that autocast chose."""
 
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Sequence[object]:
         with torch._C._DisableAutocast():
             return function(*args)
 
@@ -78,10 +57,10 @@ def without_autocast(function: Compiled) -> Compiled:
 
 
 @storable
-def keeping_random_state(function: Compiled, gpus: Sequence[torch.device]) -> Compiled:
+def keeping_random_state(function: GraphFunction, gpus: Sequence[torch.device]) -> GraphFunction:
     """If the graph fails, eager runs in its place, and must draw the same numbers."""
 
-    def run(*inputs: Any) -> Sequence[Any]:
+    def run(*inputs: object) -> Sequence[object]:
         state = RandomState(gpus)
         try:
             return function(*inputs)
@@ -95,12 +74,12 @@ def keeping_random_state(function: Compiled, gpus: Sequence[torch.device]) -> Co
 
 @storable
 def in_stages(
-    stages: Sequence[tuple[Compiled, Sequence[int], Sequence[int], bool]], results: Sequence[int]
-) -> Compiled:
+    stages: Sequence[tuple[GraphFunction, Sequence[int], Sequence[int], bool]], results: Sequence[int]
+) -> GraphFunction:
     """Each stage has the numbers of the values that it takes and gives, and says whether an input has been written."""
     last_use = {x: stage for stage, (_, inputs, _, _) in enumerate(stages) for x in inputs if x not in results}
 
-    def run(*arguments: Any) -> list[Any]:
+    def run(*arguments: object) -> list[object]:
         values = dict(enumerate(arguments))
         for stage, (function, inputs, outputs, has_committed) in enumerate(stages):
             try:

@@ -23,6 +23,7 @@ from pycompile.diagnostics.progress import progress
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import CompileError, Refused, ToolchainError, TooLong, Unsupported
 from pycompile.graph import Graph, Origin
+from pycompile.graph.convention import Staged
 from pycompile.options import Options
 from pycompile.runtime.collector import collector_paused
 from pycompile.runtime.extension import _C
@@ -30,9 +31,6 @@ from pycompile.tracing.saved_tensors import may_run_twice
 
 RECOMPILE_REMEDY = "If that keeps changing, pass it as a tensor, or for sizes use dynamic=True."
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
-
-# A graph that a back end has taken. Calling it makes the code, which gives a value for each of the graph's outputs.
-Staged: TypeAlias = Callable[[], Callable[..., Sequence[object]]]
 
 
 class Backend(NamedTuple):
@@ -206,7 +204,6 @@ class Variants(_C.Variants):
             wants_log = log.wanted_stages() - {"cache"}  # a stored variant would print nothing
             if not wants_log and (variant := stored.load(key, (function, *values), self.dynamism.trusts_data)):
                 self.dynamism.learn_from(variant.dynamism)
-                counters.fallbacks += variant.fallbacks
                 return variant
 
         def finish() -> Variant:
@@ -230,6 +227,7 @@ class Variants(_C.Variants):
         self.add(variant.guards.compiled(), variant.code.get().function(self), variant.is_for_error)
         self.guard_lists.append(variant.guards)
         counters.graph_breaks += variant.breaks
+        counters.fallbacks.update(variant.fallbacks)
         counters.graphs += variant.has_graph
         counters.recompiles += variant.has_graph and self.has_graph
         self.has_graph |= variant.has_graph

@@ -10,7 +10,6 @@ import platform
 import sys
 import time
 import traceback
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from pycompile.capture.guards.sources import describe
 from pycompile.capture.python_types import is_a
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
+from pycompile.graph.convention import Fallbacks
 from pycompile.recipes import Deferred
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.cpu.isa import Host, host
@@ -54,7 +54,7 @@ class Variant(NamedTuple):
     # For `stats()`.
     has_graph: bool
     breaks: bool
-    fallbacks: Counter[str]
+    fallbacks: Fallbacks
 
     def binds_to(self, roots: Sequence[Any]) -> bool:
         return all(guard_list.binds_to(roots) for guard_list in (self.guards, self.break_guards) if guard_list)

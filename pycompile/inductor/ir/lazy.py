@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from pycompile.graph import Origin, TensorMeta
+from pycompile.graph.convention import InputUpdate
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.loops import (
     Buffer,
@@ -106,8 +107,7 @@ class Program:
     outputs: list[Strided | Size | None] = dataclasses.field(default_factory=list)
     # The buffers whose memory is an output's, or may be another tensor's too.
     shared: set[Buffer] = dataclasses.field(default_factory=set)
-    # Outputs, and the inputs that they may be computed into.
-    overwrites: dict[Buffer, Buffer] = dataclasses.field(default_factory=dict)
+    updates: Sequence[InputUpdate] = ()  # the inputs of which the first outputs are the new values
     undo_log: UndoLog = dataclasses.field(default_factory=UndoLog)
 
     def write(self, value: Lazy, buffer: Buffer, place: Callable[[Index], Index] = lambda index: index) -> None:

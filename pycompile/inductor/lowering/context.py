@@ -71,10 +71,6 @@ def lower(graph: Graph, settings: Settings) -> Lowered:
         if node not in ctx.values:  # a rule may have covered its node's user too
             ctx.values[node] = ctx.lower(node)
     program.outputs = [ctx.output(x) if isinstance(x, Node) else _as_scalar(x) for x in graph.outputs]
-    for output, position in graph.overwrites.items():
-        new, old = program.outputs[output], program.inputs[position]
-        if isinstance(new, Strided) and isinstance(old, Buffer) and new.buffer is not old and new.meta == old.meta:
-            program.overwrites[new.buffer] = old
     return Lowered(program, ctx.left_to_aten)
 
 

@@ -1,4 +1,4 @@
-"""Counts the calls that a graph leaves to ATen for want of a lowering."""
+"""Finds the calls that a graph leaves to ATen for want of a lowering."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Container
 
 from pycompile.diagnostics import log
-from pycompile.diagnostics.stats import counters
 from pycompile.graph import Graph, Node
+from pycompile.graph.convention import Fallbacks
 from pycompile.prims.core import Prim
 
 _FUSED_IN_THE_LIBRARY = (
@@ -34,8 +34,10 @@ def _fallback_name(node: Node, left_to_aten: Container[Node]) -> str | None:
     return name if is_composite or (name.startswith("aten.") and name not in EXCUSED) else None
 
 
-def count_fallbacks(graph: Graph, left_to_aten: Container[Node]) -> None:
+def find_fallbacks(graph: Graph, left_to_aten: Container[Node]) -> Fallbacks:
+    names = []
     for node in graph.nodes:
         if name := _fallback_name(node, left_to_aten):
-            counters.fallbacks[name] += 1
+            names.append(name)
             log.stage("fallbacks", f"{node.origin}: {name} is left to ATen".__str__, [node.origin], name)
+    return tuple(names)

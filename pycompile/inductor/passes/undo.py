@@ -8,16 +8,15 @@ from typing import cast
 
 import torch
 
+from pycompile.graph.convention import GraphFunction
 from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Buffer, BufferKind, Strided
 from pycompile.runtime.undo import LoggedWrite, Undoable
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Symbol
 
-Built = Callable[..., Sequence[object]]
 
-
-def with_rollback(program: Program, build: Callable[[Program], Built]) -> Built:
+def with_rollback(program: Program, build: Callable[[Program], GraphFunction]) -> GraphFunction:
     """The program, built so that a failure undoes the writes that it has made in place."""
     records = program.undo_log.records
     if not records:

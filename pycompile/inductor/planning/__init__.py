@@ -13,6 +13,7 @@ from pycompile.inductor.planning.builder import PlanBuilder
 from pycompile.inductor.planning.calls import plan_call
 from pycompile.inductor.planning.launches import plan_region
 from pycompile.inductor.planning.regions import in_batches
+from pycompile.inductor.planning.updates import overwrite_candidates, plan_commit, updates_of
 from pycompile.runtime.plan.checker import check_plan
 from pycompile.runtime.plan.program import Plan
 from pycompile.runtime.plan.signature import Ownership, Parameter, Signature, SizeParameter, TensorParameter
@@ -27,8 +28,9 @@ def make_plan(program: Program, steps: Sequence[Step], consuming: bool) -> Plan:
     lifetimes = memory.lifetimes(waves)
     returned = {output.buffer for output in program.outputs if isinstance(output, Strided)}
     donors = memory.find_donors(waves, returned | program.shared, owns_inputs=consuming)
-    in_place = memory.find_overwrites(waves, program.overwrites, returned | program.shared)
-    returned.update(in_place.values())
+    updates = updates_of(program)
+    in_place = memory.find_overwrites(waves, overwrite_candidates(updates), returned | program.shared)
+    returned.update(update.target for update in updates)
     commit = min((lifetimes[target][0] for target in in_place), default=len(waves))
     dying: list[list[Buffer]] = [[] for _ in waves]
     for buffer, (_, last) in lifetimes.items():
@@ -46,7 +48,8 @@ def make_plan(program: Program, steps: Sequence[Step], consuming: bool) -> Plan:
         else:
             plan_region(buffers, work)
         buffers.release(dead)
-    results = tuple(_result(buffers, output) for output in program.outputs)
+    results = tuple(_result(buffers, output) for output in program.outputs[len(updates) :])
+    plan_commit(buffers, updates)
     ownership = Ownership.CONSUMED if consuming else Ownership.BORROWED
     return check_plan(builder.finish(Signature(parameters, results, ownership)))
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import cast
 
-import torch
-
 from pycompile.graph import leaves
 from pycompile.graph.assumptions import check_size
 from pycompile.graph.ir import is_sequence
@@ -18,10 +16,8 @@ from pycompile.inductor.planning.buffers import Buffers
 from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.runtime.plan.steps import (
     Assume,
-    BumpVersions,
     CallTorch,
     Constant,
-    CopyInto,
     DrawSeed,
     Expect,
     Extent,
@@ -81,16 +77,6 @@ class _CallPlanner:
         size, relation = cast(tuple[Size, str], self.call.args)
         self.builder.emit(Assume(self.builder.size(size), RELATIONS[relation]))
 
-    def copy_into(self) -> None:
-        if self.call.outputs:
-            return self.call_torch()
-        target, source = map(self.tensor, cast(Sequence[context.Operand], self.call.args))
-        self.builder.emit(CopyInto(target, source))
-
-    def bump_versions(self) -> None:
-        """A view that the plan makes has a counter of its own, so it is the buffers' that move."""
-        self.builder.emit(BumpVersions(tuple(map(self.buffers.tensor, dict.fromkeys(self.call.operands)))))
-
     def operand(self, argument: object) -> Operand:
         if isinstance(argument, context.Operand):
             return self.tensor(argument)
@@ -144,6 +130,4 @@ class _CallPlanner:
 INTRINSICS: dict[object, Callable[[_CallPlanner], None]] = {
     draw_seed: _CallPlanner.draw_seed,
     check_size: _CallPlanner.assume,
-    torch.Tensor.copy_: _CallPlanner.copy_into,
-    torch.autograd.graph.increment_version: _CallPlanner.bump_versions,
 }

@@ -6,18 +6,10 @@ import torch.nn.functional as F
 from helpers import assert_compiled, check, leaf
 
 import pycompile
-from pycompile.graph import TensorMeta
-from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, Call, Strided
-from pycompile.inductor.lowering.context import Operand
-from pycompile.inductor.planning import make_plan
-from pycompile.runtime.plan import load_plan
 from pycompile.runtime.plan.steps import (
     AllocateOrReuse,
     Assume,
-    BumpVersions,
     CallTorch,
-    CopyInto,
     DrawSeed,
     GetItem,
     ReadNumber,
@@ -73,18 +65,3 @@ def test_a_backward_overwrites_what_was_saved_only_if_it_will_not_run_again(reta
         gradient.zero_()
     assert_compiled()
     assert AllocateOrReuse in map(type, loaded[1].plan.steps)
-
-
-def test_lowering_can_ask_for_writes_and_version_bumps():
-    program, meta = Program(), TensorMeta((4,), torch.float32, torch.device("cpu"), (1,))
-    target, source = program.inputs = [Buffer(meta._replace(shape=(6,)), "input"), Buffer(meta, "input")]
-    part, whole = Operand(Strided(target, meta._replace(offset=1))), Operand(Strided(source, meta))
-    calls = [
-        Call(torch.Tensor.copy_, (part, whole), {}, None, (target, source), ()),
-        Call(torch.autograd.graph.increment_version, ([part],), {}, None, (target,), ()),
-    ]
-    plan = make_plan(program, calls, False)
-    assert {CopyInto, BumpVersions} <= set(map(type, plan.steps)) and CallTorch not in map(type, plan.steps)
-    x = torch.zeros(6)
-    load_plan(plan, "a plan", "", False)(x, torch.ones(4))
-    assert x.tolist() == [0, 1, 1, 1, 1, 0] and x._version == 1
