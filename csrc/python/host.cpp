@@ -96,7 +96,8 @@ void PythonHost::draw_seed(Value result, Device device) { values_.set(result, fu
 
 void PythonHost::copy_into(Value target, Value source) {
   disable_grad();
-  py::handle(values_[target]).attr("copy_")(py::handle(values_[source]));
+  static PyObject* const name = PyUnicode_InternFromString("copy_");  // interned, for the type's method cache
+  own(PyObject_CallMethodOneArg(values_[target], name, values_[source]));
 }
 
 void PythonHost::release(Value value) { Py_CLEAR(values_[value]); }
