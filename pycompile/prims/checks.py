@@ -10,17 +10,18 @@ from collections.abc import Collection, Iterable, Sequence
 from pycompile.graph import Graph, Node, leaves
 from pycompile.graph.operators import Kind
 from pycompile.prims import ops
-from pycompile.prims.arguments import sizes_at
-from pycompile.prims.core import INTEGERS, Prim
+from pycompile.prims.arguments import prim_of, sizes_at
+from pycompile.prims.core import Prim
 
-CHECKING = (ops.bounds_check, ops.quotient, ops.fmod)
 # They are computed whole, however little of them is read.
 STORING = (ops.put, ops.write, ops.cat, ops.require_strides, ops.cumsum, ops.cumprod)
 REARRANGING = (ops.permute, ops.expand, ops.unsqueeze, ops.flip, ops.reshape)
 
 
 def checks_among(nodes: Iterable[Node]) -> list[Node]:
-    return [x for x in nodes if x.target in CHECKING and x.tensor.dtype in INTEGERS and 0 not in x.tensor.shape]
+    """The primitives that check an index or a divisor."""
+    prims = [node for node in nodes if node.kind is Kind.ELEMENTWISE]
+    return [node for node in prims if prim_of(node).may_fail(node.tensor.dtype) and 0 not in node.tensor.shape]
 
 
 def _read_whole(node: Node, from_data: Collection[Node]) -> list[Node]:

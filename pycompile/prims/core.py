@@ -19,6 +19,8 @@ INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.i
 BOOL = frozenset({torch.bool})
 DTYPES = FLOATS | INTEGERS | BOOL
 
+FUNCTION_COST = 15  # of a function such as exp, in simple vector instructions
+
 PRIMS: dict[str, Prim] = {}
 
 
@@ -41,6 +43,10 @@ class Prim(Operator):
     impl: Callable[..., torch.Tensor | None]  # the same computation on real tensors
     prepare: Callable[..., tuple[Any, ...]] | None = None  # brings loose arguments into the form that `infer` takes
     index_map: Callable[..., Any] | None = None  # for views: the result's shape, and where each element comes from
+    cost: int = FUNCTION_COST  # of one element of an elementwise primitive, in simple vector instructions
+    checks_integers: bool = False  # whether it fails for some integer operands, as for a zero divisor
+    keeps_range: bool = False  # whether its result always fits its operands' dtype, and so needs no narrowing
+    combine: Prim | None = None  # for reductions and scans: the elementwise primitive that joins two values
 
     def __post_init__(self) -> None:
         PRIMS[self.name] = self
@@ -48,6 +54,16 @@ class Prim(Operator):
     @property
     def has_effect(self) -> bool:
         return self.kind in (Kind.RANDOM, Kind.CHECK, Kind.WRITE)
+
+    @property
+    def combiner(self) -> Prim:
+        """Its `combine`, for a primitive that is known to be a reduction or a scan."""
+        assert self.combine is not None, f"{self} combines nothing"
+        return self.combine
+
+    def may_fail(self, dtype: torch.dtype) -> bool:
+        """Whether it checks its operands, given the dtype of its result."""
+        return self.checks_integers and dtype in INTEGERS
 
     def __repr__(self) -> str:
         return f"prims.{self.name}"

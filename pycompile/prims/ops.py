@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,18 @@ import torch
 from pycompile.graph import TensorMeta
 from pycompile.graph.operators import Kind
 from pycompile.graph.randomness import draw_seed
-from pycompile.prims.core import BOOL, DTYPES, FLOATS, INTEGERS, PRIMS, Prim, Value, compute_dtype, require
+from pycompile.prims.core import (
+    BOOL,
+    DTYPES,
+    FLOATS,
+    FUNCTION_COST,
+    INTEGERS,
+    PRIMS,
+    Prim,
+    Value,
+    compute_dtype,
+    require,
+)
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, product, total
 from pycompile.symbolic.scope import depends_on_data, equal, same_shape
@@ -54,27 +66,77 @@ def _aligned(*operands: Any, conditions: int = 0) -> tuple[Value, ...]:
 
 
 def _elementwise(
-    name: str, dtypes: frozenset[torch.dtype], result: torch.dtype | None = None, impl: Any = None
+    name: str,
+    dtypes: frozenset[torch.dtype],
+    *,
+    result: torch.dtype | None = None,
+    impl: Callable[..., torch.Tensor] | None = None,
+    cost: int = FUNCTION_COST,
+    checks_integers: bool = False,
+    keeps_range: bool = False,
 ) -> Prim:
+    """A primitive on operands of one of these dtypes. By default it means what torch's function of that name does."""
+
     def infer(first: TensorMeta, *others: TensorMeta) -> TensorMeta:
         require(first.dtype in dtypes and all(other.dtype == first.dtype for other in others))
         return first.like(first.shape, result)
 
-    return Prim(name, Kind.ELEMENTWISE, infer, impl or getattr(torch, name), _aligned)
+    impl = impl or getattr(torch, name)
+    return Prim(
+        name,
+        Kind.ELEMENTWISE,
+        infer,
+        impl,
+        prepare=_aligned,
+        cost=cost,
+        checks_integers=checks_integers,
+        keeps_range=keeps_range,
+    )
 
 
-add, mul, maximum, minimum = (_elementwise(name, DTYPES) for name in ("add", "mul", "maximum", "minimum"))
-sub, neg, abs, fmod = (_elementwise(name, NUMBERS) for name in ("sub", "neg", "abs", "fmod"))
-eq, ne, lt, le = (_elementwise(name, DTYPES, torch.bool) for name in ("eq", "ne", "lt", "le"))
-quotient = _elementwise("quotient", INTEGERS, impl=functools.partial(torch.div, rounding_mode="trunc"))
-bitwise_and, bitwise_or = _elementwise("bitwise_and", BITS), _elementwise("bitwise_or", BITS)
-bitwise_xor, bitwise_not = _elementwise("bitwise_xor", BITS), _elementwise("bitwise_not", BITS)
-bitwise_left_shift = _elementwise("bitwise_left_shift", INTEGERS)
-bitwise_right_shift = _elementwise("bitwise_right_shift", INTEGERS)
-div, pow, atan2, copysign = (_elementwise(name, FLOATS) for name in ("div", "pow", "atan2", "copysign"))
-floor, ceil, trunc, round = (_elementwise(name, FLOATS) for name in ("floor", "ceil", "trunc", "round"))
-sqrt, exp, log, tanh, erf = (_elementwise(name, FLOATS) for name in ("sqrt", "exp", "log", "tanh", "erf"))
-expm1, log1p, sin, cos = (_elementwise(name, FLOATS) for name in ("expm1", "log1p", "sin", "cos"))
+def _quotient(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.div(a, b, rounding_mode="trunc")
+
+
+add = _elementwise("add", DTYPES, cost=1)
+mul = _elementwise("mul", DTYPES, cost=1)
+sub = _elementwise("sub", NUMBERS, cost=1)
+neg = _elementwise("neg", NUMBERS, cost=1)
+abs = _elementwise("abs", NUMBERS, cost=1)
+maximum = _elementwise("maximum", DTYPES, cost=1, keeps_range=True)
+minimum = _elementwise("minimum", DTYPES, cost=1, keeps_range=True)
+div = _elementwise("div", FLOATS, cost=4)
+quotient = _elementwise("quotient", INTEGERS, impl=_quotient, checks_integers=True)
+fmod = _elementwise("fmod", NUMBERS, checks_integers=True)
+
+eq = _elementwise("eq", DTYPES, result=torch.bool, cost=1)
+ne = _elementwise("ne", DTYPES, result=torch.bool, cost=1)
+lt = _elementwise("lt", DTYPES, result=torch.bool, cost=1)
+le = _elementwise("le", DTYPES, result=torch.bool, cost=1)
+
+bitwise_and = _elementwise("bitwise_and", BITS, cost=1, keeps_range=True)
+bitwise_or = _elementwise("bitwise_or", BITS, cost=1, keeps_range=True)
+bitwise_xor = _elementwise("bitwise_xor", BITS, cost=1, keeps_range=True)
+bitwise_not = _elementwise("bitwise_not", BITS, cost=1)
+bitwise_left_shift = _elementwise("bitwise_left_shift", INTEGERS, cost=1)
+bitwise_right_shift = _elementwise("bitwise_right_shift", INTEGERS, cost=1)
+
+copysign = _elementwise("copysign", FLOATS, cost=1)
+floor = _elementwise("floor", FLOATS, cost=1)
+ceil = _elementwise("ceil", FLOATS, cost=1)
+trunc = _elementwise("trunc", FLOATS, cost=1)
+round = _elementwise("round", FLOATS, cost=1)
+sqrt = _elementwise("sqrt", FLOATS, cost=4)
+pow = _elementwise("pow", FLOATS)
+exp = _elementwise("exp", FLOATS)
+expm1 = _elementwise("expm1", FLOATS)
+log = _elementwise("log", FLOATS)
+log1p = _elementwise("log1p", FLOATS)
+sin = _elementwise("sin", FLOATS)
+cos = _elementwise("cos", FLOATS)
+tanh = _elementwise("tanh", FLOATS)
+atan2 = _elementwise("atan2", FLOATS)
+erf = _elementwise("erf", FLOATS)
 RARE_FUNCTIONS = [
     _elementwise(name, FLOATS)
     for name in "tan asin acos atan sinh cosh asinh acosh atanh exp2 log2 log10 erfc lgamma hypot".split()
@@ -92,9 +154,19 @@ def _bounds_check(index: torch.Tensor, size: int) -> torch.Tensor:
     return index
 
 
-where = Prim("where", Kind.ELEMENTWISE, _where, torch.where, functools.partial(_aligned, conditions=1))
-convert = Prim("convert", Kind.ELEMENTWISE, lambda x, dtype: x.like(x.shape, dtype), torch.Tensor.to)
-bounds_check = Prim("bounds_check", Kind.ELEMENTWISE, lambda index, size: index.like(index.shape), _bounds_check)
+def _converted(x: TensorMeta, dtype: torch.dtype) -> TensorMeta:
+    return x.like(x.shape, dtype)
+
+
+def _checked(index: TensorMeta, size: Size) -> TensorMeta:
+    return index.like(index.shape)
+
+
+where = Prim(
+    "where", Kind.ELEMENTWISE, _where, torch.where, functools.partial(_aligned, conditions=1), cost=1, keeps_range=True
+)
+convert = Prim("convert", Kind.ELEMENTWISE, _converted, torch.Tensor.to, cost=1)
+bounds_check = Prim("bounds_check", Kind.ELEMENTWISE, _checked, _bounds_check, cost=1, checks_integers=True)
 # Computes every element of its operand, for the checks among them that no result depends on. It has no result.
 evaluate = Prim("evaluate", Kind.CHECK, lambda x: x, lambda x: None)
 
@@ -294,34 +366,51 @@ put = Prim("put", Kind.MOVEMENT, _after_put, _put)
 write = Prim("write", Kind.WRITE, lambda x, *arguments: x, _write)
 
 
-def _reduction(name: str, dtypes: frozenset[torch.dtype], impl: Callable[..., torch.Tensor]) -> Prim:
+def _reduction(name: str, dtypes: frozenset[torch.dtype], combine: Prim) -> Prim:
     def infer(x: TensorMeta, dims: Sequence[int]) -> TensorMeta:
         require(x.dtype in dtypes)
         return x.like(size for dim, size in enumerate(x.shape) if dim not in dims)
 
     def one_by_one(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
-        return functools.reduce(impl, sorted(dims, reverse=True), x).to(x.dtype)
+        return functools.reduce(getattr(torch, name), sorted(dims, reverse=True), x).to(x.dtype)
 
-    return Prim(name, Kind.REDUCTION, infer, one_by_one)
+    return Prim(name, Kind.REDUCTION, infer, one_by_one, combine=combine)
 
 
-sum, prod = _reduction("sum", NUMBERS, torch.sum), _reduction("prod", NUMBERS, torch.prod)
-amax, amin = _reduction("amax", DTYPES, torch.amax), _reduction("amin", DTYPES, torch.amin)
+sum = _reduction("sum", NUMBERS, add)
+prod = _reduction("prod", NUMBERS, mul)
+amax = _reduction("amax", DTYPES, maximum)
+amin = _reduction("amin", DTYPES, minimum)
+
+
+def identity_of(reduction: Prim, dtype: torch.dtype) -> float:
+    """The number that a reduction starts from."""
+    if reduction in (sum, prod):
+        return 0 if reduction is sum else 1
+    lowest, highest = _range_of(dtype)
+    return lowest if reduction is amax else highest
+
+
+def _range_of(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype in FLOATS:
+        return -math.inf, math.inf
+    return (0, 1) if dtype in BOOL else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def keeping_dtype(scan: Callable[..., torch.Tensor], x: torch.Tensor, dim: int) -> torch.Tensor:
     return scan(x, dim, dtype=x.dtype)
 
 
-def _scan(name: str) -> Prim:
+def _scan(name: str, combine: Prim) -> Prim:
     def infer(x: TensorMeta, dim: int) -> TensorMeta:
         require(x.dtype in NUMBERS)
         return x.like(x.shape)
 
-    return Prim(name, Kind.SCAN, infer, functools.partial(keeping_dtype, getattr(torch, name)))
+    return Prim(name, Kind.SCAN, infer, functools.partial(keeping_dtype, getattr(torch, name)), combine=combine)
 
 
-cumsum, cumprod = _scan("cumsum"), _scan("cumprod")
+cumsum = _scan("cumsum", add)
+cumprod = _scan("cumprod", mul)
 
 
 # Products, for which a back end has a library or a template. Those of 16-bit floats are float32, so that a bias can be

@@ -11,6 +11,7 @@ from torch import nn
 import pycompile
 from pycompile.capture.registry import HANDLERS
 from pycompile.inductor.cpp import scalars
+from pycompile.prims import ops
 from pycompile.prims.registry import DECOMPOSITIONS
 
 
@@ -28,7 +29,7 @@ def plant_in_decomposition(monkeypatch, op):
 
 
 FAULTS = {
-    "kernel": ("inductor", "sub", lambda patch: patch.setitem(scalars.OPERATORS, "sub", "{0} + {1}")),
+    "kernel": ("inductor", "sub", lambda patch: patch.setitem(scalars.OPERATORS, ops.sub, "{0} + {1}")),
     "forward": ("prims", "tanh", lambda patch: plant_in_decomposition(patch, torch.ops.aten.tanh.default)),
     "backward": (
         "prims",

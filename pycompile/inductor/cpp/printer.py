@@ -11,8 +11,20 @@ from typing import NamedTuple
 
 from pycompile.inductor.cpp import scalars
 from pycompile.inductor.cpp.scalars import TYPES, lane_type
-from pycompile.inductor.ir.loops import Buffer, Kernel, Lookup, Nest, Op, Store, extent, is_ragged, stride_along
-from pycompile.inductor.lowering.context import COMBINE
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.expressions import (
+    Constant,
+    Elementwise,
+    FromBits,
+    IndexValue,
+    Load,
+    Lookup,
+    Op,
+    inputs_of,
+    position_of,
+)
+from pycompile.inductor.ir.loops import Kernel, Nest, Store, extent, is_ragged, stride_along
+from pycompile.prims import ops
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
 
@@ -32,7 +44,7 @@ def scratch_bytes(buffer: Buffer) -> Size:
 
 
 def print_kernel(kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | Symbol] = ()) -> Printed:
-    """The arguments begin with `leading`."""
+    """The body of a kernel's function, and its arguments, which begin with `leading`."""
     printer = KernelPrinter(kernel, vector_bytes)
     for argument in leading:
         printer.name(argument)
@@ -61,7 +73,9 @@ class KernelPrinter:
     """Names things by their order of appearance, so that equal kernels have equal text."""
 
     def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
-        self.kernel, self.vector_bytes, self.written = kernel, vector_bytes, set(kernel.writes())
+        self.kernel = kernel
+        self.vector_bytes = vector_bytes
+        self.written = set(kernel.writes())
         self.names: dict[Buffer | Symbol, str] = {}
 
     def name(self, thing: Buffer | Symbol) -> str:
@@ -87,7 +101,7 @@ class KernelPrinter:
             is_division = atom.function in ("floordiv", "mod")
             unsigned = is_division and expr.bounds(atom.left)[0] >= 0 and expr.bounds(atom.right)[0] > 0
             operands = ", ".join(self.size(side, special) for side in (atom.left, atom.right))
-            return f"{'unsigned_' * unsigned}{atom.function}({operands})"
+            return f"{'unsigned_' if unsigned else ''}{atom.function}({operands})"
 
         return expr.as_code(size, show)
 
@@ -105,13 +119,17 @@ class KernelPrinter:
 
 
 class NestPrinter:
+    """Prints the loops of one nest of a kernel."""
+
     def __init__(self, kernel: KernelPrinter, nest: Nest) -> None:
-        self.kernel, self.nest, self.ops = kernel, nest, nest.ops()
+        self.kernel = kernel
+        self.nest = nest
+        self.ops = nest.ops()
         self.vector = None if nest.vector is None else nest.loops[nest.vector]
         self.names = {op: f"v{number}" for number, op in enumerate(self.ops)}
         self.reductions = {store: f"total{n}" for n, store in enumerate(s for s in nest.stores if s.reduction)}
         # Scalars that a vector operation or a store uses, and that therefore need a spread copy.
-        users = [arg for op in self.ops if self.is_vector(op) for arg in op.args if isinstance(arg, Op)]
+        users = [arg for op in self.ops if self.is_vector(op) for arg in op.parts() if isinstance(arg, Op)]
         stored = [store.value for store in nest.stores if self.vector]
         self.spread = {op for op in (*users, *stored) if not self.is_vector(op)}
         widest = max((op.dtype.itemsize for op in self.ops if self.is_vector(op) or op in self.spread), default=4)
@@ -122,7 +140,9 @@ class NestPrinter:
         for op in self.ops:
             depth = max((depth for depth, loop in enumerate(nest.loops, 1) if loop in op.symbols), default=0)
             self.by_depth.setdefault(depth, []).append(op)
-        sums = [store for store in self.reductions if store.reduction == "sum" and store.value.dtype.is_floating_point]
+        sums = [
+            store for store in self.reductions if store.reduction is ops.sum and store.value.dtype.is_floating_point
+        ]
         self.cut, self.run = self.place_of_carry() if sums else (None, 0)
         self.carried = sums if self.cut else []
 
@@ -148,10 +168,13 @@ class NestPrinter:
         return [*lines, *starts, *self.loop(depth, count), *[self.finish(store, count) for store in self.reductions]]
 
     def loop(self, depth: int, count: str) -> list[str]:
-        loop, lanes = self.nest.loops[depth], self.lanes
+        loop = self.nest.loops[depth]
+        lanes = self.lanes
         if loop != self.vector and loop != self.cut:
             return block(self.kernel.loop_header(loop), self.body(depth + 1, count))
-        (start, stop), length, index = self.kernel.span(loop, SHARE_UNIT), extent(loop), loop.name
+        start, stop = self.kernel.span(loop, SHARE_UNIT)
+        length = extent(loop)
+        index = loop.name
         lines = [f"i64 {index} = {start}, {index}_end = {stop};"]
         if loop != self.vector:
             return block("", lines + self.steps(loop, 1, self.body(depth + 1, count)))
@@ -179,7 +202,9 @@ class NestPrinter:
         return ["do {", *indented(lines), f"}} while ({index} + {step} <= {end});"]
 
     def definition(self, op: Op, count: str) -> list[str]:
-        lanes, name, kind = self.lanes if self.is_vector(op) else 1, self.names[op], lane_type(op.dtype)
+        lanes = self.lanes if self.is_vector(op) else 1
+        name = self.names[op]
+        kind = lane_type(op.dtype)
         lines = [f"const V<{kind}, {lanes}> {name} = {self.value(op, lanes, count if self.is_vector(op) else '1')};"]
         if op in self.spread:
             lines.append(f"const V<{kind}, {self.lanes}> {name}s = splat<{kind}, {self.lanes}>({name}[0]);")
@@ -187,20 +212,22 @@ class NestPrinter:
 
     def value(self, op: Op, lanes: int, count: str) -> str:
         kind = lane_type(op.dtype)
-        if op.name == "constant":
-            return f"splat<{kind}, 1>({scalars.literal(op.args[0], op.dtype)})"
-        if op.name not in ("load", "index"):
-            return scalars.operation(
-                op, [self.as_vector(x) if self.is_vector(op) else self.names[x] for x in op.args], count
-            )
-        position = op.args[-1]
+        if isinstance(op, Constant):
+            return f"splat<{kind}, 1>({scalars.literal(op.value, op.dtype)})"
+        if isinstance(op, FromBits):
+            return scalars.from_bits(self.names[op.bits])
+        if isinstance(op, Elementwise):
+            operands = [self.as_vector(x) if self.is_vector(op) else self.names[x] for x in op.inputs]
+            return scalars.operation(op, operands, count)
+        assert isinstance(op, (Load, IndexValue)), f"C++ has no {op.name}"
+        position = position_of(op)
         step = stride_along(position, self.vector) if self.vector else 0
-        if op.name == "index":
+        if isinstance(op, IndexValue):
             if step is None:
                 return f"by_lane<{kind}, {lanes}>({count}, {self.by_lane(position)})"
             start = f"splat<{kind}, {lanes}>({self.size(position)})"
             return f"{start} + ramp<{kind}, {lanes}>() * {kind}({self.size(step)})" if step != 0 else start
-        base = self.kernel.name(op.args[0])
+        base = self.kernel.name(op.buffer)
         if step in (0, 1):
             return f"load<{lanes}>({base} + ({self.size(position)}), {count})"
         gather = "gather_rising" if self.rises_slowly(position) else "gather"
@@ -233,7 +260,7 @@ class NestPrinter:
         base = self.kernel.name(store.buffer)
         if store.accumulates:
             old = f"load<{self.lanes}>({base} + ({self.size(store.address)}), {count})"
-            value = scalars.narrowed(scalars.combine("add", store.value.dtype, [old, value]), store.value.dtype)
+            value = scalars.narrowed(scalars.combine(ops.add, store.value.dtype, [old, value]), store.value.dtype)
         if self.vector is None or stride_along(store.address, self.vector) in (0, 1):
             return f"store({base} + ({self.size(store.address)}), {value}, {count});"
         return f"scatter({base}, {value}, {count}, {self.by_lane(store.address)});"
@@ -244,7 +271,8 @@ class NestPrinter:
         """The innermost reduced loop whose range lets a sum pass `MAX_RUN_LENGTH` steps, and its own steps in a run."""
         inside = 1
         for loop in reversed(self.nest.loops[len(self.nest.parallel) :]):
-            most, step = expr.bounds(extent(loop))[1], self.lanes if loop == self.vector else 1
+            most = expr.bounds(extent(loop))[1]
+            step = self.lanes if loop == self.vector else 1
             if most > MAX_RUN_LENGTH // inside * step:
                 return loop, MAX_RUN_LENGTH // inside
             inside *= max(-(-int(most) // step), 1)
@@ -261,11 +289,12 @@ class NestPrinter:
     def identity(self, store: Store) -> str:
         assert store.reduction
         dtype = store.value.dtype
-        return f"splat<{lane_type(dtype)}, {self.lanes}>({scalars.identity(store.reduction, dtype)})"
+        number = scalars.literal(ops.identity_of(store.reduction, dtype), dtype)
+        return f"splat<{lane_type(dtype)}, {self.lanes}>({number})"
 
     def combined(self, store: Store, a: str, b: str) -> str:
         assert store.reduction
-        return scalars.combine(COMBINE[store.reduction], store.value.dtype, [a, b])
+        return scalars.combine(store.reduction.combiner, store.value.dtype, [a, b])
 
     def start(self, store: Store) -> list[str]:
         names = self.accumulators(store)
@@ -278,13 +307,14 @@ class NestPrinter:
         if not store.reduction:
             return [self.write(store, value, count)]
         names = self.accumulators(store)
-        is_product = store.reduction == "sum" and store.value.name == "mul" and self.is_vector(store.value)
+        factors = inputs_of(store.value, ops.mul)
+        is_product = store.reduction is ops.sum and factors and self.is_vector(store.value)
         if count != str(self.lanes) and self.vector not in self.nest.parallel:
             update = self.combined(
                 store, names[0], f"where(first_lanes<{self.lanes}>({count}), {value}, {self.identity(store)})"
             )
         elif is_product and store.value.dtype.itemsize >= 4:
-            update = f"accumulate({names[0]}, {', '.join(map(self.as_vector, store.value.args))})"
+            update = f"accumulate({names[0]}, {', '.join(map(self.as_vector, factors))})"
         else:
             update = self.combined(store, names[0], value)
         turn = " ".join(f"{name} = {following};" for name, following in zip(names, [*names[1:], "next"], strict=True))

@@ -12,10 +12,12 @@ from pycompile.graph.operators import Kind
 from pycompile.inductor.cpp.templates import attention, convolution, matmul
 from pycompile.inductor.cpp.templates.choices import Choices, is_library_faster
 from pycompile.inductor.ir import simplify
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.expressions import Load
 from pycompile.inductor.ir.lazy import Lazy
-from pycompile.inductor.ir.loops import Buffer, Kernel, Nest, Store, new_axes, stride_along
+from pycompile.inductor.ir.loops import Kernel, Nest, Store, new_axes, stride_along
 from pycompile.inductor.lowering import contractions
-from pycompile.inductor.lowering.context import COMBINE, Lowering
+from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted, viewed
 from pycompile.inductor.passes.tiling import MIN_VECTOR_LOOP
 from pycompile.inductor.target import Rule
@@ -50,7 +52,7 @@ def _is_scattered(x: Lazy) -> bool:
         return False
     loops, index = new_axes(x.meta.shape, "i")
     element = x.at(index)
-    return element.name == "load" and any(stride_along(element.args[1], loop) is None for loop in loops[-2:])
+    return isinstance(element, Load) and any(stride_along(element.address, loop) is None for loop in loops[-2:])
 
 
 def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> object:
@@ -64,10 +66,12 @@ def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
     wide = converted(x, torch.float64 if x.meta.dtype.is_floating_point else torch.int64)
     buffer = Buffer(wide.meta.like(ops.replaced(x.meta.shape, dim, x.meta.shape[dim] + 1)))  # the first is never used
     loops, index = new_axes(x.meta.shape, "j")
-    dtype, before, place = wide.meta.dtype, Lazy.of(buffer).at(index), ops.replaced(index, dim, index[dim] + 1)
-    is_first = simplify.apply("le", torch.bool, simplify.index(index[dim]), simplify.index(0))
-    combined = simplify.apply(COMBINE[prim_of(node).name.removeprefix("cum")], dtype, before, wide.at(index))
-    store = Store(buffer, buffer.address(place), simplify.apply("where", dtype, is_first, wide.at(index), combined))
+    dtype = wide.meta.dtype
+    before = Lazy.of(buffer).at(index)
+    place = ops.replaced(index, dim, index[dim] + 1)
+    is_first = simplify.apply(ops.le, torch.bool, simplify.index(index[dim]), simplify.index(0))
+    combined = simplify.apply(prim_of(node).combiner, dtype, before, wide.at(index))
+    store = Store(buffer, buffer.address(place), simplify.apply(ops.where, dtype, is_first, wide.at(index), combined))
     apart = [loop for loop in loops if loop.expr != index[dim]]
     vector = len(loops) - 1 if apart and apart[-1] is loops[-1] else None
     nest = Nest(tuple(loops), 0, (store,), vector, tuple(x.origins))

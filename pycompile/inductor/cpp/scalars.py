@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from pycompile.inductor.ir.loops import Op
+from pycompile.inductor.ir.expressions import Constant, Elementwise
+from pycompile.prims import ops
+from pycompile.prims.core import INTEGERS, Prim
 
 # For each dtype, its type in memory and its type in a lane.
 TYPES = {
@@ -24,43 +25,42 @@ TYPES = {
     torch.float64: ("double", "double"),
 }
 OPERATORS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "neg": "-{0}",
-    "from_bits": "(V<double, 1>){0}",
-    "eq": "cast<int>({0} == {1})",
-    "ne": "cast<int>({0} != {1})",
-    "lt": "cast<int>({0} < {1})",
-    "le": "cast<int>({0} <= {1})",
-    "bitwise_and": "{0} & {1}",
-    "bitwise_or": "{0} | {1}",
-    "bitwise_xor": "{0} ^ {1}",
-    "bitwise_not": "~{0}",
-    "bitwise_left_shift": "shift_left<{bits}>({0}, {1})",
-    "bitwise_right_shift": "shift_right<{bits}>({0}, {1})",
-    "bounds_check": "bounds_check({0}, {1}, {count}, fault)",
-    "quotient": "quotient({0}, {1}, {count}, fault)",
+    ops.add: "{0} + {1}",
+    ops.sub: "{0} - {1}",
+    ops.mul: "{0} * {1}",
+    ops.div: "{0} / {1}",
+    ops.neg: "-{0}",
+    ops.eq: "cast<int>({0} == {1})",
+    ops.ne: "cast<int>({0} != {1})",
+    ops.lt: "cast<int>({0} < {1})",
+    ops.le: "cast<int>({0} <= {1})",
+    ops.bitwise_and: "{0} & {1}",
+    ops.bitwise_or: "{0} | {1}",
+    ops.bitwise_xor: "{0} ^ {1}",
+    ops.bitwise_not: "~{0}",
+    ops.bitwise_left_shift: "shift_left<{bits}>({0}, {1})",
+    ops.bitwise_right_shift: "shift_right<{bits}>({0}, {1})",
+    ops.bounds_check: "bounds_check({0}, {1}, {count}, fault)",
+    ops.quotient: "quotient({0}, {1}, {count}, fault)",
 }
-INTEGER_OPERATORS = {"fmod": "integer_remainder({0}, {1}, {count}, fault)"}
+INTEGER_OPERATORS = {ops.fmod: "integer_remainder({0}, {1}, {count}, fault)"}
 BOOLEAN_OPERATORS = {
-    "add": "{0} | {1}",
-    "maximum": "{0} | {1}",
-    "mul": "{0} & {1}",
-    "minimum": "{0} & {1}",
-    "lt": "~{0} & {1}",
-    "le": "~{0} | {1}",
+    ops.add: "{0} | {1}",
+    ops.maximum: "{0} | {1}",
+    ops.mul: "{0} & {1}",
+    ops.minimum: "{0} & {1}",
+    ops.lt: "~{0} & {1}",
+    ops.le: "~{0} | {1}",
 }
-WITH_CONSTANT_BOUND = {"maximum": "at_least({0}, {1})", "minimum": "at_most({0}, {1})"}
-KEEPS_RANGE = {"where", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"}
+OPERATORS_BY_DTYPE = {torch.bool: BOOLEAN_OPERATORS, **dict.fromkeys(INTEGERS, INTEGER_OPERATORS)}
+WITH_CONSTANT_BOUND = {ops.maximum: "at_least({0}, {1})", ops.minimum: "at_most({0}, {1})"}
 
 
 def lane_type(dtype: torch.dtype) -> str:
     return TYPES[dtype][1]
 
 
-def literal(value: Any, dtype: torch.dtype) -> str:
+def literal(value: float, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return "-1" if value else "0"
     if not dtype.is_floating_point:
@@ -68,14 +68,6 @@ def literal(value: Any, dtype: torch.dtype) -> str:
     if math.isfinite(value):
         return repr(float(value))
     return '__builtin_nan("")' if math.isnan(value) else "-__builtin_inf()" if value < 0 else "__builtin_inf()"
-
-
-def identity(reduction: str, dtype: torch.dtype) -> str:
-    if reduction in ("sum", "prod") or dtype == torch.bool:
-        return literal(int(reduction in ("prod", "amin")), dtype)
-    if dtype.is_floating_point:
-        return literal(-math.inf if reduction == "amax" else math.inf, dtype)
-    return literal(torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max, dtype)
 
 
 def narrowed(code: str, dtype: torch.dtype) -> str:
@@ -89,25 +81,26 @@ def _converted(code: str, source: torch.dtype, target: torch.dtype) -> str:
     return narrowed(code if lane_type(source) == lane_type(target) else f"cast<{lane_type(target)}>({code})", target)
 
 
-def combine(name: str, dtype: torch.dtype, operands: Sequence[str], count: str = "") -> str:
-    special = BOOLEAN_OPERATORS if dtype == torch.bool else {} if dtype.is_floating_point else INTEGER_OPERATORS
-    template = special.get(name) or OPERATORS.get(name)
+def from_bits(code: str) -> str:
+    return f"(V<double, 1>){code}"
+
+
+def combine(prim: Prim, dtype: torch.dtype, operands: Sequence[str], count: str = "") -> str:
+    """A primitive of operands of that dtype. One that is in no table is a function of the prelude."""
+    special = OPERATORS_BY_DTYPE.get(dtype, {})
+    template = special.get(prim) or OPERATORS.get(prim)
     if template is None:
-        return f"{name}({', '.join(operands)})"
+        return f"{prim.name}({', '.join(operands)})"
     return template.format(*operands, count=count, bits=8 * dtype.itemsize)
 
 
-def operation(op: Op, operands: Sequence[str], count: str) -> str:
-    """`count` is the number of lanes in use."""
-    last = op.args[-1]
-    if op.name == "convert":
+def operation(op: Elementwise, operands: Sequence[str], count: str) -> str:
+    """The code of an expression, given that of its operands and the number of lanes in use."""
+    last = op.inputs[-1]
+    if op.prim is ops.convert:
         return _converted(operands[0], last.dtype, op.dtype)
-    if (
-        op.name in WITH_CONSTANT_BOUND
-        and op.dtype != torch.bool
-        and last.name == "constant"
-        and last.args[0] == last.args[0]
-    ):
-        return WITH_CONSTANT_BOUND[op.name].format(*operands)
-    code = combine(op.name, last.dtype, operands, count)
-    return code if op.name in KEEPS_RANGE else narrowed(code, op.dtype)
+    has_constant_bound = isinstance(last, Constant) and not math.isnan(last.value)
+    if op.prim in WITH_CONSTANT_BOUND and op.dtype != torch.bool and has_constant_bound:
+        return WITH_CONSTANT_BOUND[op.prim].format(*operands)
+    code = combine(op.prim, last.dtype, operands, count)
+    return code if op.prim.keeps_range else narrowed(code, op.dtype)

@@ -13,19 +13,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pycompile.inductor.cpp.templates import epilogue
-from pycompile.inductor.ir.loops import (
-    Buffer,
-    Epilogue,
-    Kernel,
-    Nest,
-    Op,
-    Step,
-    Store,
-    Template,
-    extent,
-    points,
-    rewritten,
-)
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.expressions import Load, Op, with_loads_replaced
+from pycompile.inductor.ir.loops import Epilogue, Kernel, Nest, Step, Store, Template, extent, points
 from pycompile.inductor.passes import tiling
 from pycompile.inductor.passes.fusion import Group, Schedule
 from pycompile.symbolic import expr
@@ -42,11 +32,15 @@ class Rows(NamedTuple):
     nests: list[Nest]  # cut to one row
 
 
+def _rows_of(group: Group) -> Rows | None:
+    return group.arrangement if isinstance(group.arrangement, Rows) else None
+
+
 def _join(group: Group, nest: Nest) -> Nest | None:
     if group.whole:
         cut = isinstance(group.whole, Template) and epilogue.as_matrix(nest, group.whole, group.nests)
         return cut[0] if cut else None
-    cut_so_far: Rows | None = group.arrangement
+    cut_so_far = _rows_of(group)
     if cut_so_far is None and _can_merge(group.nests, nest):
         return nest
     for count in _row_counts(group, nest):
@@ -78,8 +72,9 @@ def _row_counts(group: Group, nest: Nest) -> Iterator[Size]:
     """The numbers of rows worth trying, finest first."""
     nests = [*group.nests, nest]
     naturals = [_natural_rows(member) for member in nests]
+    rows = _rows_of(group)
     finest: Size = 0
-    for count in (*naturals, extent(group.arrangement.row) if group.arrangement else None):
+    for count in (*naturals, extent(rows.row) if rows else None):
         finest = finest if count is None else count if finest == 0 else expr.gcd(finest, count)
     lengths = [points(member.loops) for member, count in zip(nests, naturals, strict=True) if count is None]
     if finest == 0:  # runs of different lengths, such as a vector and the parts of it
@@ -127,9 +122,7 @@ def _can_merge(earlier: Sequence[Nest], nest: Nest) -> bool:
 
 def _merge(first: Nest, second: Nest) -> Nest:
     known = {(store.buffer, store.address): store.value for store in first.stores}
-    values = rewritten(
-        [store.value for store in second.stores], lambda op: known.get(op.args) if op.name == "load" else None
-    )
+    values = with_loads_replaced([store.value for store in second.stores], lambda *place: known.get(place))
     stores = [store._replace(value=value) for store, value in zip(second.stores, values, strict=True)]
     origins = tuple(dict.fromkeys(first.origins + second.origins))
     return first._replace(reduced=max(first.reduced, second.reduced), stores=(*first.stores, *stores), origins=origins)
@@ -149,24 +142,26 @@ def _merged(members: Sequence[Nest], private: set[Buffer]) -> tuple[Nest, ...]:
 
 
 def _kernel(group: Group, private: set[Buffer]) -> Kernel:
-    if group.arrangement is None:
+    rows = _rows_of(group)
+    if rows is None:
         return _alone(_merged(group.nests, private)[0])
-    row, nests = group.arrangement.row, _merged(group.arrangement.nests, private)
+    row = rows.row
+    nests = _merged(rows.nests, private)
     scratch = {
         buffer: Buffer(buffer.meta.like([buffer.meta.numel // extent(row)]))
         for buffer in dict.fromkeys(store.buffer for nest in nests for store in nest.stores)
         if buffer in private
     }
 
-    def localised(nest: Nest) -> Nest:
-        def place(buffer: Buffer, address: Size) -> tuple[Buffer, Size]:
-            inner = _within_row(buffer.meta.numel, address, row) if buffer in scratch else None
-            return (buffer, address) if inner is None else (scratch[buffer], inner)
+    def place(buffer: Buffer, address: Size) -> tuple[Buffer, Size]:
+        inner = _within_row(buffer.meta.numel, address, row) if buffer in scratch else None
+        return (buffer, address) if inner is None else (scratch[buffer], inner)
 
-        values = rewritten(
-            [store.value for store in nest.stores],
-            lambda op: Op("load", op.dtype, *place(*op.args)) if op.name == "load" else None,
-        )
+    def load(buffer: Buffer, address: Size) -> Op | None:
+        return Load.of(*place(buffer, address)) if buffer in scratch else None
+
+    def localised(nest: Nest) -> Nest:
+        values = with_loads_replaced([store.value for store in nest.stores], load)
         stores = [Store(*place(s.buffer, s.address), v, s.reduction) for s, v in zip(nest.stores, values, strict=True)]
         return nest._replace(stores=tuple(stores))
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from pycompile.graph import Graph, Node, TensorMeta
-from pycompile.inductor.ir.loops import BufferKind, Index, Op, typical_stride, walk
+from pycompile.inductor.ir.buffers import BufferKind, Index
+from pycompile.inductor.ir.expressions import Op, loads_in
+from pycompile.inductor.ir.loops import typical_stride
 from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, integers_at, sizes_at
 from pycompile.symbolic import expr
@@ -54,14 +56,16 @@ def order_of_reads(value: Op, index: Index) -> list[int]:
     Intermediates come before inputs of the same size, so that a chosen layout spreads along a residual connection.
     """
     loops = {dim: loop for dim, i in enumerate(index) if isinstance(loop := expr.as_atom(i), Symbol)}
-    best: tuple[tuple[int, bool], dict[int, float]] = ((0, False), {})
-    for op in walk([value]):
-        if op.name == "load":
-            steps = {dim: step for dim, loop in loops.items() if (step := typical_stride(op.args[1], loop))}
-            reach = expr.hint(expr.product(loops[dim].limit or 1 for dim in steps))
-            best = max(best, ((reach, op.args[0].kind is not BufferKind.INPUT), steps), key=lambda entry: entry[0])
-    ranked = iter(sorted(best[1], key=lambda dim: -best[1][dim]))
-    return [next(ranked) if dim in best[1] else dim for dim in range(len(index))]
+    best_rank = (0, False)
+    best_steps: dict[int, float] = {}
+    for load in loads_in([value]):
+        steps = {dim: step for dim, loop in loops.items() if (step := typical_stride(load.address, loop))}
+        reach = expr.hint(expr.product(loops[dim].limit or 1 for dim in steps))
+        rank = (reach, load.buffer.kind is not BufferKind.INPUT)
+        if rank > best_rank:
+            best_rank, best_steps = rank, steps
+    ranked = iter(sorted(best_steps, key=lambda dim: -best_steps[dim]))
+    return [next(ranked) if dim in best_steps else dim for dim in range(len(index))]
 
 
 def with_unit_dimensions(shape: Sequence[Size], strides: Sequence[Size | None]) -> tuple[Size, ...]:

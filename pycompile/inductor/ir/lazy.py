@@ -11,18 +11,9 @@ import torch
 from pycompile.graph import Origin, TensorMeta
 from pycompile.graph.convention import InputUpdate
 from pycompile.inductor.ir import layout
-from pycompile.inductor.ir.loops import (
-    Buffer,
-    BufferKind,
-    Index,
-    Nest,
-    Op,
-    Step,
-    Store,
-    Strided,
-    new_axes,
-    stride_along,
-)
+from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
+from pycompile.inductor.ir.expressions import Load, Op
+from pycompile.inductor.ir.loops import Nest, Step, Store, Strided, new_axes, stride_along
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size
 
@@ -46,9 +37,7 @@ class Lazy:
 
     @classmethod
     def of(cls, buffer: Buffer) -> Lazy:
-        return cls(
-            buffer.meta, lambda index: Op("load", buffer.meta.dtype, buffer, buffer.address(index)), cost=LOAD_COST
-        )
+        return cls(buffer.meta, lambda index: Load.of(buffer, buffer.address(index)), cost=LOAD_COST)
 
     def at(self, index: Index) -> Op:
         key = tuple(index)
@@ -56,21 +45,24 @@ class Lazy:
             self._elements[key] = self._recipe(key)
         return self._elements[key]
 
+    def any_element(self) -> Op:
+        """The element at the index that loops over the whole tensor make."""
+        return self.at(new_axes(self.meta.shape, "i")[1])
+
     def in_memory(self) -> Strided | None:
         """The view of a buffer that this tensor is, if it is one."""
         if 0 in self.meta.shape:
             return None
         loops, index = new_axes(self.meta.shape, "i")
         op = self.at(index)
-        if op.name != "load" or next(op.operands(), None):
+        if not isinstance(op, Load) or next(op.operands(), None):
             return None
-        buffer, address = op.args
-        steps = {loop.expr: stride_along(address, loop) for loop in loops}
+        steps: dict[Size, Size | None] = {loop.expr: stride_along(op.address, loop) for loop in loops}
         if any(step is None or not expr.known_le(0, step) for step in steps.values()):
             return None
-        strides = layout.with_unit_dimensions(self.meta.shape, [steps.get(i) for i in index])  # type: ignore[arg-type]
-        offset = expr.substitute(address, dict.fromkeys(loops, 0))
-        return Strided(buffer, self.meta._replace(strides=strides, offset=offset))
+        strides = layout.with_unit_dimensions(self.meta.shape, [steps.get(i) for i in index])
+        offset = expr.substitute(op.address, dict.fromkeys(loops, 0))
+        return Strided(op.buffer, self.meta._replace(strides=strides, offset=offset))
 
 
 class UndoRecord(NamedTuple):

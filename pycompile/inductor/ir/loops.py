@@ -3,181 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 import functools
-import itertools
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypedDict, Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypedDict, Unpack
 
 import torch
 
 from pycompile.graph import Origin, TensorMeta, map_leaves
 from pycompile.graph.assumptions import check_size, symbols_in
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
+from pycompile.inductor.ir.expressions import IndexValue, Load, Op, loads_in, lookups_in, position_of, substituted, walk
+from pycompile.prims.core import Prim
 from pycompile.symbolic import expr
-from pycompile.symbolic.expr import Atom, Expr, Size, Symbol
+from pycompile.symbolic.expr import Atom, Size, Symbol
 from pycompile.symbolic.scope import depends_on_data
-
-Index = Sequence[Size]
-
-
-class BufferKind(enum.StrEnum):
-    """Where a buffer's memory comes from."""
-
-    TEMPORARY = enum.auto()  # the arena
-    FRESH = enum.auto()  # storage of its own, which may outlive the call
-    INPUT = enum.auto()
-    CONSTANT = enum.auto()
-    RESULT = enum.auto()  # of a call
-
-
-@dataclasses.dataclass(eq=False, repr=False)
-class Buffer:
-    """The memory of one tensor."""
-
-    meta: TensorMeta
-    kind: BufferKind = BufferKind.TEMPORARY
-    value: torch.Tensor | None = None  # a constant's
-
-    @property
-    def in_arena(self) -> bool:
-        """The arena is laid out before any size that depends on data is known."""
-        return self.kind is BufferKind.TEMPORARY and not depends_on_data(self.meta.numel)
-
-    def address(self, index: Index) -> Size:
-        return expr.recombine(expr.total(i * step for i, step in zip(index, self.meta.strides, strict=True)))
-
-
-Argument: TypeAlias = "Op | Buffer | Symbol | Size | float | str"
-
-
-class Op:
-    """A scalar expression. Equal expressions are one object, so they hash by identity and are computed once.
-
-    `name` is that of an elementwise primitive, or "load" (buffer, address), "constant" (number) or "index" (size).
-    """
-
-    __slots__ = ("__weakref__", "args", "dtype", "name", "serial", "symbols", "weight")
-    name: str
-    dtype: torch.dtype
-    args: tuple[Any, ...]  # each an `Argument`, of the type that `name` implies
-    symbols: frozenset[Symbol]
-    serial: int
-    weight: int  # of the heaviest index expression in it
-
-    def __new__(cls, name: str, dtype: torch.dtype, *args: Argument) -> Op:
-        key = (name, dtype, repr(args[0]) if name == "constant" else args)
-        self = _interned.get(key)
-        if self is None:
-            self = _interned[key] = super().__new__(cls)
-            self.name, self.dtype, self.args, self.serial = name, dtype, args, next(_serials)
-            parts = [arg for arg in args if isinstance(arg, (Op, Expr))]
-            self.symbols = frozenset().union(*[part.symbols for part in parts])
-            self.weight = max([x.weight if isinstance(x, Op) else expr.weight(x, True) for x in parts], default=0)
-        return self
-
-    def operands(self) -> Iterator[Op]:
-        for arg in self.args:
-            if isinstance(arg, Op):
-                yield arg
-            elif isinstance(arg, Expr):
-                yield from lookups_in(arg)
-
-
-_interned: weakref.WeakValueDictionary[tuple[str, torch.dtype, object], Op] = weakref.WeakValueDictionary()
-_serials = itertools.count()
-
-
-class Lookup(Atom):
-    """An index that was read from a tensor, and is known to be below `limit`."""
-
-    __slots__ = ("value",)
-    limit: Size
-
-    def __init__(self, value: Op, limit: Size) -> None:
-        super().__init__(f"~{value.serial:020}", value.symbols, (0, expr.bounds(limit)[1] - 1), limit)
-        self.value, self.weight = value, 1 + value.weight
-
-    def substitute(self, values: Mapping[Symbol, Size]) -> Size:
-        return Lookup(substituted([self.value], values)[0], self.limit).expr
-
-
-def lookups_in(size: Size) -> list[Op]:
-    return [atom.value for atom in expr.atoms_in(size) if isinstance(atom, Lookup)]
-
-
-def walk(roots: Iterable[Op]) -> list[Op]:
-    """Every expression once, operands first."""
-    order: dict[Op, None] = {}
-
-    def visit(op: Op) -> None:
-        if op not in order:
-            for operand in op.operands():
-                visit(operand)
-            order[op] = None
-
-    for root in roots:
-        visit(root)
-    return list(order)
-
-
-def rewritten(roots: Sequence[Op], rule: Callable[[Op], Op | None]) -> list[Op]:
-    """Replaces expressions from the leaves up. `rule` gives a replacement, or None to keep one."""
-    new: dict[Op, Op] = {}
-
-    def update(arg: Argument) -> Argument:
-        if isinstance(arg, Expr):
-            return update_size(arg)
-        return new[arg] if isinstance(arg, Op) else arg
-
-    def update_size(size: Size) -> Size:
-        return expr.map_atoms(size, update_atom) if lookups_in(size) else size
-
-    def update_atom(atom: Atom) -> Size:
-        if isinstance(atom, expr.Apply):
-            return expr.FUNCTIONS[atom.function](update_size(atom.left), update_size(atom.right))
-        return Lookup(new[atom.value], atom.limit).expr if isinstance(atom, Lookup) else atom.expr
-
-    for op in walk(roots):
-        copy = Op(op.name, op.dtype, *map(update, op.args))
-        new[op] = rule(copy) or copy
-    return [new[root] for root in roots]
-
-
-def substituted(roots: Sequence[Op], values: Mapping[Symbol, Size]) -> list[Op]:
-    """Each expression is substituted once, also one that several lookups lead to."""
-    new: dict[Op, Op] = {}
-
-    def update(arg: Argument) -> Argument:
-        if isinstance(arg, Expr):
-            return expr.recombine(update_size(arg))
-        return update_op(arg) if isinstance(arg, Op) else arg
-
-    def update_op(op: Op) -> Op:
-        if op.symbols.isdisjoint(values):
-            return op
-        if op not in new:
-            new[op] = Op(op.name, op.dtype, *map(update, op.args))
-        return new[op]
-
-    def update_size(size: Size) -> Size:
-        return size if expr.symbols(size).isdisjoint(values) else expr.map_atoms(size, update_atom)
-
-    def update_atom(atom: Atom) -> Size:
-        if atom.symbols.isdisjoint(values):
-            return atom.expr
-        if isinstance(atom, expr.Apply):
-            return expr.FUNCTIONS[atom.function](update_size(atom.left), update_size(atom.right))
-        return Lookup(update_op(atom.value), atom.limit).expr if isinstance(atom, Lookup) else atom.substitute(values)
-
-    return [update_op(root) for root in roots]
 
 
 class Store(NamedTuple):
+    """An assignment to an element of a buffer."""
+
     buffer: Buffer
     address: Size
     value: Op
-    reduction: str | None = None  # the primitive that combines the values of the reduced loops
+    reduction: Prim | None = None  # over the reduced loops
     accumulates: bool = False  # whether it adds to what is there
 
 
@@ -205,7 +53,7 @@ class Nest(NamedTuple):
         return walk(op for store in self.stores for op in (*lookups_in(store.address), store.value))
 
     def loads(self) -> list[tuple[Buffer, Size]]:
-        return [op.args for op in self.ops() if op.name == "load"]
+        return [(op.buffer, op.address) for op in self.ops() if isinstance(op, Load)]
 
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys(buffer for buffer, _ in self.loads()))
@@ -215,7 +63,7 @@ class Nest(NamedTuple):
 
     def addresses(self) -> list[Size]:
         """Every expression of the loop indices."""
-        read = [op.args[-1] for op in self.ops() if op.name in ("load", "index")]
+        read = [position_of(op) for op in self.ops() if isinstance(op, (Load, IndexValue))]
         return read + [store.address for store in self.stores]
 
     def reindexed(self, loops: Sequence[Symbol], values: Mapping[Symbol, Size], **changes: Unpack[LoopRoles]) -> Nest:
@@ -284,7 +132,7 @@ def typical_stride(address: Size, loop: Symbol) -> float:
 def _slope(atom: Atom, loop: Symbol) -> float:
     if isinstance(atom, expr.Apply):
         return max(typical_stride(atom.left, loop), 1)
-    return min((typical_stride(op.args[1], loop) for op in walk(lookups_in(atom.expr)) if op.name == "load"), default=1)
+    return min((typical_stride(load.address, loop) for load in loads_in(lookups_in(atom.expr))), default=1)
 
 
 class Kernel(NamedTuple):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pycompile.graph import leaves
-from pycompile.inductor.ir.loops import Buffer, Call, Kernel, Lookup, Nest, Op, Step, Template, extent
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.expressions import Constant, Load, Lookup, Op
+from pycompile.inductor.ir.loops import Call, Kernel, Nest, Step, Template, extent
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Expr
 
@@ -17,6 +19,12 @@ def print_steps(steps: Iterable[Nest | Step]) -> str:
 
 def _indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" for line in lines]
+
+
+def _arguments(op: Op) -> Sequence[object]:
+    if isinstance(op, Load):
+        return op.buffer, op.address
+    return [op.value] if isinstance(op, Constant) else op.parts()
 
 
 class _Printer:
@@ -44,9 +52,9 @@ class _Printer:
 
     def body(self, nest: Nest) -> Iterator[str]:
         for op, name in self.values.items():
-            yield f"{name} = {op.name}({self.names(op.args)})"
+            yield f"{name} = {op.name}({self.names(_arguments(op))})"
         for store in nest.stores:
-            combine = f"{store.reduction}=" if store.reduction else "+=" if store.accumulates else "="
+            combine = f"{store.reduction.name}=" if store.reduction else "+=" if store.accumulates else "="
             yield f"{self.name(store.buffer)}[{self.name(store.address)}] {combine} {self.name(store.value)}"
 
     def names(self, things: Iterable[object]) -> str:

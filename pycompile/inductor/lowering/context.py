@@ -10,29 +10,27 @@ from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nod
 from pycompile.graph.ir import Meta
 from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import layout
+from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
+from pycompile.inductor.ir.expressions import Load, Op
 from pycompile.inductor.ir.lazy import LOAD_COST, Lazy, Program, natural_order
-from pycompile.inductor.ir.loops import Buffer, BufferKind, Call, Index, Op, Strided, new_axes
+from pycompile.inductor.ir.loops import Call, Strided
 from pycompile.inductor.ir.simplify import MAX_INDEX_WEIGHT
 from pycompile.inductor.target import Rule, Targets
-from pycompile.prims import ops
-from pycompile.prims.core import DTYPES, Prim
+from pycompile.prims import core, ops
+from pycompile.prims.core import DTYPES, PRIMS, Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size
 
 # Costs are in simple vector instructions.
-CHEAP = (
-    "add sub mul neg abs maximum minimum eq ne lt le where convert bounds_check copysign floor ceil trunc round".split()
-)
-COSTS = dict.fromkeys(CHEAP, 1) | {"div": 4, "sqrt": 4}
-FUNCTION_COST = 15
+COSTS = {name: prim.cost for name, prim in PRIMS.items()}
+FUNCTION_COST = core.FUNCTION_COST
 SHARE_THRESHOLD = 5  # a tensor that costs this much is stored, if it has several users
 HOIST_THRESHOLD = LOAD_COST + 2  # or this much, if each of its elements is read many times
 MAX_RECIPE_LENGTH = 120
 MAX_VIEW_RECIPE_LENGTH = 160  # storing a view can take far more memory than storing what it shows
 REMAPPINGS = (ops.reshape, ops.pad, ops.take)
 FEW_REMAPPINGS = 3  # which cannot make an index heavy
-COMBINE = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
 AnyRule = TypeVar("AnyRule", bound=Rule)
 RULES: dict[object, Rule] = {}
@@ -315,7 +313,7 @@ class Pinned(Lazy):
 
         def load(index: Index) -> Op:
             address = meta.offset + expr.total(i * step for i, step in zip(index, meta.strides, strict=True))
-            return Op("load", meta.dtype, buffer, expr.recombine(address))
+            return Load(meta.dtype, buffer, expr.recombine(address))
 
         super().__init__(meta, load, cost=LOAD_COST)
         self.view = view
@@ -326,7 +324,7 @@ def _is_unwieldy(node: Node, value: Lazy) -> bool:
     if value.length > (MAX_VIEW_RECIPE_LENGTH if _is_view(node) else MAX_RECIPE_LENGTH):
         return True
     may_be_heavy = node.target in REMAPPINGS and value.remappings > FEW_REMAPPINGS and 0 not in value.meta.shape
-    return may_be_heavy and value.at(new_axes(value.meta.shape, "i")[1]).weight > MAX_INDEX_WEIGHT
+    return may_be_heavy and value.any_element().weight > MAX_INDEX_WEIGHT
 
 
 def _is_view(node: Node) -> bool:

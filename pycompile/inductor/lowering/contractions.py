@@ -9,8 +9,10 @@ import torch
 
 from pycompile.graph import Node, TensorMeta
 from pycompile.inductor.ir import simplify
+from pycompile.inductor.ir.buffers import Index
+from pycompile.inductor.ir.expressions import Op
 from pycompile.inductor.ir.lazy import Lazy
-from pycompile.inductor.ir.loops import Index, Op, Template
+from pycompile.inductor.ir.loops import Template
 from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.rules import converted, reduce
 from pycompile.prims import ops
@@ -77,9 +79,9 @@ def as_loops(ctx: Lowering, node: Node) -> Lazy:
     def term(index: Index) -> Op:
         *batch, row, column, k = index
         factors = a.at((*batch, row, k)), b.at((*batch, k, column))
-        return simplify.apply("mul", dtype, *[simplify.apply("convert", dtype, factor) for factor in factors])
+        return simplify.apply(ops.mul, dtype, *[simplify.apply(ops.convert, dtype, factor) for factor in factors])
 
-    return reduce(ctx, node, "sum", Lazy(node.tensor.like((*shape, a.meta.shape[-1])), term, [a, b], 1), [len(shape)])
+    return reduce(ctx, node, ops.sum, Lazy(node.tensor.like((*shape, a.meta.shape[-1])), term, [a, b], 1), [len(shape)])
 
 
 def matmul_by_library(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:

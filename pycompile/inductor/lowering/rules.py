@@ -11,23 +11,12 @@ import torch
 from pycompile.graph import Node
 from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import layout, simplify
+from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
+from pycompile.inductor.ir.expressions import Constant, IndexValue, Op
 from pycompile.inductor.ir.lazy import Lazy, natural_order
-from pycompile.inductor.ir.loops import (
-    Buffer,
-    BufferKind,
-    Index,
-    Nest,
-    Op,
-    Store,
-    Strided,
-    digits,
-    new_axes,
-)
+from pycompile.inductor.ir.loops import Nest, Store, Strided, digits, new_axes
 from pycompile.inductor.ir.simplify import Scalar
 from pycompile.inductor.lowering.context import (
-    COMBINE,
-    COSTS,
-    FUNCTION_COST,
     MAX_RECIPE_LENGTH,
     Lowering,
     Pinned,
@@ -45,18 +34,19 @@ MAX_UNROLLED = 9
 
 @lowers(Kind.ELEMENTWISE)
 def elementwise(ctx: Lowering, node: Node, *args: Lazy | Size | torch.dtype) -> Lazy:
-    name, dtype, parts = prim_of(node).name, node.tensor.dtype, [arg for arg in args if isinstance(arg, Lazy)]
+    prim = prim_of(node)
+    meta = node.tensor
 
     def element(index: Index) -> Op:
-        return simplify.apply(name, dtype, *[arg.at(index) if isinstance(arg, Lazy) else arg for arg in args])
+        return simplify.apply(prim, meta.dtype, *[arg.at(index) if isinstance(arg, Lazy) else arg for arg in args])
 
-    cost = 1 if name.startswith("bitwise") else COSTS.get(name, FUNCTION_COST)
-    return Lazy(node.tensor, element, list(dict.fromkeys(parts)), cost)
+    parts = dict.fromkeys(arg for arg in args if isinstance(arg, Lazy))
+    return Lazy(meta, element, list(parts), prim.cost)
 
 
 @lowers(ops.evaluate)
 def evaluate(ctx: Lowering, node: Node, x: Lazy) -> None:
-    if x.at(new_axes(x.meta.shape, "i")[1]).name not in ("index", "constant"):  # which have passed their checks
+    if not isinstance(x.any_element(), (IndexValue, Constant)):  # which have passed their checks
         buffer = ctx.program.store(x, x.meta.like(x.meta.shape, order=natural_order(x)).strides)
         buffer.kind = BufferKind.FRESH  # a temporary that nothing reads would be dropped
 
@@ -89,7 +79,7 @@ def viewed(x: Lazy, prim: Prim, *args: object) -> Lazy:
 
 
 def converted(x: Lazy, dtype: torch.dtype) -> Lazy:
-    return Lazy(x.meta._replace(dtype=dtype), lambda index: simplify.apply("convert", dtype, x.at(index)), [x])
+    return Lazy(x.meta._replace(dtype=dtype), lambda index: simplify.apply(ops.convert, dtype, x.at(index)), [x])
 
 
 @lowers(Kind.VIEW)
@@ -154,13 +144,17 @@ def as_strided(ctx: Lowering, node: Node, x: Pinned, shape: Index, strides: Inde
     return Pinned(Strided(x.view.buffer, node.tensor._replace(offset=x.view.meta.offset + offset)))
 
 
+def _shifted(dim: int, start: Size, index: Index) -> Index:
+    return ops.replaced(index, dim, index[dim] + start)
+
+
 @lowers(ops.cat)
 def cat(ctx: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
     largest = max(pieces, key=lambda piece: expr.hint(piece.meta.numel))
     buffer = Buffer(node.tensor.like(node.tensor.shape, order=ctx.wanted.get(node) or natural_order(largest)))
     start: Size = 0
     for piece in pieces:
-        ctx.program.write(piece, buffer, lambda i, start=start: ops.replaced(i, dim, i[dim] + start))  # type: ignore[misc]
+        ctx.program.write(piece, buffer, functools.partial(_shifted, dim, start))
         start = start + piece.meta.shape[dim]
     return Lazy.of(buffer)
 
@@ -169,16 +163,17 @@ def padded(x: Lazy, margins: Sequence[tuple[Size, Size]], value: Scalar) -> Lazy
     fill = simplify.constant(value, x.meta.dtype)
 
     def element(index: Index) -> Op:
-        inside, nearest = simplify.constant(True, torch.bool), []
+        inside = simplify.constant(True, torch.bool)
+        nearest = []
         for position, size, (before, after) in zip(index, x.meta.shape, margins, strict=True):
             position = position - before
             for margin, low, high in ((before, 0, position), (after, position, size - 1)):
                 if margin != 0:
-                    holds = simplify.apply("le", torch.bool, simplify.index(low), simplify.index(high))
-                    inside = simplify.apply("bitwise_and", torch.bool, inside, holds)
+                    holds = simplify.apply(ops.le, torch.bool, simplify.index(low), simplify.index(high))
+                    inside = simplify.apply(ops.bitwise_and, torch.bool, inside, holds)
             position = expr.maximum(position, 0) if before != 0 else position
             nearest.append(expr.minimum(position, size - 1) if after != 0 else position)
-        return simplify.apply("where", x.meta.dtype, inside, x.at(nearest), fill)
+        return simplify.apply(ops.where, x.meta.dtype, inside, x.at(nearest), fill)
 
     return Lazy(ops.pad.infer(x.meta, margins, value), element, [x], cost=1)
 
@@ -203,29 +198,35 @@ def picked(picks: Sequence[Lazy | int], index: Index, shape: Sequence[Size]) -> 
 
 @lowers(Kind.REDUCTION)
 def reduction(ctx: Lowering, node: Node, x: Lazy, dims: Sequence[int]) -> Lazy:
-    return reduce(ctx, node, prim_of(node).name, x, dims)
+    return reduce(ctx, node, prim_of(node), x, dims)
 
 
-def reduce(ctx: Lowering, node: Node, name: str, x: Lazy, dims: Sequence[int]) -> Lazy:
-    kept, sizes = [dim for dim in range(x.meta.ndim) if dim not in dims], [x.meta.shape[dim] for dim in dims]
-    meta, count = x.meta.like(x.meta.shape[dim] for dim in kept), expr.product(sizes)
+def reduce(ctx: Lowering, node: Node, prim: Prim, x: Lazy, dims: Sequence[int]) -> Lazy:
+    """A reduction of `x`, on behalf of `node`. A short one is unrolled, and so fuses like an elementwise operator."""
+    kept = [dim for dim in range(x.meta.ndim) if dim not in dims]
+    sizes = [x.meta.shape[dim] for dim in dims]
+    meta = x.meta.like(x.meta.shape[dim] for dim in kept)
+    count = expr.product(sizes)
 
     def source(index: Index, inner: Index) -> Op:
         position = dict(zip((*kept, *dims), (*index, *inner), strict=True))
         return x.at([position[dim] for dim in range(x.meta.ndim)])
 
     if 0 in x.meta.shape:
-        return Lazy(meta, lambda index: simplify.constant(int(name == "prod"), meta.dtype))
+        return Lazy(meta, lambda index: simplify.constant(ops.identity_of(prim, meta.dtype), meta.dtype))
     if isinstance(count, int) and count <= MAX_UNROLLED and count * x.length <= MAX_RECIPE_LENGTH:
-        combine = functools.partial(simplify.apply, COMBINE[name], meta.dtype)
+        combine = functools.partial(simplify.apply, prim.combiner, meta.dtype)
         inners = [digits(flat, sizes) for flat in range(count)]
-        return Lazy(
-            meta, lambda index: functools.reduce(combine, [source(index, i) for i in inners]), [x] * count, count
-        )
-    (outer, index), (inner_loops, inner) = new_axes(meta.shape, "i"), new_axes(sizes, "k")
+
+        def unrolled(index: Index) -> Op:
+            return functools.reduce(combine, [source(index, inner) for inner in inners])
+
+        return Lazy(meta, unrolled, parts=[x] * count, cost=count)
+    outer_loops, index = new_axes(meta.shape, "i")
+    inner_loops, inner = new_axes(sizes, "k")
     value = source(index, inner)
     buffer = Buffer(meta.like(meta.shape, order=ctx.wanted.get(node) or layout.order_of_reads(value, index)))
-    store = Store(buffer, buffer.address(index), value, name if inner_loops else None)
+    store = Store(buffer, buffer.address(index), value, prim if inner_loops else None)
     origins = tuple(x.origins | ({node.origin: None} if node.origin else {}))
-    ctx.program.steps.append(Nest((*outer, *inner_loops), len(inner_loops), (store,), origins=origins))
+    ctx.program.steps.append(Nest((*outer_loops, *inner_loops), len(inner_loops), (store,), origins=origins))
     return Lazy.of(buffer)

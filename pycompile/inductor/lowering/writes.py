@@ -9,23 +9,10 @@ import torch
 
 from pycompile.graph import Node, map_nodes
 from pycompile.inductor.ir import simplify
+from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
+from pycompile.inductor.ir.expressions import Load, Op, loads_in, lookups_in
 from pycompile.inductor.ir.lazy import Lazy, UndoRecord, natural_order
-from pycompile.inductor.ir.loops import (
-    Buffer,
-    BufferKind,
-    Index,
-    Kernel,
-    Nest,
-    Op,
-    Store,
-    Strided,
-    extent,
-    lookups_in,
-    new_axes,
-    points,
-    stride_along,
-    walk,
-)
+from pycompile.inductor.ir.loops import Kernel, Nest, Store, Strided, extent, new_axes, points, stride_along
 from pycompile.inductor.lowering.context import Lowering, Pinned, lowers
 from pycompile.inductor.lowering.rules import converted, picked, require_strides
 from pycompile.prims import ops
@@ -140,8 +127,7 @@ def _settle_old_values(ctx: Lowering, write: Node, buffer: Buffer) -> None:
 def _reads(value: Lazy, buffer: Buffer) -> bool:
     if 0 in value.meta.shape:
         return False
-    element = value.at(new_axes(value.meta.shape, "i")[1])
-    return any(op.name == "load" and op.args[0] is buffer for op in walk([element]))
+    return any(load.buffer is buffer for load in loads_in([value.any_element()]))
 
 
 def _stored_copy(ctx: Lowering, value: Lazy) -> Lazy:
@@ -174,7 +160,7 @@ def _log_old_values(ctx: Lowering, buffer: Buffer, scatter: Scatter, values: Laz
     dimensions = [*blocks, *steps]
     order = [dimensions.index(loop) for loop in scatter.loops]
     old_values = Buffer(buffer.meta.like(map(extent, dimensions), order=order), BufferKind.INPUT)
-    old = Op("load", buffer.meta.dtype, buffer, scatter.address)
+    old = Load.of(buffer, scatter.address)
     store = Store(old_values, old_values.address([loop.expr for loop in dimensions]), old)
     ctx.program.steps.append(scatter.kernel(store, values))
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, BufferKind, Call
+from pycompile.inductor.ir.loops import Call
 
 
 def eliminate_dead_steps(program: Program) -> Program:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, BufferKind, Nest, Strided, extent
+from pycompile.inductor.ir.loops import Nest, Strided, extent
 from pycompile.symbolic import expr
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, BufferKind, Call, Nest, Step, Template, points
+from pycompile.inductor.ir.loops import Call, Nest, Step, Template, points
 from pycompile.symbolic.expr import hint
 
 MAX_NESTS = 24
@@ -17,19 +18,23 @@ MAX_NESTS = 24
 
 @dataclasses.dataclass(eq=False)
 class Group:
+    """Nests that will become one kernel, or a step and the nests that will become its epilogue."""
+
     position: int
     schedule: Schedule | None  # None for a call
     whole: Step | None = None  # a step that was not a nest
     nests: list[Nest] = dataclasses.field(default_factory=list)
-    arrangement: Any = None  # the schedule's own notes
+    arrangement: object = None  # the schedule's own notes
     needed_later: bool = False
 
 
 class Schedule(NamedTuple):
+    """A target's rules for fusion."""
+
     normalised: Callable[[Nest], Sequence[Nest]]
     # The nest in the form in which it joins the group, or None if that is illegal or does not pay.
     join: Callable[[Group, Nest], Nest | None]
-    # It is also given the buffers that nothing outside the group uses.
+    # The step that runs the group, given the buffers that nothing outside it uses.
     finish: Callable[[Group, set[Buffer]], Step]
 
 
@@ -70,10 +75,13 @@ def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> 
             last_reader[buffer] = home
             readers.setdefault(buffer, set()).add(home)
 
-    def finish(group: Group) -> Any:
+    def finish(group: Group) -> Step:
+        if group.schedule is None:
+            assert group.whole is not None
+            return group.whole
         written = [buffer for step in (*group.nests, group.whole) if step for buffer in step.writes()]
         private = {b for b in written if b.in_arena and {*writers[b], *readers.get(b, ())} == {group}}
-        return group.schedule.finish(group, private) if group.schedule else group.whole
+        return group.schedule.finish(group, private)
 
     return [finish(group) for group in sorted(groups, key=lambda group: group.position)]
 
@@ -88,7 +96,7 @@ def _normalised_steps(
 
 
 def _join(group: Group, nest: Nest, producers: Sequence[Group], position: int) -> bool:
-    """A group that nothing has used yet can move later."""
+    """Adds the nest to the group if it can, which may move a group that nothing has used yet to the nest's place."""
     must_move = any(producer.position > group.position for producer in producers)
     if not group.schedule or len(group.nests) >= MAX_NESTS or (must_move and group.needed_later):
         return False

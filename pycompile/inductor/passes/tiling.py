@@ -4,18 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pycompile.inductor.ir.loops import (
-    Buffer,
-    Nest,
-    Op,
-    Store,
-    digits,
-    extent,
-    is_ragged,
-    points,
-    stride_along,
-    typical_stride,
-)
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.expressions import Load
+from pycompile.inductor.ir.loops import Nest, Store, digits, extent, is_ragged, points, stride_along, typical_stride
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Size, Symbol, hint
 
@@ -152,7 +143,7 @@ def with_partial_results(nest: Nest, loops: Sequence[Symbol], piece: Symbol) -> 
     [store] = nest.stores
     partial = Buffer(store.buffer.meta.like(map(extent, loops), store.value.dtype))
     address = partial.address([loop.expr for loop in loops])
-    total = store._replace(value=Op("load", store.value.dtype, partial, address))
+    total = store._replace(value=Load.of(partial, address))
     first = nest._replace(stores=(Store(partial, address, store.value, store.reduction),))
     return first, Nest((*nest.parallel, piece), 1, (total,), origins=nest.origins)
 

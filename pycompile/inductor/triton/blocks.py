@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pycompile.inductor.ir.loops import extent, is_ragged, points
-from pycompile.inductor.triton.grid import Grid
+from pycompile.inductor.triton.grid import Grid, dot_in
 from pycompile.runtime.gpu.triton_kernels import Blocks
 from pycompile.symbolic.expr import hint
 
@@ -30,15 +30,16 @@ def is_persistent(grid: Grid) -> bool:
 
 
 def _with_warps(height: int, width: int) -> Blocks:
-    """A thread takes 8 elements, or more in a long row: at least 16 bytes in any float type."""
+    """A block and its warps. A thread takes 8 elements, or more in a long row: at least 16 bytes in any float type."""
     return Blocks(height, width, min(max(height * width // 256, 1), 8 if height * width <= 4096 else 16))
 
 
 def candidates(grid: Grid) -> list[Blocks]:
-    """The first is the rule's choice, and the others are worth timing."""
-    rows, length = hint(extent(grid.x)), hint(points([grid.r]))
-    for dot in (op for op in grid.as_nest().ops() if op.name == "dot"):
-        height, width, _, warps = PRODUCT_TILES[dot.args[-1]]
+    """Block sizes for a kernel. The first is the rule's choice, and the others are worth timing."""
+    rows = hint(extent(grid.x))
+    length = hint(points([grid.r]))
+    if dot := dot_in(grid.as_nest()):
+        height, width, _, warps = PRODUCT_TILES[dot.tile]
         return [Blocks(height, width, warps)]
     if grid.is_tiled:
         return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))]

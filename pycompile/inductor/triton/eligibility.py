@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -11,7 +10,7 @@ from pycompile.graph import Graph, TensorMeta, leaves
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.operators import Kind
 from pycompile.recipes import storable
-from pycompile.runtime.gpu.cuda_graphs import Replayed, explain_refusal
+from pycompile.runtime.gpu.cuda_graphs import PlanFunction, Replayed, explain_refusal
 from pycompile.symbolic.real import SymbolicFloat
 
 
@@ -35,13 +34,14 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
 
 
 @storable
-def _replayed(*arguments: Any) -> Replayed:
-    return Replayed(*arguments)
+def _replayed(run: PlanFunction, device: torch.device, name: str, consuming: bool, written: Sequence[int]) -> Replayed:
+    return Replayed(run, device, name, consuming, written)
 
 
 def recorded(
-    run: Callable[..., Any], graph: Graph, gpus: Sequence[torch.device], consuming: bool, written: Sequence[int] = ()
-) -> Callable[..., Any]:
+    run: PlanFunction, graph: Graph, gpus: Sequence[torch.device], consuming: bool, written: Sequence[int] = ()
+) -> PlanFunction:
+    """The graph's function, replayed from CUDA graphs unless something in the graph rules that out."""
     name = str(next((node.origin for node in graph.nodes if node.origin), "a graph"))
     for obstacle in _obstacles(graph, gpus):
         explain_refusal(name, obstacle)

@@ -1,36 +1,44 @@
 """The form of a Triton kernel: stores whose values are expressions over two axes, `x` and `r`.
 
 Programs divide `x` among them. `r` is the axis that reductions run over or, in a tiled kernel, a second parallel one.
-What one nest stores and another loads is handed on inside the expressions, where a reduction is the operation
-"reduce" (name, value), and a matrix product the operation "dot" (left, right, left's depth, right's depth, tile).
+What one nest stores and another loads is handed on inside the expressions, where a reduction is a `Reduce`.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pycompile.inductor.ir.loops import (
-    Buffer,
-    Nest,
-    Op,
-    Store,
-    digits,
-    extent,
-    is_ragged,
-    points,
-    rewritten,
-    stride_along,
-    typical_stride,
-)
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.expressions import Dot, Op, UpdateOp, UpdateSize, with_loads_replaced
+from pycompile.inductor.ir.loops import Nest, Store, digits, extent, is_ragged, points, stride_along, typical_stride
 from pycompile.inductor.passes.tiling import main_read
+from pycompile.prims.core import Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
 MIN_TILE_SIDE = 16
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+class Reduce(Op):
+    """A reduction of `term` along `r`."""
+
+    label = "reduce"
+    prim: Prim
+    term: Op
+
+    def parts(self) -> Sequence[Op | Size]:
+        return (self.term,)
+
+    def updated(self, op: UpdateOp, size: UpdateSize) -> Op:
+        return Reduce(self.dtype, self.prim, op(self.term))
+
+
 class Grid(NamedTuple):
+    """The axes and the stores of one kernel."""
+
     x: Symbol
     r: Symbol  # its limit may depend on `x`
     stores: tuple[Store, ...]
@@ -39,6 +47,11 @@ class Grid(NamedTuple):
 
     def as_nest(self) -> Nest:
         return Nest((self.x, self.r), 0, self.stores)
+
+
+def dot_in(nest: Nest) -> Dot | None:
+    """The matrix product that the nest computes, if any."""
+    return next((op for op in nest.ops() if isinstance(op, Dot)), None)
 
 
 def _values(loops: Sequence[Symbol], flat: Size) -> dict[Symbol, Size]:
@@ -55,8 +68,10 @@ def _flat(loops: Sequence[Symbol], values: dict[Symbol, Size]) -> Size:
 
 def _tile_axes(nest: Nest) -> tuple[list[Symbol], list[Symbol]] | None:
     """The loops that make up `x` and `r`, for a nest that multiplies matrices or reads across what it writes."""
-    for dot in (op for op in nest.ops() if op.name == "dot"):
-        return tuple([loop for loop in nest.loops if loop in side.symbols] for side in dot.args[:2])  # type: ignore[return-value]
+    if dot := dot_in(nest):
+        rows = [loop for loop in nest.loops if loop in dot.left.symbols]
+        columns = [loop for loop in nest.loops if loop in dot.right.symbols]
+        return rows, columns
     if len(nest.loops) < 2 or hint(extent(nest.loops[-1])) < MIN_TILE_SIDE:
         return None
     *outer, last = nest.loops
@@ -79,7 +94,7 @@ def _axes(nests: Sequence[Nest]) -> tuple[Nest, Sequence[Symbol], Sequence[Symbo
 
 
 def arranged(nests: Sequence[Nest]) -> Grid | None:
-    """None unless each element that a nest needs from another is computed at the same place of the grid."""
+    """The nests as one kernel, if each element that one needs from another is computed at the same place."""
     leader, across, along = _axes(nests)
     x = Symbol("x", limit=points(across))
     lead = _values(across, _position(x))
@@ -93,7 +108,7 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
         reduced, count = nest.loops[len(nest.parallel) :], points(nest.loops)
         if nest is leader:
             yield lead
-        elif is_split or any(op.name == "dot" for op in nest.ops()) or any(is_ragged(extent(loop)) for loop in reduced):
+        elif is_split or dot_in(nest) or any(is_ragged(extent(loop)) for loop in reduced):
             return
         elif reduced and (points(nest.parallel), points(reduced)) == (extent(x), extent(r)):
             yield _values(nest.parallel, _position(x)) | _values(reduced, _position(r))
@@ -113,16 +128,14 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
         else:
             return None
         [store] = placed.stores
-        [value] = rewritten([store.value], lambda op: known.get(op.args) if op.name == "load" else None)
-        known[store.buffer, store.address] = (
-            Op("reduce", value.dtype, store.reduction, value) if store.reduction else value
-        )
+        [value] = with_loads_replaced([store.value], lambda *place: known.get(place))
+        known[store.buffer, store.address] = Reduce(value.dtype, store.reduction, value) if store.reduction else value
     stores = tuple(Store(buffer, address, value) for (buffer, address), value in known.items())
     reads_along_x = bool(leader.reduced and across and in_memory[-1] in across and typical_stride(read, in_memory[-1]))
     return Grid(x, r, stores, bool(along) and not leader.reduced, reads_along_x)
 
 
 def scattering(nest: Nest) -> Grid:
-    """For a nest whose addresses come from data."""
+    """The grid of a nest whose addresses come from data."""
     x = Symbol("x", limit=points(nest.loops))
     return Grid(x, Symbol("r", limit=1), nest.reindexed((x,), _values(nest.loops, _position(x))).stores, False)

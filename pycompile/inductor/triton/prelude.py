@@ -6,7 +6,7 @@ own. It gets its own definitions of what that touches.
 
 import math
 import types
-from typing import Any
+from collections.abc import Callable
 
 import triton
 import triton.language as tl
@@ -16,8 +16,8 @@ if triton.knobs.runtime.interpret:
     import numpy as np
     from triton.runtime.interpreter import TensorHandle
 
-    def _stand_in(function: Any) -> Any:
-        def call(*operands: Any) -> Any:
+    def _stand_in(function: Callable[..., np.ndarray]) -> Callable[..., tl.tensor]:
+        def call(*operands: tl.tensor) -> tl.tensor:
             arrays = np.broadcast_arrays(*[operand.handle.data for operand in operands])
             values = function(*[array.astype(np.float64) for array in arrays]).astype(arrays[0].dtype)
             return tl.tensor(
@@ -30,7 +30,7 @@ if triton.knobs.runtime.interpret:
         return math.inf if (x <= 0 and x % 1 == 0) or abs(x) > 1e305 else math.lgamma(x)
 
     _SAME = "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh hypot fmod copysign trunc rint".split()
-    _FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in _SAME} | {"pow": np.power}
+    _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {name: getattr(np, name) for name in _SAME} | {"pow": np.power}
     _FUNCTIONS |= {f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan tan2 sinh cosh tanh".split()}
     _FUNCTIONS |= {"erf": np.vectorize(math.erf), "erfc": np.vectorize(math.erfc), "lgamma": np.vectorize(_lgamma)}
     library = types.SimpleNamespace(**{name: _stand_in(function) for name, function in _FUNCTIONS.items()})

@@ -6,20 +6,33 @@ softmax and of a variance need not wait for the peak and the mean: they are kept
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from pycompile.inductor.ir.loops import Buffer, Lookup, Op, Store, extent, is_ragged, longest
-from pycompile.inductor.lowering.context import COMBINE
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.expressions import (
+    Constant,
+    Dot,
+    Elementwise,
+    FromBits,
+    IndexValue,
+    Load,
+    Lookup,
+    Op,
+    inputs_of,
+)
+from pycompile.inductor.ir.loops import Store, extent, is_ragged, longest
 from pycompile.inductor.triton import blocks, scalars
-from pycompile.inductor.triton.grid import Grid
+from pycompile.inductor.triton.grid import Grid, Reduce
+from pycompile.prims import ops
 from pycompile.prims.core import compute_dtype
 from pycompile.runtime.gpu.triton_kernels import NARROW_INDICES
 from pycompile.symbolic import expr
-from pycompile.symbolic.expr import Apply, Atom, Expr, Size, Symbol
+from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
 
 IMPORTS = """\
 import triton
@@ -29,11 +42,31 @@ from pycompile.inductor.triton.prelude import *
 """
 MAX_RUN_LENGTH = 1024  # terms that one float32 accumulator may add up
 ACROSS_ROW = {
-    "sum": "tl.sum({}, 1)",
-    "prod": "tl.reduce({}, 1, multiply)",
-    "amax": "largest({})",
-    "amin": "smallest({})",
+    ops.sum: "tl.sum({}, 1)",
+    ops.prod: "tl.reduce({}, 1, multiply)",
+    ops.amax: "largest({})",
+    ops.amin: "smallest({})",
 }
+
+
+class Online(enum.StrEnum):
+    """The sums that can be kept up to date while their shift is still being computed, by `add_*` in the prelude."""
+
+    EXPONENTIALS = enum.auto()  # of exp(x - shift)
+    DEVIATIONS = enum.auto()  # of (x - shift) squared
+
+
+# The further accumulators of each, and what they start from.
+ONLINE_STATE: dict[Online, dict[str, float]] = {
+    Online.EXPONENTIALS: {"_peak": -torch.inf},
+    Online.DEVIATIONS: {"_count": 0, "_mean": 0},
+}
+
+
+class OnlineSum(NamedTuple):
+    kind: Online
+    x: Op
+    shift: Op
 
 
 class Printed(NamedTuple):
@@ -48,8 +81,12 @@ def print_grid(grid: Grid) -> Printed:
 
 
 class Printer:
+    """The lines of one kernel so far, and the names in them."""
+
     def __init__(self, grid: Grid) -> None:
-        self.grid, self.lines, self.indent = grid, list[str](), ""
+        self.grid = grid
+        self.lines: list[str] = []
+        self.indent = ""
         self.names: dict[Op, str] = {}
         self.totals: dict[Op, str] = {}  # for each reduction in a loop, the stem of its accumulators' names
         self.buffers: dict[Buffer, str] = {}
@@ -60,7 +97,8 @@ class Printer:
         self.is_flat = extent(grid.r) == 1
         self.is_looped = not grid.is_tiled and not blocks.is_persistent(grid)
         self.one = "[1]" if self.is_flat else "[1, 1]"
-        self.axes, self.stage = functools.cache(self._axes), functools.cache(self._stage)
+        self.axes = functools.cache(self._axes)
+        self.stage = functools.cache(self._stage)
 
     def printed(self) -> Printed:
         self.place()
@@ -95,7 +133,7 @@ class Printer:
         self.emit(f"x = {block} * HEIGHT + tl.arange(0, HEIGHT){'' if self.is_flat else '[:, None]'}")
         self.emit(f"x_mask = x < {self.size(extent(grid.x))}")
         if not self.is_flat and not self.is_looped:
-            self.columns("program % across * WIDTH + " * grid.is_tiled)
+            self.columns("program % across * WIDTH + " if grid.is_tiled else "")
 
     def columns(self, start: str) -> None:
         self.emit(f"r = {start}tl.arange(0, WIDTH)[None, :].to(INDEX)")
@@ -107,9 +145,11 @@ class Printer:
             found = [self.axes(atom.value) if isinstance(atom, Lookup) else {atom.name} for atom in _indices(thing)]
             axes = frozenset().union(*found)
             return axes | {"x"} if "r" in axes and is_ragged(extent(self.grid.r)) else axes
-        if thing.name in ("reduce", "dot"):
-            return frozenset({"x"} if thing.name == "reduce" else {"x", "r"})
-        return frozenset().union(*[self.axes(arg) for arg in thing.args if isinstance(arg, (Op, Expr))])
+        if isinstance(thing, Reduce):
+            return frozenset({"x"})
+        if isinstance(thing, Dot):
+            return frozenset({"x", "r"})
+        return frozenset().union(*map(self.axes, thing.parts()))
 
     def mask(self, axes: frozenset[str]) -> str:
         return " & ".join(f"{axis}_mask" for axis in sorted(axes)) or f"tl.full({self.one}, 1, tl.int1)"
@@ -124,8 +164,11 @@ class Printer:
             if isinstance(atom, Symbol) and atom.limit is not None:
                 return f"{atom.name}.to(tl.int64)" if wide else atom.name
             if isinstance(atom, Symbol):
-                self.addressing.update({} if wide else {atom: None})
-                return self.sizes.setdefault(atom, f"size{len(self.sizes)}") + "i" * (not wide)
+                name = self.sizes.setdefault(atom, f"size{len(self.sizes)}")
+                if wide:
+                    return name
+                self.addressing[atom] = None
+                return f"{name}i"
             assert isinstance(atom, Apply)
             if not wide and not expr.fits(atom.expr, 32):  # an operand may be far larger than the address
                 self.magnitudes |= dict.fromkeys(map(expr.magnitude, (atom.left, atom.right)))
@@ -139,8 +182,9 @@ class Printer:
         return expr.as_code(size, show)
 
     def pointer(self, buffer: Buffer, address: Size, axes: frozenset[str]) -> str:
-        """With a lane for each place along `axes`."""
-        offset, named = self.size(address), {atom.name for atom in _indices(address) if isinstance(atom, Symbol)}
+        """The pointers to a buffer's elements, with a lane for each place along `axes`."""
+        offset = self.size(address)
+        named = {atom.name for atom in _indices(address) if isinstance(atom, Symbol)}
         spread = [f"0 * {axis}" for axis in sorted(axes - named)] if axes else [f"tl.zeros({self.one}, tl.int32)"]
         return f"{self.buffers.setdefault(buffer, f'data{len(self.buffers)}')} + ({' + '.join([offset, *spread])})"
 
@@ -152,20 +196,24 @@ class Printer:
         return self.names[op]
 
     def code(self, op: Op) -> str:
-        axes, kind = self.axes(op), scalars.computed_type(op.dtype)
-        if op.name == "constant":
-            return scalars.filled(self.one, op.args[0], op.dtype)
-        if op.name == "index":
-            return (
-                f"({self.size(op.args[0], wide=op.dtype == torch.int64)} + tl.zeros({self.one}, tl.int32)).to({kind})"
-            )
-        if op.name == "load":
-            return f"tl.load({self.pointer(op.args[0], op.args[1], axes)}, {self.mask(axes)}, 0).to({kind})"
-        if op.name == "reduce":
-            return f"({self.finish(op)})[:, None].to({kind})"
-        if op.name == "dot":
-            return self.product(*op.args)
-        return scalars.operation(op, [self.value(arg) for arg in op.args], self.mask(axes))
+        axes = self.axes(op)
+        kind = scalars.computed_type(op.dtype)
+        match op:
+            case Constant():
+                return scalars.filled(self.one, op.value, op.dtype)
+            case IndexValue():
+                size = self.size(op.size, wide=op.dtype == torch.int64)
+                return f"({size} + tl.zeros({self.one}, tl.int32)).to({kind})"
+            case Load():
+                return f"tl.load({self.pointer(op.buffer, op.address, axes)}, {self.mask(axes)}, 0).to({kind})"
+            case FromBits():
+                return scalars.from_bits(self.value(op.bits))
+            case Reduce():
+                return f"({self.finish(op)})[:, None].to({kind})"
+            case Dot():
+                return self.product(op)
+        assert isinstance(op, Elementwise)
+        return scalars.operation(op, [self.value(x) for x in op.inputs], self.mask(axes))
 
     def store(self, store: Store) -> None:
         axes = frozenset({"x", "r"} if self.varies(store) else {"x"})
@@ -175,24 +223,28 @@ class Printer:
         arguments = f"{self.pointer(store.buffer, store.address, axes)}, {value}, {self.mask(axes)}"
         self.emit(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulates else f"tl.store({arguments})")
 
-    def product(self, left: Op, right: Op, across: Symbol, down: Symbol, tile: str) -> str:
-        depth, step = self.size(extent(across)), blocks.PRODUCT_TILES[tile][2]
+    def product(self, dot: Dot) -> str:
+        left, right = dot.left, dot.right
+        across, down = dot.left_depth, dot.right_depth
+        depth = self.size(extent(across))
+        _, _, step, _ = blocks.PRODUCT_TILES[dot.tile]
         total = self.define("tl.zeros([HEIGHT, WIDTH], tl.float32)")
-        with_names = self.open_loop(f"range(0, {depth}, {step})", [left, right], {across.name, down.name})
+        outside = self.open_loop(f"range(0, {depth}, {step})", [left, right], {across.name, down.name})
         for axis, shape in ((across.name, "[None, :]"), (down.name, "[:, None]")):
             self.emit(f"{axis} = first + tl.arange(0, {step}){shape}.to(INDEX)")
             self.emit(f"{axis}_mask = {axis} < {depth}")
         sides = [
-            self.value(side) if side.name == "load" else f"tl.where({self.mask(axes)}, {self.value(side)}, 0)"
+            self.value(side) if isinstance(side, Load) else f"tl.where({self.mask(axes)}, {self.value(side)}, 0)"
             for side, axes in ((left, frozenset({"x", across.name})), (right, frozenset({"r", down.name})))
         ]
         self.emit(f"{total} = add_product({total}, {', '.join(sides)}, {scalars.stored_type(left.dtype)})")
-        self.names, self.indent = with_names, ""
+        self.close_loop(outside)
         return total
 
     def open_loop(self, steps: str, needed: Sequence[Op], axes: set[str]) -> dict[Op, str]:
         """Computes beforehand what does not vary along `axes`. Gives the names that hold after the loop."""
-        pending, seen = list(needed), set()
+        pending = list(needed)
+        seen = set()
         while pending:
             if (op := pending.pop()) not in seen:
                 seen.add(op)
@@ -204,30 +256,40 @@ class Printer:
         self.indent = "    "
         return dict(self.names)
 
+    def close_loop(self, outside: dict[Op, str]) -> None:
+        self.names = outside
+        self.indent = ""
+
     # Reductions.
 
-    def shortcut(self, op: Op) -> tuple[str, Op, Op] | None:
-        """For a sum of exp(x - shift) or of (x - shift) squared, in a loop: which of the two, x, and the shift."""
-        name, term = op.args
-        is_square = term.name == "mul" and term.args[0] is term.args[1]
-        if not self.is_looped or name != "sum" or term.dtype not in (torch.float32, torch.float64):
+    def online(self, op: Reduce) -> OnlineSum | None:
+        """The reduction as a sum that need not wait for the loop that computes its shift, if it is one."""
+        if not self.is_looped or op.prim is not ops.sum or op.dtype not in (torch.float32, torch.float64):
             return None
-        if not (is_square or term.name == "exp") or term.args[0].name != "sub":
+        factors = inputs_of(op.term, ops.mul)
+        if factors and factors[0] is factors[1]:
+            kind, difference = Online.DEVIATIONS, factors[0]
+        elif exponents := inputs_of(op.term, ops.exp):
+            kind, difference = Online.EXPONENTIALS, exponents[0]
+        else:
             return None
-        x, shift = term.args[0].args
+        if not (sides := inputs_of(difference, ops.sub)):
+            return None
+        x, shift = sides
         is_later = "r" not in self.axes(shift) and self.stage(shift) > self.stage(x)
-        return ("deviations" if is_square else "exponentials", x, shift) if is_later else None
+        return OnlineSum(kind, x, shift) if is_later else None
 
-    def term(self, op: Op) -> Op:
-        return shortcut[1] if (shortcut := self.shortcut(op)) else op.args[1]
+    def term(self, op: Reduce) -> Op:
+        online = self.online(op)
+        return online.x if online else op.term
 
     def _stage(self, op: Op) -> int:
-        """How many loops must have ended before it is known."""
+        """How many loops must have ended before the value is known."""
         stages = [self.stage(operand) for operand in op.operands()]
-        return max(*stages, self.stage(self.term(op)) + 1) if op.name == "reduce" else max(stages, default=0)
+        return max(*stages, self.stage(self.term(op)) + 1) if isinstance(op, Reduce) else max(stages, default=0)
 
     def loops(self) -> None:
-        reductions = [op for op in self.grid.as_nest().ops() if op.name == "reduce"]
+        reductions = [op for op in self.grid.as_nest().ops() if isinstance(op, Reduce)]
         stores = [store for store in self.grid.stores if self.varies(store)]
         for stage in sorted({self.stage(op) for op in (*map(self.term, reductions), *[s.value for s in stores])}):
             here = [op for op in reductions if self.stage(self.term(op)) == stage]
@@ -241,45 +303,46 @@ class Printer:
                 self.accumulate(op)
             for store in written:
                 self.store(store)
-            self.names, self.indent = outside, ""
+            self.close_loop(outside)
 
-    def accumulators(self, op: Op) -> dict[str, float]:
-        """Their names, and what they start from."""
+    def accumulators(self, op: Reduce) -> dict[str, float]:
+        """The names of a reduction's accumulators, and what they start from. The total comes last."""
         stem = self.totals.setdefault(op, f"total{len(self.totals)}")
-        extra = {"exponentials": {"_peak": -torch.inf}, "deviations": {"_count": 0, "_mean": 0}, None: {}}
-        starts = {**extra[(shortcut := self.shortcut(op)) and shortcut[0]], "": scalars.identity(op.args[0], _wide(op))}  # type: ignore[dict-item]
-        return {stem + suffix: start for suffix, start in starts.items()}
+        online = self.online(op)
+        state = ONLINE_STATE[online.kind] if online else {}
+        return {stem + suffix: start for suffix, start in state.items()} | {stem: ops.identity_of(op.prim, _wide(op))}
 
-    def start(self, op: Op) -> None:
-        length, most = longest(self.grid.r), MAX_RUN_LENGTH * blocks.candidates(self.grid)[0].width
-        may_be_long = op.args[0] == "sum" and _wide(op) == torch.float32 and expr.bounds(length)[1] > most
+    def start(self, op: Reduce) -> None:
+        length = longest(self.grid.r)
+        most = MAX_RUN_LENGTH * blocks.candidates(self.grid)[0].width
+        may_be_long = op.prim is ops.sum and _wide(op) == torch.float32 and expr.bounds(length)[1] > most
         if may_be_long:
             self.magnitudes[(length - 1) // most * NARROW_INDICES] = None
         for name, value in self.accumulators(op).items():
             start = scalars.filled("[HEIGHT, WIDTH]", value, _wide(op))
             self.emit(f"{name} = widened({start}, INDEX)" if may_be_long and value == 0 else f"{name} = {start}")
 
-    def accumulate(self, op: Op) -> None:
-        names, term = (
-            ", ".join(self.accumulators(op)),
-            f"{self.value(self.term(op))}.to({scalars.computed_type(_wide(op))})",
-        )
-        if shortcut := self.shortcut(op):
-            self.emit(f"{names} = add_{shortcut[0]}({names}, {term}, r_mask)")
+    def accumulate(self, op: Reduce) -> None:
+        names = ", ".join(self.accumulators(op))
+        term = f"{self.value(self.term(op))}.to({scalars.computed_type(_wide(op))})"
+        if online := self.online(op):
+            self.emit(f"{names} = add_{online.kind}({names}, {term}, r_mask)")
         else:
-            step = scalars.OPERATORS[COMBINE[op.args[0]]].format(names, term)
+            step = scalars.OPERATORS[op.prim.combiner].format(names, term)
             self.emit(f"{names} = tl.where(r_mask, {step}, {names})")
 
-    def finish(self, op: Op) -> str:
+    def finish(self, op: Reduce) -> str:
         if not self.is_looped:
-            nothing = scalars.filled("[HEIGHT, WIDTH]", scalars.identity(op.args[0], _wide(op)), _wide(op))
-            term = f"{self.value(op.args[1])}.to({scalars.computed_type(_wide(op))})"
-            return ACROSS_ROW[op.args[0]].format(f"tl.where(r_mask, {term}, {nothing})")
-        *extra, total = self.accumulators(op)
-        if shortcut := self.shortcut(op):
-            gap = self.define(f"{extra[-1]} - {self.value(shortcut[2])}")
-            total += f" * library.exp({gap})" if shortcut[0] == "exponentials" else f" + {extra[0]} * {gap} * {gap}"
-        return ACROSS_ROW[op.args[0]].format(total)
+            nothing = scalars.filled("[HEIGHT, WIDTH]", ops.identity_of(op.prim, _wide(op)), _wide(op))
+            term = f"{self.value(op.term)}.to({scalars.computed_type(_wide(op))})"
+            return ACROSS_ROW[op.prim].format(f"tl.where(r_mask, {term}, {nothing})")
+        *state, total = self.accumulators(op)
+        if online := self.online(op):
+            gap = self.define(f"{state[-1]} - {self.value(online.shift)}")
+            total += (
+                f" * library.exp({gap})" if online.kind is Online.EXPONENTIALS else f" + {state[0]} * {gap} * {gap}"
+            )
+        return ACROSS_ROW[op.prim].format(total)
 
 
 def _wide(reduction: Op) -> torch.dtype:

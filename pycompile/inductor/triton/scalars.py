@@ -4,44 +4,58 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from pycompile.inductor.ir.loops import Op
+from pycompile.inductor.ir.expressions import Elementwise
+from pycompile.prims import ops
 from pycompile.prims.core import compute_dtype
 
-SIGNS = dict(add="+", sub="-", mul="*", div="/", eq="==", ne="!=", lt="<", le="<=")
-SIGNS |= dict(bitwise_and="&", bitwise_or="|", bitwise_xor="^")
 OUT_OF_RANGE = "({1} < 0) | ({1} >= {bits})"
 OPERATORS = {
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in SIGNS.items()},
-    **{name: f"tl.{name}({{0}})" for name in ("abs", "sqrt", "floor", "ceil")},
-    **{name: f"{name}({{0}}, {{1}})" for name in ("maximum", "minimum")},
-    "round": "library.rint({0})",
-    "neg": "{0} * -1",  # Triton's minus subtracts from zero, which loses the sign of a zero
-    "from_bits": "{0}.to(tl.float64, bitcast=True)",
-    "where": "tl.where({0}, {1}, {2})",
+    ops.add: "{0} + {1}",
+    ops.sub: "{0} - {1}",
+    ops.mul: "{0} * {1}",
+    ops.div: "{0} / {1}",
+    ops.eq: "{0} == {1}",
+    ops.ne: "{0} != {1}",
+    ops.lt: "{0} < {1}",
+    ops.le: "{0} <= {1}",
+    ops.bitwise_and: "{0} & {1}",
+    ops.bitwise_or: "{0} | {1}",
+    ops.bitwise_xor: "{0} ^ {1}",
+    ops.abs: "tl.abs({0})",
+    ops.sqrt: "tl.sqrt({0})",
+    ops.floor: "tl.floor({0})",
+    ops.ceil: "tl.ceil({0})",
+    ops.maximum: "maximum({0}, {1})",
+    ops.minimum: "minimum({0}, {1})",
+    ops.round: "library.rint({0})",
+    ops.neg: "{0} * -1",  # Triton's minus subtracts from zero, which loses the sign of a zero
+    ops.where: "tl.where({0}, {1}, {2})",
 }
 INTEGER_OPERATORS = {
-    "neg": "0 - {0}",
-    "bitwise_not": "0 - {0} - 1",  # the interpreter cannot invert unsigned numbers
-    "bitwise_left_shift": f"tl.where({OUT_OF_RANGE}, 0, {{0}} << {{1}})",
-    "bitwise_right_shift": f"tl.where({OUT_OF_RANGE}, 0 - ({{0}} < 0).to({{0}}.dtype), {{0}} >> {{1}})",
-    "quotient": "{0} // divisor({1}, {mask}, fault)",
-    "fmod": "{0} % divisor({1}, {mask}, fault)",
-    "bounds_check": "bounds_check({0}, {1}, {mask}, fault)",
+    ops.neg: "0 - {0}",
+    ops.bitwise_not: "0 - {0} - 1",  # the interpreter cannot invert unsigned numbers
+    ops.bitwise_left_shift: f"tl.where({OUT_OF_RANGE}, 0, {{0}} << {{1}})",
+    ops.bitwise_right_shift: f"tl.where({OUT_OF_RANGE}, 0 - ({{0}} < 0).to({{0}}.dtype), {{0}} >> {{1}})",
+    ops.quotient: "{0} // divisor({1}, {mask}, fault)",
+    ops.fmod: "{0} % divisor({1}, {mask}, fault)",
+    ops.bounds_check: "bounds_check({0}, {1}, {mask}, fault)",
 }
 SPECIAL = {
-    torch.float32: {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"},  # the plain ones are approximate
+    torch.float32: {ops.div: "tl.div_rn({0}, {1})", ops.sqrt: "tl.sqrt_rn({0})"},  # the plain ones are approximate
     torch.bool: {
-        **dict.fromkeys(("add", "maximum"), "{0} | {1}"),
-        **dict.fromkeys(("mul", "minimum"), "{0} & {1}"),
-        **{"lt": "~{0} & {1}", "le": "~{0} | {1}", "bitwise_not": "~{0}"},
+        ops.add: "{0} | {1}",
+        ops.maximum: "{0} | {1}",
+        ops.mul: "{0} & {1}",
+        ops.minimum: "{0} & {1}",
+        ops.lt: "~{0} & {1}",
+        ops.le: "~{0} | {1}",
+        ops.bitwise_not: "~{0}",
     },
 }
 ROUNDING = {torch.bfloat16: "as_bfloat16({})", torch.float16: "({}).to(tl.float16).to(tl.float32)"}
-KEEPS_RANGE = {"where", "maximum", "minimum"}
 
 
 def stored_type(dtype: torch.dtype) -> str:
@@ -52,19 +66,15 @@ def computed_type(dtype: torch.dtype) -> str:
     return stored_type(compute_dtype(dtype))
 
 
-def filled(shape: str, value: Any, dtype: torch.dtype) -> str:
+def filled(shape: str, value: float, dtype: torch.dtype) -> str:
     if value == 0 and math.copysign(1, value) < 0:
         return f"({filled(shape, 0.0, dtype)} * -1)"
     literal = f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value + 0)
     return f"tl.full({shape}, {literal}, {computed_type(dtype)})"
 
 
-def identity(reduction: str, dtype: torch.dtype) -> Any:
-    if reduction in ("sum", "prod"):
-        return int(reduction == "prod")
-    if dtype.is_floating_point:
-        return -math.inf if reduction == "amax" else math.inf
-    return torch.iinfo(dtype).min if reduction == "amax" else torch.iinfo(dtype).max
+def from_bits(code: str) -> str:
+    return f"{code}.to(tl.float64, bitcast=True)"
 
 
 def converted(code: str, dtype: torch.dtype) -> str:
@@ -73,16 +83,17 @@ def converted(code: str, dtype: torch.dtype) -> str:
     return ROUNDING.get(dtype, "{}").format(f"{code}.to({computed_type(dtype)})")
 
 
-def operation(op: Op, operands: Sequence[str], mask: str) -> str:
-    if op.name == "convert":
+def operation(op: Elementwise, operands: Sequence[str], mask: str) -> str:
+    """The code of an expression, given that of its operands. A primitive that is in no table is libdevice's."""
+    if op.prim is ops.convert:
         return converted(operands[0], op.dtype)
-    source = op.args[-1].dtype
+    source = op.inputs[-1].dtype
     special = SPECIAL.get(compute_dtype(source), {} if source.is_floating_point else INTEGER_OPERATORS)
-    template = special.get(op.name) or OPERATORS.get(op.name)
+    template = special.get(op.prim) or OPERATORS.get(op.prim)
     if template is None:
         code = f"library.{op.name}({', '.join(operands)})"
     else:
         code = template.format(*operands, mask=mask, bits=8 * source.itemsize)
     if op.dtype.is_floating_point:
-        return code if op.name in KEEPS_RANGE else ROUNDING.get(op.dtype, "{}").format(code)
+        return code if op.prim.keeps_range else ROUNDING.get(op.dtype, "{}").format(code)
     return code if op.dtype == torch.bool else f"({code}).to({computed_type(op.dtype)})"

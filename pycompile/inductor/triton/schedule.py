@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from pycompile.diagnostics import log
 from pycompile.inductor.ir import layout
-from pycompile.inductor.ir.loops import Buffer, BufferKind, Call, Kernel, Nest, Strided, digits, extent, points
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
+from pycompile.inductor.ir.loops import Call, Kernel, Nest, Strided, digits, extent, points
 from pycompile.inductor.lowering.context import Operand
 from pycompile.inductor.passes import tiling
 from pycompile.inductor.passes.fusion import Group, Schedule
 from pycompile.inductor.triton import blocks
-from pycompile.inductor.triton.grid import arranged, scattering
+from pycompile.inductor.triton.grid import Grid, arranged, dot_in, scattering
 from pycompile.inductor.triton.printer import print_grid
 from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.symbolic import expr
@@ -29,7 +29,8 @@ def _normalised(nest: Nest) -> list[Nest]:
     if grid is None:
         return [nest]
     programs = -(-hint(points(parallel)) // blocks.candidates(grid)[0].height)
-    length, shortest = points(reduced), MIN_PIECE_LENGTH[grid.reads_along_x]
+    length = points(reduced)
+    shortest = MIN_PIECE_LENGTH[grid.reads_along_x]
     pieces = min(2 * blocks.MIN_PROGRAMS // programs, hint(length) // shortest)
     if pieces < 4:
         return [nest]
@@ -45,26 +46,30 @@ def _normalised(nest: Nest) -> list[Nest]:
 
 
 def _join(group: Group, nest: Nest) -> Nest | None:
-    has_product = any(op.name == "dot" for member in (*group.nests, nest) for op in member.ops())
+    has_product = any(dot_in(member) for member in (*group.nests, nest))
     if group.whole or (has_product and any(member.reduced for member in (*group.nests, nest))):
         return None
-    group.arrangement = (grid := arranged([*group.nests, nest])) or group.arrangement
-    return nest if grid else None
+    grid = arranged([*group.nests, nest])
+    if grid is None:
+        return None
+    group.arrangement = grid
+    return nest
 
 
 def _finish(tunes: bool, group: Group, private: set[Buffer]) -> Call:
     if isinstance(group.whole, Kernel):
         grid = scattering(group.whole.nests[0])
     else:
-        whole: Any = group.arrangement or arranged(group.nests)
+        whole = group.arrangement or arranged(group.nests)
+        assert isinstance(whole, Grid)
         grid = whole._replace(stores=tuple(store for store in whole.stores if store.buffer not in private))
-    printed, choices = print_grid(grid), blocks.candidates(grid)
+    printed = print_grid(grid)
+    choices = blocks.candidates(grid)
     origins = Kernel(None, tuple(group.nests), None).origins()
     log.stage("kernels", lambda: f"# {choices[0]}\n{printed.source}", origins, "Triton kernel")
     for buffer in printed.buffers:
-        buffer.kind = (
-            BufferKind.FRESH if buffer.kind is BufferKind.TEMPORARY else buffer.kind
-        )  # torch's allocator knows about streams
+        if buffer.kind is BufferKind.TEMPORARY:
+            buffer.kind = BufferKind.FRESH  # torch's allocator knows about streams
     repeatable = not any(store.accumulates for store in grid.stores)
     reaches = [layout.last_offset(buffer.meta) for buffer in printed.buffers]
     widest = functools.reduce(expr.maximum, [*reaches, points([grid.x]) * points([grid.r]), *printed.magnitudes])

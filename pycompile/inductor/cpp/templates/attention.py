@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 
@@ -23,8 +23,10 @@ from pycompile.inductor.cpp.templates.structs import (
     flattened,
     type_of,
 )
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.expressions import Load, rewritten
 from pycompile.inductor.ir.lazy import Lazy
-from pycompile.inductor.ir.loops import TILE, Buffer, Kernel, Nest, Op, Store, Strided, Template, rewritten
+from pycompile.inductor.ir.loops import TILE, Kernel, Nest, Store, Strided, Template
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted, viewed
 from pycompile.prims import ops
@@ -73,21 +75,45 @@ FORWARD = _Pass("attention", written=("result", "log_sums"), gemms=2)
 BACKWARD = _Pass("attention_backward", written=("query_gradient", "key_gradient", "value_gradient"), gemms=5)
 
 
-def _choices(
-    ctx: Lowering,
-    node: Node,
-    direction: _Pass,
-    inputs: Mapping[str, Lazy],
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    attn_mask: Lazy | None = None,
-    scale: float | None = None,
-) -> Choices:
-    """The template for one pass. `inputs` go by their fields in `Attention`, and the later arguments are ATen's."""
-    batches, heads, queries, width = inputs["query"].meta.shape
-    key_batches, key_heads, keys, _ = inputs["key"].meta.shape
-    if dropout_p or not _fits(inputs["query"], keys) or key_batches != batches or heads % key_heads != 0:
+class _Sizes(TypedDict):
+    """The fields of `Attention` that the shapes of the query and the key give."""
+
+    batches: Size
+    heads: Size
+    key_heads: Size
+    queries: Size
+    keys: Size
+    width: Size
+
+
+def _sizes(query: Lazy, key: Lazy) -> _Sizes:
+    batches, heads, queries, width = query.meta.shape
+    _, key_heads, keys, _ = key.meta.shape
+    return _Sizes(batches=batches, heads=heads, key_heads=key_heads, queries=queries, keys=keys, width=width)
+
+
+def _work(direction: _Pass, query: Lazy, keys: Size) -> Size:
+    return query.meta.numel * (keys + 16) * direction.gemms
+
+
+class _Options(NamedTuple):
+    """The arguments of ATen's attention after its tensors."""
+
+    dropout_p: float
+    is_causal: bool
+    attn_mask: Lazy | None
+    scale: float | None
+
+
+def _choices(ctx: Lowering, node: Node, direction: _Pass, inputs: Mapping[str, Lazy], options: _Options) -> Choices:
+    """The template for one pass. `inputs` go by their fields in `Attention`."""
+    dropout_p, is_causal, attn_mask, scale = options
+    query, key = inputs["query"], inputs["key"]
+    sizes = _sizes(query, key)
+    keys = sizes["keys"]
+    if dropout_p or not _fits(query, keys):
+        return {}
+    if key.meta.shape[0] != sizes["batches"] or sizes["heads"] % sizes["key_heads"] != 0:
         return {}
 
     def build() -> list[Lazy]:
@@ -99,26 +125,33 @@ def _choices(
         tensors = {name: _read(ctx, x) for name, x in read.items()}
         tensors.update(zip(direction.written, map(_written, results), strict=True))
         job = Attention(
-            batches=batches,
-            heads=heads,
-            key_heads=key_heads,
-            queries=queries,
-            keys=keys,
-            width=width,
+            **sizes,
             causal=bool(is_causal),
-            scale=1 / math.sqrt(hint(width)) if scale is None else float(scale),
+            scale=1 / math.sqrt(hint(sizes["width"])) if scale is None else float(scale),
             **tensors,
         )
-        work = inputs["query"].meta.numel * (keys + 16) * direction.gemms
+        work = _work(direction, query, keys)
         ctx.program.steps.append(Template(direction.function, (flattened(job),), tuple(results), work))
         return [converted(Lazy.of(buffer), meta.dtype) for buffer, meta in zip(results, metas, strict=True)]
 
     return {"flash": TemplateChoice(build)}
 
 
-def choices(ctx: Lowering, node: Node, query: Lazy, key: Lazy, value: Lazy, *options: Any, **named: Any) -> Choices:
+def choices(
+    ctx: Lowering,
+    node: Node,
+    query: Lazy,
+    key: Lazy,
+    value: Lazy,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Lazy | None = None,
+    scale: float | None = None,
+) -> Choices:
     """The templates that can compute attention."""
-    return _choices(ctx, node, FORWARD, {"query": query, "key": key, "value": value}, *options, **named)
+    inputs = {"query": query, "key": key, "value": value}
+    return _choices(ctx, node, FORWARD, inputs, _Options(dropout_p, is_causal, attn_mask, scale))
 
 
 def gradient_choices(
@@ -130,8 +163,11 @@ def gradient_choices(
     value: Lazy,
     result: Lazy,
     log_sums: Lazy,
-    *options: Any,
-    **named: Any,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Lazy | None = None,
+    scale: float | None = None,
 ) -> Choices:
     """The templates that can compute the gradients of attention."""
     inputs = {
@@ -142,28 +178,25 @@ def gradient_choices(
         "log_sums": log_sums,
         "result_gradient": grad,
     }
-    return _choices(ctx, node, BACKWARD, inputs, *options, **named)
+    return _choices(ctx, node, BACKWARD, inputs, _Options(dropout_p, is_causal, attn_mask, scale))
 
 
 def flex_choices(
     ctx: Lowering, node: Node, scores: Lazy, products: Lazy, query: Lazy, key: Lazy, value: Lazy, visible: Lazy
 ) -> Choices:
     """The templates that can compute flex attention, whose `scores` are an elementwise function of `products`."""
-    batches, heads, queries, width = query.meta.shape
-    _, key_heads, keys, _ = key.meta.shape
-    if not _fits(query, keys) or value.meta.shape[3] != width or not (kernel := _score_kernel(scores, products)):
+    sizes = _sizes(query, key)
+    if not _fits(query, sizes["keys"]) or value.meta.shape[3] != sizes["width"]:
+        return {}
+    kernel = _score_kernel(scores, products)
+    if kernel is None:
         return {}
 
     def build() -> Lazy:
         result = Buffer(node.tensor.like(node.tensor.shape, torch.float32))
         log_sums = Buffer(node.tensor.like(node.tensor.shape[:3], torch.float32))
         job = FlexAttention(
-            batches=batches,
-            heads=heads,
-            key_heads=key_heads,
-            queries=queries,
-            keys=keys,
-            width=width,
+            **sizes,
             scale=1.0,
             visible=_untyped_heads(ctx.in_order(visible, range(4))),
             query=_read(ctx, query),
@@ -172,7 +205,7 @@ def flex_choices(
             result=_written(result),
             log_sums=_written(log_sums),
         )
-        work = query.meta.numel * (keys + 16) * FORWARD.gemms
+        work = _work(FORWARD, query, sizes["keys"])
         step = Template("flex_attention", (flattened(job),), (result, log_sums), work, prologue=kernel)
         ctx.program.steps.append(step)
         return converted(Lazy.of(result), node.tensor.dtype)
@@ -185,10 +218,10 @@ def _score_kernel(scores: Lazy, products: Lazy) -> Kernel | None:
     key, query = Symbol("j0", limit=ROWS), Symbol("j1", limit=UNITS)
     heads = scores.meta.shape[1]
     plane = ROW_STEP  # a tile of scores has no row step, so the template passes batch * heads + head there
-    index = (plane // heads, plane % heads, FIRST_UNIT + query.expr, FIRST_ROW + key.expr)
-    index = tuple(0 if size == 1 else place for size, place in zip(scores.meta.shape, index, strict=True))  # type: ignore[assignment]
+    places = (plane // heads, plane % heads, FIRST_UNIT + query.expr, FIRST_ROW + key.expr)
+    index = [0 if size == 1 else place for size, place in zip(scores.meta.shape, places, strict=True)]
     product = products.at(index)
     address = key.expr * STRIDE + query.expr
-    [value] = rewritten([scores.at(index)], lambda op: Op("load", op.dtype, TILE, address) if op is product else None)
+    [value] = rewritten([scores.at(index)], lambda op: Load(op.dtype, TILE, address) if op is product else None)
     nest = Nest((key, query), 0, (Store(TILE, address, value),), 1, tuple(scores.origins))
     return Kernel(None, (nest,), None) if len(nest.reads()) + len(value.symbols) < MAX_CALLBACK_ARGUMENTS // 2 else None

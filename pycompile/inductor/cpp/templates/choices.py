@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
@@ -14,7 +14,7 @@ from pycompile.inductor.lowering.contractions import is_channels_last_safe
 from pycompile.runtime.cpu.isa import host
 
 # Functions that lower one node, the most promising first. Their names are for people and for the autotuner's cache.
-Choices = dict[str, Callable[[], Any]]
+Choices = dict[str, Callable[[], object]]
 Result = TypeVar("Result")
 
 

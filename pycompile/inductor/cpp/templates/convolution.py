@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -40,8 +39,10 @@ from pycompile.inductor.cpp.templates.structs import (
     flattened,
     type_of,
 )
+from pycompile.inductor.ir.buffers import Buffer, Index
+from pycompile.inductor.ir.expressions import Op
 from pycompile.inductor.ir.lazy import Lazy
-from pycompile.inductor.ir.loops import Buffer, Index, Op, Strided, Template
+from pycompile.inductor.ir.loops import Strided, Template
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted, padded, reduce, reshaped, viewed
 from pycompile.prims import ops
@@ -197,12 +198,12 @@ class _Convolution:
 
         turns = [expr.ceildiv(taps, stride) for taps, stride in zip(self.taps, window.stride, strict=True)]
         each = Lazy(self.node.tensor.like((*self.node.tensor.shape, *turns)), term, [terms])
-        return self.ctx.program.realize(reduce(self.ctx, self.node, "sum", each, [4, 5]), range(4))
+        return self.ctx.program.realize(reduce(self.ctx, self.node, ops.sum, each, [4, 5]), range(4))
 
 
-def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> Choices:
+def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: object) -> Choices:
     """The templates that can compute a convolution. `options` are the fields of a `Window`."""
-    window = Window(*options)
+    window = Window._make(options)
     if not is_supported(x, weight.meta.shape, window):
         return {}
     convolution = _Convolution(ctx, node, x, weight, window)
@@ -241,9 +242,19 @@ def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: Any) -> 
     return direct | winograd
 
 
-def gradient_choices(ctx: Lowering, node: Node, grad: Lazy, x: Lazy, shape: Sequence[Size], *options: Any) -> Choices:
+def gradient_choices(
+    ctx: Lowering,
+    node: Node,
+    grad: Lazy,
+    x: Lazy,
+    shape: Sequence[Size],
+    stride: tuple[Size, ...],
+    padding: tuple[Size, ...],
+    dilation: tuple[Size, ...],
+    groups: int,
+    eager_channels_last: bool,
+) -> Choices:
     """The templates that can compute the gradient of a convolution's weights, which have that shape."""
-    stride, padding, dilation, groups = options[:4]
     window = Window(stride, padding, dilation, transposed=False, output_padding=(0, 0), groups=groups)
     if not is_supported(x, shape, window):
         return {}

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from pycompile.inductor.cpp.templates import microkernels
 from pycompile.inductor.cpp.templates.structs import MAX_CALLBACK_ARGUMENTS, MAX_COLUMNS
-from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Nest, Op, Template, digits, extent, rewritten, stride_along
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.expressions import Load, Op, with_loads_replaced
+from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Nest, Template, digits, extent, stride_along
 from pycompile.inductor.passes import tiling
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
@@ -65,6 +67,12 @@ def _unit(nest: Nest, row_loops: int) -> int:
     return unit if isinstance(unit, int) else 0
 
 
+def _reading_instead(nest: Nest, acc: Buffer, replacement: Op) -> list[Op]:
+    """The values that the nest stores, with `replacement` for each load of `acc`."""
+    values = [store.value for store in nest.stores]
+    return with_loads_replaced(values, lambda buffer, address: replacement if buffer is acc else None)
+
+
 def on_tile(nests: Sequence[Nest], template: Template) -> tuple[list[Nest], int]:
     """Nests that `as_matrix` gave, over one tile, and the unit of its columns."""
     assert template.columns
@@ -78,11 +86,8 @@ def on_tile(nests: Sequence[Nest], template: Template) -> tuple[list[Nest], int]
         inner = nest.loops[row_loops + 1 :]
         per_unit = unit // _unit(nest, row_loops)
         row, column = Symbol("r", limit=ROWS), Symbol("c", limit=UNITS * per_unit)
-        in_tile = Op("load", TILE.meta.dtype, TILE, row.expr * STRIDE + _position([column, *inner]))
-        values = rewritten(
-            [store.value for store in nest.stores],
-            lambda op, load=in_tile: load if op.name == "load" and op.args[0] is acc else None,  # type: ignore[misc]
-        )
+        in_tile = Load.of(TILE, row.expr * STRIDE + _position([column, *inner]))
+        values = _reading_instead(nest, acc, in_tile)
         stores = tuple(store._replace(value=value) for store, value in zip(nest.stores, values, strict=True))
         index = digits(FIRST_ROW + row.expr * ROW_STEP, [extent(loop) for loop in nest.loops[:row_loops]])
         places = dict(zip(nest.loops, [*index, FIRST_UNIT * per_unit + column.expr], strict=False))

@@ -16,10 +16,13 @@ from pycompile.inductor.cpp.templates import microkernels
 from pycompile.inductor.cpp.templates.choices import Choices, TemplateChoice
 from pycompile.inductor.cpp.templates.structs import Axis, ElementType, Gemm, MicrokernelDescriptor, Operand, flattened
 from pycompile.inductor.ir import simplify
+from pycompile.inductor.ir.buffers import Buffer, Index
+from pycompile.inductor.ir.expressions import Load, Op
 from pycompile.inductor.ir.lazy import Lazy
-from pycompile.inductor.ir.loops import Address, Buffer, Index, Kernel, Op, Template, digits
+from pycompile.inductor.ir.loops import Address, Kernel, Template, digits
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import reduce
+from pycompile.prims import ops
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
 
@@ -120,7 +123,7 @@ def template(
 
 def sum_splits(ctx: Lowering, node: Node, acc: Buffer) -> Lazy:
     """The sum of the results of split-k, which the first dimension of `acc` holds."""
-    return reduce(ctx, node, "sum", Lazy.of(acc), [0])
+    return reduce(ctx, node, ops.sum, Lazy.of(acc), [0])
 
 
 def with_prepacked_b(ctx: Lowering, problem: Gemm) -> Gemm:
@@ -144,7 +147,7 @@ def with_prepacked_b(ctx: Lowering, problem: Gemm) -> Gemm:
             segment, u, v, channel = digits(column, (problem.k // expr.product(taps), *taps))
             address += (segment * b.segment + channel) * b.channel_stride
             address += (u * b.y.dilation + b.y.origin) * b.y.stride + (v * b.x.dilation + b.x.origin) * b.x.stride
-        return simplify.apply("convert", torch.float32, Op("load", start.buffer.meta.dtype, start.buffer, address))
+        return simplify.apply(ops.convert, torch.float32, Load.of(start.buffer, address))
 
     meta = TensorMeta((), torch.float32, start.buffer.meta.device, ()).like(shape)
     panels = Operand(

@@ -22,8 +22,9 @@ from pycompile.inductor.cpp.templates.structs import (
     address_of,
     type_of,
 )
+from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.lazy import Lazy, natural_order
-from pycompile.inductor.ir.loops import Buffer, Kernel
+from pycompile.inductor.ir.loops import Kernel
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import viewed
 from pycompile.prims import ops

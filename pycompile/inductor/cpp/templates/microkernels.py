@@ -7,13 +7,12 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from pycompile.inductor.cpp.templates.structs import FLOAT32_ROW, ElementType, MicrokernelDescriptor
 from pycompile.runtime.cpu.isa import host
 
 # How a word is read, by the annotation of its field.
-_DECODERS: dict[str, Callable[[int], Any]] = {
+_DECODERS: dict[str, Callable[[int], object]] = {
     "int": int,
     "ElementType": ElementType,
     "str": lambda address: ctypes.string_at(address).decode(),
@@ -26,10 +25,10 @@ def _read_table(library: Path) -> tuple[MicrokernelDescriptor, ...]:
     descriptor_at.argtypes = [ctypes.c_int64]
     descriptor_at.restype = ctypes.POINTER(ctypes.c_int64)
     fields = dataclasses.fields(MicrokernelDescriptor)
+    describe: Callable[..., MicrokernelDescriptor] = MicrokernelDescriptor
     rows: list[MicrokernelDescriptor] = []
     while words := descriptor_at(len(rows)):
-        values = {field.name: _DECODERS[str(field.type)](words[at]) for at, field in enumerate(fields)}
-        rows.append(MicrokernelDescriptor(**values))
+        rows.append(describe(**{field.name: _DECODERS[str(field.type)](words[at]) for at, field in enumerate(fields)}))
     return tuple(rows)
 
 

@@ -12,6 +12,7 @@ from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import TILE, Kernel, Nest, Store, Template, stride_along
 from pycompile.inductor.lowering.context import Lowering
+from pycompile.prims import ops
 from pycompile.symbolic.expr import Size, Symbol, hint
 
 MIN_ELEMENTS = 1 << 16  # elements. A smaller operand stays in the cache anyway.
@@ -30,7 +31,7 @@ def computing(ctx: Lowering, node: Node, matrix: Lazy, k_in_rows: bool) -> tuple
     if hint(matrix.meta.numel) < MIN_ELEMENTS or matrix.in_memory() or ctx.uses.get(node) != 1 or node in ctx.frozen:
         return None
     row, column = Symbol("j0", limit=ROWS), Symbol("j1", limit=UNITS)
-    value = simplify.apply("convert", torch.float32, matrix.at((FIRST_ROW + row.expr, FIRST_UNIT + column.expr)))
+    value = simplify.apply(ops.convert, torch.float32, matrix.at((FIRST_ROW + row.expr, FIRST_UNIT + column.expr)))
     nest = Nest((row, column), 0, (Store(TILE, row.expr * STRIDE + column.expr, value),), 1, tuple(matrix.origins))
     # What comes from another template's accumulators costs nothing as that one's epilogue.
     acc = {step.results[0] for step in ctx.program.steps[-8:] if isinstance(step, Template)}
