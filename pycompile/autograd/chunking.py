@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,8 @@ from pycompile.symbolic.scope import same_shape
 
 Tensor = torch.Tensor
 MIN_LOGITS = 1 << 22  # elements
-MIN_CHUNK_ROWS, MAX_CHUNKS = 256, 16
+MIN_CHUNK_ROWS = 256
+MAX_CHUNKS = 16
 # What may stand between the two, if it has no other tensor and leaves the classes where they are.
 ELEMENTWISE = frozenset("float to type contiguous tanh mul div true_divide __mul__ __rmul__ __truediv__".split())
 RESHAPING = frozenset("view reshape flatten".split())
@@ -72,7 +73,8 @@ class ChunkedLoss(Operator):
     options: dict[str, Any]
 
     def __call__(self, target: Tensor, linear: Sequence[Any], rest: Sequence[tuple[Any, Any]]) -> Tensor:
-        hidden, steps = linear[0], []
+        hidden = linear[0]
+        steps = []
         for node, (args, kwargs) in zip(self.chain, rest, strict=True):
             if _name(node) in ELEMENTWISE:
                 steps.append(lambda x, node=node, args=args, kwargs=kwargs: node.target(x, *args, **kwargs))
@@ -81,7 +83,7 @@ class ChunkedLoss(Operator):
             else:
                 hidden = hidden[args[0]]
 
-        def loss(rows: slice, *operands: Any) -> Tensor:
+        def loss(rows: slice, *operands: Tensor) -> Tensor:
             logits = F.linear(*operands)
             for step in steps:
                 logits = step(logits)
@@ -95,10 +97,17 @@ class ChunkedLoss(Operator):
 class _InChunks(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, loss: Any, chunks: int, counted: Any, wanted: list[bool], hidden: Tensor, *shared: Any
+        ctx: Any,
+        loss: Callable[..., Tensor],
+        chunks: int,
+        counted: Tensor | None,
+        wanted: list[bool],
+        hidden: Tensor,
+        *shared: Tensor | None,
     ) -> Tensor:
         totals: list[Any] = [None] * len(shared)
-        losses, of_rows = [], []
+        losses = []
+        of_rows = []
         for chunk in range(chunks):
             rows = slice(hidden.shape[0] * chunk // chunks, hidden.shape[0] * (chunk + 1) // chunks)
             operands: list[Any] = [x if x is None else x.detach() for x in (hidden[rows], *shared)]
@@ -116,7 +125,7 @@ class _InChunks(torch.autograd.Function):
         return total if counted is None else total / counted
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         counted, *gradients = ctx.saved_tensors
         scale = grad if counted is None else grad / counted.clamp(min=1)
         return None, None, None, None, *[x if x is None else x * scale for x in gradients]
@@ -128,7 +137,8 @@ def _replacement(
     """The target and arguments of a call that does it all, if that is possible and pays."""
     call = inspect.signature(F.cross_entropy).bind(*loss.args, **loss.kwargs)
     call.apply_defaults()
-    given, logits = call.arguments, chain[-1].tensor
+    given = call.arguments
+    logits = chain[-1].tensor
     chunks = min(hint(logits.shape[0]) // MIN_CHUNK_ROWS, MAX_CHUNKS)
     is_plain = (
         all(given[name] is None for name in ("weight", "size_average", "reduce")) and given["reduction"] != "none"
@@ -156,12 +166,14 @@ def with_chunked_losses(graph: Graph, forward: ForwardTrace) -> Graph | None:
     losses = [node for node in graph.nodes if node.target is F.cross_entropy and node.args]
     if not losses:
         return None
-    users, position = graph.users(), {node: at for at, node in enumerate(graph.nodes)}
+    users = graph.users()
+    position = {node: at for at, node in enumerate(graph.nodes)}
     chains = {loss: chain for loss in losses if (chain := _chain(loss, users, graph.outputs))}
     calls = {loss: call for loss, chain in chains.items() if (call := _replacement(loss, chain, forward, position))}
     if not calls:
         return None
-    result, dropped = Graph(), {node for loss in calls for node in chains[loss]}
+    result = Graph()
+    dropped = {node for loss in calls for node in chains[loss]}
     new = {node: result.add_input(node.meta) for node in graph.inputs}
     for node in (node for node in graph.nodes if node not in dropped):
         source = (

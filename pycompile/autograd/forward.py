@@ -65,7 +65,7 @@ class ForwardTrace:
         self.first_tracked_write: dict[Memory, Node] = {}  # to an input, which then has a history
         self.first_sequence_numbers: list[int] = []  # by call: that of the next node that autograd makes
         self.autograd = dict(zip(graph.inputs, autograd, strict=True))
-        self.outputs: list[Any] = []
+        self.outputs: list[StandIn] = []
 
     def new_input(self, meta: Meta, requires_grad: bool = False, is_leaf: bool = True) -> Any:
         node = self.aten.add_input(meta)
@@ -79,7 +79,7 @@ class ForwardTrace:
         """That of the call that made a node of the autograd graph, or -1 if it is an input's history."""
         return bisect.bisect(self.first_sequence_numbers, function._sequence_nr()) - 1
 
-    def call(self, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, node: Node, args: Sequence[object], kwargs: dict[str, object]) -> object:
         self.aten.provenance = node.provenance
         self.first_sequence_numbers.append(torch.autograd._get_sequence_nr())
         self.values[node] = result = call_target(node, args, kwargs)

@@ -72,7 +72,8 @@ class Functionalizer:
             stale.append(node)
             node = self._views[node].parent
         for child in reversed(stale):
-            view, parent = self._views[child], self._values[node]
+            view = self._views[child]
+            parent = self._values[node]
             if self._taken_from.get(child) is not parent:
                 self._taken_from[child] = parent
                 self._values[child] = self._take(view, parent, child.tensor)
@@ -114,7 +115,8 @@ class Functionalizer:
         return results[: -len(written)]
 
     def _write(self, target: Node, value: Node) -> None:
-        chain, base = [], target
+        chain = []
+        base = target
         while base in self._views:
             chain.append((base, self._views[base]))
             base = self._views[base].parent

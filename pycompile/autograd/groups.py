@@ -38,7 +38,8 @@ def reaching_roots(roots: Sequence[torch.Tensor]) -> dict[GradFn, int]:
     for position, root in enumerate(roots):
         if root.grad_fn is not None:
             masks[root.grad_fn] = masks.get(root.grad_fn, 0) | 1 << position
-    edges, pending = dict[GradFn, list[GradFn]](), list(masks)
+    edges = dict[GradFn, list[GradFn]]()
+    pending = list(masks)
     while pending:
         if (function := pending.pop()) not in edges:
             edges[function] = following(function)
@@ -128,9 +129,11 @@ def separating_cuts(
         return
     affected: dict[GradFn, int] = {}
     clusters: dict[GradFn, _Cluster] = {}
-    starts, start = sorted([0, *cuts]), -1
+    starts = sorted([0, *cuts])
+    start = -1
     for function in nodes:
-        position, earlier = position_of(function), following(function)
+        position = position_of(function)
+        earlier = following(function)
         affected[function] = reaching[function] if function in saving else 0
         for other in earlier:
             affected[function] |= affected.get(other, 0)
@@ -144,7 +147,8 @@ def separating_cuts(
         is_tangled = is_new and any(cluster.affected & ~dependent[root] for root in bits(cluster.entering))
         if is_tangled and position > start and may_cut(position):
             yield (start := position)
-            tied, cluster = set(), _Cluster(reaching[function], affected[function])
+            tied = set()
+            cluster = _Cluster(reaching[function], affected[function])
         for part in tied:
             part.parent = cluster
         if tied or function in saving:

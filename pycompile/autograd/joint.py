@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -54,6 +54,11 @@ class Joint(NamedTuple):
         return [output if isinstance(output, Node) else None for output in self.graph.outputs[self.result_count :]]
 
 
+def _node_of(tensor: torch.Tensor) -> Node:
+    assert isinstance(tensor, StandIn) and tensor._node is not None
+    return tensor._node
+
+
 def _densely(functional: Functionalizer, node: Node, strides: Sequence[Size]) -> Node:
     meta = node.tensor._replace(strides=tuple(strides), offset=0)
     if meta == node.meta:
@@ -79,9 +84,12 @@ def functional_forward(forward: ForwardTrace, results: Sequence[Result]) -> Func
 
 def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
     functional = functional_forward(forward, results)
-    graph, inputs, early = functional.graph, list(forward.aten.inputs), {*forward.aten.inputs, *forward.aten.nodes}
+    graph = functional.graph
+    inputs = list(forward.aten.inputs)
+    early = {*forward.aten.inputs, *forward.aten.nodes}
     writes = [x._memory.writes for x in forward.inputs if isinstance(x, StandIn)]
-    targets, backwards = _targets(forward), []
+    targets = _targets(forward)
+    backwards = []
     differentiable = [position for position, result in enumerate(results) if result.differentiable]
     roots = [results[position].tensor for position in differentiable]
     bases = {at: base_of(result.node) for at, result in enumerate(results) if result.kind is not ResultKind.INPUT}
@@ -94,7 +102,8 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
         tangents = [forward.new_input(values[root].meta) for root in group.roots]
         for tangent in tangents:
             functional.add_input(tangent._node)
-        start, forward.aten.provenance = len(forward.aten.nodes), UNKNOWN._replace(backward=number)
+        start = len(forward.aten.nodes)
+        forward.aten.provenance = UNKNOWN._replace(backward=number)
         gradients = _run_backward(
             forward, [targets[at] for at in group.leaves], [results[at].tensor for at in group.roots], tangents
         )
@@ -107,7 +116,7 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
         graph.provenance = UNKNOWN._replace(backward=number)
         for position, gradient in zip(group.leaves, gradients, strict=True):
             # With the input's own strides, autograd can keep the gradient instead of copying it.
-            value = None if gradient is None else functional.read(gradient._node)
+            value = None if gradient is None else functional.read(_node_of(gradient))
             meta = inputs[position].tensor
             graph.outputs.append(value and _densely(functional, value, layouts.preserved(meta.shape, meta.strides)))
 
@@ -143,8 +152,8 @@ def _targets(forward: ForwardTrace) -> dict[int, torch.Tensor]:
 
 def _run_backward(
     forward: ForwardTrace, targets: Sequence[torch.Tensor], roots: Sequence[StandIn], tangents: Sequence[StandIn]
-) -> Sequence[Any]:
-    """A stand-in or None for each target."""
+) -> Sequence[torch.Tensor | None]:
+    """A gradient or None for each target."""
     with forward.tracer, torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
         # `torch.autograd.grad` would import sympy to check the shapes.
         try:

@@ -24,7 +24,8 @@ class Network:
         return set(distance)
 
     def _distances_to(self, sink: Hashable) -> dict[Hashable, int]:
-        distance, queue = {sink: 0}, deque([sink])
+        distance = {sink: 0}
+        queue = deque([sink])
         while queue:
             vertex = queue.popleft()
             for neighbour in self.room[vertex]:

@@ -41,7 +41,8 @@ def _bytes(node: Node) -> int:
 
 def _ancestors(roots: Iterable[Node], given: Container[Node] = ()) -> set[Node]:
     """The roots and all that they are computed from, except what is given."""
-    found, pending = set(), list(roots)
+    found = set()
+    pending = list(roots)
     while pending:
         if (node := pending.pop()) not in found and node not in given:
             found.add(node)
@@ -55,7 +56,7 @@ def _backward_number(node: Node) -> int:
 
 
 class Analysis:
-    """What is known about a joint graph before any of its backwards is cut off."""
+    """What is known about a joint graph before any of its backwards is cut off. `analyse` makes one."""
 
     def __init__(self, joint: Joint, dialect: Dialect) -> None:
         self.graph = joint.graph
@@ -65,22 +66,13 @@ class Analysis:
         self.position = {node: at for at, node in enumerate((*self.graph.inputs, *self.graph.nodes))}
         self.users = self.graph.users()
         # Every version of the inputs that are written in place. They are one tensor, so only copies can be kept.
-        self.versions = {x for node in self.graph.nodes if node.target is ops.write for x in (node, node.operand(0))}
+        self.versions: set[Node] = set()
         self.late = set(self.graph.inputs[joint.input_count :])  # what can only run in a backward
         self.effects: defaultdict[int, list[Node]] = defaultdict(list)  # by the number of the backward
         self.checks: list[Node] = []  # which the forward makes even if nothing uses their results
-        self.in_memory = {False: set[Node](), True: set[Node]()}  # by pass: what is stored there in any case
-        for node in self.graph.nodes:
-            number, operands = _backward_number(node), node.operands
-            if has_effect := node.has_effect:
-                self.effects[number].append(node)
-            if (has_effect and number) or not self.late.isdisjoint(operands):
-                self.late.add(node)
-            if node.may_fail and node not in self.late:
-                self.checks.append(node)
-            if not dialect.fuses(node):
-                self.in_memory[number > 0].update(map(self.base, operands))
-        self.in_memory[False].update(self.inputs, map(self.base, self.results))
+        # What has to be in memory in any case.
+        self.stored_in_forward: set[Node] = set()
+        self.stored_in_backward: set[Node] = set()
 
     def base(self, node: Node) -> Node:
         while node.target and self.dialect.is_view(node):
@@ -110,11 +102,12 @@ class Analysis:
         """Whether keeping it is better than computing it again, memory permitting."""
         if _backward_number(node) or self.is_checkpointed(node) or not node.operands:
             return False
-        return not self.dialect.is_cheap(node) or (node in self.in_memory[False] and node in self.in_memory[True])
+        return not self.dialect.is_cheap(node) or (node in self.stored_in_forward and node in self.stored_in_backward)
 
     def extract(self, inputs: Sequence[Node], outputs: Sequence[Node | None], number: int) -> Graph:
         """The forward, or the backward with this number. A backward recomputes each value as late as it can."""
-        graph, ends = Graph(), {*filter(None, outputs), *self.effects[number], *(() if number else self.checks)}
+        graph = Graph()
+        ends = {*filter(None, outputs), *self.effects[number], *(() if number else self.checks)}
         new = {node: graph.add_input(node.meta) for node in inputs}
         for node in sorted(_ancestors(ends, new), key=self.position.__getitem__):
             if not number or _backward_number(node) or node in ends:
@@ -124,11 +117,33 @@ class Analysis:
         return graph
 
 
+def analyse(joint: Joint, dialect: Dialect) -> Analysis:
+    analysis = Analysis(joint, dialect)
+    for node in joint.graph.nodes:
+        number = _backward_number(node)
+        operands = node.operands
+        if node.target is ops.write:
+            analysis.versions.update((node, node.operand(0)))
+        if has_effect := node.has_effect:
+            analysis.effects[number].append(node)
+        if (has_effect and number) or not analysis.late.isdisjoint(operands):
+            analysis.late.add(node)
+        if node.may_fail and node not in analysis.late:
+            analysis.checks.append(node)
+        if not dialect.fuses(node):
+            stored = analysis.stored_in_backward if number else analysis.stored_in_forward
+            stored.update(map(analysis.base, operands))
+    analysis.stored_in_forward.update(analysis.inputs, map(analysis.base, analysis.results))
+    return analysis
+
+
 class Partitioner:
     """Chooses what the forward keeps for one backward, whose work ends in the `wanted` nodes."""
 
     def __init__(self, analysis: Analysis, backward: TracedBackward, wanted: Sequence[Node]) -> None:
-        self.analysis, self.dialect, self.eager_bytes = analysis, analysis.dialect, backward.kept_bytes
+        self.analysis = analysis
+        self.dialect = analysis.dialect
+        self.eager_bytes = backward.kept_bytes
         needed = _ancestors(wanted)
         self.early = sorted(needed - analysis.late, key=analysis.position.__getitem__)
         self.used_late = {*wanted, *[operand for node in needed & analysis.late for operand in node.operands]}
@@ -149,7 +164,7 @@ class Partitioner:
         if node.target is None and node not in self.exposed:
             return 1  # eager keeps it, and so do we
         is_stored = node not in self.exposed and (
-            node in self.analysis.in_memory[False] or not self.dialect.fuses(node)
+            node in self.analysis.stored_in_forward or not self.dialect.fuses(node)
         )
         return 1 + _bytes(node) * (1 if is_stored or not by_traffic else 2)
 
@@ -186,13 +201,13 @@ class Partitioner:
         least = self.memory(self.cut([], by_traffic=False))
         allowed = least + budget * (min(self.memory(kept), max(self.eager_bytes, least)) - least)
         count = bisect.bisect_left(
-            range(len(costly)), True, key=lambda n: self.memory(self.cut(costly[n:], False)) <= allowed
+            range(len(costly)), True, key=lambda n: self.memory(self.cut(costly[n:], by_traffic=False)) <= allowed
         )
         return self.cut(costly[count:], by_traffic=False)
 
 
 def partition(joint: Joint, dialect: Dialect, budget: float, written: Sequence[int]) -> Partition:
-    analysis = Analysis(joint, dialect)
+    analysis = analyse(joint, dialect)
     tangents = iter(joint.graph.inputs[joint.input_count :])
     gradients = iter(joint.gradients)
     sizes = [node for node in analysis.inputs if not isinstance(node.meta, TensorMeta)]
@@ -226,7 +241,8 @@ def pruned(backward: Graph, absent: Sequence[bool], reached_from: Sequence[set[i
 
     Zeros in their place would waste time, and would turn the infinities of an unused branch into NaN.
     """
-    graph, first = Graph(), len(backward.inputs) - len(absent)
+    graph = Graph()
+    first = len(backward.inputs) - len(absent)
     is_zero = dict(zip(backward.inputs[first:], absent, strict=True))  # for all that depends on a gradient
     new = {node: graph.add_input(node.meta) for node in backward.inputs if not is_zero.get(node)}
     for node in backward.nodes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Iterable
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
@@ -79,7 +79,9 @@ class Results:
         self.updates.append(update)
 
     def output(self, position: int, output: StandIn, is_alone: bool) -> Node:
-        node, memory, meta = output._node, output._memory, output._meta
+        node = output._node
+        memory = output._memory
+        meta = output._meta
         assert node is not None
         base = base_of(node)
         if is_alone and not memory.is_input and meta.offset == 0 and layouts.is_dense(meta.shape, meta.strides):
@@ -104,7 +106,9 @@ class Results:
 
     def _require_known_sizes(self, arguments: Iterable[object], view: Node) -> None:
         """The epilogue knows a size that depends on data only if it is a dimension of one of the results."""
-        needed = {symbol for size in arguments if depends_on_data(size) for symbol in cast(Expr, size).symbols}
+        needed = {
+            symbol for size in arguments if isinstance(size, Expr) and depends_on_data(size) for symbol in size.symbols
+        }
         if needed and not needed <= {symbol for x in self.epilogue.inputs for symbol, _, _ in symbols_in(x.meta)}:
             raise Unsupported("a result is a view whose size or place depends on a tensor's values").at(view.provenance)
 

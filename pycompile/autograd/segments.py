@@ -34,7 +34,8 @@ def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[in
         if controls:
             raise Unsupported("control flow in a graph with sizes that depend on data").at(controls[0].provenance)
         return []
-    position, users = {node: at for at, node in enumerate(graph.nodes)}, graph.users()
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    users = graph.users()
 
     def is_differentiable(node: Node) -> bool:
         return any(isinstance(x, StandIn) and x.requires_grad for x in leaves(forward.values[node]))
@@ -88,7 +89,8 @@ def _bucket_ends(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> Iter
         for operand in node.operands:
             if forward.autograd.get(operand) == Autograd(requires_grad=True, is_leaf=True):
                 first_use.setdefault(operand, position)
-    room, earliest = min(FIRST_BUCKET_BYTES, bucket_bytes), min(first_use.values(), default=0)
+    room = min(FIRST_BUCKET_BYTES, bucket_bytes)
+    earliest = min(first_use.values(), default=0)
     for position, parameters in itertools.groupby(reversed(first_use), first_use.__getitem__):
         room -= sum(hint(x.tensor.numel) * x.tensor.dtype.itemsize for x in parameters)
         if room <= 0 and position > earliest:

@@ -8,6 +8,7 @@ import textwrap
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -79,12 +80,14 @@ def _with_line(event: Event) -> str:
 class Explainer:
     """What `explain` returns: it calls the compiled code, and gathers the log of all its calls so far."""
 
-    def __init__(self, compiled: Callable[..., Any], kernel_times: Callable[[], Any]) -> None:
+    def __init__(
+        self, compiled: Callable[..., object], kernel_times: Callable[[], AbstractContextManager[Mapping[str, float]]]
+    ) -> None:
         self._compiled = compiled
         self._kernel_times = kernel_times
         self._events = list[Event]()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Explanation:
+    def __call__(self, *args: object, **kwargs: object) -> Explanation:
         with log.listening(self._events.append), self._kernel_times() as seconds, warnings.catch_warnings():
             warnings.simplefilter("ignore", CompileWarning)  # they become notes
             explanation = Explanation(result=self._compiled(*args, **kwargs), seconds=seconds)

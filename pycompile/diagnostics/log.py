@@ -7,9 +7,10 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pycompile.errors import CompileWarning
+from pycompile.graph import Origin
 
 STAGES = (
     *("capture", "frames", "guards", "breaks", "recompiles", "eager", "aten", "prims", "fallbacks"),
@@ -22,7 +23,7 @@ class Event(NamedTuple):
 
     stage: str
     text: str
-    origins: Sequence[Any] = ()  # the user's lines that it concerns
+    origins: Sequence[Origin] = ()  # the user's lines that it concerns
     name: str = ""
 
 
@@ -37,7 +38,7 @@ def wanted_stages() -> set[str]:
     return set(STAGES) if names & {"all", "1"} else names
 
 
-def stage(name: str, text: Callable[[], str], origins: Sequence[Any] = (), title: str = "") -> None:
+def stage(name: str, text: Callable[[], str], origins: Sequence[Origin | None] = (), title: str = "") -> None:
     if name in wanted_stages():
         print(f"[pycompile {name}] {title}\n{text()}\n", file=sys.stderr)
     for listener in _listeners:

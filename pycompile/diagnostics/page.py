@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import html
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from pycompile.diagnostics.log import Event
+from pycompile.graph import Origin
 
 STYLE = """
 .pycompile { font: 14px/1.45 system-ui, sans-serif; text-align: left }
@@ -25,7 +25,7 @@ class Markup(str):
     """Text that is HTML already."""
 
 
-def _tag(name: str, *children: str, **attributes: Any) -> Markup:
+def _tag(name: str, *children: str, **attributes: object) -> Markup:
     opening = "".join(f' {key.rstrip("_")}="{html.escape(str(value))}"' for key, value in attributes.items())
     inside = "".join(child if isinstance(child, Markup) else html.escape(child) for child in children)
     return Markup(f"<{name}{opening}>{inside}</{name}>")
@@ -35,9 +35,9 @@ def duration(seconds: float | None) -> str:
     return "not timed" if seconds is None else f"{seconds * 1e3:.3f} ms"
 
 
-def _calls_by_line(graphs: Sequence[Event]) -> dict[Any, list[str]]:
+def _calls_by_line(graphs: Sequence[Event]) -> dict[Origin | None, list[str]]:
     """The printed calls, by source line. A comment names the line before each run of calls."""
-    calls: dict[Any, list[str]] = {}
+    calls: dict[Origin | None, list[str]] = {}
     for graph in graphs:
         comments = {f"    # {origin}: {origin.source}": origin for origin in graph.origins}
         for function in graph.text.split("\n\n"):  # its subgraphs, and then itself
@@ -80,9 +80,10 @@ def fragment(
         if items:
             parts += [_tag("h3", title), _tag("ul", *items)]
     longest = max((seconds.get(kernel.name, 0) for kernel in kernels), default=0) or 1
-    by_line = dict[Any, list[str]]()
+    by_line = dict[Origin | None, list[str]]()
     for kernel in kernels:
-        for origin in kernel.origins or [None]:
+        origins: Sequence[Origin | None] = kernel.origins
+        for origin in origins or [None]:
             is_main = origin is None or origin == kernel.origins[-1]
             by_line.setdefault(origin, []).append(_kernel(kernel, seconds, longest, is_main))
     calls = _calls_by_line(graphs)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pycompile.capture.dispatch.cache import Backend, Cache, Conversion, Variants
 from pycompile.graph import Graph
 from pycompile.graph.convention import Staged
 from pycompile.options import Options, unknown
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUPS = ("pycompile_backends", "torch_dynamo_backends")
 
@@ -39,10 +42,10 @@ BUILT_IN = {
     name: Backend(functools.partial(_built_in, name), commits_last=name != "eager", generates_code=name == "inductor")
     for name in ("inductor", "prims", "aot_eager", "eager")
 }
-_registered: dict[str, Any] = {}
+_registered: dict[str, object] = {}
 
 
-def _entry_points() -> dict[str, Any]:
+def _entry_points() -> dict[str, EntryPoint]:
     from importlib import metadata  # which is slow to import
 
     return {point.name: point for group in ENTRY_POINT_GROUPS[::-1] for point in metadata.entry_points(group=group)}
@@ -76,7 +79,7 @@ def aot_backend(forward_compiler: Callable[..., Any], backward_compiler: Callabl
     return Backend(from_aten_compilers(forward_compiler, backward_compiler or forward_compiler), True)
 
 
-def find_backend(backend: Any) -> Backend:
+def find_backend(backend: object) -> Backend:
     if isinstance(backend, Backend):
         return backend
     if callable(backend):

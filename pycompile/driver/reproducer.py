@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from pycompile.graph.ir import Graph, Node, TensorMeta, map_leaves
 from pycompile.graph.modes import AUTOCAST_DEVICES
+from pycompile.graph.operators import Target
 from pycompile.symbolic.expr import Expr, hint
 from pycompile.symbolic.real import SymbolicFloat, from_bits
 
@@ -30,7 +30,7 @@ class _Name(str):
     __repr__ = str.__str__
 
 
-def _spelled(target: Any) -> str | None:
+def _spelled(target: Target | None) -> str | None:
     if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return f"torch.ops.{target}"
     name = getattr(target, "__name__", "")
@@ -42,7 +42,7 @@ def as_function(graph: Graph) -> str | None:
     """The source of a function of the graph's tensors, at the example's sizes, or None if a call has no name."""
     names: Mapping[Node, str] = {node: f"v{index}" for index, node in enumerate((*graph.inputs, *graph.nodes))}
 
-    def literal(leaf: Any) -> Any:
+    def literal(leaf: object) -> object:
         if isinstance(leaf, (Node, type)):
             return _Name(names[leaf] if isinstance(leaf, Node) else leaf.__name__)
         if isinstance(leaf, SymbolicFloat):

@@ -9,7 +9,6 @@ import operator
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,6 +21,8 @@ from pycompile.graph.convention import Staged
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.randomness import preserve_rng_state
 from pycompile.options import Options
+
+Model = Callable[..., object]
 
 
 @dataclasses.dataclass
@@ -110,12 +111,12 @@ def _part(graph: Graph, inputs: Sequence[Node], start: int, stop: int) -> Graph:
     return Graph.of(inputs, nodes, [x for x in nodes if x in needed and isinstance(x.meta, TensorMeta)])
 
 
-def _alone(graph: Graph, examples: Sequence[object], position: int) -> tuple[Graph, list[Any]]:
+def _alone(graph: Graph, examples: Sequence[object], position: int) -> tuple[Graph, list[object]]:
     """The graph of one call, and the inputs that eager gives it."""
     node = graph.nodes[position]
     seen = dict(zip(graph.inputs, examples, strict=True))
 
-    def call(current: Node, args: Any, kwargs: Any) -> Any:
+    def call(current: Node, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if len(seen) == len(examples) + position:
             operands = [x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
             given.update(zip(node.operands, map(_copy, operands), strict=True))
@@ -167,7 +168,9 @@ def require_agreement(graph: Graph, examples: Sequence[object], options: Options
         raise CompileError(str(verdict))
 
 
-def verify_call(model: Any, options: Options, compile: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Verdict:
+def verify_call(
+    model: Model, options: Options, compile: Callable[..., Model], /, *args: object, **kwargs: object
+) -> Verdict:
     verdicts: list[Verdict] = []
 
     def backend(graph: Graph, examples: Sequence[object], options: Options) -> Staged:
@@ -175,7 +178,7 @@ def verify_call(model: Any, options: Options, compile: Callable[..., Any], /, *a
         # In eager, so that what still differs in the end is capture's doing.
         return pipelines.PIPELINES["eager"](graph, examples, options)
 
-    def outcome(prepare: Callable[[Any], Any]) -> Any:
+    def outcome(prepare: Callable[[Model], Model]) -> object:
         tensors = {id(x): _copy(x) for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
         target, positional, named = copy.deepcopy((model, args, kwargs), tensors)
         with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):

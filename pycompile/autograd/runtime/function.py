@@ -86,7 +86,8 @@ class Training:
             torch._C._set_grad_enabled(True)  # the graph may turn gradients on by itself
             before = list(inputs)
             for position in self.written:
-                reads, tensor = self.footprints.get(position), inputs[position]
+                reads = self.footprints.get(position)
+                tensor = inputs[position]
                 before[position] = tensor.clone() if reads is None else Footprint(tensor, reads, outputs)
             return self._with_history(inputs, outputs, Snapshot(before, random_state, current_settings()))
         finally:
@@ -145,7 +146,8 @@ class CompiledFunction(torch.autograd.Function):
         ctx: Any, call: tuple[Training, Backward, Sequence[Any], Sequence[Any], Snapshot], *leaves: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         training, backward, inputs, outputs, snapshot = call
-        ctx.parts, ctx.snapshot = (training, backward), snapshot
+        ctx.parts = (training, backward)
+        ctx.snapshot = snapshot
         ctx.sizes = [inputs[at] for at in training.sizes], [outputs[at] for at in backward.learnt]
         ctx.versions = [_version(inputs[at]) for at in backward.depends_on]
         kept = [outputs[at] for at in backward.kept]
@@ -249,7 +251,8 @@ def _replay(ctx: Any, snapshot: Snapshot | None, tangents: Sequence[torch.Tensor
     from pycompile.autograd.runtime import replay  # it needs the decompositions, which are slow to import
 
     training, backward = ctx.parts
-    graph, absent = training.calls.get(), [tangent is None for tangent in tangents]
+    graph = training.calls.get()
+    absent = [tangent is None for tangent in tangents]
     if snapshot is None:  # an earlier backward let go of the inputs, whose values do not matter to this node
         snapshot = Snapshot(replay.blank_inputs(graph, ctx.sizes[0]), None, current_settings())
     elif any(
@@ -267,5 +270,6 @@ def _replay(ctx: Any, snapshot: Snapshot | None, tangents: Sequence[torch.Tensor
     with torch.inference_mode(False), settings_applied(snapshot.settings), random_numbers:
         before = [x.restored() if isinstance(x, Footprint) else x for x in snapshot.inputs]
         inputs, results = replay.run_again(graph, before, requires_grad, training.written, training.places)
-    roots, leaves = [results[at] for at in backward.roots], [inputs[at] for at in backward.leaves]
+    roots = [results[at] for at in backward.roots]
+    leaves = [inputs[at] for at in backward.leaves]
     return replay.gradients(roots, tangents, leaves, create_graph)

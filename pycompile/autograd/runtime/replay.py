@@ -35,7 +35,8 @@ class KernelRandomness(DispatchMode):
         twin, *arguments = schemas.out_of_place_call(func, args, kwargs) if writes else (func, args, kwargs)
         if twin not in DECOMPOSITIONS:
             return func(*args, **kwargs)
-        graph, tensors = Graph(), [x for x in leaves(arguments) if isinstance(x, torch.Tensor)]
+        graph = Graph()
+        tensors = [x for x in leaves(arguments) if isinstance(x, torch.Tensor)]
         nodes = map_leaves(lambda x: graph.add_input(meta_of(x)) if isinstance(x, torch.Tensor) else x, arguments)
         with Scope().entered():
             results = graph.unpack(
@@ -79,14 +80,14 @@ def _requiring_grad(inputs: Sequence[object], wanted: Sequence[bool]) -> Iterato
 
 def run_again(
     graph: Graph,
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
     requires_grad: Sequence[bool],
     written: Sequence[int],
     places: Sequence[tuple[ResultKind, int]],
 ) -> tuple[list[Any], list[torch.Tensor]]:
     """What to differentiate with respect to, and the results that `places` names. Writes go to copies."""
     with torch.enable_grad(), _requiring_grad(inputs, requires_grad):
-        aliases = list(map(_alias, inputs, requires_grad))
+        aliases: list[Any] = list(map(_alias, inputs, requires_grad))
         arguments = [x.clone() if position in written else x for position, x in enumerate(aliases)]
         outputs = Interpreter(graph, call_from_origin)(*arguments)
     found = [(arguments if kind is ResultKind.INPUT else outputs)[position] for kind, position in places]
@@ -96,14 +97,16 @@ def run_again(
     ]
 
 
-def _alias(value: Any, requires_grad: bool) -> Any:
+def _alias(value: object, requires_grad: bool) -> object:
     """An alias of its own for each input keeps one input's gradient from including what flows through another."""
+    if not isinstance(value, torch.Tensor):
+        return value
     if requires_grad:
         return value.view_as(value)
-    return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
+    return value.detach() if value.requires_grad else value
 
 
-def blank_inputs(graph: Graph, sizes: Sequence[int]) -> list[Any]:
+def blank_inputs(graph: Graph, sizes: Sequence[int]) -> list[torch.Tensor | int]:
     """Zeros for the graph's tensors, given its other inputs."""
     values = dict(zip([x for x in graph.inputs if not isinstance(x.meta, TensorMeta)], sizes, strict=True))
     known = {symbol: size for node, size in values.items() for symbol, _, _ in symbols_in(node.meta)}
@@ -122,6 +125,7 @@ def gradients(
     pairs = [pair for pair in zip(roots, tangents, strict=True) if pair[0].requires_grad and pair[1] is not None]
     if not pairs:
         return [None] * len(inputs)
-    (outputs, seeds), targets = zip(*pairs, strict=True), [x for x in inputs if x.requires_grad]
+    (outputs, seeds) = zip(*pairs, strict=True)
+    targets = [x for x in inputs if x.requires_grad]
     found = iter(torch.autograd.grad(outputs, targets, seeds, create_graph=create_graph, allow_unused=True))
     return [next(found) if x.requires_grad else None for x in inputs]

@@ -25,14 +25,16 @@ KNOWN_PACKAGES = frozenset({"torch", "pycompile", *sys.stdlib_module_names})
 FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 
 
-def _named(module: str, name: str) -> Any:
+def _named(module: str, name: str) -> object:
     return operator.attrgetter(name)(importlib.import_module(module))
 
 
-def _is_known(function: Any) -> bool:
+def _is_known(function: object) -> bool:
     """`__module__` alone would also match a user's wrapper."""
-    is_python = isinstance(function, types.FunctionType)
-    module = function.__globals__.get("__name__") if is_python else function.__module__ or "builtins"
+    if isinstance(function, types.FunctionType):
+        module = function.__globals__.get("__name__")
+    else:
+        module = function.__module__ or "builtins"
     return str(module).partition(".")[0] in KNOWN_PACKAGES
 
 
@@ -51,7 +53,7 @@ def _misnamed() -> dict[int, tuple[str, str]]:
 
 
 class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, Deferred):
             return Deferred, (dumps(value.get()), True)
         if isinstance(value, types.CodeType):
@@ -73,13 +75,13 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     file = io.BytesIO()
     _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
 
 
-def save(name: str, value: Any) -> bool:
+def save(name: str, value: object) -> bool:
     """What cannot be pickled is compiled again by the next process."""
     try:
         data = dumps(value)

@@ -14,7 +14,6 @@ import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
@@ -45,7 +44,7 @@ def limit() -> int:
     return int(float(setting) * 2**20)
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
@@ -164,7 +163,7 @@ def _evict() -> None:
             return
 
 
-def remembered(question: Any, find: Callable[[], str]) -> str:
+def remembered(question: object, find: Callable[[], str]) -> str:
     """A short text that is costly to find, such as the winner of a race."""
     name = f"choices/{digest(question)}"
     if (answer := read(name)) is None:
