@@ -20,7 +20,7 @@ from pycompile.autograd.runtime.function import Backward, Training
 from pycompile.autograd.runtime.wrappers import keeping_random_state, without_autocast
 from pycompile.autograd.segments import Stage, all_fallbacks, find_cuts, stage_segments
 from pycompile.diagnostics import log
-from pycompile.graph import Graph, Modes, Node, TensorMeta, map_nodes
+from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, leaves_of, map_nodes
 from pycompile.graph.checker import check_graph
 from pycompile.graph.checkpoint import inline_checkpoints
 from pycompile.graph.convention import Compilation, CompiledGraph, InputUpdate, Staged
@@ -35,6 +35,7 @@ from pycompile.runtime.updates import with_updates
 from pycompile.symbolic.scope import Scope, current_scope
 from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.modes import tracing_state
+from pycompile.tracing.standin import StandIn
 
 ForwardCompiler = Callable[[Graph, Sequence[InputUpdate]], CompiledGraph]
 
@@ -94,10 +95,13 @@ def _stage_control_flow(segment: Graph, forward: ForwardTrace, stage: Stage) -> 
     call.modes = call.modes._replace(autocast=tuple((False, dtype) for _, dtype in call.modes.autocast))
     control = call.target
     assert isinstance(control, ControlFlow)
-    tensors, sizes, _ = map_nodes(forward.values.__getitem__, segment.nodes[0].args)
+    tensors = leaves_of(StandIn, map_nodes(forward.values.__getitem__, segment.nodes[0].args[0]))
+    sizes = leaves(call.args[1])
     flags = [*control.needs_gradients(tensors), *[False for _ in sizes]]
     autograd = [Autograd(wanted, is_leaf=False) for wanted in flags]
-    bodies = [stage(inline_checkpoints(body, call.provenance.checkpoint), autograd) for body in control.bodies]
+    bodies = [
+        stage(inline_checkpoints(body, call.provenance.checkpoint), autograd) for body in control.subgraphs.values()
+    ]
 
     def finish() -> Compilation:
         parts = [body() for body in bodies]

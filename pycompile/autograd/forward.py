@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from pycompile.graph import Graph, Node, Provenance, TensorMeta, leaves, map_leaves
+from pycompile.graph import Graph, Node, Provenance, TensorMeta, leaves
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.ir import Meta
@@ -33,7 +33,7 @@ def simplified(meta: Meta) -> Meta:
     simplify = current_scope().simplify
     if isinstance(meta, TensorMeta):
         return meta._replace(
-            shape=map_leaves(simplify, meta.shape), strides=map_leaves(simplify, meta.strides), offset=0
+            shape=tuple(map(simplify, meta.shape)), strides=tuple(map(simplify, meta.strides)), offset=0
         )
     return simplify(meta) if isinstance(meta, Expr) else meta
 
@@ -41,7 +41,7 @@ def simplified(meta: Meta) -> Meta:
 def trace_forward(graph: Graph, autograd: Sequence[Autograd]) -> ForwardTrace:
     forward = ForwardTrace(graph, autograd)
     with forward.tracer:
-        forward.outputs = Interpreter(graph, forward.call)(*forward.inputs)
+        forward.outputs = cast("list[StandIn]", Interpreter(graph, forward.call)(*forward.inputs))
     return forward
 
 
@@ -86,6 +86,7 @@ class ForwardTrace:
         self.tracer.from_factory = None
         add_checks(self.aten)
         if node.target is getattr and args[1] == "data":
+            assert isinstance(result, StandIn) and result._node
             self.data_aliases.add(result._node)
         self.last_write.update(dict.fromkeys(self.tracer.touched, node))
         for memory in self.tracer.touched:

@@ -27,7 +27,6 @@ from pycompile.autograd.views import (
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes
 from pycompile.graph.ir import Argument, is_sequence
-from pycompile.graph.operators import Target
 from pycompile.prims.decompositions.writes import write_back
 from pycompile.symbolic import strides as layouts
 from pycompile.tracing import schemas
@@ -80,7 +79,9 @@ class Functionalizer:
             node = child
         return self._values[node]
 
-    def _add(self, target: Target, args: Sequence[Argument], kwargs: dict[str, Argument]) -> Node:
+    def _add(
+        self, target: OpOverload | schemas.OnCopies, args: tuple[Argument, ...], kwargs: dict[str, Argument]
+    ) -> Node:
         meta = infer(target, *map_nodes(lambda node: node.meta, (args, kwargs)))
         return self.graph.add(target, args, kwargs, meta)
 
@@ -108,9 +109,10 @@ class Functionalizer:
         arguments = schemas.named_arguments(op, node.args, node.kwargs)
         targets = leaves([arguments.get(name) for name in written])
         for target, value in zip(targets, leaves(results[-len(written) :]), strict=True):
-            if target is not None:
-                if value.meta.dtype != target.meta.dtype:
-                    value = self._call(aten._to_copy.default, value, dtype=target.meta.dtype)
+            if isinstance(target, Node):
+                assert isinstance(value, Node)
+                if value.tensor.dtype != target.tensor.dtype:
+                    value = self._call(aten._to_copy.default, value, dtype=target.tensor.dtype)
                 self._write(target, value)
         return results[: -len(written)]
 

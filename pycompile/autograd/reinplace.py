@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from pycompile.autograd.views import INVERSES, base_of, chain_of, has_inverse, overload_of
-from pycompile.graph import Graph, Node, TensorMeta, leaves
+from pycompile.graph import Graph, Node, TensorMeta, nodes_in
 from pycompile.prims.core import DTYPES
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size
@@ -58,9 +58,8 @@ def _writes(graph: Graph) -> Iterator[tuple[Node, Node]]:
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload) and (names := schemas.written_names(node.target, node.args)):
             arguments = schemas.named_arguments(node.target, node.args, node.kwargs)
-            for target in leaves([arguments.get(name) for name in names]):
-                if target is not None:
-                    yield node, target
+            for target in nodes_in([arguments.get(name) for name in names]):
+                yield node, target
 
 
 def _can_be_in_place(call: Node, target: Node) -> bool:
@@ -84,5 +83,5 @@ def _elements_written(call: Node, target: Node) -> Size:
 
 def _becomes_put(call: Node) -> bool:
     arguments = schemas.named_arguments(overload_of(call), call.args, call.kwargs)
-    has_mask = any(x and x.meta.dtype in (torch.bool, torch.uint8) for x in arguments.get("indices", ()))
+    has_mask = any(x.tensor.dtype in (torch.bool, torch.uint8) for x in nodes_in(arguments.get("indices")))
     return overload_of(call).overloadpacket in SCATTERS and not has_mask and arguments.get("reduce", "sum") == "sum"

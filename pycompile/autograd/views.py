@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from pycompile.graph import Node, TensorMeta
-from pycompile.graph.ir import Argument, is_sequence
+from pycompile.graph import Node, TensorMeta, leaves_of
+from pycompile.graph.ir import Argument
 from pycompile.symbolic.expr import total
 from pycompile.symbolic.scope import equal
 from pycompile.tracing import schemas
@@ -59,9 +59,10 @@ def _piece(call: Node, index: int) -> View:
     dim = schemas.named_arguments(overload_of(call), call.args, call.kwargs).get("dim", 0)
     if call.target is aten.unbind.int:
         return View(call.operand(0), aten.select.int, (dim, index), {})
-    assert is_sequence(call.meta)
-    start = total(meta.shape[dim] for meta in call.meta[:index])
-    return View(call.operand(0), aten.slice.Tensor, (dim, start, start + call.meta[index].shape[dim]), {})
+    assert isinstance(dim, int)
+    pieces = leaves_of(TensorMeta, call.meta)
+    start = total(meta.shape[dim] for meta in pieces[:index])
+    return View(call.operand(0), aten.slice.Tensor, (dim, start, start + pieces[index].shape[dim]), {})
 
 
 def chain_of(node: Node) -> list[View]:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
 
 import torch
 
 from pycompile.errors import AssumptionFailed
 from pycompile.graph.ir import Graph, TensorMeta, is_sequence
 from pycompile.graph.operators import Kind, Operator
-from pycompile.symbolic.expr import Expr, Symbol, as_atom
+from pycompile.symbolic.expr import Expr, Size, Symbol, as_atom
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.real import SymbolicFloat, to_bits
 from pycompile.symbolic.scope import Condition, current_scope, decide
@@ -43,21 +43,31 @@ def add_checks(graph: Graph) -> None:
         graph.add(check_size, condition, None, None)
 
 
-def symbols_in(meta: Any) -> Iterator[tuple[Symbol, tuple[int, ...], int | None]]:
-    """The symbols that such a value reveals, each with its place among several results and its dimension."""
+class Revealed(NamedTuple):
+    """Where in a result a symbol's value is found."""
+
+    symbol: Symbol
+    place: tuple[int, ...]  # among several results
+    dim: int | None  # None if the result is the number itself
+
+
+def symbols_in(meta: object) -> Iterator[Revealed]:
+    """The symbols that a result with this metadata reveals."""
     if is_sequence(meta):
         for position, item in enumerate(meta):
-            yield from ((symbol, (position, *place), dim) for symbol, place, dim in symbols_in(item))
+            yield from (Revealed(symbol, (position, *place), dim) for symbol, place, dim in symbols_in(item))
     for dim, size in enumerate(meta.shape) if isinstance(meta, TensorMeta) else [(None, getattr(meta, "bits", meta))]:
         if isinstance(size, Expr) and isinstance(symbol := as_atom(size), Symbol):
-            yield symbol, (), dim
+            yield Revealed(symbol, (), dim)
 
 
-def read_symbol(place: tuple[int, ...], dim: int | None, value: Any) -> Any:
+def read_symbol(place: tuple[int, ...], dim: int | None, value: object) -> Size:
     """The value of a symbol, from the result that reveals it. `place` and `dim` are as `symbols_in` gives them."""
     for position in place:
-        value = value[position]
-    value = from_torch(value if dim is None else value.shape[dim])
-    if isinstance(value, SymbolicFloat):
-        return value.bits
-    return to_bits(value) if isinstance(value, float) else value
+        value = cast("Sequence[object]", value)[position]
+    if dim is not None:
+        value = cast(torch.Tensor, value).shape[dim]  # or a proxy, if a backend traces this
+    number = from_torch(value)
+    if isinstance(number, SymbolicFloat):
+        return number.bits
+    return to_bits(number) if isinstance(number, float) else cast(Size, number)

@@ -13,7 +13,7 @@ import torch
 
 from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.interpreter import Interpreter
-from pycompile.graph.ir import Argument, Graph, HigherOrderOperator, Node, Provenance, is_sequence, leaves, map_nodes
+from pycompile.graph.ir import Argument, Graph, HigherOrderOperator, Node, Provenance, is_sequence, map_nodes
 from pycompile.graph.modes import Modes
 from pycompile.graph.randomness import gpus_of
 from pycompile.graph.recomputation import run_checkpointed
@@ -125,8 +125,9 @@ def inline_checkpoints(graph: Graph, enclosing: int = 0) -> Graph:
         results: dict[Node, list[Argument]] = {}
         for position, node in enumerate(source.nodes, 1):
             if isinstance(node.target, Checkpoint):
-                operands = list(leaves(map_nodes(new.__getitem__, node.args)))
-                results[node] = inline(node.target.body, operands, number or position)
+                tensors, others = map_nodes(new.__getitem__, node.args)
+                assert is_sequence(tensors) and is_sequence(others)
+                results[node] = inline(node.target.body, [*tensors, *others], number or position)
             elif node.target is operator.getitem and node.operand(0) in results:
                 index = node.args[1]
                 assert isinstance(index, int)

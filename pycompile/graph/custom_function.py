@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.ir import Graph, HigherOrderOperator
+
+Tensors = tuple[torch.Tensor | None, ...]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -42,17 +44,35 @@ class CustomFunction(HigherOrderOperator):
             graphs[role + "".join(absences)] = graph
         return graphs
 
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+    def __call__(self, *inputs: object) -> Tensors:
         # Only the arguments get gradients: autograd never saw the other tensors.
         return _Apply.apply(self, inputs[self.argument_count :], *inputs[: self.argument_count])
+
+
+class _Context(Protocol):
+    """The `ctx` that autograd hands to `_Apply`."""
+
+    function: CustomFunction
+    sizes: Sequence[object]
+    saved_tensors: Tensors
+
+    def save_for_backward(self, *tensors: torch.Tensor | None) -> None: ...
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+    def mark_non_differentiable(self, *tensors: torch.Tensor) -> None: ...
+
+
+def _run(subgraph: Graph, *inputs: object) -> Tensors:
+    return cast(Tensors, tuple(Interpreter(subgraph)(*inputs)))  # capture admits no other results
 
 
 class _Apply(torch.autograd.Function):
     """Runs the subgraphs of a `CustomFunction` as one node of autograd."""
 
     @staticmethod
-    def forward(ctx: Any, function: CustomFunction, rest: Sequence[Any], *arguments: Any) -> tuple[Any, ...]:
-        values = Interpreter(function.forward)(*arguments, *rest)
+    def forward(ctx: _Context, function: CustomFunction, rest: Sequence[object], *arguments: object) -> Tensors:
+        values = _run(function.forward, *arguments, *rest)
         # An output that is a view would be taken again outside the graph, with the view's backward in place of this.
         outputs = [
             x.clone() if x is not None and (x._is_view() or any(x is given for given in (*arguments, *rest))) else x
@@ -68,12 +88,12 @@ class _Apply(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
+    def backward(ctx: _Context, *tangents: torch.Tensor | None) -> Tensors:
         run = once_differentiable(_backward) if ctx.function.is_once_differentiable else _backward
         return run(ctx, *tangents)
 
 
-def _backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+def _backward(ctx: _Context, *tangents: torch.Tensor | None) -> Tensors:
     function = ctx.function
     creates_graph = torch.is_grad_enabled()
     graph = function.backwards.get((creates_graph, *[tangent is None for tangent in tangents]))
@@ -81,4 +101,4 @@ def _backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | 
         cause = "create_graph=True and the gradients that arrived" if creates_graph else "the gradients that arrived"
         raise RuntimeError(f"the backward of {function.class_name} cannot run with {cause}")
     present = [tangent.contiguous() for tangent in tangents if tangent is not None]
-    return None, None, *Interpreter(graph)(*present, *ctx.saved_tensors, *ctx.sizes)
+    return None, None, *_run(graph, *present, *ctx.saved_tensors, *ctx.sizes)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextvars
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from torch._ops import OpOverload
 
 from pycompile.graph.modes import DispatchMode
-from pycompile.graph.operators import Wrapper
+from pycompile.graph.operators import Target, Wrapper
 
 _record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
 
@@ -14,7 +17,7 @@ _record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record"
 class Recorded(Wrapper):
     """Calls a custom operator, or what wraps one, and notes the outcome in the current `Record`."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         record = _record.get()
         outcomes = record.outcomes if record else []
         token = _record.set(None)
@@ -32,7 +35,7 @@ class Record:
     """The results or exceptions of the custom operators in one call of a graph."""
 
     def __init__(self) -> None:
-        self.outcomes: list[tuple[Any, Any]] = []
+        self.outcomes: list[tuple[Target, object]] = []
 
     def __enter__(self) -> Record:
         self.token = _record.set(self)
@@ -42,6 +45,13 @@ class Record:
         _record.reset(self.token)
 
 
+@runtime_checkable
+class _RanOnCopies(Protocol):
+    """What a functional graph calls in place of an operator that writes to its arguments."""
+
+    def write_back(self, outcome: Sequence[object], /, *args: object, **kwargs: object) -> object: ...
+
+
 class Playback(DispatchMode):
     """Answers eager's calls of custom operators from a `Record`, without running them again."""
 
@@ -49,10 +59,15 @@ class Playback(DispatchMode):
         super().__init__()
         self.outcomes = record.outcomes[::-1]
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         if not self.outcomes or str(func) != str(self.outcomes[-1][0]):
             return func(*args, **(kwargs or {}))
         called, outcome = self.outcomes.pop()
         if isinstance(outcome, Exception):
             raise outcome
-        return outcome if called is func else called.write_back(outcome, *args, **(kwargs or {}))
+        if called is func:
+            return outcome
+        assert isinstance(called, _RanOnCopies) and isinstance(outcome, tuple)
+        return called.write_back(outcome, *args, **(kwargs or {}))

@@ -7,20 +7,23 @@ import functools
 import types
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
-from pycompile.graph.assumptions import read_symbol, symbols_in
-from pycompile.graph.ir import Graph, Node, Origin, is_sequence
+from pycompile.graph.assumptions import Revealed, read_symbol, symbols_in
+from pycompile.graph.ir import Argument, Graph, Node, Origin, is_sequence
 from pycompile.graph.modes import Modes
+from pycompile.graph.operators import Target
 from pycompile.symbolic.expr import Expr, Size, Symbol, substitute
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.real import SymbolicFloat, from_bits
 
-Call = Callable[[Node, Sequence[Any], dict[str, Any]], Any]
+Call = Callable[[Node, Sequence[object], dict[str, object]], object]
 Sizes = dict[Symbol, Size]
+T = TypeVar("T")
+Reader = Callable[[dict[Node, object], Sizes], T]  # from the values of nodes and of symbols
 
 
-def call_target(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_target(node: Node, args: Sequence[object], kwargs: dict[str, object]) -> object:
     assert node.target is not None, "an input calls nothing"
     return node.target(*args, **kwargs)
 
@@ -33,40 +36,47 @@ def _located(file: str, line: int, name: str) -> types.CodeType:
     return _CALL.replace(co_filename=file, co_name=name, co_qualname=name, co_firstlineno=line)
 
 
-def call_from(origin: Origin, scope: dict[str, Any], function: Any, args: Any, kwargs: Any) -> Any:
+def call_from(
+    origin: Origin, scope: dict[str, object], function: Target, args: Sequence[object], kwargs: dict[str, object]
+) -> object:
     """Calls from the user's own line, as tracebacks, warnings and logging expect."""
     return types.FunctionType(_located(*origin), scope)(function, args, kwargs)
 
 
-def call_from_origin(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return (
-        call_from(node.origin, globals(), node.target, args, kwargs) if node.origin else call_target(node, args, kwargs)
-    )
+def call_from_origin(node: Node, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    if node.origin is None or node.target is None:
+        return call_target(node, args, kwargs)
+    return call_from(node.origin, globals(), node.target, args, kwargs)
 
 
-def _size_of(sizes: Sizes, size: Expr | SymbolicFloat) -> Any:
+def _size_of(sizes: Sizes, size: Expr | SymbolicFloat) -> object:
     return to_torch(
         from_bits(substitute(size.bits, sizes)) if isinstance(size, SymbolicFloat) else substitute(size, sizes)
     )
 
 
-def _reader(argument: Any) -> Callable[[dict[Node, Any], Sizes], Any]:
+def _reader(argument: Argument) -> Reader[object]:
     """A function that gives the value of an argument. It is built once, as a graph may run at every step."""
     if isinstance(argument, Node):
         return lambda values, sizes: values[argument]
     if isinstance(argument, (Expr, SymbolicFloat)):
         return lambda values, sizes: _size_of(sizes, argument)
-    if isinstance(argument, dict):
-        named = [(name, _reader(item)) for name, item in argument.items()]
-        return lambda values, sizes: {name: read(values, sizes) for name, read in named}
     if isinstance(argument, slice):
-        bounds = _reader((argument.start, argument.stop, argument.step))
+        bounds = _sequence_reader((argument.start, argument.stop, argument.step), tuple)
         return lambda values, sizes: slice(*bounds(values, sizes))
     if is_sequence(argument):
-        kind = list if isinstance(argument, list) else tuple
-        items = [_reader(item) for item in argument]
-        return lambda values, sizes: kind([read(values, sizes) for read in items])
+        return _sequence_reader(argument, list if isinstance(argument, list) else tuple)
     return lambda values, sizes: argument
+
+
+def _sequence_reader(arguments: Sequence[Argument], kind: Callable[[list[object]], T]) -> Reader[T]:
+    items = [_reader(item) for item in arguments]
+    return lambda values, sizes: kind([read(values, sizes) for read in items])
+
+
+def _keywords_reader(arguments: dict[str, Argument]) -> Reader[dict[str, object]]:
+    named = [(name, _reader(item)) for name, item in arguments.items()]
+    return lambda values, sizes: {name: read(values, sizes) for name, read in named}
 
 
 class Interpreter:
@@ -76,11 +86,11 @@ class Interpreter:
         self.graph = graph
         self.call = call
         firsts = {
-            entry[0]: (node, entry)
+            entry.symbol: (node, entry)
             for node in reversed((*graph.inputs, *graph.nodes))
             for entry in symbols_in(node.meta)
         }
-        binds: dict[Node, list[Any]] = defaultdict(list)
+        binds: dict[Node, list[Revealed]] = defaultdict(list)
         for node, entry in firsts.values():
             binds[node].append(entry)
         last_user = {operand: node for node in graph.nodes for operand in (node, *node.operands)}
@@ -90,14 +100,17 @@ class Interpreter:
             if operand not in outputs:
                 freed_after[node].append(operand)
         self._input_sizes = [(node, entry) for node in graph.inputs for entry in binds[node]]
-        self._steps = [(x, _reader(x.args), _reader(x.kwargs), binds[x], freed_after[x]) for x in graph.nodes]
-        self._read_outputs = _reader(list(graph.outputs))
+        self._steps = [
+            (x, _sequence_reader(x.args, tuple), _keywords_reader(x.kwargs), binds[x], freed_after[x])
+            for x in graph.nodes
+        ]
+        self._read_outputs = _sequence_reader(graph.outputs, list)
         self._sets_modes = any(node.modes is not None for node in graph.nodes)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Interpreter, (self.graph, self.call)
 
-    def __call__(self, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: object) -> list[object]:
         values = dict(zip(self.graph.inputs, inputs, strict=True))
         sizes: Sizes = {symbol: read_symbol(place, dim, values[x]) for x, (symbol, place, dim) in self._input_sizes}
         with Modes.restored() if self._sets_modes else contextlib.nullcontext():

@@ -7,7 +7,7 @@ import linecache
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import getitem
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from typing import NamedTuple, TypeAlias, TypeGuard, TypeVar, overload
 
 import torch
 from torch._ops import OpOverload
@@ -19,6 +19,8 @@ from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint, product
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import depends_on_data
+
+T = TypeVar("T")
 
 DATA_DEPENDENT = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
@@ -53,7 +55,10 @@ Meta: TypeAlias = "TensorMeta | Size | SymbolicFloat | complex | Sequence[Meta] 
 Constant: TypeAlias = (
     complex | str | type | EllipsisType | torch.Tensor | torch.dtype | torch.device | torch.layout | torch.memory_format
 )
-Argument: TypeAlias = "Node | Size | SymbolicFloat | Constant | slice | Sequence[Argument] | None"
+Immediate: TypeAlias = "Size | SymbolicFloat | Constant | None"  # an argument that no node computes
+Nested: TypeAlias = "T | slice | Sequence[Nested[T]]"  # as a call's arguments are
+Argument: TypeAlias = "Nested[Node | Immediate]"
+Unpacked: TypeAlias = "Node | tuple[Unpacked | None, ...]"  # a node for each of a call's results
 
 
 def filled_like(meta: TensorMeta, value: float, fix: Callable[[Size], int] = hint) -> torch.Tensor:
@@ -129,7 +134,7 @@ class Node:
     @property
     def operands(self) -> list[Node]:
         """The nodes among its arguments, in order."""
-        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Node)]
+        return nodes_in((self.args, self.kwargs))
 
     @property
     def subgraphs(self) -> Mapping[str, Graph]:
@@ -216,7 +221,7 @@ class Graph:
         self.nodes.append(Node(node.target, args, kwargs, node.meta, node.provenance, node.modes))
         return self.nodes[-1]
 
-    def unpack(self, node: Node) -> Any:
+    def unpack(self, node: Node) -> Unpacked:
         """The node itself, or a tuple with a node for each of its several results."""
         if not is_sequence(node.meta):
             return node
@@ -234,7 +239,7 @@ class Graph:
 
     def remove_dead_nodes(self) -> Graph:
         """Dead-code elimination, in place. The graph must be functional."""
-        live = {leaf for leaf in leaves(self.outputs) if isinstance(leaf, Node)}
+        live = set(nodes_in(self.outputs))
         for node in reversed(self.nodes):
             if node in live or node.has_effect or node.may_fail:
                 live.add(node)
@@ -248,12 +253,18 @@ def is_custom_operator(target: Target | None) -> bool:
     return target is not None and operator_of(target).kind is Kind.CUSTOM
 
 
-def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+@overload
+def is_sequence(value: Meta) -> TypeGuard[Sequence[Meta]]: ...
+@overload
+def is_sequence(value: Argument) -> TypeGuard[Sequence[Argument]]: ...
+@overload
+def is_sequence(value: object) -> TypeGuard[Sequence[object]]: ...
+def is_sequence(value: object) -> bool:
     """Whether the value is a list or a tuple of arguments or results."""
     return isinstance(value, (list, tuple)) and not isinstance(value, TensorMeta)
 
 
-def leaves(value: object) -> Iterator[Any]:
+def leaves(value: object) -> Iterator[object]:
     """The values inside nested lists, tuples, dicts and slices."""
     if is_sequence(value):
         for item in value:
@@ -266,7 +277,27 @@ def leaves(value: object) -> Iterator[Any]:
         yield value
 
 
-def map_leaves(function: Callable[[Any], object], value: object) -> Any:
+def leaves_of(kind: type[T], value: object) -> list[T]:
+    """The leaves that are instances of a class, in order."""
+    return [leaf for leaf in leaves(value) if isinstance(leaf, kind)]
+
+
+def nodes_in(value: object) -> list[Node]:
+    """The nodes among the leaves, in order."""
+    return leaves_of(Node, value)
+
+
+@overload
+def map_leaves(
+    function: Callable[[object], T], value: tuple[tuple[object, ...], Mapping[str, object]]
+) -> tuple[tuple[Nested[T], ...], dict[str, Nested[T]]]: ...
+@overload
+def map_leaves(function: Callable[[object], T], value: Mapping[str, object]) -> dict[str, Nested[T]]: ...
+@overload
+def map_leaves(function: Callable[[object], T], value: Sequence[object]) -> Sequence[Nested[T]]: ...
+@overload
+def map_leaves(function: Callable[[object], object], value: object) -> object: ...
+def map_leaves(function: Callable[[object], object], value: object) -> object:
     """The same nesting, with the function applied to each leaf."""
     if is_sequence(value):
         items = [map_leaves(function, item) for item in value]
@@ -278,9 +309,35 @@ def map_leaves(function: Callable[[Any], object], value: object) -> Any:
     return function(value)
 
 
-def map_nodes(function: Callable[[Node], object], value: object) -> Any:
+@overload
+def map_nodes(
+    function: Callable[[Node], T], value: tuple[tuple[object, ...], Mapping[str, object]]
+) -> tuple[tuple[Nested[T | Immediate], ...], dict[str, Nested[T | Immediate]]]: ...
+@overload
+def map_nodes(function: Callable[[Node], T], value: list[Argument]) -> list[Nested[T | Immediate]]: ...
+@overload
+def map_nodes(function: Callable[[Node], T], value: Sequence[Argument]) -> Sequence[Nested[T | Immediate]]: ...
+@overload
+def map_nodes(function: Callable[[Node], object], value: object) -> object: ...
+def map_nodes(function: Callable[[Node], object], value: object) -> object:
     """The same nesting, with the function applied to each node."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Node) else leaf, value)
+
+
+def map_results(function: Callable[[object], Meta], results: object) -> Meta:
+    """The metadata of a call's results, given a function that describes each one."""
+    if is_sequence(results):
+        items = [map_results(function, item) for item in results]
+        return items if isinstance(results, list) else tuple(items)
+    return function(results)
+
+
+def map_tensors(function: Callable[[TensorMeta], Meta], meta: Meta) -> Meta:
+    """The same results, with the function applied to each tensor."""
+    if is_sequence(meta):
+        items = [map_tensors(function, item) for item in meta]
+        return items if isinstance(meta, list) else tuple(items)
+    return function(meta) if isinstance(meta, TensorMeta) else meta
 
 
 def hashable(value: object) -> Hashable:

@@ -12,7 +12,7 @@ import functools
 import operator
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
@@ -49,9 +49,7 @@ class Operator:
 
     name: str
     kind: Kind
-
-    def __call__(self, *args: Any, **kwargs: Any) -> object:
-        raise NotImplementedError
+    __call__: Callable[..., object]  # each subclass has a signature of its own
 
     @property
     def has_effect(self) -> bool:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
-from pycompile.graph.ir import Graph, Node, TensorMeta, is_sequence
+from pycompile.graph.ir import Argument, Graph, Meta, Node, TensorMeta, is_sequence
 from pycompile.graph.operators import Target, operator_of
 
 
@@ -14,7 +12,7 @@ def target_name(target: Target) -> str:
     return repr(operator_of(target))
 
 
-def describe(meta: Any) -> str:
+def describe(meta: Meta) -> str:
     """A result's dtype and shape, as text."""
     if isinstance(meta, TensorMeta):
         return f"{str(meta.dtype).removeprefix('torch.')}[{', '.join(map(str, meta.shape))}]"
@@ -35,7 +33,7 @@ def _print_function(graph: Graph, name: str) -> str:
     names = {node: f"x{index}" for index, node in enumerate(graph.inputs)}
     names |= {node: f"v{index}" for index, node in enumerate(graph.nodes)}
 
-    def show(value: Any) -> str:
+    def show(value: Argument) -> str:
         if isinstance(value, Node):
             return names[value]
         if isinstance(value, torch.Tensor):

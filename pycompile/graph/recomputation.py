@@ -28,7 +28,8 @@ def run_checkpointed(
 
     As in eager, `arguments` are saved tensors, which hooks see and whose versions are checked. `others` are just held.
     """
-    if torch._C._len_torch_dispatch_stack():  # a backend is tracing this, and would not see the generators restored
+    is_traced = torch._C._len_torch_dispatch_stack() or not all(isinstance(x, torch.Tensor) for x in arguments)
+    if is_traced:  # by a backend, which would not see the generators restored
         return tuple(body(*arguments, *others))
     recomputation = _Recomputation(
         body,

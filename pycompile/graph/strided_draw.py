@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -25,5 +24,5 @@ class StridedDraw(Wrapper):
     def overloadpacket(self) -> torch._ops.OpOverloadPacket:
         return self.op.overloadpacket
 
-    def __call__(self, x: torch.Tensor, strides: Sequence[int], *args: Any, **kwargs: Any) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, strides: Sequence[int], *args: object, **kwargs: object) -> torch.Tensor:
         return self.op(x.new_empty_strided(x.shape, strides), *args, **kwargs).clone()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from pycompile.graph import Node, leaves
 from pycompile.prims.core import Prim
 from pycompile.symbolic.expr import Size
@@ -22,9 +24,9 @@ def integer_at(node: Node, position: int) -> int:
 
 def integers_at(node: Node, position: int) -> list[int]:
     """A positional argument that is known to list plain integers, such as a permutation."""
-    return list(leaves(node.args[position]))
+    return cast("list[int]", list(leaves(node.args[position])))
 
 
 def sizes_at(node: Node, position: int) -> list[Size]:
     """A positional argument that is known to list sizes, such as a shape or strides."""
-    return list(leaves(node.args[position]))
+    return cast("list[Size]", list(leaves(node.args[position])))

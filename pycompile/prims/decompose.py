@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Mapping, Sequence
+from typing import cast
 
 import torch
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.custom_operators import Recorded
-from pycompile.graph.ir import hashable, is_custom_operator, is_sequence
+from pycompile.graph.ir import Argument, hashable, is_custom_operator, is_sequence
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
 from pycompile.prims.arguments import integer_at
 from pycompile.prims.checks import checks_among, keep_checks
@@ -53,7 +54,10 @@ def _moved(graph: Graph, value: Value, device: torch.device) -> Value:
 def _require_promised(results: object, node: Node) -> None:
     """Declines unless the results have the node's shapes and dtypes, which may have come from a dry run."""
     for value, meta in zip(leaves(results), leaves(node.meta), strict=True):
-        require(meta is None or (value and value.dtype == meta.dtype and same_shape(value.shape, meta.shape)))
+        if isinstance(meta, TensorMeta):
+            require(isinstance(value, Value) and value.dtype == meta.dtype and same_shape(value.shape, meta.shape))
+        else:
+            require(meta is None)
 
 
 class _Decomposer:
@@ -125,10 +129,12 @@ class _Decomposer:
         value = self.values[node]
         return Value(value.node, node.tensor) if isinstance(value, Value) else value
 
-    def _with_eager_strides(self, node: Node) -> object:
+    def _with_eager_strides(self, node: Node) -> Argument:
         """An operand of an ATen call."""
         value = self.values[node]
-        return ops.require_strides(value, node.tensor.strides).node if isinstance(value, Value) else value
+        if isinstance(value, Value):
+            return ops.require_strides(value, node.tensor.strides).node
+        return cast(Argument, value)  # a number, or the node that gives one
 
 
 def decompose(graph: Graph, eager_random: bool = False) -> Graph:

@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, Union
+from typing import TypeAlias, Union
 
 from pycompile.errors import Unsupported
 
@@ -63,7 +63,7 @@ class Symbol(Atom):
         super().__init__(key, frozenset(), (low, high), limit)
         self.symbols = frozenset([self])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         low, high = self.bounds
         return functools.partial(type(self), low=low, high=high, limit=self.limit, hint=self.hint), (self.name,)
 
@@ -92,7 +92,7 @@ class Apply(Atom):
         self.right = right
         self.weight = 1 + sum(weight(side, of_indices=is_index(self)) for side in (left, right))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Apply, (self.function, self.left, self.right, self.bounds, self.limit)
 
     def __repr__(self) -> str:
@@ -116,7 +116,7 @@ class Expr:
         self.key = "+".join("*".join([str(c), *[a.key for a in atoms]]) for atoms, c in self.terms.items())
         self.symbols: frozenset[Symbol] = frozenset().union(*[a.symbols for atoms in terms for a in atoms])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Expr, (self.terms,)
 
     def __eq__(self, other: object) -> bool:
@@ -236,7 +236,7 @@ def as_code(size: Size, show: Callable[[Atom], str]) -> str:
     return render(size, show)
 
 
-def render(size: Size, show: Callable[[Any], str]) -> str:
+def render(size: Size, show: Callable[[Atom], str]) -> str:
     parts = []
     for atoms, c in sorted(terms(size).items(), key=lambda term: not term[0]):
         factors = [show(atom) for atom in atoms]

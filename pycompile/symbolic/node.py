@@ -5,10 +5,11 @@ The method names are the ones that torch calls, from Python and from C++.
 
 from __future__ import annotations
 
+import builtins
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import overload
 
 import torch
 
@@ -54,7 +55,7 @@ class _Node:
     def wrap_bool(self, value: bool) -> BoolNode:
         return BoolNode(lambda: value, known=value)
 
-    def _graph_repr(self) -> Any:
+    def _graph_repr(self) -> builtins.str:
         return repr(self)
 
     str = _graph_repr
@@ -191,7 +192,7 @@ class BoolNode(_Node):
         return then if self.answer() else otherwise
 
 
-def _on_floats(function: Any) -> Callable[[FloatNode, FloatNode], _Node]:
+def _on_floats(function: Callable[..., float]) -> Callable[[FloatNode, FloatNode], _Node]:
     def apply(self: FloatNode, other: FloatNode) -> _Node:
         # A `SymbolicFloat` is never 0 or 1, so that comparison needs no value.
         is_short_cut = function in (operator.eq, operator.ne) and other.number in (0, 1)
@@ -232,22 +233,33 @@ class FloatNode(_Node):
     def trunc(self) -> IntNode:
         return IntNode(math.trunc(self.value))
 
-    add, sub, mul, sym_min, sym_max = map(_on_floats, (operator.add, operator.sub, operator.mul, min, max))
+    add, sub, mul = map(_on_floats, (operator.add, operator.sub, operator.mul))
+    sym_min = _on_floats(min)
+    sym_max = _on_floats(max)
     truediv = float_truediv = _on_floats(operator.truediv)
     pow = float_pow = _on_floats(operator.pow)
     eq, ne, ge, gt, le, lt = (_on_floats(getattr(operator, name)) for name in ("eq", "ne", "ge", "gt", "le", "lt"))
 
 
-def to_torch(size: Size | SymbolicFloat) -> Any:
+@overload
+def to_torch(size: Size) -> int | torch.SymInt: ...
+@overload
+def to_torch(size: object) -> object: ...
+def to_torch(size: object) -> object:
+    """torch's counterpart of one of our symbolic numbers, and anything else unchanged."""
     if isinstance(size, SymbolicFloat):
         return torch.SymFloat(FloatNode(size))  # type: ignore[arg-type]
     return torch.SymInt(IntNode(size)) if isinstance(size, Expr) else size  # type: ignore[arg-type]
 
 
-def from_torch(value: Any) -> Any:
+@overload
+def from_torch(value: Size | torch.SymInt) -> Size: ...
+@overload
+def from_torch(value: object) -> object: ...
+def from_torch(value: object) -> object:
     """Our counterpart of one of torch's symbolic numbers, and anything else unchanged."""
     if isinstance(value, torch.SymInt):
-        node: Any = value.node
+        node: object = value.node
         return node.size if isinstance(node, IntNode) else int(value)
     if isinstance(value, torch.SymBool):
         return bool(value)

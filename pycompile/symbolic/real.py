@@ -9,7 +9,6 @@ import dataclasses
 import operator
 import struct
 from collections.abc import Callable
-from typing import Any
 
 from pycompile.symbolic.expr import Expr, Size
 from pycompile.symbolic.scope import specialize
@@ -19,13 +18,17 @@ def to_bits(value: float) -> int:
     return int(struct.unpack("q", struct.pack("d", value))[0])
 
 
-def from_bits(bits: Size) -> Any:
+def from_bits(bits: Size) -> float | SymbolicFloat:
     return SymbolicFloat(bits) if isinstance(bits, Expr) else struct.unpack("d", struct.pack("q", bits))[0]
 
 
-def _specializing(function: Callable[[Any, Any], Any], swap: bool = False) -> Callable[[SymbolicFloat, Any], Any]:
-    def apply(self: SymbolicFloat, other: Any) -> Any:
-        if not isinstance(other, (int, float, SymbolicFloat)):
+def _specializing(
+    function: Callable[[float, float], float], swap: bool = False
+) -> Callable[[SymbolicFloat, object], float]:
+    def apply(self: SymbolicFloat, other: object) -> float:
+        if isinstance(other, SymbolicFloat):
+            other = float(other)
+        if not isinstance(other, (int, float)):
             return NotImplemented
         return function(other, float(self)) if swap else function(float(self), other)
 

@@ -10,8 +10,8 @@ import contextlib
 import contextvars
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from pycompile.errors import Unsupported
 from pycompile.symbolic.expr import (
@@ -62,9 +62,9 @@ class Scope:
         self.solved: dict[Symbol, Size] = {}
         self.data_symbols: list[DataSymbol] = []
         self.assumptions: dict[Condition, bool] = {}  # about data symbols, and whether a graph checks each yet
-        self.memo: dict[Any, Any] = {}  # results that hold only under this scope's conditions
+        self.memo: dict[Hashable, object] = {}  # results that hold only under this scope's conditions
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"memo": {}}
 
     @contextlib.contextmanager
@@ -146,7 +146,7 @@ def current_scope() -> Scope:
     return _current.get()
 
 
-def depends_on_data(size: Any) -> bool:
+def depends_on_data(size: object) -> bool:
     return isinstance(size, Expr) and any(isinstance(symbol, DataSymbol) for symbol in size.symbols)
 
 

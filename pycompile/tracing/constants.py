@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch._ops import OpOverload
 
@@ -23,12 +21,18 @@ def known_value(tensor: StandIn) -> torch.Tensor | None:
     return None if tensor._memory.writes else tensor._constant
 
 
-def folded(op: OpOverload, args: Any, kwargs: Any, meta: TensorMeta) -> torch.Tensor | None:
+def _value_of(leaf: object) -> object:
+    return leaf._constant if isinstance(leaf, StandIn) else leaf
+
+
+def folded(
+    op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object], meta: TensorMeta
+) -> torch.Tensor | None:
     for leaf in leaves((args, kwargs)):
         if isinstance(leaf, (Expr, SymbolicFloat)) or (isinstance(leaf, StandIn) and known_value(leaf) is None):
             return None
     is_repeatable = op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
     if not is_small(meta) or not is_repeatable or "empty" in op.name():
         return None
-    args, kwargs = map_leaves(lambda leaf: leaf._constant if isinstance(leaf, StandIn) else leaf, (args, kwargs))
+    args, kwargs = map_leaves(_value_of, (args, kwargs))
     return op(*args, **kwargs)

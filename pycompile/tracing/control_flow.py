@@ -7,8 +7,8 @@ sizes. They are graphs of torch calls, until the autograd stage puts compiled fu
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, Protocol, cast
 
 import torch
 
@@ -20,6 +20,9 @@ from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.standin import StandIn
 
 Layout = tuple[torch.dtype, torch.device, Sequence[int]]  # with the order of dimensions in memory
+Tensors = Sequence[torch.Tensor]
+Sizes = Sequence[int | torch.SymInt]
+Body = Callable[..., Sequence[object]]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -27,7 +30,7 @@ class ControlFlow(HigherOrderOperator):
     """An operator whose tensors decide which of its bodies run, and how often."""
 
     roles: ClassVar[tuple[str, ...]]  # of the bodies
-    bodies: Sequence[Any]
+    bodies: Sequence[Graph | Body]
     results: Sequence[Layout]
     has_effect = True  # a body may draw random numbers, or fail
 
@@ -35,16 +38,17 @@ class ControlFlow(HigherOrderOperator):
     def subgraphs(self) -> Mapping[str, Graph]:
         return {role: body for role, body in zip(self.roles, self.bodies, strict=True) if isinstance(body, Graph)}
 
-    def __call__(self, tensors: Sequence[Any], sizes: Sequence[Any], shapes: Sequence[Any]) -> tuple[Any, ...]:
+    def __call__(self, tensors: Tensors, sizes: Sizes, shapes: Sequence[Sizes]) -> Tensors:
         if any(type(x) is StandIn for x in tensors):
             return _Joined.apply(self.results, shapes, None, *tensors)
-        bodies = [Interpreter(body) if isinstance(body, Graph) else body for body in self.bodies]
+        functions = [Interpreter(body) if isinstance(body, Graph) else body for body in self.bodies]
+        bodies = cast("list[Callable[..., Tensors]]", functions)  # capture admits no other results
         return _Joined.apply(self.results, shapes, len(self.results), *self.run(bodies, tensors, sizes), *tensors)
 
-    def run(self, bodies: Sequence[Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+    def run(self, bodies: Sequence[Callable[..., Tensors]], tensors: Tensors, sizes: Sizes) -> Tensors:
         raise NotImplementedError
 
-    def needs_gradients(self, tensors: Sequence[Any]) -> list[bool]:
+    def needs_gradients(self, tensors: Tensors) -> list[bool]:
         return [x.requires_grad for x in tensors]
 
 
@@ -54,7 +58,7 @@ class Cond(ControlFlow):
     name = "torch.cond"
     roles = ("if_true", "if_false")
 
-    def run(self, bodies: Sequence[Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+    def run(self, bodies: Sequence[Callable[..., Tensors]], tensors: Tensors, sizes: Sizes) -> Tensors:
         return bodies[not tensors[0]](*tensors, *sizes)
 
 
@@ -64,7 +68,7 @@ class WhileLoop(ControlFlow):
     name = "torch.while_loop"
     roles = ("test", "step")
 
-    def run(self, bodies: Sequence[Any], tensors: Sequence[Any], sizes: Sequence[Any]) -> Sequence[Any]:
+    def run(self, bodies: Sequence[Callable[..., Tensors]], tensors: Tensors, sizes: Sizes) -> Tensors:
         test, step = bodies
         count = len(self.results)
         carried = [x.contiguous() for x in tensors[:count]]
@@ -72,7 +76,7 @@ class WhileLoop(ControlFlow):
             carried = [x.contiguous() for x in step(*carried, *tensors[count:], *sizes)]
         return carried
 
-    def needs_gradients(self, tensors: Sequence[Any]) -> list[bool]:
+    def needs_gradients(self, tensors: Tensors) -> list[bool]:
         """Which inputs of the bodies may require gradients. What is carried may come to depend on any other."""
         carried = tensors[: len(self.results)]
         wanted = any(x.requires_grad for x in tensors)
@@ -80,11 +84,21 @@ class WhileLoop(ControlFlow):
         return flags + super().needs_gradients(tensors[len(carried) :])
 
 
+class _Context(Protocol):
+    """The `ctx` that autograd hands to `_Joined`."""
+
+    count: int
+    others: list[tuple[torch.Size, torch.dtype, torch.device]]
+    needs_input_grad: tuple[bool, ...]
+
+
 class _Joined(torch.autograd.Function):
     """Gives new tensors in the promised layouts, whichever way was taken. As in eager, no gradient is absent."""
 
     @staticmethod
-    def forward(ctx: Any, results: Sequence[Layout], shapes: Any, count: int | None, *tensors: Any) -> tuple[Any, ...]:
+    def forward(
+        ctx: _Context, results: Sequence[Layout], shapes: Sequence[Sizes], count: int | None, *tensors: torch.Tensor
+    ) -> Tensors:
         ctx.count = count or 0
         ctx.others = [(x.shape, x.dtype, x.device) for x in tensors[ctx.count :]]
         blanks = [
@@ -96,7 +110,7 @@ class _Joined(torch.autograd.Function):
         return tuple(map(torch.Tensor.copy_, blanks, tensors) if count else blanks)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: _Context, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         zeros = [
             torch.zeros((), dtype=dtype, device=device).expand(shape) if wanted else None
             for (shape, dtype, device), wanted in zip(ctx.others, ctx.needs_input_grad[3 + ctx.count :], strict=True)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
+from torch._ops import OpOverload
 
-from pycompile.graph import TensorMeta
+from pycompile.graph import TensorMeta, leaves
+from pycompile.graph.ir import Meta, is_sequence
 from pycompile.prims.core import FLOATS, INTEGERS, compute_dtype, require
 from pycompile.prims.decompositions.helpers import wrap_dim
 from pycompile.prims.decompositions.products import attended
@@ -22,11 +24,14 @@ from pycompile.symbolic.scope import at_most, current_scope, less, same_shape
 from pycompile.tracing.dry_run import infer_by_running
 from pycompile.tracing.schemas import aten, named_arguments
 
-RULES: dict[Any, Callable[..., Any]] = {}
+Rule = Callable[..., Meta]  # it takes the arguments of the call, with `TensorMeta` for tensors
+RuleT = TypeVar("RuleT", bound=Rule)
+
+RULES: dict[OpOverload, Rule] = {}
 
 
-def rule(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+def rule(*operators: OpOverload) -> Callable[[RuleT], RuleT]:
+    def register(function: RuleT) -> RuleT:
         RULES.update(dict.fromkeys(operators, function))
         return function
 
@@ -34,7 +39,7 @@ def rule(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
-def attention(query: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, TensorMeta]:
+def attention(query: TensorMeta, *args: object, **kwargs: object) -> tuple[TensorMeta, TensorMeta]:
     log_sums = query.like(query.shape[:3], compute_dtype(query.dtype))
     return attended(query, {"query": query}), attended(log_sums, {"query": query})
 
@@ -47,23 +52,30 @@ def attention_backward(
 
 
 def _attention_on_gpu(
-    op: Any, rounding: int, query: TensorMeta, key: TensorMeta, value: TensorMeta, *args: Any, **kwargs: Any
-) -> Any:
+    op: OpOverload,
+    rounding: int,
+    query: TensorMeta,
+    key: TensorMeta,
+    value: TensorMeta,
+    *args: object,
+    **kwargs: object,
+) -> Meta:
     """The rule for a GPU's fused attention: a dry run on the example, into which the symbolic sizes are put back.
 
     What it hands to its backward differs between releases of torch.
     The logarithms of the softmax's sums are padded to a multiple of `rounding`.
     """
-    result, log_sums, *rest = infer_by_running(
-        op, (query, key, value, *args), kwargs, query.device.type == "meta", fix=hint
-    )
+    results = infer_by_running(op, (query, key, value, *args), kwargs, query.device.type == "meta", fix=hint)
+    assert is_sequence(results)
+    result, log_sums, *rest = results
+    assert isinstance(result, TensorMeta)
     batch, heads, length = query.shape[:3]
 
     def with_sizes(meta: TensorMeta, *leading: Size) -> TensorMeta:
         require(tuple(map(hint, leading)) == meta.shape[: len(leading)])
         return meta.like((*leading, *meta.shape[len(leading) :]), order=layouts.order_of(meta.strides))
 
-    if log_sums is not None and log_sums.ndim > 2:
+    if isinstance(log_sums, TensorMeta) and log_sums.ndim > 2:
         log_sums = with_sizes(log_sums, batch, heads, log_sums.shape[2] and ceildiv(length, rounding) * rounding)
     lengths = iter((length, key.shape[2]))
     rest = [next(lengths) if type(x) is int else x for x in rest]
@@ -84,15 +96,18 @@ def attention_backward_on_gpu(
 
 
 @rule(aten._scaled_dot_product_efficient_attention_backward.default)
-def efficient_attention_backward(*args: Any, **kwargs: Any) -> tuple[TensorMeta | None, ...]:
-    arguments = named_arguments(aten._scaled_dot_product_efficient_attention_backward.default, args, kwargs)
-    *_, mask_needs_grad = arguments["grad_input_mask"]
+def efficient_attention_backward(
+    grad: TensorMeta, query: TensorMeta, key: TensorMeta, value: TensorMeta, *args: object, **kwargs: object
+) -> tuple[TensorMeta | None, ...]:
+    op = aten._scaled_dot_product_efficient_attention_backward.default
+    arguments = named_arguments(op, (grad, query, key, value, *args), kwargs)
+    *_, mask_needs_grad = leaves(arguments["grad_input_mask"])
     require(not mask_needs_grad)  # that gradient is left to a dry run
-    return *attention_backward(*args), None
+    return *attention_backward(grad, query, key, value), None
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
-def scaled_product(bias: TensorMeta, a: TensorMeta, b: TensorMeta, **factors: Any) -> TensorMeta:
+def scaled_product(bias: TensorMeta, a: TensorMeta, b: TensorMeta, **factors: object) -> TensorMeta:
     """The rule for `addmm` and `baddbmm` in float16, which are left to ATen."""
     require(bias.dtype == a.dtype == b.dtype == torch.float16 and a.ndim == b.ndim > 1)
     require(same_shape((*a.shape[:-2], a.shape[-1]), b.shape[:-1]))
@@ -101,11 +116,11 @@ def scaled_product(bias: TensorMeta, a: TensorMeta, b: TensorMeta, **factors: An
     return a.like(shape)
 
 
-def _like_self(x: TensorMeta, *args: Any, **kwargs: Any) -> TensorMeta:
+def _like_self(x: TensorMeta, *args: object, **kwargs: object) -> TensorMeta:
     return x.like(x.shape)
 
 
-def _preserved(x: TensorMeta, *args: Any, **kwargs: Any) -> TensorMeta:
+def _preserved(x: TensorMeta, *args: object, **kwargs: object) -> TensorMeta:
     return x._replace(strides=layouts.preserved(x.shape, x.strides), offset=0)
 
 
@@ -122,12 +137,12 @@ def scan(x: TensorMeta, dim: int, dtype: torch.dtype | None = None) -> TensorMet
 
 
 @rule(aten.sort.default, aten.sort.stable)
-def sort(x: TensorMeta, *args: Any, **kwargs: Any) -> tuple[TensorMeta, TensorMeta]:
+def sort(x: TensorMeta, *args: object, **kwargs: object) -> tuple[TensorMeta, TensorMeta]:
     return _preserved(x), _preserved(x)._replace(dtype=torch.int64)
 
 
 @rule(aten.topk.default)
-def topk(x: TensorMeta, k: Size, dim: int = -1, *options: Any) -> tuple[TensorMeta, TensorMeta]:
+def topk(x: TensorMeta, k: Size, dim: int = -1, *options: object) -> tuple[TensorMeta, TensorMeta]:
     dim = wrap_dim(dim, x.ndim)
     require(x.ndim and at_most(0, k) and at_most(k, x.shape[dim]))
     values = x.like((*x.shape[:dim], k, *x.shape[dim + 1 :]))
@@ -140,13 +155,13 @@ RESAMPLING = [
 
 
 @rule(*[getattr(aten, name).default for name in RESAMPLING])
-def resample(x: TensorMeta, sizes: Sequence[Size], *options: Any) -> TensorMeta:
+def resample(x: TensorMeta, sizes: Sequence[Size], *options: object) -> TensorMeta:
     require(x.ndim == len(sizes) + 2 and x.dtype in FLOATS and all(less(0, size) for size in (*sizes, *x.shape)))
     return in_format(x.like((*x.shape[:2], *sizes)), is_channels_last(x))
 
 
 @rule(*[getattr(aten, f"{name}_backward").default for name in RESAMPLING])
-def resample_backward(grad: TensorMeta, sizes: Sequence[Size], shape: Sequence[Size], *options: Any) -> TensorMeta:
+def resample_backward(grad: TensorMeta, sizes: Sequence[Size], shape: Sequence[Size], *options: object) -> TensorMeta:
     return in_format(grad.like(shape), is_channels_last(grad))
 
 
@@ -158,7 +173,7 @@ def _new_size(most: Size) -> Size:
     return current_scope().new_data_symbol(guess=max(hint(most) // 2, 2), low=0)
 
 
-def item(x: TensorMeta) -> Any:
+def item(x: TensorMeta) -> Meta:
     require(current_scope().trusts_data and x.numel == 1 and x.dtype in FLOATS | INTEGERS)
     symbol = current_scope().new_data_symbol(guess=2, low=-math.inf)
     return SymbolicFloat(symbol) if x.dtype in FLOATS else symbol
@@ -174,7 +189,7 @@ def unique(x: TensorMeta, ordered: bool = True, inverse: bool = False, counts: b
     return x.like((size,)), *[x.like(shape, torch.int64) for shape in extras]
 
 
-def unique_runs(x: TensorMeta, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Any:
+def unique_runs(x: TensorMeta, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Meta:
     require(dim is None and x.ndim and less(0, x.numel))
     size = _new_size(x.numel)
     extras = [x.shape if inverse else (0,), (size,) if counts else (0,)]
@@ -186,7 +201,7 @@ def repeat_interleave(repeats: TensorMeta, output_size: Size | None = None) -> T
     return repeats.like((_new_size(repeats.numel * 4) if output_size is None else output_size,))
 
 
-REVEALING = {
+REVEALING: dict[OpOverload, Rule] = {
     aten._local_scalar_dense.default: item,
     aten.nonzero.default: nonzero,
     aten._unique.default: lambda *args: unique(*args)[:2],

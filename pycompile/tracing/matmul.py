@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ KEY_NAME = "TESTING_ONLY_GenericMode"
 KEY: Any = torch._C._parse_dispatch_key(KEY_NAME)
 
 
-def _stacked(x: torch.Tensor, batch: list[Any]) -> torch.Tensor:
+def _stacked(x: torch.Tensor, batch: Sequence[int | torch.SymInt]) -> torch.Tensor:
     return x.expand(*batch, *x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:])
 
 
@@ -38,7 +39,7 @@ def _matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return aten._unsafe_view(product, [*batch, *a.shape[-2:-1], b.shape[-1]])
 
 
-def symbolic_matmul() -> contextlib.AbstractContextManager[Any]:
+def symbolic_matmul() -> contextlib.AbstractContextManager[object]:
     return torch._C._IncludeDispatchKeyGuard(KEY) if IS_NEEDED else contextlib.nullcontext()
 
 

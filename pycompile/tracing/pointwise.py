@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -20,10 +19,10 @@ Numbers = dict[Expr | SymbolicFloat, float]  # a value for each symbolic one
 REFUSALS = (RuntimeError, ValueError, OverflowError)
 
 
-def _probe(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], numbers: Numbers) -> torch.Tensor:
+def _probe(op: OpOverload, args: Sequence[object], kwargs: dict[str, object], numbers: Numbers) -> torch.Tensor:
     """The operator's result for one element of each operand, and these values of the symbolic numbers."""
 
-    def shrink(leaf: Any) -> Any:
+    def shrink(leaf: object) -> object:
         if isinstance(leaf, TensorMeta):
             return torch.ones((1,) * leaf.ndim, dtype=leaf.dtype, device=leaf.device)
         return numbers[leaf] if isinstance(leaf, (Expr, SymbolicFloat)) else leaf
@@ -57,7 +56,7 @@ def _accepted_value(
     return float(number) if isinstance(number, SymbolicFloat) else specialize(number)
 
 
-def infer_pointwise(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> TensorMeta:
+def infer_pointwise(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> TensorMeta:
     tensors = tensors_in((args, kwargs))
     numbers: Numbers = {
         leaf: 1.0 if isinstance(leaf, SymbolicFloat) else 1

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch._ops import OpOverload
 
-from pycompile.graph import leaves, map_leaves
+from pycompile.graph import leaves_of, map_leaves
+from pycompile.graph.ir import Immediate
 from pycompile.graph.operators import Wrapper
 
-aten: Any = torch.ops.aten
+T = TypeVar("T")
+
+aten = torch.ops.aten
 
 NOTICE_GRAD_MODE = (aten.mkldnn_rnn_layer.default,)  # they make notes for their backward only while it is on
 OUT_OF_PLACE = {
@@ -27,11 +30,11 @@ def argument_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
 
 
-def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(op: OpOverload, args: Sequence[T], kwargs: dict[str, T]) -> dict[str, T]:
     return dict(zip(argument_names(op), args, strict=False)) | kwargs
 
 
-def with_defaults(op: OpOverload, args: Sequence[Any]) -> tuple[Any, ...]:
+def with_defaults(op: OpOverload, args: Sequence[T]) -> tuple[T | Immediate, ...]:
     """All positional arguments, with the trailing defaults that the dispatcher leaves out."""
     return (*args, *[a.default_value for a in op._schema.arguments[len(args) :] if not a.kwarg_only])
 
@@ -52,7 +55,7 @@ def _declared_writes(op: OpOverload) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
 
 
-def written_names(op: OpOverload, args: Sequence[Any]) -> tuple[str, ...]:
+def written_names(op: OpOverload, args: Sequence[object]) -> tuple[str, ...]:
     """The names of the arguments that this call writes to."""
     if op is aten.native_batch_norm.default:  # its schema keeps quiet about the running statistics
         arguments = named_arguments(op, args, {})
@@ -71,7 +74,7 @@ def returned_arguments(op: OpOverload) -> tuple[str | None, ...]:
     )
 
 
-def as_returned(results: Sequence[Any]) -> Any:
+def as_returned(results: Sequence[object]) -> object:
     """The results as an operator gives them: None, the only one, or a tuple."""
     if len(results) > 1:
         return tuple(results)
@@ -83,24 +86,26 @@ class OnCopies(Wrapper):
 
     op: OpOverload
 
-    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def __call__(self, *args: object, **kwargs: object) -> tuple[object, ...]:
         arguments = named_arguments(self.op, args, kwargs)
         written = _declared_writes(self.op)
-        copies = {name: map_leaves(lambda t: t if t is None else t.clone(), arguments.get(name)) for name in written}
+        copies = {
+            name: map_leaves(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, arguments.get(name))
+            for name in written
+        }
         results = self.op(**(arguments | copies))
         results = [results] if len(self.op._schema.returns) == 1 else results or ()
         new = [result for result, name in zip(results, returned_arguments(self.op), strict=True) if name is None]
         return (*new, *copies.values())
 
-    def write_back(self, outcome: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+    def write_back(self, outcome: Sequence[object], /, *args: object, **kwargs: object) -> object:
         """Has the effect, and gives the result, of the operator's own call. `outcome` is that of a call on copies."""
         arguments = named_arguments(self.op, args, kwargs)
         written = _declared_writes(self.op)
         new = iter(outcome)
-        targets = leaves([arguments.get(name) for name in written])
-        for target, value in zip(targets, leaves(outcome[-len(written) :]), strict=True):
-            if target is not None:
-                target.copy_(value)
+        targets = leaves_of(torch.Tensor, [arguments.get(name) for name in written])
+        for target, value in zip(targets, leaves_of(torch.Tensor, outcome[-len(written) :]), strict=True):
+            target.copy_(value)
         return as_returned([next(new) if name is None else arguments[name] for name in returned_arguments(self.op)])
 
 
@@ -109,7 +114,7 @@ class ForTraining(Wrapper):
 
     op: OpOverload
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         with torch.enable_grad():
             return self.op(*[x.detach() if isinstance(x, torch.Tensor) else x for x in args])
 
@@ -133,10 +138,12 @@ def out_of_place(op: OpOverload) -> OpOverload | OnCopies:
     return OnCopies(op)
 
 
-def out_of_place_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def out_of_place_call(
+    op: OpOverload, args: Sequence[T], kwargs: dict[str, T]
+) -> tuple[OpOverload | OnCopies, tuple[T | Immediate, ...], dict[str, T]]:
     twin = out_of_place(op)
     if isinstance(twin, OnCopies):
-        return twin, args, kwargs
+        return twin, tuple(args), kwargs
     return (
         twin,
         with_defaults(op, args),

@@ -7,8 +7,8 @@ graph and eager has the last word, so these rules need not imitate its messages.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import cast
 
 import torch
 from torch._ops import OpOverload
@@ -16,7 +16,7 @@ from torch._ops import OpOverload
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
 from pycompile.graph.failures import validates_values
-from pycompile.graph.ir import DATA_DEPENDENT, hashable
+from pycompile.graph.ir import DATA_DEPENDENT, Meta, hashable, map_tensors
 from pycompile.prims.core import Declined, Value, building, map_values
 from pycompile.prims.decompose import find_decomposition
 from pycompile.prims.registry import Decomposition, Layout, tensors_in
@@ -41,10 +41,10 @@ UNTAGGED_DATA_DEPENDENT = (aten._pack_padded_sequence, aten.linalg_lstsq)
 SIZE_ARGUMENTS = frozenset("batch_sizes input_lengths target_lengths nested_size cpu_nested_shape_example".split())
 MEMO_LIMIT = 20_000
 
-_static_memo: dict[Any, Any] = {}
+_static_memo: dict[Hashable, object] = {}
 
 
-def infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, object]) -> Meta:
     """The metadata of a call's results, memoized. Tensors are given and returned as `TensorMeta`."""
     arguments = list(leaves((args, kwargs)))
     if (
@@ -63,21 +63,21 @@ def infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if len(memo) > MEMO_LIMIT:
             memo.clear()
         memo[key] = _infer(op, args, kwargs)
-    return memo[key]
+    return cast(Meta, memo[key])  # a scope knows nothing of tensors
 
 
 def _refuses_nondeterminism() -> bool:
     return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
 
 
-def _underlying(op: Any) -> Any:
+def _underlying(op: OpOverload | OnCopies) -> OpOverload:
     return op.op if isinstance(op, OnCopies) else op
 
 
-def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, object]) -> Meta:
     entry = find_decomposition(op, tensors_in((args, kwargs)))
     with contextlib.suppress(Declined):
-        if entry and entry.layout:
+        if entry and entry.layout and isinstance(op, OpOverload):
             results = infer_pointwise(op, args, kwargs) if entry.pointwise else _decomposed(entry, args, kwargs)
             return _with_layout(entry.layout, op, results, named_arguments(op, with_defaults(op, args), kwargs))
     with contextlib.suppress(Declined):
@@ -102,7 +102,7 @@ def _infer(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return infer_by_running(op, args, kwargs, on_meta=True)
 
 
-def _undrawing(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def _undrawing(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, object] | None:
     """Keyword arguments with which the call draws nothing from the program's generators, if there are any."""
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return kwargs
@@ -111,18 +111,18 @@ def _undrawing(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> d
     return kwargs | {"generator": torch.Generator()} if takes_generator and devices == {"cpu"} else None
 
 
-def _takes_sizes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _takes_sizes(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> bool:
     arguments = named_arguments(op, args, kwargs)
     return op.namespace == "aten" and any(isinstance(arguments.get(name), TensorMeta) for name in SIZE_ARGUMENTS)
 
 
-def _with_layout(layout: Layout, op: Any, results: Any, arguments: dict[str, Any]) -> Any:
-    results = map_leaves(lambda meta: meta and layout(meta, arguments), results)
-    return results if is_view(op) else map_leaves(lambda meta: meta and meta._replace(offset=0), results)
+def _with_layout(layout: Layout, op: OpOverload, results: Meta, arguments: dict[str, object]) -> Meta:
+    results = map_tensors(lambda meta: layout(meta, arguments), results)
+    return results if is_view(op) else map_tensors(lambda meta: meta._replace(offset=0), results)
 
 
-def _decomposed(entry: Decomposition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    def wrap(leaf: Any) -> Any:
+def _decomposed(entry: Decomposition, args: Sequence[object], kwargs: dict[str, object]) -> Meta:
+    def wrap(leaf: object) -> object:
         return Value(Node(None, (), {}, leaf)) if isinstance(leaf, TensorMeta) else leaf
 
     with building(Graph()):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import torch
+from torch._ops import OpOverload
+from torch.autograd.function import FunctionCtx
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, TensorMeta
+from pycompile.graph.ir import Meta, map_results
 from pycompile.graph.printer import describe
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.schemas import is_view
@@ -54,11 +57,13 @@ class StandIn(torch.Tensor):
         self._node = None
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"StandIn({describe(self._meta)})"
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         """Serves the one call that comes outside a tracer: autograd takes a view again to update its `grad_fn`."""
         if not is_view(func):
             raise Unsupported(f"{func} was called on a tensor that has no data")
@@ -72,7 +77,8 @@ class StandIn(torch.Tensor):
 
 
 def input_stand_in(meta: TensorMeta, requires_grad: bool, is_leaf: bool = True) -> StandIn:
-    tensor: Any = StandIn(meta).requires_grad_(requires_grad)
+    tensor = StandIn(meta)
+    tensor.requires_grad_(requires_grad)
     if requires_grad and not is_leaf:
         with torch.enable_grad():
             tensor = _Computed.apply(tensor)
@@ -84,12 +90,12 @@ class _Computed(torch.autograd.Function):
     """Gives an input a history, so that it may be written to."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: StandIn) -> StandIn:
+    def forward(ctx: FunctionCtx, leaf: StandIn) -> StandIn:
         ctx.set_materialize_grads(False)
         return StandIn(leaf._meta)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: FunctionCtx, *grads: StandIn | None) -> tuple[StandIn | None, ...]:
         return grads
 
 
@@ -99,6 +105,10 @@ def meta_of(tensor: torch.Tensor) -> TensorMeta:
     return TensorMeta(tuple(tensor.shape), tensor.dtype, tensor.device, tensor.stride())
 
 
-def describe_value(value: Any) -> Any:
-    """What a node's `meta` holds for this value."""
-    return meta_of(value) if isinstance(value, torch.Tensor) else from_torch(value)
+def describe_value(value: object) -> Meta:
+    """What a node's `meta` holds for this result, or for several."""
+    return map_results(_describe_one, value)
+
+
+def _describe_one(value: object) -> Meta:
+    return meta_of(value) if isinstance(value, torch.Tensor) else cast(Meta, from_torch(value))  # a number, or None

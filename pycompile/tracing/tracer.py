@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch._ops import OpOverload
 
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
+from pycompile.graph import Graph, Node, TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.assumptions import add_checks
-from pycompile.graph.ir import is_custom_operator, is_sequence
+from pycompile.graph.ir import Immediate, Meta, Unpacked, is_custom_operator, is_sequence
 from pycompile.graph.modes import DispatchMode
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.registry import DECOMPOSITIONS
@@ -33,6 +33,9 @@ from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn
 # With the elementwise operators, these are the ones in which a float can vary without a new compilation.
 TAKE_REALS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.fill_.Scalar)
 
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
+
 
 class Tracer(DispatchMode):
     """Answers ATen calls on stand-ins with new stand-ins, and records them if it is given a graph."""
@@ -50,15 +53,17 @@ class Tracer(DispatchMode):
         self.exits.enter_context(symbolic_matmul())
         return super().__enter__()
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self.exits:
             super().__exit__(kind, error, traceback)
         if isinstance(error, RuntimeError) and HAS_NO_DATA in str(error):
             raise Unsupported("an operator reads sizes from a tensor's values") from error
 
-    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         try:
-            return self._dispatch(func, args, kwargs)
+            return self._dispatch(func, args, kwargs or {})
         except Unsupported as unsupported:
             if self.graph is not None:
                 unsupported.at(self.graph.provenance)
@@ -66,51 +71,51 @@ class Tracer(DispatchMode):
 
     def call(self, op: OpOverload, *args: object, **kwargs: object) -> StandIn:
         """Traces a call that gives one tensor."""
-        return self._dispatch(op, args, kwargs)
+        return _tensor(self._dispatch(op, args, kwargs))
 
     def call_several(self, op: OpOverload, *args: object) -> Sequence[StandIn]:
         """Traces a call that gives a list or a tuple of tensors."""
-        return self._dispatch(op, args, {})
+        return leaves_of(StandIn, self._dispatch(op, args, {}))
 
-    def _dispatch(self, func: OpOverload, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
-        args, kwargs = map_leaves(self._adopt, (args, kwargs or {}))
+        args, kwargs = map_leaves(self._adopt, (args, kwargs))
         rewrite = rewrite_for(self, func, args, kwargs)
         self.from_factory = None
         if rewrite:
             return rewrite.replace(self, *args, **kwargs)
         if func not in TAKE_REALS and not _decomposes_pointwise(_functional(func, args)):
-            args, kwargs = map_leaves(
-                lambda leaf: float(leaf) if isinstance(leaf, SymbolicFloat) else leaf, (args, kwargs)
-            )
+            args, kwargs = map_leaves(_with_fixed_float, (args, kwargs))
         if torch.Tag.inplace_view in func.tags:
             return self._restride(func, args, kwargs)
         if written := schemas.written_names(func, args):
             if _is_strided_draw(func, args, written):
                 return self._draw(func, args, kwargs)
             return self._write(func, args, kwargs, written)
-        meta = infer(func, *_metas((args, kwargs)))
+        meta = _infer(func, args, kwargs)
+        viewed = _tensor(args[0])._memory if schemas.is_view(func) else None
         if func is aten.as_strided.default:
-            self._address(args[0]._memory, meta)
-        result = self._results(self._record(func, args, kwargs, meta), meta, args[0] if schemas.is_view(func) else None)
+            assert viewed is not None and isinstance(meta, TensorMeta)
+            self._address(viewed, meta)
+        result = _results(self._record(func, args, kwargs, meta), meta, viewed)
         if isinstance(result, StandIn):
-            result._constant = folded(func, args, kwargs, meta)
+            result._constant = folded(func, args, kwargs, result._meta)
             self.from_factory = result if schemas.is_factory(func) else None
         return result
 
-    def _adopt(self, leaf: Any) -> Any:
+    def _adopt(self, leaf: object) -> object:
         """Our form of an argument. A real tensor can only be a literal that this very call made, and is recorded."""
         if isinstance(leaf, StandIn) or not isinstance(leaf, torch.Tensor):
             return from_torch(leaf)
         if leaf.layout != torch.strided or leaf.requires_grad:
             raise Unsupported("a call made a tensor that cannot be a constant")
         meta = TensorMeta((), leaf.dtype, leaf.device, ()).like(leaf.shape)
-        result = self._results(self._record(aten.lift_fresh_copy.default, (leaf.contiguous(),), {}, meta), meta, None)
+        result = _tensor(_results(self._record(aten.lift_fresh_copy.default, (leaf.contiguous(),), {}, meta), meta))
         result._constant = leaf.contiguous() if is_small(meta) else None
         return result
 
-    def _record(self, op: OpOverload | StridedDraw, args: Any, kwargs: Any, meta: Any) -> Any:
+    def _record(self, op: OpOverload | StridedDraw, args: Args, kwargs: Kwargs, meta: Meta) -> Unpacked | None:
         self.had_effect |= meta is None or op in REVEALING or torch.Tag.nondeterministic_seeded in op.tags
         self.met_custom_operator |= is_custom_operator(op)
         if self.graph is None:
@@ -120,16 +125,6 @@ class Tracer(DispatchMode):
         target = schemas.ForTraining(op) if is_training and isinstance(op, OpOverload) else op
         return self.graph.unpack(self.graph.add(target, map_leaves(node_of, args), map_leaves(node_of, kwargs), meta))
 
-    def _results(self, node: Any, meta: Any, viewed: StandIn | None) -> Any:
-        if is_sequence(meta):
-            results = [self._results(node and node[index], item, viewed) for index, item in enumerate(meta)]
-            return results if isinstance(meta, list) else tuple(results)
-        if not isinstance(meta, TensorMeta):
-            return to_torch(meta)
-        tensor = StandIn(meta, None if viewed is None else viewed._memory)
-        tensor._node = node
-        return tensor
-
     def _address(self, memory: Memory, view: TensorMeta) -> None:
         if view.dtype != memory.layout.dtype or not at_most(_extent(view), _extent(memory.layout)):
             raise Unsupported("as_strided reaches outside the tensor it is given")
@@ -138,8 +133,8 @@ class Tracer(DispatchMode):
         memory.addressed = True
         self.touched.append(memory)
 
-    def _restride(self, op: OpOverload, args: Any, kwargs: Any) -> StandIn:
-        tensor: StandIn = args[0]
+    def _restride(self, op: OpOverload, args: Args, kwargs: Kwargs) -> StandIn:
+        tensor = _tensor(args[0])
         twin = schemas.out_of_place(op)
         if op is aten.detach_.default and not tensor.requires_grad:
             return tensor
@@ -147,56 +142,90 @@ class Tracer(DispatchMode):
             raise Unsupported(f"{op} changes a tensor's storage")
         if tensor._memory.is_input and tensor is tensor._memory.base:
             raise Unsupported(f"{op} changes the shape of an input in place")
-        view = self._dispatch(twin, args, kwargs)
+        view = _tensor(self._dispatch(twin, args, kwargs))
         tensor._restride(view._meta)
         tensor._node = view._node
         tensor._constant = None
         return tensor
 
-    def _draw(self, op: OpOverload, args: Any, kwargs: Any) -> StandIn:
-        target = args[0]
-        layout = args[0]._meta
+    def _draw(self, op: OpOverload, args: Args, kwargs: Kwargs) -> StandIn:
+        target = _tensor(args[0])
+        layout = target._meta
         meta = layout._replace(strides=layouts.preserved(layout.shape, layout.strides), offset=0)
         node = self._record(StridedDraw(op), (target, layout.strides, *args[1:]), kwargs, meta)
-        return self._dispatch(aten.copy_.default, (target, self._results(node, meta, None)), {})
+        return self.call(aten.copy_.default, target, _results(node, meta))
 
-    def _write(self, op: OpOverload, args: Any, kwargs: Any, written: Sequence[str]) -> Any:
+    def _write(self, op: OpOverload, args: Args, kwargs: Kwargs, written: Sequence[str]) -> object:
         arguments = schemas.named_arguments(op, args, kwargs)
         twin, twin_args, twin_kwargs = schemas.out_of_place_call(op, args, kwargs)
         if rewrite_for(self, twin, twin_args, twin_kwargs):
             raise Unsupported(f"{op} writes to an `out` argument")
-        results = infer(twin, *_metas((twin_args, twin_kwargs)))
-        results = tuple(results) if isinstance(results, tuple) and is_sequence(results) else (results,)
+        inferred = _infer(twin, twin_args, twin_kwargs)
+        results = tuple(inferred) if is_sequence(inferred) and isinstance(inferred, tuple) else (inferred,)
         new = results[: -len(written)]
         updates = results[-len(written) :]
-        operands = [leaf for leaf in leaves(arguments) if isinstance(leaf, StandIn)]
+        operands = leaves_of(StandIn, arguments)
         for name, update in zip(written, updates, strict=True):
             for target, meta in zip(leaves(arguments.get(name)), leaves(update), strict=True):
-                if target is not None:
+                if isinstance(target, StandIn):
+                    assert isinstance(meta, TensorMeta)
                     _check_write(op, target, meta, operands, exact_dtype=name != "self")
                     target._memory.writes += 1
                     self.touched.append(target._memory)
         self.had_effect = True
-        fresh = iter(self._results(self._record(op, args, kwargs, new), new, None))
+        made = _results(self._record(op, args, kwargs, new), new)
+        assert isinstance(made, tuple)
+        fresh = iter(made)
         returned = [next(fresh) if name is None else arguments[name] for name in schemas.returned_arguments(op)]
         return schemas.as_returned(returned)
 
 
-def _is_strided_draw(op: OpOverload, args: Any, written: Sequence[str]) -> bool:
+def _is_strided_draw(op: OpOverload, args: Args, written: Sequence[str]) -> bool:
     is_draw = op.namespace == "aten" and torch.Tag.nondeterministic_seeded in op.tags and written == ("self",)
-    return is_draw and not layouts.is_contiguous(args[0]._meta.shape, args[0]._meta.strides)
+    if not is_draw:
+        return False
+    layout = _tensor(args[0])._meta
+    return not layouts.is_contiguous(layout.shape, layout.strides)
 
 
 def _decomposes_pointwise(op: OpOverload | schemas.OnCopies) -> bool:
     return isinstance(op, OpOverload) and op in DECOMPOSITIONS and DECOMPOSITIONS[op].pointwise
 
 
-def _functional(op: OpOverload, args: Any) -> Any:
+def _functional(op: OpOverload, args: Args) -> OpOverload | schemas.OnCopies:
     return schemas.out_of_place(op) if schemas.written_names(op, args) else op
 
 
-def _metas(arguments: Any) -> Any:
-    return map_leaves(lambda leaf: leaf._meta if isinstance(leaf, StandIn) else leaf, arguments)
+def _tensor(value: object) -> StandIn:
+    """An argument or a result that the operator's schema says is a tensor."""
+    assert isinstance(value, StandIn), f"expected a tensor, not {value}"
+    return value
+
+
+def _with_fixed_float(leaf: object) -> object:
+    return float(leaf) if isinstance(leaf, SymbolicFloat) else leaf
+
+
+def _infer(op: OpOverload | schemas.OnCopies, args: Args, kwargs: Kwargs) -> Meta:
+    return infer(op, *map_leaves(_meta_or_same, (args, kwargs)))
+
+
+def _meta_or_same(leaf: object) -> object:
+    return leaf._meta if isinstance(leaf, StandIn) else leaf
+
+
+def _results(nodes: Unpacked | None, meta: Meta, viewed: Memory | None = None) -> object:
+    """The stand-ins and numbers that a call gives. `nodes` is None if no graph is being recorded."""
+    if is_sequence(meta):
+        parts = nodes if isinstance(nodes, tuple) else [None] * len(meta)
+        results = [_results(part, item, viewed) for part, item in zip(parts, meta, strict=True)]
+        return results if isinstance(meta, list) else tuple(results)
+    if not isinstance(meta, TensorMeta):
+        return to_torch(meta)
+    assert not isinstance(nodes, tuple)
+    tensor = StandIn(meta, viewed)
+    tensor._node = nodes
+    return tensor
 
 
 def _extent(meta: TensorMeta) -> Size:
@@ -242,8 +271,9 @@ def _interleaved(a: TensorMeta, b: TensorMeta) -> bool:
     return False
 
 
-def node_of(value: Any) -> Node | Any:
-    return value._node if isinstance(value, StandIn) else from_torch(value)
+def node_of(value: object) -> Node | Immediate:
+    """What a graph holds for a leaf of a torch call's arguments."""
+    return value._node if isinstance(value, StandIn) else cast(Immediate, from_torch(value))
 
 
 StandIn.trace_view = lambda *call: Tracer().__torch_dispatch__(*call)

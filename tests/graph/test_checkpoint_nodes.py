@@ -246,7 +246,7 @@ def test_an_outside_backend_sees_the_body_and_may_trace_through_it():
         with Watcher() as watcher:
             module(*examples)[0].sum().backward()
         assert watcher.sines == 2  # the forward's, and the derivative of the cosine
-        return module
+        return torch.fx.symbolic_trace(module)
 
     pycompile.compile(lambda x: checkpointed(lambda y: y.sin().cos(), x), backend=backend, fullgraph=True)(leaf(3))
     assert_compiled()

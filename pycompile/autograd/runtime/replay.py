@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -89,7 +89,7 @@ def run_again(
     with torch.enable_grad(), _requiring_grad(inputs, requires_grad):
         aliases: list[Any] = list(map(_alias, inputs, requires_grad))
         arguments = [x.clone() if position in written else x for position, x in enumerate(aliases)]
-        outputs = Interpreter(graph, call_from_origin)(*arguments)
+        outputs = cast("list[torch.Tensor]", Interpreter(graph, call_from_origin)(*arguments))
     found = [(arguments if kind is ResultKind.INPUT else outputs)[position] for kind, position in places]
     return aliases, [
         x._base if kind is ResultKind.BASE and x._base is not None else x

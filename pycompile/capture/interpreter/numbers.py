@@ -104,6 +104,8 @@ def _as_source(t: Trace, value: Any) -> Any:
     if type(value) is not torch.SymInt:
         return value
     size = from_torch(value)
+    if isinstance(size, int):
+        return size
     symbols = sorted(size.symbols)
     known = [t.heap.root(*t.inputs.symbols[symbol]) for symbol in symbols]
     return (

@@ -56,7 +56,7 @@ class _NotAnArgument(Exception):
 
 
 def _sizes_in(values: object) -> list[Size]:
-    metas = leaves(map_leaves(describe_value, values))
+    metas = [describe_value(value) for value in leaves(values)]
     sizes = leaves([(x.shape, x.strides) if isinstance(x, TensorMeta) else x for x in metas])
     return [size for size in sizes if isinstance(size, Expr)]
 
@@ -161,7 +161,7 @@ class Recorder:
         known = len(self.scope.data_symbols)
         sequence_number = torch.autograd._get_sequence_nr()
         result = self._run(tracer, function, args, kwargs)
-        revealed = {symbol for symbol, _, _ in symbols_in(map_leaves(describe_value, result))}
+        revealed = {symbol for symbol, _, _ in symbols_in(describe_value(result))}
         if not revealed.issuperset(self.scope.data_symbols[known:]):
             raise Unsupported(
                 f"{name_of(function)} uses a number that depends on a tensor's values", "Keep it in a tensor."
@@ -233,7 +233,7 @@ class Recorder:
         if len(self.graph.nodes) >= MAX_NODES:
             raise TooLong(f"it makes more than {MAX_NODES} torch calls")
         self.graph.provenance = Provenance(self.stack.origin(), self.stack.break_step)
-        node = self.graph.add(function, arguments[0], arguments[1], map_leaves(describe_value, result))
+        node = self.graph.add(function, arguments[0], arguments[1], describe_value(result))
         node.modes = Modes.current()
         for part, value in (
             zip(leaves(self.graph.unpack(node)), leaves(result), strict=True)
@@ -241,6 +241,7 @@ class Recorder:
             else [(node, result)]
         ):
             if type(value) is StandIn and value._node is None:
+                assert isinstance(part, Node)
                 value._node = part
                 self.stand_ins[part] = value
 

@@ -53,6 +53,6 @@ def size_inputs(t: Trace) -> list[Node]:
     return [Node(None, (), {}, symbol.expr) for symbol in t.inputs.symbols]
 
 
-def size_arguments(t: Trace) -> list[torch.SymInt]:
+def size_arguments(t: Trace) -> list[int | torch.SymInt]:
     """What a call passes for `size_inputs`."""
     return [to_torch(symbol.expr) for symbol in t.inputs.symbols]

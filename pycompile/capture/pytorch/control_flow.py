@@ -13,14 +13,14 @@ from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.registry import TailCall, named_handler
 from pycompile.capture.stdlib.operators import items_of, mapping_items
 from pycompile.errors import Unsupported
-from pycompile.graph import Node, leaves, map_leaves
+from pycompile.graph import Node, leaves_of, map_leaves, nodes_in
 from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.scope import same_shape
-from pycompile.tracing.control_flow import Cond, WhileLoop
+from pycompile.tracing.control_flow import Cond, ControlFlow, WhileLoop
 from pycompile.tracing.standin import StandIn
 
-Body = tuple[list[Node], list[Any]]  # its nodes and its results
+Body = tuple[list[Node], object]  # its nodes and its results
 
 
 def _tree(t: Trace, value: Any) -> Any:
@@ -37,16 +37,20 @@ def _tree(t: Trace, value: Any) -> Any:
     return value
 
 
-def _tensors(tree: Any) -> list[Any]:
-    return [leaf for leaf in leaves(tree) if leaf is not None]
+def _tensors(tree: object) -> list[StandIn]:
+    return leaves_of(StandIn, tree)
+
+
+def _nodes(tree: object) -> list[Node]:
+    return nodes_in([tensor._node for tensor in _tensors(tree)])
 
 
 def _filled(tree: Any, tensors: Iterator[Any]) -> Any:
     return map_leaves(lambda leaf: leaf if leaf is None else next(tensors), tree)
 
 
-def _outline(tree: Any) -> Any:
-    return map_leaves(lambda leaf: leaf if leaf is None else f"{leaf.dtype} {leaf.device}", tree)
+def _structure(tree: object) -> object:
+    return map_leaves(lambda leaf: f"{leaf.dtype} {leaf.device}" if isinstance(leaf, StandIn) else leaf, tree)
 
 
 def _traced(t: Trace, function: Any, args: Sequence[Any]) -> tuple[list[Node], Any]:
@@ -58,19 +62,24 @@ def _traced(t: Trace, function: Any, args: Sequence[Any]) -> tuple[list[Node], A
     return nodes, result
 
 
-def _require_alike(a: Any, b: Any, what: str) -> None:
+def _require_alike(a: object, b: object, what: str) -> None:
     pairs = zip(_tensors(a), _tensors(b), strict=False)
-    if _outline(a) != _outline(b) or not all(same_shape(x._meta.shape, y._meta.shape) for x, y in pairs):
+    if _structure(a) != _structure(b) or not all(same_shape(x._meta.shape, y._meta.shape) for x, y in pairs):
         raise Unsupported(f"{what} differ in structure, dtype or shape")
 
 
 def _record(
-    t: Trace, kind: Any, given: Sequence[Any], leading: Sequence[Any], bodies: Sequence[Body], like: Any
+    t: Trace,
+    kind: type[ControlFlow],
+    given: Sequence[StandIn],
+    leading: Sequence[StandIn],
+    bodies: Sequence[Body],
+    like: object,
 ) -> Any:
     """Records a control-flow operator whose results resemble `like`. Its bodies know `given` as `leading`."""
-    known = [x._node for x in leading]
+    known = _nodes(leading)
     sizes = size_inputs(t)
-    ends = [[x._node for x in _tensors(results)] for _, results in bodies]
+    ends = [_nodes(results) for _, results in bodies]
     used = [node for (nodes, _), outputs in zip(bodies, ends, strict=True) for node in free_nodes(nodes, outputs)]
     others = [node for node in dict.fromkeys(used) if node not in known]
     graphs = [

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import TailCall, handler, named_handler
@@ -26,7 +27,9 @@ ELEMENTWISE = frozenset(
     "ones_like zeros_like full_like new_ones new_zeros new_full new_tensor clip __invert__".split()
 )
 ALIASES = {"truediv": "div", "floordiv": "floor_divide", "mod": "remainder", "and": "mul", "or": "mul", "xor": "mul"}
-POINTWISE = {op.overloadpacket for op, entry in DECOMPOSITIONS.items() if entry.pointwise}
+POINTWISE = {
+    op.overloadpacket for op, entry in DECOMPOSITIONS.items() if entry.pointwise and isinstance(op, OpOverload)
+}
 
 
 class AllAtOnce:

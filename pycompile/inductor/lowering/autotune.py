@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
-from pycompile.graph.ir import filled_like
+from pycompile.graph import Graph, Node, TensorMeta, map_leaves, map_nodes, nodes_in
+from pycompile.graph.ir import filled_like, map_tensors
 from pycompile.inductor.ir.lazy import natural_order
 from pycompile.inductor.lowering.context import Lowering, Settings
 from pycompile.runtime import timing
@@ -47,16 +47,14 @@ def _alone(lowering: Lowering, node: Node) -> Graph:
     """A graph of just this node, at the example sizes, with its operands laid out as they will be."""
     graph = Graph()
 
-    def concrete(leaf: object) -> object:
-        if isinstance(leaf, Node):
-            return graph.add_input(_at_example_sizes(_stored(lowering, leaf)))
-        if isinstance(leaf, TensorMeta):
-            return _at_example_sizes(leaf)
-        return hint(leaf) if isinstance(leaf, Expr) else leaf
+    def example_input(operand: Node) -> Node:
+        return graph.add_input(_at_example_sizes(_stored(lowering, operand)))
 
     assert node.target is not None
-    call = graph.add(node.target, *map_leaves(concrete, (node.args, node.kwargs, node.meta)))
-    graph.outputs = list(leaves(graph.unpack(call)))
+    concrete = map_leaves(lambda leaf: hint(leaf) if isinstance(leaf, Expr) else leaf, (node.args, node.kwargs))
+    args, kwargs = map_nodes(example_input, concrete)
+    call = graph.add(node.target, args, kwargs, map_tensors(_at_example_sizes, node.meta))
+    graph.outputs = [*nodes_in(graph.unpack(call))]
     return graph
 
 

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
-from pycompile.graph.ir import Meta
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes, nodes_in
+from pycompile.graph.ir import Meta, is_sequence
 from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
@@ -120,7 +120,7 @@ class Lowering:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.settings = settings
         self.users = graph.users()
-        self.outputs = set(leaves(graph.outputs))
+        self.outputs = set(nodes_in(graph.outputs))
         self.positions = {node: position for position, node in enumerate((*graph.inputs, *graph.nodes))}
         self.uses = _count_uses(graph, self.users, self.outputs)
         self.scores = _attention_scores(graph)
@@ -159,7 +159,9 @@ class Lowering:
         args, kwargs = map_nodes(self.values.__getitem__, (node.args, node.kwargs))
         assert node.target is not None
         if node.target is operator.getitem:
-            return args[0][args[1]]
+            results, index = args
+            assert is_sequence(results) and isinstance(index, int)
+            return results[index]
         rule = self.rule_for(node)
         if not isinstance(node.target, Prim):
             return rule(self, node, *args, **kwargs) if rule else self.call(node.target, args, kwargs, node.meta)
@@ -274,7 +276,7 @@ class Lowering:
             operands.append(view.buffer)
             return Operand(view)
 
-        args, kwargs = map_leaves(operand, (args, kwargs))
+        args, kwargs = map_leaves(operand, (tuple(args), kwargs))
         results = map_leaves(
             lambda x: Buffer(x._replace(offset=0), BufferKind.RESULT) if isinstance(x, TensorMeta) else x, meta
         )

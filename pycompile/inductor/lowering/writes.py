@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -78,7 +78,8 @@ def write(
     """Stores into the buffer of an input, which holds all its versions in turn."""
     buffer = ctx.written_in_place[node]
     _settle_old_values(ctx, node, buffer)
-    picks, values = map_nodes(ctx.tensor, node.args[4:6])  # settling may have replaced them
+    picks = cast(Picks, map_nodes(ctx.tensor, node.args[4]))  # settling may have replaced them
+    values = ctx.tensor(node.operand(5))
     if 0 in values.meta.shape:
         return Lazy.of(buffer)
 
