@@ -15,9 +15,10 @@ from pycompile.errors import ToolchainError, Unsupported
 from pycompile.graph import Graph
 from pycompile.graph.convention import CompiledGraph, GraphFunction, InputUpdate
 from pycompile.graph.randomness import devices_of, gpus_of
-from pycompile.inductor.cpp.target import CPP
+from pycompile.inductor.cpp.target import cpp_target
+from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, Nest, Step, Strided
+from pycompile.inductor.ir.loops import Nest, Step, Strided
 from pycompile.inductor.ir.printer import print_steps
 from pycompile.inductor.lowering import autotune, rules, writes  # noqa: F401  (the last two register lowerings)
 from pycompile.inductor.lowering.context import Settings, lower
@@ -31,6 +32,7 @@ from pycompile.inductor.target import Target, Targets
 from pycompile.inductor.triton import eligibility
 from pycompile.inductor.triton.target import triton_target
 from pycompile.options import Options, unknown
+from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.frozen import Frozen
 from pycompile.runtime.gpu.triton_kernels import import_triton
 from pycompile.runtime.plan import load_plan
@@ -77,9 +79,9 @@ def _target_for(device: torch.device, tunes: bool) -> Target:
     if device.type not in ("cpu", "cuda"):
         raise ToolchainError(f"there is no code generator for the device {device.type}")
     if device.type == "cpu" and for_cpu == "cpp":
-        return CPP
+        return cpp_target(host())
     import_triton()
-    return triton_target(tunes)
+    return triton_target(host(), tunes)
 
 
 def _compile_candidate(graph: Graph, settings: Settings) -> GraphFunction:
@@ -113,10 +115,9 @@ def _build(targets: Targets, label: str, consuming: bool, program: Program) -> G
     steps = fuse(program, lambda device: targets[device].schedule)
     _log_pass("fusion", steps)
 
-    for target in set(targets.values()):
-        target.precompile(steps)
+    printed = {step: code for target in set(targets.values()) for step, code in target.generate_code(steps).items()}
 
-    plan = make_plan(program, steps, consuming)
+    plan = make_plan(program, steps, printed, consuming)
     log.stage("plan", plan.describe)
     return load_plan(plan, label, PRELUDE, consuming)
 

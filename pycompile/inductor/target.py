@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from pycompile.graph import TensorMeta
+from pycompile.inductor.ir.code import PrintedSteps
 from pycompile.inductor.ir.loops import Step
 from pycompile.inductor.passes.fusion import Schedule
+from pycompile.runtime.cpu.isa import Host
 
 Rule = Callable[..., object]  # takes the lowering, the node and its lowered arguments, and gives its lowered value
 
@@ -18,12 +20,13 @@ Rule = Callable[..., object]  # takes the lowering, the node and its lowered arg
 class Target:
     """A code generator. `cpp/target.py` and `triton/target.py` each define one."""
 
+    isa: Host  # the CPU's instruction set: for C++ kernels, and for the library's kernels on CPU tensors
     rules: Mapping[object, Rule]  # for the operators, and kinds of primitives, that have no shared rule
     schedule: Schedule
     prefers_channels_last: Callable[[TensorMeta], bool]  # for the operands of convolutions
     accumulates: Callable[[torch.dtype], bool]  # whether its kernels can add to an element at a computed position
-    # Builds the machine code of fused steps that the plan does not build when it is loaded.
-    precompile: Callable[[Sequence[Step]], None] = lambda steps: None
+    # Takes a program's steps after fusion, and gives the code of those that the plan's executor is to launch itself.
+    generate_code: Callable[[Sequence[Step]], PrintedSteps]
 
 
 Targets = Mapping[torch.device, Target]

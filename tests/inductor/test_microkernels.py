@@ -98,6 +98,8 @@ def test_the_choice_of_the_library_ignores_names(emulated):
     emulated("avx512_bf16")
     bf16_dot = microkernels.find(ElementType.BFLOAT16, ElementType.BFLOAT16, ElementType.FLOAT32)
     widening = TemplateChoice(list, microkernels.float32())
-    assert is_library_faster(torch.bfloat16, dict.fromkeys(["gemv", "depthwise", "gemm in bf16 dot"], widening))
-    assert not is_library_faster(torch.bfloat16, {"": TemplateChoice(list, bf16_dot)})
-    assert not is_library_faster(torch.bfloat16, {"": TemplateChoice(list, is_memory_bound=True)})
+    assert is_library_faster(
+        isa.host(), torch.bfloat16, dict.fromkeys(["gemv", "depthwise", "gemm in bf16 dot"], widening)
+    )
+    assert not is_library_faster(isa.host(), torch.bfloat16, {"": TemplateChoice(list, bf16_dot)})
+    assert not is_library_faster(isa.host(), torch.bfloat16, {"": TemplateChoice(list, is_memory_bound=True)})

@@ -39,10 +39,6 @@ class Printed(NamedTuple):
     arguments: list[Buffer | Symbol]  # after the first, which is the address of the fault flag
 
 
-def scratch_bytes(buffer: Buffer) -> Size:
-    return expr.ceildiv(buffer.meta.numel * buffer.meta.dtype.itemsize, 64) * 64
-
-
 def print_kernel(kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | Symbol] = ()) -> Printed:
     """The body of a kernel's function, and its arguments, which begin with `leading`."""
     printer = KernelPrinter(kernel, vector_bytes)
@@ -88,7 +84,7 @@ class KernelPrinter:
         pointer = f"{'' if buffer in self.written else 'const '}{TYPES[buffer.meta.dtype][0]}*"
         address = f"arguments[{list(self.names).index(buffer) + 1}]"
         if buffer in self.kernel.scratch:
-            address = f"({address} + thread * ({self.size(scratch_bytes(buffer))}))"
+            address = f"({address} + thread * ({self.size(buffer.padded_bytes)}))"
         return f"{pointer} {self.name(buffer)} = ({pointer}){address};"
 
     def size(self, size: Size, special: dict[Atom, str] | None = None) -> str:

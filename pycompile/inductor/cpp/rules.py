@@ -38,7 +38,8 @@ def _template_or_library(
 ) -> object:
     found = templates(ctx, node, first, *args, **kwargs)
     call: Choices = {"library": lambda: library(ctx, node, first, *args, **kwargs)}
-    return contractions.choose(ctx, node, call | found if is_library_faster(first.meta.dtype, found) else found | call)
+    prefers_library = is_library_faster(ctx.target_for(first.meta).isa, first.meta.dtype, found)
+    return contractions.choose(ctx, node, call | found if prefers_library else found | call)
 
 
 def _as_it_is(ctx: Lowering, node: Node, *args: object, **kwargs: object) -> object:

@@ -1,10 +1,24 @@
-"""The C++ target: kernels at the host's vector width, and templates for products."""
+"""The C++ target: kernels at an instruction set's vector width, and templates for products."""
 
 from __future__ import annotations
 
+import functools
+
+from pycompile.inductor.cpp.codegen import generate_code
 from pycompile.inductor.cpp.rules import RULES
 from pycompile.inductor.cpp.schedule import SCHEDULE
 from pycompile.inductor.cpp.templates.choices import prefers_channels_last
 from pycompile.inductor.target import Target
+from pycompile.runtime.cpu.isa import Host
 
-CPP = Target(RULES, SCHEDULE, prefers_channels_last, accumulates=lambda dtype: True)
+
+@functools.cache
+def cpp_target(isa: Host) -> Target:
+    return Target(
+        isa,
+        RULES,
+        SCHEDULE,
+        prefers_channels_last=functools.partial(prefers_channels_last, isa),
+        accumulates=lambda dtype: True,
+        generate_code=functools.partial(generate_code, isa),
+    )

@@ -39,5 +39,10 @@ class Buffer:
         """The arena is laid out before any size that depends on data is known."""
         return self.kind is BufferKind.TEMPORARY and not depends_on_data(self.meta.numel)
 
+    @property
+    def padded_bytes(self) -> Size:
+        """The room that it takes in the arena: whole cache lines."""
+        return expr.ceildiv(self.meta.numel * self.meta.dtype.itemsize, 64) * 64
+
     def address(self, index: Index) -> Size:
         return expr.recombine(expr.total(i * step for i, step in zip(index, self.meta.strides, strict=True)))

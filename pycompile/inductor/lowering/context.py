@@ -15,16 +15,14 @@ from pycompile.inductor.ir.expressions import Load, Op
 from pycompile.inductor.ir.lazy import LOAD_COST, Lazy, Program, natural_order
 from pycompile.inductor.ir.loops import Call, Strided
 from pycompile.inductor.ir.simplify import MAX_INDEX_WEIGHT
-from pycompile.inductor.target import Rule, Targets
-from pycompile.prims import core, ops
-from pycompile.prims.core import DTYPES, PRIMS, Prim
+from pycompile.inductor.target import Rule, Target, Targets
+from pycompile.prims import ops
+from pycompile.prims.core import DTYPES, Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size
 
 # Costs are in simple vector instructions.
-COSTS = {name: prim.cost for name, prim in PRIMS.items()}
-FUNCTION_COST = core.FUNCTION_COST
 SHARE_THRESHOLD = 5  # a tensor that costs this much is stored, if it has several users
 HOIST_THRESHOLD = LOAD_COST + 2  # or this much, if each of its elements is read many times
 MAX_RECIPE_LENGTH = 120
@@ -145,6 +143,9 @@ class Lowering:
     def tensor(self, node: Node) -> Lazy:
         """The lowered value of a node that gives one tensor."""
         return _as_lazy(self.values[node])
+
+    def target_for(self, meta: TensorMeta) -> Target:
+        return self.settings.targets[meta.device]
 
     def rule_for(self, node: Node) -> Rule | None:
         """The shared rule, or else that of the target for its first tensor operand."""

@@ -17,7 +17,7 @@ from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.rules import converted, reduce
 from pycompile.prims import ops
 from pycompile.prims.decompositions.products import Window
-from pycompile.runtime.cpu.isa import host
+from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic.expr import bounds, hint
 from pycompile.symbolic.strides import channels_last_order
 
@@ -89,13 +89,13 @@ def matmul_by_library(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     return call_library(ctx, node.tensor, function, None, for_blas(ctx, a), for_blas(ctx, b))
 
 
-def is_channels_last_safe(meta: TensorMeta) -> bool:
+def is_channels_last_safe(isa: Host, meta: TensorMeta) -> bool:
     """Whether the library may be given channels last, which is faster, where eager gives it another layout.
 
     oneDNN has other kernels for each layout, dtype and instruction set. Some of those for 16-bit floats crash or give
     garbage on narrow, strided images, so only what tests/inductor/test_library_layouts.py has swept is trusted.
     """
-    return meta.device.type != "cpu" or (meta.dtype == torch.float32 and host().vector_bytes >= 32)
+    return meta.device.type != "cpu" or (meta.dtype == torch.float32 and isa.vector_bytes >= 32)
 
 
 def _convolve(
@@ -114,7 +114,7 @@ def _convolve(
 def convolution_by_library(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: object) -> Lazy:
     """A call of ATen for a convolution. `options` are the fields of a `Window`."""
     window = Window._make(options)
-    is_safe = is_channels_last_safe(x.meta)
+    is_safe = is_channels_last_safe(ctx.target_for(x.meta).isa, x.meta)
     channels_last = is_safe or window.channels_last
     if window.is_gradient and window.transposed and not is_safe:
         forward = node.tensor.shape, window.stride, window.padding, window.dilation, window.groups, channels_last
@@ -138,7 +138,9 @@ def weight_gradient_by_library(
     # oneDNN corrupts memory in the weight gradient of a strided 1x1 convolution of few channels, if they are last.
     least = [bounds(size)[0] for size in shape]
     may_corrupt = max(least[2:]) <= 1 and set(stride) != {1} and min(least[:2]) < 16
-    channels_last = (eager_channels_last or is_channels_last_safe(x.meta)) and not may_corrupt
+    channels_last = (
+        eager_channels_last or is_channels_last_safe(ctx.target_for(x.meta).isa, x.meta)
+    ) and not may_corrupt
     options = shape, stride, padding, dilation, groups, channels_last
     return _convolve(ctx, node, ops.correlate, channels_last, (grad, x), options)
 

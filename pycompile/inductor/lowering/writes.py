@@ -47,7 +47,7 @@ def _loops_apart(loops: Sequence[Symbol], index: Index, picks: Picks) -> list[Sy
 
 @lowers(ops.put)
 def put(ctx: Lowering, node: Node, x: Lazy, picks: Picks, values: Lazy, accumulate: bool) -> Lazy:
-    if accumulate and not ctx.settings.targets[x.meta.device].accumulates(x.meta.dtype):
+    if accumulate and not ctx.target_for(x.meta).accumulates(x.meta.dtype):
         wide = torch.float32 if x.meta.dtype.is_floating_point else torch.int32
         return converted(put(ctx, node, converted(x, wide), picks, converted(values, wide), True), x.meta.dtype)
     loops, index = new_axes(values.meta.shape, "j")
@@ -91,7 +91,7 @@ def write(
     scatter = Scatter(loops, _loops_apart(loops, index, picks), address)
     _log_old_values(ctx, buffer, scatter, values)
 
-    if accumulate and not ctx.settings.targets[x.meta.device].accumulates(x.meta.dtype):
+    if accumulate and not ctx.target_for(x.meta).accumulates(x.meta.dtype):
         view = Pinned(Strided(buffer, buffer.meta._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)))
         ctx.call(ops.put_in_place, (view, picks, values, True), {}, None, may_keep=False, writes=[buffer])
     else:

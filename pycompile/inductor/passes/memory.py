@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pycompile.inductor.ir import layout
-from pycompile.inductor.ir.loops import Buffer, BufferKind, Call, Kernel, Step
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
+from pycompile.inductor.ir.loops import Call, Kernel, Step
 from pycompile.symbolic.expr import Size, hint
 
 REUSE_THRESHOLD = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
@@ -35,7 +36,9 @@ class Occupancy:
 
     def _nodes(self, block: Block) -> tuple[list[int], set[int]]:
         """The nodes that make up the block's lifetime, and the ancestors of its first and last wave."""
-        left, right, parts = self.leaves + block.first, self.leaves + block.last, []
+        left = self.leaves + block.first
+        right = self.leaves + block.last
+        parts = []
         ancestors = {leaf >> level for leaf in (left, right) for level in range(1, leaf.bit_length())}
         while left <= right:
             if left % 2 == 1:
@@ -47,16 +50,23 @@ class Occupancy:
 
     def place(self, block: Block, size: int) -> int:
         """Takes the lowest range that is free for the block's whole lifetime, and gives its start."""
-        (parts, ancestors), start = self._nodes(block), 0
+        parts, ancestors = self._nodes(block)
+        start = 0
         in_use = [*[self.at_times[node] for node in parts], *[self.throughout[node] for node in ancestors]]
         for low, high in sorted(pair for edges in in_use for pair in zip(edges[::2], edges[1::2], strict=True)):
             if start + size <= low:
                 break
             start = max(start, high)
         for edges in (*[self.throughout[node] for node in parts], *[self.at_times[n] for n in (*parts, *ancestors)]):
-            below, above = bisect.bisect_left(edges, start), bisect.bisect_right(edges, start + size)
-            edges[below:above] = [start] * (1 - below % 2) + [start + size] * (1 - above % 2)
+            _add_range(edges, start, start + size)
         return start
+
+
+def _add_range(edges: list[int], start: int, end: int) -> None:
+    """Merges a range into the sorted edges of disjoint ones. An address lies in a range if its rank is odd."""
+    below = bisect.bisect_left(edges, start)
+    above = bisect.bisect_right(edges, end)
+    edges[below:above] = [edge for edge, rank in ((start, below), (end, above)) if rank % 2 == 0]
 
 
 def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
@@ -64,8 +74,10 @@ def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
 
     The packing is done for the example sizes. Only the order is kept, which makes it valid for all sizes.
     """
-    waves, sizes = max((block.last + 1 for block in blocks), default=0), [max(hint(b.size), 1) for b in blocks]
-    occupancy, largest_first = Occupancy(waves), sorted(range(len(blocks)), key=lambda number: -sizes[number])
+    waves = max((block.last + 1 for block in blocks), default=0)
+    sizes = [max(hint(block.size), 1) for block in blocks]
+    occupancy = Occupancy(waves)
+    largest_first = sorted(range(len(blocks)), key=lambda number: -sizes[number])
     starts = {number: occupancy.place(blocks[number], sizes[number]) for number in largest_first}
     topmost: list[int | None] = [None] * waves
     stacked = []
@@ -113,7 +125,8 @@ def byte_count(buffer: Buffer) -> int:
 
 def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs: bool) -> dict[Buffer, Buffer]:
     """For buffers with storage of their own, the dying buffer whose memory each takes over. Never one of `kept`."""
-    spans, donors = lifetimes(waves), {}
+    spans = lifetimes(waves)
+    donors = {}
 
     def is_reusable(buffer: Buffer) -> bool:
         if buffer.kind is not BufferKind.INPUT:
@@ -140,10 +153,12 @@ def find_overwrites(
     """Those new values of inputs that can go straight into them: nothing can fail any more, or needs the old value."""
     if not wanted:
         return {}
-    spans, found = lifetimes(waves), {}
+    spans = lifetimes(waves)
+    found = {}
     last_risk = max((position for position, wave in enumerate(waves) if any(map(_may_fail, wave))), default=-1)
     for target, source in wanted.items():
-        first, last_read = spans.get(target, (-1,))[0], spans.get(source, (-1, -1))[1]
+        first, _ = spans.get(target, (-1, -1))
+        _, last_read = spans.get(source, (-1, -1))
         if target.kind is not BufferKind.FRESH or source in kept or first <= last_risk or last_read > first:
             continue
         readers = [step for step in waves[first] if source in step.reads()]
@@ -155,8 +170,7 @@ def find_overwrites(
 def _may_fail(step: Step) -> bool:
     if isinstance(step, Call):
         return True
-    ops = (op for kernel in step.kernels() for nest in kernel.nests for op in nest.ops())
-    return any(op.name in ("bounds_check", "quotient", "fmod") and not op.dtype.is_floating_point for op in ops)
+    return any(op.may_fail for kernel in step.kernels() for nest in kernel.nests for op in nest.ops())
 
 
 def _overwritable(kernel: Kernel, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:

@@ -9,8 +9,9 @@ from typing import cast
 import torch
 
 from pycompile.graph.convention import GraphFunction
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, BufferKind, Strided
+from pycompile.inductor.ir.loops import Strided
 from pycompile.runtime.undo import LoggedWrite, Undoable
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Symbol

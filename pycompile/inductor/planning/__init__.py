@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.code import PrintedSteps
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, Call, Step, Strided
+from pycompile.inductor.ir.loops import Call, Step, Strided
 from pycompile.inductor.passes import memory
 from pycompile.inductor.planning.arena import reserve_arena
 from pycompile.inductor.planning.buffers import Buffers
@@ -22,7 +24,7 @@ from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Expr, Size, Symbol
 
 
-def make_plan(program: Program, steps: Sequence[Step], consuming: bool) -> Plan:
+def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, consuming: bool) -> Plan:
     """The plan that runs `steps`, which are the program's after fusion. `Ownership` explains a consuming one."""
     waves = memory.in_waves(steps)
     lifetimes = memory.lifetimes(waves)
@@ -41,12 +43,13 @@ def make_plan(program: Program, steps: Sequence[Step], consuming: bool) -> Plan:
     buffers = Buffers(builder, donors)
     parameters = _take_inputs(buffers, program.inputs, checks=consuming)
     buffers.tensors |= {target: buffers.tensors[source] for target, source in in_place.items()}
-    buffers.addresses |= reserve_arena(builder, steps, lifetimes)
+    workspaces = dict.fromkeys(code.workspace for code in printed.values() if code.workspace)
+    buffers.addresses |= reserve_arena(builder, steps, lifetimes, list(workspaces))
     for work, dead in in_batches(waves, dying, consuming, commit):
         if isinstance(work, Call):
             plan_call(buffers, work)
         else:
-            plan_region(buffers, work)
+            plan_region(buffers, [[printed[step] for step in wave] for wave in work])
         buffers.release(dead)
     results = tuple(_result(buffers, output) for output in program.outputs[len(updates) :])
     plan_commit(buffers, updates)

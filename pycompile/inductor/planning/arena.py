@@ -4,40 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-import torch
-
-from pycompile.graph import TensorMeta
-from pycompile.inductor.cpp.printer import scratch_bytes
-from pycompile.inductor.cpp.templates.structs import WORKSPACE_FLOATS
-from pycompile.inductor.ir.loops import Buffer, Step, Template
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.loops import Step
 from pycompile.inductor.passes.memory import Block, scratch_of, stack_blocks
 from pycompile.inductor.planning.builder import PlanBuilder
 from pycompile.runtime.plan.steps import THREAD_COUNT, Int, ReserveArena, SizeFunction
-
-WORKSPACE = Buffer(TensorMeta((WORKSPACE_FLOATS,), torch.float32, torch.device("cpu"), (1,)))  # of the templates
 
 Offset = int  # a number of bytes, or if that is not known yet, the `Int` register that will hold it
 
 
 def reserve_arena(
-    builder: PlanBuilder, steps: Sequence[Step], lifetimes: Mapping[Buffer, tuple[int, int]]
+    builder: PlanBuilder,
+    steps: Sequence[Step],
+    lifetimes: Mapping[Buffer, tuple[int, int]],
+    workspaces: Sequence[Buffer],
 ) -> dict[Buffer, Int]:
     """Emits the step that checks out the arena, and gives the address of each buffer in it.
 
-    Temporaries lie lowest. The templates' workspace and the kernels' scratch lie on top, because there is one of each
+    Temporaries lie lowest. The workspaces and the kernels' scratch lie on top, because there is one of each
     for every thread. Only one kernel's scratch is live at a time.
     """
     lifetimes = {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.in_arena}
-    has_templates = any(isinstance(step, Template) for step in steps)
-    if not lifetimes and not has_templates:
+    if not lifetimes and not workspaces:
         return {}
     scratch = {buffer for step in steps for buffer in scratch_of(step)}
-    blocks = [Block(x, scratch_bytes(x), *lifetime) for x, lifetime in lifetimes.items() if x not in scratch]
+    blocks = [Block(x, x.padded_bytes, *lifetime) for x, lifetime in lifetimes.items() if x not in scratch]
 
     arena = _Arena(builder)
     floor = arena.place_shared(blocks)
-    if has_templates:
-        floor = arena.place_per_thread([WORKSPACE], floor)
+    floor = arena.place_per_thread(workspaces, floor)
     size = arena.highest([arena.place_per_thread(scratch_of(step), floor) for step in steps])
     base = builder.new_integer()
     builder.emit(ReserveArena(base, arena.register(size)))
@@ -68,7 +63,7 @@ class _Arena:
         builder = self.builder
         for buffer in buffers:
             self.starts[buffer] = top
-            size = builder.apply(SizeFunction.MUL, builder.size(scratch_bytes(buffer)), THREAD_COUNT)
+            size = builder.apply(SizeFunction.MUL, builder.size(buffer.padded_bytes), THREAD_COUNT)
             top = builder.apply(SizeFunction.ADD, top, size)
         return top
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from pycompile.inductor.ir.loops import Buffer, Strided
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
+from pycompile.inductor.ir.loops import Strided
 from pycompile.inductor.planning.builder import PlanBuilder
 from pycompile.runtime.plan.steps import (
     Allocate,
@@ -59,14 +60,14 @@ class Buffers:
         self.builder.release(self.tensors[buffer] for buffer in buffers if buffer in self.tensors)
 
     def _creation(self, result: Value, buffer: Buffer) -> Step:
-        if buffer.kind == "constant":
+        if buffer.kind is BufferKind.CONSTANT:
             return LoadConstant(result, Constant(buffer.value))
-        assert buffer.kind not in ("input", "result"), "a buffer is used before it has arrived"
+        assert buffer.kind not in (BufferKind.INPUT, BufferKind.RESULT), "a buffer is used before it has arrived"
         meta = buffer.meta
         layout = self.builder.layout(meta)
         donor = self.donors.get(buffer)
         if donor is None:
             return Allocate(result, meta.dtype, meta.device, layout)
-        if donor.kind == "input":
+        if donor.kind is BufferKind.INPUT:
             return AllocateOrReuse(result, self.tensors[donor], meta.dtype, meta.device, layout)
         return View(result, self.tensors[donor], self.builder.size(0), layout)

@@ -10,7 +10,8 @@ from pycompile.graph.assumptions import check_size
 from pycompile.graph.ir import is_sequence
 from pycompile.graph.randomness import draw_seed
 from pycompile.inductor.ir import layout
-from pycompile.inductor.ir.loops import Buffer, Call
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.loops import Call
 from pycompile.inductor.lowering import context
 from pycompile.inductor.planning.buffers import Buffers
 from pycompile.runtime.gpu.triton_kernels import TritonKernel

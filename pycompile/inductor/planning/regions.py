@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pycompile.inductor.ir.loops import Buffer, Call, Kernel, Step, Template
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
+from pycompile.inductor.ir.loops import Call, Kernel, Step, Template
 from pycompile.inductor.passes.memory import byte_count
 
 FREE_THRESHOLD = 1 << 18  # bytes: a parallel region is ended so that this much can be freed
@@ -40,6 +41,6 @@ def in_batches(
             continue
         region.append([step for step in wave if not isinstance(step, Call)])
         dead += buffers
-        freed += sum(byte_count(buffer) for buffer in buffers if owns_inputs or buffer.kind != "input")
+        freed += sum(byte_count(buffer) for buffer in buffers if owns_inputs or buffer.kind is not BufferKind.INPUT)
     if region:
         yield Batch(region, dead)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pycompile.graph.convention import Tracking
+from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Buffer, Strided
+from pycompile.inductor.ir.loops import Strided
 from pycompile.inductor.planning.buffers import Buffers
 from pycompile.runtime.frozen import forget_prepared
 from pycompile.runtime.plan.steps import BumpVersions, CallTorch, Constant, CopyInto, Value, View

@@ -11,7 +11,7 @@ import torch
 from pycompile.graph import TensorMeta
 from pycompile.inductor.cpp.templates.structs import FLOAT_DTYPES, ElementType, MicrokernelDescriptor
 from pycompile.inductor.lowering.contractions import is_channels_last_safe
-from pycompile.runtime.cpu.isa import host
+from pycompile.runtime.cpu.isa import Host
 
 # Functions that lower one node, the most promising first. Their names are for people and for the autotuner's cache.
 Choices = dict[str, Callable[[], object]]
@@ -30,17 +30,19 @@ class TemplateChoice(Generic[Result]):
         return self.build()
 
 
-def is_library_faster(dtype: torch.dtype, choices: Choices) -> bool:
+def is_library_faster(isa: Host, dtype: torch.dtype, choices: Choices) -> bool:
     """Whether ATen beats these choices, as it does with better instructions unless memory sets the speed."""
     templates = [choice for choice in choices.values() if isinstance(choice, TemplateChoice)]
     if any(choice.is_memory_bound for choice in templates):
         return False
-    if dtype == torch.bfloat16 and "avx512_bf16" in host().features:
+    if dtype == torch.bfloat16 and "avx512_bf16" in isa.features:
         uses_bf16_dot = any(x.microkernel and x.microkernel.a_type == ElementType.BFLOAT16 for x in templates)
-        return "amx_tile" in host().features or not uses_bf16_dot
-    return host().vector_bytes < 32
+        return "amx_tile" in isa.features or not uses_bf16_dot
+    return isa.vector_bytes < 32
 
 
-def prefers_channels_last(meta: TensorMeta) -> bool:
+def prefers_channels_last(isa: Host, meta: TensorMeta) -> bool:
     """Whether most convolutions of such a tensor want channels last, be they templates or library calls."""
-    return is_channels_last_safe(meta) or (meta.dtype in FLOAT_DTYPES and not is_library_faster(meta.dtype, {}))
+    return is_channels_last_safe(isa, meta) or (
+        meta.dtype in FLOAT_DTYPES and not is_library_faster(isa, meta.dtype, {})
+    )

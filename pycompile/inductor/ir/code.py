@@ -1,0 +1,47 @@
+"""Kernels and templates as a target has printed them, which is all that the planner needs to launch them."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.loops import Address, Kernel, Template
+from pycompile.symbolic.expr import Size
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A generated function. As an argument, it stands for that function's address."""
+
+    body: str
+
+
+class Flag(enum.Enum):
+    """A word that the executor provides. As an argument, it stands for that word's address."""
+
+    FAULT = enum.auto()  # set by a kernel that meets a bad index or a zero divisor
+
+
+Argument: TypeAlias = "Buffer | Address | Source | Flag | Size"  # each is passed as one 64-bit word
+
+
+class Invocation(NamedTuple):
+    """One call of a function, on all the threads of a parallel region."""
+
+    function: Source | str  # a template goes by its name
+    arguments: tuple[Argument, ...]
+
+
+class Code(NamedTuple):
+    """What runs one kernel or template."""
+
+    invocations: tuple[Invocation, ...]  # none waits for another
+    label: str  # for profiles
+    work: Size  # roughly the number of simple instructions, if there were no vectors
+    workspace: Buffer | None = None  # each thread has its own, which all steps share
+
+
+PrintedSteps: TypeAlias = Mapping[Kernel | Template, Code]
