@@ -11,7 +11,6 @@ import dataclasses
 import sys
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -47,7 +46,7 @@ class Captured:
     trace: Trace
     builder: Builder
     result: str | None  # None if the frame is to run in eager
-    inputs: list[tuple[Source, Any]] = dataclasses.field(default_factory=list)
+    inputs: list[tuple[Source, object]] = dataclasses.field(default_factory=list)
     is_break: bool = False
     bucket_bytes: int = 0  # see `Options`
     reason: Unsupported | None = None  # for the break
@@ -55,7 +54,11 @@ class Captured:
 
 
 def capture(
-    function: Any, entry: Entry, values: Sequence[Any], dynamism: Dynamism, rejection: Unsupported | None = None
+    function: types.FunctionType,
+    entry: Entry,
+    values: Sequence[object],
+    dynamism: Dynamism,
+    rejection: Unsupported | None = None,
 ) -> Captured:
     """Traces a frame, restarting until an attempt ends at its return or at a graph break.
 
@@ -108,7 +111,7 @@ def capture(
         stop_at = break_step
 
 
-def _root_names(function: types.FunctionType, entry: Entry, values: Sequence[Any]) -> list[str]:
+def _root_names(function: types.FunctionType, entry: Entry, values: Sequence[object]) -> list[str]:
     names = decode(function.__code__).slots
     if entry.present is not None:
         names = tuple(names[at] if at < len(names) else f"stack{at}" for at, here in enumerate(entry.present) if here)
@@ -125,7 +128,9 @@ def _room_to_recurse() -> Iterator[None]:
         sys.setrecursionlimit(limit)
 
 
-def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reason: Unsupported | None) -> Captured:
+def _attempt(
+    t: Trace, function: types.FunctionType, entry: Entry, values: Sequence[object], reason: Unsupported | None
+) -> Captured:
     builder = Builder(t)
     if not torch_state.guard_ambient_state(t):
         cause = "under a dispatch or function mode, a torch.func transform or forward-mode autograd"
@@ -137,7 +142,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
     with tracing_state(), _room_to_recurse():
         frame = _first_frame(t, t.realize(roots[0]), entry, roots[1:])
         try:
-            outcome: Any = run_frame(t, frame).value
+            outcome = run_frame(t, frame).value
         except Stop as stop:
             outcome = stop.with_traceback(None)
             t.innermost_call = stop.frames[-1].called_at
@@ -161,7 +166,7 @@ def _attempt(t: Trace, function: Any, entry: Entry, values: Sequence[Any], reaso
     return Captured(t, builder, result, inputs, is_break, bucket_bytes)
 
 
-def _first_frame(t: Trace, function: Any, entry: Entry, values: list[LazyValue]) -> Frame:
+def _first_frame(t: Trace, function: types.FunctionType, entry: Entry, values: list[LazyValue]) -> Frame:
     frame = new_frame(t, function, values) if entry.present is None else Frame.continued(function, entry, values)
     frame.resumable = True
     return frame

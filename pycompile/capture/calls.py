@@ -67,7 +67,7 @@ def _may_break_inside(function: Any) -> bool:
     return function.__code__ in FORWARDERS or function.__globals__["__name__"].startswith(TORCH_CALLERS)
 
 
-def invoke(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
+def invoke(t: Trace, function: object, args: Sequence[object], kwargs: dict[str, Any], tail: bool) -> Any:
     """Traces a call, following the tail calls that handlers answer with."""
     while True:
         result = _dispatch(t, t.realize(function), args, kwargs, tail)

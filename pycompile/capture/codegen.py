@@ -7,7 +7,7 @@ import collections
 import functools
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ from pycompile.symbolic.scope import depends_on_data
 from pycompile.tracing.standin import StandIn
 
 # Iterators whose `__reduce__` describes them. That of a set's or a deque's would lose the check for changes.
-_SAMPLES: list[Any] = [[], (), "", "é", range(1)]
+_SAMPLES: list[Iterable[object]] = [[], (), "", "é", range(1)]
 ITERATORS: set[type] = {*[type(iter(sample)) for sample in _SAMPLES], type(reversed([])), reversed, enumerate, zip}
 MAX_DISPLAY_LENGTH = 16  # a longer tuple of scalars is one constant
 FUNCTION_FIELDS = (
@@ -53,35 +53,35 @@ class Builder:
     def __init__(self, t: Trace) -> None:
         self.trace = t
         self.parameters: dict[Source, str] = {}
-        self.namespace: dict[str, Any] = {}
+        self.namespace: dict[str, object] = {}
         self.lines: list[str] = []
-        self._built: dict[int, tuple[Any, str]] = {}
+        self._built: dict[int, tuple[object, str]] = {}
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         self.namespace[f"constant{len(self.namespace)}"] = value
         return f"constant{len(self.namespace) - 1}"
 
     def parameter(self, source: Source) -> str:
         return self.parameters.setdefault(source, f"input{len(self.parameters)}")
 
-    def call(self, function: Any, *args: Any) -> str:
+    def call(self, function: Callable[..., object], *args: object) -> str:
         """An expression for the call, with traced values as arguments."""
         return f"{self.constant(function)}({', '.join(map(self.value, args))})"
 
-    def do(self, function: Any, *args: Any) -> None:
+    def do(self, function: Callable[..., object], *args: object) -> None:
         line = self.call(function, *args)
         self.lines.append(line)
 
-    def _named(self, value: Any, expression: str) -> str:
+    def _named(self, value: object, expression: str) -> str:
         name = f"value{len(self._built)}"
         self._built[id(value)] = value, name
         self.lines.append(f"{name} = {expression}")
         return name
 
-    def values(self, values: Iterable[Any]) -> str:
+    def values(self, values: Iterable[object]) -> str:
         return "".join(f"{self.value(value)}, " for value in values)
 
-    def value(self, value: Any) -> str:
+    def value(self, value: object) -> str:
         """An expression for the real counterpart of a traced value."""
         if id(value) in self._built:
             return self._built[id(value)][1]
@@ -148,7 +148,7 @@ class Builder:
         sets.guard_operand_hashes(self.trace, history)
         return self._named(value, f"{self.constant(rebuild_set)}({self.constant(history.operations())})")
 
-    def _view(self, value: Any) -> str:
+    def _view(self, value: object) -> str:
         view = self.trace.dict_views[id(value)]
         is_iterator = hasattr(value, "__next__")
         if is_iterator and view.write_count != self.trace.heap.write_counts[id(view.owner)]:
@@ -203,7 +203,7 @@ class Builder:
             if (item := native_attribute(value, slot.__name__)) is not MISSING:
                 self.do(object.__setattr__, value, slot.__name__, item)
 
-    def _function(self, function: Any) -> str:
+    def _function(self, function: types.FunctionType) -> str:
         cells = function.__closure__ or ()
         new = [cell for cell in cells if id(cell) not in self._built and not self.trace.heap.source_of(cell)]
         for cell in new:  # a function may be in its own closure
@@ -219,7 +219,9 @@ class Builder:
                 self.do(setattr, function, field, item)
         return name
 
-    def function(self, result: str, graph_inputs: Sequence[Source], graph: Any, failed: Deopt | None) -> FrameCode:
+    def function(
+        self, result: str, graph_inputs: Sequence[Source], graph: Callable[..., object] | None, failed: Deopt | None
+    ) -> FrameCode:
         """The finished frame code, which takes the values of `parameters`."""
         body = [*self.lines, f"return {result}"]
         if graph is not None:

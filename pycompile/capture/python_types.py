@@ -36,7 +36,7 @@ INTERPRETED = frozenset(
 )
 
 
-def is_scalar(value: Any) -> bool:
+def is_scalar(value: object) -> bool:
     kind = type(value)
     return kind in SCALARS or (kind.__module__ == "numpy" and issubclass(kind, numbers.Number))
 
@@ -51,7 +51,7 @@ def is_told_apart_by_repr(scalar: object) -> bool:
     return type(scalar) is range or type(scalar).__module__ == "numpy"
 
 
-def is_bound_builtin(value: Any) -> bool:
+def is_bound_builtin(value: object) -> bool:
     """Whether the value is a bound method in C, such as `[].append`, which is a new object at each lookup."""
     if type(value) is types.MethodWrapperType:
         return True
@@ -64,7 +64,7 @@ def is_bound_builtin(value: Any) -> bool:
     )
 
 
-def is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:
+def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
     """`isinstance` that runs none of the user's code."""
     return issubclass(type(value), kinds)
 

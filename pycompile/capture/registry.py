@@ -28,7 +28,7 @@ def _is_patch(target: object) -> bool:
     return is_foreign(target) and not (type(target) is types.FunctionType and is_ours(target))
 
 
-def handler(*targets: Any) -> Callable[[Function], Function]:
+def handler(*targets: object) -> Callable[[Function], Function]:
     """Registers a function of the trace and the call's arguments, which may still be `LazyValue`."""
 
     def register(function: Function) -> Function:
@@ -50,7 +50,7 @@ def named_handler(module: str, name: str) -> Callable[[Function], Function]:
     return register
 
 
-def polyfill(*targets: Any) -> Callable[[Function], Function]:
+def polyfill(*targets: object) -> Callable[[Function], Function]:
     """Registers plain Python to interpret in place of a builtin."""
 
     def register(function: Function) -> Function:

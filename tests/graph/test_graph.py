@@ -7,11 +7,12 @@ from helpers import assert_compiled, compare, leaf
 
 import pycompile
 from pycompile.diagnostics import log
-from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.graph import Graph, Node, TensorMeta, leaves_of, nodes_in
 from pycompile.graph.assumptions import check_size
 from pycompile.graph.checker import InvalidGraph, check_graph
 from pycompile.graph.custom_operators import Recorded
 from pycompile.graph.interpreter import Interpreter
+from pycompile.graph.ir import map_tensors
 from pycompile.graph.operators import Kind, operator_of
 from pycompile.graph.printer import print_graph
 from pycompile.graph.strided_draw import StridedDraw
@@ -117,3 +118,13 @@ def test_an_outside_backend_can_run_our_operators():
 
     compare(program, pycompile.compile(program, backend=lambda module, inputs: module), leaf(9))
     assert_compiled()
+
+
+def test_leaves_are_found_by_their_class_and_results_keep_their_nesting():
+    meta = TensorMeta((2,), torch.float32, torch.device("cpu"), (1,))
+    graph = Graph()
+    a, b = graph.add_input(meta), graph.add_input(meta)
+    arguments = ([b, None], slice(1, a), {"other": b, "alpha": 2})
+    assert nodes_in(arguments) == [b, a, b] and leaves_of(int, arguments) == [1, 2]
+    wide = meta._replace(dtype=torch.float64)
+    assert map_tensors(lambda _: wide, ([meta, None], 3, meta)) == ([wide, None], 3, wide)

@@ -18,7 +18,7 @@ MAPPING_FLAG = 1 << 6
 MATCH_SELF_FLAG = 1 << 22
 
 
-def build_dict(*flat: Any) -> dict[Any, Any]:
+def build_dict(*flat: object) -> dict[Any, Any]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
@@ -26,7 +26,7 @@ def build_dict_with_keys(*values_then_keys: Any) -> dict[Any, Any]:
     return dict(zip(values_then_keys[-1], values_then_keys[:-1], strict=True))
 
 
-def build_set(*items: Any) -> set[Any]:
+def build_set(*items: object) -> set[Any]:
     return set(items)
 
 
@@ -47,7 +47,7 @@ def merge_keywords(target: dict[Any, Any], source: Any) -> None:
         raise TypeError("got multiple values for a keyword argument")
 
 
-def unpack(values: Iterable[Any], count: int) -> tuple[Any, ...]:
+def unpack(values: Iterable[object], count: int) -> tuple[Any, ...]:
     items = tuple(itertools.islice(values, count + 1))
     if len(items) > count:
         raise ValueError(f"too many values to unpack (expected {count})")
@@ -56,7 +56,7 @@ def unpack(values: Iterable[Any], count: int) -> tuple[Any, ...]:
     return items
 
 
-def unpack_starred(values: Iterable[Any], before: int, after: int) -> tuple[Any, ...]:
+def unpack_starred(values: Iterable[object], before: int, after: int) -> tuple[Any, ...]:
     items = list(values)
     if len(items) < before + after:
         raise ValueError(f"not enough values to unpack (expected at least {before + after}, got {len(items)})")
@@ -68,7 +68,7 @@ def call_unpacked(function: Any, args: Iterable[Any], kwargs: Any = None) -> Any
     return function(*args, **(kwargs or {}))
 
 
-def special_method(manager: Any, name: str) -> Any:
+def special_method(manager: object, name: str) -> Any:
     """A bound special method, looked up on the type as `with` does."""
     for base in type(manager).__mro__:
         if name in vars(base):
@@ -91,7 +91,7 @@ def import_name(level: int, names: Any, name: str, scope: dict[str, Any]) -> Any
     return __import__(name, scope, None, names, level)
 
 
-def has_type_flag(subject: Any, flag: int) -> bool:
+def has_type_flag(subject: object, flag: int) -> bool:
     return bool(type(subject).__flags__ & flag)
 
 
@@ -100,7 +100,7 @@ def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
     return None if any(value is EXHAUSTED for value in values) else values
 
 
-def match_class(subject: Any, cls: type, keywords: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
+def match_class(subject: object, cls: type, keywords: tuple[str, ...], positional: int) -> tuple[Any, ...] | None:
     if not isinstance(subject, cls):
         return None
     matches_itself = positional > 0 and not hasattr(cls, "__match_args__") and bool(cls.__flags__ & MATCH_SELF_FLAG)

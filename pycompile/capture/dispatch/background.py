@@ -6,10 +6,10 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import torch
 
+from pycompile.capture.dispatch.variant import Variant
 from pycompile.graph import Modes
 from pycompile.tracing.modes import flushes_denormals
 
@@ -24,18 +24,18 @@ class Workers:
     def renew(self) -> None:
         self.lock = threading.RLock()
         self.pool = ThreadPoolExecutor(1, "pycompile")
-        self.latest: Future[Any] | None = None
+        self.latest: Future[Variant] | None = None
 
     @property
     def are_busy(self) -> bool:
         return self.latest is not None and not self.latest.done()
 
-    def start(self, work: Callable[[], Any]) -> Future[Any]:
+    def start(self, work: Callable[[], Variant]) -> Future[Variant]:
         modes = Modes.current()
         is_inference = torch.is_inference_mode_enabled()
         flushes = flushes_denormals()
 
-        def in_callers_modes() -> Any:
+        def in_callers_modes() -> Variant:
             torch.set_flush_denormal(flushes)  # it belongs to a thread, and governs the constants that are folded
             with torch.inference_mode(is_inference):
                 modes.apply()

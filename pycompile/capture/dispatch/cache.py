@@ -10,7 +10,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from pycompile.capture.bytecode.frames import Entry
 from pycompile.capture.dispatch import variant as stored
@@ -86,13 +86,13 @@ class Cache:
         self.options = options
         self.convert_frame = convert_frame
         self.entry = Variants(self, Entry())
-        self.continuations: dict[tuple[Any, Entry], Variants] = {}
+        self.continuations: dict[tuple[types.CodeType, Entry], Variants] = {}
 
     def clear(self) -> None:
         self.entry.forget()
         self.continuations.clear()
 
-    def continue_frame(self, function: Any, entry: Entry, values: tuple[Any, ...]) -> Any:
+    def continue_frame(self, function: types.FunctionType, entry: Entry, values: tuple[object, ...]) -> object:
         key = (function.__code__, entry)
         variants = self.continuations.get(key) or self.continuations.setdefault(key, Variants(self, entry))
         return variants.dispatch(function, values, variants.missed)
@@ -112,10 +112,10 @@ class Variants(_C.Variants):
         self.guard_lists: list[GuardList] = []
         self.dynamism = Dynamism(self.cache.options.dynamic)
         self.has_graph = self.gave_up = False
-        self.rejection: Any = None  # the call that the next trace must leave out
+        self.rejection: Unsupported | None = None  # the call that the next trace must leave out
         self.pending: tuple[int, Future[Variant]] | None = None  # with the process in whose background it runs
 
-    def missed(self, function: Any, values: tuple[Any, ...]) -> Any:
+    def missed(self, function: types.FunctionType, values: tuple[object, ...]) -> object:
         """Handles a call that no variant fits: compiles one and runs it, or has the frame run in eager."""
         if self.gave_up or getattr(_thread, "compiling", False) or function.__code__.co_flags & SUSPENDS:
             return _C.RUN_IN_EAGER
@@ -146,11 +146,11 @@ class Variants(_C.Variants):
             self.clear()
             self.guard_lists = []
 
-    def _failed_guard(self, function: Any, values: tuple[Any, ...]) -> str:
+    def _failed_guard(self, function: types.FunctionType, values: tuple[object, ...]) -> str:
         return self.guard_lists[-1].explain(self.guard_lists[-1].first_failure((function, *values)))
 
     @contextlib.contextmanager
-    def _giving_up_on_failure(self, function: Any) -> Iterator[str]:
+    def _giving_up_on_failure(self, function: types.FunctionType) -> Iterator[str]:
         where = self.cache.name if self.entry.present is None else f"the rest of {describe_code(function.__code__)}"
         try:
             _thread.compiling = True
@@ -171,7 +171,7 @@ class Variants(_C.Variants):
         finally:
             _thread.compiling = False
 
-    def _extend(self, where: str, function: Any, values: tuple[Any, ...]) -> None:
+    def _extend(self, where: str, function: types.FunctionType, values: tuple[object, ...]) -> None:
         """Adds a variant, or gets a step nearer to one."""
         pending, self.pending = self.pending, None
         options = self.cache.options
@@ -189,12 +189,13 @@ class Variants(_C.Variants):
             is_ready = pending and pending[0] == os.getpid()
             variant = pending[1].result() if pending and is_ready else self._load_or_compile(where, function, values)
         except Refused as refused:
+            assert isinstance(refused.__cause__, Unsupported)
             self.rejection = refused.__cause__
             return
         if variant:
             self._adopt(variant)
 
-    def _load_or_compile(self, where: str, function: Any, values: tuple[Any, ...]) -> Variant | None:
+    def _load_or_compile(self, where: str, function: types.FunctionType, values: tuple[object, ...]) -> Variant | None:
         """A variant from the disk cache or a new one, or None if it is being compiled in the background."""
         backend = self.cache.backend
         options = self.cache.options

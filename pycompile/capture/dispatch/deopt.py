@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import inspect
 import traceback
+import types
 from collections.abc import Sequence
-from typing import Any
+
+import torch
 
 from pycompile.capture.dispatch.cache import Variants
 from pycompile.capture.dispatch.trampoline import run_from
@@ -32,8 +34,13 @@ class Deopt:
         self.commits_last = commits_last
 
     def __call__(
-        self, variants: Variants, error: Exception, inputs: Sequence[Any], record: Record | None = None, *frame: Any
-    ) -> Any:
+        self,
+        variants: Variants,
+        error: Exception,
+        inputs: Sequence[object],
+        record: Record | None = None,
+        *frame: object,
+    ) -> object:
         """Gives the frame's result, or `RUN_IN_EAGER`.
 
         A graph with custom operators also passes their `record`, and then the frame's function and values.
@@ -52,6 +59,7 @@ class Deopt:
         if record is None:
             return _C.RUN_IN_EAGER
         function, *values = frame
+        assert isinstance(function, types.FunctionType)
         with Playback(record):
             return (
                 _call(function, values)
@@ -59,20 +67,24 @@ class Deopt:
                 else run_from(function, variants.entry, values)
             )
 
-    def _eager_succeeds(self, inputs: Sequence[Any]) -> bool:
+    def _eager_succeeds(self, inputs: Sequence[object]) -> bool:
         try:
             with preserve_rng_state(self.graph.get()):
-                copies = [x.clone() if writes else x for x, writes in zip(inputs, self.written, strict=True)]
+                copies = [
+                    x.clone() if writes and isinstance(x, torch.Tensor) else x
+                    for x, writes in zip(inputs, self.written, strict=True)
+                ]
                 Interpreter(self.graph.get())(*copies)
         except Exception:
             return False
         return True
 
 
-def _call(function: Any, values: list[Any]) -> Any:
+def _call(function: types.FunctionType, values: list[object]) -> object:
     """Calls a function with the values of its parameters, in the order of its frame's slots."""
     code = function.__code__
     keywords = values.pop() if code.co_flags & inspect.CO_VARKEYWORDS else {}
     rest = values.pop() if code.co_flags & inspect.CO_VARARGS else ()
+    assert isinstance(keywords, dict) and isinstance(rest, tuple)
     named = dict(zip(code.co_varnames[code.co_argcount :], values[code.co_argcount :], strict=False))
     return function(*values[: code.co_argcount], *rest, **named, **keywords)

@@ -5,8 +5,8 @@ A frame's continuation returns here when it breaks again, so the call stack does
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from pycompile.capture.bytecode.decode import decode
 from pycompile.capture.bytecode.encode import run_rest
@@ -17,14 +17,16 @@ from pycompile.graph.interpreter import call_from
 from pycompile.runtime.extension import _C
 
 # Runs a frame's compiled continuation: gives its result, another `Break`, or `RUN_IN_EAGER`.
-Continue = Callable[[Any, Entry, tuple[Any, ...]], Any]
+Continue = Callable[[types.FunctionType, Entry, tuple[object, ...]], object]
 
 
-def _call_from(frame: Frame, *call: Any) -> Any:
-    return call_from(frame.origin, frame.function.__globals__, *call)
+def _call_from(
+    frame: Frame, function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> object:
+    return call_from(frame.origin, frame.function.__globals__, function, args, kwargs)
 
 
-def _finish_instruction(frame: Frame, value: Any) -> None:
+def _finish_instruction(frame: Frame, value: object) -> None:
     frame.stack.append(value)
     for step in frame.instruction.steps[frame.step + 1 :]:
         if isinstance(step, Apply):
@@ -36,7 +38,7 @@ def _finish_instruction(frame: Frame, value: Any) -> None:
     frame.index += 1
 
 
-def _continue(frame: Frame, compiled: Continue) -> Any:
+def _continue(frame: Frame, compiled: Continue) -> object:
     if frame.instruction.starts_with(Return):
         return frame.stack[-1]
     state = frame.slots + frame.stack
@@ -45,11 +47,11 @@ def _continue(frame: Frame, compiled: Continue) -> Any:
     return _in_eager(frame) if outcome is _C.RUN_IN_EAGER else outcome
 
 
-def _in_eager(frame: Frame, error: BaseException | None = None) -> Any:
+def _in_eager(frame: Frame, error: BaseException | None = None) -> object:
     return run_rest(frame.function, frame.index, frame.slots, frame.stack, error)
 
 
-def run_from(function: Any, entry: Entry, values: Sequence[Any]) -> Any:
+def run_from(function: types.FunctionType, entry: Entry, values: Sequence[object]) -> object:
     return _in_eager(Frame.continued(function, entry, values))
 
 
@@ -62,7 +64,7 @@ def _take_frames(stopped: Break) -> list[Frame]:
     return frames
 
 
-def resume(compiled: Continue, outcome: Any) -> Any:
+def resume(compiled: Continue, outcome: object) -> object:
     """The trampoline. It runs breaks and continuations until the outermost frame returns or raises."""
     frames: list[Frame] = []
     error: BaseException | None = None

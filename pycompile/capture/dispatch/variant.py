@@ -10,8 +10,9 @@ import platform
 import sys
 import time
 import traceback
+import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -33,12 +34,12 @@ class FrameCode(NamedTuple):
     """The source of `compiled_frame`, which stands in for a frame, and the objects that it names."""
 
     source: str
-    constants: dict[str, Any]
+    constants: dict[str, object]
 
-    def function(self, variants: Any) -> Callable[..., Any]:
+    def function(self, variants: object) -> Callable[..., object]:
         scope = self.constants | {"variants": variants}
         exec(compile(self.source, "<pycompile>", "exec"), scope)
-        return scope.pop("compiled_frame")
+        return cast("Callable[..., object]", scope.pop("compiled_frame"))
 
 
 class Variant(NamedTuple):
@@ -56,7 +57,7 @@ class Variant(NamedTuple):
     breaks: bool
     fallbacks: Fallbacks
 
-    def binds_to(self, roots: Sequence[Any]) -> bool:
+    def binds_to(self, roots: Sequence[object]) -> bool:
         return all(guard_list.binds_to(roots) for guard_list in (self.guards, self.break_guards) if guard_list)
 
 
@@ -66,7 +67,7 @@ def _host_key(isa: Host) -> tuple[object, ...]:
     return isa.vector_bytes, isa.flags, isa.features, hashlib.sha256(isa.templates.read_bytes()).hexdigest()
 
 
-def key_for(function: Any, values: Sequence[Any], *context: Any) -> str:
+def key_for(function: types.FunctionType, values: Sequence[object], *context: object) -> str:
     """The cache key of a frame's variants: a hash of all that guards do not check.
 
     The outline of the values only keeps unrelated variants apart.
@@ -77,9 +78,9 @@ def key_for(function: Any, values: Sequence[Any], *context: Any) -> str:
     return f"frames/{store.digest(versions, machine, describe(function.__code__), context, _outline(values, 2))}"
 
 
-def _outline(value: Any, depth: int) -> Any:
+def _outline(value: object, depth: int) -> object:
     if is_a(value, torch.nn.Module):
-        return [type(module).__qualname__ for module in torch.nn.Module.modules(value)]
+        return [type(module).__qualname__ for module in torch.nn.Module.modules(cast(torch.nn.Module, value))]
     if type(value) is torch.Tensor:
         return value.dtype, value.ndim, sorted(getattr(value, "_dynamo_dynamic_indices", ()))
     return [_outline(item, depth - 1) for item in value[:8]] if type(value) is tuple and depth else None
@@ -91,7 +92,7 @@ def save(key: str, variant: Variant) -> None:
             store.remove(name)
 
 
-def load(key: str, roots: Sequence[Any], trusts_data: bool) -> Variant | None:
+def load(key: str, roots: Sequence[object], trusts_data: bool) -> Variant | None:
     """The oldest variant that fits, as that is the one that tracing would give."""
     for name in store.listing(key):
         was_in_use = name in store.in_use

@@ -157,7 +157,7 @@ class GuardSet:
         self._identities: dict[int, Identity] = {}
         self.is_storable = True
 
-    def identity(self, target: Any) -> Identity:
+    def identity(self, target: object) -> Identity:
         known = self._identities.get(id(target))
         if known is None or known.get() is not target:
             known = self._identities[id(target)] = Identity(target)
@@ -169,13 +169,13 @@ class GuardSet:
     def sizes(self, conditions: SizeConditions, *inputs: Source) -> None:
         self.guards.setdefault((conditions, inputs), Guard(GuardKind.SIZES, inputs, conditions))
 
-    def source(self, kind: SourceKind, *inputs: Source, operand: Any = None) -> Source:
+    def source(self, kind: SourceKind, *inputs: Source, operand: object = None) -> Source:
         key = (kind, inputs, type(operand), operand if type(operand) is str else exact_key(operand))
         if key not in self._sources:
             self._sources[key] = Source(kind, inputs, operand)
         return self._sources[key]
 
-    def add(self, kind: GuardKind, *inputs: Source, operand: Any = None) -> None:
+    def add(self, kind: GuardKind, *inputs: Source, operand: object = None) -> None:
         if (kind, inputs) not in self.guards:
             self.guards[kind, inputs] = Guard(
                 kind, inputs, self.identity(operand) if kind in (GuardKind.IS, GuardKind.HAS_TYPE) else operand
@@ -217,7 +217,7 @@ class GuardList(NamedTuple):
     steps: Sequence[Source | Guard]
     results: Sequence[Source]
 
-    def first_failure(self, roots: Sequence[Any], is_first: bool = False) -> int:
+    def first_failure(self, roots: Sequence[object], is_first: bool = False) -> int:
         """The position of the first step that fails, or -1."""
         values = dict(zip(self.roots, roots, strict=True))
         for position, step in enumerate(self.steps):
@@ -244,7 +244,7 @@ class GuardList(NamedTuple):
             for identity in classes.values()
         }
 
-    def binds_to(self, roots: Sequence[Any]) -> bool:
+    def binds_to(self, roots: Sequence[object]) -> bool:
         """Checks a list that was loaded, in full, and ties its identities to this process's objects."""
         if (position := self.first_failure(roots, is_first=True)) >= 0:
             log.stage("cache", lambda: f"a stored variant does not fit: it does not hold that {self.explain(position)}")

@@ -17,7 +17,7 @@ class Dynamism:
     seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
     fixed: set[str] = dataclasses.field(default_factory=set)  # sources whose values some operator must know
 
-    def varies(self, source: Source, value: Any, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
+    def varies(self, source: Source, value: object, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
         key = (source.name, dim, rank)
         if self.seen.setdefault(key, value) != value:
             self.seen[key] = None

@@ -80,7 +80,7 @@ class Identity:
         return (self.description or describe(self.get())).partition(" ")[0]
 
 
-def _essence(constant: Any) -> Any:
+def _essence(constant: object) -> Any:
     """A form of a code object or a constant whose `repr` is the same in any process. It has no file paths."""
     if isinstance(constant, types.CodeType):
         return [_essence(getattr(constant, f"co_{field}")) for field in CODE_FIELDS]
@@ -95,7 +95,7 @@ def _builtin_value(member: enum.Enum) -> str:
     return " ".join(kind.__repr__(x) for x in values for kind in BUILTIN_VALUES if isinstance(x, kind))
 
 
-def describe(target: Any) -> str:
+def describe(target: object) -> str:
     """The name to import an object by, then whatever else tells it from others of that name."""
     if isinstance(target, types.CodeType):
         return f"{target.co_qualname} {hashlib.sha256(repr(_essence(target)).encode()).hexdigest()}"
@@ -116,7 +116,7 @@ def class_lookup(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
 
 
-def native_attribute(base: Any, name: str) -> Any:
+def native_attribute(base: object, name: str) -> Any:
     """An attribute that a C descriptor provides, such as a slot, or `MISSING`."""
     try:
         return class_lookup(type(base), name).__get__(base, type(base))
@@ -124,7 +124,7 @@ def native_attribute(base: Any, name: str) -> Any:
         return MISSING
 
 
-def instance_dict(base: Any, operand: None = None) -> Any:
+def instance_dict(base: object, operand: None = None) -> Any:
     return native_attribute(base, "__dict__")
 
 

@@ -66,7 +66,7 @@ class Inputs:
             and not (value.is_nested or value.is_quantized or value.is_neg() or value.is_conj() or value.is_meta)
         )
 
-    def source_of(self, value: Any) -> Source | None:
+    def source_of(self, value: object) -> Source | None:
         return self._tensors[id(value)][1] if id(value) in self._tensors else None
 
     def real(self, tensor: StandIn) -> torch.Tensor:
@@ -89,7 +89,7 @@ class Inputs:
             self.dynamism.fixed |= names
             raise NewlyFixed
 
-    def integer(self, source: Source, value: int) -> Any:
+    def integer(self, source: Source, value: int) -> int | torch.SymInt:
         varies = source in self.derived or self.dynamism.varies(source, value, from_start=source.is_argument)
         if not varies or value in (0, 1) or abs(value) > MAX_SYMBOL:
             self.guards.add(GuardKind.EQUALS, source, operand=value)
@@ -114,7 +114,7 @@ class Inputs:
         from_start = kind is int and source.is_argument
         return kind is not str and self.dynamism.varies(source, lazy.value, from_start=from_start)
 
-    def real_number(self, lazy: LazyValue) -> Any:
+    def real_number(self, lazy: LazyValue) -> object:
         """A float as an input of the graph. 0 and 1 stay constants where derivatives may take short cuts for them."""
         is_special = queries.is_special_float if torch.is_grad_enabled() else queries.is_huge_float
         special = self.guards.source(SourceKind.CALL, lazy.source, operand=is_special)
@@ -146,7 +146,7 @@ class Inputs:
         return tensor
 
     def _meta(self, source: Source, real: torch.Tensor) -> TensorMeta:
-        def part(method: Any, dim: int) -> Source:
+        def part(method: Callable[..., object], dim: int) -> Source:
             return self.guards.source(
                 SourceKind.ITEM, self.guards.source(SourceKind.CALL, source, operand=method), operand=dim
             )
@@ -181,7 +181,7 @@ class Inputs:
         if offset:
             raise Unsupported("as_strided on an input that does not start at the beginning of its storage")
 
-    def connect(self, graph: Graph, has_gradients: bool) -> list[tuple[Source, Any]]:
+    def connect(self, graph: Graph, has_gradients: bool) -> list[tuple[Source, object]]:
         """Gives the graph its inputs, and returns where each comes from, with its present value."""
         if not graph.nodes:
             return []

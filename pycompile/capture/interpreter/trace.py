@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Sized
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -22,6 +22,7 @@ from pycompile.graph import Modes, Origin
 from pycompile.symbolic.scope import Scope
 from pycompile.tracing.standin import StandIn
 
+T = TypeVar("T")
 # Calls a function in a trace, with arguments, keywords, and whether it is a tail call.
 Invoke: TypeAlias = Callable[["Trace", object, Sequence[object], dict[str, object], bool], object]
 
@@ -66,14 +67,14 @@ class Trace:
         self.handled: BaseException | None = None
         self.raised_at: Origin | None = None
 
-    def invoke(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool = False) -> Any:
+    def invoke(self, function: object, args: Sequence[object], kwargs: dict[str, Any], tail: bool = False) -> Any:
         """Traces a call. With `tail`, the current instruction only pushes the result, so a break may stop inside."""
         return self._invoke(self, function, args, kwargs, tail)
 
-    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: object, /, *args: object, **kwargs: object) -> Any:
         return self._invoke(self, function, args, kwargs, False)
 
-    def note_created(self, value: Any) -> Any:
+    def note_created(self, value: T) -> T:
         """Notes where the trace made an object. If it cannot be rebuilt, a graph break goes there."""
         self.created_at.setdefault(id(value), (value, self.stack.break_step))
         return value
@@ -88,11 +89,11 @@ class Trace:
     def locate(self, unsupported: Unsupported) -> None:
         unsupported.origin = unsupported.origin or self.stack.origin()
 
-    def lookup_special(self, value: Any, name: str) -> Any:
+    def lookup_special(self, value: object, name: str) -> Any:
         """A special method, unbound."""
         return self.realize(self.heap.lookup(self.type_of(value), name))
 
-    def as_constant(self, value: Any) -> Any:
+    def as_constant(self, value: object) -> Any:
         """Real data, which C code can work on without meeting anything of ours or running any of the user's code."""
         value = self.realize(value)
         kind = type(value)
@@ -114,7 +115,7 @@ class Trace:
             raise Unsupported("Python needs a tensor's values", "Keep the computation in tensors.")
         raise Unsupported(f"a {self.type_of(value).__name__} object is passed to a function written in C")
 
-    def is_plain_data(self, *values: Any) -> bool:
+    def is_plain_data(self, *values: object) -> bool:
         try:
             self.as_constant(values)
         except Unsupported:
@@ -122,7 +123,7 @@ class Trace:
         return True
 
     @staticmethod
-    def call_native(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call_native(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         """Really calls the function. What it raises, the traced program raises."""
         try:
             return function(*args, **kwargs)

@@ -36,7 +36,7 @@ class Unbuilt:
 class CannotRebuild(Exception):
     """Frame code cannot rebuild this value, so the graph must end before it is made."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
 
