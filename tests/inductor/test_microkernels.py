@@ -35,8 +35,8 @@ def run_gemm(microkernel, a, b, transposed, split_k):
     """`a @ b.T` from the template itself, on one thread and without an epilogue."""
     (m, k), n = a.shape, len(b)
     problem = Gemm(m=m, n=n, k=k, split_k=split_k, a=operand(a), b=operand(b), output=Output(split_rows=m))
-    problem = gemm.with_microkernel(gemm.oriented(problem, transposed), microkernel)
-    assert microkernels.table()[problem.microkernel] == microkernel
+    problem = gemm.with_microkernel(isa.host(), gemm.oriented(problem, transposed), microkernel)
+    assert microkernels.table(isa.host())[problem.microkernel] == microkernel
     result = torch.full((split_k, m, n), 77, dtype=DTYPES[microkernel.accumulator_type])
     workspace = torch.empty(structs.WORKSPACE_FLOATS)
     start = [*[0] * structs.QUEUES, workspace.data_ptr()]
@@ -49,10 +49,10 @@ def run_gemm(microkernel, a, b, transposed, split_k):
 
 def test_every_row_multiplies_whole_numbers_exactly(each_host):
     """At every size of a partial tile, and over several blocks of each dimension."""
-    rows = [row for row in microkernels.table() if row.cpu_feature in ("", *isa.host().features)]
-    assert microkernels.float32() in rows
+    rows = [row for row in microkernels.table(isa.host()) if row.cpu_feature in ("", *isa.host().features)]
+    assert microkernels.float32(isa.host()) in rows
     for row in rows:
-        edges = itertools.product(range(1, row.mr + 1), range(3, row.nr + 4, microkernels.lanes()), [7])
+        edges = itertools.product(range(1, row.mr + 1), range(3, row.nr + 4, microkernels.lanes(isa.host())), [7])
         for (m, n, words), transposed in itertools.product([*edges, (101, 700, 801)], (False, True)):
             a = torch.randint(-100, 100, (m, (words + 1) * row.kr)).to(DTYPES[row.a_type])[:, row.kr :]
             b = torch.randint(-100, 100, (n, words * row.kr)).to(DTYPES[row.b_type])
@@ -63,10 +63,10 @@ def test_every_row_multiplies_whole_numbers_exactly(each_host):
 @pytest.mark.skipif(isa.host() is isa.PORTABLE, reason="needs the libraries for x86")
 def test_the_emulation_has_the_rows_of_avx512(emulated, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    real = microkernels.table()
+    real = microkernels.table(isa.host())
     emulated()
     assert [(row.name, row.mr, row.nr, row.kr) for row in real] == [("float32", 6, 64, 1), ("bf16 dot", 6, 64, 2)]
-    assert microkernels.table()[: len(real)] == real
+    assert microkernels.table(isa.host())[: len(real)] == real
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_the_row_for_bfloat16(emulated, monkeypatch, features, k, stride, name):
     """It needs its CPU feature and whole words. No name means that ATen is called."""
     used = []
 
-    def template(function, problems, *args, make=gemm.template, **kwargs):
-        used.extend(microkernels.table()[problem.microkernel].name for problem in problems)
-        return make(function, problems, *args, **kwargs)
+    def template(host, function, problems, *args, make=gemm.template, **kwargs):
+        used.extend(microkernels.table(isa.host())[problem.microkernel].name for problem in problems)
+        return make(host, function, problems, *args, **kwargs)
 
     emulated(*features)
     monkeypatch.setattr(gemm, "template", template)
@@ -96,8 +96,8 @@ def test_the_row_for_bfloat16(emulated, monkeypatch, features, k, stride, name):
 
 def test_the_choice_of_the_library_ignores_names(emulated):
     emulated("avx512_bf16")
-    bf16_dot = microkernels.find(ElementType.BFLOAT16, ElementType.BFLOAT16, ElementType.FLOAT32)
-    widening = TemplateChoice(list, microkernels.float32())
+    bf16_dot = microkernels.find(isa.host(), ElementType.BFLOAT16, ElementType.BFLOAT16, ElementType.FLOAT32)
+    widening = TemplateChoice(list, microkernels.float32(isa.host()))
     assert is_library_faster(
         isa.host(), torch.bfloat16, dict.fromkeys(["gemv", "depthwise", "gemm in bf16 dot"], widening)
     )

@@ -18,6 +18,7 @@ from pycompile.inductor.ir.expressions import Load, Op, with_loads_replaced
 from pycompile.inductor.ir.loops import Epilogue, Kernel, Nest, Step, Store, Template, extent, points
 from pycompile.inductor.passes import tiling
 from pycompile.inductor.passes.fusion import Group, Schedule
+from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
@@ -36,9 +37,9 @@ def _rows_of(group: Group) -> Rows | None:
     return group.arrangement if isinstance(group.arrangement, Rows) else None
 
 
-def _join(group: Group, nest: Nest) -> Nest | None:
+def _join(isa: Host, group: Group, nest: Nest) -> Nest | None:
     if group.whole:
-        cut = isinstance(group.whole, Template) and epilogue.as_matrix(nest, group.whole, group.nests)
+        cut = isinstance(group.whole, Template) and epilogue.as_matrix(isa, nest, group.whole, group.nests)
         return cut[0] if cut else None
     cut_so_far = _rows_of(group)
     if cut_so_far is None and _can_merge(group.nests, nest):
@@ -54,10 +55,10 @@ def _join(group: Group, nest: Nest) -> Nest | None:
     return None
 
 
-def _finish(group: Group, private: set[Buffer]) -> Step:
+def _finish(isa: Host, group: Group, private: set[Buffer]) -> Step:
     if not isinstance(group.whole, Template) or not group.nests:
         return group.whole or _kernel(group, private)
-    nests, unit = epilogue.on_tile(group.nests, group.whole)
+    nests, unit = epilogue.on_tile(isa, group.nests, group.whole)
     kernel = Kernel(None, _merged(nests, private), None)
     return group.whole._replace(epilogue=Epilogue(kernel, unit, group.whole.results[0] in private))
 
@@ -181,4 +182,5 @@ def _alone(nest: Nest) -> Kernel:
     return Kernel(None, (nest,), max(pieces, key=pieces.__getitem__, default=None))
 
 
-SCHEDULE = Schedule(tiling.normalised, _join, _finish)
+def schedule(isa: Host) -> Schedule:
+    return Schedule(tiling.normalised, functools.partial(_join, isa), functools.partial(_finish, isa))

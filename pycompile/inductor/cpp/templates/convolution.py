@@ -47,6 +47,7 @@ from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted, padded, reduce, reshaped, viewed
 from pycompile.prims import ops
 from pycompile.prims.decompositions.products import Window
+from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
 
@@ -57,12 +58,12 @@ SEGMENT_K = 576
 GRADIENT_SEGMENT_K = 320
 
 
-def _winograd_cycles(shape: Sequence[Size], inputs: int) -> float:
+def _winograd_cycles(isa: Host, shape: Sequence[Size], inputs: int) -> float:
     """A rough time for a result of this shape, to compare with `gemm.Outline.cycles`."""
     count, outputs, height, width = map(hint, shape)
-    lanes = microkernels.lanes()
+    lanes = microkernels.lanes(isa)
     tiles = count * math.ceil(height / 4) * math.ceil(width / 4)
-    block = max(min(MAX_WINOGRAD_OUTPUTS, WINOGRAD_WEIGHTS // inputs), microkernels.float32().nr)
+    block = max(min(MAX_WINOGRAD_OUTPUTS, WINOGRAD_WEIGHTS // inputs), microkernels.float32(isa).nr)
     products = 36 * tiles * inputs * outputs / (1.8 * lanes)
     image_transforms = tiles * (inputs * math.ceil(outputs / block) + outputs) * 300 / lanes
     weight_transforms = inputs * outputs * (10 + 160 / lanes)
@@ -79,6 +80,7 @@ class _Convolution:
 
     def __init__(self, ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window) -> None:
         self.ctx = ctx
+        self.isa = ctx.target_for(x.meta).isa
         self.node = node
         self.x = x
         self.weight = weight
@@ -156,11 +158,13 @@ class _Convolution:
         if self.prepacks and not transposed:
             problems = [gemm.with_prepacked_b(self.ctx, problem) for problem in problems]
         problems = [gemm.oriented(problem, transposed) for problem in problems]
-        self.ctx.program.steps.append(gemm.template("gemm", problems, self.acc, self.outputs, prologue=kernel))
+        self.ctx.program.steps.append(
+            gemm.template(self.isa, "gemm", problems, self.acc, self.outputs, prologue=kernel)
+        )
         return Lazy.of(self.acc)
 
     def winograd(self) -> Lazy:
-        step = gemm.template("winograd", list(self._gemms()), self.acc, self.outputs)
+        step = gemm.template(self.isa, "winograd", list(self._gemms()), self.acc, self.outputs)
         self.ctx.program.steps.append(step._replace(largest_unit=1))
         return Lazy.of(self.acc)
 
@@ -179,7 +183,7 @@ class _Convolution:
             b=_matrix(image, channels),
             output=Output(),
         )
-        self.ctx.program.steps.append(gemm.template("gemm", [problem], acc, problem.n))
+        self.ctx.program.steps.append(gemm.template(self.isa, "gemm", [problem], acc, problem.n))
 
         spare = [(0, -taps % stride) for taps, stride in zip(self.taps, window.stride, strict=True)]
         reach = [self.taps[i] + window.padding[i] + window.stride[i] for i in range(2)]
@@ -224,8 +228,9 @@ def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: object) 
         a=Access.K_CONTIGUOUS if {taps, *window.stride} == {1} else Access.IM2COL,
         b=weight_access,
     )
-    microkernel = microkernels.float32()
-    direct = gemm.both_orientations("im2col", outline, microkernel, convolution.im2col)
+    isa = convolution.isa
+    microkernel = microkernels.float32(isa)
+    direct = gemm.both_orientations(isa, "im2col", outline, microkernel, convolution.im2col)
 
     is_plain = {*window.stride, *window.dilation, window.groups} == {1}
     uses_every_tap = is_plain or (window.transposed and {*window.dilation, window.groups} == {1})
@@ -236,8 +241,8 @@ def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: object) 
     if not (is_plain and fits_winograd and x.meta.dtype == torch.float32):
         return direct
     winograd: Choices = {"winograd": TemplateChoice(convolution.winograd, microkernel)}
-    direct_cycles = min(outline.cycles(transposed) for transposed in (False, True))
-    if _winograd_cycles(node.tensor.shape, inputs) * WINOGRAD_MARGIN < direct_cycles:
+    direct_cycles = min(outline.cycles(isa, transposed) for transposed in (False, True))
+    if _winograd_cycles(isa, node.tensor.shape, inputs) * WINOGRAD_MARGIN < direct_cycles:
         return winograd | direct
     return direct | winograd
 
@@ -286,6 +291,7 @@ def gradient_choices(
         return gemm.sum_splits(ctx, node, acc)
 
     m, n = outputs // groups, taps * channels
+    isa = ctx.target_for(x.meta).isa
 
     def im2col(transposed: bool) -> Lazy:
         image = stored_image(ctx, x, window)
@@ -303,10 +309,10 @@ def gradient_choices(
             output=Output(batch_rows=m, split_rows=outputs),
         )
         acc = Buffer(node.tensor.like((split_k, outputs, channels // segment, height, width, segment)))
-        ctx.program.steps.append(gemm.template("gemm", [gemm.oriented(problem, transposed)], acc, n))
+        ctx.program.steps.append(gemm.template(isa, "gemm", [gemm.oriented(problem, transposed)], acc, n))
         return reshaped(viewed(gemm.sum_splits(ctx, node, acc), ops.permute, (0, 1, 4, 2, 3)), shape)
 
     if is_depthwise(shape, window):
         return {"depthwise": TemplateChoice(depthwise, is_memory_bound=True)}
     outline = gemm.Outline(m, n, pixels, a=Access.K_STRIDED, b=Access.K_STRIDED)
-    return gemm.both_orientations("im2col", outline, microkernels.float32(), im2col)
+    return gemm.both_orientations(isa, "im2col", outline, microkernels.float32(isa), im2col)

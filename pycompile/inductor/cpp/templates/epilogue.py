@@ -11,13 +11,14 @@ from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import Load, Op, with_loads_replaced
 from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Nest, Template, digits, extent, stride_along
 from pycompile.inductor.passes import tiling
+from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
 STRIDE, FIRST_ROW, ROW_STEP, ROWS, FIRST_UNIT, UNITS = (symbol.expr for symbol in TILE_PLACE)
 
 
-def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[Nest, int] | None:
+def as_matrix(isa: Host, nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[Nest, int] | None:
     """The nest with its loops in the order of the accumulators, and how many of them run over rows.
 
     None unless it reads just one accumulator, or one element of what `earlier` nests have stored in the same order.
@@ -38,7 +39,7 @@ def as_matrix(nest: Nest, template: Template, earlier: Sequence[Nest]) -> tuple[
     if not (cut := _cut_at(nest._replace(loops=tuple(loops)), columns)):
         return None
     unit = math.lcm(_unit(*cut), *[_unit(*_cut_at(other, columns) or cut) for other in earlier])
-    panel = math.lcm(*[row.nr for row in microkernels.table()])
+    panel = math.lcm(*[row.nr for row in microkernels.table(isa)])
     fits = unit and of_batch % unit == 0 and unit <= template.largest_unit and math.lcm(unit, panel) <= MAX_COLUMNS
     arguments = {x for n in (*earlier, nest) for op in n.ops() for x in (*op.symbols, *n.reads(), *n.writes())}
     return cut if fits and len(arguments) < MAX_CALLBACK_ARGUMENTS // 2 else None
@@ -73,14 +74,14 @@ def _reading_instead(nest: Nest, acc: Buffer, replacement: Op) -> list[Op]:
     return with_loads_replaced(values, lambda buffer, address: replacement if buffer is acc else None)
 
 
-def on_tile(nests: Sequence[Nest], template: Template) -> tuple[list[Nest], int]:
+def on_tile(isa: Host, nests: Sequence[Nest], template: Template) -> tuple[list[Nest], int]:
     """Nests that `as_matrix` gave, over one tile, and the unit of its columns."""
     assert template.columns
     acc, (columns, of_batch) = template.results[0], template.columns
     cuts = [cut for nest in nests if (cut := _cut_at(nest, columns))]
     unit = math.lcm(*[_unit(*cut) for cut in cuts])
-    if unit == 1 and of_batch % microkernels.lanes() == 0:
-        unit = microkernels.lanes()  # which spares the code for a last, partial vector
+    if unit == 1 and of_batch % microkernels.lanes(isa) == 0:
+        unit = microkernels.lanes(isa)  # which spares the code for a last, partial vector
     result = []
     for nest, row_loops in cuts:
         inner = nest.loops[row_loops + 1 :]

@@ -23,6 +23,7 @@ from pycompile.inductor.ir.loops import Address, Kernel, Template, digits
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import reduce
 from pycompile.prims import ops
+from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
 
@@ -66,23 +67,23 @@ class Outline(NamedTuple):
     a: Access
     b: Access
 
-    def cycles(self, transposed: bool) -> float:
+    def cycles(self, isa: Host, transposed: bool) -> float:
         """A rough time, to choose between a product and its transpose."""
         m, n, k = map(hint, (self.n, self.m, self.k) if transposed else (self.m, self.n, self.k))
         a, b = (self.b, self.a) if transposed else (self.a, self.b)
-        vectors = max(math.ceil(n / microkernels.lanes()), 1.4)  # a lone one waits for its own accumulators
+        vectors = max(math.ceil(n / microkernels.lanes(isa)), 1.4)  # a lone one waits for its own accumulators
         moving = m * math.ceil(n / BLOCK_COLUMNS) * COSTS[a].as_a + n * COSTS[b].as_b
         transposing = m * n * TRANSPOSING_COST if transposed else 0
         return k * (m * vectors / 2 + moving) + transposing
 
 
 def both_orientations(
-    name: str, outline: Outline, microkernel: MicrokernelDescriptor, build: Callable[[bool], Lazy]
+    isa: Host, name: str, outline: Outline, microkernel: MicrokernelDescriptor, build: Callable[[bool], Lazy]
 ) -> Choices:
     """The product and its transpose, the cheaper first. `build` takes whether to compute the transpose."""
     return {
         f"{name}, transposed" if transposed else name: TemplateChoice(functools.partial(build, transposed), microkernel)
-        for transposed in sorted((False, True), key=outline.cycles)
+        for transposed in sorted((False, True), key=functools.partial(outline.cycles, isa))
     }
 
 
@@ -92,7 +93,7 @@ def oriented(problem: Gemm, transposed: bool) -> Gemm:
     return replace(problem, m=problem.n, n=problem.m, a=problem.b, b=problem.a, transposed=True)
 
 
-def with_microkernel(problem: Gemm, microkernel: MicrokernelDescriptor) -> Gemm:
+def with_microkernel(isa: Host, problem: Gemm, microkernel: MicrokernelDescriptor) -> Gemm:
     """The GEMM on that micro-kernel, if its operands can be read in whole words. Otherwise it stays as it is."""
     a, b = problem.a, problem.b
     if (a.type, b.type) != (microkernel.a_type, microkernel.b_type):
@@ -102,7 +103,7 @@ def with_microkernel(problem: Gemm, microkernel: MicrokernelDescriptor) -> Gemm:
         has_contiguous_k = all(x.channel_stride == 1 and not x.k_in_rows for x in (a, b))
         if not has_contiguous_k or any(size % microkernel.kr != 0 for size in (problem.k, *sizes)):
             return problem
-    return replace(problem, microkernel=microkernels.table().index(microkernel))
+    return replace(problem, microkernel=microkernels.table(isa).index(microkernel))
 
 
 def split_k_factor(m: Size, n: Size, k: Size, batches: Size) -> int:
@@ -111,10 +112,10 @@ def split_k_factor(m: Size, n: Size, k: Size, batches: Size) -> int:
 
 
 def template(
-    function: str, problems: Sequence[Gemm], acc: Buffer, columns: Size, prologue: Kernel | None = None
+    isa: Host, function: str, problems: Sequence[Gemm], acc: Buffer, columns: Size, prologue: Kernel | None = None
 ) -> Template:
     """The step that launches `function` for each problem. Together they fill `acc`, a matrix of so many columns."""
-    kr = microkernels.table()[problems[0].microkernel].kr
+    kr = microkernels.table(isa)[problems[0].microkernel].kr
     work = expr.total(x.batches * (x.m + 8) * (x.n + 8) * (x.k // kr + 8) for x in problems)
     batch_columns = problems[0].m if problems[0].transposed else problems[0].n
     launches = tuple(map(flattened, problems))
@@ -128,9 +129,10 @@ def sum_splits(ctx: Lowering, node: Node, acc: Buffer) -> Lazy:
 
 def with_prepacked_b(ctx: Lowering, problem: Gemm) -> Gemm:
     """The GEMM with B in the float32 micro-kernel's panels. Frozen weights are then packed only once."""
-    b, nr = problem.b, microkernels.float32().nr
+    b = problem.b
     start = b.data
     assert isinstance(start, Address)
+    nr = microkernels.float32(ctx.target_for(start.buffer.meta).isa).nr
     shape = (problem.batches, expr.ceildiv(problem.n, nr), problem.k, nr)
     if 0 in shape:
         return problem

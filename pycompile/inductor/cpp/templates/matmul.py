@@ -89,6 +89,7 @@ class _Matmul:
 
     def __init__(self, ctx: Lowering, node: Node, a: _Factor, b: _Factor, is_swapped: bool) -> None:
         self.ctx = ctx
+        self.isa = ctx.target_for(node.tensor).isa
         self.node = node
         self.a = a
         self.b = b
@@ -101,10 +102,10 @@ class _Matmul:
     def microkernel(self) -> MicrokernelDescriptor:
         """The one for the operands' own types if it can read them, and otherwise float32's."""
         types = [ELEMENT_TYPES[x.dtype] for x in (self.a.value.meta, self.b.value.meta, self.node.tensor)]
-        found = microkernels.find(*types)
+        found = microkernels.find(self.isa, *types)
         if found and self.a.contiguous_k and self.b.contiguous_k and self.k % found.kr == 0:
             return found
-        return microkernels.float32()
+        return microkernels.float32(self.isa)
 
     def gemv(self) -> Lazy:
         a = self.a._replace(contiguous_k=True)
@@ -112,7 +113,9 @@ class _Matmul:
 
     def gemm(self, transposed: bool) -> Lazy:
         microkernel = self.microkernel()
-        may_compute = self.node.tensor.ndim == 2 and microkernel == microkernels.float32()  # prologues give float32
+        may_compute = self.node.tensor.ndim == 2 and microkernel == microkernels.float32(
+            self.isa
+        )  # prologues give float32
         read_once = (
             prologue.is_read_once(is_packed=transposed, own=self.m, other=self.n),
             prologue.is_read_once(is_packed=not transposed, own=self.n, other=self.m),
@@ -128,7 +131,9 @@ class _Matmul:
         problem = self._problem(operands[0], operands[1], gemm.split_k_factor(self.m, self.n, self.k, self.batches))
         if self.prepacks and not transposed:
             problem = gemm.with_prepacked_b(self.ctx, problem)
-        return self._launch("gemm", gemm.with_microkernel(gemm.oriented(problem, transposed), microkernel), kernel)
+        return self._launch(
+            "gemm", gemm.with_microkernel(self.isa, gemm.oriented(problem, transposed), microkernel), kernel
+        )
 
     def _problem(self, a: Operand, b: Operand, split_k: int) -> Gemm:
         output = Output(batch_rows=self.m, split_rows=self.batches * self.m)
@@ -136,7 +141,7 @@ class _Matmul:
 
     def _launch(self, function: str, problem: Gemm, kernel: Kernel | None = None) -> Lazy:
         acc = Buffer(self.node.tensor.like((problem.split_k, *self.batch, self.m, self.n)))
-        self.ctx.program.steps.append(gemm.template(function, [problem], acc, self.n, prologue=kernel))
+        self.ctx.program.steps.append(gemm.template(self.isa, function, [problem], acc, self.n, prologue=kernel))
         result = gemm.sum_splits(self.ctx, self.node, acc)
         return _transposed(result) if self.is_swapped else result
 
@@ -155,7 +160,7 @@ def choices(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
     matmul = _Matmul(ctx, node, a, b, is_swapped)
     outline = gemm.Outline(matmul.m, matmul.n, matmul.k, a.access, Access.PREPACKED if matmul.prepacks else b.access)
     microkernel = matmul.microkernel()
-    gemms = gemm.both_orientations(f"gemm in {microkernel.name}", outline, microkernel, matmul.gemm)
+    gemms = gemm.both_orientations(matmul.isa, f"gemm in {microkernel.name}", outline, microkernel, matmul.gemm)
     if _fits_gemv(a.value):
         return {"gemv": TemplateChoice(matmul.gemv, is_memory_bound=True), **gemms}
     return gemms

@@ -1,4 +1,4 @@
-"""The table of micro-kernels in `csrc/templates/microkernels`, as the host's library exports it."""
+"""The table of micro-kernels in `csrc/templates/microkernels`, as an instruction set's library exports it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pycompile.inductor.cpp.templates.structs import FLOAT32_ROW, ElementType, MicrokernelDescriptor
-from pycompile.runtime.cpu.isa import host
+from pycompile.runtime.cpu.isa import Host
 
 # How a word is read, by the annotation of its field.
 _DECODERS: dict[str, Callable[[int], object]] = {
@@ -32,25 +32,27 @@ def _read_table(library: Path) -> tuple[MicrokernelDescriptor, ...]:
     return tuple(rows)
 
 
-def table() -> tuple[MicrokernelDescriptor, ...]:
-    """Every row for the host's instruction set, even one whose `cpu_feature` the host lacks."""
-    return _read_table(host().templates)
+def table(isa: Host) -> tuple[MicrokernelDescriptor, ...]:
+    """Every row of the instruction set, even one whose `cpu_feature` the processor lacks."""
+    return _read_table(isa.templates)
 
 
-def float32() -> MicrokernelDescriptor:
+def float32(isa: Host) -> MicrokernelDescriptor:
     """The micro-kernel that takes any operands that widen to float32, in any layout."""
-    return table()[FLOAT32_ROW]
+    return table(isa)[FLOAT32_ROW]
 
 
-def find(a_type: ElementType, b_type: ElementType, accumulator_type: ElementType) -> MicrokernelDescriptor | None:
-    """The first row that has just these types and runs on the host."""
-    for row in table():
-        runs = not row.cpu_feature or row.cpu_feature in host().features
+def find(
+    isa: Host, a_type: ElementType, b_type: ElementType, accumulator_type: ElementType
+) -> MicrokernelDescriptor | None:
+    """The first row that has just these types and runs on the processor."""
+    for row in table(isa):
+        runs = not row.cpu_feature or row.cpu_feature in isa.features
         if runs and (row.a_type, row.b_type, row.accumulator_type) == (a_type, b_type, accumulator_type):
             return row
     return None
 
 
-def lanes() -> int:
+def lanes(isa: Host) -> int:
     """How many accumulators a vector holds."""
-    return host().vector_bytes // 4
+    return isa.vector_bytes // 4
