@@ -254,6 +254,19 @@ def test_a_cached_function_that_shares_nothing_is_no_break_and_keeps_its_results
     check_story(story, graphs=1, breaks=0, backend="eager")
 
 
+def test_a_cached_function_is_called_though_its_result_is_unused():
+    def story(compile):
+        calls = []
+        note = functools.cache(lambda key: calls.append(key))
+        function = compile(lambda x: (note(1), x + 1)[1])
+        for _ in range(3):
+            note.cache_clear()
+            function(torch.ones(2))
+        return calls
+
+    check_story(story, graphs=1, breaks=0, backend="eager")
+
+
 def test_a_variant_for_other_sizes_does_not_call_a_cached_function():
     def story(compile):
         table, misses = functools.cache(lambda key: key * 0.5), []
