@@ -95,14 +95,23 @@ class Results:
         handle = self._handles[base]
         chain = chain_of(node)
         for view, result in zip(chain, [*[view.parent for view in chain[1:]], node], strict=False):
-            if result in self._data_aliases:
-                handle = self.epilogue.add(getattr, (handle, "data"), None, None)
+            if view.op is torch.ops.aten.detach.default:
+                handle = self._detached(handle, result)
                 continue
             self._require_known_sizes(leaves((view.args, view.kwargs)), result)
             # An output that requires gradients shows whether its view was taken with them on.
             function = with_grad(view.op, output.grad_fn is not None) if output.requires_grad else view.op
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
         return handle
+
+    def _detached(self, parent: Node, alias: Node) -> Node:
+        """A detached alias, made once: to autograd it is the base of its views, which a later write links to it."""
+        if alias not in self._handles:
+            if alias in self._data_aliases:
+                self._handles[alias] = self.epilogue.add(getattr, (parent, "data"), None, None)
+            else:
+                self._handles[alias] = self.epilogue.add(torch.ops.aten.detach.default, (parent,), None, None)
+        return self._handles[alias]
 
     def _require_known_sizes(self, arguments: Iterable[object], view: Node) -> None:
         """The epilogue knows a size that depends on data only if it is a dimension of one of the results."""

@@ -49,7 +49,7 @@ def may_overlap(shape: Sizes, strides: Sizes) -> bool:
     reach: Size = 1
     for dim in reversed(order_of(strides)):
         if shape[dim] not in (0, 1):
-            if less(strides[dim], reach):
+            if less(strides[dim], reach) and not equal(shape[dim], 1):
                 return True
             reach = reach + strides[dim] * (shape[dim] - 1)
     return False

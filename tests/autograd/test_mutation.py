@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import assert_compiled, assert_same, check, check_story, leaf, outcome
+from helpers import assert_compiled, assert_same, check, check_story, compare, leaf, outcome
 
 import pycompile
 
@@ -54,6 +54,32 @@ def test_a_tensor_overwritten_with_a_rearrangement_of_itself():
 
 def test_a_detached_tensor_gains_a_history_of_its_own():
     check(lambda x, y: (x.detach().add_(y), x * 2), torch.randn(3), leaf(3), graphs=None, breaks=None)
+
+
+@pytest.mark.parametrize("detach", [lambda x: x.detach(), lambda x: x.data, lambda x: x.exp().detach()])
+def test_a_detached_tensor_is_the_base_of_its_returned_views(detach):
+    def function(x):
+        alias = detach(x)
+        return alias, alias[0], x + 1
+
+    def story(compile):
+        weight = leaf()
+        alias, first, _ = compile(function)(torch.ones(3))
+        first.mul_(weight)
+        return first._base is alias, torch.autograd.grad(alias.sum(), weight)
+
+    check_story(story, graphs=1)
+
+
+def test_a_write_to_a_slice_whose_step_passes_the_end_of_its_row():
+    def function(x):
+        y = x * 2
+        y[:, 1::3].mul_(3)
+        return y
+
+    compiled = check(function, torch.randn(5, 2), dynamic=True)
+    compare(function, compiled, torch.randn(300, 200))
+    assert_compiled(graphs=None)
 
 
 def test_a_returned_view_follows_its_base_into_the_autograd_graph():
