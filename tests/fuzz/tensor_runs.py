@@ -136,5 +136,15 @@ def assert_same_numbers(got, eager, exact, are_exact, jittered):
             assert_accurate(a, b, c)
         except AssertionError as error:
             error.add_note(f"This is {name}.")
-            noise = max(float((run.observed()[position] - c).detach().abs().max()) for run in jittered())
-            assert_accurate(a, b, c, noise=noise)
+            # A second-order gradient adds terms of the replay to the compiled first-order one, which rounds otherwise.
+            first_order = position - len(got.arguments.leaves)
+            is_second_order = got.usage.backward == "create_graph" and first_order >= len(got.tensors)
+            positions = [position, first_order] if is_second_order else [position]
+            assert_accurate(a, b, c, noise=max(rounding_noise(at, exact, jittered()) for at in positions))
+
+
+def rounding_noise(position, exact, jittered):
+    value = exact.observed()[position]
+    if value is None:
+        return 0.0
+    return max(float((run.observed()[position] - value).detach().abs().max()) for run in jittered)
