@@ -14,10 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pycompile.autograd.forward import Autograd, ForwardTrace
 from pycompile.autograd.groups import separating_cuts
-from pycompile.autograd.runtime.wrappers import in_stages
+from pycompile.autograd.runtime.wrappers import Segment, in_segments
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.graph.convention import Compilation, Fallbacks, Staged
+from pycompile.graph.ir import is_custom_operator
+from pycompile.recipes import Deferred
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.control_flow import ControlFlow
@@ -120,6 +122,7 @@ def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], sta
             return True
         return forward.autograd.get(node, Autograd()).is_written_later
 
+    may_repeat = not any(is_custom_operator(node.target) for node in forward.aten.nodes)
     stages = []
     wirings = []
     for start, stop in zip((0, *cuts), (*cuts, len(graph.nodes)), strict=True):
@@ -127,13 +130,16 @@ def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], sta
         inputs = [*sizes, *dict.fromkeys(x for node in nodes for x in node.operands if x not in nodes)]
         outputs = [node for node in nodes if node in ends or not nodes.keys() >= set(users[node])]
         autograd = [place_in_autograd(x, start)._replace(is_written_later=is_written_from(x, stop)) for x in inputs]
-        stages.append(stage(Graph.of(inputs, nodes, outputs), autograd))
-        wirings.append(([number[x] for x in inputs], [number[x] for x in outputs], start > first_write))
+        segment = Graph.of(inputs, nodes, outputs)
+        stages.append(stage(segment, autograd))
+        follows_a_write = start > first_write
+        calls = Deferred[Graph](segment) if follows_a_write and may_repeat else None
+        wirings.append(([number[x] for x in inputs], [number[x] for x in outputs], follows_a_write, calls))
 
     def finish() -> Compilation:
         parts = [staged() for staged in stages]
-        wired = [(part.run, *wiring) for part, wiring in zip(parts, wirings, strict=True)]
-        return Compilation(in_stages(wired, [number[node] for node in graph.output_nodes]), all_fallbacks(parts))
+        segments = [Segment(part.run, *wiring) for part, wiring in zip(parts, wirings, strict=True)]
+        return Compilation(in_segments(segments, [number[node] for node in graph.output_nodes]), all_fallbacks(parts))
 
     return finish
 

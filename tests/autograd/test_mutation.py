@@ -247,3 +247,19 @@ def test_a_write_goes_through_a_view_that_its_schema_hides(name):
 
     check(function, torch.randn(3, 6))
     check(lambda x: view(x * 2).sigmoid_(), leaf(3, 6))
+
+
+def test_a_failure_after_a_write_and_a_cut_is_eagers():
+    def function(x, steps, index):
+        steps.add_(1)
+        y = x.exp()
+        z = y.sin()
+        steps.add_(1)
+        return y, z.scatter(0, index, 1.0)
+
+    def story(compile):
+        steps = torch.zeros(2)
+        compiled = compile(function)
+        return [outcome(compiled, leaf(3), steps, torch.tensor([index])) for index in (1, 3)], steps
+
+    check_story(story, graphs=1)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from pycompile.errors import FinalFailure
+from pycompile.graph import Graph
 from pycompile.graph.convention import GraphFunction
+from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.randomness import RandomState
-from pycompile.recipes import storable
+from pycompile.recipes import Deferred, storable
 
 
 class ResultKind(enum.Enum):
@@ -72,23 +75,41 @@ def keeping_random_state(function: GraphFunction, gpus: Sequence[torch.device]) 
     return run
 
 
-@storable
-def in_stages(
-    stages: Sequence[tuple[GraphFunction, Sequence[int], Sequence[int], bool]], results: Sequence[int]
-) -> GraphFunction:
-    """Each stage has the numbers of the values that it takes and gives, and says whether an input has been written."""
-    last_use = {x: stage for stage, (_, inputs, _, _) in enumerate(stages) for x in inputs if x not in results}
+class Segment(NamedTuple):
+    """A compiled part of a graph, with the numbers of the values that it takes and gives."""
 
-    def run(*arguments: object) -> list[object]:
-        values = dict(enumerate(arguments))
-        for stage, (function, inputs, outputs, has_committed) in enumerate(stages):
+    run: GraphFunction
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    follows_a_write: bool  # to an input, after which the frame cannot start again in eager
+    calls: Deferred[Graph] | None  # its torch calls, if they may then run a second time
+
+    def eager_error(self, arguments: Sequence[object]) -> Exception | None:
+        """Runs a segment that has failed in eager, which makes eager's writes up to the failure."""
+        try:
+            if self.calls:
+                Interpreter(self.calls.get())(*arguments)
+        except Exception as error:
+            return error
+        return None
+
+
+@storable
+def in_segments(segments: Sequence[Segment], results: Sequence[int]) -> GraphFunction:
+    """Runs the segments in order, and drops each value after its last use."""
+    last_use = {x: position for position, segment in enumerate(segments) for x in segment.inputs if x not in results}
+
+    def run(*inputs: object) -> list[object]:
+        values = dict(enumerate(inputs))
+        for position, segment in enumerate(segments):
+            arguments = [values.pop(x) if last_use.get(x) == position else values[x] for x in segment.inputs]
             try:
-                found = function(*[values.pop(x) if last_use.get(x) == stage else values[x] for x in inputs])
+                found = segment.run(*arguments)
             except Exception as error:
-                if has_committed and not isinstance(error, FinalFailure):
-                    raise FinalFailure from error
+                if segment.follows_a_write and not isinstance(error, FinalFailure):
+                    raise FinalFailure from segment.eager_error(arguments) or error
                 raise
-            values.update(zip(outputs, found, strict=True))
+            values.update(zip(segment.outputs, found, strict=True))
         return [values[x] for x in results]
 
     return run
