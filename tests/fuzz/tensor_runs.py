@@ -29,6 +29,7 @@ class Run:
 
     def __init__(self, function, program, call, usage, is_wide=False):
         self.usage, self.arguments, self.gradients = usage, build_arguments(program.inputs, call, is_wide), []
+        self.has_reentrant_checkpoint = "use_reentrant=True" in program.source()
         self.dtypes = float64_by_default if is_wide else contextlib.nullcontext
         arguments = *self.arguments.tensors, *self.arguments.others.values()
         with self.dtypes():
@@ -130,6 +131,8 @@ def assert_same_numbers(got, eager, exact, are_exact, jittered):
         name = f"value {position}" if position < len(got.tensors) else f"gradient {position - len(got.tensors)}"
         if position < len(are_exact) and are_exact[position]:
             assert torch.equal(a, b), f"{name} is\n{a}\nin place of\n{b}"
+            continue
+        if a is None and b is not None and got.has_reentrant_checkpoint and not b.any():  # a documented difference
             continue
         assert (a is None) == (b is None), f"{name} is {a} in place of {b}"
         try:

@@ -76,8 +76,9 @@ class Trial:
             assert_same_numbers(got, eager, run_wide(), are_exact, jittered)
             ours, theirs = (run.arguments.others["runs"] for run in (got, eager))
             # Eager also recomputes what leads to an unused argument of a reentrant checkpoint, for no gradient.
-            may_skip = "use_reentrant=True" in self.program.source()
-            assert ours == theirs or (may_skip and ours < theirs), "a checkpoint ran more or less often"
+            assert ours == theirs or (got.has_reentrant_checkpoint and ours < theirs), (
+                "a checkpoint ran more or less often"
+            )
 
         return finish
 
