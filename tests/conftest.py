@@ -12,6 +12,7 @@ import torch
 
 import pycompile
 from pycompile.capture.convert import FrameConversion
+from pycompile.inductor.ir import checker
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.gpu.triton_kernels import TritonKernel
 
@@ -82,6 +83,12 @@ def clean_slate(monkeypatch):
     monkeypatch.setattr(store, "source_digest", uuid.uuid4().hex.__str__)
     pycompile.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def checked_loops(monkeypatch):
+    """The back end checks its program after each pass."""
+    monkeypatch.setattr(checker, "ENABLED", True)
 
 
 @pytest.fixture(autouse=True)

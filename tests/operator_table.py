@@ -36,12 +36,12 @@ def page():
     prims = itertools.groupby(sorted(PRIMS.values(), key=lambda prim: prim.kind), lambda prim: prim.kind)
     rows = [f"| {kind} | {listed(sorted(prim.name for prim in group))} |" for kind, group in prims]
     decomposed = [op for op in DECOMPOSITIONS if op.namespace == "aten" and not isinstance(op, StridedDraw)]
+    static = [op for op in decomposed if not DECOMPOSITIONS[op].layout and op not in RULES]
+    symbolic = [op for op in decomposed if op not in static]
     groups = {
-        "Decomposed, elementwise": [op for op in decomposed if DECOMPOSITIONS[op].pointwise],
-        "Decomposed, others": [
-            op for op in decomposed if not DECOMPOSITIONS[op].pointwise and DECOMPOSITIONS[op].layout
-        ],
-        "Decomposed, with their sizes fixed": [op for op in decomposed if not DECOMPOSITIONS[op].layout],
+        "Decomposed, elementwise": [op for op in symbolic if DECOMPOSITIONS[op].pointwise],
+        "Decomposed, others": [op for op in symbolic if not DECOMPOSITIONS[op].pointwise],
+        "Decomposed, with their sizes fixed": static,
         "Calls of ATen that keep sizes symbolic": [op for op in RULES if op not in DECOMPOSITIONS],
     }
     parts = [

@@ -14,11 +14,13 @@ from pycompile.diagnostics import log
 from pycompile.errors import ToolchainError, Unsupported
 from pycompile.graph import Graph
 from pycompile.graph.convention import CompiledGraph, GraphFunction, InputUpdate
+from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import devices_of, gpus_of
 from pycompile.inductor.cpp.target import cpp_target
+from pycompile.inductor.ir import checker
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Nest, Step, Strided
+from pycompile.inductor.ir.loops import Step, Strided
 from pycompile.inductor.ir.printer import print_steps
 from pycompile.inductor.lowering import autotune, rules, writes  # noqa: F401  (the last two register lowerings)
 from pycompile.inductor.lowering.context import Settings, lower
@@ -28,6 +30,7 @@ from pycompile.inductor.passes.dead_code import eliminate_dead_steps
 from pycompile.inductor.passes.fusion import fuse
 from pycompile.inductor.passes.undo import with_rollback
 from pycompile.inductor.planning import make_plan
+from pycompile.inductor.rewrites import rewrite
 from pycompile.inductor.target import Target, Targets
 from pycompile.inductor.triton import eligibility
 from pycompile.inductor.triton.target import triton_target
@@ -63,6 +66,7 @@ def compile_prims(
     if tunes:
         settings = settings._replace(choose=functools.partial(autotune.choose, _compile_candidate))
 
+    graph = _rewritten(graph, targets)
     lowered = lower(graph, settings)
     # On a GPU, updates are left to Python: one launch copies them all, and a CUDA graph would not replay version bumps.
     in_plan, in_python = ((), updates) if gpus_of(graph) else (updates, ())
@@ -84,6 +88,13 @@ def _target_for(device: torch.device, tunes: bool) -> Target:
     return triton_target(host(), tunes)
 
 
+def _rewritten(graph: Graph, targets: Targets) -> Graph:
+    result = rewrite(graph, targets)
+    if result is not graph and "prims" in log.wanted_stages():
+        log.stage("prims", lambda: print_graph(result), title="after rewrites")
+    return result
+
+
 def _compile_candidate(graph: Graph, settings: Settings) -> GraphFunction:
     return _compile(graph, lower(graph, settings).program, settings, consuming=False, records=False)
 
@@ -92,15 +103,15 @@ def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool
     """The passes over a whole program. Freezing and rollback each split a second program off it."""
     label = f"pycompile {'backward' if consuming else 'graph'} at {next(iter(graph.origins()), 'an unknown line')}"
     build = functools.partial(_build, settings.targets, label)
-    _log_pass("lowering", program.steps)
+    _after_pass("lowering", program)
 
     program = eliminate_dead_steps(program)
-    _log_pass("dead code elimination", program.steps)
+    _after_pass("dead code elimination", program)
 
     setup = None
     if settings.frozen:
         setup, program = freezing.split_off(program, settings.frozen)
-        _log_pass("freezing", program.steps)
+        _after_pass("freezing", program)
 
     run = with_rollback(program, functools.partial(build, consuming))
     if records and (gpus := gpus_of(graph)):
@@ -113,7 +124,7 @@ def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool
 def _build(targets: Targets, label: str, consuming: bool, program: Program) -> GraphFunction:
     """The passes from a program to its plan."""
     steps = fuse(program, lambda device: targets[device].schedule)
-    _log_pass("fusion", steps)
+    _after_pass("fusion", program, steps)
 
     printed = {step: code for target in set(targets.values()) for step, code in target.generate_code(steps).items()}
 
@@ -122,9 +133,12 @@ def _build(targets: Targets, label: str, consuming: bool, program: Program) -> G
     return load_plan(plan, label, PRELUDE, consuming)
 
 
-def _log_pass(name: str, steps: Sequence[Nest | Step]) -> None:
+def _after_pass(name: str, program: Program, fused: Sequence[Step] | None = None) -> None:
+    """Logs and checks a pass's result."""
     if "loops" in log.wanted_stages():  # they are long, so `explain` is not given them
-        log.stage("loops", lambda: print_steps(steps), title=f"after {name}")
+        log.stage("loops", lambda: print_steps(program.steps if fused is None else fused), title=f"after {name}")
+    if checker.ENABLED:
+        checker.check_program(program, fused)
 
 
 def _written_in_place(program: Program) -> list[int]:

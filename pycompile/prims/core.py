@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,9 @@ DTYPES = FLOATS | INTEGERS | BOOL
 
 FUNCTION_COST = 15  # of a function such as exp, in simple vector instructions
 
+# The shape of a view, and a function from an index of it to the index of the same element in its operand.
+IndexMap = tuple[Sequence[Size], Callable[[Sequence[Size]], Sequence[Size]]]
+
 PRIMS: dict[str, Prim] = {}
 
 
@@ -29,6 +32,7 @@ class Declined(Exception):
 
 
 def require(condition: object) -> None:
+    """Declines the call unless the condition holds."""
     if not condition:
         raise Declined
 
@@ -41,8 +45,8 @@ class Prim(Operator):
     kind: Kind
     infer: Callable[..., TensorMeta]  # the shape and type rule
     impl: Callable[..., torch.Tensor | None]  # the same computation on real tensors
-    prepare: Callable[..., tuple[Any, ...]] | None = None  # brings loose arguments into the form that `infer` takes
-    index_map: Callable[..., Any] | None = None  # for views: the result's shape, and where each element comes from
+    prepare: Callable[..., tuple[object, ...]] | None = None  # brings loose arguments into the form that `infer` takes
+    index_map: Callable[..., IndexMap] | None = None  # for views
     cost: int = FUNCTION_COST  # of one element of an elementwise primitive, in simple vector instructions
     checks_integers: bool = False  # whether it fails for some integer operands, as for a zero divisor
     keeps_range: bool = False  # whether its result always fits its operands' dtype, and so needs no narrowing
@@ -68,13 +72,13 @@ class Prim(Operator):
     def __repr__(self) -> str:
         return f"prims.{self.name}"
 
-    def __call__(self, *args: Any) -> Value:
+    def __call__(self, *args: object) -> Value:
         args = self.prepare(*args) if self.prepare else args
         meta = self.infer(*map_values(lambda value: value.meta, args))
         return Value(_graph.get().add(self, map_values(lambda value: value.node, args), None, meta))
 
 
-def _operator(name: str, swap: bool = False) -> Callable[[Value, Any], Value]:
+def _operator(name: str, swap: bool = False) -> Callable[[Value, object], Value]:
     return (lambda self, other: PRIMS[name](other, self)) if swap else lambda self, other: PRIMS[name](self, other)
 
 
@@ -107,7 +111,7 @@ class Value:
         return self if dtype == self.dtype else PRIMS["convert"](self, dtype)
 
     def widened(self) -> Value:
-        """In the type that eager computes in: float32 for the 16-bit floats."""
+        """The tensor in the dtype that eager computes in: float32 for the 16-bit floats."""
         return self.to(compute_dtype(self.dtype))
 
     def __neg__(self) -> Value:
@@ -129,7 +133,8 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
-def map_values(function: Callable[[Value], Any], tree: Any) -> Any:
+def map_values(function: Callable[[Value], object], tree: object) -> Any:
+    """The same nesting, with the function applied to each `Value`."""
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Value) else leaf, tree)
 
 
@@ -138,7 +143,7 @@ _graph: contextvars.ContextVar[Graph] = contextvars.ContextVar("graph")
 
 @contextlib.contextmanager
 def building(graph: Graph) -> Iterator[Graph]:
-    """Primitives called inside are added to `graph`."""
+    """A context in which calling a primitive adds a node to `graph`."""
     token = _graph.set(graph)
     try:
         yield graph

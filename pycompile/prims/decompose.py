@@ -7,11 +7,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import cast
 
 import torch
+from torch._ops import OpOverload
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.custom_operators import Recorded
 from pycompile.graph.ir import Argument, hashable, is_custom_operator, is_sequence
+from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
 from pycompile.prims.arguments import integer_at
 from pycompile.prims.checks import checks_among, keep_checks
@@ -27,9 +29,12 @@ MIXES_DEVICES = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl
 
 
 def find_decomposition(target: object, tensors: list[TensorMeta]) -> Decomposition | None:
+    """The decomposition of a call that takes and gives these tensors, if there is one."""
     if target is write_back:  # the one call that is no operator of ATen's
         return WRITE_BACK
-    entry = DECOMPOSITIONS.get(target) if all(x.dtype in DTYPES for x in tensors) else None
+    if not isinstance(target, (OpOverload, StridedDraw)) or any(x.dtype not in DTYPES for x in tensors):
+        return None
+    entry = DECOMPOSITIONS.get(target)
     is_mixed = len({x.device for x in tensors}) > 1
     return entry if entry and (not is_mixed or entry.pointwise or target in MIXES_DEVICES) else None
 
@@ -112,7 +117,9 @@ class _Decomposer:
         if isinstance(meta, TensorMeta):
             args = map_values(lambda value: _moved(self.graph, value, meta.device), args)
         if entry.pointwise:
-            return ops.broadcast_to(entry.function(node.tensor.dtype, *args, **kwargs), node.tensor.shape)
+            result = entry.function(node.tensor.dtype, *args, **kwargs)
+            assert isinstance(result, Value)
+            return ops.broadcast_to(result, node.tensor.shape)
         results = entry.function(*args, **kwargs)
         _require_promised(results, node)
         return results

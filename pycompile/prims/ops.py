@@ -9,7 +9,7 @@ import copyreg
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -23,15 +23,17 @@ from pycompile.prims.core import (
     FUNCTION_COST,
     INTEGERS,
     PRIMS,
+    IndexMap,
     Prim,
     Value,
     compute_dtype,
     require,
 )
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Size, product, total
+from pycompile.symbolic.expr import Size, hint, product, total
 from pycompile.symbolic.scope import depends_on_data, equal, same_shape
 
+T = TypeVar("T")
 Shape = Sequence[Size]
 Index = Sequence[Size]
 NUMBERS, BITS = FLOATS | INTEGERS, INTEGERS | BOOL
@@ -55,7 +57,7 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
     return x if x.shape == tuple(shape) else expand(x, tuple(shape))
 
 
-def _aligned(*operands: Any, conditions: int = 0) -> tuple[Value, ...]:
+def _aligned(*operands: object, conditions: int = 0) -> tuple[Value, ...]:
     """The operands as tensors of one shape. Numbers take the dtype of the last tensor."""
     tensors = [x for x in operands if isinstance(x, Value)]
     shape, like = broadcast_shapes(*[x.shape for x in tensors]), tensors[-1]
@@ -179,10 +181,10 @@ def _new(shape: Shape, dtype: torch.dtype, device: torch.device) -> TensorMeta:
     return TensorMeta(tuple(shape), dtype, device, layouts.dense(shape))
 
 
-def _full(shape: Shape, value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _full(shape: Sequence[int], value: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     exact = torch.float64 if isinstance(value, float) or dtype in FLOATS else torch.int64
     exact = torch.uint64 if exact is torch.int64 and value >= 2**63 else exact  # as eager takes such a scalar
-    return torch.tensor(value, dtype=exact, device=device).to(dtype).expand(list(shape))  # type: ignore[arg-type]
+    return torch.tensor(value, dtype=exact, device=device).to(dtype).expand(list(shape))
 
 
 full = Prim("full", Kind.SOURCE, lambda shape, value, dtype, device: _new(shape, dtype, device), _full)
@@ -193,14 +195,11 @@ constant = Prim("constant", Kind.SOURCE, lambda t: _new(t.shape, t.dtype, t.devi
 seed = Prim("seed", Kind.RANDOM, lambda device: _new((2,), torch.int32, device), draw_seed)
 
 
-# Views. An index map takes the operand's shape and the other arguments. It gives the result's shape, and a function
-# from an index of the result to the index of the same element in the operand.
-
-IndexMap = tuple[Shape, Callable[[Index], Index]]
+# Views. Each is defined by a function from the operand's shape and the other arguments to an `IndexMap`.
 
 
-def _view(index_map: Callable[..., IndexMap], impl: Any = None) -> Prim:
-    def infer(x: TensorMeta, *args: Any) -> TensorMeta:
+def _view(index_map: Callable[..., IndexMap], impl: Callable[..., torch.Tensor] | None = None) -> Prim:
+    def infer(x: TensorMeta, *args: object) -> TensorMeta:
         shape, source = index_map(x.shape, *args)
 
         def address(axis: int | None) -> Size:
@@ -211,14 +210,17 @@ def _view(index_map: Callable[..., IndexMap], impl: Any = None) -> Prim:
         strides = tuple(address(axis) - start for axis in range(len(shape)))
         return TensorMeta(tuple(shape), x.dtype, x.device, strides, x.offset + start)
 
-    def strided(x: torch.Tensor, *args: Any) -> torch.Tensor:
-        view: Any = infer(TensorMeta(tuple(x.shape), x.dtype, x.device, x.stride(), int(x.storage_offset())), *args)
-        return x.as_strided(view.shape, view.strides, view.offset if view.numel else 0)
+    def strided(x: torch.Tensor, *args: object) -> torch.Tensor:
+        view = infer(TensorMeta(tuple(x.shape), x.dtype, x.device, x.stride(), int(x.storage_offset())), *args)
+        return x.as_strided(
+            [*map(hint, view.shape)], [*map(hint, view.strides)], hint(view.offset) if view.numel else 0
+        )
 
     return Prim(index_map.__name__, Kind.VIEW, infer, impl or strided, index_map=index_map)
 
 
-def replaced(items: Sequence[Any], dim: int, *new: Any) -> tuple[Any, ...]:
+def replaced(items: Sequence[T], dim: int, *new: T) -> tuple[T, ...]:
+    """The items, with none or more in place of the one at `dim`."""
     return (*items[:dim], *new, *items[dim + 1 :])
 
 
@@ -260,7 +262,7 @@ def windows(shape: Shape, dim: int, count: Size, size: Size, step: Size, dilatio
 
 @_view
 def diagonal(shape: Shape, length: Size) -> IndexMap:
-    """Of the last two dimensions."""
+    """The diagonal of the last two dimensions."""
     return (*shape[:-2], length), lambda index: (*index, index[-1])
 
 
@@ -280,8 +282,8 @@ reshape = Prim("reshape", Kind.VIEW, _reshape, torch.reshape)
 # Memory layout. It is the back end's to choose, except where `require_strides` fixes it.
 
 
-def copy_with_strides(x: torch.Tensor, strides: Sequence[Any]) -> torch.Tensor:
-    return x.new_empty_strided(x.shape, layouts.preserved(x.shape, strides)).copy_(x)  # type: ignore[arg-type]
+def copy_with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    return x.new_empty_strided(x.shape, [*map(hint, layouts.preserved(x.shape, strides))]).copy_(x)
 
 
 def _require_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -315,33 +317,36 @@ def _cat(pieces: Sequence[TensorMeta], dim: int) -> TensorMeta:
     return first.like(replaced(first.shape, dim, total(x.shape[dim] for x in pieces)))
 
 
-def _padded(x: TensorMeta, margins: Sequence[tuple[Size, Size]], value: Any) -> TensorMeta:
+def _padded(x: TensorMeta, margins: Sequence[tuple[Size, Size]], value: object) -> TensorMeta:
     return x.like(before + size + after for size, (before, after) in zip(x.shape, margins, strict=True))
 
 
-def _pad(x: torch.Tensor, margins: Sequence[tuple[int, int]], value: Any) -> torch.Tensor:
+def _pad(x: torch.Tensor, margins: Sequence[tuple[int, int]], value: float) -> torch.Tensor:
     return torch.constant_pad_nd(x, [n for pair in reversed(margins) for n in pair], value)
 
 
-def _positions(x: torch.Tensor, shape: Sequence[int], picks: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+Picks = Sequence[torch.Tensor | int]
+
+
+def _positions(x: torch.Tensor, shape: Sequence[int], picks: Picks) -> tuple[torch.Tensor, ...]:
     axes = torch.meshgrid([torch.arange(n, device=x.device) for n in shape], indexing="ij") if shape else ()
     return tuple(axes[pick] if isinstance(pick, int) else pick for pick in picks)
 
 
-def _take(x: torch.Tensor, shape: Sequence[int], picks: Sequence[Any]) -> torch.Tensor:
+def _take(x: torch.Tensor, shape: Sequence[int], picks: Picks) -> torch.Tensor:
     return x[_positions(x, shape, picks)].expand(shape)
 
 
-def _after_put(x: TensorMeta, picks: Sequence[Any], values: TensorMeta, accumulate: bool) -> TensorMeta:
+def _after_put(x: TensorMeta, picks: Sequence[TensorMeta | int], values: TensorMeta, accumulate: bool) -> TensorMeta:
     require(x.device.type == "cpu" or not torch.are_deterministic_algorithms_enabled())  # a GPU keeps no order
     return x.like(x.shape)
 
 
-def _put(x: torch.Tensor, picks: Sequence[Any], values: torch.Tensor, accumulate: bool) -> torch.Tensor:
+def _put(x: torch.Tensor, picks: Picks, values: torch.Tensor, accumulate: bool) -> torch.Tensor:
     return x.contiguous().index_put(_positions(x, values.shape, picks), values, accumulate)
 
 
-def put_in_place(x: torch.Tensor, picks: Sequence[Any], values: torch.Tensor, accumulate: bool) -> None:
+def put_in_place(x: torch.Tensor, picks: Picks, values: torch.Tensor, accumulate: bool) -> None:
     view = x.data  # which has a version counter of its own
     if picks:
         view.index_put_(_positions(x, values.shape, picks), values, accumulate)
@@ -349,9 +354,17 @@ def put_in_place(x: torch.Tensor, picks: Sequence[Any], values: torch.Tensor, ac
         view.copy_(view + values if accumulate else values)
 
 
-def _write(x: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, *put: Any) -> torch.Tensor:
+def _write(
+    x: torch.Tensor,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    picks: Picks,
+    values: torch.Tensor,
+    accumulate: bool,
+) -> torch.Tensor:
     result = x.new_empty_strided(x.shape, x.stride()).copy_(x)
-    put_in_place(result.as_strided(shape, strides, offset), *put)
+    put_in_place(result.as_strided(shape, strides, offset), picks, values, accumulate)
     return result
 
 
@@ -418,11 +431,11 @@ cumprod = _scan("cumprod", mul)
 
 
 def _product(name: str, shape: Callable[..., Shape], impl: Callable[..., torch.Tensor]) -> Prim:
-    def infer(a: TensorMeta, b: TensorMeta, *options: Any) -> TensorMeta:
+    def infer(a: TensorMeta, b: TensorMeta, *options: object) -> TensorMeta:
         require(a.dtype == b.dtype and a.dtype in NUMBERS and a.ndim == b.ndim)
         return a.like(shape(a.shape, b.shape, *options), compute_dtype(a.dtype))
 
-    def widened(a: torch.Tensor, b: torch.Tensor, *options: Any) -> torch.Tensor:
+    def widened(a: torch.Tensor, b: torch.Tensor, *options: object) -> torch.Tensor:
         return impl(a.to(compute_dtype(a.dtype)), b.to(compute_dtype(a.dtype)), *options)
 
     return Prim(name, Kind.PRODUCT, infer, widened)
@@ -455,8 +468,18 @@ def _convolved(
     return (x[0], channels_out, *sizes)
 
 
-def convolve(x: torch.Tensor, weight: torch.Tensor, *options: Any) -> torch.Tensor:
-    return torch.convolution(x, weight, None, *options[:6])
+def convolve(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    *eager_call: bool,
+) -> torch.Tensor:
+    return torch.convolution(x, weight, None, stride, padding, dilation, transposed, output_padding, groups)
 
 
 def _unread(like: torch.Tensor, shape: Sequence[int], channels_last: bool) -> torch.Tensor:
@@ -484,10 +507,10 @@ def input_gradient(
 def correlate(
     grad: torch.Tensor,
     x: torch.Tensor,
-    shape: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
     groups: int,
     channels_last: bool,
 ) -> torch.Tensor:
@@ -502,15 +525,34 @@ convolution = _product("convolution", _convolved, convolve)
 weight_gradient = _product("weight_gradient", lambda grad, x, shape, *options: shape, correlate)
 
 
+def _biased_meta(a: TensorMeta, b: TensorMeta, bias: TensorMeta) -> TensorMeta:
+    return a.like((a.shape[0], b.shape[1]), compute_dtype(a.dtype))
+
+
+def _biased_matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    wide = compute_dtype(a.dtype)
+    return torch.addmm(bias.to(wide), a.to(wide), b.to(wide))
+
+
+def _padded_meta(a: TensorMeta, b: TensorMeta, columns: Size) -> TensorMeta:
+    return a.like((a.shape[0], columns), compute_dtype(a.dtype))
+
+
+# Only `inductor/rewrites.py` makes these two products of matrices, for a target that has rules for them.
+# The first adds a vector to each row. The second leaves out the last columns, which come from padding.
+biased_matmul = Prim("biased_matmul", Kind.PRODUCT, _biased_meta, _biased_matmul)
+padded_matmul = Prim("padded_matmul", Kind.PRODUCT, _padded_meta, lambda a, b, columns: matmul.impl(a, b[:, :columns]))
+
+
 def dense_flex_attention(
-    scores: torch.Tensor, products: Any, query: Any, key: Any, value: torch.Tensor, *rest: Any
-) -> Any:
+    scores: torch.Tensor, products: object, query: object, key: object, value: torch.Tensor, *rest: object
+) -> torch.Tensor:
     weights = torch._safe_softmax(scores, -1).to(value.dtype)
     return (weights.unflatten(1, (value.shape[1], -1)) @ value.unsqueeze(2)).flatten(1, 2)
 
 
 def _flex_attention_meta(
-    scores: TensorMeta, products: Any, query: Any, key: Any, value: TensorMeta, visible: Any
+    scores: TensorMeta, products: object, query: object, key: object, value: TensorMeta, visible: object
 ) -> TensorMeta:
     return value.like((*scores.shape[:3], value.shape[3]))
 

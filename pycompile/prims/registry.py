@@ -10,36 +10,41 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
 
 from pycompile.graph import TensorMeta, leaves
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.core import DTYPES, Value, compute_dtype, map_values, require
+from pycompile.prims.numbers import Number
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 # From a result, and the operator's arguments by name with tensors as metadata, to the result with eager's strides.
-Layout = Callable[[TensorMeta, dict[str, Any]], TensorMeta]
+Layout = Callable[[TensorMeta, dict[str, object]], TensorMeta]
+Operators = OpOverloadPacket | OpOverload | StridedDraw
+# Brings the arguments of a pointwise operator to the dtype to compute in, given that of its result.
+Conversion = Callable[[torch.dtype, Sequence[Value | Number]], Sequence[object]]
 
 
-def tensors_in(arguments: Any) -> list[TensorMeta]:
+def tensors_in(arguments: object) -> list[TensorMeta]:
     return [leaf for leaf in leaves(arguments) if isinstance(leaf, TensorMeta)]
 
 
-def contiguous(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
+def contiguous(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
     return result.like(result.shape)
 
 
-def as_computed(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
-    """For views, whose primitives carry the operand's strides along."""
+def as_computed(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
+    """The strides that the primitives gave, which for views follow from the operand's."""
     return result
 
 
-def elementwise(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
+def elementwise(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
     operands = [(x.shape, x.strides) for x in tensors_in(arguments)]
     if isinstance(arguments.get("other"), (int, float, Expr, SymbolicFloat)):
         operands.append(((), ()))
@@ -57,16 +62,17 @@ def is_channels_last(x: TensorMeta) -> bool:
 def format_of(*names: str) -> Layout:
     """Channels-last if one of these arguments is, and otherwise contiguous."""
 
-    def layout(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
-        models = [arguments[name] for name in names if arguments[name].ndim == result.ndim]
+    def layout(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
+        models = [x for x in tensors_in([arguments[name] for name in names]) if x.ndim == result.ndim]
         return in_format(result, any(map(is_channels_last, models)))
 
     return layout
 
 
-def preserving(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
+def preserving(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
     """Obeys a `memory_format` argument, which by default follows the first tensor."""
     wanted = arguments.get("memory_format") or torch.preserve_format
+    assert isinstance(wanted, torch.memory_format)
     if wanted != torch.preserve_format:
         require(result.ndim == {torch.channels_last: 4, torch.channels_last_3d: 5}.get(wanted, result.ndim))
         return in_format(result, wanted != torch.contiguous_format)
@@ -76,19 +82,21 @@ def preserving(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
 
 @dataclasses.dataclass(frozen=True)
 class Decomposition:
-    function: Callable[..., Any]
+    """A function that computes an operator with primitives, and the rule for the strides of its results."""
+
+    function: Callable[..., object]
     layout: Layout | None
     pointwise: bool = False  # then `function` first takes the result's dtype, which eager is asked for
 
 
-DECOMPOSITIONS: dict[object, Decomposition] = {}  # by the target of a node: an `OpOverload` or a `StridedDraw`
+DECOMPOSITIONS: dict[OpOverload | StridedDraw, Decomposition] = {}
 
 
-def _overloads(operators: Sequence[Any]) -> list[torch._ops.OpOverload | StridedDraw]:
-    """A packet stands for all its overloads that take tensors and write to none."""
-    found = []
+def _overloads(operators: Sequence[Operators]) -> list[OpOverload | StridedDraw]:
+    """The overloads that these name. A packet stands for all of its own that give tensors and write to none."""
+    found: list[OpOverload | StridedDraw] = []
     for operator in operators:
-        if isinstance(operator, (torch._ops.OpOverload, StridedDraw)):
+        if isinstance(operator, (OpOverload, StridedDraw)):
             found.append(operator)
             continue
         for schema in torch._C._jit_get_schemas_for_operator(operator._qualified_op_name):
@@ -97,7 +105,7 @@ def _overloads(operators: Sequence[Any]) -> list[torch._ops.OpOverload | Strided
     return found
 
 
-def decomposes(*operators: Any, layout: Layout | None = contiguous) -> Callable[[Function], Function]:
+def decomposes(*operators: Operators, layout: Layout | None = contiguous) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         DECOMPOSITIONS.update(dict.fromkeys(_overloads(operators), Decomposition(function, layout)))
         return function
@@ -108,47 +116,54 @@ def decomposes(*operators: Any, layout: Layout | None = contiguous) -> Callable[
 decomposes_static = functools.partial(decomposes, layout=None)
 
 
-def common_dtype(*operands: Any) -> torch.dtype:
+def _probe(operand: Value | Number) -> torch.Tensor | complex:
+    """A real tensor or number that promotes as the operand does."""
+    if isinstance(operand, Value):
+        return torch.empty((1,) if operand.ndim else (), dtype=operand.dtype)
+    if isinstance(operand, Expr):
+        return 1
+    return 1.0 if isinstance(operand, SymbolicFloat) else operand
+
+
+def common_dtype(*operands: Value | Number) -> torch.dtype:
     """Eager's type promotion: a number or a tensor without dimensions counts only if it is of a higher kind."""
-    if all(isinstance(x, Value) and x.dtype == operands[0].dtype for x in operands):
-        return operands[0].dtype
-    probes: list[Any] = [
-        torch.empty((1,) * min(x.ndim, 1), dtype=x.dtype)
-        if isinstance(x, Value)
-        else {Expr: 1, SymbolicFloat: 1.0}.get(type(x), x)
-        for x in operands
-    ]
-    if len(probes) == 2:
-        return torch.result_type(*probes)
-    return functools.reduce(torch.promote_types, [x.dtype for x in probes])
+    dtypes = [x.dtype for x in operands if isinstance(x, Value)]
+    if len(dtypes) == len(operands) and len(set(dtypes)) == 1:
+        return dtypes[0]
+    if len(operands) == 2:
+        return torch.result_type(_probe(operands[0]), _probe(operands[1]))
+    assert len(dtypes) == len(operands), "only tensors are promoted in threes"
+    return functools.reduce(torch.promote_types, dtypes)
 
 
-def promoted(dtype: torch.dtype, args: Sequence[Any]) -> Any:
+def promoted(dtype: torch.dtype, args: Sequence[Value | Number]) -> Sequence[Value | Number]:
     """Operands take the result's dtype, in the width that eager computes in."""
     return map_values(lambda x: (x.to(dtype) if x.ndim else x).to(compute_dtype(dtype)), args)
 
 
-def compared(dtype: torch.dtype, args: Sequence[Any]) -> Any:
+def compared(dtype: torch.dtype, args: Sequence[Value | Number]) -> Sequence[Value | Number]:
     common = common_dtype(*args)
     require(common in DTYPES)
     return map_values(lambda x: x.to(common), args)
 
 
-def as_truth(dtype: torch.dtype, args: Sequence[Any]) -> Any:
+def as_truth(dtype: torch.dtype, args: Sequence[Value | Number]) -> Sequence[Value | Number]:
     return map_values(lambda x: x.to(torch.bool), args)
 
 
 def pointwise(
-    *operators: Any,
-    convert: Callable[[torch.dtype, Sequence[Any]], Any] = promoted,
+    *operators: Operators,
+    convert: Conversion = promoted,
     layout: Layout | None = elementwise,
 ) -> Callable[[Function], Function]:
     """Registers a function of operands that `convert` has brought to the dtype to compute in."""
 
     def register(function: Function) -> Function:
-        def decompose(dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+        def decompose(dtype: torch.dtype, *args: Value | Number, **kwargs: object) -> Value:
             require(not any(isinstance(leaf, complex) for leaf in (*args, *kwargs.values())))
-            return function(*convert(dtype, args), **kwargs).to(dtype)
+            result = function(*convert(dtype, args), **kwargs)
+            assert isinstance(result, Value)
+            return result.to(dtype)
 
         DECOMPOSITIONS.update(dict.fromkeys(_overloads(operators), Decomposition(decompose, layout, pointwise=True)))
         return function

@@ -17,7 +17,7 @@ import torch
 
 from pycompile.capture.guards import queries
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import SYMBOLIC, LazyValue, Raised, checked_length
+from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, SYMBOLIC, LazyValue, Raised, checked_length
 from pycompile.capture.python_types import container_kind, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
@@ -30,7 +30,6 @@ NOT_DERIVED = object()
 # Unlike Python's division, these never raise, so a float that comes from a tensor can go through them in the graph.
 IN_GRAPH = (operator.add, operator.sub, operator.mul, operator.neg, abs)
 MAX_SYMBOLIC = 2**61  # the difference of two such integers, which a comparison takes, still fits in 64 bits
-MAX_SYMBOLIC_WEIGHT = 64  # divisions: a recurrence that uses its state twice doubles them at each step
 MAX_TERMS = 64
 
 

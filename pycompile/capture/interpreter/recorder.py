@@ -13,7 +13,7 @@ from pycompile.capture.guards.sources import MISSING, SourceKind
 from pycompile.capture.interpreter.heap import Heap
 from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
-from pycompile.capture.interpreter.values import LazyValue, checked_length
+from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, LazyValue, checked_length
 from pycompile.capture.python_types import container_kind, is_a, is_scalar, is_torch_call, name_of
 from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, map_leaves
@@ -27,7 +27,8 @@ from pycompile.tracing.standin import Memory, StandIn, describe_value
 from pycompile.tracing.tracer import Tracer, node_of
 
 MAX_NODES = 20_000
-MAX_SIZE_WEIGHT = 256  # divisions in a size: splitting a tensor and joining its parts doubles them at each step
+# Divisions in a size, which may combine several numbers. Splitting a tensor and joining its parts doubles them.
+MAX_SIZE_WEIGHT = 4 * MAX_SYMBOLIC_WEIGHT
 NOT_RECORDED = object()
 REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
 

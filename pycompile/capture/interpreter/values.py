@@ -15,6 +15,7 @@ from pycompile.capture.guards.sources import MISSING, Source
 from pycompile.errors import Unsupported
 
 MAX_CONTAINER_LENGTH = 100_000
+MAX_SYMBOLIC_WEIGHT = 64  # divisions: a recurrence that uses its state twice doubles them at each step
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 

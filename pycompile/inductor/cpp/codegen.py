@@ -12,9 +12,7 @@ from pycompile.inductor.cpp.printer import print_kernel
 from pycompile.inductor.cpp.templates.structs import QUEUES, WORKSPACE_FLOATS
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.code import Argument, Code, Flag, Invocation, PrintedSteps, Source
-from pycompile.inductor.ir.expressions import Constant, Elementwise, IndexValue, Load, Op
 from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Call, Kernel, Step, Template, extent, points
-from pycompile.prims.core import FUNCTION_COST
 from pycompile.runtime.cache import store
 from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
@@ -36,14 +34,8 @@ def _code(isa: Host, step: Kernel | Template) -> Code:
     return Code((invocation,), _log_and_label(step, "kernel", printer.sources), _work(step))
 
 
-def _cost(op: Op) -> int:
-    if isinstance(op, Elementwise):
-        return op.prim.cost
-    return 1 if isinstance(op, (Load, IndexValue, Constant)) else FUNCTION_COST
-
-
 def _work(kernel: Kernel) -> Size:
-    of_row = expr.total(points(nest.loops) * sum(map(_cost, nest.ops())) for nest in kernel.nests)
+    of_row = expr.total(points(nest.loops) * sum(op.cost for op in nest.ops()) for nest in kernel.nests)
     return of_row * extent(kernel.row) if kernel.row else of_row
 
 

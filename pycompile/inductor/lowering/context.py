@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes, nodes_in
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.ir import Meta, is_sequence
 from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import layout
@@ -15,6 +15,7 @@ from pycompile.inductor.ir.expressions import Load, Op
 from pycompile.inductor.ir.lazy import LOAD_COST, Lazy, Program, natural_order
 from pycompile.inductor.ir.loops import Call, Strided
 from pycompile.inductor.ir.simplify import MAX_INDEX_WEIGHT
+from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.target import Rule, Target, Targets
 from pycompile.prims import ops
 from pycompile.prims.core import DTYPES, Prim
@@ -61,11 +62,11 @@ class Lowered(NamedTuple):
 
 
 def lower(graph: Graph, settings: Settings) -> Lowered:
+    """The pass: runs the rule of each node in turn."""
     ctx = Lowering(graph, settings)
     program = ctx.program
     for node in graph.nodes:
-        if node not in ctx.values:  # a rule may have covered its node's user too
-            ctx.values[node] = ctx.lower(node)
+        ctx.values[node] = ctx.lower(node)
     program.outputs = [ctx.output(x) if isinstance(x, Node) else _as_scalar(x) for x in graph.outputs]
     return Lowered(program, ctx.left_to_aten)
 
@@ -85,7 +86,7 @@ def _as_lazy(value: object) -> Lazy:
 
 
 def _attention_scores(graph: Graph) -> set[Node]:
-    """What attention's template computes, tile by tile."""
+    """The nodes that make up the scores of flex attention, which its template computes tile by tile."""
     scores: set[Node] = set()
     for node in reversed(graph.nodes):
         if node.target is ops.flex_attention:
@@ -95,11 +96,13 @@ def _attention_scores(graph: Graph) -> set[Node]:
     return scores
 
 
-def _count_uses(graph: Graph, users: Mapping[Node, list[Node]], outputs: Container[Node]) -> dict[Node, int]:
+def _count_uses(graph: Graph, usage: Usage) -> dict[Node, int]:
     """How many consumers each node has, directly or through views."""
     uses: dict[Node, int] = {}
     for node in reversed(graph.nodes):
-        uses[node] = sum(uses[user] if _is_view(user) else 1 for user in users[node]) + (node in outputs)
+        uses[node] = sum(uses[user] if _is_view(user) else 1 for user in usage.users[node])
+        if node in usage.outputs:
+            uses[node] += 1
     return uses
 
 
@@ -117,13 +120,12 @@ class Lowering:
 
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.settings = settings
-        self.users = graph.users()
-        self.outputs = set(nodes_in(graph.outputs))
+        self.usage = Usage(graph)
         self.positions = {node: position for position, node in enumerate((*graph.inputs, *graph.nodes))}
-        self.uses = _count_uses(graph, self.users, self.outputs)
+        self.uses = _count_uses(graph, self.usage)
         self.scores = _attention_scores(graph)
         self.wanted = layout.wanted_orders(
-            graph, self.users, lambda meta: settings.targets[meta.device].prefers_channels_last(meta)
+            graph, self.usage.users, lambda meta: settings.targets[meta.device].prefers_channels_last(meta)
         )
         self.frozen = {graph.inputs[position] for position in settings.frozen}  # and what is computed from them alone
         self.left_to_aten: set[Node] = set()
@@ -175,21 +177,22 @@ class Lowering:
         assert isinstance(value, Lazy)
         if node.origin and not _is_view(node):
             value.origins[node.origin] = None
-        value.remappings += node.target in REMAPPINGS
+        if node.target in REMAPPINGS:
+            value.remappings += 1
         if node in self.scores:
             return value
         if _is_unwieldy(node, value):
             view = self.strided(self.program.realize(value, self.wanted.get(node)))
             return Lazy(view.meta, Pinned(view).at, cost=LOAD_COST)
         if not _is_view(node):
-            is_shared = self.uses[node] > 1 and (value.cost >= SHARE_THRESHOLD or self.ends_up_stored(node))
+            is_shared = self.uses[node] > 1 and (value.cost >= SHARE_THRESHOLD or self.usage.ends_up_stored(node))
             if is_shared or self.is_running_total(node):
                 return self.program.realize(value, self.wanted.get(node))
         return value
 
     def is_running_total(self, node: Node) -> bool:
-        """A sum of products that goes on. Left for later, it would keep all its terms in memory together."""
-        if node.target is not ops.add or all(user.target is not ops.add for user in self.users[node]):
+        """Whether the node is a partial sum of products. Unless it is stored, all the terms stay in memory."""
+        if node.target is not ops.add or all(user.target is not ops.add for user in self.usage.users[node]):
             return False
         kinds = set()
         for term in node.operands:
@@ -198,16 +201,8 @@ class Lowering:
             kinds.add(term.kind)
         return Kind.PRODUCT in kinds and not kinds & {Kind.VIEW, Kind.SOURCE}
 
-    def ends_up_stored(self, node: Node) -> bool:
-        users = self.users[node]
-        return node in self.outputs or any(
-            self.ends_up_stored(user) if _is_view(user) else user.kind in (Kind.LAYOUT, Kind.PRODUCT)
-            for user in users
-            if user.target is not ops.expand
-        )
-
     def for_rereading(self, node: Node, position: int = 0) -> Lazy:
-        """An operand of which each element is read many times."""
+        """An operand whose elements will each be read many times, stored first if it is costly to recompute."""
         operand = node.operand(position)
         if self.tensor(operand).cost >= HOIST_THRESHOLD:
             self.values[operand] = self.program.realize(self.tensor(operand), self.wanted.get(operand))
@@ -217,7 +212,8 @@ class Lowering:
         """The tensor in memory: with these strides, or their dense counterpart if that takes a copy."""
         if isinstance(value, Pinned):
             return value.view
-        shape, view = value.meta.shape, value.in_memory()
+        shape = value.meta.shape
+        view = value.in_memory()
         if strides is None:
             return view or self.strided(value, layouts.dense(shape, natural_order(value)))
         for candidate in (tuple(strides), dense := layout.dense_counterpart(shape, strides)):
@@ -231,7 +227,8 @@ class Lowering:
 
     def with_unit_stride(self, value: Lazy, dims: Sequence[int], order: Sequence[int]) -> Strided:
         """The tensor where it lies if it is contiguous along one of `dims`, and otherwise a copy in this order."""
-        view, shape = value.in_memory(), value.meta.shape
+        shape = value.meta.shape
+        view = value.in_memory()
         if view and any(view.meta.strides[dim] == 1 or shape[dim] == 1 for dim in dims):
             return view
         return self.in_order(value, order)
@@ -302,7 +299,7 @@ class Lowering:
 
 
 class Operand:
-    """Keeps a view in one piece among nested arguments."""
+    """A tensor among the arguments of a `Call`. Unlike a bare `Strided`, it is not taken for a tuple."""
 
     def __init__(self, view: Strided) -> None:
         self.view = view

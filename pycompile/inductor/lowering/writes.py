@@ -14,7 +14,7 @@ from pycompile.inductor.ir.expressions import Load, Op, loads_in, lookups_in
 from pycompile.inductor.ir.lazy import Lazy, UndoRecord, natural_order
 from pycompile.inductor.ir.loops import Kernel, Nest, Store, Strided, extent, new_axes, points, stride_along
 from pycompile.inductor.lowering.context import Lowering, Pinned, lowers
-from pycompile.inductor.lowering.rules import converted, picked, require_strides
+from pycompile.inductor.lowering.rules import picked, require_strides
 from pycompile.prims import ops
 from pycompile.prims.arguments import sizes_at
 from pycompile.symbolic import expr
@@ -33,10 +33,10 @@ class Scatter(NamedTuple):
     address: Size
 
     def kernel(self, store: Store, values: Lazy) -> Kernel:
-        """Threads and lanes divide only loops that are apart."""
+        """The kernel that runs the store over these loops. Threads and lanes divide only those that are apart."""
         last = len(self.loops) - 1
-        in_lanes = self.loops[last:] == self.apart[-1:] != [] and stride_along(self.address, self.loops[last]) == 1
-        in_lanes = in_lanes and stride_along(store.address, self.loops[last]) == 1
+        is_last_apart = bool(self.apart) and self.apart[-1] == self.loops[last]
+        in_lanes = is_last_apart and all(stride_along(x, self.loops[last]) == 1 for x in (self.address, store.address))
         nest = Nest(tuple(self.loops), 0, (store,), last if in_lanes else None, tuple(values.origins))
         return Kernel(None, (nest,), self.apart[0] if self.apart else None)
 
@@ -47,9 +47,7 @@ def _loops_apart(loops: Sequence[Symbol], index: Index, picks: Picks) -> list[Sy
 
 @lowers(ops.put)
 def put(ctx: Lowering, node: Node, x: Lazy, picks: Picks, values: Lazy, accumulate: bool) -> Lazy:
-    if accumulate and not ctx.target_for(x.meta).accumulates(x.meta.dtype):
-        wide = torch.float32 if x.meta.dtype.is_floating_point else torch.int32
-        return converted(put(ctx, node, converted(x, wide), picks, converted(values, wide), True), x.meta.dtype)
+    """Stores a copy of the operand, and scatters into it."""
     loops, index = new_axes(values.meta.shape, "j")
     order = ctx.wanted.get(node)
     fastest = [axis for axis in natural_order(values) if index[axis] != 0][-1:]
@@ -107,7 +105,7 @@ def _settle_old_values(ctx: Lowering, write: Node, buffer: Buffer) -> None:
     found = {old}
     pending = [old]
     while pending:
-        for user in ctx.users[pending.pop()]:
+        for user in ctx.usage.users[pending.pop()]:
             if ctx.positions[user] < now and user not in found:
                 found.add(user)
                 pending.append(user)
@@ -116,7 +114,9 @@ def _settle_old_values(ctx: Lowering, write: Node, buffer: Buffer) -> None:
         if not isinstance(value, Lazy):
             continue
         is_operand = node in write.operands[1:]
-        if not (is_operand or node in ctx.outputs or any(ctx.positions[user] > now for user in ctx.users[node])):
+        if not (
+            is_operand or node in ctx.usage.outputs or any(ctx.positions[user] > now for user in ctx.usage.users[node])
+        ):
             del ctx.values[node]  # so that no rule can reach for a stale value
         elif _reads(value, buffer):
             stored = _stored_copy(ctx, value)
@@ -132,7 +132,7 @@ def _reads(value: Lazy, buffer: Buffer) -> bool:
 
 
 def _stored_copy(ctx: Lowering, value: Lazy) -> Lazy:
-    """Along a dimension where the tensor only repeats itself, one element is stored."""
+    """A copy of the tensor in memory. Along a dimension where it only repeats itself, one element is stored."""
     index = new_axes(value.meta.shape, "i")[1]
     symbols = value.at(index).symbols
     varies = [not symbols.isdisjoint(expr.symbols(i)) for i in index]

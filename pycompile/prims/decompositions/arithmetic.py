@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from pycompile.prims import ops
-from pycompile.prims.core import Value, require
+from pycompile.prims.core import Value, map_values, require
 from pycompile.prims.decompositions.helpers import as_tensor, aten, fill_value, filled, is_float, isnan, rsqrt
+from pycompile.prims.numbers import Number
 from pycompile.prims.registry import as_truth, compared, contiguous, decomposes_static, pointwise, preserving, promoted
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat, to_bits
@@ -220,7 +221,11 @@ def nan_to_num(x: Value, nan: Any = None, posinf: Any = None, neginf: Any = None
     return ops.where(isnan(x), nan or 0, finite)
 
 
-@pointwise(aten.where.self, convert=lambda dtype, args: (args[0].to(torch.bool), args[1].to(dtype), args[2].to(dtype)))
+def _condition_and_branches(dtype: torch.dtype, args: Sequence[Value | Number]) -> Sequence[object]:
+    return [*as_truth(dtype, args[:1]), *map_values(lambda x: x.to(dtype), args[1:])]
+
+
+@pointwise(aten.where.self, convert=_condition_and_branches)
 def where(condition: Value, a: Value, b: Value) -> Value:
     return ops.where(condition, a, b)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pycompile.graph import TensorMeta
+from pycompile.graph import TensorMeta, leaves
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import aten, filled, positions, wrap_dim, wrap_dims, wrap_position
@@ -53,7 +53,11 @@ def view(x: Value, shape: Sequence[Size]) -> Value:
     return ops.reshape(x, tuple(x.meta.numel // known if size == -1 else size for size in shape))
 
 
-@decomposes(aten._reshape_alias, layout=lambda result, arguments: result._replace(strides=tuple(arguments["stride"])))
+def _given_strides(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
+    return result._replace(strides=tuple(leaves(arguments["stride"])))
+
+
+@decomposes(aten._reshape_alias, layout=_given_strides)
 def reshape_alias(x: Value, shape: Sequence[Size], strides: Sequence[Size]) -> Value:
     return view(x, shape)
 

@@ -17,7 +17,9 @@ def write_back(
     base: torch.Tensor, old: torch.Tensor, new: torch.Tensor, strides: Sequence[int], offset: int
 ) -> torch.Tensor:
     """The next version of an input, after a call has turned the view `old` of it into `new`."""
-    return ops.write.impl(base, new.shape, strides, offset, range(new.ndim), new, False)  # type: ignore[return-value]
+    result = ops.write.impl(base, new.shape, strides, offset, range(new.ndim), new, False)
+    assert result is not None
+    return result
 
 
 def _write_back(base: Value, old: Value, new: Value, strides: Sequence[Size], offset: Size) -> Value:

@@ -1,0 +1,91 @@
+"""The rewrites of primitives, applied for each target and then interpreted. `triton/test_kernels.py` lowers them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_compiled, assert_same
+
+import pycompile
+from pycompile.driver import pipelines
+from pycompile.graph.printer import print_graph
+from pycompile.inductor.cpp.target import cpp_target
+from pycompile.inductor.rewrites import REWRITES, rewrite
+from pycompile.inductor.triton.target import triton_target
+from pycompile.prims import ops
+from pycompile.runtime.cpu.isa import host
+
+CPU = torch.device("cpu")
+
+
+def rewritten_prims(monkeypatch, target, function, *inputs):
+    """The primitives that the function comes to, once they have given eager's result."""
+    found, decompose = [], pipelines.decompose
+
+    def decompose_and_rewrite(*arguments):
+        graph = decompose(*arguments)
+        before = print_graph(graph)
+        result = rewrite(graph, {CPU: target})
+        assert print_graph(graph) == before
+        found.extend(node.target for node in result.nodes)
+        return result
+
+    monkeypatch.setattr(pipelines, "decompose", decompose_and_rewrite)
+    pycompile.reset()
+    assert_same(pycompile.compile(function, backend="prims")(*inputs), function(*inputs))
+    assert_compiled()
+    return found
+
+
+def layer(rows, depth, columns, dtype=torch.bfloat16):
+    return [x.to(dtype) for x in (torch.randn(rows, depth), torch.randn(columns, depth) / 32, torch.randn(columns))]
+
+
+def both_product_and_sum(x, weight, bias):
+    product = x @ weight.t()
+    return product, product + bias
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "product"),
+    [
+        (F.linear, layer(40, 32, 64), ops.biased_matmul),
+        (lambda x, w, b: b + x @ w.t(), layer(40, 32, 64, torch.float32), ops.biased_matmul),
+        (lambda x, w, b: F.linear(x, w, b).relu(), layer(40, 32, 64), ops.matmul),
+        (both_product_and_sum, layer(40, 32, 64, torch.float32), ops.matmul),
+        (F.linear, layer(2, 3, 4), ops.matmul),
+        (F.linear, layer(256, 257, 259), ops.padded_matmul),
+        (F.linear, layer(256, 256, 259), ops.padded_matmul),
+        (F.linear, layer(256, 257, 256), ops.padded_matmul),
+        (F.linear, layer(256, 264, 256), ops.biased_matmul),
+        (F.linear, layer(255, 257, 259), ops.biased_matmul),
+        (F.linear, layer(256, 257, 259, torch.float32), ops.biased_matmul),
+    ],
+)
+def test_products(monkeypatch, function, inputs, product):
+    products = {ops.matmul, ops.biased_matmul, ops.padded_matmul}
+    assert products & set(rewritten_prims(monkeypatch, triton_target(host(), False), function, *inputs)) == {product}
+
+
+def test_a_target_gets_no_primitive_that_it_cannot_lower(monkeypatch):
+    found = rewritten_prims(monkeypatch, cpp_target(host()), F.linear, *layer(256, 257, 259))
+    assert ops.matmul in found and ops.pad not in found
+
+
+@pytest.mark.parametrize(
+    ("dtype", "accumulate", "is_widened"),
+    [(torch.bfloat16, True, True), (torch.int8, True, True), (torch.int8, False, False), (torch.float32, True, False)],
+)
+def test_narrow_elements_are_accumulated_in_32_bits(monkeypatch, dtype, accumulate, is_widened):
+    inputs = torch.arange(6).to(dtype), torch.tensor([4, 0, 2]), torch.ones(3, dtype=dtype)
+    function = lambda x, index, values: x.index_put((index,), values, accumulate)  # noqa: E731
+    found = rewritten_prims(monkeypatch, triton_target(host(), False), function, *inputs)
+    assert (ops.convert in found[found.index(ops.put) :]) == is_widened
+
+
+def test_the_first_rule_that_matches_wins_and_later_nodes_use_its_result(monkeypatch):
+    def subtract_from_zero(rewriter, target, node):
+        return 0 - rewriter.value(node.operand(0))
+
+    monkeypatch.setitem(REWRITES, ops.neg, [lambda *_: None, subtract_from_zero, lambda *_: 1 / 0])
+    found = rewritten_prims(monkeypatch, cpp_target(host()), lambda x: (-(-x).exp()).sin(), torch.randn(5))
+    assert found.count(ops.sub) == 2 and ops.neg not in found
