@@ -71,7 +71,9 @@ def widen_accumulating_put(rewriter: Rewriter, target: Target, node: Node) -> Va
     accumulates = node.args[3]
     if not accumulates or target.accumulates(node.tensor.dtype):
         return None
-    x, picks, values = map_nodes(rewriter.value, node.args[:3])
+    x = rewriter.value(node.operand(0))
+    picks = map_nodes(rewriter.value, node.args[1])
+    values = rewriter.value(node.operand(2))
     wide = torch.float32 if x.dtype in FLOATS else torch.int32
     return ops.put(x.to(wide), picks, values.to(wide), True).to(x.dtype)
 

@@ -13,7 +13,7 @@ from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import aten, filled, positions, wrap_dim, wrap_dims, wrap_position
 from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Size, ceildiv, minimum, product, total
+from pycompile.symbolic.expr import Expr, Size, ceildiv, minimum, product, total
 from pycompile.symbolic.scope import at_most, equal, less, same_shape, specialize
 
 
@@ -54,7 +54,8 @@ def view(x: Value, shape: Sequence[Size]) -> Value:
 
 
 def _given_strides(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
-    return result._replace(strides=tuple(leaves(arguments["stride"])))
+    strides = [step for step in leaves(arguments["stride"]) if isinstance(step, (int, Expr))]
+    return result._replace(strides=tuple(strides))
 
 
 @decomposes(aten._reshape_alias, layout=_given_strides)

@@ -130,6 +130,20 @@ def test_the_library_adds_a_lone_bias_and_gets_aligned_rows(monkeypatch, capsys)
     assert shapes == [(264, 264)]
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(40, 32, 64), (256, 257, 259)], ids=["biased", "padded"])
+def test_tiles_can_compute_a_rewritten_product(monkeypatch, rows, depth, columns):
+    chosen = []
+
+    def choose_tiles(compile, ctx, node, names):
+        chosen.append(node.target.name)
+        return names[1]
+
+    monkeypatch.setattr("pycompile.inductor.lowering.autotune.choose", choose_tiles)
+    inputs = torch.randn(rows, depth), torch.randn(columns, depth) / 16, torch.randn(columns)
+    check(F.linear, *[x.bfloat16() for x in inputs], mode="max-autotune")
+    assert chosen == ["biased_matmul" if rows == 40 else "padded_matmul"]
+
+
 def test_a_users_own_kernel_runs_between_graphs():
     import triton
     import triton.language as tl
