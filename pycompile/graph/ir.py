@@ -266,20 +266,27 @@ def is_sequence(value: object) -> bool:
 
 def leaves(value: object) -> Iterator[object]:
     """The values inside nested lists, tuples, dicts and slices."""
-    if is_sequence(value):
-        for item in value:
-            yield from leaves(item)
-    elif isinstance(value, dict):
-        yield from leaves(list(value.values()))
-    elif isinstance(value, slice):
-        yield from leaves((value.start, value.stop, value.step))
-    else:
-        yield value
+    return iter(leaves_of(object, value))
 
 
 def leaves_of(kind: type[T], value: object) -> list[T]:
     """The leaves that are instances of a class, in order."""
-    return [leaf for leaf in leaves(value) if isinstance(leaf, kind)]
+    found: list[T] = []
+    _collect(kind, (value,), found)
+    return found
+
+
+def _collect(kind: type[T], values: Iterable[object], found: list[T]) -> None:
+    # Every pass comes through here for every node, and nested generators would be slower.
+    for value in values:
+        if is_sequence(value):
+            _collect(kind, value, found)
+        elif isinstance(value, dict):
+            _collect(kind, value.values(), found)
+        elif isinstance(value, slice):
+            _collect(kind, (value.start, value.stop, value.step), found)
+        elif isinstance(value, kind):
+            found.append(value)
 
 
 def nodes_in(value: object) -> list[Node]:
