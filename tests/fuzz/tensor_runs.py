@@ -104,7 +104,7 @@ class Jitter(DispatchMode):
             if is_fresh and torch.is_tensor(x) and x.is_floating_point() and not torch.equal(x.to(self.exact_in), x):
                 x.add_(torch.randn_like(x) * x.abs().max() * self.eps)
                 if func.overloadpacket in CANCELLING:
-                    x.add_(torch.randn(()) * args[0].abs().max() * self.eps)
+                    x.add_((torch.randn(()) + torch.randn_like(x)) * args[0].abs().max() * self.eps)
         return result
 
 

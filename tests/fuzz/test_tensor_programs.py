@@ -12,7 +12,7 @@ import torch
 from fuzz import tensor_programs
 from fuzz.tensor_inputs import build_arguments
 from fuzz.tensor_programs import MAX_ELEMENTS_WHEN_HUGE, REFUSALS, Rehearsal, Unfit
-from fuzz.tensor_runs import BACKWARDS, Jitter, Run, Usage, assert_same_numbers, assert_same_structure
+from fuzz.tensor_runs import BACKWARDS, Jitter, Run, Usage, assert_same_numbers, assert_same_structure, sharing
 from fuzz.watching import listed_breaks, run_named
 from helpers import unexcused_fallbacks
 
@@ -24,6 +24,7 @@ MAX_LINES = {"inductor": 12, "prims": 20, "aot_eager": 20}  # the C++ compiler t
 CUT_BEFORE_A_WRITE = "views that are still to be written"  # where one result feeds another; it may be on any line
 ALIASING = re.compile(r"\.(expand|detach)\(")  # steps whose results alias in ways that a write cannot follow
 WRITTEN_SINCE = "before a backward that must run it again"  # a documented limit of `create_graph`
+READS_WHAT_IT_WRITES = "reads memory that it also writes"  # whose result may depend on the order of a loop
 SPOILT_BACKWARD = "its backward fails"  # as a later write changes what the line has saved
 
 
@@ -51,7 +52,7 @@ class Trial:
         print(call, usage)
         with listed_breaks() as breaks:
             got = Run(self.compiled, self.program, call, usage)
-        self._check_breaks(call, breaks)
+        self._check_breaks(call, breaks, rehearsal.values)
 
         def run_wide():
             return Run(self.wide, self.program, call, usage, is_wide=True).backward(independent_roots)
@@ -109,13 +110,16 @@ class Trial:
             written.append(arguments.tensors)
         torch.testing.assert_close(*written, rtol=0, atol=0)
 
-    def _check_breaks(self, call, breaks):
-        """A write may break if its tensor shares memory with another of the graph's inputs, or with itself."""
+    def _check_breaks(self, call, breaks, values):
+        """A write may break if its tensor shares memory with another of the graph's inputs, its operand or itself."""
         lines = self.program.lines
         for found in breaks:
             if SPOILT_BACKWARD in found.message and any(later.step.writes for later in lines[found.line - 1 :]):
                 continue
             *earlier, line = lines[: found.line - 1]
+            is_own_operand = line.a != line.b and sharing([values[line.a], values[line.b]]) == [0, 0]
+            if is_own_operand and READS_WHAT_IT_WRITES in found.message:
+                continue
             is_resumed = pycompile.stats().graph_breaks > 1  # views are inputs after a break, in this call or another
             may_share = call.sharing or is_resumed or any(x.step.may_break or ALIASING.search(x.text) for x in earlier)
             assert line.step.may_break or (line.step.writes and may_share) or CUT_BEFORE_A_WRITE in found.message, found
