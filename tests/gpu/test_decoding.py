@@ -1,0 +1,74 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from gpu.models import VOCABULARY, language_model
+from gpu.stories import check
+from helpers import assert_compiled
+
+import pycompile
+
+MODES = ["default", "reduce-overhead"]
+
+
+def test_generate_with_a_growing_cache(device):
+    def story(run):
+        model = run.compile(run.place(language_model("gpt_neox")).eval())
+        ids = run.randint(VOCABULARY, 2, 9)
+        return model.generate(
+            ids,
+            attention_mask=(torch.arange(9) >= torch.tensor([[0], [3]])).to(device).long(),
+            max_new_tokens=8,
+            pad_token_id=0,
+            return_dict_in_generate=True,
+            output_logits=True,
+            prefix_allowed_tokens_fn=lambda _, seen: [5 + len(seen)],  # so that rounding cannot change the text
+        ).logits
+
+    check(story, device, torch.bfloat16, graphs=3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_llama_with_a_static_cache(mode, device):
+    transformers = pytest.importorskip("transformers")
+
+    @torch.no_grad()
+    def story(run):
+        model = run.place(language_model("llama")).eval()
+        cache = transformers.StaticCache(config=model.config, max_cache_len=50)
+        model(run.randint(VOCABULARY, 2, 9), past_key_values=cache)
+        decode = run.compile(model)
+        logits = [decode(run.randint(VOCABULARY, 2, 1), past_key_values=cache).logits for _ in range(6)]
+        return logits, [(layer.keys, layer.values) for layer in cache.layers]
+
+    check(story, device, torch.bfloat16, replays=4 * (mode == "reduce-overhead"), mode=mode)
+
+
+def attend_to_cache(keys, position, key):
+    keys.index_copy_(2, position, key)
+    seen = torch.arange(keys.size(2), device=keys.device) <= position
+    return F.scaled_dot_product_attention(key, keys, keys, seen[None])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_writing_tokens_to_a_cache(mode, device):
+    def story(run):
+        function, keys = run.compile(attend_to_cache), run.randn(2, 4, 64, 32)
+        outputs = [function(keys, torch.tensor([at], device=device), run.randn(2, 4, 1, 32)) for at in range(6)]
+        return outputs, keys
+
+    check(story, device, torch.float16, replays=4 * (mode == "reduce-overhead"), mode=mode)
+
+
+@pytest.mark.usefixtures("cuda_only")
+@pytest.mark.parametrize("mode", MODES)
+def test_writing_a_token_does_not_copy_the_cache(mode, device):
+    function = pycompile.compile(attend_to_cache, mode=mode)
+    keys = torch.zeros(8, 8, 8192, 128, device=device, dtype=torch.bfloat16)
+    arguments = keys, torch.tensor([3], device=device), keys[:, :, :1].clone()
+    function(*arguments)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for _ in range(3):
+        function(*arguments)
+    assert_compiled(fallbacks=None)
+    assert torch.cuda.max_memory_allocated() - before < keys.nbytes / 2
