@@ -9,7 +9,6 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import itertools
-import os
 import platform
 from collections.abc import Callable, Iterable, Mapping
 
@@ -17,6 +16,7 @@ from pycompile.diagnostics.stats import counters
 from pycompile.errors import ToolchainError
 from pycompile.runtime.cache import store
 from pycompile.runtime.cpu import toolchain
+from pycompile.runtime.cpu.cores import usable_cores
 
 CLOSE_ON_EXEC = 1
 
@@ -39,7 +39,7 @@ def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
     names = {body: f"kernel_{store.digest(setting, body)}" for body in bodies}
     new = {name: body for body, name in names.items() if name not in _loaded}
     if missing := {name: body for name, body in new.items() if not _load(name)}:
-        batches = _balanced(missing, len(os.sched_getaffinity(0)))
+        batches = _balanced(missing, usable_cores())
         libraries = toolchain.build_libraries([library_source(batch, prelude) for batch in batches])
         for batch, image in zip(batches, libraries, strict=True):
             _keep(batch, image)
