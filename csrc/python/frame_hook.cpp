@@ -113,7 +113,8 @@ void withdraw(Request* request) {
 PyObject* hook(PyThreadState* thread, _PyInterpreterFrame* frame, int throwing) {
   Request* request = waiting;
   while (request && (request->thread != thread || request->function != function_of(frame))) request = request->outer;
-  // Any other frame belongs to a finalizer that ran while arguments were being bound.
+  // Any other frame belongs to a finalizer that ran while arguments were being bound. It does not go to the previous
+  // hook, which that finalizer may have installed again on top of this one, and which would hand it back.
   if (!request || throwing) return _PyEval_EvalFrameDefault(thread, frame, throwing);
   withdraw(request);
 
@@ -134,7 +135,7 @@ PyObject* hook(PyThreadState* thread, _PyInterpreterFrame* frame, int throwing) 
   });
   if (result == run_in_eager) {
     Py_DECREF(result);
-    return _PyEval_EvalFrameDefault(thread, frame, 0);
+    return request->previous_hook(thread, frame, 0);  // CPython's evaluator, or a hook such as a debugger's
   }
   discard(thread, frame);
   return result;

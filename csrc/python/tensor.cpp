@@ -142,6 +142,11 @@ void find_native(void* library) {
   get_thread_count = keep(torch.attr("get_num_threads"));
 }
 
+bool find_openmp(void* library) {
+  return find(library, "GOMP_parallel", runtime.parallel) && find(library, "omp_get_thread_num", runtime.thread) &&
+         find(library, "omp_get_num_threads", runtime.count);
+}
+
 // `probe` is any tensor. A handle points to a pointer to the tensor's implementation.
 void attach(const std::string& path, py::handle probe) {
   void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
@@ -174,9 +179,8 @@ void attach(const std::string& path, py::handle probe) {
   if (!find(library, "torch_tensor_to_pyobject", to_pyobject) &&
       !find(library, "_Z16THPVariable_WrapRKN2at10TensorBaseE", wrap_variable))
     throw std::runtime_error("this torch offers no way to create tensors");
-  if (!(find(library, "GOMP_parallel", runtime.parallel) && find(library, "omp_get_thread_num", runtime.thread) &&
-        find(library, "omp_get_num_threads", runtime.count)))
-    runtime = {};
+  // As for torch, a runtime that was preloaded comes first. Taking the other one would make a second pool of threads.
+  if (!find_openmp(RTLD_DEFAULT) && !find_openmp(library)) runtime = {};
 }
 
 // Whether one of the first `written` tensors shares a range of addresses with any other. With `by_storage`,

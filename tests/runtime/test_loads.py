@@ -3,6 +3,7 @@
 import inspect
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -131,6 +132,54 @@ def test_under_a_tracer_such_as_a_debuggers():
         assert sys.gettrace() is tracer and "program" in lines
     finally:
         sys.settrace(None)
+
+
+def test_an_earlier_frame_hook_sees_a_frame_that_runs_in_eager():
+    hooks, seen = pytest.importorskip("_testinternalcapi"), []
+
+    def program(x):
+        return x.cos()
+
+    compiled, x = check(program, torch.randn(3)), torch.randn(3).double()
+    with pycompile.set_stance("eager_on_recompile"):
+        hooks.set_eval_frame_record(seen)
+        try:
+            result = compiled(x)
+        finally:
+            hooks.set_eval_frame_default()
+    assert_same(result, x.cos())
+    assert seen.count("program") == 2  # the wrapper has its name too
+    assert_compiled()
+
+
+PRELOADED_OPENMP = """
+extern "C" {
+int regions;
+void GOMP_parallel(void (*body)(void*), void* data, unsigned, unsigned) { regions++, body(data); }
+int omp_get_thread_num() { return 0; }
+int omp_get_num_threads() { return 1; }
+}
+"""
+
+
+def test_kernels_share_a_preloaded_openmp_runtime_with_torch(tmp_path):
+    library = tmp_path / "openmp.so"
+    subprocess.run(
+        ["c++", "-xc++", "-shared", "-fPIC", "-", "-o", library], input=PRELOADED_OPENMP.encode(), check=True
+    )
+    script = """
+        import ctypes, torch, pycompile
+        torch.set_num_threads(2)
+        regions, x = ctypes.c_int.in_dll(ctypes.CDLL(None), "regions"), torch.ones(2**20)
+        compiled = pycompile.compile(lambda x: x + x, fullgraph=True)
+        compiled(x)
+        for function in (lambda x: x + x, compiled):
+            regions.value = 0
+            result = function(x)
+            print(regions.value, result.sum().item())
+        """
+    preloaded = f"{os.environ.get('LD_PRELOAD', '')} {library}"
+    assert run_python("-c", script, LD_PRELOAD=preloaded).split() == ["1", str(2.0**21)] * 2
 
 
 def test_the_number_of_threads_may_change():
