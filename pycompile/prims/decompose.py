@@ -15,6 +15,7 @@ from pycompile.graph.custom_operators import Recorded
 from pycompile.graph.ir import Argument, hashable, is_custom_operator, is_sequence
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
+from pycompile.prims.alignment import ALIGNED_OPERANDS, with_aligned_rows
 from pycompile.prims.arguments import integer_at
 from pycompile.prims.checks import checks_among, keep_checks
 from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values, require
@@ -129,6 +130,8 @@ class _Decomposer:
         target = Recorded(node.target) if is_custom_operator(node.target) else node.target
         arguments = map_leaves(lambda x: float(x) if isinstance(x, SymbolicFloat) else x, (node.args, node.kwargs))
         args, kwargs = map_nodes(self._with_eager_strides, arguments)
+        if (at := ALIGNED_OPERANDS.get(node.target)) and isinstance(mask := node.args[at], Node):
+            args = (*args[:at], with_aligned_rows(cast(Value, self.values[mask]), mask.tensor).node, *args[at + 1 :])
         return map_nodes(_as_value, self.graph.unpack(self.graph.add(target, args, kwargs, node.meta)))
 
     def _with_eager_meta(self, node: Node) -> object:
