@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -56,17 +57,24 @@ def fastest(runs: Mapping[str, Callable[[], object]], device: torch.device) -> s
 
 
 def seconds(run: Callable[[], object], device: torch.device) -> float:
-    """The time of one call, on the device's own clock."""
+    """The time of one call, on the device's own clock.
+
+    On a GPU each call starts with a cold L2 cache. In a model, other kernels have pushed most of its operands out.
+    """
     if device.type != "cuda":
         start = time.perf_counter()
         run()
         return time.perf_counter() - start
     with torch.cuda.device(device):
-        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        other_data = torch.empty(
+            2 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device
+        )
+        spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(GPU_REPEATS)]
         torch.cuda._sleep(2_000_000)  # cycles, in which the launches queue up, so that Python's time does not count
-        first.record()
-        for _ in range(GPU_REPEATS):
+        for first, last in spans:
+            other_data.zero_()
+            first.record()
             run()
-        last.record()
+            last.record()
         last.synchronize()
-        return first.elapsed_time(last) / 1e3 / GPU_REPEATS
+        return statistics.median(first.elapsed_time(last) for first, last in spans) / 1e3
