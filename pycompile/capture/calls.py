@@ -37,6 +37,7 @@ from pycompile.capture.pytorch import (
     flex_attention,  # noqa: F401
     foreach,  # noqa: F401
     optimizers,
+    recurrent,  # noqa: F401
     torch_state,
 )
 from pycompile.capture.registry import FORWARDERS, HANDLERS, NAMED_HANDLERS, TailCall

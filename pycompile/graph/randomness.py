@@ -22,13 +22,14 @@ def gpus_of(graph: Graph) -> list[torch.device]:
 
 
 def is_random(node: Node) -> bool:
-    """Whether the node is an ATen call that draws numbers. Attention is tagged so, but draws only for dropout."""
+    """Whether the node is an ATen call that draws numbers. Attention and RNNs draw only for dropout."""
     op = node.operator.overload
     if op is None or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     names = [argument.name for argument in op._schema.arguments]
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return "dropout_p" not in names or bool(given.get("dropout_p", 0) != 0)
+    rates = [given.get(name, 0) for name in ("dropout_p", "dropout") if name in names]
+    return not rates or bool(rates[0] != 0)
 
 
 def draw_seed(device: torch.device) -> torch.Tensor:

@@ -5,22 +5,25 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch._ops import OpOverload
 
-from pycompile.graph import TensorMeta, leaves
-from pycompile.graph.ir import Meta, is_sequence
+from pycompile.errors import Unsupported
+from pycompile.graph import TensorMeta, leaves, map_leaves
+from pycompile.graph.ir import Meta, filled_like, is_sequence
+from pycompile.graph.randomness import RandomState
 from pycompile.prims.core import FLOATS, INTEGERS, compute_dtype, require
 from pycompile.prims.decompositions.helpers import wrap_dim
 from pycompile.prims.decompositions.products import attended
 from pycompile.prims.ops import broadcast_shapes
-from pycompile.prims.registry import in_format, is_channels_last
+from pycompile.prims.registry import in_format, is_channels_last, tensors_in
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, ceildiv, hint
 from pycompile.symbolic.real import SymbolicFloat
-from pycompile.symbolic.scope import at_most, current_scope, less, same_shape
+from pycompile.symbolic.scope import at_most, current_scope, less, same_shape, specialize
+from pycompile.tracing import recurrent
 from pycompile.tracing.dry_run import infer_by_running
 from pycompile.tracing.schemas import aten, named_arguments
 
@@ -65,7 +68,11 @@ def _attention_on_gpu(
     What it hands to its backward differs between releases of torch.
     The logarithms of the softmax's sums are padded to a multiple of `rounding`.
     """
-    results = infer_by_running(op, (query, key, value, *args), kwargs, query.device.type == "meta", fix=hint)
+    before = RandomState([query.device] if query.device.type == "cuda" else [])  # its dropout draws
+    try:
+        results = infer_by_running(op, (query, key, value, *args), kwargs, query.device.type == "meta", fix=hint)
+    finally:
+        before.restore()
     assert is_sequence(results)
     result, log_sums, *rest = results
     assert isinstance(result, TensorMeta)
@@ -102,8 +109,41 @@ def efficient_attention_backward(
     op = aten._scaled_dot_product_efficient_attention_backward.default
     arguments = named_arguments(op, (grad, query, key, value, *args), kwargs)
     *_, mask_needs_grad = leaves(arguments["grad_input_mask"])
-    require(not mask_needs_grad)  # that gradient is left to a dry run
-    return *attention_backward(grad, query, key, value), None
+    mask = arguments["attn_bias"]
+    if not (mask_needs_grad and isinstance(mask, TensorMeta)):
+        return *attention_backward(grad, query, key, value), None
+    padded = mask.like((*mask.shape[:-1], ceildiv(mask.shape[-1], 16) * 16))
+    return *attention_backward(grad, query, key, value), padded._replace(shape=mask.shape)
+
+
+def _like_sequence(x: TensorMeta, width: Size, batch_first: object) -> TensorMeta:
+    return x.like((*x.shape[:2], width), order=(1, 0, 2) if batch_first else None)
+
+
+@rule(aten._cudnn_rnn.default)
+def recurrent_layers(x: TensorMeta, *args: object) -> tuple[TensorMeta, ...]:
+    """Only a dry run tells how much cuDNN reserves for a backward, so training fixes the sizes."""
+    op = aten._cudnn_rnn.default
+    arguments = named_arguments(op, (x, *args), {})
+    if x.ndim != 3 or arguments["dropout"] or arguments["weight_buf"] is not None:
+        raise Unsupported(f"{op} is called directly")
+    hidden, *cell = tensors_in([arguments["hx"], arguments["cx"]])
+    reserved = 0
+    if arguments["train"]:
+        zeros = map_leaves(lambda y: filled_like(y, 0, specialize) if isinstance(y, TensorMeta) else y, (x, *args))
+        reserved = len(cast(torch.Tensor, recurrent.WithWeightBuffer(op)(*zeros)[3]))
+    output = _like_sequence(x, hidden.shape[2] * (2 if arguments["bidirectional"] else 1), arguments["batch_first"])
+    last = hidden.like(hidden.shape), hidden.like(cell[0].shape if cell else (0,))
+    return output, *last, x.like((reserved,), torch.uint8), x.like((0,))
+
+
+@rule(aten._cudnn_rnn_backward.default)
+def recurrent_layers_backward(x: TensorMeta, weights: Sequence[TensorMeta], *args: object) -> Meta:
+    arguments = named_arguments(aten._cudnn_rnn_backward.default, (x, weights, *args), {})
+    states = [y.like(y.shape) if isinstance(y, TensorMeta) else None for y in (arguments["hx"], arguments["cx"])]
+    *_, weights_need_grad = leaves(arguments["output_mask"])
+    gradients: list[Meta] = [weight.like(weight.shape) for weight in weights if weights_need_grad]
+    return _like_sequence(x, x.shape[2], arguments["batch_first"]), *states, gradients
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)

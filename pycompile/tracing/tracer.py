@@ -14,6 +14,7 @@ from pycompile.graph import Graph, Node, TensorMeta, leaves, leaves_of, map_leav
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.ir import Immediate, Meta, Unpacked, is_custom_operator, is_sequence
 from pycompile.graph.modes import DispatchMode
+from pycompile.graph.operators import Target
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic import strides as layouts
@@ -21,7 +22,7 @@ from pycompile.symbolic.expr import Size, total
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, less, same_shape
-from pycompile.tracing import schemas
+from pycompile.tracing import recurrent, schemas
 from pycompile.tracing.constants import folded, is_small
 from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.matmul import symbolic_matmul
@@ -121,9 +122,9 @@ class Tracer(DispatchMode):
         if self.graph is None:
             return None
         add_checks(self.graph)
-        is_training = op in schemas.NOTICE_GRAD_MODE and torch.is_grad_enabled()
-        target = schemas.ForTraining(op) if is_training and isinstance(op, OpOverload) else op
-        return self.graph.unpack(self.graph.add(target, map_leaves(node_of, args), map_leaves(node_of, kwargs), meta))
+        return self.graph.unpack(
+            self.graph.add(_as_run(op), map_leaves(node_of, args), map_leaves(node_of, kwargs), meta)
+        )
 
     def _address(self, memory: Memory, view: TensorMeta) -> None:
         if view.dtype != memory.layout.dtype or not at_most(_extent(view), _extent(memory.layout)):
@@ -178,6 +179,13 @@ class Tracer(DispatchMode):
         fresh = iter(made)
         returned = [next(fresh) if name is None else arguments[name] for name in schemas.returned_arguments(op)]
         return schemas.as_returned(returned)
+
+
+def _as_run(op: OpOverload | StridedDraw) -> Target:
+    """What a graph calls for the operator."""
+    if isinstance(op, OpOverload) and op in schemas.NOTICE_GRAD_MODE and torch.is_grad_enabled():
+        return schemas.ForTraining(op)
+    return recurrent.WithWeightBuffer(op) if op in recurrent.OPERATORS else op
 
 
 def _is_strided_draw(op: OpOverload, args: Args, written: Sequence[str]) -> bool:

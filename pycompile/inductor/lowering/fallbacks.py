@@ -16,6 +16,7 @@ _FUSED_IN_THE_LIBRARY = (
     "_scaled_dot_product_efficient_attention",
     "_scaled_dot_product_cudnn_attention",
     "mkldnn_rnn_layer",
+    "_cudnn_rnn",
 )
 # Calls that are chosen for speed, and the reading of a number. Products and convolutions are primitives, so one that is
 # still an ATen call has been declined, and counts.
