@@ -10,7 +10,7 @@ import torch
 
 from pycompile.autograd.chunking import with_chunked_losses
 from pycompile.autograd.dialects import Dialect
-from pycompile.autograd.footprint import with_footprints
+from pycompile.autograd.footprint import idle_inputs, with_footprints
 from pycompile.autograd.forward import Autograd, ForwardTrace, trace_forward
 from pycompile.autograd.joint import Joint, functional_forward, partly_needed_inputs, trace_joint
 from pycompile.autograd.partition import partition, pruned
@@ -153,6 +153,7 @@ def _compile_training(
     changed = [*written, *written_later]
     in_place = [result.position for result in results.results if result.in_place]
     read_in_part = [*in_place, *written_later] if compilers.dialect.writes_in_place else []
+    idle = idle_inputs(halves.forward, results.updates)
     forward_graph, footprints = with_footprints(halves.forward, read_in_part)
     # The updates are committed last, once the old values are kept for a replay and the new ones have their history.
     run_forward, layouts, fallbacks = compilers.forward(forward_graph, ())
@@ -189,6 +190,7 @@ def _compile_training(
         requires_grad=[x.requires_grad for x in flags],
         sizes=sizes,
         written=changed,
+        overwritten=[position for position in changed if position not in idle],
         footprints=footprints,
         draws_on=gpus_of(calls) if draws else None,
         kernel_randomness=compilers.kernel_randomness,

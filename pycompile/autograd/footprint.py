@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from pycompile.autograd.runtime.footprint import Read
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
+from pycompile.graph.convention import InputUpdate, Tracking
 from pycompile.graph.ir import is_sequence
+from pycompile.graph.operators import Kind
 from pycompile.prims import ops
 from pycompile.prims.core import Prim, Value, building
 from pycompile.symbolic import strides as layouts
@@ -29,6 +31,25 @@ class Access(NamedTuple):
     @property
     def numel(self) -> Size:
         return (self.node.operand(5) if self.adds else self.node).tensor.numel
+
+
+def idle_inputs(forward: Graph, updates: Sequence[InputUpdate]) -> set[int]:
+    """The written inputs that a replay can take as they are by then, such as running statistics.
+
+    They go only into new values that have no history, and through arithmetic that cannot fail.
+    """
+    untracked = {at for at, update in enumerate(updates) if update.tracking is not Tracking.HISTORY}
+    matters = {x for at, x in enumerate(forward.outputs) if isinstance(x, Node) and at not in untracked}
+    for node in reversed(forward.nodes):
+        if node in matters or not _cannot_fail(node):
+            matters.update(node.operands)
+    return {update.position for update in updates if forward.inputs[update.position] not in matters}
+
+
+def _cannot_fail(node: Node) -> bool:
+    if isinstance(node.target, Prim) and node.kind is Kind.ELEMENTWISE:
+        return not node.target.may_fail(node.tensor.dtype)
+    return node.kind is Kind.VIEW or node.target in (ops.require_strides, ops.unalias)
 
 
 def with_footprints(forward: Graph, positions: Sequence[int]) -> tuple[Graph, dict[int, list[Read]]]:

@@ -30,6 +30,11 @@ def following(function: GradFn) -> list[GradFn]:
     return [other for other, _ in function.next_functions if other is not None]
 
 
+def has_hooks() -> bool:
+    """Whether tensors that are saved now pass through hooks."""
+    return C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def checkpoint_hook() -> Callable[[torch.Tensor], object] | None:
     """What packs saved tensors, if a `checkpoint` that is not reentrant is in either of its passes."""
     hooks = C._autograd._top_saved_tensors_default_hooks(False)

@@ -144,3 +144,23 @@ def test_a_custom_backward_that_cannot_be_differentiated_stays_in_the_graph():
         return torch.autograd.grad(function(x), x), outcome(penalize, function(x), x)[0]
 
     check_story(story, graphs=1)
+
+
+def test_only_the_written_inputs_that_matter_are_copied_for_a_replay():
+    def function(x, count, average, scale, position, table):
+        count += 1
+        average.lerp_(x.detach().mean(0), 0.1)
+        y = (x + scale).sin() + table[position]
+        scale.mul_(2), position.add_(1)
+        return y
+
+    def story(compile):
+        state = [torch.tensor(0), torch.zeros(8), torch.randn(8), torch.tensor([2])]
+        y = compile(function)(x := leaf(4, 8), *state, torch.randn(3, 8))
+        if snapshot := getattr(y.grad_fn, "snapshot", None):
+            are_copied.extend(all(kept is not tensor for kept in snapshot.inputs) for tensor in state)
+        return penalize(y, x), state
+
+    are_copied = []
+    check_story(story, graphs=1)
+    assert are_copied == [False, False, True, True]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import pickle
 import uuid
 from collections.abc import Callable, Sequence
@@ -23,8 +24,10 @@ from pycompile.graph.randomness import RandomState
 from pycompile.recipes import Deferred
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.collector import collector_paused
+from pycompile.runtime.gpu.cuda_graphs import Replayed, run_on_loan
+from pycompile.runtime.gpu.recordings import Loan
 from pycompile.tracing.modes import is_foreign_mode_active
-from pycompile.tracing.saved_tensors import checkpoint_hook, new_token
+from pycompile.tracing.saved_tensors import checkpoint_hook, has_hooks, new_token
 
 
 @dataclasses.dataclass
@@ -71,6 +74,7 @@ class Training:
     requires_grad: list[bool]  # by input
     sizes: list[int]  # positions among the inputs
     written: list[int]  # by this graph, or by a later segment of the same call
+    overwritten: list[int]  # those among them whose old values a replay needs
     footprints: dict[int, list[Read]]  # of those among them that are not copied whole
     draws_on: Sequence[torch.device] | None  # the GPUs, if it draws random numbers
     kernel_randomness: bool
@@ -82,22 +86,43 @@ class Training:
         try:
             torch._C._set_grad_enabled(False)
             random_state = None if self.draws_on is None else RandomState(self.draws_on)
-            outputs = self.forward(*inputs)
+            outputs, loan = self._run_forward(inputs)
             torch._C._set_grad_enabled(True)  # the graph may turn gradients on by itself
             before = list(inputs)
-            for position in self.written:
+            for position in self.overwritten:
                 reads = self.footprints.get(position)
                 tensor = inputs[position]
                 before[position] = tensor.clone() if reads is None else Footprint(tensor, reads, outputs)
-            return self._with_history(inputs, outputs, Snapshot(before, random_state, current_settings()))
+            return self._with_history(inputs, outputs, Snapshot(before, random_state, current_settings()), loan)
         finally:
             torch._C._set_grad_enabled(had_grad)
 
-    def _with_history(self, inputs: Sequence[Any], outputs: Sequence[Any], snapshot: Snapshot) -> list[Any]:
+    def _run_forward(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Loan | None]:
+        """The outputs. A CUDA graph leaves most of those that are kept in its own memory, as a loan, and gives None."""
+        if not isinstance(self.forward, Replayed):
+            return self.forward(*inputs), None
+        if has_hooks():
+            self.forward.explain("hooks take the tensors that it saves, as those of `checkpoint` do")
+            return self.forward.run(*inputs), None
+        return self.forward.lending(inputs, self._to_lend)
+
+    @functools.cached_property
+    def _borrower(self) -> Backward:
+        """The one backward that gets the loan, which another might hold on to for long after that has run."""
+        return max(self.backwards, key=lambda backward: len(backward.kept))
+
+    @functools.cached_property
+    def _to_lend(self) -> list[int]:
+        shared = {position for other in self.backwards if other is not self._borrower for position in other.kept}
+        return [position for position in self._borrower.kept if position not in shared]
+
+    def _with_history(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], snapshot: Snapshot, loan: Loan | None
+    ) -> list[Any]:
         results = list(outputs[: len(self.places)])
         try:
             for backward in self.backwards:
-                call = self, backward, inputs, outputs, snapshot
+                call = self, backward, inputs, outputs, snapshot, loan if loan and backward is self._borrower else None
                 roots = CompiledFunction.apply(call, *[inputs[at] for at in backward.leaves])
                 for position, root in zip(backward.roots, roots, strict=True):
                     results[position] = root
@@ -143,9 +168,11 @@ class CompiledFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Training, Backward, Sequence[Any], Sequence[Any], Snapshot], *leaves: torch.Tensor
+        ctx: Any,
+        call: tuple[Training, Backward, Sequence[Any], Sequence[Any], Snapshot, Loan | None],
+        *leaves: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        training, backward, inputs, outputs, snapshot = call
+        training, backward, inputs, outputs, snapshot, ctx.loan = call
         ctx.parts = (training, backward)
         ctx.snapshot = snapshot
         ctx.sizes = [inputs[at] for at in training.sizes], [outputs[at] for at in backward.learnt]
@@ -172,14 +199,18 @@ class CompiledFunction(torch.autograd.Function):
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         training, backward = ctx.parts
         absent = tuple([tangent is None for tangent in tangents])
+        is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
+        loan = ctx.loan
         if all(absent) and training.is_linear:  # reached only because a later node has edges for all its results
+            if is_last:
+                ctx.loan = None
             return (None,) * (1 + len(backward.leaves))
         kept = _kept(ctx, backward, absent)
         snapshot = ctx.snapshot
         if snapshot is None and backward.runs_once:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.snapshot = None
+        if is_last:
+            ctx.snapshot = ctx.loan = None
         # Anomaly detection is after the operator and the user's line, which a replay has.
         is_watched = torch.is_anomaly_enabled() or is_foreign_mode_active()
         is_plain = kept is not None and not (torch.is_grad_enabled() or is_watched or any(map(_is_unusual, tangents)))
@@ -192,7 +223,7 @@ class CompiledFunction(torch.autograd.Function):
         if backward.runs_once:
             ctx.maybe_clear_saved_tensors()
         with torch._C._DisableAutocast():
-            return None, *code(arguments)
+            return None, *(run_on_loan(code, arguments, loan, is_last) if loan else code(arguments))
 
 
 def _signature(backward: Backward, kept: Sequence[torch.Tensor]) -> object:
@@ -230,8 +261,8 @@ def _kept(ctx: Any, backward: Backward, absent: Sequence[bool]) -> list[torch.Te
     return kept if signature == ctx.signature else None
 
 
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _version(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
 def _is_unusual(tangent: torch.Tensor | None) -> bool:

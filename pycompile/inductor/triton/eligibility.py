@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from pycompile.graph import Graph, TensorMeta, leaves
+from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.operators import Kind
 from pycompile.recipes import storable
-from pycompile.runtime.gpu.cuda_graphs import PlanFunction, Replayed, explain_refusal
+from pycompile.runtime.gpu.cuda_graphs import PlanFunction, Replayed, ReplayedBackward, explain_refusal
 from pycompile.symbolic.real import SymbolicFloat
+
+# The ATen calls that read a status or a value on the host, by their names. One that is missing fails to be recorded.
+WAITING = re.compile(
+    r"_?linalg_(check_errors|eig|eigh|eigvals|svd|pinv|lstsq|matrix_exp|ldl_solve)|cholesky(_inverse|_solve)?"
+    r"|histc|_ctc_loss.*|_cudnn_ctc_loss"
+)
+
+
+def _waits(node: Node) -> bool:
+    op = node.operator.overload
+    return op is not None and bool(WAITING.fullmatch(op.overloadpacket.__name__))
 
 
 def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
@@ -23,6 +35,8 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
         operands = {x.meta.device.type for x in node.operands if isinstance(x.meta, TensorMeta)}
         if isinstance(node.target, torch._ops.OpOverload) and node.reveals_size:
             yield f"{what} has to wait for the GPU to learn a size"
+        if _waits(node):
+            yield f"{what} waits for the GPU"
         if is_custom_operator(node.target):
             yield f"{what} is a custom operator, which must run on every call"
         if any(isinstance(leaf, SymbolicFloat) for leaf in leaves((node.args, node.kwargs))):
@@ -34,8 +48,19 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
 
 
 @storable
-def _replayed(run: PlanFunction, device: torch.device, name: str, consuming: bool, written: Sequence[int]) -> Replayed:
-    return Replayed(run, device, name, consuming, written)
+def _replayed(
+    run: PlanFunction, device: torch.device, name: str, written: Sequence[int], host_outputs: Sequence[int]
+) -> Replayed:
+    return Replayed(run, device, name, written, host_outputs)
+
+
+@storable
+def _replayed_backward(run: PlanFunction, device: torch.device, name: str) -> ReplayedBackward:
+    return ReplayedBackward(run, device, name)
+
+
+def _is_on_host(output: object, gpu: torch.device) -> bool:
+    return isinstance(output, Node) and isinstance(output.meta, TensorMeta) and output.meta.device != gpu
 
 
 def recorded(
@@ -43,7 +68,12 @@ def recorded(
 ) -> PlanFunction:
     """The graph's function, replayed from CUDA graphs unless something in the graph rules that out."""
     name = str(next((node.origin for node in graph.nodes if node.origin), "a graph"))
+    if consuming:
+        name = f"the backward of {name}"
     for obstacle in _obstacles(graph, gpus):
         explain_refusal(name, obstacle)
         return run
-    return _replayed(run, gpus[0], name, consuming, written)
+    if consuming:
+        return _replayed_backward(run, gpus[0], name)
+    host_outputs = [position for position, x in enumerate(graph.outputs) if _is_on_host(x, gpus[0])]
+    return _replayed(run, gpus[0], name, written, host_outputs)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from pycompile.errors import ToolchainError
+from pycompile.runtime.collector import collector_paused
 
 if TYPE_CHECKING:
+    from torch.cuda import _POOL_HANDLE
     from triton.backends.compiler import GPUTarget
     from triton.compiler import CompiledKernel
 
 T = TypeVar("T")
 
 OLDEST_CAPABILITY = (7, 0)
+
+_abandoned: list[torch.cuda.CUDAGraph] = []  # failed captures, to which the allocator of pinned memory still points
 
 
 @functools.cache
@@ -47,20 +53,82 @@ def is_recording() -> bool:
     return torch.cuda.is_current_stream_capturing()
 
 
+def has_pools() -> bool:
+    """Whether memory that is freed in a graph's pool stays where it is, as it does with torch's own allocator."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on the same memory that does not keep the allocator from using that again."""
+    storage = tensor.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    with torch.inference_mode(False):  # or a later call could not write to it
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def record(
     function: Callable[[], T], device: torch.device, sibling: torch.cuda.CUDAGraph | None
 ) -> tuple[torch.cuda.CUDAGraph, T]:
-    """A CUDA graph of the function's launches, and the function's result. It shares memory with the sibling, if any."""
-    with torch.cuda.device(device):
-        graph = torch.cuda.CUDAGraph()
+    """A CUDA graph of the function's launches, and the function's result. It shares a pool with the sibling, if any.
+
+    If this fails, that pool can take no further graph.
+    """
+    pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
+    with torch.cuda.device(device), collector_paused():  # no other graph may be destroyed meanwhile
         torch.cuda.synchronize()
-        with torch.cuda.stream(_recording_stream(device)):
-            # Only this thread is held to the rules of a capture: a data loader may be pinning memory meanwhile.
-            graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
+        with _workspaces_in_the_pool(), torch.cuda.stream(_recording_stream(device)):
+            torch.cuda.empty_cache()  # a pool cannot take over what the runs before have left in the cache
+            graph = _begin(pool)
             try:
                 return graph, function()
             finally:
-                graph.capture_end()
+                _end(graph, device, pool)
+
+
+@contextlib.contextmanager
+def _workspaces_in_the_pool() -> Iterator[None]:
+    """Makes cuBLAS's workspace one of a graph's intermediates.
+
+    torch keeps one for each stream, which graphs of different pools would share, though they may run at the same time.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def _begin(pool: _POOL_HANDLE) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.inference_mode(False):  # the generator makes tensors here that each replay writes to
+        # Only this thread is held to the rules of a capture: a data loader may be pinning memory meanwhile.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+    return graph
+
+
+def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: _POOL_HANDLE) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            graph.capture_end()
+    except RuntimeError:
+        _recover(graph, device, pool)
+        raise
+    torch.cuda.synchronize()  # the generator has written those tensors on this stream
+
+
+def _recover(graph: torch.cuda.CUDAGraph, device: torch.device, pool: _POOL_HANDLE) -> None:
+    """Does what older releases of torch skip when a capture fails: their allocators and generator stay in it."""
+    try:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    except RuntimeError:  # torch has done so
+        return
+    torch._C._cuda_releasePool(device.index, pool)
+    _abandoned.append(graph)
+    spare = _begin(torch.cuda.graph_pool_handle())  # only a capture that succeeds releases the generator
+    torch.zeros(1, device=device)
+    spare.capture_end()
 
 
 @functools.cache

@@ -1,15 +1,12 @@
-"""`mode="reduce-overhead"`: records a function's launches as a CUDA graph for each set of sizes, and replays them.
+"""`mode="reduce-overhead"`: decides when a plan's function is recorded as a CUDA graph, and which recording to replay.
 
-Inputs that stay where they are, such as weights, are read in place, and the others are copied in. Outputs are copied
-out, so a later call never overwrites them. That also lets all the recordings on one stream share their memory.
+A call that has no recording runs as usual, which is always right. `recordings.py` says what makes a replay safe.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import cast
 
 import torch
@@ -17,134 +14,215 @@ import torch
 from pycompile.diagnostics import log
 from pycompile.runtime.executable import PlanFunction
 from pycompile.runtime.gpu import cuda
+from pycompile.runtime.gpu.recordings import Call, Loan, Pool, Recording, fill_gaps, lock, open_pools, tensors_among
 
-MAX_RECORDINGS = 8  # for one function. Further sizes run without.
-MAX_REMEMBERED = 256  # sets of sizes that have been seen once
+# For one function. Past these limits, calls run without a CUDA graph.
+MAX_SIZES = 8  # sets of sizes. A pool never shrinks, and each larger set adds to it.
+MAX_ALIKE = 8  # recordings for the same sizes and weights, as when several calls wait for their backwards
+MAX_RECORDINGS = 256  # in all. The layers of a model may share one function.
+MAX_REMEMBERED = 1024  # calls that have been seen once
 
-Key = tuple[object, ...]  # the stream, and all that can differ between calls in the inputs' sizes and strides
-Addresses = dict[int, int]  # of inputs, by position
-
-_lock = threading.RLock()
-_by_stream: dict[tuple[torch.device, int], weakref.WeakSet[Recording]] = {}
-
-
-@dataclasses.dataclass(eq=False)
-class Recording:
-    """A CUDA graph, with the tensors that it reads and writes."""
-
-    graph: torch.cuda.CUDAGraph
-    addresses: Addresses  # of the inputs that are read in place
-    copies: dict[int, torch.Tensor]  # of the others
-    outputs: list[object]  # None in place of those that are inputs
-    passed_on: dict[int, int]  # for such outputs, the input's position
-
-    def replay(self, inputs: Sequence[object]) -> list[object]:
-        tensors = cast(Sequence[torch.Tensor], inputs)
-        _copy(list(self.copies.values()), [tensors[position] for position in self.copies])
-        self.graph.replay()
-        made = _tensors_among(self.outputs)
-        fresh = {position: _like(output) for position, output in made.items()}
-        _copy(list(fresh.values()), list(made.values()))
-        results = [fresh.get(position, output) for position, output in enumerate(self.outputs)]
-        for position, source in self.passed_on.items():
-            results[position] = inputs[source]
-        return results
+Sizes = tuple[object, ...]  # the inputs that are no tensors. Guards, or a forward, have fixed all other sizes.
+Whereabouts = dict[int, tuple["weakref.ref[torch.UntypedStorage]", int]]  # of inputs: their storages and addresses
 
 
-def _tensors_among(values: Sequence[object]) -> dict[int, torch.Tensor]:
-    return {position: value for position, value in enumerate(values) if isinstance(value, torch.Tensor)}
+class _Recorded:
+    """A plan's function with its recordings, in lists of those that are alike."""
 
-
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
-
-
-def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """Copies tensors, in one launch for each dtype. Along a stride of 0 there is only one element to copy."""
-    by_dtype: dict[torch.dtype, list[Sequence[torch.Tensor]]] = {}
-    for pair in zip(targets, sources, strict=True):
-        strides = pair[0].stride()
-        first = tuple(slice(None if step else 1) for step in strides) if 0 in strides else None
-        by_dtype.setdefault(pair[0].dtype, []).append([x[first] for x in pair] if first else pair)
-    for pairs in by_dtype.values():
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
-
-
-class Replayed:
-    """A plan's function that is replayed from CUDA graphs.
-
-    The first call with some sizes runs as usual, which also warms the libraries up. The second is recorded.
-    """
-
-    def __init__(
-        self, run: PlanFunction, device: torch.device, name: str, consuming: bool, written: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, run: PlanFunction, device: torch.device, name: str) -> None:
         self.run = run
         self.device = device
         self.name = name
-        self.consuming = consuming
-        self.written = written  # the inputs that `run` writes in place, for which a copy cannot stand
-        self.seen: dict[Key, Addresses] = {}  # the addresses that have never changed
-        self.recordings: dict[Key, Recording] = {}
-        self.attempts_left = 2 * MAX_RECORDINGS
+        self.recordings: dict[Hashable, list[Recording]] = {}
+        self.recorded_sizes: set[Sizes] = set()
+        self.failure = ""
+        self.reasons: set[str] = set()
 
-    def __call__(self, *arguments: object) -> Sequence[object]:
-        inputs = cast(Sequence[object], arguments[0]) if self.consuming else arguments
-        with _lock, torch.no_grad():
-            recording = None if cuda.is_recording() else self._recording_for(inputs)
-            if recording:
-                return recording.replay(inputs)
-        return self.run(*arguments)
+    def explain(self, reason: str) -> None:
+        """Logs, once, why a call is not replayed."""
+        if reason not in self.reasons:
+            self.reasons.add(reason)
+            explain_refusal(self.name, reason)
 
-    def _recording_for(self, inputs: Sequence[object]) -> Recording | None:
-        tensors = _tensors_among(inputs)
-        stream = cuda.stream(self.device)
-        key: Key = (stream, *[x for position, x in enumerate(inputs) if position not in tensors])
-        if self.consuming:  # guards, or the forward's shapes, have fixed all but a gradient's strides
-            key += tuple([tensor.stride() for tensor in tensors.values()])
-        recording = self.recordings.get(key)
-        if recording and all(tensors[at].data_ptr() == address for at, address in recording.addresses.items()):
-            return recording
-        addresses = {at: x.data_ptr() for at, x in tensors.items()}
-        before = self.seen.get(key)
-        self.recordings.pop(key, None)
-        if before is None:
-            if len(self.seen) < MAX_REMEMBERED:
-                self.seen[key] = addresses
+    def _find(self, key: Hashable, inputs: Sequence[object]) -> Recording | None:
+        for recording in self.recordings.get(key, ()):
+            if not recording.is_blocked() and recording.reads(inputs):
+                return recording
+        return None
+
+    def _obstacle(self, key: Hashable, sizes: Sizes, inputs: Sequence[object]) -> str:
+        if self.failure:
+            return self.failure
+        if len(self.recorded_sizes | {sizes}) > MAX_SIZES:
+            return f"it has been recorded for {MAX_SIZES} other sets of sizes"
+        if len(self.recordings.get(key, ())) >= MAX_ALIKE:
+            return f"its {MAX_ALIKE} recordings for these sizes would overwrite what a backward needs, or inputs moved"
+        if sum(map(len, self.recordings.values())) >= MAX_RECORDINGS:
+            return f"it has been recorded {MAX_RECORDINGS} times, for weights or written inputs at other addresses"
+        if any(x.device != self.device for x in tensors_among(inputs).values()):
+            return "an input is on another device"
+        return "" if cuda.has_pools() else "torch's own allocator is not in use"
+
+    def _record(self, key: Hashable, sizes: Sizes, call: Call) -> Recording | None:
+        if obstacle := self._obstacle(key, sizes, call.inputs):
+            self.explain(obstacle)
             return None
-        if len(self.recordings) >= MAX_RECORDINGS or not self.attempts_left:
-            return self._refuse("it has been recorded as often as it may be")
-        if any(x.device != self.device for x in tensors.values()):
-            return self._refuse("an input is on another device")
-        self.seen[key] = {at: address for at, address in before.items() if addresses[at] == address}
-        self.seen[key] |= {at: addresses[at] for at in self.written}
         try:
-            self.attempts_left -= 1
-            self.recordings[key] = self._record(inputs, self.seen[key], stream)
+            recording = Recording(call, self._pool_for(key, call.loan), self.device)
         except RuntimeError as error:
-            self.attempts_left = 0
-            return self._refuse(f"recording failed: {error}")
-        return self.recordings[key]
-
-    def _record(self, inputs: Sequence[object], addresses: Addresses, stream: int) -> Recording:
-        moving = {at: x for at, x in _tensors_among(inputs).items() if at not in addresses}
-        with torch.inference_mode(False), torch.no_grad():  # or a later call could not write to the copies
-            copies = {at: _like(x) for at, x in moving.items()}
-        fixed = [copies.get(at, x) for at, x in enumerate(inputs)]
-        _copy(list(copies.values()), list(moving.values()))
-        siblings = _by_stream.setdefault((self.device, stream), weakref.WeakSet())
-        sibling = next((recording.graph for recording in siblings), None)
-        arguments = [list(fixed)] if self.consuming else fixed
-        graph, outputs = cuda.record(lambda: self.run(*arguments), self.device, sibling)
-        positions = {id(x): at for at, x in _tensors_among(fixed).items()}
-        passed_on = {at: positions[id(x)] for at, x in enumerate(outputs) if id(x) in positions}
-        recording = Recording(graph, addresses, copies, [None if id(x) in positions else x for x in outputs], passed_on)
-        siblings.add(recording)
+            self.failure = f"recording it failed: {_first_cause(error)}"
+            self.explain(self.failure)
+            return None
+        self.recordings.setdefault(key, []).append(recording)
+        self.recorded_sizes.add(sizes)
         return recording
 
-    def _refuse(self, reason: str) -> Recording | None:
-        explain_refusal(self.name, reason)
-        return None
+    def _pool_for(self, key: Hashable, loan: Loan | None) -> Pool:
+        """The oldest that will do. A backward prefers its forward's, where it can reuse the memory of the loan."""
+        place = self.device, cuda.stream(self.device)
+        # Where each call's loan outlasts the next call, new recordings in one pool would keep blocking the old ones.
+        alike = self.recordings.get(key, ())
+        lending = {x.pool for x in alike if x.number in x.pool.loans}
+        crowded = {x.pool for x in alike if x.number not in x.pool.loans} & lending
+        pools = [pool for pool in open_pools(place) if pool not in crowded]
+        if loan and loan.lender.pool in pools:
+            return loan.lender.pool
+        return pools[0] if pools else Pool(place)
+
+
+class Replayed(_Recorded):
+    """A forward, or a graph without gradients.
+
+    The first call with some sizes and weights runs as usual, which also warms the libraries up. The second is recorded.
+    It reads in place the inputs that are still the very same, and copies the others in.
+    """
+
+    def __init__(
+        self, run: PlanFunction, device: torch.device, name: str, written: Sequence[int], host_outputs: Collection[int]
+    ) -> None:
+        super().__init__(run, device, name)
+        self.written = written
+        self.host_outputs = host_outputs
+        self.numbers: list[int] = []  # positions among the inputs,
+        self.pinned: list[int] = []  # and of those that are never copied: weights, and what is written in place
+        self.seen: dict[Hashable, Whereabouts] = {}  # the inputs that have never changed
+
+    def __call__(self, *inputs: object) -> Sequence[object]:
+        return self.lending(inputs, None)[0]
+
+    def lending(self, inputs: Sequence[object], to_lend: Sequence[int] | None) -> tuple[Sequence[object], Loan | None]:
+        """The outputs. If the call is replayed, those of `to_lend` may be None, and make up the loan in that order."""
+        if not cuda.is_recording():
+            with _exclusively():
+                if recording := self._recording_for(inputs, to_lend):
+                    return recording.replay(inputs)
+        return self.run(*inputs), None
+
+    def _recording_for(self, inputs: Sequence[object], to_lend: Sequence[int] | None) -> Recording | None:
+        if not self.seen:
+            self.numbers = [at for at, x in enumerate(inputs) if not isinstance(x, torch.Tensor)]
+            self.pinned = [at for at, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) or at in self.written]
+        tensors = cast(Sequence[torch.Tensor], inputs)
+        sizes = tuple([inputs[at] for at in self.numbers])
+        key = cuda.stream(self.device), sizes, *[tensors[at].data_ptr() for at in self.pinned]
+        if recording := self._find(key, inputs):
+            return recording
+        unchanged = self._observe(key, inputs)
+        if unchanged is None:
+            return None
+        fixed = {*unchanged, *self.pinned}
+        return self._record(key, sizes, Call(lambda x: self.run(*x), inputs, fixed, to_lend, self.host_outputs))
+
+    def _observe(self, key: Hashable, inputs: Sequence[object]) -> Whereabouts | None:
+        """The inputs that all such calls have had in common, or None for the first.
+
+        An equal address alone is not enough, as the allocator often gives a new tensor that of an old one, for a while.
+        """
+        tensors = tensors_among(inputs)
+        before = self.seen.get(key)
+        if before is None:
+            if len(self.seen) >= MAX_REMEMBERED:
+                del self.seen[next(iter(self.seen))]
+                self.explain("its sizes, or the addresses of its weights or written inputs, keep changing")
+            self.seen[key] = {at: (weakref.ref(x.untyped_storage()), x.data_ptr()) for at, x in tensors.items()}
+            return None
+        self.seen[key] = {
+            at: (storage, address)
+            for at, (storage, address) in before.items()
+            if storage() is tensors[at].untyped_storage() and address == tensors[at].data_ptr()
+        }
+        return self.seen[key]
+
+
+class ReplayedBackward(_Recorded):
+    """A backward, which takes its inputs in a list. It is recorded for each recording of its forward."""
+
+    def __init__(self, run: PlanFunction, device: torch.device, name: str) -> None:
+        super().__init__(run, device, name)
+        self.warm: set[Sizes] = set()  # those that it has run with
+
+    def __call__(self, inputs: list[object]) -> Sequence[object]:
+        if _sizes_among(inputs) in self.warm and not cuda.is_recording():
+            self.explain("its forward was not replayed, or has lent what it keeps to the backward of other outputs")
+        return self.run_unrecorded(inputs)
+
+    def run_unrecorded(self, inputs: list[object]) -> Sequence[object]:
+        if len(self.warm) >= MAX_REMEMBERED:
+            self.warm.clear()
+        self.warm.add(_sizes_among(inputs))
+        return self.run(inputs)
+
+    def replay(self, inputs: list[object], loan: Loan, uses_up: bool) -> Sequence[object] | None:
+        """The gradients, or None if there is no recording for this call."""
+        if cuda.is_recording():
+            return None
+        strides = [x.stride() for x in inputs if isinstance(x, torch.Tensor)]  # a gradient's can be any
+        key = cuda.stream(self.device), loan.lender.number, uses_up, *strides
+        recording = self._find(key, inputs)
+        if recording is None and (sizes := _sizes_among(inputs)) in self.warm:
+            fixed = [at for at, x in tensors_among(inputs).items() if x.data_ptr() in loan.lender.addresses]
+            recording = self._record(key, sizes, Call(self.run, inputs, fixed, loan=loan, uses_up=uses_up))
+        return recording.replay(inputs)[0] if recording else None
+
+
+def run_on_loan(backward: PlanFunction, inputs: list[object], loan: Loan, uses_up: bool) -> Sequence[object]:
+    """Runs a backward whose inputs hold None for each tensor of the loan."""
+    with _exclusively():
+        if loan.has_ended and loan.lender.lent:  # in another thread
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
+        try:
+            gradients = backward.replay(inputs, loan, uses_up) if isinstance(backward, ReplayedBackward) else None
+            if gradients is not None:
+                return gradients
+            fill_gaps(inputs, loan.copies())
+        finally:
+            if uses_up:
+                loan.end()
+    return backward.run_unrecorded(inputs) if isinstance(backward, ReplayedBackward) else backward(inputs)
+
+
+def _sizes_among(inputs: Sequence[object]) -> Sizes:
+    return tuple([x for x in inputs if x is not None and not isinstance(x, torch.Tensor)])
+
+
+class _exclusively:
+    """Holds the lock, with gradients off. This is faster than a generator with `no_grad`."""
+
+    def __enter__(self) -> None:
+        lock.acquire()
+        self.had_grad = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_grad_enabled(self.had_grad)
+        lock.release()
+
+
+def _first_cause(error: BaseException) -> str:
+    """A call that a capture forbids makes the end of the capture fail too, with an error that says less."""
+    while isinstance(error.__context__, RuntimeError):
+        error = error.__context__
+    return str(error).partition("\n")[0]
 
 
 def explain_refusal(name: str, reason: str) -> None:

@@ -1,98 +1,39 @@
-"""Recording and replaying, with a stand-in that, like a CUDA graph, knows only addresses and reuses its outputs."""
+"""Recording and replaying, with the stand-in of `tapes.py`."""
 
-import pytest
 import torch
-from helpers import assert_compiled, assert_same, gradients, leaf
+from helpers import assert_compiled, assert_same
 from torch import nn
 
 import pycompile
-from pycompile.inductor import compiler
-from pycompile.inductor.triton import eligibility
 from pycompile.runtime.gpu import cuda, cuda_graphs
-from pycompile.runtime.plan import load_plan
-
-
-def at_its_address(x):
-    """A tensor that stays where `x` is now, wherever `x` goes."""
-    return x.data if isinstance(x, torch.Tensor) else x
-
-
-class Tape:
-    """Replays one call of a plan, on the memory and with the numbers that it had when it was recorded."""
-
-    calls = None  # a list, while one is being recorded
-
-    def __init__(self, function, sibling):
-        self.sibling, self.replays, Tape.calls = sibling, 0, []
-        try:
-            self.outputs = function()
-            self.call = Tape.calls[-1]  # any before it only allocates
-        finally:
-            Tape.calls = None
-
-    @staticmethod
-    def load_plan(plan, label, prelude, consuming):
-        run = load_plan(plan, label, prelude, consuming)
-
-        def noted(*arguments):
-            if Tape.calls is not None:
-                inputs = [at_its_address(x) for x in (arguments[0] if consuming else arguments)]
-                Tape.calls.append(lambda: run(*([list(inputs)] if consuming else inputs)))
-            return run(*arguments)
-
-        return noted
-
-    def replay(self):
-        self.replays += 1
-        for old, new in zip(self.outputs, self.call(), strict=True):
-            if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                old.copy_(new)
-
-
-@pytest.fixture
-def tapes(monkeypatch):
-    made = []
-
-    def record(function, device, sibling):
-        made.append(Tape(function, sibling))
-        return made[-1], made[-1].outputs
-
-    monkeypatch.setenv("PYCOMPILE_TARGET", "cpp")
-    monkeypatch.setattr(compiler, "gpus_of", lambda graph: [torch.device("cpu")])
-    monkeypatch.setattr(compiler, "load_plan", Tape.load_plan)
-    monkeypatch.setattr(eligibility, "_obstacles", lambda graph, gpus: ())
-    monkeypatch.setattr(cuda_graphs, "_by_stream", {})
-    for name, stand_in in dict(record=record, stream=lambda device: 0, is_recording=lambda: False).items():
-        monkeypatch.setattr(cuda, name, stand_in)
-    return made
+from pycompile.runtime.gpu.copies import copies_of
 
 
 def network():
     return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
 
 
-def test_later_calls_overwrite_neither_outputs_nor_what_a_backward_needs(tapes):
-    model, inputs = network(), [leaf(4, 6) for _ in range(5)]
-    observed = []
-    for run in (pycompile.compile(model, mode="reduce-overhead"), model):
-        results = [run(x) for x in inputs]
-        observed.append([(y, gradients(y, [x, [*model.parameters()]])) for x, y in zip(inputs, results, strict=True)])
-    assert_same(*observed)
-    assert tapes[0].replays == 4 and tapes[1].sibling is tapes[0] and sum(tape.replays for tape in tapes[1:]) == 4
+@torch.no_grad()
+def test_weights_are_read_in_place_and_each_set_of_them_has_its_recording(tapes):
+    models = [network() for _ in range(12)]
+    compiled = [pycompile.compile(model, mode="reduce-overhead") for model in models]
+    for _ in range(4):
+        for model, run in zip(models, compiled, strict=True):
+            model[0].weight.data.mul_(-1)
+            x = torch.randn(4, 6)
+            assert_same(run(x), model(x))
+    assert tapes.replays == [3] * 12 and tapes.pools == 1
+    weights = [{x.data_ptr() for x in model.parameters()} for model in models]
+    assert all(own < {x.data_ptr() for x in tape.inputs} for own, tape in zip(weights, tapes, strict=True))
     assert_compiled()
 
 
 @torch.no_grad()
-def test_weights_are_read_in_place_until_one_moves(tapes):
-    model, inputs = network(), [torch.randn(4, 6) for _ in range(8)]
-    compiled, kept = pycompile.compile(model, mode="reduce-overhead"), []
-    for step, x in enumerate(inputs):
-        model[0].weight.mul_(-1)
-        if step >= 4:
-            kept.append(model[2].bias)
-            model[2].bias = nn.Parameter(torch.randn(3))
-        assert_same(compiled(x), model(x))
-    assert [tape.replays for tape in tapes] == [3, 4]
+def test_an_input_is_read_in_place_until_another_comes_and_outputs_stay(tapes):
+    model, x = network(), torch.randn(4, 6)
+    compiled, inputs = pycompile.compile(model, mode="reduce-overhead"), [x, x, x, *torch.randn(3, 4, 6), x]
+    assert_same([compiled(x) for x in inputs], [model(x) for x in inputs])
+    assert tapes.replays == [3, 3]
     assert_compiled()
 
 
@@ -117,7 +58,7 @@ def test_a_changing_number_is_not_baked_into_a_recording(tapes):
     compiled, x = pycompile.compile(scale, mode="reduce-overhead", dynamic=True), torch.randn(5)
     for numbers in [(2, 0.5), (3, 0.5), (3, 1.5), (2, 0.5)]:
         assert_same([compiled(x, *numbers) for _ in range(3)], [scale(x, *numbers)] * 3)
-    assert sum(tape.replays for tape in tapes) >= 8
+    assert sum(tapes.replays) >= 8
     assert_compiled(graphs=None)
 
 
@@ -128,12 +69,14 @@ def test_each_size_is_recorded_up_to_a_limit(tapes, monkeypatch, capsys):
     compiled = pycompile.compile(model, mode="reduce-overhead", dynamic=True)
     for x in [torch.randn(rows, 6) for rows in range(2, 14) for _ in range(3)]:
         assert_same(compiled(x), model(x))
-    assert [tape.replays for tape in tapes] == [2] * cuda_graphs.MAX_RECORDINGS
-    assert "as often as it may be" in capsys.readouterr().err
+    assert tapes.replays == [2] * cuda_graphs.MAX_SIZES
+    assert capsys.readouterr().err.count("recorded for 8 other sets of sizes") == 1
     assert_compiled()
 
 
-def test_a_recording_that_fails_is_not_tried_again(tapes, monkeypatch):
+def test_a_recording_that_fails_is_not_tried_again(tapes, monkeypatch, capsys):
+    monkeypatch.setenv("PYCOMPILE_LOG", "cudagraphs")
+
     def refuse(*args):
         tapes.append(None)
         raise RuntimeError("operation not permitted when stream is capturing")
@@ -142,6 +85,8 @@ def test_a_recording_that_fails_is_not_tried_again(tapes, monkeypatch):
     compiled, x = pycompile.compile(lambda x: x.sin() * 2, mode="reduce-overhead"), torch.randn(5)
     assert_same([compiled(x) for _ in range(4)], [x.sin() * 2] * 4)
     assert tapes == [None]
+    [_, reason, _] = capsys.readouterr().err.splitlines()
+    assert reason.endswith("recording it failed: operation not permitted when stream is capturing")
     assert_compiled()
 
 
@@ -159,8 +104,43 @@ def test_a_write_in_place_reaches_whichever_tensor_is_passed(tapes):
 
     compiled = pycompile.compile(function, mode="reduce-overhead")
     first, second = torch.zeros(20, 4), torch.zeros(20, 4)
-    for cache in (first, second, second, second, first):
+    for cache in (first, second, second, second, first, second):
         x, want = torch.randn(4), cache.clone()
         assert_same((compiled(cache, x), cache), (function(want, x), want))
-    assert [tape.replays for tape in tapes] == [3, 1]
+    assert tapes.replays == [3, 1]
     assert_compiled()
+
+
+def test_each_stream_has_its_own_pool(tapes):
+    compiled, x = pycompile.compile(lambda x: x.sin() * 2, mode="reduce-overhead"), torch.randn(5)
+    for tapes.stream in [0, 1] * 3:
+        assert_same(compiled(x), x.sin() * 2)
+    assert tapes.replays == [2, 2] and tapes.pools == 2
+    assert_compiled()
+
+
+def test_a_recording_made_in_inference_mode_gives_fresh_outputs(tapes):
+    compiled, inputs = pycompile.compile(lambda x: (x.sin(), x), mode="reduce-overhead"), torch.randn(4, 5).unbind()
+    with torch.inference_mode():
+        results = [compiled(x) for x in inputs]
+    assert all(same is x and sine.is_inference() for (sine, same), x in zip(results, inputs, strict=True))
+    assert_same([sine for sine, _ in results], [x.sin() for x in inputs])
+    assert tapes.replays == [3]
+    assert_compiled()
+
+
+def test_copies_keep_strides_and_take_any_dtype():
+    x = torch.arange(24.0).view(2, 3, 4)
+    tensors = [
+        x,
+        x.permute(2, 0, 1),
+        x[:, 1:, ::2],
+        x[:1].expand(5, 3, 4),
+        x[:0],
+        x[0, 0, 1],
+        x.to(torch.uint64),
+        x > 3,
+    ]
+    for copy, tensor in zip(copies_of(tensors), tensors, strict=True):
+        assert copy.stride() == tensor.stride() and copy.tolist() == tensor.tolist()
+        assert copy.untyped_storage() is not tensor.untyped_storage()
