@@ -115,7 +115,7 @@ CHECKS = {
     "cache": Check(_cache, "Set PYCOMPILE_CACHE_DIR to a folder of your own, or each process compiles anew.", False),
     "CPU": Check(_training, "Mend any failure above. Otherwise, PYCOMPILE_LOG=failures shows the cause."),
     "Triton": Check(_triton, "Install pycompile's `triton` extra."),
-    "GPU": Check(_gpu, "It takes an NVIDIA GPU from Volta on, and Triton. PYCOMPILE_LOG=failures shows the cause."),
+    "GPU": Check(_gpu, "It takes an NVIDIA GPU from Turing on, and Triton. PYCOMPILE_LOG=failures shows the cause."),
 }
 
 

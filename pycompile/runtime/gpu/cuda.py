@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-OLDEST_CAPABILITY = (7, 0)
+OLDEST_CAPABILITY = (7, 5)  # Turing, the oldest that torch is built for
 
 _abandoned: list[torch.cuda.CUDAGraph] = []  # failed captures, to which the allocator of pinned memory still points
 

@@ -70,7 +70,7 @@ def test_another_device_or_an_old_gpu_is_refused(monkeypatch):
     graph.outputs = [graph.add_input(tensor(torch.device("mps"), 3))]
     with pytest.raises(ToolchainError, match="device mps"):
         compiler.compile_prims(graph, Options())
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 1))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "an old GPU")
     with pytest.raises(ToolchainError, match="an old GPU"):
         cuda.target(GPU)
