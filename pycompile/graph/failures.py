@@ -31,6 +31,11 @@ def validates_values(op: torch._ops.OpOverload) -> bool:
     return _name(op) in VALIDATING or not op._schema.returns or not POSITION_ARGUMENTS.isdisjoint(tensors)
 
 
+def refuses_zeros(op: torch._ops.OpOverload) -> bool:
+    """Whether the operator asserts that a tensor is true, or takes pivots, which count from one."""
+    return "assert" in _name(op) or any(argument.name.endswith("pivots") for argument in op._schema.arguments)
+
+
 def may_fail(op: torch._ops.OpOverload, args: Sequence[object], result: object) -> bool:
     """Whether a call can raise for some values of its tensors. `result` is its metadata."""
     if _name(op) in DIVISIONS:

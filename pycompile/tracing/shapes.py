@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves
-from pycompile.graph.failures import validates_values
+from pycompile.graph.failures import refuses_zeros, validates_values
 from pycompile.graph.ir import DATA_DEPENDENT, Meta, hashable, map_tensors
 from pycompile.prims.core import Declined, Value, building, map_values
 from pycompile.prims.decompose import find_decomposition
@@ -91,7 +91,10 @@ def _infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, 
             f"the result of {source} depends on a tensor's values",
             "Keep the value in a tensor, for example with torch.where.",
         )
-    if source.namespace == "aten" and (options := _undrawing(source, args, kwargs)) is not None:
+    if source.namespace == "aten" and op is source and not source._schema.returns:
+        return None  # a check, which is always made for real
+    options = None if _may_trap(source, args, kwargs) else _undrawing(source, args, kwargs)
+    if source.namespace == "aten" and options is not None:
         try:
             return infer_by_running(op, args, options, on_meta=False)
         except (RuntimeError, IndexError):
@@ -100,6 +103,11 @@ def _infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, 
             if entry or not validates_values(source):
                 raise
     return infer_by_running(op, args, kwargs, on_meta=True)
+
+
+def _may_trap(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    """Whether zeros could trip an assertion on a GPU. That raises nothing here, and ends all later work there."""
+    return refuses_zeros(op) and any(x.device.type != "cpu" for x in tensors_in((args, kwargs)))
 
 
 def _undrawing(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, object] | None:
