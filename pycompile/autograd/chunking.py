@@ -1,7 +1,7 @@
 """Computes a linear layer and the cross-entropy of its logits a few rows at a time, so that they are never held whole.
 
 Each chunk's gradients are taken while its logits are at hand, and the backward only scales them. That costs no more
-arithmetic than eager does.
+arithmetic than eager does. On a GPU it does not pay.
 """
 
 from __future__ import annotations
@@ -143,9 +143,9 @@ def _replacement(
     is_plain = (
         all(given[name] is None for name in ("weight", "size_average", "reduce")) and given["reduction"] != "none"
     )
-    is_large = chunks > 1 and hint(logits.numel) >= MIN_LOGITS
+    pays = logits.device.type == "cpu" and chunks > 1 and hint(logits.numel) >= MIN_LOGITS
     if not (
-        is_plain and is_large and logits.ndim == 2 and given["target"].meta.ndim == 1 and loss.tensor.dtype.itemsize > 2
+        is_plain and pays and logits.ndim == 2 and given["target"].meta.ndim == 1 and loss.tensor.dtype.itemsize > 2
     ):
         return None
     writes = [forward.last_write.get(forward.values[x]._memory) for x in chain[0].operands]
