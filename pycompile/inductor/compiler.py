@@ -28,6 +28,7 @@ from pycompile.inductor.lowering.fallbacks import find_fallbacks
 from pycompile.inductor.passes import freezing
 from pycompile.inductor.passes.dead_code import eliminate_dead_steps
 from pycompile.inductor.passes.fusion import fuse
+from pycompile.inductor.passes.host_scalars import pass_by_value
 from pycompile.inductor.passes.undo import with_rollback
 from pycompile.inductor.planning import make_plan
 from pycompile.inductor.rewrites import rewrite
@@ -66,7 +67,7 @@ def compile_prims(
     if tunes:
         settings = settings._replace(choose=functools.partial(autotune.choose, _compile_candidate))
 
-    graph = _rewritten(graph, targets)
+    graph = _rewritten(pass_by_value(graph), targets)
     lowered = lower(graph, settings)
     # On a GPU, updates are left to Python: one launch copies them all, and a CUDA graph would not replay version bumps.
     in_plan, in_python = ((), updates) if gpus_of(graph) else (updates, ())

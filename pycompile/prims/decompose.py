@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import cast
@@ -19,14 +20,15 @@ from pycompile.prims.alignment import ALIGNED_OPERANDS, with_aligned_rows
 from pycompile.prims.arguments import integer_at
 from pycompile.prims.checks import checks_among, keep_checks
 from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values, require
-from pycompile.prims.decompositions.helpers import aten
+from pycompile.prims.decompositions.helpers import aten, on_device
 from pycompile.prims.decompositions.writes import WRITE_BACK, write_back
 from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import same_shape
 
-# Besides elementwise operators, these let tensors on a GPU meet some on the CPU.
-MIXES_DEVICES = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
+# Besides elementwise operators, these let tensors on a GPU meet some on the CPU. The first take any, which are copied.
+INDEXING = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
+MIXES_DEVICES = (*INDEXING, aten.fill.Tensor, aten.index_fill.int_Tensor, aten.copy.default, aten._to_copy.default)
 
 
 def find_decomposition(target: object, tensors: list[TensorMeta]) -> Decomposition | None:
@@ -46,12 +48,9 @@ def _as_value(node: Node) -> Value | Node:
 
 def _moved(graph: Graph, value: Value, device: torch.device) -> Value:
     """The tensor on the device, to which ATen copies it if need be."""
-    if value.device == device:
-        return value
-    is_filled = value.node.target is ops.full
-    if is_filled:
-        shape, number, dtype, _ = value.node.args
-        return ops.full(shape, number, dtype, device)
+    with contextlib.suppress(Declined):
+        return on_device(value, device)
+    require(value.device.type == "cpu")
     meta = value.meta.like(value.shape)
     dense = ops.require_strides(value, meta.strides)
     return Value(graph.add(aten._to_copy.default, (dense.node,), {"device": device}, meta._replace(device=device)))
@@ -115,8 +114,8 @@ class _Decomposer:
         if isinstance(meta, TensorMeta) and 0 in meta.shape and not node.has_effect:
             return ops.full(meta.shape, 0, meta.dtype, meta.device)
         args, kwargs = map_nodes(self._with_eager_meta, (node.args, node.kwargs))
-        if isinstance(meta, TensorMeta):
-            args = map_values(lambda value: _moved(self.graph, value, meta.device), args)
+        if entry.pointwise or node.target in INDEXING:
+            args = map_values(lambda value: _moved(self.graph, value, node.tensor.device), args)
         if entry.pointwise:
             result = entry.function(node.tensor.dtype, *args, **kwargs)
             assert isinstance(result, Value)

@@ -191,6 +191,8 @@ full = Prim("full", Kind.SOURCE, lambda shape, value, dtype, device: _new(shape,
 iota = Prim("iota", Kind.SOURCE, lambda n, dtype, device: _new((n,), dtype, device),
             lambda n, dtype, device: torch.arange(n, dtype=dtype, device=device))  # fmt: skip
 constant = Prim("constant", Kind.SOURCE, lambda t: _new(t.shape, t.dtype, t.device), lambda t: t)
+# A scalar of the CPU's on another device. Kernels there are given it by value, which takes no copy and no wait.
+from_host = Prim("from_host", Kind.SOURCE, lambda x, device: _new((), x.dtype, device), torch.Tensor.to)
 # Two random words from torch's generator. All other random numbers are a function of them and of their position.
 seed = Prim("seed", Kind.RANDOM, lambda device: _new((2,), torch.int32, device), draw_seed)
 

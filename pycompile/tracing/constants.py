@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch._ops import OpOverload
 
-from pycompile.graph import TensorMeta, leaves, map_leaves
+from pycompile.graph import TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
+from pycompile.tracing.schemas import is_view, named_arguments, written_names
 from pycompile.tracing.standin import StandIn
 
 MAX_ELEMENTS = 16
@@ -36,3 +37,17 @@ def folded(
         return None
     args, kwargs = map_leaves(_value_of, (args, kwargs))
     return op(*args, **kwargs)
+
+
+def bound_for_gpu(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[int, torch.Tensor]:
+    """The values, by the id of their stand-ins, of the known operands that a call only reads and takes to a GPU."""
+    tensors = leaves_of(StandIn, args)
+    known = {id(x): value for x in tensors if (value := known_value(x)) is not None and value.is_contiguous()}
+    if not known or op.namespace != "aten" or is_view(op):
+        return {}
+    devices = [kwargs.get("device"), *[x._meta.device for x in tensors]]
+    if all(getattr(device, "type", None) != "cuda" for device in devices):
+        return {}
+    arguments = named_arguments(op, args, kwargs)
+    written = {id(x) for name in written_names(op, args) for x in leaves(arguments.get(name))}
+    return {key: value for key, value in known.items() if key not in written}

@@ -23,7 +23,7 @@ from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, less, same_shape
 from pycompile.tracing import recurrent, schemas
-from pycompile.tracing.constants import folded, is_small
+from pycompile.tracing.constants import bound_for_gpu, folded, is_small
 from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.matmul import symbolic_matmul
 from pycompile.tracing.rewrites import rewrite_for
@@ -33,6 +33,7 @@ from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn
 
 # With the elementwise operators, these are the ones in which a float can vary without a new compilation.
 TAKE_REALS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.fill_.Scalar)
+CURRENT_GPU = torch.device("cuda")
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
@@ -82,6 +83,10 @@ class Tracer(DispatchMode):
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs))
+        if kwargs.get("device") == CURRENT_GPU:  # capture guards which one that is
+            kwargs = kwargs | {"device": torch.device("cuda", torch.cuda.current_device())}
+        if literals := bound_for_gpu(func, args, kwargs):  # so that no trace of them is left on the CPU
+            args = tuple(map_leaves(lambda x: self._adopt(literals[id(x)]) if id(x) in literals else x, args))
         rewrite = rewrite_for(self, func, args, kwargs)
         self.from_factory = None
         if rewrite:

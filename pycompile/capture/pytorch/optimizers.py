@@ -28,6 +28,12 @@ def step_count(t: Trace, value: Any) -> Any:
     return TailCall(torch.Tensor.double, (value,)) if type(t.realize(value)) is StandIn else value
 
 
+@named_handler("torch.optim.optimizer", "_stack_if_compiling")
+def keep_apart(t: Trace, values: object) -> object:
+    """Leaves the parameters' step sizes in a list, as eager does."""
+    return values
+
+
 def gather_group(inline: Callable[..., Any], t: Trace, optimizer: Any, group: Any, *lists: Any) -> Any:
     """Interprets an optimizer's `_init_group`. Its first state is created for real, unless the trace could tell."""
     optimizer, group = t.realize(optimizer), t.realize(group)

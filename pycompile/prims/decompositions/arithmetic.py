@@ -154,6 +154,8 @@ pointwise(aten.clamp_max)(ops.minimum)
 
 @pointwise(aten.lerp)
 def lerp(start: Value, end: Value, weight: Any) -> Value:
+    if isinstance(weight, (int, float)):
+        return start + weight * (end - start) if abs(weight) < 0.5 else end + (weight - 1) * (end - start)
     weight = as_tensor(weight, start)
     near_start = ops.abs(weight) < 0.5
     return ops.where(near_start, start, end) + ops.where(near_start, weight, weight - 1) * (end - start)

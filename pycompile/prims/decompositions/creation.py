@@ -11,7 +11,7 @@ import torch
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import DTYPES, FLOATS, Value, require
-from pycompile.prims.decompositions.helpers import aten
+from pycompile.prims.decompositions.helpers import aten, fill_value, on_device
 from pycompile.prims.numbers import fits
 from pycompile.prims.registry import decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
@@ -58,7 +58,9 @@ def new_full(x: Value, shape: Sequence[Size], value: Any, **options: Any) -> Val
 @decomposes(aten.full_like, aten.fill, layout=preserving)
 def full_like(x: Value, value: Any, **options: Any) -> Value:
     if isinstance(value, Value):
-        require(value.ndim == 0 and value.device == x.device)
+        require(value.ndim == 0)
+        if value.device != x.device:  # eager then takes it as a number
+            value = on_device(fill_value(value, x), x.device)
         return ops.broadcast_to(value.to(x.dtype), x.shape)
     return new_full(x, x.shape, value, **options)
 
@@ -174,5 +176,4 @@ def eye(rows: Size, columns: Size | None = None, **options: Any) -> Value:
 @decomposes(aten._to_copy, layout=preserving)
 def to_copy(x: Value, **options: Any) -> Value:
     dtype, device = placement(options, x.dtype, x)
-    require(device == x.device)
-    return x.to(dtype)
+    return on_device(x, device).to(dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -48,6 +48,20 @@ def filled(like: Value, value: Any, shape: Sequence[Size] | None = None) -> Valu
 
 def as_tensor(x: Any, like: Value) -> Value:
     return x if isinstance(x, Value) else filled(like, x, ())
+
+
+def on_device(x: Value, device: torch.device) -> Value:
+    """The tensor on a device, if that takes no copy at run time: it is a constant, or one element on the CPU."""
+    if x.device == device:
+        return x
+    is_filled, is_constant = x.node.target is ops.full, x.node.target is ops.constant
+    if is_filled:
+        return ops.full(*x.node.args[:3], device)
+    require(x.device.type == "cpu" and device.type == "cuda")
+    if is_constant:
+        return ops.constant(cast(torch.Tensor, x.node.args[0]).to(device))
+    require(x.meta.numel == 1)
+    return ops.broadcast_to(ops.from_host(ops.reshape(x, ()) if x.ndim else x, device), x.shape)
 
 
 def fill_value(value: Any, like: Value) -> Any:

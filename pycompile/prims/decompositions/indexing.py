@@ -13,7 +13,7 @@ from pycompile.prims import ops
 from pycompile.prims.core import Value, map_values, require
 from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.creation import new_full
-from pycompile.prims.decompositions.helpers import aten, fill_value, filled, wrap_dim
+from pycompile.prims.decompositions.helpers import aten, fill_value, filled, on_device, wrap_dim
 from pycompile.prims.numbers import fits
 from pycompile.prims.registry import decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
@@ -188,6 +188,7 @@ def scatter_sum(x: Value, dim: int, index: Value, values: Value, reduction: str,
 def index_fill(x: Value, dim: int, index: Value, value: Any) -> Value:
     dim = wrap_dim(dim, x.ndim)
     values = ops.reshape(fill_value(value, x), ()) if isinstance(value, Value) else new_full(x, (), value)
+    values = on_device(values, x.device)
     return put_along(x, {dim: bounds_checked(index, x.shape[dim], wrap=True)}, dim, values, False)
 
 

@@ -10,7 +10,15 @@ import torch
 from pycompile.graph import TensorMeta, leaves
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
-from pycompile.prims.decompositions.helpers import aten, filled, positions, wrap_dim, wrap_dims, wrap_position
+from pycompile.prims.decompositions.helpers import (
+    aten,
+    filled,
+    on_device,
+    positions,
+    wrap_dim,
+    wrap_dims,
+    wrap_position,
+)
 from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, ceildiv, minimum, product, total
@@ -213,8 +221,7 @@ def select_backward(grad: Value, shape: Sequence[Size], dim: int, position: Size
 
 @decomposes(aten.copy.default, layout=preserving)
 def copy(target: Value, source: Value, non_blocking: bool = False) -> Value:
-    require(source.device == target.device)
-    return ops.broadcast_to(source.to(target.dtype), target.shape)
+    return ops.broadcast_to(on_device(source, target.device).to(target.dtype), target.shape)
 
 
 @decomposes(aten.clone, layout=preserving)

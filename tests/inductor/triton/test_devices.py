@@ -53,7 +53,7 @@ def test_a_graph_on_two_devices_gets_kernels_for_each(monkeypatch):
     monkeypatch.delenv("PYCOMPILE_TARGET")
     monkeypatch.setattr(compiler, "load_plan", lambda plan, *_: plan)
     plan = compiler.compile_prims(mixed_graph(), Options()).run
-    kinds = [Run, CallTorch, Allocate, LaunchTriton]
+    kinds = [Allocate, Run, CallTorch, Allocate, LaunchTriton]
     *_, allocation, launch = steps = [step for step in plan.steps if type(step) in kinds]
     assert list(map(type, steps)) == kinds
     assert launch.kernel.value.device == allocation.device == GPU and len(plan.kernels) == 1
