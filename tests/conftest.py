@@ -112,9 +112,10 @@ def listed_kernels(request, monkeypatch):
     """The Triton kernels that the test generates, as `cubins.py` takes them."""
     listed, initialise = [], TritonKernel.__init__
 
-    def listing(self, source, dtypes, choices, device, example):
-        initialise(self, source, dtypes, choices, device, example)
-        listed.append(json.dumps([source, [str(dtype).removeprefix("torch.") for dtype in dtypes], choices, example]))
+    def listing(self, *args, **kwargs):
+        initialise(self, *args, **kwargs)
+        dtypes = [str(dtype).removeprefix("torch.") for dtype in self.dtypes]
+        listed.append(json.dumps([self.source, dtypes, self.multiples, self.choices[0], self.likely]))
 
     monkeypatch.setattr(TritonKernel, "__init__", listing)
     yield listed

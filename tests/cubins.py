@@ -15,22 +15,21 @@ os.environ.pop("TRITON_INTERPRET", None)
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-from pycompile.runtime.gpu.triton_kernels import Blocks, TritonKernel
+from pycompile.runtime.gpu.triton_kernels import Blocks, TritonKernel, Variant, compile_kernel, function_of
 
 
 def kernel_from(line):
-    source, dtypes, choices, example = json.loads(line)
-    dtypes, choices = [getattr(torch, name) for name in dtypes], [Blocks(*blocks) for blocks in choices]
-    return TritonKernel(source, dtypes, choices, torch.device("cuda", 0), example)
+    source, dtypes, multiples, blocks, likely = json.loads(line)
+    dtypes = tuple(getattr(torch, name) for name in dtypes)
+    return TritonKernel(source, dtypes, multiples, (Blocks(*blocks),), torch.device("cuda", 0), Variant(*likely), ())
 
 
 def report(job):
     line, architecture, inspects = job
     kernel = kernel_from(line)
     try:
-        code = kernel.compile(kernel.likely_variants()[0], GPUTarget("cuda", architecture, 32)).asm
+        code = compile_kernel(kernel, function_of(kernel), kernel.choices[0], kernel.likely, architecture).asm
     except Exception as error:
         return {"failure": f"sm_{architecture}: {error}\n{error.__cause__}"}
     found = {

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "cuda.h"
 #include "label.h"
 #include "tensor.h"
 
@@ -124,22 +125,34 @@ void PythonHost::wrap(Value result, void* memory, ElementType dtype, Layout layo
   values_.set(result, Tensor::over(memory, layout, dtype.code));
 }
 
-py::object PythonHost::call(Constant function, const std::vector<Operand>& arguments, PyObject* keywords,
-                            const int64_t* integers) {
-  disable_grad();
-  Registers objects(arguments.size());
-  for (size_t index = 0; index < arguments.size(); ++index) objects.set(index, object_for(arguments[index], integers));
-  const size_t named = keywords ? PyTuple_GET_SIZE(keywords) : 0;
-  return own(PyObject_Vectorcall(constants_[function].ptr(), objects.begin(), arguments.size() - named,
-                                 named ? keywords : nullptr));
-}
-
 void PythonHost::call_torch(const CallTorch& step, const int64_t* integers) {
-  values_.set(step.result, call(step.function, step.arguments, constants_[step.keywords].ptr(), integers));
+  disable_grad();
+  const size_t count = step.arguments.size();
+  Registers objects(count);
+  for (size_t index = 0; index < count; ++index) objects.set(index, object_for(step.arguments[index], integers));
+  PyObject* keywords = constants_[step.keywords].ptr();
+  const size_t named = PyTuple_GET_SIZE(keywords);
+  values_.set(step.result, own(PyObject_Vectorcall(constants_[step.function].ptr(), objects.begin(), count - named,
+                                                   named ? keywords : nullptr)));
 }
 
 void PythonHost::launch_triton(const LaunchTriton& step, const int64_t* integers) {
-  call(step.kernel, step.arguments, nullptr, integers);
+  if (integers[step.programs.at(0)] <= 0) return;
+  auto read = [&](Int number) { return integers[number]; };
+  Scratch<int64_t> words(step.arguments.size());
+  std::ranges::transform(step.arguments, words.begin(), read);
+  const std::span<const int64_t> arguments(words.begin(), words.end());
+
+  const py::object& launcher = constants_[step.kernel];
+  auto& kernel = launcher.cast<CudaKernel&>();
+  const CudaKernel::Variant variant = kernel.variant_for(arguments, integers[step.largest_index]);
+  // A copy, since the launch gives up the GIL.
+  if (const CudaKernel::Code code = kernel[variant]; code.function)
+    return launch_on_current_stream(code.function, integers[step.programs.at(code.configuration)], arguments);
+
+  std::vector<int64_t> programs(step.programs.size());
+  std::ranges::transform(step.programs, programs.begin(), read);
+  launcher.attr("missed")(variant.is_aligned, variant.is_wide, programs, std::vector(words.begin(), words.end()));
 }
 
 void PythonHost::get_item(const GetItem& step) {

@@ -47,8 +47,6 @@ class PythonHost final : public Host, public TorchHost {
   void expect(const Expect& step, Layout layout, const int64_t* integers) override;
 
  private:
-  py::object call(Constant function, const std::vector<Operand>& arguments, PyObject* keywords,
-                  const int64_t* integers);
   void disable_grad();
 
   Registers values_;

@@ -46,6 +46,7 @@ PyObject* for_python(Body body) {
 void bind_tensors(py::module_& module);
 void bind_guards(py::module_& module);
 void bind_frame_hook(py::module_& module);
+void bind_cuda(py::module_& module);
 void bind_plans(py::module_& module);
 
 }  // namespace pycompile

@@ -31,6 +31,7 @@ struct {
   int32_t (*device_type_cpu)();
   bool (*grad_mode_is_enabled)();
   void (*grad_mode_set_enabled)(bool);
+  int32_t (*get_current_cuda_stream)(int32_t, void**);  // only in a build for CUDA
 } shim;
 
 // The official conversions came with torch 2.14. A tensor object also holds its handle just past its header, which
@@ -172,6 +173,7 @@ void attach(const std::string& path, py::handle probe) {
   FIND(grad_mode_is_enabled);
   FIND(grad_mode_set_enabled);
 #undef FIND
+  find(library, "aoti_torch_get_current_cuda_stream", shim.get_current_cuda_stream);
   find_native(library);
   if (*reinterpret_cast<uintptr_t*>(probe.ptr() + 1) != probe.attr("_cdata").cast<uintptr_t>() &&
       !find(library, "torch_tensor_from_pyobject", from_pyobject))
@@ -275,6 +277,13 @@ void set_grad_enabled(bool enabled) { shim.grad_mode_set_enabled(enabled); }
 int64_t thread_count() {
   if (!runtime.parallel) return 1;
   return native.library ? native.thread_count() : own(PyObject_CallNoArgs(get_thread_count)).cast<int64_t>();
+}
+
+void* current_cuda_stream(int32_t device_index) {
+  void* stream;
+  if (!shim.get_current_cuda_stream || shim.get_current_cuda_stream(device_index, &stream) != 0)
+    throw std::runtime_error("torch has no current CUDA stream");
+  return stream;
 }
 
 Stamp modes_stamp() {

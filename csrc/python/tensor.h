@@ -39,6 +39,7 @@ class Tensor {
 bool grad_enabled();
 void set_grad_enabled(bool enabled);
 int64_t thread_count();
+void* current_cuda_stream(int32_t device_index);
 
 // Equal stamps mean equal states. A first word of zero means that the state is unknown.
 using Stamp = std::array<uint64_t, 3>;

@@ -128,7 +128,7 @@ const Decoder kDecoders[] = {
     FIELDS(Release, in.values()),
     FIELDS(Wrap, in.value(), in.integer(), in.dtype(), in.layout()),
     FIELDS(CallTorch, in.value(), in.constant(), in.operands(), in.constant()),
-    FIELDS(LaunchTriton, in.constant(), in.operands()),
+    FIELDS(LaunchTriton, in.constant(), in.integers(), in.integers(), in.integer()),
     FIELDS(GetItem, in.value(), in.value(), in.word()),
     FIELDS(ReadSize, in.integer(), in.value(), in.word()),
     {"Expect", read_expect},

@@ -120,7 +120,9 @@ struct CallTorch {
 };
 struct LaunchTriton {
   Constant kernel;
-  std::vector<Operand> arguments;
+  std::vector<Int> arguments;
+  std::vector<Int> programs;
+  Int largest_index;
 };
 struct GetItem {
   Value result;

@@ -15,6 +15,8 @@ from pycompile.recipes import storable
 from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.cpu.loader import function_address, load_kernels
 from pycompile.runtime.extension import _C, device_of
+from pycompile.runtime.gpu.launchers import launchers_for
+from pycompile.runtime.gpu.triton_kernels import TritonKernel
 
 PlanFunction = Callable[..., Sequence[object]]
 
@@ -33,7 +35,9 @@ def link(executable: Executable, label: str, prelude: str) -> PlanFunction:
     if executable.templates:
         library = ctypes.CDLL(str(host().templates))
         functions += [function_address(library, name) for name in executable.templates]
-    run = _C.load_plan(executable.image, functions, executable.constants, label)
+    launchers = launchers_for([x for x in executable.constants if isinstance(x, TritonKernel)])
+    constants = [launchers[x] if isinstance(x, TritonKernel) else x for x in executable.constants]
+    run = _C.load_plan(executable.image, functions, constants, label)
     return functools.partial(run)  # which, unlike a builtin function, can hold a recipe
 
 

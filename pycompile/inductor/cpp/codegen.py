@@ -12,7 +12,7 @@ from pycompile.inductor.cpp.printer import print_kernel
 from pycompile.inductor.cpp.templates.structs import QUEUES, WORKSPACE_FLOATS
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.code import Argument, Code, Flag, Invocation, PrintedSteps, Source
-from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Call, Kernel, Step, Template, extent, points
+from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Kernel, Step, Template, extent, points
 from pycompile.runtime.cache import store
 from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
@@ -22,7 +22,7 @@ WORKSPACE = Buffer(TensorMeta((WORKSPACE_FLOATS,), torch.float32, torch.device("
 
 
 def generate_code(isa: Host, steps: Sequence[Step]) -> PrintedSteps:
-    return {step: _code(isa, step) for step in steps if not isinstance(step, Call)}
+    return {step: _code(isa, step) for step in steps if isinstance(step, (Kernel, Template))}
 
 
 def _code(isa: Host, step: Kernel | Template) -> Code:

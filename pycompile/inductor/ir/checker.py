@@ -12,7 +12,19 @@ from pycompile.graph.assumptions import symbols_in
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.expressions import Dot, Elementwise, Load, Op
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Call, Kernel, Nest, Step, Store, Strided, Template, extent
+from pycompile.inductor.ir.loops import (
+    TILE,
+    TILE_PLACE,
+    Call,
+    GridLaunch,
+    Kernel,
+    Nest,
+    Step,
+    Store,
+    Strided,
+    Template,
+    extent,
+)
 from pycompile.prims import ops
 from pycompile.prims.core import Declined, Prim
 from pycompile.symbolic import expr
@@ -81,10 +93,11 @@ class _Checker:
                 self.template(step)
             case Call():
                 self.call(step)
+            case GridLaunch():
+                self.read(step.reads())
+                self.written.update(step.writes())
 
     def call(self, call: Call) -> None:
-        if call.results is None:  # it works in place, as the launch of a Triton kernel does
-            self.written.update(call.operands)
         self.read(call.operands)
         self.written.update(call.outputs)
         self.sizes.update(symbol for symbol, _, _ in call.revealed())

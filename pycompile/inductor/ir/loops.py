@@ -14,6 +14,7 @@ from pycompile.graph.assumptions import check_size, symbols_in
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.expressions import IndexValue, Load, Op, loads_in, lookups_in, position_of, substituted, walk
 from pycompile.prims.core import Prim
+from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Atom, Size, Symbol
 from pycompile.symbolic.scope import depends_on_data
@@ -242,4 +243,25 @@ class Template(NamedTuple):
         return [*(() if self.epilogue.replaces_accumulators else self.results), *self.epilogue.kernel.writes()]
 
 
-Step = Kernel | Template | Call
+@dataclasses.dataclass(frozen=True, eq=False)
+class GridLaunch:
+    """The launch of a Triton kernel that has been printed."""
+
+    kernel: TritonKernel
+    buffers: tuple[Buffer, ...]  # its arguments: their addresses,
+    sizes: tuple[Size, ...]  # and then these
+    programs: tuple[Size, ...]  # for each of the kernel's blocks
+    largest_index: Size
+    loaded: tuple[Buffer, ...]
+    stored: tuple[Buffer, ...]
+    in_place: frozenset[tuple[Buffer, Buffer]]  # a stored buffer, and a loaded one whose memory it may take over
+    may_fail: bool  # with an exception. On a GPU a bad index is an assertion, after which nothing can go on.
+
+    def reads(self) -> list[Buffer]:
+        return list(self.loaded)
+
+    def writes(self) -> list[Buffer]:
+        return list(self.stored)
+
+
+Step = Kernel | Template | Call | GridLaunch

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pycompile.graph import leaves
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import Constant, Load, Lookup, Op
-from pycompile.inductor.ir.loops import Call, Kernel, Nest, Step, Template, extent
+from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Nest, Step, Template, extent
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Expr
 
@@ -40,6 +40,8 @@ class _Printer:
         if isinstance(step, Kernel):
             rows = f" for {step.row.name} < {self.name(extent(step.row))}" if step.row else ""
             return [f"kernel{rows}:", *_indented(line for nest in step.nests for line in self.nest(nest))]
+        if isinstance(step, GridLaunch):
+            return [f"{self.names(step.writes())} = {step.kernel!r}({self.names(step.reads())})"]
         function = step.function if isinstance(step, Template) else getattr(step.function, "__name__", step.function)
         results = f"{self.names(step.writes())} = " if step.writes() else ""
         fused = [] if isinstance(step, Call) else [line for kernel in step.kernels() for line in self.step(kernel)]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
-from pycompile.inductor.ir.loops import Call, Kernel, Step
+from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Step
 from pycompile.symbolic.expr import Size, hint
 
 REUSE_THRESHOLD = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
@@ -90,14 +90,18 @@ def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
 
 
 def in_waves(steps: Sequence[Step]) -> list[list[Step]]:
-    """Neighbours that need not wait for each other. A call is alone, and so is a kernel among those with scratch."""
+    """Neighbours that need not wait for each other.
+
+    A call or a Triton kernel is alone, and so is a kernel among those with scratch.
+    """
     waves: list[list[Step]] = []
     read: set[Buffer] = set()
     written: set[Buffer] = set()
     for step in steps:
         is_free = written.isdisjoint((*step.reads(), *step.writes())) and read.isdisjoint(step.writes())
         members = (step, *waves[-1]) if waves and is_free and len(waves[-1]) < LARGEST_WAVE else ()
-        if not members or any(isinstance(x, Call) for x in members) or sum(bool(scratch_of(x)) for x in members) > 1:
+        has_loner = any(isinstance(x, (Call, GridLaunch)) for x in members)
+        if not members or has_loner or sum(bool(scratch_of(x)) for x in members) > 1:
             waves.append([])
             read, written = set(), set()
         waves[-1].append(step)
@@ -168,7 +172,7 @@ def find_overwrites(
 
 
 def _may_fail(step: Step) -> bool:
-    if isinstance(step, Call):
+    if isinstance(step, (Call, GridLaunch)):
         return True
     return any(op.may_fail for kernel in step.kernels() for nest in kernel.nests for op in nest.ops())
 

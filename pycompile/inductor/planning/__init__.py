@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.code import PrintedSteps
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Call, Step, Strided
+from pycompile.inductor.ir.loops import Call, GridLaunch, Step, Strided
 from pycompile.inductor.passes import memory
 from pycompile.inductor.planning.arena import reserve_arena
 from pycompile.inductor.planning.buffers import Buffers
 from pycompile.inductor.planning.builder import PlanBuilder
 from pycompile.inductor.planning.calls import plan_call
-from pycompile.inductor.planning.launches import plan_region
+from pycompile.inductor.planning.launches import plan_grid, plan_region
 from pycompile.inductor.planning.regions import in_batches
 from pycompile.inductor.planning.updates import overwrite_candidates, plan_commit, updates_of
 from pycompile.runtime.plan.checker import check_plan
@@ -28,6 +28,9 @@ def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, co
     """The plan that runs `steps`, which are the program's after fusion. `Ownership` explains a consuming one."""
     waves = memory.in_waves(steps)
     lifetimes = memory.lifetimes(waves)
+    for buffer in lifetimes:
+        if buffer.kind is BufferKind.TEMPORARY and buffer.meta.device.type != "cpu":
+            buffer.kind = BufferKind.FRESH  # the arena is the CPU's memory
     returned = {output.buffer for output in program.outputs if isinstance(output, Strided)}
     donors = memory.find_donors(waves, returned | program.shared, owns_inputs=consuming)
     updates = updates_of(program)
@@ -48,6 +51,8 @@ def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, co
     for work, dead in in_batches(waves, dying, consuming, commit):
         if isinstance(work, Call):
             plan_call(buffers, work)
+        elif isinstance(work, GridLaunch):
+            plan_grid(buffers, work)
         else:
             plan_region(buffers, [[printed[step] for step in wave] for wave in work])
         buffers.release(dead)

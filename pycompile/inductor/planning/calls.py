@@ -1,4 +1,4 @@
-"""Plans calls into torch, Triton launches, and the functions that have a step of their own."""
+"""Plans calls into torch, and the functions that have a step of their own."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.loops import Call
 from pycompile.inductor.lowering import context
 from pycompile.inductor.planning.buffers import Buffers
-from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.runtime.plan.steps import (
     Assume,
     CallTorch,
@@ -23,7 +22,6 @@ from pycompile.runtime.plan.steps import (
     Expect,
     Extent,
     GetItem,
-    LaunchTriton,
     Operand,
     ReadNumber,
     ReadSize,
@@ -39,10 +37,7 @@ Place = tuple[int, ...]  # of one result among a call's nested results
 
 def plan_call(buffers: Buffers, call: Call) -> None:
     planner = _CallPlanner(buffers, call)
-    if isinstance(call.function, TritonKernel):
-        planner.launch_triton()
-    else:
-        INTRINSICS.get(call.function, _CallPlanner.call_torch)(planner)
+    INTRINSICS.get(call.function, _CallPlanner.call_torch)(planner)
     buffers.builder.release(planner.temporaries)
 
 
@@ -65,9 +60,6 @@ class _CallPlanner:
         self.temporaries.add(result)
         self.read_sizes()
         self.receive((), call.results)
-
-    def launch_triton(self) -> None:
-        self.builder.emit(LaunchTriton(Constant(self.call.function), tuple(map(self.operand, self.call.args))))
 
     def draw_seed(self) -> None:
         [seed] = self.call.outputs

@@ -6,10 +6,17 @@ from collections.abc import Sequence
 
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.code import Argument, Code, Flag, Source
-from pycompile.inductor.ir.loops import Address
+from pycompile.inductor.ir.loops import Address, GridLaunch
 from pycompile.inductor.planning.buffers import Buffers
-from pycompile.runtime.plan.steps import FAULT_ADDRESS, Int, Launch, Run
+from pycompile.runtime.plan.steps import FAULT_ADDRESS, Constant, Int, Launch, LaunchTriton, Run
 from pycompile.symbolic import expr
+
+
+def plan_grid(buffers: Buffers, launch: GridLaunch) -> None:
+    builder = buffers.builder
+    arguments = (*map(buffers.address, launch.buffers), *map(builder.size, launch.sizes))
+    programs = tuple(map(builder.size, launch.programs))
+    builder.emit(LaunchTriton(Constant(launch.kernel), arguments, programs, builder.size(launch.largest_index)))
 
 
 def plan_region(buffers: Buffers, waves: Sequence[Sequence[Code]]) -> None:

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
-from pycompile.inductor.ir.loops import Call, Kernel, Step, Template
+from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Step, Template
 from pycompile.inductor.passes.memory import byte_count
 
 FREE_THRESHOLD = 1 << 18  # bytes: a parallel region is ended so that this much can be freed
 
 
 class Batch(NamedTuple):
-    """A call or the waves of one parallel region, and the buffers to release afterwards."""
+    """A call, a Triton kernel or the waves of one parallel region, and the buffers to release afterwards."""
 
-    work: Call | list[list[Kernel | Template]]
+    work: Call | GridLaunch | list[list[Kernel | Template]]
     dead: list[Buffer]
 
 
@@ -31,15 +31,15 @@ def in_batches(
     freed = 0
     for position, (wave, buffers) in enumerate(zip(waves, dying, strict=True)):
         is_cut = position == commit or (freed >= FREE_THRESHOLD and position < commit)
-        if region and (is_cut or isinstance(wave[0], Call)):
+        if region and (is_cut or isinstance(wave[0], (Call, GridLaunch))):
             yield Batch(region, dead)
             region = []
             dead = []
             freed = 0
-        if isinstance(wave[0], Call):  # which is alone in its wave
+        if isinstance(wave[0], (Call, GridLaunch)):  # which is alone in its wave
             yield Batch(wave[0], buffers)
             continue
-        region.append([step for step in wave if not isinstance(step, Call)])
+        region.append([step for step in wave if isinstance(step, (Kernel, Template))])
         dead += buffers
         freed += sum(byte_count(buffer) for buffer in buffers if owns_inputs or buffer.kind is not BufferKind.INPUT)
     if region:

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves
+from pycompile.graph.convention import GraphFunction
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.operators import Kind
 from pycompile.recipes import storable
-from pycompile.runtime.gpu.cuda_graphs import PlanFunction, Replayed, ReplayedBackward, explain_refusal
+from pycompile.runtime.gpu.cuda_graphs import Replayed, ReplayedBackward, explain_refusal
 from pycompile.symbolic.real import SymbolicFloat
 
 # The ATen calls that read a status or a value on the host, by their names. One that is missing fails to be recorded.
@@ -49,13 +50,13 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
 
 @storable
 def _replayed(
-    run: PlanFunction, device: torch.device, name: str, written: Sequence[int], host_outputs: Sequence[int]
+    run: GraphFunction, device: torch.device, name: str, written: Sequence[int], host_outputs: Sequence[int]
 ) -> Replayed:
     return Replayed(run, device, name, written, host_outputs)
 
 
 @storable
-def _replayed_backward(run: PlanFunction, device: torch.device, name: str) -> ReplayedBackward:
+def _replayed_backward(run: GraphFunction, device: torch.device, name: str) -> ReplayedBackward:
     return ReplayedBackward(run, device, name)
 
 
@@ -64,8 +65,8 @@ def _is_on_host(output: object, gpu: torch.device) -> bool:
 
 
 def recorded(
-    run: PlanFunction, graph: Graph, gpus: Sequence[torch.device], consuming: bool, written: Sequence[int] = ()
-) -> PlanFunction:
+    run: GraphFunction, graph: Graph, gpus: Sequence[torch.device], consuming: bool, written: Sequence[int] = ()
+) -> GraphFunction:
     """The graph's function, replayed from CUDA graphs unless something in the graph rules that out."""
     name = str(next((node.origin for node in graph.nodes if node.origin), "a graph"))
     if consuming:

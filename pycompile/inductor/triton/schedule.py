@@ -1,22 +1,21 @@
-"""Which loop nests share a Triton kernel, and the call that starts it."""
+"""Which loop nests share a Triton kernel, and the launch that starts it."""
 
 from __future__ import annotations
 
 import functools
 
 from pycompile.diagnostics import log
-from pycompile.inductor.ir import layout
-from pycompile.inductor.ir.buffers import Buffer, BufferKind
-from pycompile.inductor.ir.loops import Call, Kernel, Nest, Strided, digits, extent, points
-from pycompile.inductor.lowering.context import Operand
+from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.loops import GridLaunch, Kernel, Nest, digits, extent, points
 from pycompile.inductor.passes import tiling
 from pycompile.inductor.passes.fusion import Group, Schedule
 from pycompile.inductor.triton import blocks
 from pycompile.inductor.triton.grid import Grid, arranged, dot_in, scattering
+from pycompile.inductor.triton.launch import grid_launch
 from pycompile.inductor.triton.printer import print_grid
-from pycompile.runtime.gpu.triton_kernels import TritonKernel
+from pycompile.runtime.gpu.triton_kernels import Blocks
 from pycompile.symbolic import expr
-from pycompile.symbolic.expr import Symbol, hint
+from pycompile.symbolic.expr import Size, Symbol, hint
 
 MIN_PIECE_LENGTH = {False: 8192, True: 128}  # of a split reduction, by whether it reads along the parallel axis
 
@@ -56,7 +55,12 @@ def _join(group: Group, nest: Nest) -> Nest | None:
     return nest
 
 
-def _finish(tunes: bool, group: Group, private: set[Buffer]) -> Call:
+def _programs(grid: Grid, block: Blocks) -> Size:
+    across = expr.ceildiv(extent(grid.r), block.width) if grid.is_tiled else 1
+    return expr.ceildiv(extent(grid.x), block.height) * across
+
+
+def _finish(tunes: bool, group: Group, private: set[Buffer]) -> GridLaunch:
     if isinstance(group.whole, Kernel):
         grid = scattering(group.whole.nests[0])
     else:
@@ -67,22 +71,9 @@ def _finish(tunes: bool, group: Group, private: set[Buffer]) -> Call:
     choices = blocks.candidates(grid)
     origins = Kernel(None, tuple(group.nests), None).origins()
     log.stage("kernels", lambda: f"# {choices[0]}\n{printed.source}", origins, "Triton kernel")
-    for buffer in printed.buffers:
-        if buffer.kind is BufferKind.TEMPORARY:
-            buffer.kind = BufferKind.FRESH  # torch's allocator knows about streams
     repeatable = not any(store.accumulates for store in grid.stores)
-    reaches = [layout.last_offset(buffer.meta) for buffer in printed.buffers]
-    widest = functools.reduce(expr.maximum, [*reaches, points([grid.x]) * points([grid.r]), *printed.magnitudes])
-    sizes = [widest, extent(grid.x), extent(grid.r) if grid.is_tiled else 1, *[size.expr for size in printed.sizes]]
-    kernel = TritonKernel(
-        printed.source,
-        tuple(buffer.meta.dtype for buffer in printed.buffers),
-        choices if tunes and repeatable else choices[:1],
-        printed.buffers[0].meta.device,
-        [hint(size) for size in sizes],
-    )
-    tensors = [Operand(Strided(buffer, buffer.meta)) for buffer in printed.buffers]
-    return Call(kernel, (*tensors, *sizes), {}, None, tuple(printed.buffers), ())
+    choices = choices if tunes and repeatable else choices[:1]
+    return grid_launch(printed, [grid], choices, functools.partial(_programs, grid))
 
 
 def schedule(tunes: bool) -> Schedule:

@@ -3,22 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
-from pycompile.inductor.ir.code import PrintedSteps
-from pycompile.inductor.ir.loops import Call, Step
 from pycompile.inductor.lowering.contractions import is_channels_last_safe
 from pycompile.inductor.target import Target
 from pycompile.inductor.triton.rules import RULES
 from pycompile.inductor.triton.schedule import schedule
 from pycompile.runtime.cpu.isa import Host
-from pycompile.runtime.gpu.triton_kernels import TritonKernel, compile_ahead
-
-
-def _generate_code(steps: Sequence[Step]) -> PrintedSteps:
-    """Builds the machine code. The schedule has printed each kernel and made it a call, so none is left to launch."""
-    compile_ahead(step.function for step in steps if isinstance(step, Call) and isinstance(step.function, TritonKernel))
-    return {}
 
 
 @functools.cache
@@ -30,5 +20,5 @@ def triton_target(isa: Host, tunes: bool) -> Target:
         schedule(tunes),
         prefers_channels_last=functools.partial(is_channels_last_safe, isa),
         accumulates=lambda dtype: dtype.itemsize >= 4,  # there are no narrower atomics on every GPU
-        generate_code=_generate_code,
+        generate_code=lambda steps: {},  # the schedule has printed each kernel
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -15,8 +15,6 @@ from pycompile.runtime.collector import collector_paused
 
 if TYPE_CHECKING:
     from torch.cuda import _POOL_HANDLE
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import CompiledKernel
 
 T = TypeVar("T")
 
@@ -26,27 +24,16 @@ _abandoned: list[torch.cuda.CUDAGraph] = []  # failed captures, to which the all
 
 
 @functools.cache
-def target(device: torch.device) -> GPUTarget:
-    """What Triton compiles for on this device."""
-    from triton.backends.compiler import GPUTarget
-
+def architecture(device: torch.device) -> int:
+    """What Triton compiles for on this device, such as 90."""
     capability = torch.cuda.get_device_capability(device)
     if torch.version.hip or capability < OLDEST_CAPABILITY:
         raise ToolchainError(f"there is no Triton code for {torch.cuda.get_device_name(device)}")
-    return GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+    return 10 * capability[0] + capability[1]
 
 
 def stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
-
-
-def launch(kernel: CompiledKernel, programs: int, arguments: Sequence[int | None], device: torch.device) -> None:
-    """Starts a kernel. Triton loads it onto the current device, so that is switched meanwhile."""
-    before = torch.cuda._exchange_device(device.index)
-    try:
-        kernel[programs, 1, 1](*arguments, stream=stream(device))
-    finally:
-        torch.cuda._maybe_exchange_device(before)
 
 
 def is_recording() -> bool:

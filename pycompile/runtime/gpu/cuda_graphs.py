@@ -12,7 +12,7 @@ from typing import cast
 import torch
 
 from pycompile.diagnostics import log
-from pycompile.runtime.executable import PlanFunction
+from pycompile.graph.convention import GraphFunction
 from pycompile.runtime.gpu import cuda
 from pycompile.runtime.gpu.recordings import Call, Loan, Pool, Recording, fill_gaps, lock, open_pools, tensors_among
 
@@ -29,7 +29,7 @@ Whereabouts = dict[int, tuple["weakref.ref[torch.UntypedStorage]", int]]  # of i
 class _Recorded:
     """A plan's function with its recordings, in lists of those that are alike."""
 
-    def __init__(self, run: PlanFunction, device: torch.device, name: str) -> None:
+    def __init__(self, run: GraphFunction, device: torch.device, name: str) -> None:
         self.run = run
         self.device = device
         self.name = name
@@ -98,7 +98,7 @@ class Replayed(_Recorded):
     """
 
     def __init__(
-        self, run: PlanFunction, device: torch.device, name: str, written: Sequence[int], host_outputs: Collection[int]
+        self, run: GraphFunction, device: torch.device, name: str, written: Sequence[int], host_outputs: Collection[int]
     ) -> None:
         super().__init__(run, device, name)
         self.written = written
@@ -157,7 +157,7 @@ class Replayed(_Recorded):
 class ReplayedBackward(_Recorded):
     """A backward, which takes its inputs in a list. It is recorded for each recording of its forward."""
 
-    def __init__(self, run: PlanFunction, device: torch.device, name: str) -> None:
+    def __init__(self, run: GraphFunction, device: torch.device, name: str) -> None:
         super().__init__(run, device, name)
         self.warm: set[Sizes] = set()  # those that it has run with
 
@@ -185,7 +185,7 @@ class ReplayedBackward(_Recorded):
         return recording.replay(inputs)[0] if recording else None
 
 
-def run_on_loan(backward: PlanFunction, inputs: list[object], loan: Loan, uses_up: bool) -> Sequence[object]:
+def run_on_loan(backward: GraphFunction, inputs: list[object], loan: Loan, uses_up: bool) -> Sequence[object]:
     """Runs a backward whose inputs hold None for each tensor of the loan."""
     with _exclusively():
         if loan.has_ended and loan.lender.lent:  # in another thread

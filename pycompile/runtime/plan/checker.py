@@ -142,8 +142,8 @@ class _Checker:
                     raise InvalidPlan("has more keywords than arguments")
                 self.read_operands(arguments)
                 self.define_value(result, is_tensor=False)
-            case LaunchTriton(_, arguments):
-                self.read_operands(arguments)
+            case LaunchTriton(_, arguments, programs, largest_index):
+                self.read_integers([*arguments, *programs, largest_index])
             case GetItem(result, sequence):
                 self.read_value(sequence)
                 self.define_value(result, is_tensor=False)

@@ -228,10 +228,12 @@ class CallTorch:
 
 @dataclass(frozen=True)
 class LaunchTriton:
-    """Starts a `TritonKernel`."""
+    """Starts the variant of a `TritonKernel` that suits the arguments, on torch's current stream."""
 
     kernel: Constant
-    arguments: tuple[Operand, ...]
+    arguments: tuple[Int, ...]  # addresses, and then sizes
+    programs: tuple[Int, ...]  # for each of the kernel's blocks. With none, nothing is launched.
+    largest_index: Int
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,5 @@
 """What only CUDA tensors reach, tested with stand-ins for the few functions that need a GPU."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,32 +68,7 @@ def test_another_device_or_an_old_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "an old GPU")
     with pytest.raises(ToolchainError, match="an old GPU"):
-        cuda.target(GPU)
-
-
-LAUNCHING = """
-import sys, torch, cubins
-from triton.backends.compiler import GPUTarget
-from pycompile.runtime.gpu import cuda, triton_kernels
-launched, kernel = [], cubins.kernel_from(sys.argv[1])
-cuda.target = lambda device: GPUTarget("cuda", 80, 32)
-cuda.launch = lambda code, programs, arguments, device: launched.append((code, programs, arguments))
-triton_kernels.compile_ahead([kernel])
-[ahead], x = kernel.compiled.values(), torch.ones(5001)
-for source, largest, count in ((x, 4096, 4096), (x[1:], 4096, 4096), (x, 5000, 5000), (x, 2**31, 4096), (x, 0, 0)):
-    kernel(source, x, largest, count, 1, count)
-codes, programs, arguments = zip(*launched)
-assert codes[0] is ahead and len(set(codes)) == len(codes) == 4, "a variant for each alignment and index width"
-assert len(arguments[1]) == len(ahead.src.signature) and arguments[1][:3] == [x.data_ptr() + 4, x.data_ptr(), 4096]
-assert programs[2] == -(-5000 // kernel.choices[0].height)
-"""
-
-
-def test_a_launch_picks_machine_code_that_suits_its_arguments(listed_kernels):
-    x = torch.randn(4096)
-    assert_same(pycompile.compile(lambda x: x * 2, dynamic=True)(x), x * 2)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
-    subprocess.run([sys.executable, "-c", LAUNCHING, *listed_kernels], env=environment, check=True)
+        cuda.architecture(GPU)
 
 
 @pytest.mark.parametrize("training", [False, True])

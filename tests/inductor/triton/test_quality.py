@@ -12,7 +12,9 @@ from helpers import assert_compiled, check, gradients, leaf
 from torch import nn
 
 import pycompile
-from pycompile.runtime.gpu.triton_kernels import TritonKernel
+from pycompile.inductor import planning
+from pycompile.inductor.passes.memory import byte_count
+from pycompile.runtime.gpu.launchers import InterpretingLauncher
 
 
 def block(width):
@@ -35,14 +37,16 @@ BOUNDS = {
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The bytes of each launch. The kernels do not run, so realistic sizes take no time."""
-    sizes = []
+    """The bytes of each launch that is planned. The kernels do not run, so realistic sizes take no time."""
+    sizes, plan_grid = [], planning.plan_grid
 
-    def count(self, blocks, *arguments):
-        sizes.append(sum(x.nbytes for x in arguments if isinstance(x, torch.Tensor)))
+    def count(buffers, launch):
+        sizes.append(sum(map(byte_count, launch.buffers)))
+        plan_grid(buffers, launch)
 
     def start():
-        monkeypatch.setattr(TritonKernel, "launch", count)
+        monkeypatch.setattr(planning, "plan_grid", count)
+        monkeypatch.setattr(InterpretingLauncher, "launch", lambda *_: None)
         pycompile.reset()
         return sizes
 
