@@ -9,7 +9,14 @@ namespace {
 // Both outlive the interpreter, and the GIL serializes their uses.
 ArenaCache& arenas = *new ArenaCache;
 HostFunctions& host_functions = *new HostFunctions;
-PyObject* assumption_failed;  // the class of that exception in Python
+PyObject *assumption_failed, *final_failure;  // the classes of those exceptions in Python
+
+// Throws the exception that is being handled as the cause of a `FinalFailure`, unless it is one like an interrupt.
+[[noreturn]] void throw_as_final() {
+  for_python([]() -> py::object { throw; });
+  if (PyErr_ExceptionMatches(PyExc_Exception)) py::raise_from(final_failure, "inputs have been written to");
+  throw py::error_already_set();
+}
 
 struct LoadedPlan {
   Plan plan;
@@ -29,6 +36,9 @@ struct LoadedPlan {
     } catch (const AssumptionFailed& error) {
       PyErr_SetString(assumption_failed, error.what());
       throw py::error_already_set();
+    } catch (const std::exception&) {
+      if (executor.may_retry()) throw;
+      throw_as_final();
     }
     py::tuple results(plan.results.size());
     for (size_t index = 0; index < plan.results.size(); ++index)
@@ -56,9 +66,11 @@ PyMethodDef run_definition = {"run", reinterpret_cast<PyCFunction>(reinterpret_c
                               nullptr};
 PyMethodDef consume_definition = {"consume", consume, METH_O, nullptr};
 
-void prepare_plans(py::object draw_seed, py::object bump_versions, py::object owns_storage, py::object exception) {
+void prepare_plans(py::object draw_seed, py::object bump_versions, py::object owns_storage, py::object assumption_class,
+                   py::object final_class) {
   host_functions = {draw_seed, bump_versions, owns_storage};
-  assumption_failed = exception.release().ptr();
+  assumption_failed = assumption_class.release().ptr();
+  final_failure = final_class.release().ptr();
   Label::find_profiler();
 }
 
@@ -76,7 +88,8 @@ void bind_plans(py::module_& module) {
   module.attr("PLAN_FORMAT") = kPlanFormat;
   module.attr("STEP_NAMES") = step_names();
   module.def("prepare_plans", prepare_plans, py::kw_only(), py::arg("draw_seed"), py::arg("bump_versions"),
-             py::arg("owns_storage"), py::arg("assumption_failed"), "Supplies what steps need from Python.");
+             py::arg("owns_storage"), py::arg("assumption_failed"), py::arg("final_failure"),
+             "Supplies what steps need from Python.");
   module.def("load_plan", load_plan,
              "A function that runs the plan. A consuming one takes its inputs in a list, which it empties.");
   module.def("observe", Label::observe,

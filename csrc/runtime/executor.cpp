@@ -105,6 +105,8 @@ void Executor::start(std::span<const Launch> launches, int64_t* arguments, int64
     host_.run_parallel(region, integers_[kThreadCount]);
 }
 
+void Executor::execute(const ForbidRetry&) { may_retry_ = false; }
+
 void Executor::execute(const CopyInto& step) { host_.copy_into(step.target, step.source); }
 
 void Executor::execute(const BumpVersions& step) { host_.bump_versions(step.tensors); }

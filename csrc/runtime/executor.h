@@ -23,6 +23,8 @@ class Executor {
 
   void run();
   const int64_t* integers() { return integers_.begin(); }
+  // After `run` has thrown: whether the inputs are as they were.
+  bool may_retry() const { return may_retry_; }
 
  private:
   void execute(const Compute& step);
@@ -36,6 +38,7 @@ class Executor {
   void execute(const View& step);
   void execute(const DrawSeed& step);
   void execute(const Run& step);
+  void execute(const ForbidRetry& step);
   void execute(const CopyInto& step);
   void execute(const BumpVersions& step);
   void execute(const Release& step);
@@ -55,6 +58,7 @@ class Executor {
   Arena arena_;
   Scratch<int64_t> integers_;
   int64_t fault_ = 0;  // a kernel sets it, in place of a trap
+  bool may_retry_ = true;
 };
 
 }  // namespace pycompile

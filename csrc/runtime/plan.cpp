@@ -123,6 +123,7 @@ const Decoder kDecoders[] = {
     FIELDS(View, in.value(), in.value(), in.integer(), in.layout()),
     FIELDS(DrawSeed, in.value(), in.word()),
     {"Run", read_run},
+    FIELDS(ForbidRetry),
     FIELDS(CopyInto, in.value(), in.value()),
     FIELDS(BumpVersions, in.values()),
     FIELDS(Release, in.values()),

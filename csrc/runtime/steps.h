@@ -93,6 +93,7 @@ struct Run {
   std::vector<Launch> launches;
   size_t argument_count;  // of all the launches
 };
+struct ForbidRetry {};
 struct CopyInto {
   Value target;
   Value source;
@@ -146,7 +147,7 @@ struct Expect {
 };
 
 using Step = std::variant<Compute, Assume, ReadNumber, ReadAddress, ReserveArena, LoadConstant, Allocate,
-                          AllocateOrReuse, View, DrawSeed, Run, CopyInto, BumpVersions, Release, Wrap, CallTorch,
-                          LaunchTriton, GetItem, ReadSize, Expect>;
+                          AllocateOrReuse, View, DrawSeed, Run, ForbidRetry, CopyInto, BumpVersions, Release, Wrap,
+                          CallTorch, LaunchTriton, GetItem, ReadSize, Expect>;
 
 }  // namespace pycompile

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import importlib.resources
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -54,11 +54,13 @@ def compile_prims(
     *,
     consuming: bool = False,
     frozen: Sequence[int] = (),
+    stores: Mapping[int, int] | None = None,
 ) -> CompiledGraph:
     """Compiles a graph of primitives. `frozen` inputs seldom change, unless the graph itself writes to them.
 
     A `consuming` function takes its inputs in a list, and frees each once it is past it. No guards stand before it, so
-    it checks their strides itself.
+    it checks their strides itself. `stores` gives, for outputs that the caller will copy to inputs, those inputs. The
+    function may store such an output there itself, and then gives the input.
     """
     tunes = options.mode.startswith("max-autotune")
     targets = {device: _target_for(device, tunes) for device in devices_of(graph)}
@@ -69,10 +71,14 @@ def compile_prims(
 
     graph = _rewritten(pass_by_value(graph), targets)
     lowered = lower(graph, settings)
-    # On a GPU, updates are left to Python: one launch copies them all, and a CUDA graph would not replay version bumps.
-    in_plan, in_python = ((), updates) if gpus_of(graph) else (updates, ())
+    records = options.mode in RECORDING_MODES and bool(gpus_of(graph))
+    # A CUDA graph replays the writes to inputs, but not the bumps of their versions.
+    in_plan, in_python = ((), updates) if records else (updates, ())
     program = dataclasses.replace(lowered.program, updates=in_plan)
-    run = _compile(graph, program, settings, consuming, records=options.mode in RECORDING_MODES)
+    if any(target.writes_early for target in targets.values()):
+        program.writes_early = True
+        program.stores = stores or {output: update.position for output, update in enumerate(in_python)}
+    run = _compile(graph, program, settings, consuming, records)
     layouts = [x.meta if isinstance(x, Strided) else None for x in program.outputs]
     return CompiledGraph(with_updates(run, in_python), layouts, find_fallbacks(graph, lowered.left_to_aten))
 
@@ -115,8 +121,8 @@ def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool
         _after_pass("freezing", program)
 
     run = with_rollback(program, functools.partial(build, consuming))
-    if records and (gpus := gpus_of(graph)):
-        run = eligibility.recorded(run, graph, gpus, consuming, _written_in_place(program))
+    if records:
+        run = eligibility.recorded(run, graph, gpus_of(graph), consuming, _written_in_place(program))
     if setup and setup.outputs:
         run = Frozen(build(False, setup), run, freezing.weights_read(setup))
     return run
@@ -144,4 +150,5 @@ def _after_pass(name: str, program: Program, fused: Sequence[Step] | None = None
 
 def _written_in_place(program: Program) -> list[int]:
     targets = {record.target for record in program.undo_log.records}
-    return [position for position, x in enumerate(program.inputs) if isinstance(x, Buffer) and x in targets]
+    in_part = [position for position, x in enumerate(program.inputs) if isinstance(x, Buffer) and x in targets]
+    return sorted({*in_part, *program.stores.values()})

@@ -27,6 +27,8 @@ class Target:
     accumulates: Callable[[torch.dtype], bool]  # whether its kernels can add to an element at a computed position
     # Takes a program's steps after fusion, and gives the code of those that the plan's executor is to launch itself.
     generate_code: Callable[[Sequence[Step]], PrintedSteps]
+    # Whether inputs are written for good while memory is still to be allocated. Running out of it is then final.
+    writes_early: bool = False
 
 
 Targets = Mapping[torch.device, Target]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from pycompile.errors import AssumptionFailed
+from pycompile.errors import AssumptionFailed, FinalFailure
 from pycompile.graph.randomness import draw_seed
 from pycompile.recipes import storable
 from pycompile.runtime.cpu.isa import host
@@ -54,4 +54,5 @@ _C.prepare_plans(
     bump_versions=torch.autograd.graph.increment_version,
     owns_storage=_owns_storage,
     assumption_failed=AssumptionFailed,
+    final_failure=FinalFailure,
 )

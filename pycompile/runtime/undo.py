@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from pycompile.errors import FinalFailure
 from pycompile.symbolic.expr import Size, Symbol, evaluate
 
 NOT_WRITTEN = -1  # in place of a start, until the plan has reached the write
@@ -40,6 +41,8 @@ class Undoable:
             log[position].fill_(NOT_WRITTEN)
         try:
             return self.run(*inputs, *log)
+        except FinalFailure:  # eager will not run
+            raise
         except Exception:
             sizes = {symbol: int(inputs[position]) for symbol, position in self.symbols.items()}
             for write in reversed(self.writes):

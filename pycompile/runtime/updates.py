@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +12,21 @@ from pycompile.errors import FinalFailure
 from pycompile.graph.convention import GraphFunction, InputUpdate, Tracking
 from pycompile.recipes import storable
 from pycompile.runtime.frozen import forget_prepared
+from pycompile.runtime.gpu.copies import FOREACH_DTYPES
 
 Write = tuple[torch.Tensor, torch.Tensor]  # an input and its new value, which is the input if it was written in place
 
 
 def _copy(writes: Sequence[Write]) -> None:
-    if writes:
-        torch._foreach_copy_([target for target, _ in writes], [value for _, value in writes])
+    """`_foreach_copy_` makes one launch for a list of one dtype and device, and otherwise one for each tensor."""
+    groups: defaultdict[tuple[torch.dtype, torch.device], list[Write]] = defaultdict(list)
+    for target, value in writes:
+        if target.dtype in FOREACH_DTYPES:
+            groups[target.dtype, target.device].append((target, value))
+        else:
+            target.copy_(value)
+    for group in groups.values():
+        torch._foreach_copy_([target for target, _ in group], [value for _, value in group])
 
 
 def _commit_with_history(writes: Sequence[Write]) -> None:
@@ -59,7 +68,11 @@ def _committing(compute: Callable[..., Sequence[Any]], updates: Sequence[InputUp
     ]
 
     def run(*inputs: Any) -> Sequence[object]:
-        results = compute(*inputs)
+        try:
+            results = compute(*inputs)
+        except FinalFailure:  # it may have written to some of them
+            torch.autograd.graph.increment_version([inputs[x.position] for x in updates if x.tracking is not Tracking.NONE])
+            raise
         try:
             for commit, places in groups:
                 commit([(inputs[position], results[result]) for position, result in places])

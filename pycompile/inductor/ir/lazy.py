@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -100,6 +100,9 @@ class Program:
     # The buffers whose memory is an output's, or may be another tensor's too.
     shared: set[Buffer] = dataclasses.field(default_factory=set)
     updates: Sequence[InputUpdate] = ()  # the inputs of which the first outputs are the new values
+    # For other outputs that are new values of inputs: the input that each is stored into, and that is given in its place.
+    stores: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    writes_early: bool = False  # as `Target` has it
     undo_log: UndoLog = dataclasses.field(default_factory=UndoLog)
 
     def write(self, value: Lazy, buffer: Buffer, place: Callable[[Index], Index] = lambda index: index) -> None:

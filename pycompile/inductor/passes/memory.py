@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Step
+from pycompile.inductor.passes.failures import may_fail
 from pycompile.symbolic.expr import Size, hint
 
 REUSE_THRESHOLD = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
@@ -159,33 +160,29 @@ def find_overwrites(
         return {}
     spans = lifetimes(waves)
     found = {}
-    last_risk = max((position for position, wave in enumerate(waves) if any(map(_may_fail, wave))), default=-1)
+    last_risk = max((position for position, wave in enumerate(waves) if any(map(may_fail, wave))), default=-1)
     for target, source in wanted.items():
         first, _ = spans.get(target, (-1, -1))
         _, last_read = spans.get(source, (-1, -1))
         if target.kind is not BufferKind.FRESH or source in kept or first <= last_risk or last_read > first:
             continue
         readers = [step for step in waves[first] if source in step.reads()]
-        if all(isinstance(step, Kernel) and _overwritable(step, target, [source]) for step in readers):
+        if all(isinstance(step, (Kernel, GridLaunch)) and _overwritable(step, target, [source]) for step in readers):
             found[target] = source
     return found
 
 
-def _may_fail(step: Step) -> bool:
-    if isinstance(step, (Call, GridLaunch)):
-        return True
-    return any(op.may_fail for kernel in step.kernels() for nest in kernel.nests for op in nest.ops())
-
-
-def _overwritable(kernel: Kernel, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:
+def _overwritable(kernel: Kernel | GridLaunch, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:
     """One of the candidates that the kernel reads only where it is about to write the target."""
+    alike = [x for x in candidates if x.meta.dtype == target.meta.dtype and x.meta.numel == target.meta.numel]
+    if isinstance(kernel, GridLaunch):
+        return next((buffer for buffer in alike if (target, buffer) in kernel.in_place), None)
     stores = [(nest, store) for nest in kernel.nests for store in nest.stores if store.buffer is target]
     if len(stores) != 1 or stores[0][1].reduction:
         return None
     [(writer, store)] = stores
-    for buffer in candidates:
+    for buffer in alike:
         reads = {(nest is writer, address) for nest in kernel.nests for read, address in nest.loads() if read is buffer}
-        is_alike = buffer.meta.dtype == target.meta.dtype and buffer.meta.numel == target.meta.numel
-        if is_alike and reads == {(True, store.address)}:
+        if reads == {(True, store.address)}:
             return buffer
     return None

@@ -8,14 +8,14 @@ from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.code import PrintedSteps
 from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Call, GridLaunch, Step, Strided
-from pycompile.inductor.passes import memory
+from pycompile.inductor.passes import memory, undo
 from pycompile.inductor.planning.arena import reserve_arena
 from pycompile.inductor.planning.buffers import Buffers
 from pycompile.inductor.planning.builder import PlanBuilder
 from pycompile.inductor.planning.calls import plan_call
 from pycompile.inductor.planning.launches import plan_grid, plan_region
 from pycompile.inductor.planning.regions import in_batches
-from pycompile.inductor.planning.updates import overwrite_candidates, plan_commit, updates_of
+from pycompile.inductor.planning.updates import Commit, overwrite_candidates, updates_of
 from pycompile.runtime.plan.checker import check_plan
 from pycompile.runtime.plan.program import Plan
 from pycompile.runtime.plan.signature import Ownership, Parameter, Signature, SizeParameter, TensorParameter
@@ -36,7 +36,7 @@ def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, co
     updates = updates_of(program)
     in_place = memory.find_overwrites(waves, overwrite_candidates(updates), returned | program.shared)
     returned.update(update.target for update in updates)
-    commit = min((lifetimes[target][0] for target in in_place), default=len(waves))
+    first_write = undo.first_final_write(program, waves, in_place)
     dying: list[list[Buffer]] = [[] for _ in waves]
     for buffer, (_, last) in lifetimes.items():
         if buffer not in returned and not buffer.in_arena:
@@ -48,7 +48,10 @@ def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, co
     buffers.tensors |= {target: buffers.tensors[source] for target, source in in_place.items()}
     workspaces = dict.fromkeys(code.workspace for code in printed.values() if code.workspace)
     buffers.addresses |= reserve_arena(builder, steps, lifetimes, list(workspaces))
-    for work, dead in in_batches(waves, dying, consuming, commit):
+    commit = Commit(buffers, updates)
+    for position, work, dead in in_batches(waves, dying, consuming, first_write):
+        if position == first_write and program.writes_early:
+            commit.begin()
         if isinstance(work, Call):
             plan_call(buffers, work)
         elif isinstance(work, GridLaunch):
@@ -56,8 +59,12 @@ def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, co
         else:
             plan_region(buffers, [[printed[step] for step in wave] for wave in work])
         buffers.release(dead)
-    results = tuple(_result(buffers, output) for output in program.outputs[len(updates) :])
-    plan_commit(buffers, updates)
+    results = tuple(
+        Value(program.stores[position]) if position in program.stores else _result(buffers, output)
+        for position, output in enumerate(program.outputs)
+        if position >= len(program.updates)
+    )
+    commit.finish()
     ownership = Ownership.CONSUMED if consuming else Ownership.BORROWED
     return check_plan(builder.finish(Signature(parameters, results, ownership)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from pycompile.inductor.ir.buffers import Buffer
@@ -15,8 +16,12 @@ from pycompile.symbolic import expr
 def plan_grid(buffers: Buffers, launch: GridLaunch) -> None:
     builder = buffers.builder
     arguments = (*map(buffers.address, launch.buffers), *map(builder.size, launch.sizes))
+    kernel = launch.kernel
+    loaded = {buffers.tensors.get(buffer) for buffer in launch.loaded}
+    if len(kernel.choices) > 1 and any(buffers.tensors[buffer] in loaded for buffer in launch.stored):
+        kernel = dataclasses.replace(kernel, choices=kernel.choices[:1])  # a race would repeat an update in place
     programs = tuple(map(builder.size, launch.programs))
-    builder.emit(LaunchTriton(Constant(launch.kernel), arguments, programs, builder.size(launch.largest_index)))
+    builder.emit(LaunchTriton(Constant(kernel), arguments, programs, builder.size(launch.largest_index)))
 
 
 def plan_region(buffers: Buffers, waves: Sequence[Sequence[Code]]) -> None:

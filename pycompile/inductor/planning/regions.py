@@ -15,6 +15,7 @@ FREE_THRESHOLD = 1 << 18  # bytes: a parallel region is ended so that this much 
 class Batch(NamedTuple):
     """A call, a Triton kernel or the waves of one parallel region, and the buffers to release afterwards."""
 
+    position: int  # of its first wave
     work: Call | GridLaunch | list[list[Kernel | Template]]
     dead: list[Buffer]
 
@@ -24,7 +25,8 @@ def in_batches(
 ) -> Iterator[Batch]:
     """`dying` holds the buffers that each wave is the last to use.
 
-    The waves from `commit` on write to inputs. They are one region, so that all that can fail is over before it starts.
+    The waves from `commit` on write to inputs. On the CPU they are one region, so that all that can fail is over before
+    it starts.
     """
     region: list[list[Kernel | Template]] = []
     dead: list[Buffer] = []
@@ -32,15 +34,15 @@ def in_batches(
     for position, (wave, buffers) in enumerate(zip(waves, dying, strict=True)):
         is_cut = position == commit or (freed >= FREE_THRESHOLD and position < commit)
         if region and (is_cut or isinstance(wave[0], (Call, GridLaunch))):
-            yield Batch(region, dead)
+            yield Batch(position - len(region), region, dead)
             region = []
             dead = []
             freed = 0
         if isinstance(wave[0], (Call, GridLaunch)):  # which is alone in its wave
-            yield Batch(wave[0], buffers)
+            yield Batch(position, wave[0], buffers)
             continue
         region.append([step for step in wave if isinstance(step, (Kernel, Template))])
         dead += buffers
         freed += sum(byte_count(buffer) for buffer in buffers if owns_inputs or buffer.kind is not BufferKind.INPUT)
     if region:
-        yield Batch(region, dead)
+        yield Batch(len(waves) - len(region), region, dead)

@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from pycompile.graph.convention import Tracking
+from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Strided
 from pycompile.inductor.planning.buffers import Buffers
+from pycompile.prims.core import DTYPES
 from pycompile.runtime.frozen import forget_prepared
-from pycompile.runtime.plan.steps import BumpVersions, CallTorch, Constant, CopyInto, Value, View
+from pycompile.runtime.plan.steps import BumpVersions, CallTorch, Constant, CopyInto, ForbidRetry, Value, View
 
 
 class Update(NamedTuple):
-    """An `InputUpdate` in terms of buffers."""
+    """The new value of an input, in terms of buffers."""
 
     target: Buffer
     value: Strided
-    moves_version: bool
+    tracking: Tracking | None  # None if the plan only stores it, and leaves autograd to its caller
 
 
 def updates_of(program: Program) -> list[Update]:
+    committed = [(output, x.position, x.tracking) for output, x in enumerate(program.updates)]
     updates = []
-    for (position, tracking), value in zip(program.updates, program.outputs, strict=False):
-        target = program.inputs[position]
+    for output, position, tracking in (*committed, *[(*places, None) for places in program.stores.items()]):
+        target, value = program.inputs[position], program.outputs[output]
         assert isinstance(target, Buffer) and isinstance(value, Strided)
         assert tracking is not Tracking.HISTORY, "a plan cannot give a tensor a history"
-        updates.append(Update(target, value, tracking is Tracking.VERSION))
+        updates.append(Update(target, value, tracking))
     return updates
 
 
@@ -39,34 +45,62 @@ def overwrite_candidates(updates: Sequence[Update]) -> dict[Buffer, Buffer]:
     }
 
 
-def plan_commit(buffers: Buffers, updates: Sequence[Update]) -> None:
-    """Emits the last steps of a plan. All their operands are made first, so that nothing fails between two copies."""
-    builder = buffers.builder
-    copies: list[CopyInto] = []
-    written_in_place: list[Value] = []
-    untracked: list[Value] = []
-    for update in updates:
-        target = buffers.tensor(update.target)
-        is_in_place = buffers.tensors.get(update.value.buffer) == target and update.value.meta == update.target.meta
-        if not is_in_place:
-            receiver = target if update.moves_version else _untracked_alias(buffers, update.target)
-            copies.append(CopyInto(receiver, buffers.view(update.value)))
-        elif update.moves_version:
-            written_in_place.append(target)
-        if not update.moves_version:
-            untracked.append(target)
+class Commit:
+    """Emits the steps that commit a plan's updates. Kernels must have been given the inputs that they write to."""
 
-    for copy in copies:
-        builder.emit(copy)
-    if written_in_place:
-        builder.emit(BumpVersions(tuple(written_in_place)))
-    if untracked:
-        builder.emit(CallTorch(builder.new_value(), Constant(forget_prepared), (tuple(untracked),), ()))
+    def __init__(self, buffers: Buffers, updates: Sequence[Update]) -> None:
+        self.buffers = buffers
+        self.builder = buffers.builder
+        self.updates = updates
+        self.has_begun = False
+
+    def begin(self) -> None:
+        """Before a write that steps may follow which can run out of memory. It is noted even if one of them does."""
+        self.has_begun = True
+        self.builder.emit(ForbidRetry())
+        self._note_writes()
+
+    def finish(self) -> None:
+        """The plan's last steps. All their operands are made first, so that nothing fails between two copies."""
+        groups: defaultdict[object, list[CopyInto]] = defaultdict(list)
+        for update in self.updates:
+            if not self._is_in_place(update):
+                groups[_group_of(update)].append(CopyInto(self._receiver(update), self.buffers.view(update.value)))
+        for copies in groups.values():
+            if len(copies) == 1:
+                self.builder.emit(copies[0])
+            else:
+                self._call(torch._foreach_copy_, [x.target for x in copies], [x.source for x in copies])
+        if not self.has_begun:
+            self._note_writes()
+
+    def _is_in_place(self, update: Update) -> bool:
+        tensors = self.buffers.tensors
+        return tensors.get(update.value.buffer) == tensors[update.target] and update.value.meta == update.target.meta
+
+    def _receiver(self, update: Update) -> Value:
+        """The input or, if its version must not move, an alias with a version counter of its own."""
+        tensor = self.buffers.tensor(update.target)
+        if update.tracking is Tracking.VERSION:
+            return tensor
+        alias = self.builder.new_value()
+        self.builder.emit(View(alias, tensor, self.builder.size(0), self.builder.layout(update.target.meta)))
+        return alias
+
+    def _note_writes(self) -> None:
+        tensors = self.buffers.tensors
+        tracked = [x for x in self.updates if x.tracking is Tracking.VERSION and self._is_in_place(x)]
+        if tracked:
+            self.builder.emit(BumpVersions(tuple(tensors[x.target] for x in tracked)))
+        if untracked := [tensors[x.target] for x in self.updates if x.tracking is Tracking.NONE]:
+            self._call(forget_prepared, untracked)
+
+    def _call(self, function: object, *lists: Iterable[Value]) -> None:
+        self.builder.emit(CallTorch(self.builder.new_value(), Constant(function), tuple(map(tuple, lists))))
 
 
-def _untracked_alias(buffers: Buffers, buffer: Buffer) -> Value:
-    """A tensor for all of the buffer, with a version counter of its own."""
-    builder = buffers.builder
-    alias = builder.new_value()
-    builder.emit(View(alias, buffers.tensor(buffer), builder.size(0), builder.layout(buffer.meta)))
-    return alias
+def _group_of(update: Update) -> object:
+    """Equal for copies that a GPU can make in one launch."""
+    meta = update.target.meta
+    is_regular = layout.is_dense(meta.shape, meta.strides) and update.value.meta.strides == meta.strides
+    return (meta.device, meta.dtype) if meta.device.type != "cpu" and meta.dtype in DTYPES and is_regular else update.target

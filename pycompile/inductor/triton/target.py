@@ -21,4 +21,5 @@ def triton_target(isa: Host, tunes: bool) -> Target:
         prefers_channels_last=functools.partial(is_channels_last_safe, isa),
         accumulates=lambda dtype: dtype.itemsize >= 4,  # there are no narrower atomics on every GPU
         generate_code=lambda steps: {},  # the schedule has printed each kernel
+        writes_early=True,
     )

@@ -19,6 +19,7 @@ from pycompile.runtime.plan.steps import (
     CopyInto,
     DrawSeed,
     Expect,
+    ForbidRetry,
     GetItem,
     Instruction,
     Int,
@@ -133,6 +134,8 @@ class _Checker:
                 self.has_arena = True
                 self.read_integers([size])
                 self.define_integer(result)
+            case ForbidRetry():
+                pass
             case CopyInto(target, source):
                 self.read_tensors(target, source)
             case BumpVersions(tensors):

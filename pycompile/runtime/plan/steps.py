@@ -182,6 +182,11 @@ class Run:
 
 
 @dataclass(frozen=True)
+class ForbidRetry:
+    """Makes any later failure a `FinalFailure`: inputs are about to change, and eager would change them again."""
+
+
+@dataclass(frozen=True)
 class CopyInto:
     """Writes a tensor into another, such as an input, as `copy_` does without gradients. Its version moves."""
 
@@ -288,6 +293,7 @@ NativeStep: TypeAlias = (
     | View
     | DrawSeed
     | Run
+    | ForbidRetry
     | CopyInto
     | BumpVersions
     | Release
