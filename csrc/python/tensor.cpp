@@ -259,8 +259,13 @@ bool Tensor::is_tensor(PyObject* object) {
 py::object Tensor::allocate(Layout layout, int32_t dtype, int32_t device) {
   Handle result;
   const int32_t type = (device + 1) / 1024;  // the CPU's index is -1
-  check(shim.empty_strided(layout.rank, layout.sizes, layout.strides, dtype, type, device - type * 1024, &result));
-  return to_python(result);
+  if (shim.empty_strided(layout.rank, layout.sizes, layout.strides, dtype, type, device - type * 1024, &result) == 0)
+    return to_python(result);
+  // That function loses torch's exception, such as `OutOfMemoryError`. Asking again through Python raises it.
+  const int64_t size = 0, stride = 1;
+  check(shim.empty_strided(1, &size, &stride, dtype, type, device - type * 1024, &result));
+  return to_python(result).attr("new_empty_strided")(std::vector(layout.sizes, layout.sizes + layout.rank),
+                                                     std::vector(layout.strides, layout.strides + layout.rank));
 }
 
 py::object Tensor::over(void* memory, Layout layout, int32_t dtype) {
