@@ -11,13 +11,14 @@ from pycompile.capture.attempts import Captured, capture
 from pycompile.capture.dispatch.cache import Cache, Variants
 from pycompile.capture.dispatch.deopt import Deopt
 from pycompile.capture.dispatch.trampoline import resume
-from pycompile.capture.dispatch.variant import FrameCode, Variant
+from pycompile.capture.dispatch.variant import FrameCode, Variant, gpu_models
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.diagnostics import log
 from pycompile.errors import CompileError, Refused, Unsupported
 from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import Compilation, Staged
 from pycompile.graph.printer import print_graph
+from pycompile.graph.randomness import gpus_of
 from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
 
@@ -114,6 +115,7 @@ class FrameConversion:
             has_graph=self.has_graph,
             breaks=bool(reason),
             fallbacks=compilation.fallbacks if compilation else (),
+            gpus=gpu_models(gpus_of(trace.recorder.graph)),
         )
 
     def _code(self, compilation: Compilation | None) -> FrameCode:

@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -56,9 +56,17 @@ class Variant(NamedTuple):
     has_graph: bool
     breaks: bool
     fallbacks: Fallbacks
+    # The models of those that its graph uses, which have decided its attention, its tuning and its machine code. They
+    # are not part of the key, since asking for them starts CUDA, which code for the CPU must not do.
+    gpus: Mapping[torch.device, object]
 
     def binds_to(self, roots: Sequence[object]) -> bool:
-        return all(guard_list.binds_to(roots) for guard_list in (self.guards, self.break_guards) if guard_list)
+        guard_lists = filter(None, (self.guards, self.break_guards))
+        return all(guard_list.binds_to(roots) for guard_list in guard_lists) and gpu_models(self.gpus) == self.gpus
+
+
+def gpu_models(gpus: Iterable[torch.device]) -> dict[torch.device, object]:
+    return {gpu: (torch.cuda.get_device_name(gpu), torch.cuda.get_device_capability(gpu)) for gpu in gpus}
 
 
 @functools.cache
