@@ -128,24 +128,32 @@ def byte_count(buffer: Buffer) -> int:
     return hint(buffer.meta.numel) * buffer.meta.dtype.itemsize
 
 
+def _is_dense(buffer: Buffer) -> bool:
+    return layout.is_dense(buffer.meta.shape, buffer.meta.strides)
+
+
 def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs: bool) -> dict[Buffer, Buffer]:
     """For buffers with storage of their own, the dying buffer whose memory each takes over. Never one of `kept`."""
     spans = lifetimes(waves)
     donors = {}
 
+    made = {buffer for wave in waves for step in wave for buffer in step.writes()}
+
     def is_reusable(buffer: Buffer) -> bool:
-        if buffer.kind is not BufferKind.INPUT:
-            return buffer.kind is BufferKind.RESULT
-        is_dense = layout.is_dense(buffer.meta.shape, buffer.meta.strides)
-        return owns_inputs and byte_count(buffer) >= REUSE_THRESHOLD and is_dense
+        if buffer.kind is BufferKind.INPUT:
+            return owns_inputs and byte_count(buffer) >= REUSE_THRESHOLD and _is_dense(buffer)
+        return buffer in made and buffer.kind in (BufferKind.RESULT, BufferKind.FRESH) and _is_dense(buffer)
 
     for position, wave in enumerate(waves):
         readers = Counter(buffer for step in wave for buffer in step.reads())
-        for kernel in (step for step in wave if isinstance(step, Kernel)):
+        for kernel in wave:
+            # A kernel that is tuned runs many times over.
+            if not (isinstance(kernel, Kernel) or (isinstance(kernel, GridLaunch) and len(kernel.kernel.choices) == 1)):
+                continue
             dying = [b for b in kernel.reads() if spans[b][1] == position and readers[b] == 1 and b not in kept]
             spare = list(filter(is_reusable, dying))
             for target in kernel.writes():
-                is_new = target.kind is BufferKind.FRESH and spans[target][0] == position
+                is_new = target.kind is BufferKind.FRESH and spans[target][0] == position and _is_dense(target)
                 if is_new and (donor := _overwritable(kernel, target, spare)):
                     donors[target] = donor
                     spare.remove(donor)
