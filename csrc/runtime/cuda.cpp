@@ -36,7 +36,7 @@ Driver find_driver() {
   void* library = dlopen("libcuda.so.1", RTLD_LAZY);
   if (!library) throw std::runtime_error(std::string("the CUDA driver cannot be loaded: ") + dlerror());
   Driver found;
-#define FIND(name)                                                                  \
+#define FIND(name)                                                                   \
   if (!(found.name = reinterpret_cast<decltype(found.name)>(dlsym(library, #name)))) \
   throw std::runtime_error("the CUDA driver lacks " #name)
   FIND(cuInit);

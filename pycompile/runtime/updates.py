@@ -12,7 +12,6 @@ from pycompile.errors import FinalFailure
 from pycompile.graph.convention import GraphFunction, InputUpdate, Tracking
 from pycompile.recipes import storable
 from pycompile.runtime.frozen import forget_prepared
-from pycompile.runtime.gpu.copies import FOREACH_DTYPES
 
 Write = tuple[torch.Tensor, torch.Tensor]  # an input and its new value, which is the input if it was written in place
 
@@ -21,7 +20,7 @@ def _copy(writes: Sequence[Write]) -> None:
     """`_foreach_copy_` makes one launch for a list of one dtype and device, and otherwise one for each tensor."""
     groups: defaultdict[tuple[torch.dtype, torch.device], list[Write]] = defaultdict(list)
     for target, value in writes:
-        if target.dtype in FOREACH_DTYPES:
+        if target.dtype.is_signed:
             groups[target.dtype, target.device].append((target, value))
         else:
             target.copy_(value)
@@ -71,7 +70,9 @@ def _committing(compute: Callable[..., Sequence[Any]], updates: Sequence[InputUp
         try:
             results = compute(*inputs)
         except FinalFailure:  # it may have written to some of them
-            torch.autograd.graph.increment_version([inputs[x.position] for x in updates if x.tracking is not Tracking.NONE])
+            torch.autograd.graph.increment_version(
+                [inputs[x.position] for x in updates if x.tracking is not Tracking.NONE]
+            )
             raise
         try:
             for commit, places in groups:

@@ -101,7 +101,10 @@ def test_changing_sizes_and_floats_need_two_variants_and_both_are_counted(device
 
 @on_the_mock
 def test_an_unaligned_address_or_a_large_index_gets_other_code(device):
-    compiled, whole = pycompile.compile(lambda x: x + 1, dynamic=True), torch.empty(2**31 + 16, dtype=torch.uint8, device=device)
+    compiled, whole = (
+        pycompile.compile(lambda x: x + 1, dynamic=True),
+        torch.empty(2**31 + 16, dtype=torch.uint8, device=device),
+    )
     with observed() as launches:
         for x in (whole[:4096], whole[16:8208], whole[1:4097], whole[:4099], whole[:]):
             compiled(x)

@@ -19,7 +19,9 @@ pytestmark = pytest.mark.usefixtures("cuda_only")
 def steps(monkeypatch):
     """Those of all the plans that are compiled during the test."""
     found = []
-    monkeypatch.setattr(compiler, "load_plan", lambda plan, *rest: (found.extend(plan.steps), load_plan(plan, *rest))[1])
+    monkeypatch.setattr(
+        compiler, "load_plan", lambda plan, *rest: (found.extend(plan.steps), load_plan(plan, *rest))[1]
+    )
     return found
 
 

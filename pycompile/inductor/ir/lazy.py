@@ -100,7 +100,7 @@ class Program:
     # The buffers whose memory is an output's, or may be another tensor's too.
     shared: set[Buffer] = dataclasses.field(default_factory=set)
     updates: Sequence[InputUpdate] = ()  # the inputs of which the first outputs are the new values
-    # For other outputs that are new values of inputs: the input that each is stored into, and that is given in its place.
+    # For other outputs that are new values: the input that each is stored into, and that is given in its place.
     stores: Mapping[int, int] = dataclasses.field(default_factory=dict)
     writes_early: bool = False  # as `Target` has it
     undo_log: UndoLog = dataclasses.field(default_factory=UndoLog)

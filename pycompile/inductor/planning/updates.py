@@ -103,4 +103,8 @@ def _group_of(update: Update) -> object:
     """Equal for copies that a GPU can make in one launch."""
     meta = update.target.meta
     is_regular = layout.is_dense(meta.shape, meta.strides) and update.value.meta.strides == meta.strides
-    return (meta.device, meta.dtype) if meta.device.type != "cpu" and meta.dtype in DTYPES and is_regular else update.target
+    return (
+        (meta.device, meta.dtype)
+        if meta.device.type != "cpu" and meta.dtype in DTYPES and is_regular
+        else update.target
+    )

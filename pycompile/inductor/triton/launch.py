@@ -38,7 +38,7 @@ def grid_launch(
     largest_index = functools.reduce(expr.maximum, [*reaches, *areas, *printed.magnitudes])
 
     device = buffers[0].meta.device
-    coarser = tuple(_coarser(choices[0])) if device.type == "cpu" and len(choices) == 1 else ()
+    coarser = tuple(_coarser(choices[0])) if device.type == "cpu" else ()
     counts = tuple(map(programs, (*choices, *coarser)))
     multiples = _size_multiples(buffers, printed.sizes)
     is_aligned = all(size.hint % multiple == 0 for size, multiple in multiples.items())
@@ -104,7 +104,9 @@ def _size_multiples(buffers: Sequence[Buffer], sizes: Sequence[Symbol]) -> dict[
 def _row_of(meta: TensorMeta) -> tuple[Size, int]:
     """The shortest distance between rows that may consist of whole vectors, and the length of a vector."""
     length = min(VECTOR_BYTES // meta.dtype.itemsize, MAX_VECTOR_LENGTH)
-    steps = sorted((step for size, step in zip(meta.shape, meta.strides, strict=True) if size != 1 and step != 0), key=hint)
+    steps = sorted(
+        (step for size, step in zip(meta.shape, meta.strides, strict=True) if size != 1 and step != 0), key=hint
+    )
     return next((step for step in steps if not isinstance(step, int) or step % length == 0), meta.numel), length
 
 

@@ -15,7 +15,9 @@ from pycompile.runtime.plan.steps import Allocate, CopyInto
 @pytest.fixture
 def steps(monkeypatch):
     found = []
-    monkeypatch.setattr(compiler, "load_plan", lambda plan, *rest: (found.extend(plan.steps), load_plan(plan, *rest))[1])
+    monkeypatch.setattr(
+        compiler, "load_plan", lambda plan, *rest: (found.extend(plan.steps), load_plan(plan, *rest))[1]
+    )
     return found
 
 
