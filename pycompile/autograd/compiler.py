@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -50,6 +50,8 @@ class Compilers(NamedTuple):
     kernel_randomness: bool = False
     # In place of `forward`, for a whole graph without gradients.
     inference: ForwardCompiler | None = None
+    # In place of `forward`, for one with gradients. It is given the inputs that it may store some outputs into.
+    storing: Callable[[Graph, Mapping[int, int]], CompiledGraph] | None = None
     is_stored: bool = False
 
 
@@ -156,7 +158,10 @@ def _compile_training(
     idle = idle_inputs(halves.forward, results.updates)
     forward_graph, footprints = with_footprints(halves.forward, read_in_part)
     # The updates are committed last, once the old values are kept for a replay and the new ones have their history.
-    run_forward, layouts, fallbacks = compilers.forward(forward_graph, ())
+    # Those of idle inputs need neither, so the forward may store them.
+    stores = {output: x.position for output, x in enumerate(results.updates) if x.position in idle}
+    compiled = compilers.storing(forward_graph, stores) if compilers.storing else compilers.forward(forward_graph, ())
+    run_forward, layouts, fallbacks = compiled
     sizes = [position for position, node in enumerate(halves.forward.inputs) if not isinstance(node.meta, TensorMeta)]
     backwards = []
     for traced, half in zip(joint.backwards, halves.backwards, strict=True):

@@ -105,6 +105,7 @@ def _generators(options: Options, examples: Sequence[object]) -> Compilers:
         forward=lambda graph, updates: compile_prims(graph, options, updates),
         backward=functools.partial(compile_prims, options=options, consuming=True),  # it is stored: no closure
         inference=lambda graph, updates: compile_prims(graph, options, updates, frozen=frozen),
+        storing=lambda graph, stores: compile_prims(graph, options, stores=stores),
         is_stored=True,
     )
 

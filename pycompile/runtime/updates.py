@@ -12,6 +12,7 @@ from pycompile.errors import FinalFailure
 from pycompile.graph.convention import GraphFunction, InputUpdate, Tracking
 from pycompile.recipes import storable
 from pycompile.runtime.frozen import forget_prepared
+from pycompile.runtime.gpu.copies import FOREACH_DTYPES
 
 Write = tuple[torch.Tensor, torch.Tensor]  # an input and its new value, which is the input if it was written in place
 
@@ -20,7 +21,7 @@ def _copy(writes: Sequence[Write]) -> None:
     """`_foreach_copy_` makes one launch for a list of one dtype and device, and otherwise one for each tensor."""
     groups: defaultdict[tuple[torch.dtype, torch.device], list[Write]] = defaultdict(list)
     for target, value in writes:
-        if target.dtype.is_signed:
+        if target.dtype in FOREACH_DTYPES:
             groups[target.dtype, target.device].append((target, value))
         else:
             target.copy_(value)

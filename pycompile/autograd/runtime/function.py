@@ -88,14 +88,21 @@ class Training:
             random_state = None if self.draws_on is None else RandomState(self.draws_on)
             outputs, loan = self._run_forward(inputs)
             torch._C._set_grad_enabled(True)  # the graph may turn gradients on by itself
-            before = list(inputs)
+            snapshot = Snapshot(self._as_they_were(inputs, outputs), random_state, current_settings())
+            return self._with_history(inputs, outputs, snapshot, loan)
+        finally:
+            torch._C._set_grad_enabled(had_grad)
+
+    def _as_they_were(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        before = list(inputs)
+        try:
             for position in self.overwritten:
                 reads = self.footprints.get(position)
                 tensor = inputs[position]
                 before[position] = tensor.clone() if reads is None else Footprint(tensor, reads, outputs)
-            return self._with_history(inputs, outputs, Snapshot(before, random_state, current_settings()), loan)
-        finally:
-            torch._C._set_grad_enabled(had_grad)
+        except Exception as error:  # there is no memory, and the forward may have written in place
+            raise FinalFailure from error
+        return before
 
     def _run_forward(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Loan | None]:
         """The outputs. A CUDA graph leaves most of those that are kept in its own memory, as a loan, and gives None."""

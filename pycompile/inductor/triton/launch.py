@@ -56,7 +56,7 @@ def grid_launch(
     ops = [op for grid in grids for op in grid.as_nest().ops()]
     stores = [store for grid in grids for store in grid.stores]
     loads = [op for op in ops if isinstance(op, Load)]
-    accesses = Counter(access.buffer for access in (*loads, *stores))
+    accesses = Counter([load.buffer for load in loads] + [store.buffer for store in stores])
     pairs = [pair for grid in grids for pair in _in_place_pairs(grid, choices)]
     return GridLaunch(
         kernel,

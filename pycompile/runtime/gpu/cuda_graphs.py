@@ -12,6 +12,7 @@ from typing import cast
 import torch
 
 from pycompile.diagnostics import log
+from pycompile.errors import FinalFailure
 from pycompile.graph.convention import GraphFunction
 from pycompile.runtime.gpu import cuda
 from pycompile.runtime.gpu.recordings import Call, Loan, Pool, Recording, fill_gaps, lock, open_pools, tensors_among
@@ -69,7 +70,7 @@ class _Recorded:
             return None
         try:
             recording = Recording(call, self._pool_for(key, call.loan), self.device)
-        except RuntimeError as error:
+        except (RuntimeError, FinalFailure) as error:  # a recording writes nothing
             self.failure = f"recording it failed: {_first_cause(error)}"
             self.explain(self.failure)
             return None
@@ -220,7 +221,7 @@ class _exclusively:
 
 def _first_cause(error: BaseException) -> str:
     """A call that a capture forbids makes the end of the capture fail too, with an error that says less."""
-    while isinstance(error.__context__, RuntimeError):
+    while isinstance(error.__context__, (RuntimeError, FinalFailure)):
         error = error.__context__
     return str(error).partition("\n")[0]
 

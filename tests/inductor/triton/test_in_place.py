@@ -7,7 +7,7 @@ from torch import nn
 
 import pycompile
 from pycompile.inductor import compiler
-from pycompile.runtime import timing
+from pycompile.runtime import timing, updates
 from pycompile.runtime.plan import load_plan
 from pycompile.runtime.plan.steps import Allocate, CopyInto
 
@@ -73,7 +73,8 @@ def test_tuning_does_not_repeat_an_update(monkeypatch, tmp_path):
     check(momentum, torch.randn(20, 48), torch.randn(20, 48), mode="max-autotune")
 
 
-def test_running_statistics_are_stored_by_the_forward(steps):
+def test_running_statistics_are_stored_by_the_forward(steps, monkeypatch):
+    monkeypatch.setattr(updates, "_copy", lambda writes: writes and pytest.fail("a new value was copied"))
     check(nn.BatchNorm1d(6), leaf(40, 6))
     assert not any(isinstance(step, CopyInto) for step in steps)
 
