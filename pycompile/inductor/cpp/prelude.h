@@ -53,6 +53,20 @@ constexpr bool in_register = false;
   else                                   \
     asm(name "d " operands __VA_ARGS__)
 
+// Returns from the function with a NEON instruction's result, if X fills a register with floats. Elsewhere it is empty.
+#if defined(__aarch64__)
+#define RETURN_NEON(result, for_floats, for_doubles, ...) \
+  if constexpr (sizeof(X) == 16 && is_float<Lane<X>>) {   \
+    if constexpr (sizeof(Lane<X>) == 4)                   \
+      asm(for_floats : "+w"(result) : __VA_ARGS__);       \
+    else                                                  \
+      asm(for_doubles : "+w"(result) : __VA_ARGS__);      \
+    return result;                                        \
+  }
+#else
+#define RETURN_NEON(...)
+#endif
+
 // Indices.
 
 INLINE i64 min(i64 a, i64 b) { return a < b ? a : b; }
@@ -315,22 +329,23 @@ INLINE X integer_remainder(X a, X b, int count, i64* fault) {
 // Arithmetic.
 
 template <class X>
-INLINE X fma(X a, X b, X c) {
-  if constexpr (in_register<X> && is_float<Lane<X>>) {
-    PACKED("vfmadd213p", "%2, %1, %0", : "+v"(a) : "v"(b), "vm"(c));
-    return a;
-  } else {
-    return a * b + c;
-  }
-}
-
-template <class X>
 INLINE X accumulate(X total, X a, X b) {
   if constexpr (in_register<X> && is_float<Lane<X>>) {
     PACKED("vfmadd231p", "%2, %1, %0", : "+v"(total) : "v"(a), "v"(b));
     return total;
   } else {
+    RETURN_NEON(total, "fmla %0.4s, %1.4s, %2.4s", "fmla %0.2d, %1.2d, %2.2d", "w"(a), "w"(b))
     return a * b + total;
+  }
+}
+
+template <class X>
+INLINE X fma(X a, X b, X c) {
+  if constexpr (in_register<X> && is_float<Lane<X>>) {
+    PACKED("vfmadd213p", "%2, %1, %0", : "+v"(a) : "v"(b), "vm"(c));
+    return a;
+  } else {
+    return accumulate(c, a, b);
   }
 }
 
@@ -421,25 +436,26 @@ INLINE V<Lane<X>, 1> across_lanes(X x, Combine combine) {
     return x;                                                     \
   }
 
-// Functions that x86 has an instruction for.
-#define INSTRUCTION(name, builtin, instruction, wide_instruction, operands) \
-  LIBM(libm_##name, builtin)                                                \
-  template <class X>                                                        \
-  INLINE X name(X x) {                                                      \
-    if constexpr (!in_register<X>) {                                        \
-      return libm_##name(x);                                                \
-    } else if constexpr (sizeof(X) == 64) {                                 \
-      PACKED(wide_instruction, operands, : "=v"(x) : "v"(x));               \
-    } else {                                                                \
-      PACKED(instruction, operands, : "=x"(x) : "x"(x));                    \
-    }                                                                       \
-    return x;                                                               \
+// Functions that x86 and Arm have an instruction for.
+#define INSTRUCTION(name, builtin, neon, instruction, wide_instruction, operands) \
+  LIBM(libm_##name, builtin)                                                      \
+  template <class X>                                                              \
+  INLINE X name(X x) {                                                            \
+    if constexpr (!in_register<X>) {                                              \
+      RETURN_NEON(x, neon " %0.4s, %0.4s", neon " %0.2d, %0.2d")                  \
+      return libm_##name(x);                                                      \
+    } else if constexpr (sizeof(X) == 64) {                                       \
+      PACKED(wide_instruction, operands, : "=v"(x) : "v"(x));                     \
+    } else {                                                                      \
+      PACKED(instruction, operands, : "=x"(x) : "x"(x));                          \
+    }                                                                             \
+    return x;                                                                     \
   }
-INSTRUCTION(sqrt, sqrt, "vsqrtp", "vsqrtp", "%1, %0")
-INSTRUCTION(round, nearbyint, "vroundp", "vrndscalep", "$8, %1, %0")
-INSTRUCTION(floor, floor, "vroundp", "vrndscalep", "$9, %1, %0")
-INSTRUCTION(ceil, ceil, "vroundp", "vrndscalep", "$10, %1, %0")
-INSTRUCTION(trunc, trunc, "vroundp", "vrndscalep", "$11, %1, %0")
+INSTRUCTION(sqrt, sqrt, "fsqrt", "vsqrtp", "vsqrtp", "%1, %0")
+INSTRUCTION(round, nearbyint, "frintn", "vroundp", "vrndscalep", "$8, %1, %0")
+INSTRUCTION(floor, floor, "frintm", "vroundp", "vrndscalep", "$9, %1, %0")
+INSTRUCTION(ceil, ceil, "frintp", "vroundp", "vrndscalep", "$10, %1, %0")
+INSTRUCTION(trunc, trunc, "frintz", "vroundp", "vrndscalep", "$11, %1, %0")
 
 // The common functions of float32, inline. The coefficients are minimax fits.
 
