@@ -9,12 +9,16 @@ on:
 permissions:
   contents: read
 
+env:
+  # An environment with the CUDA build of torch takes 6 of the 14 GB that a runner is sure to have. A cache would add 3.
+  PIP_NO_CACHE_DIR: "1"
+
 jobs:
   test:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: ci/test
@@ -29,8 +33,8 @@ jobs:
           - { python: "3.13", torch: "2.13" }
           - { python: "3.14", torch: "2.14" }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: ci/matrix
@@ -41,9 +45,9 @@ jobs:
   sdist:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: pipx run build --sdist
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: sdist
           path: dist/*.tar.gz
@@ -54,9 +58,9 @@ jobs:
       matrix:
         python: [cp311, cp312, cp313, cp314]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: pipx run 'cibuildwheel>=3.2' --only ${{ matrix.python }}-manylinux_x86_64
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: wheel-${{ matrix.python }}
           path: wheelhouse/*.whl
