@@ -36,6 +36,7 @@ from pycompile.capture.pytorch import (
     fast_paths,  # noqa: F401
     flex_attention,  # noqa: F401
     foreach,  # noqa: F401
+    gpu_state,  # noqa: F401
     optimizers,
     recurrent,  # noqa: F401
     torch_state,

@@ -16,6 +16,7 @@ import torch
 SCALARS = frozenset(
     {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range, re.Pattern}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo}
+    | {torch._C._SDPBackend}
 )
 C_CALLABLES = (
     types.BuiltinFunctionType,

@@ -52,7 +52,7 @@ def as_function(graph: Graph) -> str | None:
     lines = []
     modes = None
     for node in (node for node in graph.nodes if node.modes or node.target is operator.getitem):
-        if (function := _spelled(node.target)) is None:
+        if (function := _spelled(node.target)) is None or (node.modes and node.modes.switched):
             return None
         if node.modes and node.modes != modes:
             lines.append(f"torch.set_grad_enabled({node.modes.grad})")

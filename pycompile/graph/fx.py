@@ -14,6 +14,7 @@ from pycompile.graph.checkpoint import Checkpoint
 from pycompile.graph.ir import Graph, Meta, Node, is_sequence, map_leaves
 from pycompile.graph.modes import AUTOCAST_DEVICES, Modes
 from pycompile.graph.recomputation import run_checkpointed
+from pycompile.graph.switches import under_switches
 from pycompile.symbolic.expr import Apply, Atom, Expr, as_atom, terms
 from pycompile.symbolic.real import SymbolicFloat, from_bits
 
@@ -89,11 +90,10 @@ def to_fx(graph: Graph, example_value: Callable[[Meta], object], outside: Modes 
             root.add_module(name, to_fx(node.target.body, example_value, modes))
             converted[node] = fx.call_function(run_checkpointed, (fx.get_attr(name), node.target.gpus, *args))
             continue
-        name = getattr(node.target, "__name__", "")
-        is_method = getattr(torch.Tensor, name, None) is node.target
-        converted[node] = (
-            fx.call_method(name, args, kwargs) if is_method else fx.call_function(node.target, args, kwargs)
-        )
+        target = under_switches(node.target, node.modes.switched if node.modes else ())
+        name = getattr(target, "__name__", "")
+        is_method = getattr(torch.Tensor, name, None) is target
+        converted[node] = fx.call_method(name, args, kwargs) if is_method else fx.call_function(target, args, kwargs)
     switch(modes, outside)
     fx.output(tuple(map(convert, graph.outputs)))
     for node in (*graph.inputs, *graph.nodes):

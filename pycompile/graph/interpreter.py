@@ -13,6 +13,7 @@ from pycompile.graph.assumptions import Revealed, read_symbol, symbols_in
 from pycompile.graph.ir import Argument, Graph, Node, Origin, is_sequence
 from pycompile.graph.modes import Modes
 from pycompile.graph.operators import Target
+from pycompile.graph.switches import under_switches
 from pycompile.symbolic.expr import Expr, Size, Symbol, substitute
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.real import SymbolicFloat, from_bits
@@ -119,7 +120,8 @@ class Interpreter:
                 if node.modes is not None and node.modes != modes:
                     modes = node.modes
                     modes.apply()
-                values[node] = self.call(node, read_args(values, sizes), read_kwargs(values, sizes))
+                call = under_switches(self.call, node.modes.switched) if node.modes else self.call
+                values[node] = call(node, read_args(values, sizes), read_kwargs(values, sizes))
                 for symbol, place, dim in binds:
                     sizes[symbol] = read_symbol(place, dim, values[node])
                 for dead in freed:

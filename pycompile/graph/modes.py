@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pycompile.graph.switches import Switched
+
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
@@ -17,6 +19,7 @@ class Modes(NamedTuple):
 
     grad: bool
     autocast: tuple[tuple[bool, torch.dtype], ...]  # by device
+    switched: Switched = ()  # of a node. `current` and `apply` leave these alone.
 
     @classmethod
     def current(cls) -> Modes:

@@ -21,10 +21,12 @@ FOREIGN_MODES = (
     C._is_tracing,
 )
 # Process-wide switches that choose which operators a torch call runs, or what those give.
-SETTINGS = (
+DETERMINISM = (
     C._get_deterministic_algorithms,
     C._get_deterministic_algorithms_warn_only,
     C._get_deterministic_fill_uninitialized_memory,
+)
+ATTENTION = (
     C._get_flash_sdp_enabled,
     C._get_mem_efficient_sdp_enabled,
     C._get_math_sdp_enabled,
@@ -44,7 +46,8 @@ AMBIENT = (
     torch.get_default_dtype,
     torch.is_inference_mode_enabled,
     flushes_denormals,
-    *SETTINGS,
+    *DETERMINISM,
+    *ATTENTION,
 )
 # The extension can tell, without calling them, that their answers are the same as last time.
 STAMPED_MODES = (*AMBIENT, *FOREIGN_MODES)

@@ -33,6 +33,11 @@ from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn
 
 # With the elementwise operators, these are the ones in which a float can vary without a new compilation.
 TAKE_REALS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.fill_.Scalar)
+# One of these is among the calls of `scaled_dot_product_attention`, whichever kernel it chooses.
+ATTENTION = frozenset(
+    [getattr(aten, f"_scaled_dot_product_{name}_attention").default for name in ("flash", "efficient", "cudnn")]
+    + [aten._scaled_dot_product_flash_attention_for_cpu.default, aten._safe_softmax.default]
+)
 CURRENT_GPU = torch.device("cuda")
 
 Args = tuple[object, ...]
@@ -46,7 +51,7 @@ class Tracer(DispatchMode):
         super().__init__()
         self.graph = graph
         self.touched: list[Memory] = []  # what was written to or addressed, for the caller to look through
-        self.had_effect = self.met_custom_operator = False
+        self.had_effect = self.met_custom_operator = self.met_attention = False
         self.conjugates: list[tuple[Memory, Memory]] = []  # of copies that eager would have made views, and of what
         self.from_factory: StandIn | None = None
         self.exits = contextlib.ExitStack()
@@ -124,6 +129,7 @@ class Tracer(DispatchMode):
     def _record(self, op: OpOverload | StridedDraw, args: Args, kwargs: Kwargs, meta: Meta) -> Unpacked | None:
         self.had_effect |= meta is None or op in REVEALING or torch.Tag.nondeterministic_seeded in op.tags
         self.met_custom_operator |= is_custom_operator(op)
+        self.met_attention |= op in ATTENTION
         if self.graph is None:
             return None
         add_checks(self.graph)

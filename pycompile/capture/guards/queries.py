@@ -6,6 +6,7 @@ Stored guards name them, so they stand apart from the handlers that use them, wh
 from __future__ import annotations
 
 import contextvars
+import copyreg
 import functools
 import gc
 import inspect
@@ -19,6 +20,7 @@ import torch
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.python_types import container_kind
 from pycompile.graph import Modes
+from pycompile.graph.switches import Switch, switched_to
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.expr import Size, Symbol, evaluate
 
@@ -115,6 +117,19 @@ def autocast_state() -> tuple[object, ...]:
     return Modes.current().autocast, torch.is_autocast_cache_enabled()
 
 
+def attention_kernel(number: int) -> torch._C._SDPBackend:
+    return torch._C._SDPBackend(number)
+
+
+# Stored guards hold these. torch renames their class, after which pickle cannot find it.
+copyreg.pickle(torch._C._SDPBackend, lambda kernel: (attention_kernel, (kernel.value,)))
+
+
+@functools.cache
+def gpu_properties(index: int) -> object:
+    return torch.cuda.get_device_properties(index)
+
+
 # Functions under `functools.lru_cache`.
 
 
@@ -143,6 +158,14 @@ def load_module(name: str, members: Sequence[str]) -> None:
 
 def load_lazy_attribute(namespace: object, name: str) -> None:
     hasattr(namespace, name)
+
+
+def settle_attention_priority() -> None:
+    """Has torch choose a kernel for attention on a GPU. The first time, it replaces their order of priority."""
+    if torch.cuda.is_initialized():
+        query = torch.empty(1, 1, 8, 64, dtype=torch.float16, device="cuda")
+        with switched_to(((Switch.MATH, True),)):  # so that there is one
+            torch._fused_sdp_choice(query, query, query)
 
 
 def create_optimizer_state(optimizer: Any, list_count: int) -> None:

@@ -28,6 +28,7 @@ FUNCTIONS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescri
 ORDINARY_MODULES = ("builtins", "collections", "functools", "itertools", "types", "_contextvars", "operator")
 NAMESPACES = (types.ModuleType, torch._ops.OpOverloadPacket)
 OWN_LOOKUP = (types.MethodType, types.GenericAlias, types.UnionType)
+READ_BY_GUARDS = (torch.cuda._CudaDeviceProperties,)  # their attributes are properties in C, which have no effects
 # The classes in C whose instances capture can create, and rebuild afterwards.
 CREATABLE = (
     object,
@@ -158,7 +159,8 @@ def _find(t: Trace, value: Any, name: str) -> Any:
     if owner is types.MethodType:
         own = _generic(t, value, name)
         return _attribute(t, t.realize(t.heap.field(value, "__func__")), name) if own is MISSING else own
-    if (owner.__module__ in ORDINARY_MODULES and owner not in OWN_LOOKUP) or is_scalar(value):
+    is_ordinary = owner.__module__ in ORDINARY_MODULES and owner not in OWN_LOOKUP and not is_a(value, READ_BY_GUARDS)
+    if is_ordinary or is_scalar(value):
         return _generic(t, value, name)
     if not t.heap.is_external(value):
         raise Unsupported(f"the attribute {name} of a {owner.__name__}")

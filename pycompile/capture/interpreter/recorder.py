@@ -13,13 +13,15 @@ from pycompile.capture.guards.sources import MISSING, SourceKind
 from pycompile.capture.interpreter.heap import Heap
 from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
+from pycompile.capture.interpreter.switches import Switches
 from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, LazyValue, checked_length
 from pycompile.capture.python_types import container_kind, is_a, is_scalar, is_torch_call, name_of
 from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.checkpoint import CheckpointCall
-from pycompile.graph.ir import is_sequence
+from pycompile.graph.ir import HigherOrderOperator, is_sequence
+from pycompile.graph.switches import Switch, switched_to
 from pycompile.symbolic.expr import Expr, Size, symbols, weight
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import Scope
@@ -81,6 +83,7 @@ class Recorder:
         self.stack = stack
         self.may_write_inputs = may_write_inputs
         self.graph = Graph()
+        self.switches = Switches(heap)
         self.checkpoints: dict[Node, list[CheckpointCall]] = {}  # around each node, the innermost first
         self.tracked: list[TrackedCall] = []
         self.writes: dict[Memory, int] = {}
@@ -170,6 +173,7 @@ class Recorder:
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
         self._check(tracer, name, tensors, operands, wanted_grad)
         self._bound_sizes(name, result)
+        self._guard_switches(tracer, name, tensors)
         self.has_custom_operators |= tracer.met_custom_operator
         if tracer.had_effect or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self._add(function, nodes, result)
@@ -185,7 +189,7 @@ class Recorder:
 
     def _run(self, tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            with tracer:
+            with switched_to(self.switches.changed), tracer:
                 return function(*args, **kwargs)
         except Unsupported:
             raise
@@ -195,6 +199,18 @@ class Recorder:
             unsupported = Unsupported(f"{name_of(function)} failed with {type(error).__name__}: {error}")
             unsupported.eager_raises = True
             raise unsupported from error
+
+    def _guard_switches(self, tracer: Tracer, name: str, results: Sequence[torch.Tensor]) -> None:
+        """Guards the switches that a call may have gone by. Those that enable attention's kernels are ambient."""
+        is_on_gpu = any(tensor.is_cuda for tensor in results)
+        if is_on_gpu:
+            self.switches.read(Switch.GPU)
+        if tracer.met_attention:
+            self.switches.read(Switch.NARROW_MATH)
+        if tracer.met_attention and is_on_gpu:
+            self.switches.read(Switch.PRIORITY)
+        if tracer.met_custom_operator and self.switches.changed:
+            raise Unsupported(f"{name} runs a custom operator after a change of the GPU or of attention's kernels")
 
     def _bound_sizes(self, name: str, result: object) -> None:
         """Makes constants of the symbols in a size whose expression has grown too large to work with."""
@@ -236,6 +252,8 @@ class Recorder:
         self.graph.provenance = Provenance(self.stack.origin(), self.stack.break_step)
         node = self.graph.add(function, arguments[0], arguments[1], describe_value(result))
         node.modes = Modes.current()
+        if not isinstance(function, HigherOrderOperator):  # whose own nodes say what is switched
+            node.modes = node.modes._replace(switched=self.switches.changed)
         for part, value in (
             zip(leaves(self.graph.unpack(node)), leaves(result), strict=True)
             if is_sequence(result)

@@ -33,9 +33,10 @@ def region(t: Trace, what: str) -> Iterator[list[Node]]:
     start = len(t.recorder.graph.nodes)
     effects = len(t.heap.effects)
     wrote = tensor_writes(t)
+    switched = t.recorder.switches.changed
     with Modes.restored():
         yield nodes
-    if len(t.heap.effects) != effects or wrote():
+    if len(t.heap.effects) != effects or wrote() or t.recorder.switches.changed != switched:
         raise Unsupported(f"{what} has side effects")
     nodes += t.recorder.graph.nodes[start:]
     del t.recorder.graph.nodes[start:]

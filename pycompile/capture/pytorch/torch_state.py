@@ -25,7 +25,7 @@ from pycompile.graph import Modes, leaves
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import depends_on_data
-from pycompile.tracing.modes import AMBIENT, FOREIGN_MODES, SETTINGS
+from pycompile.tracing.modes import AMBIENT, DETERMINISM, FOREIGN_MODES
 from pycompile.tracing.standin import StandIn
 
 C: Any = torch._C
@@ -35,7 +35,7 @@ MODE_SWITCHES = (torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set
 # Asked again by the guards on every call.
 OBSERVED = (
     *FOREIGN_MODES,
-    *SETTINGS,
+    *DETERMINISM,
     *(torch.get_default_dtype, torch.is_inference_mode_enabled, torch.get_num_threads),
     *(C._get_cudnn_enabled, C._get_mkldnn_enabled, C._is_torch_function_mode_enabled, C._get_float32_matmul_precision),
     *(C._is_fwd_grad_enabled, torch.is_anomaly_enabled, torch.distributed.is_initialized),
@@ -142,6 +142,7 @@ def log_mode_changes(t: Trace, before: Modes, cache_was_enabled: bool) -> None:
         t.heap.effects.append(Effect(torch.set_autocast_cache_enabled, (not cache_was_enabled,)))
     for _ in range(t.recorder.autocast_depth):
         t.heap.effects.append(Effect(torch.autocast_increment_nesting, ()))
+    t.heap.effects += t.recorder.switches.lasting_effects()
 
 
 def _overrides_torch(t: Trace, *values: Any) -> bool:
@@ -191,6 +192,7 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
         return t.heap.real(value) if t.heap.source_of(value) else t.as_constant(value)
 
     t.guards.is_storable = False  # another process must ask again
+    function = t.recorder.switches.around(function)
     result = t.call_native(function, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
     if is_a(result, torch.Tensor) or not t.is_plain_data(result):
         return t.heap.root(t.guards.source(SourceKind.REFERENT, operand=t.guards.identity(result)), result)

@@ -52,7 +52,7 @@ def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) ->
     )
     t.inputs.guard_sizes_so_far()  # a variant that does not fit must not make a call that the program would not
     try:
-        result = t.heap.guard_call(call, t.realize(cached), tuple(kwargs), *values)
+        result = t.heap.guard_call(t.recorder.switches.around(call), t.realize(cached), tuple(kwargs), *values)
     except Exception as error:  # no guard could show that it would raise again
         raise Unsupported(f"{name_of(function)} raises {type(error).__name__}") from None
     t.type_of(result)  # the guards skip a source that none of them checks, and a miss may have side effects
