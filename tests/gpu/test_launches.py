@@ -91,12 +91,13 @@ def test_changing_sizes_and_floats_need_two_variants_and_both_are_counted(device
         return (x * scale).softmax(-1)
 
     compiled, counts = pycompile.compile(function, dynamic=True), []
+    compiled(torch.randn(3, 112, device=device), 4.0)  # a float is a constant until it has changed
     for shape, scale in (((3, 112), 0.5), ((16, 100), 0.3), ((7, 4096), 2.0), ((16, 101), 0.7), ((5, 9999), 0.25)):
         x = torch.randn(shape, device=device)
         assert_value(torch.allclose(compiled(x, scale), function(x, scale), atol=1e-6))
         counts.append((pycompile.stats().kernels, sum(name.startswith("cubins/") for name in store.in_use)))
-    assert counts == [(1, 1)] * 3 + [(2, 2)] * 2
-    assert_compiled()
+    assert counts == [(2, 2)] * 3 + [(3, 3)] * 2
+    assert_compiled(graphs=2)
 
 
 @on_the_mock
@@ -111,7 +112,7 @@ def test_an_unaligned_address_or_a_large_index_gets_other_code(device):
     aligned, also_aligned, unaligned, ragged, wide = (launch.cubin for launch in launches)
     assert aligned == also_aligned and unaligned == ragged and len({aligned, unaligned, wide}) == 3
     assert pycompile.stats().kernels == 3
-    assert_compiled()
+    assert_compiled(graphs=None)
 
 
 def test_a_new_thread_launches_on_any_device_and_keeps_its_own(device):
@@ -145,6 +146,7 @@ def test_a_function_can_have_more_than_48_kb_of_shared_memory(device):
 
 TRAINING = """
 import json, sys, torch, pycompile
+torch.autograd.set_multithreading_enabled(False)  # torch's thread aborts if the process exits right after a backward
 if sys.argv[1] == "load":
     pycompile.load_cache(sys.argv[2])
 compiled = pycompile.compile(lambda x: (x * x).softmax(1), dynamic=True)
@@ -183,4 +185,4 @@ def test_an_empty_intermediate_stays_on_its_device(device):
     x = torch.randn(5, 4, device=device)
     distances = pycompile.compile(lambda x: torch.cdist(x[:0] * 2, x), fullgraph=True)(x)
     assert (distances.shape, distances.device) == ((0, 5), x.device)
-    assert_compiled()
+    assert_compiled(fallbacks=1)

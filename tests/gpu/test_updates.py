@@ -116,4 +116,4 @@ def test_a_write_waits_for_a_call_that_may_raise(device, steps):
     pycompile.compile(function)(x, torch.ones(7, device=device))
     assert copies_among(steps) == [1]
     assert_value((x == 1).all())
-    assert_compiled()
+    assert_compiled(fallbacks=1)

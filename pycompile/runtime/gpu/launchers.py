@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -21,14 +21,15 @@ from pycompile.runtime.gpu.triton_kernels import TritonKernel, Variant
 FEW_PROGRAMS = 8  # for the interpreter
 
 _launchers: dict[TritonKernel, Launcher] = {}
-_counted: set[str] = set()  # the kernels' sources, and the blobs of variants that were needed later
+_counted: set[object] = set()
 loader.on_forget += [_launchers.clear, _counted.clear]
 
 
-def _count(names: Iterable[str]) -> None:
-    new = set(names) - _counted
-    counters.kernels += len(new)
-    _counted.update(new)
+def _count(kernel: TritonKernel, variant: Variant) -> None:
+    """Each variant counts once, however many blocks it is tuned with and devices it runs on."""
+    key = kernel.source, kernel.dtypes, kernel.multiples, variant
+    counters.kernels += key not in _counted
+    _counted.add(key)
 
 
 @functools.cache
@@ -77,7 +78,7 @@ class GpuLauncher(Launcher):
         build = Build(self.kernel, self.kernel.choices[choice], variant)
         if build not in self.functions:
             _load([(self, build)])
-            _count([build.blob()])
+            _count(self.kernel, variant)
         if choice == self.choice:
             self.install(*variant, self.functions[build], choice)
         self.functions[build].launch(programs[choice], arguments)
@@ -130,7 +131,8 @@ def launchers_for(kernels: Sequence[TritonKernel]) -> dict[TritonKernel, Launche
         if launcher is None
     ]
     _load([(x, build) for x in new if isinstance(x, GpuLauncher) for build in x.likely_builds()])
-    _count(kernel.source for kernel in found)
+    for kernel in found:
+        _count(kernel, kernel.likely)
     made = {launcher.kernel: launcher for launcher in new}
     _launchers.update(made)
     return {kernel: launcher or made[kernel] for kernel, launcher in found.items()}
