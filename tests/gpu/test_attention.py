@@ -63,3 +63,28 @@ def test_the_backward_drops_what_its_forward_dropped(dtype, is_padded, mode, dev
                 ratio = (gradient.double() * v).sum() / output.double().square().sum()
                 assert_value((ratio - 1).abs() < 5 * FLOORS[dtype], f"the ratio is {ratio}")
         assert_compiled(fallbacks=None)
+
+
+def test_a_learned_bias_at_changing_lengths(device):
+    def story(run):
+        function, results = run.compile(lambda q, bias: attend(q, q, q, bias * 0.5), dynamic=True), []
+        for length in (77, 32, 515):
+            inputs = run.leaf(2, 4, length, 64), run.leaf(4, length, length)
+            results.append(run.gradients([function(*inputs)], inputs))
+        return results
+
+    check(story, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.usefixtures("cuda_only")
+def test_tracing_dropout_leaves_the_generator_as_eager_does(dtype, device):
+    def story(run):
+        q = run.leaf(2, 4, 64, 64)
+        run.compile(lambda q: attend(q, q, q, dropout_p=0.5))(q).sum().backward()
+        states.append(torch.cuda.get_rng_state())
+
+    states = []
+    check(story, device, dtype, fallbacks=None)
+    eager, _, compiled = states
+    assert torch.equal(compiled, eager)
