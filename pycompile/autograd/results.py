@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from pycompile.autograd.forward import ForwardTrace
-from pycompile.autograd.runtime.wrappers import ResultKind, followed_by, with_grad
+from pycompile.autograd.runtime.wrappers import ResultKind, copy_with_gaps, followed_by, with_grad
 from pycompile.autograd.views import base_of, chain_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, leaves
@@ -92,6 +92,7 @@ class Results:
             self._handles[base] = self._add(
                 Result(base, memory.base, memory.base.requires_grad, ResultKind.BASE, position)
             )
+            self._restore_gaps(base, memory.base.requires_grad)
         handle = self._handles[base]
         chain = chain_of(node)
         for view, result in zip(chain, [*[view.parent for view in chain[1:]], node], strict=False):
@@ -103,6 +104,14 @@ class Results:
             function = with_grad(view.op, output.grad_fn is not None) if output.requires_grad else view.op
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
         return handle
+
+    def _restore_gaps(self, base: Node, requires_grad: bool) -> None:
+        """A graph's results are dense, which a new tensor need not be, as one of `empty_strided` shows."""
+        shape, strides = base.tensor.shape, base.tensor.strides
+        if not layouts.is_dense(shape, strides) and 0 not in strides:
+            self._require_known_sizes(strides, base)
+            copy = with_grad(copy_with_gaps, requires_grad)
+            self._handles[base] = self.epilogue.add(copy, (self._handles[base], strides), None, None)
 
     def _detached(self, parent: Node, alias: Node) -> Node:
         """A detached alias, made once: to autograd it is the base of its views, which a later write links to it."""

@@ -34,6 +34,10 @@ def with_grad(function: Callable[..., object], enabled: bool) -> Callable[..., o
     return call
 
 
+def copy_with_gaps(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
 @storable
 def followed_by(compute: GraphFunction, epilogue: GraphFunction, writes: bool) -> GraphFunction:
     def run(*inputs: object) -> Sequence[object]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import (
@@ -20,7 +21,7 @@ from pycompile.prims.decompositions.helpers import (
     reduce,
     rsqrt,
 )
-from pycompile.prims.registry import decomposes, format_of
+from pycompile.prims.registry import contiguous, decomposes, format_of
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.scope import less, same_shape
 
@@ -130,11 +131,12 @@ def batch_norm_and_statistics(
     if not training:
         if running_mean is None or running_var is None:
             raise AssertionError("eager checks that evaluation has running statistics")
-        scale = _affine(rsqrt(running_var.widened() + eps), weight, None)
+        rstd = rsqrt(running_var.widened() + eps)
+        scale = _affine(rstd, weight, None)
         shift = _affine(-running_mean.widened() * scale, None, bias)
-        nothing = filled(x, 0, (0,)).to(dtype)
+        kept = [filled(x, 0, (0,)).to(dtype)] * 2 if x.device.type == "cpu" else [running_mean.widened(), rstd]
         result = x.widened() * _per_channel(scale, x) + _per_channel(shift, x)
-        return result.to(x.dtype), nothing, nothing, running_mean, running_var
+        return result.to(x.dtype), *kept, running_mean, running_var
     mean, variance = _moments(x.widened(), dims)
     rstd = rsqrt(variance + eps)
     result = (x.widened() - _per_channel(mean, x)) * _per_channel(_affine(rstd, weight, None), x)
@@ -174,11 +176,16 @@ def batch_norm_backward(
     return _wanted(mask, [grad_input, grad_weight, grad_bias], [x.dtype, dtype, dtype])
 
 
+def _group_norm_layout(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
+    """Only the CPU has kernels for channels last."""
+    return (format_of("input") if result.device.type == "cpu" else contiguous)(result, arguments)
+
+
 def _grouped(x: Value, groups: int) -> Value:
     return ops.reshape(x.widened(), (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
 
 
-@decomposes(aten.native_group_norm, layout=format_of("input"))
+@decomposes(aten.native_group_norm, layout=_group_norm_layout)
 def group_norm(
     x: Value, weight: Optional, bias: Optional, batch: Size, channels: Size, area: Size, groups: int, eps: float
 ) -> tuple[Value, ...]:
@@ -191,7 +198,7 @@ def group_norm(
     return result.to(x.dtype), mean.to(dtype), rstd.to(dtype)
 
 
-@decomposes(aten.native_group_norm_backward, layout=format_of("input"))
+@decomposes(aten.native_group_norm_backward, layout=_group_norm_layout)
 def group_norm_backward(
     grad: Value,
     x: Value,

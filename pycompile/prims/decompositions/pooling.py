@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions import resampling
@@ -25,7 +26,8 @@ from pycompile.prims.decompositions.helpers import (
     per_dimension,
 )
 from pycompile.prims.decompositions.indexing import bounds_checked, take_along
-from pycompile.prims.registry import decomposes, decomposes_static, format_of
+from pycompile.prims.registry import decomposes, decomposes_static, format_of, tensors_in
+from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, ceildiv, maximum, product
 from pycompile.symbolic.scope import at_most, equal, less, specialize
 
@@ -131,8 +133,17 @@ def _average_pool(rank: int) -> Any:
     return pool
 
 
+def _volume_layout(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
+    """Without a batch, the result has its channels last only if the input is exactly so, and not also contiguous."""
+    [x] = tensors_in(arguments)
+    if x.ndim == 5:
+        return format_of("self")(result, arguments)
+    is_last = layouts.is_channels_last((1, *x.shape), (0, *x.strides)) and not layouts.is_contiguous(x.shape, x.strides)
+    return result.like(result.shape, order=(1, 2, 3, 0) if is_last else None)
+
+
 decomposes(aten.max_pool2d_with_indices, layout=format_of("self"))(_max_pool(2))
-decomposes(aten.max_pool3d_with_indices, layout=format_of("self"))(_max_pool(3))
+decomposes(aten.max_pool3d_with_indices, layout=_volume_layout)(_max_pool(3))
 decomposes(aten.avg_pool2d, layout=format_of("self"))(_average_pool(2))
 decomposes(aten.avg_pool3d)(_average_pool(3))
 
