@@ -80,7 +80,7 @@ def header():
     for statement in ast.parse(SOURCE).body:
         if isinstance(statement, ast.Assign):
             lines += limit(statement)
-        elif isinstance(statement, ast.ClassDef) and statement.bases:
+        elif isinstance(statement, ast.ClassDef) and statement.name != "Struct":
             is_struct = issubclass(getattr(structs, statement.name), structs.Struct)
             lines += struct(statement) if is_struct else enumeration(statement)
     return "\n".join([*lines, *element_sizes(), ""])

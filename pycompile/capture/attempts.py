@@ -15,7 +15,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from pycompile.capture.bytecode.decode import decode, live_slots
-from pycompile.capture.bytecode.frames import Break, Entry, Frame, Suspended
+from pycompile.capture.bytecode.entry import Entry
+from pycompile.capture.bytecode.frames import Break, Frame, Suspended
 from pycompile.capture.bytecode.intrinsics import NULL
 from pycompile.capture.calls import invoke, new_frame
 from pycompile.capture.codegen import Builder

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.resources
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 
@@ -33,8 +33,6 @@ from pycompile.inductor.passes.undo import with_rollback
 from pycompile.inductor.planning import make_plan
 from pycompile.inductor.rewrites import rewrite
 from pycompile.inductor.target import Target, Targets
-from pycompile.inductor.triton import eligibility
-from pycompile.inductor.triton.target import triton_target
 from pycompile.options import Options, unknown
 from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.frozen import Frozen
@@ -42,7 +40,7 @@ from pycompile.runtime.gpu.triton_kernels import import_triton
 from pycompile.runtime.plan import load_plan
 from pycompile.runtime.updates import with_updates
 
-PRELUDE = importlib.resources.files("pycompile.inductor.cpp").joinpath("prelude.h").read_text(encoding="utf-8")
+PRELUDE = (Path(__file__).parent / "cpp/prelude.h").read_text(encoding="utf-8")
 TARGETS = ("cpp", "triton")
 RECORDING_MODES = ("reduce-overhead", "max-autotune")
 
@@ -92,6 +90,8 @@ def _target_for(device: torch.device, tunes: bool) -> Target:
     if device.type == "cpu" and for_cpu == "cpp":
         return cpp_target(host())
     import_triton()
+    from pycompile.inductor.triton.target import triton_target  # late, to shorten the CPU's cold start
+
     return triton_target(host(), tunes)
 
 
@@ -122,6 +122,8 @@ def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool
 
     run = with_rollback(program, functools.partial(build, consuming))
     if records:
+        from pycompile.inductor.triton import eligibility
+
         run = eligibility.recorded(run, graph, gpus_of(graph), consuming, _written_in_place(program))
     if setup and setup.outputs:
         run = Frozen(build(False, setup), run, freezing.weights_read(setup))

@@ -7,7 +7,6 @@ dry run then tells all of that, and whether eager accepts the call, at the price
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -19,6 +18,7 @@ from pycompile.graph import TensorMeta, leaves
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.core import DTYPES, Value, compute_dtype, map_values, require
 from pycompile.prims.numbers import Number
+from pycompile.records import Record
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
@@ -80,8 +80,7 @@ def preserving(result: TensorMeta, arguments: dict[str, object]) -> TensorMeta:
     return result._replace(strides=layouts.preserved(model.shape, model.strides), offset=0)
 
 
-@dataclasses.dataclass(frozen=True)
-class Decomposition:
+class Decomposition(Record):
     """A function that computes an operator with primitives, and the rule for the strides of its results."""
 
     function: Callable[..., object]

@@ -15,7 +15,6 @@ from pycompile.recipes import storable
 from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.cpu.loader import function_address, load_kernels
 from pycompile.runtime.extension import _C, device_of
-from pycompile.runtime.gpu.launchers import launchers_for
 from pycompile.runtime.gpu.triton_kernels import TritonKernel
 
 PlanFunction = Callable[..., Sequence[object]]
@@ -35,8 +34,12 @@ def link(executable: Executable, label: str, prelude: str) -> PlanFunction:
     if executable.templates:
         library = ctypes.CDLL(str(host().templates))
         functions += [function_address(library, name) for name in executable.templates]
-    launchers = launchers_for([x for x in executable.constants if isinstance(x, TritonKernel)])
-    constants = [launchers[x] if isinstance(x, TritonKernel) else x for x in executable.constants]
+    constants = executable.constants
+    if triton_kernels := [x for x in constants if isinstance(x, TritonKernel)]:
+        from pycompile.runtime.gpu.launchers import launchers_for  # late, to shorten the CPU's warm start
+
+        launchers = launchers_for(triton_kernels)
+        constants = tuple(launchers[x] if isinstance(x, TritonKernel) else x for x in constants)
     run = _C.load_plan(executable.image, functions, constants, label)
     return functools.partial(run)  # which, unlike a builtin function, can hold a recipe
 

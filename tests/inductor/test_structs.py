@@ -11,7 +11,7 @@ import structs_header
 from pycompile.inductor.cpp.templates import structs
 from pycompile.inductor.ir.loops import TILE_PLACE
 
-STRUCTS = [x for x in vars(structs).values() if dataclasses.is_dataclass(x) and issubclass(x, structs.Struct)]
+STRUCTS = [x for x in vars(structs).values() if isinstance(x, type) and structs.Struct in x.__mro__[1:]]
 ARGUMENTS = [x for x in STRUCTS if issubclass(x, structs.Job) and x is not structs.Job]
 
 

@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import pickle
+import shutil
 import threading
 import time
 import zipfile
@@ -226,8 +227,14 @@ def test_in_the_background_eager_runs_until_the_code_is_ready(monkeypatch):
     assert_compiled()
 
 
-def test_the_digest_of_the_compiler_covers_every_package(monkeypatch):
-    read = []
-    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or b"")
-    source_digest.__wrapped__()
-    assert {Path(pycompile.__file__).parent / name for name in ("options.py", "inductor/cpp/prelude.h")} <= set(read)
+def test_the_digest_of_the_compiler_changes_with_any_of_its_sources(monkeypatch, tmp_path):
+    original = Path(pycompile.__file__).parent
+    package = shutil.copytree(original, tmp_path / "pycompile", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    digests = [source_digest.__wrapped__()]
+    monkeypatch.setattr(store, "__file__", str(package / Path(store.__file__).relative_to(original)))
+    assert source_digest.__wrapped__() == digests[0]
+    for name in ("options.py", "inductor/cpp/prelude.h"):
+        with open(package / name, "a") as file:
+            file.write("\n")
+        digests.append(source_digest.__wrapped__())
+    assert len(set(digests)) == 3

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pycompile.capture.bytecode.decode import Instruction, Program, decode
+from pycompile.capture.bytecode.entry import Entry
 from pycompile.capture.bytecode.intrinsics import EXHAUSTED, NULL
 from pycompile.capture.bytecode.steps import (
     BuildSlice,
@@ -31,14 +32,6 @@ from pycompile.capture.bytecode.steps import (
 from pycompile.graph import Origin
 
 JUMPED = object()  # what a step returns once it has set `index`; the rest of its instruction is skipped
-
-
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """Where tracing starts. Its values are the arguments or, after a break, those in the slots and on the stack."""
-
-    index: int = 0
-    present: tuple[bool, ...] | None = None
 
 
 class Suspended(NamedTuple):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol, TypeAlias
 
-from pycompile.capture.bytecode.frames import Entry
+from pycompile.capture.bytecode.entry import Entry
 from pycompile.capture.dispatch import variant as stored
 from pycompile.capture.dispatch.background import workers
 from pycompile.capture.dispatch.variant import Variant

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import torch
 
 from pycompile.capture.dispatch.cache import Variants
-from pycompile.capture.dispatch.trampoline import run_from
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import AssumptionFailed, FinalFailure
@@ -58,6 +57,8 @@ class Deopt:
             log.warn_once(where, f"pycompile runs {where} in eager: its compiled code failed with {error!r}")
         if record is None:
             return _C.RUN_IN_EAGER
+        from pycompile.capture.dispatch.trampoline import run_from  # late, as it brings the bytecode decoder
+
         function, *values = frame
         assert isinstance(function, types.FunctionType)
         with Playback(record):

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 
 from pycompile.capture.bytecode.decode import decode
 from pycompile.capture.bytecode.encode import run_rest
-from pycompile.capture.bytecode.frames import JUMPED, MOVES, Break, Entry, Frame
+from pycompile.capture.bytecode.entry import Entry
+from pycompile.capture.bytecode.frames import JUMPED, MOVES, Break, Frame
 from pycompile.capture.bytecode.intrinsics import NULL
 from pycompile.capture.bytecode.steps import Apply, Call, Return
 from pycompile.graph.interpreter import call_from

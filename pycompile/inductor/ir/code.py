@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.loops import Address, Kernel, Template
+from pycompile.records import Record
 from pycompile.symbolic.expr import Size
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
+class Source(Record):
     """A generated function. As an argument, it stands for that function's address."""
 
     body: str

@@ -50,8 +50,8 @@ class Nest(NamedTuple):
     def parallel(self) -> tuple[Symbol, ...]:
         return self.loops[: len(self.loops) - self.reduced]
 
-    def ops(self) -> list[Op]:
-        return walk(op for store in self.stores for op in (*lookups_in(store.address), store.value))
+    def ops(self) -> Sequence[Op]:
+        return _ops_of(tuple([(store.address, store.value) for store in self.stores]))
 
     def loads(self) -> list[tuple[Buffer, Size]]:
         return [(op.buffer, op.address) for op in self.ops() if isinstance(op, Load)]
@@ -74,6 +74,11 @@ class Nest(NamedTuple):
             for store, value in zip(self.stores, new_values, strict=True)
         )
         return self._replace(loops=tuple(loops), stores=stores, **changes)
+
+
+@functools.lru_cache(maxsize=64)  # fusion asks about the same few nests again and again
+def _ops_of(assignments: tuple[tuple[Size, Op], ...]) -> Sequence[Op]:
+    return walk(op for address, value in assignments for op in (*lookups_in(address), value))
 
 
 def extent(loop: Symbol) -> Size:

@@ -52,8 +52,13 @@ def digest(*parts: object) -> str:
 def source_digest() -> str:
     """Of pycompile itself. Unlike a version number, it changes with every edit."""
     package = Path(__file__).parents[__name__.count(".") - 1]
-    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".h"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    total = hashlib.sha256()
+    for folder, subfolders, names in os.walk(package):  # every start pays for this, and pathlib takes thrice as long
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith((".py", ".h"))):
+            with open(f"{folder}/{name}", "rb", buffering=0) as file:
+                total.update(file.read())
+    return total.hexdigest()
 
 
 def permission_problem() -> str | None:

@@ -57,7 +57,7 @@ def build_libraries(sources: Sequence[str]) -> list[bytes]:
 
 def _start(compiler: Sequence[str], source: str, path: Path, running: contextlib.ExitStack) -> subprocess.Popen[str]:
     path.write_text(source, encoding="utf-8")
-    command = [*compiler, *flags(), path.name, "-o", path.with_suffix(".so").name, "-lm", "-lc"]
+    command = [*compiler, *flags(), path.name, "-o", path.with_suffix(".so").name, "-lm"]  # which brings libc
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # that is meant for us
     job = subprocess.Popen(command, cwd=path.parent, env=environment, errors="replace", process_group=0, **pipes)

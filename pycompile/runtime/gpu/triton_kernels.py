@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import linecache
 from types import ModuleType
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from pycompile.errors import ToolchainError
+from pycompile.records import Record
 
 if TYPE_CHECKING:
     from triton import JITFunction
@@ -41,8 +41,7 @@ class Variant(NamedTuple):
     is_wide: bool  # whether an index reaches `NARROW_INDICES`
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class TritonKernel:
+class TritonKernel(Record):
     """A module that defines `kernel(*addresses, *sizes, fault, HEIGHT, WIDTH, INDEX)`, and how to run it."""
 
     source: str

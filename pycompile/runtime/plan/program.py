@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import torch
 
+from pycompile.records import Record
 from pycompile.runtime.plan.signature import Parameter, Signature, TensorParameter
 from pycompile.runtime.plan.steps import (
     CallTorch,
@@ -23,8 +23,7 @@ from pycompile.runtime.plan.steps import (
 )
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Record):
     """What a graph becomes: a flat list of steps. It holds no address, and nothing else that belongs to one process."""
 
     signature: Signature
@@ -40,8 +39,7 @@ class Plan:
         return _Printer(self.constants).plan(self)
 
 
-@dataclass(frozen=True)
-class _Printer:
+class _Printer(Record):
     constants: Mapping[Int, int]
 
     def plan(self, plan: Plan) -> str:

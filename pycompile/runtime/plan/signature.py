@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from pycompile.graph import TensorMeta
+from pycompile.records import Record
 from pycompile.runtime.plan.steps import Operand
 from pycompile.symbolic.expr import Size
 
 
-@dataclass(frozen=True)
-class TensorParameter:
+class TensorParameter(Record):
     meta: TensorMeta
 
 
-@dataclass(frozen=True)
-class SizeParameter:
+class SizeParameter(Record):
     """An integer. Every symbol in the tensors' sizes is passed as one."""
 
     size: Size
@@ -33,8 +31,7 @@ class Ownership(enum.Enum):
     CONSUMED = "consumed"
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(Record):
     """Argument n arrives in value register n. The results are read after the last step, and returned in a tuple."""
 
     parameters: tuple[Parameter, ...]

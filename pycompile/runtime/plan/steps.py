@@ -5,10 +5,11 @@ A step defines the register in its field `result` and reads all the others. No r
 """
 
 import enum
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
+
+from pycompile.records import Record
 
 
 class Int(int):
@@ -30,8 +31,7 @@ FAULT_ADDRESS = Int(0)  # of the flag that a kernel sets in place of a trap
 THREAD_COUNT = Int(1)
 
 
-@dataclass(frozen=True)
-class Constant:
+class Constant(Record):
     """An object that is kept beside the plan, in a table."""
 
     value: object
@@ -41,8 +41,7 @@ class Constant:
 Operand: TypeAlias = Int | Value | Constant | tuple["Operand", ...]
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Record):
     """The registers of a tensor's sizes and strides."""
 
     sizes: tuple[Int, ...]
@@ -69,63 +68,55 @@ class Relation(enum.IntEnum):
 # Steps that any host can run.
 
 
-@dataclass(frozen=True)
-class Instruction:
+class Instruction(Record):
     function: SizeFunction
     result: Int
     left: Int
     right: Int
 
 
-@dataclass(frozen=True)
-class Compute:
+class Compute(Record):
     """Integer arithmetic. It fails on overflow."""
 
     instructions: tuple[Instruction, ...]
 
 
-@dataclass(frozen=True)
-class Assume:
+class Assume(Record):
     """Checks a size that depends on data, and raises `AssumptionFailed`."""
 
     size: Int
     relation: Relation
 
 
-@dataclass(frozen=True)
-class ReadNumber:
+class ReadNumber(Record):
     """Reads an integer or a Boolean, or the bits of a float."""
 
     result: Int
     number: Value
 
 
-@dataclass(frozen=True)
-class ReadAddress:
+class ReadAddress(Record):
     """Reads the address of a tensor's first element, which is valid until the tensor is released."""
 
     result: Int
     tensor: Value
 
 
-@dataclass(frozen=True)
-class ReserveArena:
+class ReserveArena(Record):
     """Checks out so many bytes for intermediates, until the plan ends, and gives their address."""
 
     result: Int
     size: Int
 
 
-@dataclass(frozen=True)
-class LoadConstant:
+class LoadConstant(Record):
     """Puts a constant tensor into a register."""
 
     result: Value
     tensor: Constant
 
 
-@dataclass(frozen=True)
-class Allocate:
+class Allocate(Record):
     """Makes a tensor with storage of its own."""
 
     result: Value
@@ -134,8 +125,7 @@ class Allocate:
     layout: Layout
 
 
-@dataclass(frozen=True)
-class AllocateOrReuse:
+class AllocateOrReuse(Record):
     """Takes over the memory of an equally large tensor if nothing outside the plan can reach it, or else allocates."""
 
     result: Value
@@ -145,8 +135,7 @@ class AllocateOrReuse:
     layout: Layout
 
 
-@dataclass(frozen=True)
-class View:
+class View(Record):
     """Makes a tensor that starts so many elements into another. It shares no version counter and no history."""
 
     result: Value
@@ -155,16 +144,14 @@ class View:
     layout: Layout
 
 
-@dataclass(frozen=True)
-class DrawSeed:
+class DrawSeed(Record):
     """Draws a tensor of two int32 from the device's generator, as the key of counter-based random numbers."""
 
     result: Value
     device: torch.device
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Record):
     """A call of a kernel or a template by all the threads of a region."""
 
     waits: bool  # for the launches before it
@@ -173,36 +160,31 @@ class Launch:
     label: str  # for the profiler
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Record):
     """A parallel region. It runs serially if there is little work, and fails afterwards if the fault flag is set."""
 
     work: Int
     launches: tuple[Launch, ...]
 
 
-@dataclass(frozen=True)
-class ForbidRetry:
+class ForbidRetry(Record):
     """Makes any later failure a `FinalFailure`: inputs are about to change, and eager would change them again."""
 
 
-@dataclass(frozen=True)
-class CopyInto:
+class CopyInto(Record):
     """Writes a tensor into another, such as an input, as `copy_` does without gradients. Its version moves."""
 
     target: Value
     source: Value
 
 
-@dataclass(frozen=True)
-class BumpVersions:
+class BumpVersions(Record):
     """Moves the version counters of tensors that kernels have written to."""
 
     tensors: tuple[Value, ...]
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(Record):
     """Drops references."""
 
     values: tuple[Value, ...]
@@ -211,8 +193,7 @@ class Release:
 # Steps that need torch.
 
 
-@dataclass(frozen=True)
-class Wrap:
+class Wrap(Record):
     """Makes a tensor over memory of the arena, to hand to a call."""
 
     result: Value
@@ -221,8 +202,7 @@ class Wrap:
     layout: Layout
 
 
-@dataclass(frozen=True)
-class CallTorch:
+class CallTorch(Record):
     """Calls an operator, or a function that is made of some, without gradients."""
 
     result: Value
@@ -231,8 +211,7 @@ class CallTorch:
     keywords: tuple[str, ...] = ()  # the names of the last arguments
 
 
-@dataclass(frozen=True)
-class LaunchTriton:
+class LaunchTriton(Record):
     """Starts the variant of a `TritonKernel` that suits the arguments, on torch's current stream."""
 
     kernel: Constant
@@ -241,8 +220,7 @@ class LaunchTriton:
     largest_index: Int
 
 
-@dataclass(frozen=True)
-class GetItem:
+class GetItem(Record):
     """Takes one of a call's several results."""
 
     result: Value
@@ -250,8 +228,7 @@ class GetItem:
     position: int
 
 
-@dataclass(frozen=True)
-class ReadSize:
+class ReadSize(Record):
     """Reads a size that depends on data from a call's result."""
 
     result: Int
@@ -259,16 +236,14 @@ class ReadSize:
     dim: int
 
 
-@dataclass(frozen=True)
-class Extent:
+class Extent(Record):
     """The memory that a tensor spans."""
 
     tensor: Value
     bytes: Int
 
 
-@dataclass(frozen=True)
-class Expect:
+class Expect(Record):
     """Checks a tensor that was made elsewhere, and fails on another shape or dtype.
 
     The register gets a copy if the strides differ, or if the tensor lies in one of `apart_from`: some operators return

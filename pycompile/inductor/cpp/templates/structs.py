@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 import torch
 
 from pycompile.inductor.ir.loops import Address, Strided
 from pycompile.prims.decompositions.products import VISIBILITY_BLOCK
+from pycompile.records import Record
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.real import to_bits
 
@@ -60,12 +61,11 @@ ELEMENT_TYPES = {
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # those that templates widen to float32 as they read
 
 
-class Struct:
+class Struct(Record):
     """A struct that C++ has too. A field with `init=False` is filled in later, when the plan is laid out."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class MicrokernelDescriptor(Struct):
+class MicrokernelDescriptor(Struct, kw_only=True):
     """The tile and the types of a micro-kernel, which multiplies mr rows of A by a packed panel of nr columns of B."""
 
     name: str  # for people to read
@@ -78,16 +78,14 @@ class MicrokernelDescriptor(Struct):
     cpu_feature: str  # one that it needs beyond its instruction set's, or ""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job(Struct):
+class Job(Struct, kw_only=True):
     """What the arguments of every template begin with."""
 
     taken: QueueCounters = field(init=False, default=0)  # tasks taken from each queue
     workspaces: FloatPointer = field(init=False, default=0)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Callback(Struct):
+class Callback(Struct, kw_only=True):
     """A generated kernel that a template calls on one tile at a time.
 
     Its arguments follow it in memory: the address of the fault flag, room for a `TilePlace`, and then its own.
@@ -97,8 +95,7 @@ class Callback(Struct):
     argument_count: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class TilePlace(Struct):
+class TilePlace(Struct, kw_only=True):
     """What a template tells a callback about a tile. Columns are counted in units."""
 
     tile: FloatPointer
@@ -110,8 +107,7 @@ class TilePlace(Struct):
     units: Size
 
 
-@dataclass(frozen=True, kw_only=True)
-class Axis(Struct):
+class Axis(Struct, kw_only=True):
     """One axis of an image under a convolution's window.
 
     Tap t of pixel p lies at p * step + t * dilation + origin. Outside `size` it reads zero.
@@ -126,8 +122,7 @@ class Axis(Struct):
     stride: Size = 0  # in memory
 
 
-@dataclass(frozen=True, kw_only=True)
-class Operand(Struct):
+class Operand(Struct, kw_only=True):
     """An operand of a GEMM, as the matrix that im2col would make of it.
 
     It has a row for each pixel, and a column for each (segment of channels, y tap, x tap, channel within the segment).
@@ -145,8 +140,7 @@ class Operand(Struct):
     x: Axis = field(default_factory=Axis)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Output(Struct):
+class Output(Struct, kw_only=True):
     """Where accumulators go: into a matrix, through an epilogue, or both.
 
     Pixel (image, y, x) is row `first_row + image * image_rows + y * y_rows + x * x_rows` of the matrix. This stands
@@ -168,8 +162,7 @@ class Output(Struct):
     epilogue: Callback = field(init=False, default_factory=Callback)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Gemm(Job):
+class Gemm(Job, kw_only=True):
     """A [m x k] times B [k x n], for each of `batches`: the arguments of `gemm`, `gemv` and `winograd`."""
 
     m: Size
@@ -185,8 +178,7 @@ class Gemm(Job):
     output: Output
 
 
-@dataclass(frozen=True, kw_only=True)
-class Depthwise(Job):
+class Depthwise(Job, kw_only=True):
     """The arguments of `depthwise` and `depthwise_weight_gradient`."""
 
     rows: Size
@@ -197,8 +189,7 @@ class Depthwise(Job):
     output: Output
 
 
-@dataclass(frozen=True, kw_only=True)
-class Heads(Struct):
+class Heads(Struct, kw_only=True):
     """A tensor of attention: [batch, head, position, feature], with contiguous features. Null if it is absent."""
 
     data: Pointer = 0
@@ -208,8 +199,7 @@ class Heads(Struct):
     stride: Size = 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attention(Job):
+class Attention(Job, kw_only=True):
     """The arguments of `attention` and `attention_backward`."""
 
     batches: Size
@@ -232,8 +222,7 @@ class Attention(Job):
     value_gradient: Heads = field(default_factory=Heads)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FlexAttention(Attention):
+class FlexAttention(Attention, kw_only=True):
     """The arguments of `flex_attention`."""
 
     visible: Heads  # the block mask: a byte for each block, which says whether any of its scores is unmasked
