@@ -25,13 +25,22 @@ from pycompile.autograd.views import (
     write_strided,
 )
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes, nodes_in
 from pycompile.graph.ir import Argument, is_sequence
+from pycompile.graph.triton_launch import FunctionalLaunch
 from pycompile.prims.decompositions.writes import write_back
 from pycompile.symbolic import strides as layouts
 from pycompile.tracing import schemas
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
+
+UNINITIALIZED = (
+    aten.empty.memory_format,
+    aten.empty_like.default,
+    aten.empty_strided.default,
+    aten.new_empty.default,
+    aten.new_empty_strided.default,
+)
 
 
 class Functionalizer:
@@ -62,6 +71,8 @@ class Functionalizer:
             self._values[node] = ()
         elif isinstance(node.target, OpOverload) and schemas.written_names(node.target, node.args):
             self._values[node] = self._mutate(node)
+        elif isinstance(node.target, FunctionalLaunch):
+            self._launch(node, node.target)
         else:
             self._values[node] = self.graph.unpack(self.graph.add_like(node, self.read))
 
@@ -115,6 +126,13 @@ class Functionalizer:
                     value = self._call(aten._to_copy.default, value, dtype=target.tensor.dtype)
                 self._write(target, value)
         return results[: -len(written)]
+
+    def _launch(self, node: Node, launch: FunctionalLaunch) -> None:
+        memories = nodes_in(node.args[0])
+        values = [None if x.target in UNINITIALIZED else x for x in map(self.read, memories)]
+        call = self.graph.add(launch, (values, *node.args[1:]), None, node.meta)
+        for number, value in zip(launch.written, nodes_in(self.graph.unpack(call)), strict=True):
+            self._write(memories[number], value)
 
     def _write(self, target: Node, value: Node) -> None:
         chain = []

@@ -30,6 +30,7 @@ class Kind(enum.StrEnum):
     CUSTOM = enum.auto()  # an operator that a user or a library has registered with the dispatcher
     GETITEM = enum.auto()  # picks one of a node's several results
     CHECK = enum.auto()  # raises or does nothing
+    LAUNCH = enum.auto()  # of a user's Triton kernel, in a functional graph
     HIGHER_ORDER = enum.auto()  # runs graphs of its own: see `HigherOrderOperator`
     # Those of primitives.
     ELEMENTWISE = enum.auto()

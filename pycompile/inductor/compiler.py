@@ -22,13 +22,14 @@ from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Step, Strided
 from pycompile.inductor.ir.printer import print_steps
-from pycompile.inductor.lowering import autotune, rules, writes  # noqa: F401  (the last two register lowerings)
-from pycompile.inductor.lowering.context import Settings, lower
+from pycompile.inductor.lowering import autotune, launches, rules, writes  # noqa: F401  (the last three register lowerings)
+from pycompile.inductor.lowering.context import Lowered, Settings, lower
 from pycompile.inductor.lowering.fallbacks import find_fallbacks
 from pycompile.inductor.passes import freezing
 from pycompile.inductor.passes.dead_code import eliminate_dead_steps
 from pycompile.inductor.passes.fusion import fuse
 from pycompile.inductor.passes.host_scalars import pass_by_value
+from pycompile.inductor.passes.launches import may_fail_after_writes, with_launches_in_place
 from pycompile.inductor.passes.undo import with_rollback
 from pycompile.inductor.planning import make_plan
 from pycompile.inductor.rewrites import rewrite
@@ -68,7 +69,7 @@ def compile_prims(
         settings = settings._replace(choose=functools.partial(autotune.choose, _compile_candidate))
 
     graph = _rewritten(pass_by_value(graph), targets)
-    lowered = lower(graph, settings)
+    graph, lowered = _lowered(graph, settings, updates)
     records = options.mode in RECORDING_MODES and bool(gpus_of(graph))
     # A CUDA graph replays the writes to inputs, but not the bumps of their versions.
     in_plan, in_python = ((), updates) if records else (updates, ())
@@ -100,6 +101,15 @@ def _rewritten(graph: Graph, targets: Targets) -> Graph:
     if result is not graph and "prims" in log.wanted_stages():
         log.stage("prims", lambda: print_graph(result), title="after rewrites")
     return result
+
+
+def _lowered(graph: Graph, settings: Settings, updates: Sequence[InputUpdate]) -> tuple[Graph, Lowered]:
+    """Users' kernels write to inputs in place, unless the steps that this gives show that it is not safe."""
+    if in_place := with_launches_in_place(graph, updates):
+        lowered = lower(in_place, settings)
+        if not may_fail_after_writes(lowered.program):
+            return in_place, lowered
+    return graph, lower(graph, settings)
 
 
 def _compile_candidate(graph: Graph, settings: Settings) -> GraphFunction:

@@ -14,7 +14,7 @@ from pycompile.graph import Graph, Node, TensorMeta, leaves, leaves_of, map_leav
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.ir import Immediate, Meta, Unpacked, is_custom_operator, is_sequence
 from pycompile.graph.modes import DispatchMode
-from pycompile.graph.operators import Target
+from pycompile.graph.operators import Operator, Target
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic import strides as layouts
@@ -83,6 +83,16 @@ class Tracer(DispatchMode):
     def call_several(self, op: OpOverload, *args: object) -> Sequence[StandIn]:
         """Traces a call that gives a list or a tuple of tensors."""
         return leaves_of(StandIn, self._dispatch(op, args, {}))
+
+    def record_writes(self, op: Operator, args: Args, written: Sequence[StandIn]) -> None:
+        """Traces a call of an operator of ours, whose results are the new values of these tensors."""
+        self.had_effect = True
+        for tensor in written:
+            tensor._memory.writes += 1
+            self.touched.append(tensor._memory)
+        if self.graph is not None:
+            add_checks(self.graph)
+            self.graph.add(op, map_leaves(node_of, args), None, [tensor._meta for tensor in written])
 
     def _dispatch(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
