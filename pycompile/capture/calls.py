@@ -27,7 +27,6 @@ from pycompile.capture.python_types import (
     is_ours,
     is_torch_call,
     name_of,
-    package_of,
 )
 from pycompile.capture.pytorch import (
     composites,  # noqa: F401
@@ -40,6 +39,7 @@ from pycompile.capture.pytorch import (
     optimizers,
     recurrent,  # noqa: F401
     torch_state,
+    triton_kernels,  # noqa: F401
 )
 from pycompile.capture.registry import FORWARDERS, HANDLERS, NAMED_HANDLERS, TailCall
 from pycompile.capture.stdlib import (
@@ -94,8 +94,6 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
         t.heap.guard_identity(function)
         if (result := t.recorder.call(function, args, kwargs)) is not NOT_RECORDED:
             return result
-    if kind is types.FunctionType and function.__name__ == "run" and package_of(function) == "triton":
-        raise Unsupported("a Triton kernel is started", "Wrap it in a custom operator to keep it in the graph.")
     if kind is types.FunctionType:
         return (
             _marked(t, function, args, kwargs)

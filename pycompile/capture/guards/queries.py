@@ -85,6 +85,11 @@ def is_special_float(value: float) -> bool:
     return value in (0, 1) or is_huge_float(value)
 
 
+def next_power_of_2(number: int) -> int:
+    """As Triton has it."""
+    return 1 << (number - 1).bit_length() if number > 0 else 0
+
+
 def as_hash(number: int) -> int:
     """What `hash` makes of the result of a `__hash__`."""
     return number if -sys.maxsize - 1 <= number <= sys.maxsize and number != -1 else hash(number)

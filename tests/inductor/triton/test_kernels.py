@@ -144,25 +144,6 @@ def test_tiles_can_compute_a_rewritten_product(monkeypatch, rows, depth, columns
     assert chosen == ["biased_matmul" if rows == 40 else "padded_matmul"]
 
 
-def test_a_users_own_kernel_runs_between_graphs():
-    import triton
-    import triton.language as tl
-
-    globals()["tl"] = tl
-
-    @triton.jit
-    def double(source, target, count, BLOCK: tl.constexpr):
-        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(target + at, tl.load(source + at, at < count) * 2, at < count)
-
-    def function(x):
-        doubled = torch.empty_like(x)
-        double[lambda meta: (triton.cdiv(x.numel(), meta["BLOCK"]),)](x.sin(), doubled, x.numel(), BLOCK=16)
-        return doubled + 1
-
-    check(function, torch.randn(50), graphs=2, breaks=1)
-
-
 def test_without_triton_there_is_one_warning(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     x = torch.randn(5)
