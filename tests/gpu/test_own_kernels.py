@@ -1,0 +1,70 @@
+"""A user's own Triton kernels, really compiled and started. tests/ecosystem has more of them, in the interpreter."""
+
+import pytest
+import torch
+from gpu.stories import check, expecting_replays
+from helpers import assert_compiled
+
+import pycompile
+
+pytestmark = pytest.mark.usefixtures("cuda_only")
+programs = pytest.importorskip("triton_programs")
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_an_autotuned_kernel_in_a_custom_function_at_changing_sizes(mode, device):
+    def story(run):
+        function, results = run.compile(lambda a, b: programs.Product.apply(a.sin(), b).cos(), fullgraph=True), []
+        for size in (70, 128, 128, 128, 128, 64_000):
+            inputs = run.leaf(size), run.leaf(size)
+            results.append((output := function(*inputs), run.gradients([output], inputs)))
+        return results
+
+    check(story, device, graphs=2, replays=2 * (mode == "reduce-overhead"), mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_tokens_are_written_to_a_cache(mode, device):
+    def story(run):
+        function, cache = run.compile(programs.decode, fullgraph=True), run.randn(64, 32)
+        return [function(cache, torch.tensor([at], device=device), run.randn(32)) for at in range(5)], cache
+
+    check(story, device, replays=3 * (mode == "reduce-overhead"), mode=mode)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_the_cache_is_not_copied(mode, device):
+    function = pycompile.compile(programs.decode, fullgraph=True, mode=mode)
+    cache = torch.zeros(1 << 16, 1024, device=device)
+    arguments = cache, torch.tensor([3], device=device), torch.ones(1024, device=device)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with expecting_replays(2 * (mode == "reduce-overhead"), device):
+        for _ in range(4):
+            function(*arguments)
+    assert torch.cuda.max_memory_allocated() - before < cache.nbytes / 2
+    assert_compiled()
+
+
+def test_a_kernel_fills_a_tensor_of_a_dtype_that_generated_code_lacks(device):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs float8")
+
+    def function(x):
+        out = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+        programs.scale[programs.blocks(len(x))](x, out, 0.5, len(x), BLOCK=64)
+        return out
+
+    check(
+        lambda run: run.compile(function, fullgraph=True)(torch.ones(100, device=device)).float(), device, fallbacks=0
+    )
+
+
+def test_a_triton_op_stays_in_the_graph(device):
+    @torch.library.triton_op("tests::add", mutates_args=())
+    def add(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(a)
+        torch.library.wrap_triton(programs.add)[programs.blocks(a.numel())](a, b, out, a.numel(), BLOCK=16)
+        return out
+
+    check(lambda run: run.compile(lambda a: add(a.sin(), a) + 1, fullgraph=True)(run.randn(100)), device)
