@@ -19,14 +19,17 @@ Write = tuple[torch.Tensor, torch.Tensor]  # an input and its new value, which i
 
 def _copy(writes: Sequence[Write]) -> None:
     """`_foreach_copy_` makes one launch for a list of one dtype and device, and otherwise one for each tensor."""
+    if not writes:
+        return
     groups: defaultdict[tuple[torch.dtype, torch.device], list[Write]] = defaultdict(list)
-    for target, value in writes:
-        if target.dtype in FOREACH_DTYPES:
-            groups[target.dtype, target.device].append((target, value))
-        else:
-            target.copy_(value)
-    for group in groups.values():
-        torch._foreach_copy_([target for target, _ in group], [value for _, value in group])
+    with torch.no_grad():
+        for target, value in writes:
+            if target.dtype in FOREACH_DTYPES:
+                groups[target.dtype, target.device].append((target, value))
+            else:
+                target.copy_(value)
+        for group in groups.values():
+            torch._foreach_copy_([target for target, _ in group], [value for _, value in group])
 
 
 def _commit_with_history(writes: Sequence[Write]) -> None:
@@ -36,14 +39,12 @@ def _commit_with_history(writes: Sequence[Write]) -> None:
 
 
 def _commit_with_version(writes: Sequence[Write]) -> None:
-    with torch.no_grad():
-        _copy([(target, value) for target, value in writes if value is not target])
+    _copy([(target, value) for target, value in writes if value is not target])
     torch.autograd.graph.increment_version([target for target, value in writes if value is target])
 
 
 def _commit_untracked(writes: Sequence[Write]) -> None:
-    with torch.no_grad():
-        _copy([(target.data, value) for target, value in writes if value is not target])
+    _copy([(target.data, value) for target, value in writes if value is not target])
     forget_prepared([target for target, _ in writes])
 
 
