@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Step
 from pycompile.inductor.passes.failures import may_fail
-from pycompile.symbolic.expr import Size, hint
+from pycompile.symbolic.expr import Size, hint, known_le
 
 REUSE_THRESHOLD = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it
 LARGEST_WAVE = 4  # all its buffers are live together
+SMALL_BYTES = 1 << 18  # of a dead buffer that is held for a later one
+
+Lifetimes = Mapping[Buffer, tuple[int, int]]
 
 
 class Block(NamedTuple):
@@ -133,10 +136,9 @@ def _is_dense(buffer: Buffer) -> bool:
 
 
 def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs: bool) -> dict[Buffer, Buffer]:
-    """For buffers with storage of their own, the dying buffer whose memory each takes over. Never one of `kept`."""
+    """For buffers with storage of their own, the dying or dead one whose memory each takes over. None of `kept`."""
     spans = lifetimes(waves)
     donors = {}
-
     made = {buffer for wave in waves for step in wave for buffer in step.writes()}
 
     def is_reusable(buffer: Buffer) -> bool:
@@ -157,7 +159,42 @@ def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs:
                 if is_new and (donor := _overwritable(kernel, target, spare)):
                     donors[target] = donor
                     spare.remove(donor)
+    spent = kept.union(donors.values())
+    return donors | _recycled(
+        waves, spans, donors, [x for x in spans if x in made and x not in spent and is_reusable(x)]
+    )
+
+
+def _recycled(
+    waves: Sequence[Sequence[Step]], spans: Lifetimes, provided: Container[Buffer], reusable: Iterable[Buffer]
+) -> dict[Buffer, Buffer]:
+    """Dead buffers for the results of Triton kernels, since the allocator costs the host more than a launch does.
+
+    A large one is taken only straight after its death, so that holding on to it does not raise the peak.
+    """
+    dying = defaultdict(list)
+    for buffer in reusable:
+        if buffer.kind is not BufferKind.INPUT:
+            dying[spans[buffer][1]].append(buffer)
+    dead: defaultdict[object, list[Buffer]] = defaultdict(list)
+    donors = {}
+
+    def kind_of(buffer: Buffer) -> object:
+        return buffer.meta.device, buffer.meta.dtype, buffer.meta.numel
+
+    for position, [step, *_] in enumerate(waves):
+        for target in step.writes() if isinstance(step, GridLaunch) else ():
+            is_new = target.kind is BufferKind.FRESH and spans[target][0] == position and _is_dense(target)
+            alike = dead[kind_of(target)] if is_new and target not in provided else []
+            if alike and (spans[alike[-1]][1] == position - 1 or _is_small(target)):
+                donors[target] = alike.pop()
+        for buffer in dying[position]:
+            dead[kind_of(buffer)].append(buffer)
     return donors
+
+
+def _is_small(buffer: Buffer) -> bool:
+    return known_le(buffer.meta.numel * buffer.meta.dtype.itemsize, SMALL_BYTES)
 
 
 def find_overwrites(

@@ -38,9 +38,10 @@ def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, co
     returned.update(update.target for update in updates)
     first_write = undo.first_final_write(program, waves, in_place)
     dying: list[list[Buffer]] = [[] for _ in waves]
+    handed_over = {donor: lifetimes[target][0] for target, donor in donors.items() if target not in in_place}
     for buffer, (_, last) in lifetimes.items():
         if buffer not in returned and not buffer.in_arena:
-            dying[last].append(buffer)
+            dying[handed_over.get(buffer, last)].append(buffer)
 
     builder = PlanBuilder(len(program.inputs))
     buffers = Buffers(builder, donors)

@@ -31,15 +31,22 @@ class Buffers:
         self.addresses: dict[Buffer, Int] = {}
 
     def tensor(self, buffer: Buffer) -> Value:
-        if buffer not in self.tensors:
+        if buffer in self.tensors:
+            return self.tensors[buffer]
+        donor = self.donors.get(buffer)
+        if donor and donor.kind is not BufferKind.INPUT and donor.meta == buffer.meta:  # its very tensor will do
+            self.address(donor)  # the kernel may still read it
+            self.tensors[buffer] = self.tensors.pop(donor)
+        else:
             self.tensors[buffer] = self.builder.new_value()
             self.builder.emit(self._creation(self.tensors[buffer], buffer))
         return self.tensors[buffer]
 
     def address(self, buffer: Buffer) -> Int:
         if buffer not in self.addresses:
+            tensor = self.tensor(buffer)
             self.addresses[buffer] = self.builder.new_integer()
-            self.builder.emit(ReadAddress(self.addresses[buffer], self.tensor(buffer)))
+            self.builder.emit(ReadAddress(self.addresses[buffer], tensor))
         return self.addresses[buffer]
 
     def view(self, view: Strided) -> Value:

@@ -95,3 +95,13 @@ def test_a_lack_of_memory_after_a_write_is_final():
         compiled(x, torch.ones(2**16))
     assert x[:3].tolist() == [2, 2, 0]
     assert_compiled()
+
+
+def test_a_result_takes_the_memory_of_a_dead_tensor(steps):
+    def function(x, w):
+        for _ in range(4):
+            x = (x @ w).flip(0).sin()
+        return x
+
+    check(function, torch.randn(40, 30), torch.randn(30, 30) / 6)
+    assert sum(isinstance(step, Allocate) for step in steps) == 1
