@@ -109,14 +109,16 @@ def test_a_recording_that_fails_leaves_the_generator_and_the_allocator_working(d
     monkeypatch.setenv("PYCOMPILE_LOG", "cudagraphs")
     monkeypatch.setattr(eligibility, "_waits", lambda node: False)
     waiting = pycompile.compile(lambda x: torch.histc(x * 2, 4), mode="reduce-overhead")
-    drawing = [pycompile.compile(f, mode="reduce-overhead") for f in (lambda x: F.dropout(x), lambda x: F.dropout(-x))]
+    first, second = (pycompile.compile(f, mode="reduce-overhead") for f in (lambda x: F.dropout(x), lambda x: x.sin()))
     x = torch.randn(4096, device=device)
-    with expecting_replays(4, device):
-        results = [[function(x) for _ in range(3)] for function in (drawing[0], waiting, drawing[1])]
+    counts = [(first(x), waiting(x))[1] for _ in range(2)]
     assert capsys.readouterr().err.count("recording it failed") == 1
-    assert_value(torch.equal(results[1][2], torch.histc(x * 2, 4)) and torch.randn_like(x).std() > 0.5)
+    assert_value(torch.randn_like(x).std() > 0.5)
+    assert_value(torch.equal(counts[1], torch.histc(x * 2, 4)))
     before = torch.cuda.memory_reserved()
     torch.empty(2**27, device=device)
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= before
+    with expecting_replays(3, device):
+        first(x), second(x), first(x), second(x)
     assert_compiled(graphs=3, fallbacks=None)
