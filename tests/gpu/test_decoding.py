@@ -10,19 +10,26 @@ import pycompile
 MODES = ["default", "reduce-overhead"]
 
 
+class EnoughTokens(Exception):
+    """Ends a text. `generate` asks the GPU whether it has ended, and the mock always says no."""
+
+
 def test_generate_with_a_growing_cache(device):
     def story(run):
-        model = run.compile(run.place(language_model("gpt_neox")).eval())
-        ids = run.randint(VOCABULARY, 2, 9)
-        return model.generate(
-            ids,
-            attention_mask=(torch.arange(9) >= torch.tensor([[0], [3]])).to(device).long(),
-            max_new_tokens=8,
-            pad_token_id=0,
-            return_dict_in_generate=True,
-            output_logits=True,
-            prefix_allowed_tokens_fn=lambda _, seen: [5 + len(seen)],  # so that rounding cannot change the text
-        ).logits
+        model, logits = run.compile(run.place(language_model("gpt_neox")).eval()), []
+
+        def dictate(ids, scores):
+            """Chooses each token, so that rounding cannot change the text."""
+            logits.append(scores.clone())
+            if len(logits) == 8:
+                raise EnoughTokens
+            return F.one_hot(ids.new_full([2], 5 + len(logits)), VOCABULARY).to(scores)
+
+        mask = (torch.arange(9) >= torch.tensor([[0], [3]])).to(device).long()
+        settings = {"max_new_tokens": 20, "pad_token_id": 0, "logits_processor": [dictate]}
+        with pytest.raises(EnoughTokens):
+            model.generate(run.randint(VOCABULARY, 2, 9), attention_mask=mask, **settings)
+        return logits
 
     check(story, device, torch.bfloat16, graphs=3)
 
