@@ -27,6 +27,7 @@ from pycompile.graph.convention import Compilation, CompiledGraph, InputUpdate, 
 from pycompile.graph.custom_function import CustomFunction
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.ir import is_custom_operator
+from pycompile.graph.leafness import is_leaf
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import gpus_of, is_random
 from pycompile.options import Options
@@ -57,7 +58,7 @@ class Compilers(NamedTuple):
 
 def stage_calls(graph: Graph, examples: Sequence[object], compilers: Compilers, options: Options) -> Staged:
     graph = inline_checkpoints(graph)
-    autograd = [Autograd(x.requires_grad, x.is_leaf) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
+    autograd = [Autograd(x.requires_grad, is_leaf(x)) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
     with tracing_state():
         forward = trace_forward(graph, autograd)
         staged = _stage_whole(graph, forward, compilers, options)

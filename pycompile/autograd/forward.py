@@ -94,7 +94,8 @@ class ForwardTrace:
             if memory.is_input and memory.base.grad_fn not in self.histories:
                 self.first_tracked_write.setdefault(memory, node)
         self.tracer.touched.clear()
-        for tensor in leaves(result):
+        # Without gradients there are no new nodes, and torch refuses to tell the `grad_fn` of a written view.
+        for tensor in leaves(result) if torch.is_grad_enabled() else ():
             if isinstance(tensor, StandIn) and tensor.grad_fn is not None:
                 self.provenances.setdefault(tensor.grad_fn, node.provenance)
         return result

@@ -16,6 +16,7 @@ from pycompile.graph import Graph, Node, leaves
 from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.convention import GraphFunction, InputUpdate, Tracking
 from pycompile.graph.interpreter import Interpreter
+from pycompile.graph.leafness import is_leaf
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.scope import depends_on_data
@@ -101,7 +102,7 @@ class Results:
                 continue
             self._require_known_sizes(leaves((view.args, view.kwargs)), result)
             # An output that requires gradients shows whether its view was taken with them on.
-            function = with_grad(view.op, output.grad_fn is not None) if output.requires_grad else view.op
+            function = with_grad(view.op, not is_leaf(output)) if output.requires_grad else view.op
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
         return handle
 

@@ -15,6 +15,7 @@ from pycompile.graph.convention import Compilation, CompiledGraph, GraphFunction
 from pycompile.graph.fx import to_fx
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.ir import Meta, filled_like
+from pycompile.graph.leafness import is_leaf
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import preserve_rng_state
 from pycompile.inductor.compiler import compile_prims
@@ -133,7 +134,7 @@ def _copy_of_example(example: object) -> object:
     if not isinstance(example, torch.Tensor):
         return example
     leaf = example.detach().clone().requires_grad_(example.requires_grad)
-    return leaf if example.is_leaf else leaf.clone()
+    return leaf if is_leaf(example) else leaf.clone()
 
 
 def from_fx_compiler(compiler: FxCompiler) -> Pipeline:

@@ -263,3 +263,32 @@ def test_a_failure_after_a_write_and_a_cut_is_eagers():
         return [outcome(compiled, leaf(3), steps, torch.tensor([index])) for index in (1, 3)], steps
 
     check_story(story, graphs=1)
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_views_of_a_parameter_are_written_without_gradients(mode, backend):
+    def update(weight, given):
+        weight[0] += 1
+        weight.t()[1].zero_()
+        weight.chunk(2)[1].neg_()
+        given.add_(weight[0])
+        return weight[3].mul_(2)
+
+    def story(compile):
+        compiled, weight, flat = compile(update), leaf(8, 4), leaf(12)
+        with mode():
+            given = flat[4:8]  # from the second call on, a view whose base has been written
+            rows = [compiled(weight, given).detach() for _ in range(2)]
+            return weight, flat, rows, compile(lambda x: x * 2)(given)
+
+    check_story(story, graphs=2, backend=backend)
+
+
+def test_a_view_of_a_parameter_is_clamped_before_the_parameter_is_used():
+    def function(weight, x):
+        with torch.no_grad():
+            weight[:3].clamp_(-0.5, 0.5)
+        return (x @ weight).square()
+
+    check(function, leaf(8, 4), leaf(2, 8))

@@ -20,6 +20,7 @@ import torch
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.python_types import container_kind
 from pycompile.graph import Modes
+from pycompile.graph.leafness import is_leaf
 from pycompile.graph.switches import Switch, switched_to
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.expr import Size, Symbol, evaluate
@@ -109,7 +110,7 @@ def overlap_of(written_count: int, by_storage: bool, *tensors: torch.Tensor) -> 
 
 
 def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
-    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+    return is_leaf(tensor) or (tensor._base is not None and tensor._base.is_leaf)
 
 
 def is_protected_view(tensor: torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ from pycompile.capture.guards.sources import MISSING, Source, SourceKind
 from pycompile.capture.interpreter.values import LazyValue
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.graph.leafness import is_leaf
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.expr import Size, Symbol, hint, symbols
 from pycompile.symbolic.node import to_torch
@@ -139,7 +140,7 @@ class Inputs:
         self.guards.add(
             GuardKind.TENSOR, source, operand=TensorPattern(real.dtype, real.device, sizes, strides, real.requires_grad)
         )
-        tensor = input_stand_in(meta, real.requires_grad, real.is_leaf)
+        tensor = input_stand_in(meta, real.requires_grad, is_leaf(real))
         tensor._node = Node(None, (), {}, meta)
         self._tensors[id(tensor)] = tensor, source, real
         self._stand_ins[id(real)] = tensor
@@ -238,7 +239,7 @@ class Inputs:
         real = self.real(base)
         if real.is_inference():
             return self._in_inference_mode
-        is_view_of_leaf = not real.is_leaf and queries.is_leaf_or_its_view(real)
+        is_view_of_leaf = not is_leaf(real) and queries.is_leaf_or_its_view(real)
         return not (torch.is_grad_enabled() and is_view_of_leaf)
 
     def release(self) -> None:
