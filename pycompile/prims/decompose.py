@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Hashable, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch._ops import OpOverload
@@ -26,9 +26,15 @@ from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import same_shape
 
-# Besides elementwise operators, these let tensors on a GPU meet some on the CPU. The first take any, which are copied.
+# Besides elementwise operators, these let tensors on a GPU meet some on the CPU. The first copy their indices there.
 INDEXING = (aten.index.Tensor, aten.index_put.default, aten._index_put_impl.default)
-MIXES_DEVICES = (*INDEXING, aten.fill.Tensor, aten.index_fill.int_Tensor, aten.copy.default, aten._to_copy.default)
+MIXES_DEVICES = (*INDEXING, aten.fill.Tensor, aten.index_fill.int_Tensor, aten.copy.default)
+
+
+def _mixes_devices(target: OpOverload | StridedDraw) -> bool:
+    """Those that make a tensor like another, `_to_copy` among them, may also be asked for another device."""
+    names = [argument.name for argument in target._schema.arguments] if isinstance(target, OpOverload) else []
+    return target in MIXES_DEVICES or (names[:1] == ["self"] and "device" in names)
 
 
 def find_decomposition(target: object, tensors: list[TensorMeta]) -> Decomposition | None:
@@ -39,7 +45,7 @@ def find_decomposition(target: object, tensors: list[TensorMeta]) -> Decompositi
         return None
     entry = DECOMPOSITIONS.get(target)
     is_mixed = len({x.device for x in tensors}) > 1
-    return entry if entry and (not is_mixed or entry.pointwise or target in MIXES_DEVICES) else None
+    return entry if entry and (not is_mixed or entry.pointwise or _mixes_devices(target)) else None
 
 
 def _as_value(node: Node) -> Value | Node:
@@ -114,10 +120,14 @@ class _Decomposer:
         if isinstance(meta, TensorMeta) and 0 in meta.shape and not node.has_effect:
             return ops.full(meta.shape, 0, meta.dtype, meta.device)
         args, kwargs = map_nodes(self._with_eager_meta, (node.args, node.kwargs))
-        if entry.pointwise or node.target in INDEXING:
-            args = map_values(lambda value: _moved(self.graph, value, node.tensor.device), args)
+
+        def moved(operands: object) -> Any:
+            return map_values(lambda value: _moved(self.graph, value, node.tensor.device), operands)
+
+        if node.target in INDEXING:
+            args = (args[0], moved(args[1]), *args[2:])
         if entry.pointwise:
-            result = entry.function(node.tensor.dtype, *args, **kwargs)
+            result = entry.function(node.tensor.dtype, *moved(args), **kwargs)
             assert isinstance(result, Value)
             return ops.broadcast_to(result, node.tensor.shape)
         results = entry.function(*args, **kwargs)

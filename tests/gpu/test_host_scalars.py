@@ -11,6 +11,7 @@ def assigned(x, value):
     y = x * 2
     y[:, 0] = value
     y[1, 1:].fill_(value)
+    y[x > 1] = value
     return y
 
 
@@ -24,6 +25,7 @@ SCALARS = {
     "arithmetic": lambda x, s: (s * x).maximum(s - 2) + s.exp(),
     "assigned": assigned,
     "moved": lambda x, s: torch.stack([x.sum(), s.to(x.device), s[None].cuda()[0]]),
+    "only its shape": lambda x, s: x + torch.zeros_like(s, device=x.device) + s.new_ones(9, device=x.device),
     "masked": lambda x, s: torch.where(s > 1, x.masked_fill(x > 0, s), s),
     "an index": lambda x, s: x[s.long().view(1)] + x.index_fill(0, x.new_zeros(1, dtype=torch.long), s),
 }
@@ -62,6 +64,16 @@ def test_a_backward_gets_the_scalar_of_its_own_forward(device):
         return [run.gradients([output], [x]) for output in outputs]
 
     check(story, device, fallbacks=0)
+
+
+def test_other_mixtures_of_devices_are_eagers_errors(device):
+    def story(run):
+        x, index = run.randn(5, 9), torch.tensor([0, 2])
+        for function in (lambda: x.index_put((index,), x.new_ones(9, device="cpu")), lambda: x.cpu()[index.cuda()]):
+            with pytest.raises(RuntimeError, match="device"):
+                run.compile(function)()
+
+    check(story, device, graphs=2)
 
 
 def test_a_value_that_the_dtype_cannot_hold_is_eagers_error(device):

@@ -112,6 +112,8 @@ def index(x: Value, indices: Sequence[Value | None]) -> Value:
 def index_put(
     x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False, unsafe: bool = False
 ) -> Value:
+    require(values.device == x.device or values.ndim == 0)
+    values = on_device(values, x.device)
     mask = indices[0] if len(indices) == 1 else None
     if mask is None or mask.dtype != torch.bool:
         return put_along(x, *_given(x, indices), values, accumulate)
