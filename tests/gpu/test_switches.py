@@ -69,6 +69,8 @@ QUESTIONS = {
     "tf32": lambda x: (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32),
     "cudnn": lambda x: (torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic),
     "flash": lambda x: torch.backends.cuda.is_flash_attention_available(),
+    "accelerator": lambda x: (torch.accelerator.current_accelerator(), torch.accelerator.is_available()),
+    "cudnn's version": lambda x: torch.backends.cudnn.version(),
     "device_of": lambda x: torch.cuda.device_of(x).idx,
 }
 
@@ -92,6 +94,18 @@ def test_whether_a_stream_is_capturing_is_guarded(device):
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         assert function(x)[1]
     assert_compiled(graphs=2)
+
+
+def test_deprecated_contexts_warn_and_are_captured(device):
+    def function(q):
+        with torch.cuda.amp.autocast(), torch.backends.cuda.sdp_kernel(enable_flash=False):
+            return F.scaled_dot_product_attention(q, q, q).to(torch.get_autocast_gpu_dtype())
+
+    q = torch.randn(2, 4, 64, 64, device=device)
+    with pytest.warns(FutureWarning, match="deprecated") as caught:
+        assert pycompile.compile(function, fullgraph=True)(q).dtype == torch.float16
+    assert {warning.filename for warning in caught if warning.category is FutureWarning} == {__file__}
+    assert_compiled()
 
 
 class Product(torch.autograd.Function):

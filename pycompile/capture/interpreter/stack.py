@@ -18,8 +18,9 @@ class CallStack:
         self.steps = 0
         self.break_step = 0  # the last step at which a graph break was possible
 
-    def origin(self) -> Origin | None:
-        """The innermost line that is the user's."""
-        frames = [frame for frame in self.frames if not is_ours(frame.function)] or self.frames
+    def origin(self, skip: int = 0) -> Origin | None:
+        """The innermost line that is the user's, not counting so many of the innermost frames."""
+        outer = self.frames[: len(self.frames) - skip]
+        frames = [frame for frame in outer if not is_ours(frame.function)] or outer
         users = [frame for frame in frames if not is_library(frame.function)] or frames
         return users[-1].origin if users else None

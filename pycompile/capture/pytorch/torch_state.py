@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +13,12 @@ import torch
 from pycompile.capture.bytecode.intrinsics import call_unpacked
 from pycompile.capture.guards import queries
 from pycompile.capture.guards.checks import GuardKind
-from pycompile.capture.guards.sources import MISSING, SourceKind
+from pycompile.capture.guards.sources import MISSING, SourceKind, cell_contents
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.recorder import MAX_NODES
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.python_types import is_a
+from pycompile.capture.python_types import is_a, is_library_module
 from pycompile.capture.registry import TailCall, handler, named_handler
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
@@ -30,7 +31,10 @@ from pycompile.tracing.standin import StandIn
 
 C: Any = torch._C
 
-MODE_QUERIES = (torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled)
+MODE_QUERIES = (
+    *(torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_autocast_cache_enabled),
+    *(torch.get_autocast_gpu_dtype, torch.get_autocast_cpu_dtype, torch.is_autocast_cpu_enabled),
+)
 MODE_SWITCHES = (torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set_autocast_cache_enabled)
 # Asked again by the guards on every call.
 OBSERVED = (
@@ -45,6 +49,8 @@ FIXED = (
     *(
         torch.cuda.is_available,
         torch.cuda.device_count,
+        torch.backends.cudnn.version,
+        C._accelerator_getAccelerator,
         torch.backends.mps.is_available,
         torch.distributed.is_available,
     ),
@@ -70,6 +76,26 @@ def is_compiling(t: Trace) -> bool:
     """True, except in torch's own modules and optimizers, which would skip checks and hooks or change paths."""
     caller = str(t.stack.frames[-1].function.__globals__.get("__name__"))
     return caller in NEEDS_COMPILED_PATH or not caller.startswith(KEEPS_EAGER_PATH)
+
+
+_warned: dict[Any, Any] = {}  # what `warnings` keeps for each module, to give a warning once
+
+
+@handler(warnings.warn)
+def warn(t: Trace, message: object, category: object = None, *options: object, **more: object) -> None:
+    """That one of torch's functions or classes is deprecated is said while tracing, as its other warnings are."""
+    caller = t.stack.frames[-1].function
+    is_decorator = caller.__code__.co_qualname.startswith("deprecated.__call__.")
+    wrapped = [value for value in map(cell_contents, caller.__closure__ or ()) if callable(value)]
+    if not (is_decorator and all(is_library_module(getattr(x, "__module__", None) or "builtins") for x in wrapped)):
+        raise Unsupported("a warning is given")
+    origin = t.stack.origin(skip=1) or t.stack.frames[-1].origin
+    try:
+        warnings.warn_explicit(
+            t.as_constant(message), t.as_constant(category), origin.file, origin.line, registry=_warned
+        )
+    except Warning:
+        raise Unsupported("a warning is an error") from None
 
 
 def _fixed(t: Trace, function: Any, *args: Any) -> Any:
