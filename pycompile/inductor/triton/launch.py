@@ -37,7 +37,7 @@ def grid_launch(
     areas = [points([grid.x]) * points([grid.r]) for grid in grids]
     largest_index = functools.reduce(expr.maximum, [*reaches, *areas, *printed.magnitudes])
 
-    device = buffers[0].meta.device
+    [device] = {buffer.meta.device for buffer in buffers}  # the driver would not notice an address on another
     coarser = tuple(_coarser(choices[0])) if device.type == "cpu" else ()
     counts = tuple(map(programs, (*choices, *coarser)))
     multiples = _size_multiples(buffers, printed.sizes)
