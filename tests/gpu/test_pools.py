@@ -108,13 +108,13 @@ def test_replayed_training_reserves_about_as_much_as_the_default_mode(device):
 def test_a_recording_that_fails_leaves_the_generator_and_the_allocator_working(device, monkeypatch, capsys):
     monkeypatch.setenv("PYCOMPILE_LOG", "cudagraphs")
     monkeypatch.setattr(eligibility, "_waits", lambda node: False)
-    waiting = pycompile.compile(lambda x: torch.histc(x * 2, 4), mode="reduce-overhead")
+    waiting = pycompile.compile(lambda x: torch.linalg.inv(x.view(64, 8, 8)), mode="reduce-overhead")
     first, second = (pycompile.compile(f, mode="reduce-overhead") for f in (lambda x: F.dropout(x), lambda x: x.sin()))
     x = torch.randn(4096, device=device)
-    counts = [(first(x), waiting(x))[1] for _ in range(2)]
+    inverses = [(first(x), waiting(x))[1] for _ in range(2)]
     assert capsys.readouterr().err.count("recording it failed") == 1
     assert_value(torch.randn_like(x).std() > 0.5)
-    assert_value(torch.equal(counts[1], torch.histc(x * 2, 4)))
+    assert_value(torch.allclose(*inverses))
     before = torch.cuda.memory_reserved()
     torch.empty(2**27, device=device)
     torch.cuda.empty_cache()
