@@ -83,6 +83,20 @@ def _interpolate(function: Callable[..., object], t: Trace, /, *args: Any, **kwa
 handler(F.interpolate)(functools.partial(_interpolate, F.interpolate))
 
 
+def _rms_norm(
+    function: Callable[..., object], t: Trace, /, input: object, normalized_shape: object, *args: Any, **kwargs: Any
+) -> Any:
+    """Records `rms_norm` on a GPU with a constant shape. There, ATen reads the bits of a symbolic size as a number."""
+    input = t.heap.realize(input)
+    if type(input) is StandIn and not input.is_cpu:
+        normalized_shape = t.as_constant(normalized_shape)
+    return t.recorder.call(function, (input, normalized_shape, *args), kwargs, must=True)
+
+
+for _norm in (torch.rms_norm, F.rms_norm):
+    handler(_norm)(functools.partial(_rms_norm, _norm))
+
+
 @handler(torch.Tensor.new)
 def new(t: Trace, tensor: object, /, *args: object, **kwargs: object) -> object:
     """Records `Tensor.new`, to which a `torch.Size` is a shape and a tuple is data. A graph holds both as tuples."""
