@@ -127,5 +127,6 @@ def test_an_optimizer_with_clipping_and_a_schedule(name, device):
             norms.append(update())
         return norms, parameters, optimizer.state_dict()["state"]
 
-    check(story, device, graphs=None)
+    # torch keeps compilers out of a fused step on a GPU.
+    check(story, device, graphs=None, breaks=None if "fused" in name else 0)
     assert pycompile.stats().graphs <= 3
