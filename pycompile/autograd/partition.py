@@ -18,6 +18,9 @@ from pycompile.graph.assumptions import symbols_in
 from pycompile.prims import ops
 from pycompile.symbolic.expr import DataSymbol, hint
 
+# Beyond the bytes that eager keeps: room for each row's statistics beside the logits, which spares storing a softmax.
+SLACK = 1 / 1000
+
 
 class BackwardGraph(NamedTuple):
     """`graph` takes the size inputs, some outputs of the forward, and its roots' gradients."""
@@ -143,7 +146,7 @@ class Partitioner:
     def __init__(self, analysis: Analysis, backward: TracedBackward, wanted: Sequence[Node]) -> None:
         self.analysis = analysis
         self.dialect = analysis.dialect
-        self.eager_bytes = backward.kept_bytes
+        self.eager_bytes = backward.kept_bytes * (1 + SLACK)
         needed = _ancestors(wanted)
         self.early = sorted(needed - analysis.late, key=analysis.position.__getitem__)
         self.used_late = {*wanted, *[operand for node in needed & analysis.late for operand in node.operands]}
