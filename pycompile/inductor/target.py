@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
-from pycompile.graph import TensorMeta
+from pycompile.graph import Node, TensorMeta
 from pycompile.inductor.ir.code import PrintedSteps
+from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Step
+from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.passes.fusion import Schedule
 from pycompile.runtime.cpu.isa import Host
 
 Rule = Callable[..., object]  # takes the lowering, the node and its lowered arguments, and gives its lowered value
+
+
+class Storage(NamedTuple):
+    """When a tensor is stored, and not computed again wherever it is used."""
+
+    is_shared: Callable[[Usage, Node, Lazy], bool]  # for the sake of its several users
+    is_hoisted: Callable[[Lazy, float], bool]  # if each element is read so many times
+    is_too_long: Callable[[Node, Lazy], bool]  # for compile time to stay linear in the length of a chain
+    unrolls: Callable[[Lazy, int], bool]  # whether a reduction of so few of its elements is written out instead
+    most_inlined_pieces: int  # of a concatenation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,7 +34,8 @@ class Target:
     """A code generator. `cpp/target.py` and `triton/target.py` each define one."""
 
     isa: Host  # the CPU's instruction set: for C++ kernels, and for the library's kernels on CPU tensors
-    rules: Mapping[object, Rule]  # for the operators, and kinds of primitives, that have no shared rule
+    rules: Mapping[object, Rule]  # its own, for operators and kinds of primitives. They come before the shared ones
+    storage: Storage
     schedule: Schedule
     prefers_channels_last: Callable[[TensorMeta], bool]  # for the operands of convolutions
     accumulates: Callable[[torch.dtype], bool]  # whether its kernels can add to an element at a computed position

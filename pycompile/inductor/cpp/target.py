@@ -7,6 +7,7 @@ import functools
 from pycompile.inductor.cpp.codegen import generate_code
 from pycompile.inductor.cpp.rules import RULES
 from pycompile.inductor.cpp.schedule import schedule
+from pycompile.inductor.cpp.storage import STORAGE
 from pycompile.inductor.cpp.templates.choices import prefers_channels_last
 from pycompile.inductor.target import Target
 from pycompile.runtime.cpu.isa import Host
@@ -17,6 +18,7 @@ def cpp_target(isa: Host) -> Target:
     return Target(
         isa,
         RULES,
+        STORAGE,
         schedule(isa),
         prefers_channels_last=functools.partial(prefers_channels_last, isa),
         accumulates=lambda dtype: True,

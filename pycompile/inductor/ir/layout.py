@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.inductor.ir.buffers import BufferKind, Index
@@ -17,9 +17,11 @@ from pycompile.symbolic.expr import Size, Symbol
 Order = Sequence[int]
 Preference = Callable[[TensorMeta], bool]
 
+MATRIX_PRODUCTS = (ops.matmul, ops.biased_matmul, ops.padded_matmul)
+
 
 def _order_wanted_by(
-    user: Node, node: Node, wanted: Mapping[Node, Order], prefers_channels_last: Preference
+    user: Node, node: Node, wanted: Mapping[Node, Order], matrices: Container[Node], prefers_channels_last: Preference
 ) -> Order | None:
     if user.target is ops.require_strides:
         return layouts.order_of(sizes_at(user, 1))
@@ -35,6 +37,8 @@ def _order_wanted_by(
         return [permutation[dim] for dim in wanted[user]]
     if user.target is ops.reshape and user in wanted and list(wanted[user]) == sorted(wanted[user]):
         return range(node.tensor.ndim)
+    if user.target is ops.reshape and user in matrices and user.tensor.ndim < node.tensor.ndim:
+        return range(node.tensor.ndim)  # so that the dimensions which it merges have one stride
     return None
 
 
@@ -43,8 +47,11 @@ def wanted_orders(
 ) -> dict[Node, Order]:
     """For each tensor that a consumer needs in a certain order, that order, so that its producer can write it so."""
     wanted: dict[Node, Order] = {}
+    matrices: set[Node] = set()  # the operands of matrix products, which take rows or columns first
     for node in reversed(graph.nodes):
-        orders = (_order_wanted_by(user, node, wanted, prefers_channels_last) for user in users[node])
+        if node.target in MATRIX_PRODUCTS or (node.target is ops.permute and node in matrices):
+            matrices.update(node.operands)
+        orders = (_order_wanted_by(user, node, wanted, matrices, prefers_channels_last) for user in users[node])
         if (order := next((order for order in orders if order is not None), None)) is not None:
             wanted[node] = order
     return wanted

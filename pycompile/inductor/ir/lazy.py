@@ -32,6 +32,7 @@ class Lazy:
         # The work of computing one element again, and the length of the code that does it.
         self.cost: float = cost + sum(part.cost for part in parts)
         self.length: int = 1 + sum(part.length for part in parts)
+        self.depth: int = 1 + max((part.depth for part in parts), default=0)
         self.remappings: int = max((part.remappings for part in parts), default=0)  # in a row, that divide or bound
         self.origins: dict[Origin, None] = {origin: None for part in parts for origin in part.origins}
 

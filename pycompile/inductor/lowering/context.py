@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -23,11 +24,6 @@ from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size
 
-# Costs are in simple vector instructions.
-SHARE_THRESHOLD = 5  # a tensor that costs this much is stored, if it has several users
-HOIST_THRESHOLD = LOAD_COST + 2  # or this much, if each of its elements is read many times
-MAX_RECIPE_LENGTH = 120
-MAX_VIEW_RECIPE_LENGTH = 160  # storing a view can take far more memory than storing what it shows
 REMAPPINGS = (ops.reshape, ops.pad, ops.take)
 FEW_REMAPPINGS = 3  # which cannot make an index heavy
 
@@ -96,16 +92,6 @@ def _attention_scores(graph: Graph) -> set[Node]:
     return scores
 
 
-def _count_uses(graph: Graph, usage: Usage) -> dict[Node, int]:
-    """How many consumers each node has, directly or through views."""
-    uses: dict[Node, int] = {}
-    for node in reversed(graph.nodes):
-        uses[node] = sum(uses[user] if _is_view(user) else 1 for user in usage.users[node])
-        if node in usage.outputs:
-            uses[node] += 1
-    return uses
-
-
 def _written_buffers(graph: Graph, inputs: Mapping[Node, Buffer]) -> dict[Node, Buffer]:
     """For each write in place, the buffer of the input that it gives a new version of."""
     buffers: dict[Node, Buffer] = {}
@@ -122,7 +108,6 @@ class Lowering:
         self.settings = settings
         self.usage = Usage(graph)
         self.positions = {node: position for position, node in enumerate((*graph.inputs, *graph.nodes))}
-        self.uses = _count_uses(graph, self.usage)
         self.scores = _attention_scores(graph)
         self.wanted = layout.wanted_orders(
             graph, self.usage.users, lambda meta: settings.targets[meta.device].prefers_channels_last(meta)
@@ -150,13 +135,10 @@ class Lowering:
         return self.settings.targets[meta.device]
 
     def rule_for(self, node: Node) -> Rule | None:
-        """The shared rule, or else that of the target for its first tensor operand."""
-        kind = node.kind
-        if rule := RULES.get(node.target) or RULES.get(kind):
-            return rule
+        """The rule of the target for its first tensor operand, or else the shared one."""
         device = next((x.meta.device for x in node.operands if isinstance(x.meta, TensorMeta)), None)
         rules = self.settings.targets[device].rules if device else {}
-        return rules.get(node.target) or rules.get(kind)
+        return rules.get(node.target) or RULES.get(node.target) or rules.get(node.kind) or RULES.get(node.kind)
 
     def lower(self, node: Node) -> object:
         args, kwargs = map_nodes(self.values.__getitem__, (node.args, node.kwargs))
@@ -181,13 +163,12 @@ class Lowering:
             value.remappings += 1
         if node in self.scores:
             return value
-        if _is_unwieldy(node, value):
+        storage = self.target_for(value.meta).storage
+        if storage.is_too_long(node, value) or _has_heavy_index(node, value):
             view = self.strided(self.program.realize(value, self.wanted.get(node)))
             return Lazy(view.meta, Pinned(view).at, cost=LOAD_COST)
-        if not _is_view(node):
-            is_shared = self.uses[node] > 1 and (value.cost >= SHARE_THRESHOLD or self.usage.ends_up_stored(node))
-            if is_shared or self.is_running_total(node):
-                return self.program.realize(value, self.wanted.get(node))
+        if storage.is_shared(self.usage, node, value) or self.is_running_total(node):
+            return self.program.realize(value, self.wanted.get(node))
         return value
 
     def is_running_total(self, node: Node) -> bool:
@@ -201,10 +182,10 @@ class Lowering:
             kinds.add(term.kind)
         return Kind.PRODUCT in kinds and not kinds & {Kind.VIEW, Kind.SOURCE}
 
-    def for_rereading(self, node: Node, position: int = 0) -> Lazy:
-        """An operand whose elements will each be read many times, stored first if it is costly to recompute."""
+    def for_rereading(self, node: Node, position: int = 0, readings: float = math.inf) -> Lazy:
+        """An operand whose elements will each be read so many times, stored first if it is costly to recompute."""
         operand = node.operand(position)
-        if self.tensor(operand).cost >= HOIST_THRESHOLD:
+        if self.target_for(operand.tensor).storage.is_hoisted(self.tensor(operand), readings):
             self.values[operand] = self.program.realize(self.tensor(operand), self.wanted.get(operand))
         return self.tensor(operand)
 
@@ -319,10 +300,8 @@ class Pinned(Lazy):
         self.view = view
 
 
-def _is_unwieldy(node: Node, value: Lazy) -> bool:
-    """Whether a recipe must end here, for compile time to stay linear in the length of a chain."""
-    if value.length > (MAX_VIEW_RECIPE_LENGTH if _is_view(node) else MAX_RECIPE_LENGTH):
-        return True
+def _has_heavy_index(node: Node, value: Lazy) -> bool:
+    """Whether a chain of views must end here, for compile time to stay linear in its length."""
     may_be_heavy = node.target in REMAPPINGS and value.remappings > FEW_REMAPPINGS and 0 not in value.meta.shape
     return may_be_heavy and value.any_element().weight > MAX_INDEX_WEIGHT
 

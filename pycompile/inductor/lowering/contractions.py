@@ -11,7 +11,7 @@ from pycompile.graph import Node, TensorMeta
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Op
-from pycompile.inductor.ir.lazy import Lazy
+from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import Template
 from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.rules import converted, reduce
@@ -69,7 +69,9 @@ def for_blas(ctx: Lowering, value: Lazy) -> Pinned:
     view = value.in_memory()
     if view and 1 in view.meta.strides[-2:] and 0 not in view.meta.strides[-2:]:
         return Pinned(view)
-    return Pinned(ctx.in_order(value, range(value.meta.ndim)))
+    *batch, rows, columns = range(value.meta.ndim)
+    is_transposed = natural_order(value)[-1] == rows and 1 not in value.meta.shape[-2:]  # which BLAS takes as it is
+    return Pinned(ctx.in_order(value, [*batch, columns, rows] if is_transposed else [*batch, rows, columns]))
 
 
 def as_loops(ctx: Lowering, node: Node) -> Lazy:

@@ -16,12 +16,7 @@ from pycompile.inductor.ir.expressions import Constant, IndexValue, Op
 from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import Nest, Store, Strided, digits, new_axes
 from pycompile.inductor.ir.simplify import Scalar
-from pycompile.inductor.lowering.context import (
-    MAX_RECIPE_LENGTH,
-    Lowering,
-    Pinned,
-    lowers,
-)
+from pycompile.inductor.lowering.context import Lowering, Pinned, lowers
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
 from pycompile.prims.core import Prim
@@ -82,10 +77,15 @@ def converted(x: Lazy, dtype: torch.dtype) -> Lazy:
     return Lazy(x.meta._replace(dtype=dtype), lambda index: simplify.apply(ops.convert, dtype, x.at(index)), [x])
 
 
+def _readings(node: Node) -> float:
+    """How often the node reads each element of its first operand, on average."""
+    return expr.hint(node.tensor.numel) / max(expr.hint(node.operand(0).tensor.numel), 1)
+
+
 @lowers(Kind.VIEW)
 def view(ctx: Lowering, node: Node, x: Lazy, *args: object) -> Lazy:
     repeats = 0 not in node.tensor.shape and expr.hint(node.tensor.numel) >= 2 * expr.hint(x.meta.numel)
-    x = ctx.for_rereading(node) if repeats else x
+    x = ctx.for_rereading(node, readings=_readings(node)) if repeats else x
     result = viewed(x, prim_of(node), *args)
     if repeats and node.target is ops.expand:
         result.cost = 0  # it stays in a register or in the cache
@@ -183,7 +183,7 @@ lowers(ops.pad)(lambda ctx, node, *args: padded(*args))
 
 @lowers(ops.take)
 def take(ctx: Lowering, node: Node, x: Lazy, shape: Index, picks: Sequence[Lazy | int]) -> Lazy:
-    x = ctx.for_rereading(node) if expr.hint(node.tensor.numel) > expr.hint(x.meta.numel) else x
+    x = ctx.for_rereading(node, readings=_readings(node)) if _readings(node) > 1 else x
 
     parts = [x, *[pick for pick in picks if isinstance(pick, Lazy)]]
     return Lazy(node.tensor, lambda index: x.at(picked(picks, index, x.meta.shape)), parts)
@@ -214,7 +214,7 @@ def reduce(ctx: Lowering, node: Node, prim: Prim, x: Lazy, dims: Sequence[int]) 
 
     if 0 in x.meta.shape:
         return Lazy(meta, lambda index: simplify.constant(ops.identity_of(prim, meta.dtype), meta.dtype))
-    if isinstance(count, int) and count <= MAX_UNROLLED and count * x.length <= MAX_RECIPE_LENGTH:
+    if isinstance(count, int) and count <= MAX_UNROLLED and ctx.target_for(meta).storage.unrolls(x, count):
         combine = functools.partial(simplify.apply, prim.combiner, meta.dtype)
         inners = [digits(flat, sizes) for flat in range(count)]
 

@@ -8,6 +8,7 @@ from pycompile.inductor.lowering.contractions import is_channels_last_safe
 from pycompile.inductor.target import Target
 from pycompile.inductor.triton.rules import RULES
 from pycompile.inductor.triton.schedule import schedule
+from pycompile.inductor.triton.storage import STORAGE
 from pycompile.runtime.cpu.isa import Host
 
 
@@ -17,6 +18,7 @@ def triton_target(isa: Host, tunes: bool) -> Target:
     return Target(
         isa,
         RULES,
+        STORAGE,
         schedule(tunes),
         prefers_channels_last=functools.partial(is_channels_last_safe, isa),
         accumulates=lambda dtype: dtype.itemsize >= 4,  # there are no narrower atomics on every GPU

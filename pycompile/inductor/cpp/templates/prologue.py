@@ -28,7 +28,8 @@ def computing(ctx: Lowering, node: Node, matrix: Lazy, k_in_rows: bool) -> tuple
 
     `matrix` is the value, seen as a matrix with contiguous rows.
     """
-    if hint(matrix.meta.numel) < MIN_ELEMENTS or matrix.in_memory() or ctx.uses.get(node) != 1 or node in ctx.frozen:
+    is_shared = ctx.usage.uses.get(node) != 1
+    if hint(matrix.meta.numel) < MIN_ELEMENTS or matrix.in_memory() or is_shared or node in ctx.frozen:
         return None
     row, column = Symbol("j0", limit=ROWS), Symbol("j1", limit=UNITS)
     value = simplify.apply(ops.convert, torch.float32, matrix.at((FIRST_ROW + row.expr, FIRST_UNIT + column.expr)))
