@@ -20,6 +20,8 @@ from pycompile.symbolic.expr import Size, Symbol, hint
 
 MIN_TILE_SIDE = 16
 
+Placement = dict[Symbol, Size]  # the values of a nest's loops, in terms of `x` and `r`
+
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Reduce(Op):
@@ -54,7 +56,7 @@ def dot_in(nest: Nest) -> Dot | None:
     return next((op for op in nest.ops() if isinstance(op, Dot)), None)
 
 
-def _values(loops: Sequence[Symbol], flat: Size) -> dict[Symbol, Size]:
+def _values(loops: Sequence[Symbol], flat: Size) -> Placement:
     return dict(zip(loops, digits(flat, [extent(loop) for loop in loops]), strict=True))
 
 
@@ -62,8 +64,12 @@ def _position(axis: Symbol) -> Size:
     return 0 if extent(axis) == 1 else axis.expr
 
 
-def _flat(loops: Sequence[Symbol], values: dict[Symbol, Size]) -> Size:
+def _flat(loops: Sequence[Symbol], values: Placement) -> Size:
     return expr.recombine(expr.total(values[loop] * points(loops[at + 1 :]) for at, loop in enumerate(loops)))
+
+
+def _order_along(nest: Nest, address: Size) -> tuple[Symbol, ...]:
+    return tuple(sorted(nest.loops, key=lambda loop: -typical_stride(address, loop)))
 
 
 def _tile_axes(nest: Nest) -> tuple[list[Symbol], list[Symbol]] | None:
@@ -93,28 +99,62 @@ def _axes(nests: Sequence[Nest]) -> tuple[Nest, Sequence[Symbol], Sequence[Symbo
     return nests[0], nests[0].loops, ()
 
 
+def _accesses(nest: Nest) -> dict[Buffer, Size]:
+    """The buffers that have an element for each of the nest's points, with an address of each."""
+    accesses = [*nest.loads(), *[(store.buffer, store.address) for store in nest.stores]]
+    return {buffer: address for buffer, address in reversed(accesses) if buffer.meta.numel == points(nest.loops)}
+
+
+def _in_step(nest: Nest, other: Nest, values: Placement, is_tiled: bool) -> Iterator[Placement]:
+    """Placements in which the nest walks a buffer in the order that the other does, which is placed by `values`."""
+    theirs = _accesses(other)
+    for buffer, address in _accesses(nest).items():
+        order = _order_along(nest, address)
+        stores_coalesce = is_tiled or order[-1:] == nest.loops[-1:]
+        if buffer in theirs and stores_coalesce:
+            yield _values(order, _flat(_order_along(other, theirs[buffer]), values))
+
+
+def _placed_for_consumers(nests: Sequence[Nest], leader: Nest, lead: Placement) -> dict[Nest, Placement]:
+    """The leader, and the elementwise nests that lead up to it: each computes an element where the next needs it."""
+    placed = {leader: lead}
+    for nest in reversed(nests[: nests.index(leader)]):
+        consumers = [other for other in placed if nest.writes()[0] in _accesses(other)]
+        found = (values for other in consumers for values in _in_step(nest, other, placed[other], is_tiled=False))
+        if not nest.reduced and not dot_in(nest) and (placement := next(found, None)):
+            placed[nest] = placement
+    return placed
+
+
 def arranged(nests: Sequence[Nest]) -> Grid | None:
     """The nests as one kernel, if each element that one needs from another is computed at the same place."""
     leader, across, along = _axes(nests)
     x = Symbol("x", limit=points(across))
     lead = _values(across, _position(x))
     is_split = any(is_ragged(extent(loop)) for loop in along)
+    is_tiled = bool(along) and not leader.reduced
     r = Symbol("r", limit=expr.substitute(extent(along[0]), lead) if is_split else points(along))
     lead |= {along[0]: r.expr} if is_split else _values(along, _position(r))
     read = main_read(leader)
-    in_memory = sorted(leader.loops, key=lambda loop: -typical_stride(read, loop))
+    in_memory = _order_along(leader, read)
+    chosen = {leader: lead} if is_split else _placed_for_consumers(nests, leader, lead)
 
-    def placements(nest: Nest) -> Iterator[dict[Symbol, Size]]:
+    def placements(nest: Nest) -> Iterator[Placement]:
         reduced, count = nest.loops[len(nest.parallel) :], points(nest.loops)
-        if nest is leader:
+        if nest in chosen:
+            yield chosen[nest]
+        if is_split and (nest.loops, nest.reduced) == (leader.loops, leader.reduced):
             yield lead
-        elif is_split or dot_in(nest) or any(is_ragged(extent(loop)) for loop in reduced):
+        elif nest is leader or is_split or dot_in(nest) or any(is_ragged(extent(loop)) for loop in reduced):
             return
         elif reduced and (points(nest.parallel), points(reduced)) == (extent(x), extent(r)):
             yield _values(nest.parallel, _position(x)) | _values(reduced, _position(r))
         elif not reduced and count == extent(x) * extent(r):
-            orders = (in_memory, leader.loops) if leader.reduced else (leader.loops, in_memory)
-            yield from (_values(nest.loops, _flat(order, lead)) for order in orders)
+            for other, values in chosen.items():
+                yield from _in_step(nest, other, values, is_tiled)
+            if is_tiled or not _tile_axes(nest):  # a transpose needs tiles, or its loads would not coalesce
+                orders = (in_memory, leader.loops) if leader.reduced else (leader.loops, in_memory)
+                yield from (_values(nest.loops, _flat(order, lead)) for order in orders)
         elif not reduced and leader.reduced and count == extent(x):
             yield _values(nest.loops, _position(x))
 
@@ -127,12 +167,13 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
                 break
         else:
             return None
+        chosen[nest] = values
         [store] = placed.stores
         [value] = with_loads_replaced([store.value], lambda *place: known.get(place))
         known[store.buffer, store.address] = Reduce(value.dtype, store.reduction, value) if store.reduction else value
     stores = tuple(Store(buffer, address, value) for (buffer, address), value in known.items())
     reads_along_x = bool(leader.reduced and across and in_memory[-1] in across and typical_stride(read, in_memory[-1]))
-    return Grid(x, r, stores, bool(along) and not leader.reduced, reads_along_x)
+    return Grid(x, r, stores, is_tiled, reads_along_x)
 
 
 def scattering(nest: Nest) -> Grid:
