@@ -10,12 +10,15 @@ from collections.abc import Callable
 
 import torch
 
-from pycompile.graph import Graph, Node, map_nodes
+from pycompile.graph import Graph, Node, map_nodes, nodes_in
+from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.lowering.contractions import suits_loops
 from pycompile.inductor.passes.rewriter import Rewriter, replace_nodes
 from pycompile.inductor.target import Target, Targets
 from pycompile.prims import ops
+from pycompile.prims.arguments import integer_at, integers_at
 from pycompile.prims.core import FLOATS, Prim, Value
+from pycompile.prims.decompositions.helpers import along
 from pycompile.symbolic.expr import hint
 
 Rewrite = Callable[[Rewriter, Target, Node], Value | None]
@@ -44,26 +47,41 @@ def pad_unaligned_matmul(rewriter: Rewriter, target: Target, node: Node) -> Valu
 
 def fuse_lone_bias(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
     """Has a matrix product add its bias, if no kernel follows that would add it for free."""
-    if ops.biased_matmul not in target.rules or node.tensor.ndim != 2:
+    if ops.biased_matmul not in target.rules:
         return None
-    first, second = node.operands
-    product, rows = (first, second) if first.target is ops.matmul else (second, first)
-    if rewriter.counterpart(product).target is not ops.matmul or rows.target is not ops.expand:
-        return None
+    first, second = node.operand(0), node.operand(1)
+    result, rows = (second, first) if first.target is ops.expand else (first, second)
     usage = rewriter.usage
-    if usage.users[product] != [node] or product in usage.outputs or suits_loops(product, can_stream=True):
+    product = _product_beneath(usage, result)
+    if product is None or rewriter.counterpart(product).target is not ops.matmul or rows.target is not ops.expand:
+        return None
+    if product.tensor.ndim != 2 or suits_loops(product, can_stream=True):
         return None
     a, b = map(rewriter.value, product.operands)
     bias = rows.operand(0)
     if bias.target is ops.convert:
         bias = bias.operand(0)
-    if bias.tensor.shape != node.tensor.shape[1:] or bias.tensor.dtype != a.dtype:
+    if not bias.tensor.shape == b.shape[1:] == node.tensor.shape[-1:] or bias.tensor.dtype != a.dtype:
         return None
     rounded = next((user for user in usage.users[node] if user.target is ops.convert), node)
-    loses_precision = rounded is node and a.dtype != node.tensor.dtype  # the library rounds to its operands' dtype
+    loses_precision = rounded.tensor.dtype != a.dtype  # the library rounds to its operands' dtype
     if loses_precision or not usage.ends_up_stored(rounded):
         return None
-    return ops.biased_matmul(a, b, rewriter.value(bias))
+    total = ops.biased_matmul(a, b, rewriter.value(bias)).to(node.tensor.dtype)
+    return total if total.shape == node.tensor.shape else ops.reshape(total, node.tensor.shape)
+
+
+def _product_beneath(usage: Usage, node: Node) -> Node | None:
+    """The product that only this node shows, if any: reshaped, or rounded to its operands' dtype."""
+    dtypes: set[torch.dtype] = set()
+    while len(usage.users[node]) == 1 and node not in usage.outputs:
+        if node.target is ops.matmul:
+            return node if dtypes <= {node.tensor.dtype, node.operand(0).tensor.dtype} else None
+        if node.target not in (ops.reshape, ops.convert):
+            break
+        dtypes.add(node.tensor.dtype)
+        node = node.operand(0)
+    return None
 
 
 def widen_accumulating_put(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
@@ -78,10 +96,63 @@ def widen_accumulating_put(rewriter: Rewriter, target: Target, node: Node) -> Va
     return ops.put(x.to(wide), picks, values.to(wide), True).to(x.dtype)
 
 
+def select_among_pieces(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
+    """Turns a concatenation of a few equal pieces, as in rotary embeddings, into a choice that its consumers inline.
+
+    Each element then computes all the pieces, at an index that still lets it load whole vectors.
+    """
+    pieces = [rewriter.value(piece) for piece in nodes_in(node.args[0])]
+    dim = integer_at(node, 1)
+    if len(pieces) > target.storage.most_inlined_pieces or any(piece.shape != pieces[0].shape for piece in pieces):
+        return None
+    if 0 in node.tensor.shape or rewriter.usage.ends_up_stored(node):
+        return None
+    number = along(ops.iota(len(pieces), torch.int32, node.tensor.device), dim, node.tensor.ndim + 1)
+    result = ops.unsqueeze(pieces[-1], dim)
+    for at, piece in enumerate(pieces[:-1]):
+        result = ops.where(ops.eq(number, at), ops.unsqueeze(piece, dim), result)
+    return ops.reshape(result, node.tensor.shape)
+
+
+def mark_variance(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
+    """Marks the terms of a variance, which can then be summed in the same pass as the mean.
+
+    That pass turns an infinity into NaN, which is right only for a deviation from the element's own mean.
+    """
+    if ops.squared_deviation not in target.rules or node.tensor.dtype not in (torch.float32, torch.float64):
+        return None
+    difference = node.operand(0)
+    if difference is not node.operand(1) or difference.target is not ops.sub:
+        return None
+    x, spread = difference.operand(0), difference.operand(1)
+    if spread.target is not ops.expand:
+        return None
+    mean = _without(spread.operand(0), ops.unsqueeze, ops.reshape, ops.convert)
+    if mean.target is not ops.div or mean.operand(1).target is not ops.full:
+        return None
+    total = _without(mean.operand(0), ops.unsqueeze, ops.reshape)
+    if total.target is not ops.sum or _without(total.operand(0), ops.convert) is not _without(x, ops.convert):
+        return None
+    kept = tuple(1 if dim in integers_at(total, 1) else size for dim, size in enumerate(x.tensor.shape))
+    given = spread.operand(0).tensor.shape
+    if (1,) * (len(kept) - len(given)) + given != kept:
+        return None
+    return ops.squared_deviation(rewriter.value(x), rewriter.value(spread))
+
+
+def _without(node: Node, *prims: Prim) -> Node:
+    """What is beneath any number of these primitives."""
+    while node.target in prims:
+        node = node.operand(0)
+    return node
+
+
 # For each primitive, the rules that are tried on its nodes, in order.
 REWRITES: dict[Prim, list[Rewrite]] = {
     ops.add: [fuse_lone_bias],
+    ops.cat: [select_among_pieces],
     ops.matmul: [pad_unaligned_matmul],
+    ops.mul: [mark_variance],
     ops.put: [widen_accumulating_put],
 }
 

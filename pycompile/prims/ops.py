@@ -144,6 +144,9 @@ RARE_FUNCTIONS = [
     for name in "tan asin acos atan sinh cosh asinh acosh atanh exp2 log2 log10 erfc lgamma hypot".split()
 ]
 
+# Of an element from the mean of its row. Only `inductor/rewrites.py` makes it, for a target that has a rule for it.
+squared_deviation = _elementwise("squared_deviation", FLOATS, impl=lambda x, mean: (x - mean).square(), cost=2)
+
 
 def _where(condition: TensorMeta, a: TensorMeta, b: TensorMeta) -> TensorMeta:
     require(condition.dtype == torch.bool and a.dtype == b.dtype)

@@ -52,6 +52,9 @@ def both_product_and_sum(x, weight, bias):
         (lambda x, w, b: b + x @ w.t(), layer(40, 32, 64, torch.float32), ops.biased_matmul),
         (lambda x, w, b: F.linear(x, w, b).relu(), layer(40, 32, 64), ops.matmul),
         (both_product_and_sum, layer(40, 32, 64, torch.float32), ops.matmul),
+        (lambda x, w, b: x.view(5, 8, 32) @ w.t() + b, layer(40, 32, 64), ops.biased_matmul),
+        (lambda x, w, b: (x @ w.t()).view(80, 32) + b[:32], layer(40, 32, 64), ops.matmul),
+        (lambda x, w, b: (x @ w.t()).half().float() + b, layer(40, 32, 64, torch.float32), ops.matmul),
         (F.linear, layer(2, 3, 4), ops.matmul),
         (F.linear, layer(256, 257, 259), ops.padded_matmul),
         (F.linear, layer(256, 256, 259), ops.padded_matmul),
@@ -80,6 +83,38 @@ def test_narrow_elements_are_accumulated_in_32_bits(monkeypatch, dtype, accumula
     function = lambda x, index, values: x.index_put((index,), values, accumulate)  # noqa: E731
     found = rewritten_prims(monkeypatch, triton_target(host(), False), function, *inputs)
     assert (ops.convert in found[found.index(ops.put) :]) == is_widened
+
+
+@pytest.mark.parametrize(
+    ("function", "is_marked"),
+    [
+        (lambda x: F.layer_norm(x, (12,)), True),
+        (lambda x: F.batch_norm(x, None, None, training=True), True),
+        (lambda x: (x - x.mean(1, keepdim=True)).pow(2).mean(1), True),
+        (lambda x: (x - x.mean(0)).square().sum(0), True),
+        (lambda x: (x - x.mean(1)).square().sum(1), False),
+        (lambda x: (x - x.sin().mean(0)).square().sum(0), False),
+        (lambda x: (x - x.amax(0)).square().sum(0), False),
+    ],
+)
+def test_only_deviations_from_their_own_mean_are_a_variance(monkeypatch, function, is_marked):
+    found = rewritten_prims(monkeypatch, triton_target(host(), False), function, torch.randn(12, 12))
+    assert (ops.squared_deviation in found) == is_marked
+
+
+@pytest.mark.parametrize(
+    ("function", "is_inlined"),
+    [
+        (lambda x: torch.cat([-x[:, 3:], x[:, :3]], -1) * x, True),
+        (lambda x: torch.stack([x, x * 2, x.sin()], 1) + 1, True),
+        (lambda x: torch.cat([x, -x]).sum(1), True),
+        (lambda x: torch.cat([x[:, 2:], x[:, :2]], -1) * x, False),
+        (lambda x: torch.cat([x, -x]), False),
+    ],
+)
+def test_equal_pieces_are_chosen_from_where_they_need_no_memory(monkeypatch, function, is_inlined):
+    found = rewritten_prims(monkeypatch, triton_target(host(), False), function, torch.randn(4, 6))
+    assert (ops.cat not in found) == is_inlined
 
 
 def test_the_first_rule_that_matches_wins_and_later_nodes_use_its_result(monkeypatch):

@@ -14,9 +14,10 @@ from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.lowering import contractions
 from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.contractions import call_library, for_blas
-from pycompile.inductor.lowering.rules import converted, viewed
+from pycompile.inductor.lowering.rules import converted, elementwise, viewed
 from pycompile.inductor.target import Rule
 from pycompile.inductor.triton import matmul
+from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
 from pycompile.symbolic.expr import Size
@@ -75,5 +76,8 @@ RULES: dict[object, Rule] = {
     ops.convolution: contractions.convolution_by_library,
     ops.weight_gradient: contractions.weight_gradient_by_library,
     ops.flex_attention: contractions.flex_attention_by_library,
+    ops.require_strides: operand_of_call,
+    ops.squared_deviation: elementwise,
     Kind.SCAN: scan,
+    **dict.fromkeys(PROJECTIONS, attention),
 }

@@ -17,6 +17,7 @@ OPERATORS = {
     ops.sub: "{0} - {1}",
     ops.mul: "{0} * {1}",
     ops.div: "{0} / {1}",
+    ops.squared_deviation: "({0} - {1}) * ({0} - {1})",
     ops.eq: "{0} == {1}",
     ops.ne: "{0} != {1}",
     ops.lt: "{0} < {1}",
@@ -77,17 +78,19 @@ def from_bits(code: str) -> str:
     return f"{code}.to(tl.float64, bitcast=True)"
 
 
-def converted(code: str, dtype: torch.dtype) -> str:
+def converted(code: str, source: torch.dtype, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return f"{code} != 0"
+    if dtype == torch.uint8 and source.is_floating_point:
+        code = f"{code}.to(tl.int64)"  # a negative float wraps in eager, where the GPU's own conversion gives 0
     return ROUNDING.get(dtype, "{}").format(f"{code}.to({computed_type(dtype)})")
 
 
 def operation(op: Elementwise, operands: Sequence[str], mask: str) -> str:
     """The code of an expression, given that of its operands. A primitive that is in no table is libdevice's."""
-    if op.prim is ops.convert:
-        return converted(operands[0], op.dtype)
     source = op.inputs[-1].dtype
+    if op.prim is ops.convert:
+        return converted(operands[0], source, op.dtype)
     special = SPECIAL.get(compute_dtype(source), {} if source.is_floating_point else INTEGER_OPERATORS)
     template = special.get(op.prim) or OPERATORS.get(op.prim)
     if template is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -49,3 +49,9 @@ def copies_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     copies = allocate_like(tensors)
     Copier(tensors)(copies, tensors)
     return copies
+
+
+def call_aligned(function: Callable[..., object], place: slice, *args: object, **kwargs: object) -> object:
+    """Calls a library, with a copy of each tensor in that part of the arguments that does not start at 16 bytes."""
+    aligned = [x.clone() if isinstance(x, torch.Tensor) and x.data_ptr() % 16 else x for x in args[place]]
+    return function(*args[: place.start], *aligned, *args[place.stop :], **kwargs)
