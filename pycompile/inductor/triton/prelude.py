@@ -108,10 +108,9 @@ def widened(total: tl.tensor, index_type: tl.constexpr) -> tl.tensor:
 @triton.jit
 def add_exponentials(peak: tl.tensor, total: tl.tensor, x: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     """Keeps `total` the sum of exp(x - peak) in each lane, while `peak` rises."""
-    higher = maximum(peak, x)
-    shift = tl.where(tl.abs(higher) == float("inf"), 0, higher)
-    more = total * library.exp(tl.where(peak == higher, 0, peak - shift)) + library.exp(x - shift)
-    return tl.where(mask, higher, peak), tl.where(mask, more, total)
+    ratio = library.exp(tl.where(x == peak, 0, 0 - tl.abs(x - peak)))  # equal infinities have no difference
+    more = tl.where(x > peak, total * ratio + 1, total + ratio)
+    return tl.where(mask, maximum(peak, x), peak), tl.where(mask, more, total)
 
 
 @triton.jit
