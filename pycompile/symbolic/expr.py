@@ -229,18 +229,18 @@ def checked_constant(value: int) -> int:
     return value
 
 
-def as_code(size: Size, show: Callable[[Atom], str]) -> str:
-    """The size as an expression in a kernel. `show` prints the atoms."""
+def as_code(size: Size, show: Callable[[Atom], str], number: Callable[[int], str] = str) -> str:
+    """The size as an expression in a kernel. `show` prints the atoms, and `number` the coefficients."""
     for c in terms(size).values():
         checked_constant(abs(c))
-    return render(size, show)
+    return render(size, show, number)
 
 
-def render(size: Size, show: Callable[[Atom], str]) -> str:
+def render(size: Size, show: Callable[[Atom], str], number: Callable[[int], str] = str) -> str:
     parts = []
     for atoms, c in sorted(terms(size).items(), key=lambda term: not term[0]):
         factors = [show(atom) for atom in atoms]
-        parts.append(" * ".join(factors if c == 1 and atoms else [str(c), *factors]))
+        parts.append(" * ".join(factors if c == 1 and atoms else [number(c), *factors]))
     return " + ".join(parts).replace("+ -1 * ", "- ").replace("+ -", "- ") or "0"
 
 

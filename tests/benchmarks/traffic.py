@@ -26,7 +26,7 @@ from torch import nn
 MEGABYTE = 2**20
 OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p))
 DIRECTIONS = {"load": ["read"], "store": ["written"], "atomic_rmw": ["read", "written"]}
-VALUE = r"%[\w.$-]+"  # in Triton's IR
+VALUE = r"%[\w.$-]+(?:#\d+)?"  # in Triton's IR
 
 
 class Access(NamedTuple):
@@ -56,8 +56,18 @@ def accesses_in(ir):
     parameters = re.findall(rf"({VALUE}): (!tt\.ptr)?", signature)
     origins = {name: {position} for position, (name, is_pointer) in enumerate(parameters) if is_pointer}
     repeats = math.inf if "scf.for" in body or "scf.while" in body else 1
+    branches = []  # the open `scf.if`s that give pointers, with their indentation
     for line in body.splitlines():
         if "!tt.ptr" not in line:
+            continue
+        indent = len(line) - len(line.lstrip())
+        branches = [branch for branch in branches if branch[1] < indent]
+        if " = scf.if " in line:
+            branches.append((re.search(VALUE, line)[0], indent))
+        if line.lstrip().startswith("scf.yield") and branches:
+            for position, name in enumerate(re.findall(VALUE, line)):
+                for result in (f"{branches[-1][0]}#{position}", branches[-1][0]):
+                    origins[result] = origins.get(result, set()) | origins.get(name, set())
             continue
         results, _, operation = line.partition(" = ") if re.match(rf"\s*{VALUE}", line) else ("", "", line)
         sources = set().union(*[origins.get(name, ()) for name in re.findall(VALUE, operation)])

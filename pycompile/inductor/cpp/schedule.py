@@ -55,7 +55,9 @@ def _join(isa: Host, group: Group, nest: Nest) -> Nest | None:
     return None
 
 
-def _finish(isa: Host, group: Group, private: set[Buffer]) -> Step:
+def _finish(isa: Host, groups: Sequence[Group]) -> Step:
+    [group] = groups
+    private = group.private
     if not isinstance(group.whole, Template) or not group.nests:
         return group.whole or _kernel(group, private)
     nests, unit = epilogue.on_tile(isa, group.nests, group.whole)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,12 @@ import torch
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Call, Nest, Step, Template, points
+from pycompile.inductor.passes.horizontal import Form, Member, side_by_side
+from pycompile.inductor.passes.memory import byte_count
 from pycompile.symbolic.expr import hint
 
 MAX_NESTS = 24
+SMALL_NEST = 1 << 16  # points. It may join the last to use a producer of its own, as two totals of partial sums do.
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,6 +30,11 @@ class Group:
     nests: list[Nest] = dataclasses.field(default_factory=list)
     arrangement: object = None  # the schedule's own notes
     needed_later: bool = False
+    last_consumer: Group | None = None
+    private: set[Buffer] = dataclasses.field(default_factory=set)  # what nothing outside it uses, once it is complete
+
+    def steps(self) -> list[Nest | Step]:
+        return [*self.nests, self.whole] if self.whole else [*self.nests]
 
 
 class Schedule(NamedTuple):
@@ -34,14 +43,15 @@ class Schedule(NamedTuple):
     normalised: Callable[[Nest], Sequence[Nest]]
     # The nest in the form in which it joins the group, or None if that is illegal or does not pay.
     join: Callable[[Group, Nest], Nest | None]
-    # The step that runs the group, given the buffers that nothing outside it uses.
-    finish: Callable[[Group, set[Buffer]], Step]
+    # The step that runs complete groups. There are several only if their forms are equal.
+    finish: Callable[[Sequence[Group]], Step]
+    form: Callable[[Group], Form | None] = lambda group: None
 
 
 def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> list[Step]:
     groups: list[Group] = []
     writers: dict[Buffer, list[Group]] = {}
-    last_reader: dict[Buffer, Group] = {}
+    last_reader: dict[Buffer, Group] = {}  # of most of each buffer
     readers: dict[Buffer, set[Group]] = {}
     barrier = -1  # nothing may run before a call that reveals or checks a size that it could depend on
     for position, (step, schedule) in enumerate(_normalised_steps(program, schedule_for)):
@@ -55,8 +65,14 @@ def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> 
         if isinstance(step, Nest):
             large = [buffer for buffer in reads if hint(buffer.meta.numel) * 2 >= hint(points(step.loops))]
             siblings = [last_reader[b] for b in large if b in last_reader] + writers.get(writes[0], [])
+            if hint(points(step.loops)) <= SMALL_NEST:
+                siblings += [producer.last_consumer for producer in producers if producer.last_consumer]
             candidates = [g for g in {*producers, *siblings} if g.position > barrier and g.schedule is schedule]
-            candidates.sort(key=lambda group: (not isinstance(group.whole, Template), -group.position))
+            saved: Counter[Group] = Counter()  # the bytes that the nest would not read again in each
+            for buffer in large:
+                holders = [g for g in candidates if g in readers.get(buffer, ()) or g in writers.get(buffer, ())]
+                saved.update(dict.fromkeys(holders, byte_count(buffer)))
+            candidates.sort(key=lambda group: (not isinstance(group.whole, Template), -saved[group], -group.position))
             home = next((group for group in candidates if _join(group, step, list(producers), position)), None)
         if home is None:
             home = (
@@ -66,24 +82,41 @@ def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> 
         if isinstance(step, Call) and step.concerns_sizes:
             barrier = position
         for group in producers:
-            group.needed_later |= group is not home
+            if group is not home:
+                group.needed_later = True
+                group.last_consumer = home
         for buffer in writes:
             for group in readers.get(buffer, ()) if buffer.kind is BufferKind.INPUT else ():
                 group.needed_later = True  # it reads what a write in place replaces, and must not move past that
             writers.setdefault(buffer, []).append(home)
         for buffer in reads:
-            last_reader[buffer] = home
+            if not isinstance(step, Nest) or hint(points(step.loops)) * 2 >= hint(buffer.meta.numel):
+                last_reader[buffer] = home
             readers.setdefault(buffer, set()).add(home)
 
-    def finish(group: Group) -> Step:
-        if group.schedule is None:
-            assert group.whole is not None
-            return group.whole
-        written = [buffer for step in (*group.nests, group.whole) if step for buffer in step.writes()]
-        private = {b for b in written if b.in_arena and {*writers[b], *readers.get(b, ())} == {group}}
-        return group.schedule.finish(group, private)
+    groups.sort(key=lambda group: group.position)
+    for group in groups:
+        written = [buffer for step in group.steps() for buffer in step.writes()]
+        group.private = {b for b in written if b.in_arena and {*writers[b], *readers.get(b, ())} == {group}}
+    launches = side_by_side([_as_member(group) for group in groups])
+    return [_finish([groups[at] for at in launch]) for launch in launches]
 
-    return [finish(group) for group in sorted(groups, key=lambda group: group.position)]
+
+def _as_member(group: Group) -> Member:
+    return Member(
+        group.schedule.form(group) if group.schedule else None,
+        reads=[buffer for step in group.steps() for buffer in step.reads() if buffer not in group.private],
+        writes=[buffer for step in group.steps() for buffer in step.writes() if buffer not in group.private],
+        is_barrier=isinstance(group.whole, Call) and group.whole.concerns_sizes,
+    )
+
+
+def _finish(groups: Sequence[Group]) -> Step:
+    first = groups[0]
+    if first.schedule:
+        return first.schedule.finish(groups)
+    assert first.whole is not None
+    return first.whole
 
 
 def _normalised_steps(

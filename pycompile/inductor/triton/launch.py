@@ -13,7 +13,7 @@ from pycompile.inductor.ir.expressions import Load, loads_in, lookups_in
 from pycompile.inductor.ir.loops import GridLaunch, Store, extent, points
 from pycompile.inductor.triton import blocks
 from pycompile.inductor.triton.grid import Grid, dot_in
-from pycompile.inductor.triton.printer import Printed
+from pycompile.inductor.triton.module import Printed
 from pycompile.runtime.gpu import triton_kernels
 from pycompile.runtime.gpu.triton_kernels import MAX_ARGUMENTS, WARP_SIZE, Blocks, TritonKernel, Variant
 from pycompile.symbolic import expr

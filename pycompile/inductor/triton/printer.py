@@ -1,4 +1,4 @@
-"""Prints a grid as a Triton kernel.
+"""Prints a grid as the body of a Triton kernel.
 
 A row that is too long for the registers is walked once for each reduction that has to wait for another. The sums of a
 softmax and of a variance need not wait for the peak and the mean: they are kept up to date along the way.
@@ -34,12 +34,6 @@ from pycompile.runtime.gpu.triton_kernels import NARROW_INDICES
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
 
-IMPORTS = """\
-import triton
-import triton.language as tl
-
-from pycompile.inductor.triton.prelude import *
-"""
 MAX_RUN_LENGTH = 1024  # terms that one float32 accumulator may add up
 ACROSS_ROW = {
     ops.sum: "tl.sum({}, 1)",
@@ -69,15 +63,21 @@ class OnlineSum(NamedTuple):
     shift: Op
 
 
-class Printed(NamedTuple):
-    source: str  # a module with `kernel(*buffers, *sizes, fault, HEIGHT, WIDTH, INDEX)`
-    buffers: list[Buffer]
-    sizes: list[Symbol]
+Field = Buffer | Symbol | int
+
+
+class Body(NamedTuple):
+    """A grid's code. Its buffers, sizes and strides are format fields, so grids that differ only in those share it."""
+
+    grid: Grid
+    lines: tuple[str, ...]  # they use `program`, `fault`, `HEIGHT`, `WIDTH` and `INDEX`
+    programs: str  # an expression for their number
+    fields: list[Field]
     magnitudes: list[Size]  # if one of them reaches `NARROW_INDICES`, the kernel's wide variant must run
 
 
-def print_grid(grid: Grid) -> Printed:
-    return Printer(grid).printed()
+def print_body(grid: Grid) -> Body:
+    return Printer(grid).body()
 
 
 class Printer:
@@ -89,9 +89,9 @@ class Printer:
         self.indent = ""
         self.names: dict[Op, str] = {}
         self.totals: dict[Op, str] = {}  # for each reduction in a loop, the stem of its accumulators' names
-        self.buffers: dict[Buffer, str] = {}
-        self.sizes: dict[Symbol, str] = {}
-        self.addressing: dict[Symbol, None] = {}
+        self.fields: list[Field] = []
+        self.argument = functools.cache(self.field)
+        self.addressing: dict[Symbol, str] = {}  # the names of sizes that are cast to the type of indices
         self.magnitudes: dict[Size, None] = {}
         self.count = 0
         self.is_flat = extent(grid.r) == 1
@@ -100,19 +100,26 @@ class Printer:
         self.axes = functools.cache(self._axes)
         self.stage = functools.cache(self._stage)
 
-    def printed(self) -> Printed:
+    def body(self) -> Body:
+        programs = f"({self.size(extent(self.grid.x), wide=True)} + HEIGHT - 1) // HEIGHT"
+        if self.grid.is_tiled:
+            programs += f" * (({self.size(extent(self.grid.r), wide=True)} + WIDTH - 1) // WIDTH)"
         self.place()
         if self.is_looped:
             self.loops()
         for store in self.grid.stores:
             if not self.is_looped or not self.varies(store):
                 self.store(store)
-        casts = [f"{self.sizes[size]}i = {self.sizes[size]}.to(INDEX)" for size in self.addressing]
-        constants = [f"{name}: tl.constexpr" for name in ("HEIGHT", "WIDTH", "INDEX")]
-        header = f"def kernel({', '.join([*self.buffers.values(), *self.sizes.values(), 'fault', *constants])}):"
-        source = f"{IMPORTS}\n\n@triton.jit\n" + "\n    ".join([header, *casts, *self.lines]) + "\n"
+        casts = [f"{name} = {self.argument(size)}.to(INDEX)" for size, name in self.addressing.items()]
         magnitudes = [expr.maximum(size.expr, -size.expr) for size in self.addressing]
-        return Printed(source, list(self.buffers), list(self.sizes), [*magnitudes, *self.magnitudes])
+        return Body(self.grid, (*casts, *self.lines), programs, self.fields, [*magnitudes, *self.magnitudes])
+
+    def field(self, value: Field) -> str:
+        self.fields.append(value)
+        return f"{{{len(self.fields) - 1}}}"
+
+    def number(self, value: int) -> str:
+        return self.field(value) if 1 < value < NARROW_INDICES else str(value)
 
     def emit(self, line: str) -> None:
         self.lines.append(self.indent + line)
@@ -126,7 +133,6 @@ class Printer:
 
     def place(self) -> None:
         grid = self.grid
-        self.emit("program = tl.program_id(0).to(INDEX)")
         if grid.is_tiled:
             self.emit(f"across = ({self.size(extent(grid.r))} + WIDTH - 1) // WIDTH")
         block = "program // across" if grid.is_tiled else "program"
@@ -164,11 +170,7 @@ class Printer:
             if isinstance(atom, Symbol) and atom.limit is not None:
                 return f"{atom.name}.to(tl.int64)" if wide else atom.name
             if isinstance(atom, Symbol):
-                name = self.sizes.setdefault(atom, f"size{len(self.sizes)}")
-                if wide:
-                    return name
-                self.addressing[atom] = None
-                return f"{name}i"
+                return self.argument(atom) if wide else self.addressing.setdefault(atom, f"n{len(self.addressing)}")
             assert isinstance(atom, Apply)
             if not wide and not expr.fits(atom.expr, 32):  # an operand may be far larger than the address
                 self.magnitudes |= dict.fromkeys(map(expr.magnitude, (atom.left, atom.right)))
@@ -179,14 +181,14 @@ class Printer:
                 return f"({a} {'%' if atom.function == 'mod' else '//'} {b})"
             return f"({a} - floordiv({a}, {b}) * {b})" if atom.function == "mod" else f"floordiv({a}, {b})"
 
-        return expr.as_code(size, show)
+        return expr.as_code(size, show, self.number)
 
     def pointer(self, buffer: Buffer, address: Size, axes: frozenset[str]) -> str:
         """The pointers to a buffer's elements, with a lane for each place along `axes`."""
         offset = self.size(address)
         named = {atom.name for atom in _indices(address) if isinstance(atom, Symbol)}
         spread = [f"0 * {axis}" for axis in sorted(axes - named)] if axes else [f"tl.zeros({self.one}, tl.int32)"]
-        return f"{self.buffers.setdefault(buffer, f'data{len(self.buffers)}')} + ({' + '.join([offset, *spread])})"
+        return f"{self.argument(buffer)} + ({' + '.join([offset, *spread])})"
 
     # Values.
 
@@ -266,14 +268,11 @@ class Printer:
         """The reduction as a sum that need not wait for the loop that computes its shift, if it is one."""
         if not self.is_looped or op.prim is not ops.sum or op.dtype not in (torch.float32, torch.float64):
             return None
-        factors = inputs_of(op.term, ops.mul)
-        if factors and factors[0] is factors[1]:
-            kind, difference = Online.DEVIATIONS, factors[0]
-        elif exponents := inputs_of(op.term, ops.exp):
-            kind, difference = Online.EXPONENTIALS, exponents[0]
+        if exponents := inputs_of(op.term, ops.exp):
+            kind, sides = Online.EXPONENTIALS, inputs_of(exponents[0], ops.sub)
         else:
-            return None
-        if not (sides := inputs_of(difference, ops.sub)):
+            kind, sides = Online.DEVIATIONS, inputs_of(op.term, ops.squared_deviation)
+        if not sides:
             return None
         x, shift = sides
         is_later = "r" not in self.axes(shift) and self.stage(shift) > self.stage(x)

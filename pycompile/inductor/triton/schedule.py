@@ -3,45 +3,29 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from pycompile.diagnostics import log
 from pycompile.inductor.ir.buffers import Buffer
-from pycompile.inductor.ir.loops import GridLaunch, Kernel, Nest, digits, extent, points
+from pycompile.inductor.ir.loops import GridLaunch, Kernel, Nest, extent, points
 from pycompile.inductor.passes import tiling
 from pycompile.inductor.passes.fusion import Group, Schedule
+from pycompile.inductor.passes.horizontal import Form
 from pycompile.inductor.triton import blocks
 from pycompile.inductor.triton.grid import Grid, arranged, dot_in, scattering
-from pycompile.inductor.triton.launch import grid_launch
-from pycompile.inductor.triton.printer import print_grid
-from pycompile.runtime.gpu.triton_kernels import Blocks
+from pycompile.inductor.triton.launch import MAX_VECTOR_LENGTH, grid_launch
+from pycompile.inductor.triton.module import print_module
+from pycompile.inductor.triton.printer import Body, print_body
+from pycompile.inductor.triton.splitting import split_reduction
+from pycompile.runtime.gpu.triton_kernels import MAX_ARGUMENTS, Blocks
 from pycompile.symbolic import expr
-from pycompile.symbolic.expr import Size, Symbol, hint
+from pycompile.symbolic.expr import Size, hint
 
-MIN_PIECE_LENGTH = {False: 8192, True: 128}  # of a split reduction, by whether it reads along the parallel axis
+MAX_SIDE_BY_SIDE = 64  # grids in a launch. Each adds to the kernel's compile time.
 
 
 def _normalised(nest: Nest) -> list[Nest]:
-    """A long reduction with few results is split, so that every multiprocessor gets a piece."""
-    nest = tiling.renumbered(tiling.simplified(nest))
-    parallel, reduced = nest.parallel, nest.loops[len(nest.parallel) :]
-    grid = arranged([nest]) if reduced else None
-    if grid is None:
-        return [nest]
-    programs = -(-hint(points(parallel)) // blocks.candidates(grid)[0].height)
-    length = points(reduced)
-    shortest = MIN_PIECE_LENGTH[grid.reads_along_x]
-    pieces = min(2 * blocks.MIN_PROGRAMS // programs, hint(length) // shortest)
-    if pieces < 4:
-        return [nest]
-    even = [n for n in range(pieces // 2, pieces + 1) if length % (n * 16) == 0]
-    pieces = max(even, default=pieces)
-    size = length // pieces if even else expr.ceildiv(length, pieces * 16) * 16
-    piece = Symbol("piece", limit=pieces)
-    within = Symbol("within", limit=size if even else expr.minimum(length - piece.expr * size, size))
-    loops = (piece, *parallel) if grid.reads_along_x else (*parallel, piece)
-    index = digits(piece.expr * size + within.expr, [extent(loop) for loop in reduced])
-    first, total = tiling.with_partial_results(nest, loops, piece)
-    return [first.reindexed((*loops, within), dict(zip(reduced, index, strict=True)), reduced=1), total]
+    return split_reduction(tiling.renumbered(tiling.simplified(nest)))
 
 
 def _join(group: Group, nest: Nest) -> Nest | None:
@@ -55,26 +39,55 @@ def _join(group: Group, nest: Nest) -> Nest | None:
     return nest
 
 
-def _programs(grid: Grid, block: Blocks) -> Size:
-    across = expr.ceildiv(extent(grid.r), block.width) if grid.is_tiled else 1
-    return expr.ceildiv(extent(grid.x), block.height) * across
-
-
-def _finish(tunes: bool, group: Group, private: set[Buffer]) -> GridLaunch:
+def _body(group: Group) -> Body:
+    """The code of a complete group, which is printed once."""
+    if isinstance(group.arrangement, Body):
+        return group.arrangement
     if isinstance(group.whole, Kernel):
         grid = scattering(group.whole.nests[0])
     else:
         whole = group.arrangement or arranged(group.nests)
         assert isinstance(whole, Grid)
-        grid = whole._replace(stores=tuple(store for store in whole.stores if store.buffer not in private))
-    printed = print_grid(grid)
-    choices = blocks.candidates(grid)
-    origins = Kernel(None, tuple(group.nests), None).origins()
+        grid = whole._replace(stores=tuple(store for store in whole.stores if store.buffer not in group.private))
+    group.arrangement = body = print_body(grid)
+    return body
+
+
+def _form(group: Group) -> Form | None:
+    """A scatter keeps its place, since an undo log counts on the order of writes."""
+    if group.whole or any(map(dot_in, group.nests)):
+        return None
+    body = _body(group)
+    kinds = [(x.meta.dtype, x.meta.device) if isinstance(x, Buffer) else type(x) is int for x in body.fields]
+    arguments = sum(not isinstance(field, int) for field in body.fields)
+    # One member whose rows are not whole vectors would cost all the others their vector loads.
+    is_even = all(x <= MAX_VECTOR_LENGTH or x % MAX_VECTOR_LENGTH == 0 for x in body.fields if isinstance(x, int))
+    # Many short rows would mostly idle in the blocks of long ones.
+    has_many_rows = extent(body.grid.r) != 1 and hint(extent(body.grid.x)) > blocks.MIN_PROGRAMS
+    width = blocks.candidates(body.grid)[0].width if has_many_rows else None
+    code = (body.lines, *kinds, body.grid.reads_along_x, is_even, width)
+    return Form(code, min(MAX_SIDE_BY_SIDE, MAX_ARGUMENTS // arguments))
+
+
+def _programs(grids: Sequence[Grid], block: Blocks) -> Size:
+    return expr.total(
+        expr.ceildiv(extent(grid.x), block.height) * (expr.ceildiv(extent(grid.r), block.width) if grid.is_tiled else 1)
+        for grid in grids
+    )
+
+
+def _finish(tunes: bool, groups: Sequence[Group]) -> GridLaunch:
+    bodies = [_body(group) for group in groups]
+    grids = [body.grid for body in bodies]
+    printed = print_module(bodies)
+    widest = max(grids, key=lambda grid: (blocks.candidates(grid)[0].width, hint(points([grid.x]))))
+    choices = blocks.candidates(widest)
+    origins = Kernel(None, tuple(nest for group in groups for nest in group.nests), None).origins()
     log.stage("kernels", lambda: f"# {choices[0]}\n{printed.source}", origins, "Triton kernel")
-    repeatable = not any(store.accumulates for store in grid.stores)
+    repeatable = not any(store.accumulates for store in widest.stores)
     choices = choices if tunes and repeatable else choices[:1]
-    return grid_launch(printed, [grid], choices, functools.partial(_programs, grid))
+    return grid_launch(printed, grids, choices, functools.partial(_programs, grids))
 
 
 def schedule(tunes: bool) -> Schedule:
-    return Schedule(_normalised, _join, functools.partial(_finish, tunes))
+    return Schedule(_normalised, _join, functools.partial(_finish, tunes), _form)
