@@ -73,6 +73,8 @@ MOVES = steps("""
     {a}.tril()
     torch.cat([{a}, {b}], {d})
     torch.stack([{a}, {a} + 1], {d})
+    torch.cat([{a}, -{a}], {d}) * 2
+    ({a} + 1).sum() - ({b} + 1).sum()
     F.pad({a}, ({n}, 1))
     F.pad({a}, (1, {n}), value=count)
     {a}.index_select({d}, torch.tensor([0, 0]))

@@ -70,6 +70,34 @@ def test_reductions_with_few_results_are_split(shape, dims, dynamic):
     assert pycompile.stats().kernels > 1
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_batch_norm_reads_its_input_once_for_its_statistics(channels_last, listed_kernels):
+    def function(x):
+        return F.batch_norm(x, None, None, training=True)
+
+    compiled = pycompile.compile(function, dynamic=True)
+    for batch in (11, 2, 37):  # the second leaves some pieces empty
+        x = torch.randn(batch, 3, 57, 59) + torch.arange(batch).view(-1, 1, 1, 1) + 1000
+        x = x.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+        assert_accurate(compiled(x), function(x), function(x.double()))
+    assert_compiled(kernels=None)
+    assert len(listed_kernels) == 3
+    x[5, 1, 7, 7] = torch.inf
+    assert_same(compiled(x)[:, 1], function(x)[:, 1])
+
+
+@pytest.mark.parametrize("length", [9001, 70_001])
+def test_an_infinite_distance_from_another_reduction_stays_infinite(length):
+    x, y = torch.randn(2, 2, length)
+    x[0, 5] = torch.inf
+    check(lambda x, y: (x - y.mean(1, keepdim=True)).square().sum(1), x, y)
+
+
+def test_a_negative_float_reaches_a_byte_through_a_signed_integer(listed_kernels):
+    check(lambda x: x.to(torch.uint8), torch.tensor([-1.0, -100.5, 7.9]))
+    assert ".to(tl.int64).to(tl.uint8)" in sources(listed_kernels)  # the interpreter would wrap even without
+
+
 def test_a_transpose_is_tiled(listed_kernels):
     check(lambda x, y: (x.mT + y).contiguous().relu(), torch.randn(3, 70, 45), torch.randn(3, 45, 70))
     assert "program // across" in sources(listed_kernels)

@@ -21,16 +21,29 @@ def block(width):
     return nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
 
 
+def rotated(x):
+    first, second = x.chunk(2, -1)
+    return x * 0.6 + torch.cat([-second, first], -1) * 0.8
+
+
 # For some sizes: the function and its inputs.
 PROGRAMS = {
     "softmax": lambda rows, width: (lambda x: (x * 0.125).softmax(-1), leaf(rows, width)),
     "layer norm": lambda rows, width: (nn.LayerNorm(width), leaf(rows, width)),
+    "dropout": lambda rows, width: (lambda x: F.dropout(x.sin(), 0.5), leaf(rows, width)),
+    "rotary embedding": lambda rows, width: (rotated, leaf(rows, width)),
+    "batch norm": lambda rows, width: (nn.BatchNorm1d(width), leaf(rows, width)),
+    "max pooling": lambda rows, width: (lambda x: F.max_pool2d(x * 2 + 1, 3, 2, 1), leaf(4, rows // 4, width)),
     "transformer block": lambda rows, width: (block(width), leaf(4, rows // 4, width)),
 }
 # Forward and backward: the most launches, and the most bytes in units of the input's.
 BOUNDS = {
     "softmax": ((1, 2.01), (1, 3.01)),
     "layer norm": ((1, 2.01), (4, 5.2)),
+    "dropout": ((1, 2.01), (1, 3.01)),
+    "rotary embedding": ((1, 2.01), (1, 2.01)),
+    "batch norm": ((4, 3.1), (3, 5.1)),
+    "max pooling": ((1, 1.51), (1, 2.51)),
     "transformer block": ((8, 41), (20, 64)),
 }
 
@@ -55,7 +68,8 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_launches_and_traffic(name, launches):
-    check(*PROGRAMS[name](24, 32))
+    if name != "dropout":  # whose values test_kernels.py checks
+        check(*PROGRAMS[name](24, 32))
     (function, x), sizes = PROGRAMS[name](2048, 256), launches()
     result = pycompile.compile(function)(x)
     forward = len(sizes)
@@ -63,6 +77,16 @@ def test_launches_and_traffic(name, launches):
     for part, (most_launches, most_bytes) in zip((sizes[:forward], sizes[forward:]), BOUNDS[name], strict=True):
         assert 0 < len(part) <= most_launches and sum(part) / x.nbytes <= most_bytes
     assert_compiled()
+
+
+def test_a_cross_entropy_keeps_the_logits_and_stores_no_softmax(launches):
+    def loss(x, weight):
+        return F.cross_entropy(x @ weight, torch.arange(len(x)))
+
+    check(loss, leaf(40, 16), leaf(16, 4096))
+    sizes = launches()
+    pycompile.compile(loss)(leaf(256, 16), leaf(16, 8192))
+    assert 0 < max(sizes) < 1.1 * 256 * 8192 * 4
 
 
 def cubins(listed_kernels, tmp_path, *architectures):
@@ -83,6 +107,7 @@ def test_common_kernels_load_16_bytes_at_a_time_and_spill_nothing(launches, list
             ):
                 gradients(pycompile.compile(function, dynamic=False)(x, weight), [x])
     with torch.no_grad():
+        pycompile.compile(lambda xs: [rotated(x) for x in xs])([torch.randn(rows, 128) for rows in (999, 1024, 4096)])
         pycompile.compile(lambda x: x.relu() * 2, dynamic=True)(torch.randn(4096, 512))
     for kernel in cubins(listed_kernels, tmp_path, "80", "90"):
         assert kernel["spilled"] == 0
