@@ -1,5 +1,6 @@
 """The memory of CUDA graphs, judged by what torch's allocator really did. This needs no values."""
 
+import gc
 import random
 
 import pytest
@@ -83,6 +84,18 @@ def test_graphs_of_two_streams_share_no_memory(footprints, device):
     first, second = footprints.values()
     assert not overlap(first, second)
     assert min(max(map(len, spans)) for spans in (first, second)) >= 2**20, "each has a workspace for cuBLAS"
+    assert_compiled()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="it can only free the workspaces of all streams")
+def test_recording_leaves_the_workspaces_that_the_users_own_graphs_may_use(device):
+    function, x = pycompile.compile(lambda x: x @ x, mode="reduce-overhead"), torch.randn(64, 64, device=device)
+    function(x)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with expecting_replays(1, device):
+        function(x)
+    assert torch.cuda.memory_allocated() == before
     assert_compiled()
 
 

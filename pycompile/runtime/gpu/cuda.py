@@ -64,7 +64,7 @@ def record(
     pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
     with torch.cuda.device(device), collector_paused():  # no other graph may be destroyed meanwhile
         torch.cuda.synchronize()
-        with _workspaces_in_the_pool(), torch.cuda.stream(_recording_stream(device)):
+        with torch.cuda.stream(_recording_stream(device)), _workspaces_in_the_pool():
             torch.cuda.empty_cache()  # a pool cannot take over what the runs before have left in the cache
             graph = _begin(pool)
             try:
@@ -79,11 +79,25 @@ def _workspaces_in_the_pool() -> Iterator[None]:
 
     torch keeps one for each stream, which graphs of different pools would share, though they may run at the same time.
     """
-    torch._C._cuda_clearCublasWorkspaces()
+    _drop_workspaces()
     try:
         yield
     finally:
+        _drop_workspaces()
+
+
+def _drop_workspaces() -> None:
+    """Frees those of the current stream, which destroying a graph of it does. Older releases can only free all."""
+    if torch.__version__ < "2.14":  # which compares as a version
         torch._C._cuda_clearCublasWorkspaces()
+    else:
+        _record_nothing()
+
+
+def _record_nothing() -> None:
+    graph = _begin(torch.cuda.graph_pool_handle())
+    _finish(graph)
+    graph.reset()
 
 
 def _begin(pool: _POOL_HANDLE) -> torch.cuda.CUDAGraph:
@@ -94,11 +108,15 @@ def _begin(pool: _POOL_HANDLE) -> torch.cuda.CUDAGraph:
     return graph
 
 
+def _finish(graph: torch.cuda.CUDAGraph) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        graph.capture_end()
+
+
 def _end(graph: torch.cuda.CUDAGraph, device: torch.device, pool: _POOL_HANDLE) -> None:
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            graph.capture_end()
+        _finish(graph)
     except RuntimeError:
         _recover(graph, device, pool)
         raise
@@ -113,9 +131,7 @@ def _recover(graph: torch.cuda.CUDAGraph, device: torch.device, pool: _POOL_HAND
         return
     torch._C._cuda_releasePool(device.index, pool)
     _abandoned.append(graph)
-    spare = _begin(torch.cuda.graph_pool_handle())  # only a capture that succeeds releases the generator
-    torch.zeros(1, device=device)
-    spare.capture_end()
+    _record_nothing()  # only a capture that succeeds releases the generator
 
 
 @functools.cache
