@@ -1,8 +1,11 @@
 """A user's own Triton kernels, run by Triton's interpreter."""
 
+import os
+import sys
+
 import pytest
 import torch
-from helpers import assert_compiled, assert_same, check, check_story, compare, leaf, outcome
+from helpers import assert_compiled, assert_same, check, check_story, compare, leaf, outcome, run_python
 from torch.utils.checkpoint import checkpoint
 
 import pycompile
@@ -168,6 +171,37 @@ def test_autograd_does_not_see_a_write():
     x = torch.randn(4, 5)
     pycompile.compile(into_an_input)(x)
     assert x._version == 0
+
+
+def test_a_training_step_whose_kernel_writes_to_a_weight_and_a_buffer():
+    def function(x, weight, state):
+        tripled(state, state)
+        tripled(weight[:1], weight[1:2])
+        return (x * weight * state).sin()
+
+    check(function, leaf(4, 5), leaf(4, 5), torch.randn(4, 5), fullgraph=True)
+
+
+def test_in_a_branch():
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: programs.added(x, x), lambda x: x.cos(), (x,))
+
+    compiled = pycompile.compile(function, fullgraph=True)
+    x = torch.rand(20)
+    assert_same([compiled(x), compiled(-x)], [programs.added(x, x), x.cos()])
+    assert_compiled()
+
+
+def test_a_new_process_traces_nothing(tmp_path):
+    script = """
+        import torch, pycompile, triton_programs as programs
+        x = torch.ones(70, requires_grad=True)
+        pycompile.compile(lambda x: programs.Product.apply(x * 3, x))(x).sum().backward()
+        print(x.grad.unique().tolist(), pycompile.stats().graphs, pycompile.stats().traces)
+    """
+    path = os.pathsep.join(sys.path)
+    runs = [run_python("-c", script, PYCOMPILE_CACHE_DIR=tmp_path, PYTHONPATH=path).strip() for _ in range(2)]
+    assert runs == ["[6.0] 1 1", "[6.0] 1 0"]
 
 
 def test_a_float_that_changes_is_an_input():
