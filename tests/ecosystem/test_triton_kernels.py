@@ -107,12 +107,6 @@ def under_a_heuristic(x):
     return out
 
 
-def wrapped_for_torch(x):
-    out = torch.empty_like(x)
-    torch.library.wrap_triton(add)[blocks(x.numel())](x, x, out, x.numel())
-    return out
-
-
 PROGRAMS = [
     into_a_slice,
     from_one_half_to_the_other,
@@ -125,7 +119,6 @@ PROGRAMS = [
     beyond_the_view_that_it_is_given,
     accumulating,
     under_a_heuristic,
-    wrapped_for_torch,
 ]
 
 

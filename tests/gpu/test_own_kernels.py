@@ -60,11 +60,13 @@ def test_a_kernel_fills_a_tensor_of_a_dtype_that_generated_code_lacks(device):
     )
 
 
-def test_a_triton_op_stays_in_the_graph(device):
-    @torch.library.triton_op("tests::add", mutates_args=())
-    def add(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        out = torch.empty_like(a)
-        torch.library.wrap_triton(programs.add)[programs.blocks(a.numel())](a, b, out, a.numel(), BLOCK=16)
-        return out
+def add(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    out = torch.empty_like(a)
+    torch.library.wrap_triton(programs.add)[programs.blocks(a.numel())](a, b, out, a.numel(), BLOCK=16)
+    return out
 
-    check(lambda run: run.compile(lambda a: add(a.sin(), a) + 1, fullgraph=True)(run.randn(100)), device)
+
+@pytest.mark.parametrize("is_operator", [False, True])
+def test_a_kernel_that_is_wrapped_for_torch(is_operator, device):
+    function = torch.library.triton_op("tests::add", add, mutates_args=()) if is_operator else add
+    check(lambda run: run.compile(lambda a: function(a.sin(), a) + 1, fullgraph=True)(run.randn(100)), device)

@@ -174,5 +174,6 @@ def next_power_of_2(t: Trace, n: object) -> object:
 
 @named_handler("torch._library.triton", "wrap_triton")
 def wrap_triton(t: Trace, kernel: object, /) -> object:
-    _layers(t, kernel)
+    if _kind(t, kernel) == "Heuristics":
+        raise Unsupported("wrap_triton refuses triton.heuristics")
     return kernel
