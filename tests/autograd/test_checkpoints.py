@@ -155,6 +155,9 @@ BLOCKS = {
     "leaves nothing changed": (tidy, 0, 0),
     "leaves a loss in a list": (lambda x, extra: (x.cos(), extra.append(x.square())), 1, 1),
     "reads the grad mode": (lambda x, extra: (x.sin() * (2 if torch.is_grad_enabled() else 3),), 0, 1),
+    "picks an operand by the grad mode": (lambda x, extra: ((x.sin(), x.cos())[torch.is_grad_enabled()] * 2,), 0, 1),
+    "picks a result by the grad mode": (lambda x, extra: ((x.sin(), x.cos())[torch.is_grad_enabled()],), 0, 1),
+    "returns the grad mode": (lambda x, extra: (x.sin(), torch.is_grad_enabled()), 0, 1),
     "returns a list": (lambda x, extra: (x.cos(), [x.sin()]), 0, 1),
     "returns a constant": (lambda x, extra: (x.cos(), x.detach() * 2), 0, 1),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import operator
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from pycompile.graph.custom_function import CustomFunction
 from pycompile.graph.ir import hashable
 from pycompile.tracing.saved_tensors import allow_early_stop, following, saves_tensors
 from pycompile.tracing.standin import StandIn
+from pycompile.tracing.tracer import node_of
 
 REMEDY = "Move them out of the function, as the backward makes them a second time."
 
@@ -113,32 +114,57 @@ def _reaches(t: Trace, roots: list[Any], targets: Sequence[Any]) -> bool:
 
 
 def _reentrant(t: Trace, run: Callable[[], Any]) -> Any:
-    """Traces a reentrant checkpoint, if its passes with and without gradients make the same calls.
+    """Traces a reentrant checkpoint, if its passes with and without gradients compute the same results.
 
     Eager takes the values from the pass without, and gives a history to each tensor that is returned bare.
     """
     known = len(t.scope.data_symbols)
     start, effects = len(t.recorder.graph.nodes), len(t.heap.effects)
     with torch.no_grad():
-        run()
-    untracked = t.recorder.graph.nodes[start:]
+        untracked_items = _items(t, run())
+    untracked = _dataflow(t.recorder.graph.nodes[start:], untracked_items)
     del t.recorder.graph.nodes[start:], t.heap.effects[effects:]  # these cancel out, and may hold its tensors
     result = run()
-    if len(t.scope.data_symbols) > known or [*_calls(untracked)] != [*_calls(t.recorder.graph.nodes[start:])]:
-        raise Unsupported("what a reentrant checkpoint's function calls depends on the grad mode, or on data")
-    for item in map(t.realize, items_of(t, t.realize(result)) if t.type_of(result) is tuple else [result]):
-        is_differentiable = type(item) is StandIn and (item.is_floating_point() or item.is_complex())
-        if not (item.requires_grad if is_differentiable else type(item) is StandIn or is_scalar(item)):
-            raise Unsupported("a reentrant checkpoint returns a container, or a tensor without gradients")
+    items = _items(t, result)
+    if len(t.scope.data_symbols) > known or untracked != _dataflow(t.recorder.graph.nodes[start:], items):
+        raise Unsupported("what a reentrant checkpoint's function computes depends on the grad mode, or on data")
+    if any(type(x) is StandIn and (x.is_floating_point() or x.is_complex()) and not x.requires_grad for x in items):
+        raise Unsupported("a reentrant checkpoint returns a tensor without gradients")
     return result
 
 
-def _calls(nodes: Sequence[Node]) -> Iterator[tuple[object, object]]:
-    for node in nodes:
+def _items(t: Trace, result: Any) -> list[Any]:
+    items = [t.realize(item) for item in (items_of(t, t.realize(result)) if t.type_of(result) is tuple else [result])]
+    if not all(type(item) is StandIn or is_scalar(item) for item in items):
+        raise Unsupported("a reentrant checkpoint returns a container")
+    return items
+
+
+def _dataflow(nodes: Sequence[Node], results: Sequence[object]) -> object:
+    """The calls with their operands, and the results, in a form that is equal for two traces of one computation."""
+    calls: list[object] = []
+    names: dict[Node, object] = {}  # what comes from outside stands for itself
+
+    def named(value: Any) -> Any:
+        return map_nodes(lambda node: names.get(node, node), value)
+
+    def add(node: Node) -> None:
+        args = named(node.args)
         if isinstance(node.target, CustomFunction):  # which is not a node where it needs no gradients
-            yield from _calls(node.target.forward.nodes)
-        elif node.target is not operator.getitem:
-            yield node.target, hashable(map_nodes(lambda operand: None, (node.args, node.kwargs)))
+            forward = node.target.forward
+            names.update(zip(forward.inputs, args, strict=True))
+            for inner in forward.nodes:
+                add(inner)
+            names[node] = named(list(forward.outputs))
+        elif node.target is operator.getitem and isinstance(args[0], list):
+            names[node] = args[0][args[1]]
+        else:
+            names[node] = f"%{len(calls)}"
+            calls.append((node.target, hashable((args, named(node.kwargs)))))
+
+    for node in nodes:
+        add(node)
+    return calls, hashable(named([node_of(result) for result in results]))
 
 
 def place_early_stop(t: Trace, breaks_in_block: bool) -> None:
