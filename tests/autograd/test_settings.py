@@ -96,3 +96,18 @@ def test_a_backward_is_built_under_the_settings_of_its_forward(monkeypatch):
     assert seen == [(True, torch.float64)] and not flushes_denormals() and torch.get_default_dtype() == torch.float32
     assert_same(x.grad, x.detach().cos())
     assert_compiled()
+
+
+def test_gradients_that_are_turned_on_inside_inference_mode_stay_off():
+    def function(x):
+        y = x.sin()
+        with torch.enable_grad():
+            z = (x * y).sum()
+        return z, z.requires_grad
+
+    def story(compile):
+        x = leaf(4)
+        with torch.inference_mode():
+            return compile(function)(x)
+
+    check_story(story, breaks=1)

@@ -47,7 +47,7 @@ class Inputs:
         self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
         self.derived: set[Source] = set()  # computed from numbers that vary
         self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
-        self._in_inference_mode = torch.is_inference_mode_enabled()  # the frame's, since tracing leaves that mode
+        self.in_inference_mode = torch.is_inference_mode_enabled()  # the frame's, since tracing leaves that mode
         self._size_guards: list[Condition] = []
         self._checked_early = 0, 0  # how many of these, and of the scope's conditions
 
@@ -206,7 +206,7 @@ class Inputs:
             if may_be_tracked and queries.is_protected_view(real):
                 raise UnwritableInputs
             questions: list[Callable[[torch.Tensor], bool]] = (
-                [] if self._in_inference_mode else [torch.Tensor.is_inference]
+                [] if self.in_inference_mode else [torch.Tensor.is_inference]
             )
             if real.requires_grad:
                 questions.append(queries.is_leaf_or_its_view)
@@ -238,7 +238,7 @@ class Inputs:
         """Whether eager allows a write to this input, as far as its stand-in cannot tell."""
         real = self.real(base)
         if real.is_inference():
-            return self._in_inference_mode
+            return self.in_inference_mode
         is_view_of_leaf = not is_leaf(real) and queries.is_leaf_or_its_view(real)
         return not (torch.is_grad_enabled() and is_view_of_leaf)
 

@@ -266,6 +266,8 @@ class Recorder:
 
     def _track(self, tensors: Sequence[torch.Tensor], sequence_number: int) -> None:
         if torch.is_grad_enabled() and (histories := [x.grad_fn for x in tensors if x.grad_fn is not None]):
+            if self.inputs.in_inference_mode:  # which tracing has left, and in which eager records no history
+                raise Unsupported("gradients are turned on inside inference mode")
             is_in_block = any(frame.instruction.handler for frame in self.stack.frames)
             self.tracked.append(TrackedCall(histories, sequence_number, len(self.heap.effects), is_in_block))
 
