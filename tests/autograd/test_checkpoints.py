@@ -158,6 +158,7 @@ BLOCKS = {
     "picks an operand by the grad mode": (lambda x, extra: ((x.sin(), x.cos())[torch.is_grad_enabled()] * 2,), 0, 1),
     "picks a result by the grad mode": (lambda x, extra: ((x.sin(), x.cos())[torch.is_grad_enabled()],), 0, 1),
     "returns the grad mode": (lambda x, extra: (x.sin(), torch.is_grad_enabled()), 0, 1),
+    "returns its argument": (lambda x, extra: (x.sin(), x), 0, 1),
     "returns a list": (lambda x, extra: (x.cos(), [x.sin()]), 0, 1),
     "returns a constant": (lambda x, extra: (x.cos(), x.detach() * 2), 0, 1),
 }

@@ -128,6 +128,9 @@ def _reentrant(t: Trace, run: Callable[[], Any]) -> Any:
     items = _items(t, result)
     if len(t.scope.data_symbols) > known or untracked != _dataflow(t.recorder.graph.nodes[start:], items):
         raise Unsupported("what a reentrant checkpoint's function computes depends on the grad mode, or on data")
+    computed = set(t.recorder.graph.nodes[start:])
+    if any(type(x) is StandIn and node_of(x) not in computed for x in items):
+        raise Unsupported("a reentrant checkpoint returns a tensor that it has not computed")  # eager gives a view
     if any(type(x) is StandIn and (x.is_floating_point() or x.is_complex()) and not x.requires_grad for x in items):
         raise Unsupported("a reentrant checkpoint returns a tensor without gradients")
     return result
