@@ -15,12 +15,15 @@ from pycompile.capture.dispatch.variant import FrameCode, Variant, gpu_models
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.diagnostics import log
 from pycompile.errors import CompileError, Refused, Unsupported
+from pycompile.graph import Graph
+from pycompile.graph.assumptions import check_size, symbols_in
 from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import Compilation, Staged
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import gpus_of
 from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
+from pycompile.symbolic.expr import DataSymbol
 
 
 def convert_frame(variants: Variants, function: types.FunctionType, values: Sequence[object]) -> FrameConversion:
@@ -71,12 +74,22 @@ def _stage(captured: Captured, cache: Cache) -> Staged | None:
     graph = recorder.graph
     if captured.result is None or not graph.nodes:
         return None
+    if not cache.backend.commits_last and not cache.options.fullgraph and any(captured.trace.inputs.written(graph)):
+        _refuse_assumptions(graph)
     if recorder.checkpoints:
         graph = outline_checkpoints(graph.inputs, graph.nodes, graph.outputs, recorder.checkpoints)
     log.stage("capture", lambda: print_graph(graph), recorder.graph.origins(), cache.name)
     options = dataclasses.replace(cache.options, bucket_bytes=captured.bucket_bytes)
     with captured.trace.scope.entered():
         return cache.backend.stage(graph, [value for _, value in captured.inputs], options)
+
+
+def _refuse_assumptions(graph: Graph) -> None:
+    """A graph that writes to its inputs as it goes cannot start again in eager, as one must whose assumption fails."""
+    if any(node.target is check_size for node in graph.nodes):
+        source = next(x for x in graph.nodes if any(isinstance(s.symbol, DataSymbol) for s in symbols_in(x.meta)))
+        cause = "a size depends on data, in a graph that writes to an input and whose backend cannot undo that"
+        raise Unsupported(cause, "Use the default backend.").at(source.provenance)
 
 
 @dataclasses.dataclass

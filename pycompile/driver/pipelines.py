@@ -9,6 +9,7 @@ import torch
 
 from pycompile.autograd import dialects
 from pycompile.autograd.compiler import Compilers, ForwardCompiler, stage_calls
+from pycompile.autograd.runtime.wrappers import keeping_random_state
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.graph.convention import Compilation, CompiledGraph, GraphFunction, InputUpdate, Staged
@@ -17,7 +18,7 @@ from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.ir import Meta, filled_like
 from pycompile.graph.leafness import is_leaf
 from pycompile.graph.printer import print_graph
-from pycompile.graph.randomness import preserve_rng_state
+from pycompile.graph.randomness import gpus_of, preserve_rng_state
 from pycompile.inductor.compiler import compile_prims
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose, run_prim
@@ -142,7 +143,7 @@ def from_fx_compiler(compiler: FxCompiler) -> Pipeline:
         copies = [_copy_of_example(example) for example in examples]
         with preserve_rng_state(graph):
             compiled = compiler(to_fx(graph, _stand_in), copies)
-        return lambda: Compilation(compiled)
+        return lambda: Compilation(keeping_random_state(compiled, gpus_of(graph)))
 
     return compile
 
@@ -155,10 +156,14 @@ def from_aten_compilers(forward: FxCompiler, backward: FxCompiler) -> Pipeline:
     return _through_aten(functools.partial(through_fx, forward), functools.partial(through_fx, backward))
 
 
+def _as_captured(graph: Graph, examples: Sequence[object], options: Options) -> Staged:
+    return lambda: Compilation(keeping_random_state(Interpreter(graph), gpus_of(graph)))
+
+
 _run_aten, _run_prims = (functools.partial(Interpreter, call=call) for call in (call_target, run_prim))
 # Each goes one stage further than the one before it.
 PIPELINES: dict[str, Pipeline] = {
-    "eager": lambda graph, examples, options: lambda: Compilation(Interpreter(graph)),
+    "eager": _as_captured,
     "aot_eager": _through_aten(_run_aten, _run_aten),
     "prims": _through_prims(_interpreters),
     "inductor": _through_prims(_generators),

@@ -21,6 +21,7 @@ from pycompile.prims.arguments import integer_at
 from pycompile.prims.checks import checks_among, keep_checks
 from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values, require
 from pycompile.prims.decompositions.helpers import aten, on_device
+from pycompile.prims.decompositions.indexing import INDEX_DTYPES
 from pycompile.prims.decompositions.writes import WRITE_BACK, write_back
 from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
 from pycompile.symbolic.real import SymbolicFloat
@@ -71,6 +72,11 @@ def _require_promised(results: object, node: Node) -> None:
             require(meta is None)
 
 
+def _checks_indices(node: Node) -> bool:
+    operands = [x.meta for x in node.operands if isinstance(x.meta, TensorMeta)]
+    return node.may_fail and any(x.dtype in INDEX_DTYPES and 0 not in x.shape for x in operands)
+
+
 class _Decomposer:
     """The graph of primitives so far, and what each node of the ATen graph has become in it."""
 
@@ -118,6 +124,7 @@ class _Decomposer:
     def _decomposed(self, node: Node, entry: Decomposition) -> object:
         meta = node.meta
         if isinstance(meta, TensorMeta) and 0 in meta.shape and not node.has_effect:
+            require(entry.pointwise or not _checks_indices(node))  # whether eager still does varies by operator
             return ops.full(meta.shape, 0, meta.dtype, meta.device)
         args, kwargs = map_nodes(self._with_eager_meta, (node.args, node.kwargs))
 

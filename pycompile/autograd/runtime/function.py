@@ -82,6 +82,8 @@ class Training:
     is_stored: bool
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if self.written and any(inputs[at].is_inference() for at in self._saved_inputs):
+            raise RuntimeError("an inference tensor cannot be saved")  # before any write, so that eager can take over
         had_grad = torch.is_grad_enabled()
         try:
             torch._C._set_grad_enabled(False)
@@ -112,6 +114,11 @@ class Training:
             self.forward.explain("hooks take the tensors that it saves, as those of `checkpoint` do")
             return self.forward.run(*inputs), None
         return self.forward.lending(inputs, self._to_lend)
+
+    @functools.cached_property
+    def _saved_inputs(self) -> list[int]:
+        """Those that eager saves, but for the ones with gradients, which are no inference tensors."""
+        return sorted({at for each in self.backwards for at in each.checked_inputs if not self.requires_grad[at]})
 
     @functools.cached_property
     def _borrower(self) -> Backward:
