@@ -74,6 +74,16 @@ def test_no_replay_touches_what_another_backward_needs(footprints, monkeypatch, 
     assert_compiled(fallbacks=None)
 
 
+@pytest.fixture(params=[False, True], ids=["alone", "beside the user's graph"])
+def own_graph(request, device):
+    if not request.param:
+        return None
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        torch.ones(4, device=device)
+    return graph
+
+
+@pytest.mark.usefixtures("own_graph")
 def test_graphs_of_two_streams_share_no_memory(footprints, device):
     function = pycompile.compile(lambda x, w, b: F.linear(x, w, b).relu() @ w, mode="reduce-overhead")
     inputs = [torch.randn(shape, device=device) for shape in ((64, 64), (64, 64), 64)]
@@ -91,11 +101,14 @@ def test_graphs_of_two_streams_share_no_memory(footprints, device):
 def test_recording_leaves_the_workspaces_that_the_users_own_graphs_may_use(device):
     function, x = pycompile.compile(lambda x: x @ x, mode="reduce-overhead"), torch.randn(64, 64, device=device)
     function(x)
+    with torch.cuda.graph(own := torch.cuda.CUDAGraph()):
+        x.sin()
     gc.collect()
     before = torch.cuda.memory_allocated()
     with expecting_replays(1, device):
         function(x)
     assert torch.cuda.memory_allocated() == before
+    own.replay()
     assert_compiled()
 
 

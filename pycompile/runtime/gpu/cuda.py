@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 OLDEST_CAPABILITY = (7, 5)  # Turing, the oldest that torch is built for
 
+_known_pools: set[tuple[int, int]] = {(0, 0)}  # the allocator's ordinary one, and ours
 _abandoned: list[torch.cuda.CUDAGraph] = []  # failed captures, to which the allocator of pinned memory still points
 
 
@@ -62,6 +63,7 @@ def record(
     If this fails, that pool can take no further graph.
     """
     pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
+    _known_pools.add(pool)
     with torch.cuda.device(device), collector_paused():  # no other graph may be destroyed meanwhile
         torch.cuda.synchronize()
         with torch.cuda.stream(_recording_stream(device)), _workspaces_in_the_pool():
@@ -79,19 +81,16 @@ def _workspaces_in_the_pool() -> Iterator[None]:
 
     torch keeps one for each stream, which graphs of different pools would share, though they may run at the same time.
     """
-    _drop_workspaces()
+    # Freeing all also frees those of the run before. But a graph of the user's may point to one, and from torch 2.14,
+    # destroying a graph frees just that of its stream.
+    has_other_graphs = any(segment["segment_pool_id"] not in _known_pools for segment in torch.cuda.memory_snapshot())
+    spares_others = has_other_graphs and torch.__version__ >= "2.14"  # which compares as a version
+    free = _record_nothing if spares_others else torch._C._cuda_clearCublasWorkspaces
+    free()
     try:
         yield
     finally:
-        _drop_workspaces()
-
-
-def _drop_workspaces() -> None:
-    """Frees those of the current stream, which destroying a graph of it does. Older releases can only free all."""
-    if torch.__version__ < "2.14":  # which compares as a version
-        torch._C._cuda_clearCublasWorkspaces()
-    else:
-        _record_nothing()
+        free()
 
 
 def _record_nothing() -> None:
