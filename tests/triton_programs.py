@@ -38,6 +38,14 @@ def triple_rows(source, target, source_step, target_step, width, BLOCK: tl.const
 
 
 @triton.jit
+def trace(matrix, out, strides, count):
+    result = 0.0
+    for at in range(count):
+        result += tl.load(matrix + at * (strides[0] + strides[1])).to(tl.float32)
+    tl.store(out, result)
+
+
+@triton.jit
 def write_row(cache, position, row, WIDTH: tl.constexpr):
     at = tl.arange(0, WIDTH)
     tl.store(cache + tl.load(position) * WIDTH + at, tl.load(row + at))
@@ -87,6 +95,12 @@ def added(a, b):
 def multiplied(a, b):
     out = torch.empty_like(a)
     tuned_multiply[blocks(a.numel())](a, b, out, a.numel())
+    return out
+
+
+def traced(x):
+    out = x.new_empty(())
+    trace[(1,)](x, out, x.stride(), min(x.shape))
     return out
 
 

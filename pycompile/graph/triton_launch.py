@@ -7,7 +7,7 @@ a stored graph needs nothing of the user's code, and the kernel's own object com
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +17,26 @@ from pycompile.symbolic.real import from_bits
 
 Grid = Sequence[int]
 
+MAX_REPEATS = 64  # for one launch. Each set of sizes and floats has its own.
+
 _handled: dict[int, object] = {}  # they are kept for good, since a backward may need one at any time
 
 
 def handle_of(value: object) -> int:
     _handled[id(value)] = value
     return id(value)
+
+
+def _as_tuple(items: list[object]) -> tuple[object, ...]:
+    """A plan gives a tuple that holds sizes as a list."""
+    return tuple([_as_tuple(item) if isinstance(item, list) else item for item in items])
+
+
+class _Repeat(NamedTuple):
+    """The machine code and the grid of an earlier launch, and the kernel's parameters but for the tensors."""
+
+    start: Callable[..., object]
+    parameters: Sequence[object]
 
 
 @dataclasses.dataclass(unsafe_hash=True, repr=False)
@@ -36,29 +50,61 @@ class Launch(Operator):
     tuned: tuple[str, ...]  # the parameters that an autotuner sets, if the grid depends on them
     choices: tuple[tuple[object, ...], ...]  # their possible values
     device: torch.device
+    tensors: tuple[tuple[int, int], ...]  # the position of each, and its place among the kernel's parameters
+    has_heuristics: bool  # which may look at anything
     bits: tuple[int, ...] = ()  # the positions of floats that are given as their bits
 
     kind = Kind.FUNCTION
 
+    def __post_init__(self) -> None:
+        self.earlier: dict[Hashable, _Repeat] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"earlier": {}}
+
     def __call__(self, handle: int, grids: Sequence[Grid], *arguments: Any) -> None:
-        values = list(arguments)
+        values: list[Any] = [_as_tuple(x) if type(x) is list else x for x in arguments]
+        # Triton chooses its machine code by the numbers, and by whether each address is a multiple of 16.
+        key = [*[x.hex() if type(x) is float else x for x in values], handle, *map(tuple, grids)]
+        for position, _ in self.tensors:
+            key[position] = values[position].data_ptr() % 16
+        # It launches on the current device. For the CPU, in its interpreter, -1 changes nothing.
+        previous = torch.cuda._exchange_device(-1 if self.device.index is None else self.device.index)
+        try:
+            if repeat := self.earlier.get(tuple(key)):
+                repeat.start(*self._with_tensors(repeat.parameters, values))
+            elif repeat := self._run(_handled[handle], grids, values):
+                if len(self.earlier) >= MAX_REPEATS:
+                    self.earlier.clear()
+                self.earlier[tuple(key)] = repeat
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
+
+    def _with_tensors(self, parameters: Iterable[object], values: Sequence[object]) -> list[object]:
+        result = list(parameters)
+        for position, place in self.tensors:
+            result[place] = values[position]
+        return result
+
+    def _run(self, kernel: Any, grids: Sequence[Grid], values: list[Any]) -> _Repeat | None:
+        """Launches as eager does. It gives a quicker way to do so again, if there is one."""
         for position in self.handles:
             values[position] = _handled[values[position]]
         for position in self.bits:
             values[position] = from_bits(values[position])
         count = len(values) - len(self.keywords)
         keywords = dict(zip(self.keywords, values[count:], strict=True))
+        parameters: dict[str, object] = {}
 
-        def tuned_grid(meta: Mapping[str, object]) -> Grid:
-            return tuple(grids[self.choices.index(tuple([meta[name] for name in self.tuned]))])
+        def grid(chosen: Mapping[str, object]) -> Grid:
+            parameters.update(chosen)  # an autotuner's last launch is the real one
+            return tuple(grids[self.choices.index(tuple([chosen[name] for name in self.tuned]))])
 
-        kernel: Any = _handled[handle]
-        # Triton launches on the current device. For the CPU, in its interpreter, -1 changes nothing.
-        previous = torch.cuda._exchange_device(-1 if self.device.index is None else self.device.index)
-        try:
-            kernel.run(*values[:count], grid=tuned_grid if self.tuned else tuple(grids[0]), warmup=False, **keywords)
-        finally:
-            torch.cuda._maybe_exchange_device(previous)
+        compiled = kernel.run(*values[:count], grid=grid, warmup=False, **keywords)
+        if compiled is None or self.has_heuristics:  # the interpreter compiles nothing
+            return None
+        start = compiled[(*grid(parameters), 1, 1)[:3]]
+        return _Repeat(start, self._with_tensors(parameters.values(), [None] * len(values)))
 
 
 class Pointer(NamedTuple):

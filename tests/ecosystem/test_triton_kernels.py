@@ -119,6 +119,7 @@ PROGRAMS = [
     beyond_the_view_that_it_is_given,
     accumulating,
     under_a_heuristic,
+    programs.traced,
 ]
 
 

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
-from gpu.stories import check, expecting_replays
+from gpu.stories import assert_value, check, expecting_replays
 from helpers import assert_compiled
 
 import pycompile
+from pycompile.graph.triton_launch import Launch
 
 pytestmark = pytest.mark.usefixtures("cuda_only")
+triton = pytest.importorskip("triton")
 programs = pytest.importorskip("triton_programs")
 
 
@@ -44,6 +46,33 @@ def test_the_cache_is_not_copied(mode, device):
             function(*arguments)
     assert torch.cuda.max_memory_allocated() - before < cache.nbytes / 2
     assert_compiled()
+
+
+def test_a_repeated_launch_is_the_one_that_triton_would_make(device, monkeypatch):
+    scale, seen = programs.tuned(programs.scale), []
+
+    def function(x, factor):
+        out = torch.empty_like(x)
+        scale[programs.blocks(len(x))](x, count=len(x), target=out, factor=factor)
+        return out, programs.traced(x.view(2, -1))
+
+    def noting(self, grid, stream, *parameters):
+        numbers = [x.data_ptr() % 16 if torch.is_tensor(x) else x for x in parameters]
+        seen.append((self.hash, (*grid, 1, 1)[:3], numbers))
+
+    base = torch.ones(4097, device=device)
+    calls = [(base[start:][:size], factor) for start in (0, 1) for size in (4096, 70) for factor in (0.5, 0.25)]
+    compiled = pycompile.compile(function, dynamic=True, fullgraph=True)
+    for arguments in calls * 2:  # which tunes, compiles, and fills what is remembered
+        compiled(*arguments)
+    monkeypatch.setattr(triton.compiler.CompiledKernel, "launch_metadata", noting)
+    wanted = [function(*arguments) for arguments in calls]
+    eagers, seen[:] = seen[:], []
+    monkeypatch.setattr(Launch, "_run", pytest.fail)
+    got = [compiled(*arguments) for arguments in calls]
+    assert seen == eagers and len(seen) == 2 * len(calls)
+    assert_value(all(torch.equal(a, b) for pair in zip(got, wanted, strict=True) for a, b in zip(*pair, strict=True)))
+    assert_compiled(graphs=2)
 
 
 def test_a_kernel_fills_a_tensor_of_a_dtype_that_generated_code_lacks(device):

@@ -137,6 +137,8 @@ def run(t: Trace, kernel: object, /, *args: object, grid: object, warmup: object
         raise Unsupported("a Triton kernel is given an argument twice")
 
     tensors = {name: t.realize(x) for name, x in given.items() if issubclass(t.type_of(x), torch.Tensor)}
+    if not tensors.keys() <= set(names):
+        raise Unsupported("a Triton kernel is given a tensor that it does not take")
     devices = {t.call(getattr, tensor, "device") for tensor in tensors.values()}
     if len(devices) != 1:
         raise Unsupported("a Triton kernel is given no tensor, or tensors on several devices", REMEDY)
@@ -158,6 +160,8 @@ def run(t: Trace, kernel: object, /, *args: object, grid: object, warmup: object
         tuned=tuned,
         choices=tuple(grids),
         device=devices.pop(),
+        tensors=tuple((order.index(name), names.index(name)) for name in tensors),
+        has_heuristics=any(_kind(t, layer) == "Heuristics" for layer in layers),
     )
     operands = _handle(t, layers[0]), list(grids.values()), *(given | handles).values()
     t.recorder.call(TracedLaunch(launch), operands, {}, must=True)
