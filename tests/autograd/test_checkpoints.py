@@ -201,3 +201,15 @@ def test_a_call_that_raises_between_the_passes_changes_neither():
         return torch.autograd.grad(results[1].sum(), (x, y))
 
     check_story(story, breaks=None)
+
+
+def test_both_passes_of_a_reentrant_checkpoint_draw_alike_though_only_one_is_cut():
+    def block(x):
+        first = F.dropout(x)
+        return first, F.dropout(first)  # an output that feeds another cuts the graph, if it has a history
+
+    x = torch.ones(500, requires_grad=True)
+    _, second = checkpoint(pycompile.compile(block), x, use_reentrant=True)
+    second.sum().backward()
+    assert torch.equal(x.grad, second) and 0 < second.count_nonzero() < 250
+    assert_compiled(graphs=2)
