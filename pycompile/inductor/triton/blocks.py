@@ -9,6 +9,7 @@ from pycompile.symbolic.expr import hint
 
 MIN_PROGRAMS = 256  # about two for each multiprocessor
 MAX_PERSISTENT_LENGTH = 8192
+MAX_VECTOR_LENGTH = 8  # a thread seldom takes more elements
 # Rows, columns and depth of a product's tile, and its warps.
 PRODUCT_TILES = {
     "128x128": (128, 128, 32, 8),

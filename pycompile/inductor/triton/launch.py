@@ -12,6 +12,7 @@ from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.expressions import Load, loads_in, lookups_in
 from pycompile.inductor.ir.loops import GridLaunch, Store, extent, points
 from pycompile.inductor.triton import blocks
+from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.grid import Grid, dot_in
 from pycompile.inductor.triton.module import Printed
 from pycompile.runtime.gpu import triton_kernels
@@ -20,7 +21,6 @@ from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
 VECTOR_BYTES = 16  # of the widest load
-MAX_VECTOR_LENGTH = 8  # a thread seldom takes more elements
 INTERPRETED_BLOCK = 1 << 16  # elements
 
 

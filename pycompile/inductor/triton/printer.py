@@ -26,7 +26,9 @@ from pycompile.inductor.ir.expressions import (
     inputs_of,
 )
 from pycompile.inductor.ir.loops import Store, extent, is_ragged, longest
+from pycompile.inductor.passes.tiling import main_read
 from pycompile.inductor.triton import blocks, scalars
+from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.grid import Grid, Reduce
 from pycompile.prims import ops
 from pycompile.prims.core import compute_dtype
@@ -139,11 +141,11 @@ class Printer:
         self.emit(f"x = {block} * HEIGHT + tl.arange(0, HEIGHT){'' if self.is_flat else '[:, None]'}")
         self.emit(f"x_mask = x < {self.size(extent(grid.x))}")
         if not self.is_flat and not self.is_looped:
-            self.columns("program % across * WIDTH + " if grid.is_tiled else "")
+            self.columns("program % across * WIDTH + " if grid.is_tiled else "", self.size(extent(grid.r)))
 
-    def columns(self, start: str) -> None:
+    def columns(self, start: str, limit: str) -> None:
         self.emit(f"r = {start}tl.arange(0, WIDTH)[None, :].to(INDEX)")
-        self.emit(f"r_mask = r < {self.size(extent(self.grid.r))}")
+        self.emit(f"r_mask = r < {limit}")
 
     def _axes(self, thing: Op | Size) -> frozenset[str]:
         """The names of the axes along which it varies."""
@@ -296,13 +298,29 @@ class Printer:
             for op in here:
                 self.start(op)
             needed = [*map(self.term, here), *[store.value for store in written]]
-            outside = self.open_loop(f"range(0, {self.size(longest(self.grid.r))}, WIDTH)", needed, {"r"})
-            self.columns("first + ")
-            for op in here:
-                self.accumulate(op)
-            for store in written:
-                self.store(store)
-            self.close_loop(outside)
+            for start, stop, limit in self.stretches():
+                outside = self.open_loop(f"range({start}, {stop}, WIDTH)", needed, {"r"})
+                self.columns("first + ", limit)
+                for op in here:
+                    self.accumulate(op)
+                for store in written:
+                    self.store(store)
+                self.close_loop(outside)
+
+    def stretches(self) -> list[tuple[str, str, str]]:
+        """Where each loop over a row starts and stops, and its mask's limit.
+
+        A mask that ends within a vector makes every load scalar, so an aligned row of odd length has its tail peeled.
+        """
+        grid = self.grid
+        length = extent(grid.r)
+        stop, limit = self.size(longest(grid.r)), self.size(length)
+        is_odd = isinstance(length, int) and length % MAX_VECTOR_LENGTH != 0 and not grid.reads_along_x
+        row_start = main_read(grid.as_nest()) - grid.r.expr
+        if not is_odd or expr.exact_quotient(row_start, MAX_VECTOR_LENGTH) is None:
+            return [("0", stop, limit)]
+        whole = f"{limit} // WIDTH * WIDTH"
+        return [("0", whole, whole), (whole, stop, limit)]
 
     def accumulators(self, op: Reduce) -> dict[str, float]:
         """The names of a reduction's accumulators, and what they start from. The total comes last."""

@@ -12,8 +12,9 @@ from pycompile.inductor.passes import tiling
 from pycompile.inductor.passes.fusion import Group, Schedule
 from pycompile.inductor.passes.horizontal import Form
 from pycompile.inductor.triton import blocks
+from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.grid import Grid, arranged, dot_in, scattering
-from pycompile.inductor.triton.launch import MAX_VECTOR_LENGTH, grid_launch
+from pycompile.inductor.triton.launch import grid_launch
 from pycompile.inductor.triton.module import print_module
 from pycompile.inductor.triton.printer import Body, print_body
 from pycompile.inductor.triton.splitting import split_reduction

@@ -115,6 +115,12 @@ def test_common_kernels_load_16_bytes_at_a_time_and_spill_nothing(launches, list
     assert pycompile.stats().eager_frames == 0
 
 
+def test_an_aligned_row_of_odd_length_loads_whole_vectors(listed_kernels, tmp_path):
+    check(lambda x: x[:, :9001].softmax(1), torch.randn(3, 9008))
+    [kernel] = cubins(listed_kernels, tmp_path, "90")
+    assert any(".v4.b32" in load for load in kernel["loads"])
+
+
 def test_an_index_is_checked_on_the_device(listed_kernels, tmp_path):
     check(lambda table, index: table[index] * 2, torch.randn(9, 16), torch.tensor([1, 8, -2]))
     assert any(kernel["asserts"] for kernel in cubins(listed_kernels, tmp_path, "80"))
