@@ -6,7 +6,9 @@ import multiprocessing
 import os
 import resource
 import shutil
+import signal
 import statistics
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
@@ -23,7 +25,9 @@ SECONDS_PER_TURN = 0.15
 PAUSE_SECONDS = 0.05  # for the last process's threads to stop spinning
 # glibc then keeps freed memory, so that page faults favour nobody.
 WHILE_TIMING = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+CACHES = ("PYCOMPILE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
+_spawning = threading.Lock()  # a worker takes its environment from this process's
 _step = None  # in a worker
 
 
@@ -34,53 +38,76 @@ class Figures(NamedTuple):
     peak_megabytes: float
 
 
-def _start(title, compiler):
+def _start(workload, compiler):
     """Gives the time from the compiler's import to the end of the second step, and the peak memory."""
     global _step
     seconds = 0.0
+    module, _, mode = compiler.partition(":")
+    options = {"mode": mode} if mode else {}
 
     def compile(target):
         nonlocal seconds
         start = time.perf_counter()
-        compiled = target if compiler == "eager" else importlib.import_module(compiler).compile(target)
+        compiled = target if compiler == "eager" else importlib.import_module(module).compile(target, **options)
         seconds += time.perf_counter() - start
         return compiled
 
     torch.manual_seed(0)
-    if title is None:
+    if workload is None:
         compile(lambda x: (x.cos() + 2).sum())(torch.ones(1000))
         return None
-    _step = ALL_WORKLOADS[title].prepare(compile)
+    _step = workload.prepare(compile)
     return seconds + 2 * _time(2), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def _now():
+    """The time at which all earlier work has ended, a GPU's too."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def _time(repeats):
-    start = time.perf_counter()
+    start = _now()
     for _ in range(repeats):
         _step()
-    return (time.perf_counter() - start) / repeats
+    return (_now() - start) / repeats
 
 
-def _results():
-    """Each result of a step on either set of inputs, as one vector."""
+def results(workload):
+    """In a worker: each result of a step on either set of inputs, as one vector."""
     vectors = []
-    for results in (_step(), _step()):
-        for result in results if isinstance(results, tuple) else [results]:
-            vectors.append(torch.cat([x.detach().double().flatten() for x in tree_leaves(result)]).numpy())
+    for _ in range(2):  # a step may overwrite the last one's results
+        found = workload.digest(_step()) if workload.digest else _step()
+        for result in found if isinstance(found, tuple) else [found]:
+            vectors.append(torch.cat([x.detach().double().flatten() for x in tree_leaves(result)]).cpu().numpy())
     return vectors
 
 
 class Worker(ProcessPoolExecutor):
-    """A new process that has made two steps of a workload."""
+    """A new process that has made two steps of a workload. It is killed if a call takes over `patience` seconds.
 
-    def __init__(self, title, compiler, cache, environment=()):
+    The compiler is "eager", a module's name, or "module:mode".
+    """
+
+    def __init__(self, workload, compiler, cache, environment=(), patience=None):
         super().__init__(1, multiprocessing.get_context("spawn"))
-        caches = {"PYCOMPILE_CACHE_DIR": str(cache), "TORCHINDUCTOR_CACHE_DIR": str(cache)}
-        with mock.patch.dict(os.environ, caches | dict(environment)):
-            self.started = self.call(_start, title, compiler)
+        self.patience = patience
+        with _spawning, mock.patch.dict(os.environ, dict.fromkeys(CACHES, str(cache)) | dict(environment)):
+            pid = self.submit(os.getpid)
+        self.pid = pid.result()
+        try:
+            self.started = self.call(_start, workload, compiler)
+        except Exception:
+            self.shutdown()
+            raise
 
     def call(self, function, *arguments):
-        return self.submit(function, *arguments).result()
+        try:
+            return self.submit(function, *arguments).result(self.patience)
+        except TimeoutError:
+            os.kill(self.pid, signal.SIGKILL)
+            raise TimeoutError(f"no answer in {self.patience:.0f} s") from None
 
 
 def _primed_cache(compiler, scratch):
@@ -95,14 +122,14 @@ def _primed_cache(compiler, scratch):
     return shutil.copytree(primed, cache)
 
 
-def _require_agreement(title, compiler, got, want):
+def require_agreement(name, workload, got, want):
     for ours, theirs in zip(map(torch.from_numpy, got), map(torch.from_numpy, want), strict=True):
-        error = float((ours - theirs).norm() / theirs.norm())
-        if not error <= ALL_WORKLOADS[title].tolerance:
-            raise RuntimeError(f"{title}: {compiler} is {error:.1e} from eager")
+        error = float((ours - theirs).norm())
+        if not error <= workload.tolerance * theirs.norm():
+            raise RuntimeError(f"{name} is {error / theirs.norm():.1e} from eager")
 
 
-def _median_times(workers):
+def median_times(workers):
     repeats = {name: max(1, int(SECONDS_PER_TURN / worker.call(_time, 3))) for name, worker in workers.items()}
     times = {name: [] for name in workers}
     for _ in range(ROUNDS):
@@ -114,16 +141,17 @@ def _median_times(workers):
 
 def measure(title, compilers, scratch):
     """The figures of eager and of each compiler, which is named by its module. It raises if a result is wrong."""
+    workload = ALL_WORKLOADS[title]
     starts = {}
     workers = {}
     with contextlib.ExitStack() as stack:
         for compiler in ("eager", *compilers):
             cache = _primed_cache(compiler, scratch)
-            workers[compiler] = stack.enter_context(Worker(title, compiler, cache, WHILE_TIMING))
-            with Worker(title, compiler, cache) as later:
+            workers[compiler] = stack.enter_context(Worker(workload, compiler, cache, WHILE_TIMING))
+            with Worker(workload, compiler, cache) as later:
                 starts[compiler] = (workers[compiler].started[0], *later.started)
-        expected = workers["eager"].call(_results)
+        expected = workers["eager"].call(results, workload)
         for compiler in compilers:
-            _require_agreement(title, compiler, workers[compiler].call(_results), expected)
-        times = _median_times(workers)
+            require_agreement(f"{title}: {compiler}", workload, workers[compiler].call(results, workload), expected)
+        times = median_times(workers)
     return {name: Figures(1e3 * times[name], *starts[name]) for name in workers}

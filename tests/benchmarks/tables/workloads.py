@@ -23,6 +23,7 @@ class Workload(NamedTuple):
     group: str
     prepare: Callable  # takes a compiler, and gives a function that makes one step and returns its results
     tolerance: float  # of the relative error against eager
+    digest: Callable | None = None  # makes what is compared out of a step's results, if they are too large themselves
 
 
 WORKLOADS = {}
