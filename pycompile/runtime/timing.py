@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -77,4 +76,4 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
             run()
             last.record()
         last.synchronize()
-        return statistics.median(first.elapsed_time(last) for first, last in spans) / 1e3
+        return sorted(first.elapsed_time(last) for first, last in spans)[GPU_REPEATS // 2] / 1e3

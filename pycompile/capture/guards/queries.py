@@ -6,7 +6,6 @@ Stored guards name them, so they stand apart from the handlers that use them, wh
 from __future__ import annotations
 
 import contextvars
-import copyreg
 import functools
 import gc
 import inspect
@@ -121,14 +120,6 @@ def is_protected_view(tensor: torch.Tensor) -> bool:
 
 def autocast_state() -> tuple[object, ...]:
     return Modes.current().autocast, torch.is_autocast_cache_enabled()
-
-
-def attention_kernel(number: int) -> torch._C._SDPBackend:
-    return torch._C._SDPBackend(number)
-
-
-# Stored guards hold these. torch renames their class, after which pickle cannot find it.
-copyreg.pickle(torch._C._SDPBackend, lambda kernel: (attention_kernel, (kernel.value,)))
 
 
 @functools.cache

@@ -41,7 +41,12 @@ def _is_known(function: object) -> bool:
 @functools.cache
 def _misnamed() -> dict[int, tuple[str, str]]:
     """Types and functions that are not found under their own names: by id, where they are found."""
-    homes = {("types", ""): types, ("torch", "Tensor."): torch.Tensor, ("torch", "nn.functional."): torch.nn.functional}
+    homes = {
+        ("types", ""): types,
+        ("torch", "Tensor."): torch.Tensor,
+        ("torch", "nn.functional."): torch.nn.functional,
+        ("torch", "nn.attention."): torch.nn.attention,
+    }
     return {
         id(value): (module, prefix + name)
         for (module, prefix), home in homes.items()
