@@ -6,7 +6,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -35,6 +35,21 @@ def architecture(device: torch.device) -> int:
 
 def stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def library_settings() -> tuple[object, ...]:
+    """What chooses the kernels of cuBLAS and cuDNN as they are called. No guard covers it, and a recording fixes it."""
+    C: Any = torch._C
+    return (
+        *[C._get_fp32_precision_getter("cuda", operator) for operator in ("matmul", "conv", "rnn")],
+        C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        C._get_cublas_allow_fp16_accumulation(),
+        C._get_cudnn_enabled(),
+        C._get_cudnn_benchmark(),
+        C._get_cudnn_deterministic(),
+        C._get_deterministic_algorithms(),
+    )
 
 
 def is_recording() -> bool:

@@ -125,7 +125,7 @@ class Replayed(_Recorded):
             self.pinned = [at for at, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) or at in self.written]
         tensors = cast(Sequence[torch.Tensor], inputs)
         sizes = tuple([inputs[at] for at in self.numbers])
-        key = cuda.stream(self.device), sizes, *[tensors[at].data_ptr() for at in self.pinned]
+        key = cuda.stream(self.device), cuda.library_settings(), sizes, *[tensors[at].data_ptr() for at in self.pinned]
         if recording := self._find(key, inputs):
             return recording
         unchanged = self._observe(key, inputs)
@@ -160,17 +160,17 @@ class ReplayedBackward(_Recorded):
 
     def __init__(self, run: GraphFunction, device: torch.device, name: str) -> None:
         super().__init__(run, device, name)
-        self.warm: set[Sizes] = set()  # those that it has run with
+        self.warm: set[Hashable] = set()  # the sizes and settings that it has run with
 
     def __call__(self, inputs: list[object]) -> Sequence[object]:
-        if _sizes_among(inputs) in self.warm and not cuda.is_recording():
+        if _conditions(inputs) in self.warm and not cuda.is_recording():
             self.explain("its forward was not replayed, or has lent what it keeps to the backward of other outputs")
         return self.run_unrecorded(inputs)
 
     def run_unrecorded(self, inputs: list[object]) -> Sequence[object]:
         if len(self.warm) >= MAX_REMEMBERED:
             self.warm.clear()
-        self.warm.add(_sizes_among(inputs))
+        self.warm.add(_conditions(inputs))
         return self.run(inputs)
 
     def replay(self, inputs: list[object], loan: Loan, uses_up: bool) -> Sequence[object] | None:
@@ -178,11 +178,12 @@ class ReplayedBackward(_Recorded):
         if cuda.is_recording():
             return None
         strides = [x.stride() for x in inputs if isinstance(x, torch.Tensor)]  # a gradient's can be any
-        key = cuda.stream(self.device), loan.lender.number, uses_up, *strides
+        key = cuda.stream(self.device), cuda.library_settings(), loan.lender.number, uses_up, *strides
         recording = self._find(key, inputs)
-        if recording is None and (sizes := _sizes_among(inputs)) in self.warm:
+        if recording is None and _conditions(inputs) in self.warm:
             fixed = [at for at, x in tensors_among(inputs).items() if x.data_ptr() in loan.lender.addresses]
-            recording = self._record(key, sizes, Call(self.run, inputs, fixed, loan=loan, uses_up=uses_up))
+            call = Call(self.run, inputs, fixed, loan=loan, uses_up=uses_up)
+            recording = self._record(key, _sizes_among(inputs), call)
         return recording.replay(inputs)[0] if recording else None
 
 
@@ -204,6 +205,10 @@ def run_on_loan(backward: GraphFunction, inputs: list[object], loan: Loan, uses_
 
 def _sizes_among(inputs: Sequence[object]) -> Sizes:
     return tuple([x for x in inputs if x is not None and not isinstance(x, torch.Tensor)])
+
+
+def _conditions(inputs: Sequence[object]) -> Hashable:
+    return _sizes_among(inputs), cuda.library_settings()
 
 
 class _exclusively:

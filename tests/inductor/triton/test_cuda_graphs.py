@@ -1,5 +1,6 @@
 """Recording and replaying, with the stand-in of `tapes.py`."""
 
+import pytest
 import torch
 from helpers import assert_compiled, assert_same
 from torch import nn
@@ -97,7 +98,10 @@ def test_other_modes_record_nothing(tapes):
     assert_compiled()
 
 
-def test_a_write_in_place_reaches_whichever_tensor_is_passed(tapes):
+@pytest.mark.parametrize("target", ["cpp", "triton"])
+def test_a_write_in_place_reaches_whichever_tensor_is_passed(target, tapes, monkeypatch):
+    monkeypatch.setenv("PYCOMPILE_TARGET", target)
+
     def function(cache, x):
         cache[3] = x
         return cache.sum(0)
@@ -107,7 +111,8 @@ def test_a_write_in_place_reaches_whichever_tensor_is_passed(tapes):
     for cache in (first, second, second, second, first, second):
         x, want = torch.randn(4), cache.clone()
         assert_same((compiled(cache, x), cache), (function(want, x), want))
-    assert tapes.replays == [3, 1]
+    assert tapes.replays == [3, 1] and (first._version, second._version) == (2, 4)
+    assert [tape.inputs[0].data_ptr() for tape in tapes] == [second.data_ptr(), first.data_ptr()]
     assert_compiled()
 
 

@@ -158,6 +158,36 @@ def test_writes_between_the_forward_and_the_backward_are_noticed_as_in_eager(tap
     assert tapes.replays == [4, 3]
 
 
+def test_a_recording_is_replayed_only_under_the_settings_that_it_was_made_with(tapes):
+    def story(compile):
+        model, results = network(), []
+        run = compile(model)
+        for forward, backward in [(True, True)] * 3 + [(True, False)] * 3 + [(False, True)] * 3:
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=forward):
+                loss = run(torch.randn(4, 6)).square().sum()
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=backward):
+                results.append(gradients(loss, model))
+        return results
+
+    check(story)
+    assert tapes.replays == [5, 2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("target", ["cpp", "triton"])  # which writes running statistics in place
+def test_state_that_a_forward_writes(target, tapes, monkeypatch):
+    def story(compile):
+        model, results = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh()), []
+        run = compile(model)
+        for _ in range(4):
+            loss = (run(torch.randn(4, 6)) * run(torch.randn(4, 6))).sum()
+            results.append((gradients(loss, model), [x.clone() for x in model.buffers()]))
+        return results
+
+    monkeypatch.setenv("PYCOMPILE_TARGET", target)
+    check(story)
+    assert sum(tapes.replays) == 13
+
+
 def two_losses(x, first, second):
     return first(x).square().sum(), second(x).sin().sum()
 
