@@ -292,3 +292,12 @@ def test_a_view_of_a_parameter_is_clamped_before_the_parameter_is_used():
         return (x @ weight).square()
 
     check(function, leaf(8, 4), leaf(2, 8))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_new_tensor_with_gaps_keeps_them(dynamic):
+    def function(x):
+        spread = x.new_empty_strided(x.shape, (2 * x.shape[1] + 1, 2)).copy_(x.sin())
+        return spread, spread[1]
+
+    check(function, leaf(3, 4), fallbacks=None, dynamic=dynamic)
