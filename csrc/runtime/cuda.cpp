@@ -74,6 +74,8 @@ int device_handle(int32_t ordinal) {
 
 // Makes a device's primary context current for a while. A new thread has no context, and torch's current device is
 // the current context's, so it must be put back. Another context of the same device, such as a green one, is kept.
+// A thread without a context is on the first device, and keeps that one's as after any of torch's own kernels: cuBLAS
+// warns if it finds none.
 class OnDevice {
  public:
   OnDevice(int32_t device, void* primary) {
@@ -81,16 +83,16 @@ class OnDevice {
     if (before_ == primary) return;
     if (int current; before_ && driver().cuCtxGetDevice(&current) == 0 && current == device_handle(device)) return;
     check(driver().cuCtxSetCurrent(primary), "switching to a device");
-    has_switched_ = true;
+    must_restore_ = before_ || device != 0;
   }
   OnDevice(const OnDevice&) = delete;
   ~OnDevice() {
-    if (has_switched_) driver().cuCtxSetCurrent(before_);
+    if (must_restore_) driver().cuCtxSetCurrent(before_);
   }
 
  private:
   void* before_ = nullptr;
-  bool has_switched_ = false;
+  bool must_restore_ = false;
 };
 
 }  // namespace

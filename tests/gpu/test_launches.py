@@ -132,6 +132,22 @@ def test_a_new_thread_launches_on_any_device_and_keeps_its_own(device):
     assert_compiled()
 
 
+def test_a_launch_leaves_a_new_thread_the_context_that_cublas_expects(device):
+    compiled, x, context = pycompile.compile(lambda x: x.mul_(2)), torch.ones(1000, device="cuda:0"), ctypes.c_void_p()
+    compiled(x)
+
+    def work():
+        compiled(x)
+        ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert context.value
+    assert_value((x == 4).all())
+    assert_compiled()
+
+
 def test_a_function_can_have_more_than_48_kb_of_shared_memory(device):
     x = torch.ones(256, device=device)
     y = pycompile.compile(lambda x: x * 2)(x).zero_()
