@@ -99,7 +99,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_with_clipping_and_a_schedule(name, device):
-    if "capturable" in name and device.type != "cuda":
+    if name.endswith(("capturable", "fused")) and device.type != "cuda":
         pytest.skip("needs a GPU")
 
     def story(run):
