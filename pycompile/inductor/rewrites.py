@@ -63,7 +63,9 @@ def fuse_lone_bias(rewriter: Rewriter, target: Target, node: Node) -> Value | No
         bias = bias.operand(0)
     if not bias.tensor.shape == b.shape[1:] == node.tensor.shape[-1:] or bias.tensor.dtype != a.dtype:
         return None
-    rounded = next((user for user in usage.users[node] if user.target is ops.convert), node)
+    users = usage.users[node]
+    is_only_converted = len(users) == 1 and users[0].target is ops.convert and node not in usage.outputs
+    rounded = users[0] if is_only_converted else node
     loses_precision = rounded.tensor.dtype != a.dtype  # the library rounds to its operands' dtype
     if loses_precision or not usage.ends_up_stored(rounded):
         return None

@@ -158,6 +158,17 @@ def test_the_library_adds_a_lone_bias_and_gets_aligned_rows(monkeypatch, capsys)
     assert shapes == [(264, 264)]
 
 
+@pytest.mark.parametrize("use", [lambda y: y, lambda y: y - 1000], ids=["returned", "computed with"])
+def test_a_wide_sum_with_a_bias_stays_wide_for_those_who_do_not_round_it(use):
+    def f(x, w, bias):
+        y = (x @ w).float() + bias.float()
+        return y.half(), use(y)
+
+    inputs = torch.ones(40, 32).half(), torch.full((32, 48), 1 / 256).half(), torch.full((48,), 1000).half()
+    assert all(map(torch.equal, pycompile.compile(f)(*inputs), f(*inputs)))
+    assert_compiled()
+
+
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(40, 32, 64), (256, 257, 259)], ids=["biased", "padded"])
 def test_tiles_can_compute_a_rewritten_product(monkeypatch, rows, depth, columns):
     chosen = []
