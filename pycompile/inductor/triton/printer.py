@@ -183,6 +183,8 @@ class Printer:
                 return f"({a} {'%' if atom.function == 'mod' else '//'} {b})"
             return f"({a} - floordiv({a}, {b}) * {b})" if atom.function == "mod" else f"floordiv({a}, {b})"
 
+        if not wide:  # terms that cancel may each be far larger than the address, and Triton refuses such a literal
+            self.magnitudes |= dict.fromkeys(abs(c) for c in expr.terms(size).values() if abs(c) >= NARROW_INDICES)
         return expr.as_code(size, show, self.number)
 
     def pointer(self, buffer: Buffer, address: Size, axes: frozenset[str]) -> str:
