@@ -34,7 +34,10 @@ def __getattr__(name: str) -> Any:
     """Importing this package loads neither torch nor the compiler; the first use of it does."""
     if name not in __all__:
         raise AttributeError(f"module 'pycompile' has no attribute {name!r}")
-    return globals().setdefault(name, getattr(importlib.import_module("pycompile.api"), name))
+    from pycompile.runtime.collector import collector_paused
+
+    with collector_paused():
+        return globals().setdefault(name, getattr(importlib.import_module("pycompile.api"), name))
 
 
 def __dir__() -> list[str]:

@@ -5,11 +5,11 @@ One travels as an integer symbol that holds its bits, so graphs, guards and plan
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 import struct
 from collections.abc import Callable
 
+from pycompile.records import Record
 from pycompile.symbolic.expr import Expr, Size
 from pycompile.symbolic.scope import specialize
 
@@ -35,8 +35,7 @@ def _specializing(
     return apply
 
 
-@dataclasses.dataclass(frozen=True)
-class SymbolicFloat:
+class SymbolicFloat(Record):
     """A float that changes between calls. Kernels take it as an operand; arithmetic at compile time specializes it."""
 
     bits: Expr

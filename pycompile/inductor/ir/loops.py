@@ -14,6 +14,7 @@ from pycompile.graph.assumptions import check_size, symbols_in
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.expressions import IndexValue, Load, Op, loads_in, lookups_in, position_of, substituted, walk
 from pycompile.prims.core import Prim
+from pycompile.records import Record
 from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Atom, Size, Symbol
@@ -118,12 +119,14 @@ def digits(flat: Size, shape: Sequence[Size]) -> list[Size]:
     return index
 
 
+@functools.lru_cache(maxsize=256)
 def stride_along(address: Size, loop: Symbol) -> Size | None:
     """How far one step of the loop moves the address, if that is always the same."""
     parts = expr.split(address, lambda atom: loop in atom.symbols)
     return parts.get((loop,), 0) if parts.keys() <= {(), (loop,)} else None
 
 
+@functools.lru_cache(maxsize=256)
 def typical_stride(address: Size, loop: Symbol) -> float:
     """A guess that looks through divisions and bounds. 0 if the loop does not move the address."""
     steps = [
@@ -194,8 +197,7 @@ class Call(NamedTuple):
         return list(self.outputs)
 
 
-@dataclasses.dataclass(frozen=True)
-class Address:
+class Address(Record):
     """Of an element of a buffer, as an argument."""
 
     buffer: Buffer

@@ -15,8 +15,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
-
 from pycompile.diagnostics import log
 
 CHECKSUM_BYTES = 32
@@ -28,7 +26,11 @@ bundled: dict[str, bytes] = {}
 
 
 def directory() -> Path:
-    return Path(os.environ.get("PYCOMPILE_CACHE_DIR") or platformdirs.user_cache_dir("pycompile")).absolute()
+    if chosen := os.environ.get("PYCOMPILE_CACHE_DIR"):
+        return Path(chosen).absolute()
+    import platformdirs  # late, as it is a tenth of a warm start
+
+    return platformdirs.user_cache_path("pycompile").absolute()
 
 
 def _blobs() -> Path:
