@@ -210,10 +210,3 @@ def test_a_small_tensor_takes_an_index_that_passes_32_bits_on_its_way():
 
     for dynamic in (False, True):
         check(function, torch.randn(11), dynamic=dynamic)
-
-
-def test_an_address_whose_terms_pass_32_bits_and_cancel():
-    def function(x):
-        return x.transpose(0, 1).reshape(64, 512, 64).transpose(0, 1).reshape(-1) + 1
-
-    check(function, torch.randn(64, 512, 64))

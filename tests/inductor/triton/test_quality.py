@@ -124,3 +124,11 @@ def test_an_aligned_row_of_odd_length_loads_whole_vectors(listed_kernels, tmp_pa
 def test_an_index_is_checked_on_the_device(listed_kernels, tmp_path):
     check(lambda table, index: table[index] * 2, torch.randn(9, 16), torch.tensor([1, 8, -2]))
     assert any(kernel["asserts"] for kernel in cubins(listed_kernels, tmp_path, "80"))
+
+
+def test_an_address_whose_terms_pass_32_bits_and_cancel(listed_kernels, tmp_path):
+    def function(x):
+        return x.transpose(0, 1).reshape(64, 512, 64).transpose(0, 1).reshape(-1) + 1
+
+    check(function, torch.randn(64, 512, 64))
+    assert cubins(listed_kernels, tmp_path, "90")  # the interpreter takes any literal, and the compiler does not
