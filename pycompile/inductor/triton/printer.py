@@ -358,9 +358,11 @@ class Printer:
         *state, total = self.accumulators(op)
         if online := self.online(op):
             gap = self.define(f"{state[-1]} - {self.value(online.shift)}")
-            total += (
-                f" * library.exp({gap})" if online.kind is Online.EXPONENTIALS else f" + {state[0]} * {gap} * {gap}"
-            )
+            # A lane without terms adds nothing, even if the shift is NaN, as the mean of an empty row is.
+            if online.kind is Online.EXPONENTIALS:
+                total = f"tl.where({total} == 0, 0, {total} * library.exp({gap}))"
+            else:
+                total = f"tl.where({state[0]} == 0, 0, {total} + {state[0]} * {gap} * {gap})"
         return ACROSS_ROW[op.prim].format(total)
 
 

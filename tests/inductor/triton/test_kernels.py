@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import assert_accurate
-from helpers import assert_compiled, assert_same, check, leaf, outcome
+from helpers import assert_compiled, assert_same, check, compare, leaf, outcome
 
 import pycompile
 from pycompile.errors import CompileWarning
@@ -146,6 +146,27 @@ def test_autotuning_races_the_library_the_tiles_and_the_blocks(monkeypatch, tmp_
     check(lambda x, w: (x @ w).softmax(1), torch.randn(40, 30), torch.randn(30, 50), mode="max-autotune")
     log = capsys.readouterr().err
     assert all(word in log for word in ("library", "tiles of 64x64", "Blocks("))
+
+
+def test_a_split_variance_may_end_exactly_where_a_piece_begins():
+    def f(x):
+        return x.var(0), F.batch_norm(x, None, None, training=True)
+
+    compiled = check(f, torch.randn(1500, 6), dynamic=True)
+    for rows in (16, 32, 64, 128, 320):
+        compare(f, compiled, torch.randn(rows, 6))
+    assert_compiled()
+
+
+def test_the_deviations_of_no_elements_add_up_to_zero():
+    def f(x):
+        chosen = x[x > 0]
+        deviations = chosen - chosen.sum() / chosen.shape[0]
+        return (deviations * deviations).sum(), (chosen - chosen.mean()).exp().sum()
+
+    compiled = check(f, torch.randn(50), fallbacks=1)
+    compare(f, compiled, -torch.ones(50))
+    assert_compiled(fallbacks=1)
 
 
 def test_the_library_adds_a_lone_bias_and_gets_aligned_rows(monkeypatch, capsys):
