@@ -325,11 +325,14 @@ class Printer:
         return [("0", whole, whole), (whole, stop, limit)]
 
     def accumulators(self, op: Reduce) -> dict[str, float]:
-        """The names of a reduction's accumulators, and what they start from. The total comes last."""
+        """The names of a reduction's accumulators, and what they start from. The total comes last.
+
+        It starts from the identity of the result's own dtype: that of a wider one would not survive the narrowing.
+        """
         stem = self.totals.setdefault(op, f"total{len(self.totals)}")
         online = self.online(op)
         state = ONLINE_STATE[online.kind] if online else {}
-        return {stem + suffix: start for suffix, start in state.items()} | {stem: ops.identity_of(op.prim, _wide(op))}
+        return {stem + suffix: start for suffix, start in state.items()} | {stem: ops.identity_of(op.prim, op.dtype)}
 
     def start(self, op: Reduce) -> None:
         length = longest(self.grid.r)
@@ -352,7 +355,7 @@ class Printer:
 
     def finish(self, op: Reduce) -> str:
         if not self.is_looped:
-            nothing = scalars.filled("[HEIGHT, WIDTH]", ops.identity_of(op.prim, _wide(op)), _wide(op))
+            nothing = scalars.filled("[HEIGHT, WIDTH]", ops.identity_of(op.prim, op.dtype), _wide(op))
             term = f"{self.value(op.term)}.to({scalars.computed_type(_wide(op))})"
             return ACROSS_ROW[op.prim].format(f"tl.where(r_mask, {term}, {nothing})")
         *state, total = self.accumulators(op)

@@ -158,6 +158,20 @@ def test_a_split_variance_may_end_exactly_where_a_piece_begins():
     assert_compiled()
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.float16])
+def test_an_empty_piece_does_not_count_in_a_split_reduction(dtype):
+    def f(low, high):
+        return low.amax(0), high.amin(0), (low > 0).any(0), (high > 0).all(0)
+
+    def inputs(rows):
+        low = torch.full((rows, 6), -3 if dtype.is_signed else 0)
+        return low.to(dtype), (low + 100).to(dtype)
+
+    compiled = check(f, *inputs(1500), dynamic=True)
+    compare(f, compiled, *inputs(20))
+    assert_compiled()
+
+
 def test_the_deviations_of_no_elements_add_up_to_zero():
     def f(x):
         chosen = x[x > 0]
