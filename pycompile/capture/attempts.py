@@ -163,7 +163,7 @@ def _attempt(
     inputs = t.inputs.connect(t.recorder.graph, bool(t.recorder.tracked))
     trains = modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs)
     bucket_bytes = torch_state.gradient_bucket_bytes(t) if trains else 0
-    t.heap.finish()
+    t.heap.guard_aliasing()
     return Captured(t, builder, result, inputs, is_break, bucket_bytes)
 
 

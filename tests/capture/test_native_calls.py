@@ -279,6 +279,27 @@ def test_a_variant_for_other_sizes_does_not_call_a_cached_function():
     check_story(story, graphs=3, breaks=0, backend="eager")
 
 
+@pytest.mark.parametrize("how", ["compared", "written"])
+def test_a_variant_for_distinct_objects_does_not_call_a_cached_function(how):
+    @functools.cache
+    def factor(key):
+        return key + 1
+
+    def function(x, first, second):
+        if how == "written":
+            first.append(0)
+        is_alias = first is second if how == "compared" else len(second) > 1
+        return x + 1 if is_alias else x * factor(2)
+
+    def story(compile):
+        compiled, shared = compile(function), [1]
+        results = [compiled(torch.ones(3), [1], [1])]
+        factor.cache_clear()
+        return *results, compiled(torch.ones(3), shared, shared), factor.cache_info().misses
+
+    check_story(story, graphs=2)
+
+
 def test_a_cached_function_runs_in_its_callers_grad_mode():
     def story(compile):
         weight = torch.ones(2, requires_grad=True)

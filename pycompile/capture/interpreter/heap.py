@@ -401,8 +401,8 @@ class Heap:
             table.clear()
         self.inputs.release()
 
-    def finish(self) -> None:
-        """Guards against aliasing that the trace did not see, and would have been changed by."""
+    def guard_aliasing(self) -> None:
+        """Guards against aliasing that the trace so far did not see, and would have been changed by."""
         for kind in dict.fromkeys(container_kind(target) or type(target) for target in self._written.values()):
             peers = [
                 source for value, source in self._external.values() if (container_kind(value) or type(value)) is kind

@@ -50,7 +50,9 @@ def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) ->
         if Modes.current() == t.initial_modes
         else functools.partial(queries.call_in_modes, Modes.current())
     )
-    t.inputs.guard_sizes_so_far()  # a variant that does not fit must not make a call that the program would not
+    # A variant that does not fit must not make a call that the program would not.
+    t.inputs.guard_sizes_so_far()
+    t.heap.guard_aliasing()
     try:
         result = t.heap.guard_call(t.recorder.switches.around(call), t.realize(cached), tuple(kwargs), *values)
     except Exception as error:  # no guard could show that it would raise again
