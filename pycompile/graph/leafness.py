@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 
@@ -15,6 +13,6 @@ def is_leaf(tensor: torch.Tensor) -> bool:
     try:
         return tensor.is_leaf
     except RuntimeError:
-        autograd: Any = torch._C._autograd
+        autograd = torch._C._autograd
         untracked = autograd.CreationMeta.NO_GRAD_MODE, autograd.CreationMeta.INFERENCE_MODE
         return autograd._get_creation_meta(tensor) in untracked

@@ -10,13 +10,13 @@ import contextlib
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
 from pycompile.graph.operators import Target, Wrapper
 
-C: Any = torch._C
+C = torch._C
 
 
 class Switch(enum.StrEnum):
@@ -33,7 +33,7 @@ class Switch(enum.StrEnum):
 Switched: TypeAlias = tuple[tuple[Switch, object], ...]  # those that differ from what the frame was called with
 
 # Getters and setters. This one for the GPU makes no context on a device that has none.
-ACCESSORS: dict[Switch, tuple[Callable[[], Any], Callable[[Any], object]]] = {
+ACCESSORS: dict[Switch, tuple[Callable[[], object], Callable[..., object]]] = {
     Switch.GPU: (getattr(C, "_cuda_getDevice", torch.cuda.current_device), torch.cuda._maybe_exchange_device),
     Switch.FLASH: (C._get_flash_sdp_enabled, C._set_sdp_use_flash),
     Switch.EFFICIENT: (C._get_mem_efficient_sdp_enabled, C._set_sdp_use_mem_efficient),

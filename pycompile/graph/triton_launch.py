@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
 from pycompile.graph.operators import Kind, Operator
+from pycompile.symbolic.expr import Size
 from pycompile.symbolic.real import from_bits
+
+if TYPE_CHECKING:
+    from triton.runtime import KernelInterface
 
 Grid = Sequence[int]
 
@@ -62,18 +66,18 @@ class Launch(Operator):
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"earlier": {}}
 
-    def __call__(self, handle: int, grids: Sequence[Grid], *arguments: Any) -> None:
-        values: list[Any] = [_as_tuple(x) if type(x) is list else x for x in arguments]
+    def __call__(self, handle: int, grids: Sequence[Grid], *arguments: object) -> None:
+        values = [_as_tuple(x) if type(x) is list else x for x in arguments]
         # Triton chooses its machine code by the numbers, and by whether each address is a multiple of 16.
-        key = [*[x.hex() if type(x) is float else x for x in values], handle, *map(tuple, grids)]
+        key: list[object] = [*[x.hex() if type(x) is float else x for x in values], handle, *map(tuple, grids)]
         for position, _ in self.tensors:
-            key[position] = values[position].data_ptr() % 16
+            key[position] = cast(torch.Tensor, values[position]).data_ptr() % 16
         # It launches on the current device. For the CPU, in its interpreter, -1 changes nothing.
         previous = torch.cuda._exchange_device(-1 if self.device.index is None else self.device.index)
         try:
             if repeat := self.earlier.get(tuple(key)):
                 repeat.start(*self._with_tensors(repeat.parameters, values))
-            elif repeat := self._run(_handled[handle], grids, values):
+            elif repeat := self._run(cast("KernelInterface", _handled[handle]), grids, values):
                 if len(self.earlier) >= MAX_REPEATS:
                     self.earlier.clear()
                 self.earlier[tuple(key)] = repeat
@@ -86,12 +90,12 @@ class Launch(Operator):
             result[place] = values[position]
         return result
 
-    def _run(self, kernel: Any, grids: Sequence[Grid], values: list[Any]) -> _Repeat | None:
+    def _run(self, kernel: KernelInterface, grids: Sequence[Grid], values: list[object]) -> _Repeat | None:
         """Launches as eager does. It gives a quicker way to do so again, if there is one."""
         for position in self.handles:
-            values[position] = _handled[values[position]]
+            values[position] = _handled[cast(int, values[position])]
         for position in self.bits:
-            values[position] = from_bits(values[position])
+            values[position] = from_bits(cast(int, values[position]))
         count = len(values) - len(self.keywords)
         keywords = dict(zip(self.keywords, values[count:], strict=True))
         parameters: dict[str, object] = {}
@@ -115,7 +119,8 @@ class Pointer(NamedTuple):
 
 
 # How the operands of a `FunctionalLaunch` give a tensor's place in memory: its shape, its strides and its offset.
-Placement = Sequence[Any]
+Placement = tuple[Sequence[Size], Sequence[Size], Size]
+RealPlacement = tuple[Sequence[int], Sequence[int], int]  # once the sizes are known
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -145,8 +150,8 @@ class FunctionalLaunch(Operator):
     def __call__(
         self,
         memories: Sequence[torch.Tensor | None],
-        layouts: Sequence[Placement],
-        views: Sequence[Placement],
+        layouts: Sequence[RealPlacement],
+        views: Sequence[RealPlacement],
         handle: int,
         grids: Sequence[Grid],
         *arguments: object,
