@@ -168,6 +168,7 @@ def _attempt(
 
 
 def _first_frame(t: Trace, function: types.FunctionType, entry: Entry, values: list[LazyValue]) -> Frame:
+    t.follows_a_break = entry.present is not None
     frame = new_frame(t, function, values) if entry.present is None else Frame.continued(function, entry, values)
     frame.resumable = True
     return frame

@@ -81,7 +81,6 @@ def _watch_optimizers() -> None:
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    """Fused steps, and those through `.data`, move no version. A compiled step reports its writes itself."""
-    if not torch.compiler.is_compiling():
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        forget_prepared(weight for weight in weights if weight.requires_grad or weight.grad is not None)
+    """Fused steps, and those through `.data`, move no version."""
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    forget_prepared(weight for weight in weights if weight.requires_grad or weight.grad is not None)

@@ -200,3 +200,18 @@ def test_autotuning_takes_the_fastest_and_remembers_it(monkeypatch, tmp_path, ca
         assert len(timed) == 3 * timing.ROUNDS
         assert "CallTorch mm(" in capsys.readouterr().err.rpartition("[pycompile plan]")[2]
         assert_compiled()
+
+
+def test_a_write_at_a_break_inside_a_compiled_step_is_seen():
+    class Broken(ThroughData):
+        step = pycompile.disable(ThroughData.step)
+
+    model, x = nn.Linear(64, 64), torch.randn(64, 64)
+    optimizer = Broken(model.parameters(), lr=0.1)
+    step, frozen = pycompile.compile(lambda: optimizer.step()), pycompile.compile(model, freezing=True)
+    for _ in range(3):
+        with torch.no_grad():
+            assert_same(frozen(x), model(x))
+        model(x).square().sum().backward()
+        step()
+    assert_compiled(graphs=None, breaks=None)

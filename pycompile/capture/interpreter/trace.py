@@ -63,6 +63,7 @@ class Trace:
         self.object_ids: dict[int, Any] = {}
         self.context_changes: dict[int, list[tuple[Any, Any]]] = {}  # by variable: tokens and values
         self.generators: list[Any] = []
+        self.follows_a_break = False
         self.awaits_finalizer = False
         self.handled: BaseException | None = None
         self.raised_at: Origin | None = None

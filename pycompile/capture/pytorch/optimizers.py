@@ -34,6 +34,13 @@ def keep_apart(t: Trace, values: object) -> object:
     return values
 
 
+@named_handler("pycompile.runtime.frozen", "_after_step")
+def after_step(t: Trace, *args: object) -> None:
+    """The hook that tells `freezing` of a step. A graph reports its own writes, but those at a break ran in eager."""
+    if t.follows_a_break:
+        raise Unsupported("an optimizer's step has a graph break, and `freezing` must be told of its writes")
+
+
 def gather_group(inline: Callable[..., Any], t: Trace, optimizer: Any, group: Any, *lists: Any) -> Any:
     """Interprets an optimizer's `_init_group`. Its first state is created for real, unless the trace could tell."""
     optimizer, group = t.realize(optimizer), t.realize(group)
