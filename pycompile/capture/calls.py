@@ -135,6 +135,8 @@ def _call_handler(t: Trace, function: Any, handler: Any, args: Sequence[Any], kw
 def _marked(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     t.heap.guard_identity(function)
     if vars(function).get("_torchdynamo_disable"):
+        if str(function.__module__).startswith("torch.optim."):  # a real `torch.compile` marks these, for its own sake
+            return TailCall(t.call(getattr, function, "__wrapped__"), args, kwargs)
         raise Unsupported(f"{function.__qualname__} is marked to run uncompiled", "Remove the marker to compile it.")
     if vars(function).get("_pycompile_in_graph"):
         return t.recorder.call(function, args, kwargs, must=True)

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 import torch
-from helpers import assert_compiled, assert_same, check, check_story
+from helpers import assert_compiled, assert_same, check, check_story, run_python
 from torch import nn, optim
 
 import pycompile
@@ -91,3 +91,17 @@ def test_a_write_waits_for_all_that_can_fail():
         compiled(total, torch.ones(4), torch.tensor([1, 7]))
     assert_same(total, torch.full([9], 2.0))
     assert_compiled()
+
+
+def test_a_step_and_a_new_module_are_one_graph_after_a_real_torch_compile():
+    program = """
+        import torch, pycompile
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+        weight = torch.nn.Parameter(torch.ones(3))
+        weight.grad = torch.ones(3)
+        layers = torch.nn.ModuleList([torch.nn.ReLU()])
+        optimizer = torch.optim.Adam([weight], lr=0.25, fused=True)
+        pycompile.compile(lambda: (optimizer.step(), len(layers[:1])), fullgraph=True)()
+        print(pycompile.stats().graphs, round(weight[0].item(), 4))
+    """
+    assert run_python("-c", program).split() == ["1", "0.75"]

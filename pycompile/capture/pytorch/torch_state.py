@@ -78,6 +78,11 @@ def is_compiling(t: Trace) -> bool:
     return caller in NEEDS_COMPILED_PATH or not caller.startswith(KEEPS_EAGER_PATH)
 
 
+@named_handler("torch._dynamo.mutation_guard", "GenerationTracker.tag")
+def tag_new_module(t: Trace, *args: object) -> None:
+    """Once a real `torch.compile` has run, it notes each new module, such as a slice of a `ModuleList`, for itself."""
+
+
 _warned: dict[Any, Any] = {}  # what `warnings` keeps for each module, to give a warning once
 
 
