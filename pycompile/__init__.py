@@ -21,6 +21,7 @@ __all__ = [  # noqa: F405
     "list_backends",
     "load_cache",
     "mark_dynamic",
+    "quantize",
     "register_backend",
     "reset",
     "save_cache",

@@ -11,5 +11,6 @@ from pycompile.api.markers import (
     is_compiling,
     mark_dynamic,
 )
+from pycompile.api.quantizing import quantize
 from pycompile.driver.backends import aot_backend, list_backends, register_backend
 from pycompile.runtime.cache.bundles import load_cache, save_cache

@@ -33,6 +33,10 @@ def compile_module(module: torch.nn.Module, settings: Settings) -> Any:
     return compiled
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    return type(module) in _bases
+
+
 def _subclass(cls: type, settings: Settings) -> type:
     cls = cls.__bases__[0] if cls in _bases else cls
     key = (id(cls), settings.backend if isinstance(settings.backend, str) else id(settings.backend), settings.options)
