@@ -97,6 +97,11 @@ def capture(
             reason.eager_raises = True
         except CannotRebuild as problem:
             break_step = t.created_at.get(id(problem.value), (None, t.innermost_call))[1]
+            if problem.value is t.recorder.transforms:
+                break_step = t.recorder.transforms.entered_at
+                reason = reason or Unsupported(
+                    "a tensor of a torch.func transform, or a dual level, outlives the graph"
+                )
             reason = reason or Unsupported(
                 "a class is defined and used"
                 if type(problem.value) is Unbuilt
@@ -147,6 +152,11 @@ def _attempt(
         except Stop as stop:
             outcome = stop.with_traceback(None)
             t.innermost_call = stop.frames[-1].called_at
+        finally:
+            is_in_transform = t.recorder.transforms.are_active
+            t.recorder.transforms.leave_dual_level()
+        if is_in_transform:
+            raise CannotRebuild(t.recorder.transforms)
         torch_state.log_mode_changes(t, modes, caches_casts)
         is_break = type(outcome) is Stop
         if is_break and outcome.call and reason and reason.eager_raises:  # other arguments may well be fine

@@ -35,6 +35,7 @@ from pycompile.capture.pytorch import (
     fast_paths,  # noqa: F401
     flex_attention,  # noqa: F401
     foreach,  # noqa: F401
+    func,
     gpu_state,  # noqa: F401
     optimizers,
     recurrent,  # noqa: F401
@@ -120,6 +121,8 @@ def _named_handler(function: Any) -> Any:
     code = function.__code__
     if module.startswith("torch.optim.") and code.co_name == "_init_group":
         return functools.partial(optimizers.gather_group, functools.partial(inline, function=function, tail=False))
+    if (module, code.co_name) == ("torch.nn.utils.stateless", "_functional_call"):
+        return functools.partial(func.call_with_tensors, functools.partial(inline, function=function, tail=False))
     return NAMED_HANDLERS.get((module, code.co_qualname))
 
 

@@ -90,6 +90,8 @@ class Builder:
         if is_scalar(value) or is_a(value, SINGULAR) or any(value is marker for marker in (NULL, MISSING, EXHAUSTED)):
             return self.constant(value)
         if type(value) is StandIn:
+            if value._wrapper is not None:
+                raise CannotRebuild(self.trace.recorder.transforms)
             outputs = self.trace.recorder.graph.outputs
             outputs.append(value._node)
             return self._named(value, f"outputs[{len(outputs) - 1}]")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -9,11 +10,14 @@ import torch
 from torch._ops import OpOverload
 
 from pycompile.errors import Unsupported
+from pycompile.graph import TensorMeta
 from pycompile.prims.ops import broadcast_shapes
-from pycompile.symbolic.scope import same_shape, specialize
+from pycompile.symbolic.expr import Size
+from pycompile.symbolic.scope import equal, same_shape, specialize
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.schemas import aten
-from pycompile.tracing.standin import Memory, StandIn
+from pycompile.tracing.shapes import infer
+from pycompile.tracing.standin import Memory, StandIn, extent
 
 
 class Tracing(Protocol):
@@ -99,6 +103,27 @@ def _index_by_masks(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | Non
     return tracer.call(aten.index.Tensor, x, positions)
 
 
+def _absent_zeros(tracer: Tracing, shape: Sequence[Size], **options: object) -> StandIn:
+    zeros = tracer.call(aten.zeros.default, shape, **options)
+    zeros._memory.is_absent = True
+    return zeros
+
+
+def _is_absent(x: object) -> bool:
+    return isinstance(x, StandIn) and x._memory.is_absent and not x._memory.writes
+
+
+def _staying_absent(op: OpOverload, applies: Callable[[bool, bool], bool]) -> Rewrite:
+    """Arithmetic that gives a zero tensor whatever the other operand holds, infinities included."""
+
+    def replace(tracer: Tracing, *args: object, **kwargs: object) -> StandIn:
+        meta = infer(op, [x._meta if isinstance(x, StandIn) else x for x in args], kwargs)
+        assert isinstance(meta, TensorMeta)
+        return _absent_zeros(tracer, meta.shape, dtype=meta.dtype, device=meta.device)
+
+    return Rewrite(replace, lambda tracer, a, b, *rest, **options: applies(_is_absent(a), _is_absent(b)))
+
+
 REWRITES: dict[OpOverload, Rewrite] = {
     # Under a mode, a factory returns a detached twin of what it made, which is no view in eager.
     aten.detach.default: Rewrite(_twin, lambda tracer, x: x is tracer.from_factory),
@@ -113,6 +138,15 @@ REWRITES: dict[OpOverload, Rewrite] = {
     # What selects by a mask learns its size from `nonzero` alone.
     aten.masked_select.default: Rewrite(_masked_select, lambda tracer, x, mask: _is_mask(mask)),
     aten.index.Tensor: Rewrite(_index_by_masks, lambda tracer, x, indices: any(map(_is_mask, indices))),
+    # Forward derivatives put zero tensors in the place of absent tangents, and compare a tangent with its primal.
+    aten._efficientzerotensor.default: Rewrite(_absent_zeros),
+    **{op: _staying_absent(op, operator.or_) for op in (aten.mul.Tensor, aten.mul.Scalar)},
+    **{op: _staying_absent(op, operator.and_) for op in (aten.add.Tensor, aten.sub.Tensor)},
+    aten.div.Tensor: _staying_absent(aten.div.Tensor, lambda a, b: a and not b),
+    aten.is_same_size.default: Rewrite(lambda tracer, a, b: same_shape(a._meta.shape, b._meta.shape)),
+    aten._has_same_storage_numel.default: Rewrite(
+        lambda tracer, a, b: equal(*[extent(x._memory.layout) for x in (a, b)])
+    ),
     # Before torch 2.14, this is how an operator that knows nothing of symbols asks for sizes.
     aten.size.default: Rewrite(lambda tracer, x: [*map(specialize, x._meta.shape)]),
     aten.stride.default: Rewrite(lambda tracer, x: [*map(specialize, x._meta.strides)]),

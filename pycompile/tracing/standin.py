@@ -14,6 +14,7 @@ from pycompile.errors import Unsupported
 from pycompile.graph import Node, TensorMeta
 from pycompile.graph.ir import Meta, map_results
 from pycompile.graph.printer import describe
+from pycompile.symbolic.expr import Size, total
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.tracing.schemas import is_view
 
@@ -28,6 +29,7 @@ class Memory:
     layout: TensorMeta  # as first created
     is_input: bool = False
     writes: int = 0
+    is_absent: bool = False  # whether it is one of torch's zero tensors, which stand for absent derivatives
     addressed: bool = False  # whether a result has depended on where in its storage the base starts
 
 
@@ -38,6 +40,7 @@ class StandIn(torch.Tensor):
     _memory: Memory
     _node: Node | None  # in the graph being recorded
     _constant: torch.Tensor | None = None  # its first value, if it is small and made of Python's numbers
+    _wrapper: torch.Tensor | None = None  # of a `torch.func` transform, if this is only its facade in capture
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -97,6 +100,12 @@ class _Computed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: FunctionCtx, *grads: StandIn | None) -> tuple[StandIn | None, ...]:
         return grads
+
+
+def extent(meta: TensorMeta) -> Size:
+    """One past the last element's position."""
+    reach = total((size - 1) * step for size, step in zip(meta.shape, meta.strides, strict=True))
+    return 0 if 0 in meta.shape else meta.offset + reach + 1
 
 
 def meta_of(tensor: torch.Tensor) -> TensorMeta:

@@ -18,7 +18,7 @@ from pycompile.graph.operators import Operator, Target
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.registry import DECOMPOSITIONS
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Size, total
+from pycompile.symbolic.expr import total
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, less, same_shape
@@ -29,7 +29,7 @@ from pycompile.tracing.matmul import symbolic_matmul
 from pycompile.tracing.rewrites import rewrite_for
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
-from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn
+from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn, extent
 
 # With the elementwise operators, these are the ones in which a float can vary without a new compilation.
 TAKE_REALS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.fill_.Scalar)
@@ -148,7 +148,7 @@ class Tracer(DispatchMode):
         )
 
     def _address(self, memory: Memory, view: TensorMeta) -> None:
-        if view.dtype != memory.layout.dtype or not at_most(_extent(view), _extent(memory.layout)):
+        if view.dtype != memory.layout.dtype or not at_most(extent(view), extent(memory.layout)):
             raise Unsupported("as_strided reaches outside the tensor it is given")
         if not layouts.is_dense(memory.layout.shape, memory.layout.strides):
             raise Unsupported("as_strided on a tensor with gaps or overlaps")
@@ -179,14 +179,14 @@ class Tracer(DispatchMode):
 
     def _write(self, op: OpOverload, args: Args, kwargs: Kwargs, written: Sequence[str]) -> object:
         arguments = schemas.named_arguments(op, args, kwargs)
+        operands = leaves_of(StandIn, arguments)
         twin, twin_args, twin_kwargs = schemas.out_of_place_call(op, args, kwargs)
-        if rewrite_for(self, twin, twin_args, twin_kwargs):
+        if rewrite_for(self, twin, twin_args, twin_kwargs) and not any(x._memory.is_absent for x in operands):
             raise Unsupported(f"{op} writes to an `out` argument")
         inferred = _infer(twin, twin_args, twin_kwargs)
         results = tuple(inferred) if is_sequence(inferred) and isinstance(inferred, tuple) else (inferred,)
         new = results[: -len(written)]
         updates = results[-len(written) :]
-        operands = leaves_of(StandIn, arguments)
         for name, update in zip(written, updates, strict=True):
             for target, meta in zip(leaves(arguments.get(name)), leaves(update), strict=True):
                 if isinstance(target, StandIn):
@@ -257,12 +257,6 @@ def _results(nodes: Unpacked | None, meta: Meta, viewed: Memory | None = None) -
     return tensor
 
 
-def _extent(meta: TensorMeta) -> Size:
-    """One past the last element's position."""
-    reach = total((size - 1) * step for size, step in zip(meta.shape, meta.strides, strict=True))
-    return 0 if 0 in meta.shape else meta.offset + reach + 1
-
-
 def _check_write(
     op: OpOverload, target: StandIn, new: TensorMeta, operands: Sequence[StandIn], exact_dtype: bool
 ) -> None:
@@ -276,7 +270,7 @@ def _check_write(
     if sharing.count(old) > 1 and not _reads_in_step(op):
         raise Unsupported(f"{op} reads memory that it also writes")
     for other in sharing:
-        meets = other != old and less(other.offset, _extent(old)) and less(old.offset, _extent(other))
+        meets = other != old and less(other.offset, extent(old)) and less(old.offset, extent(other))
         if meets and not _interleaved(old, other):
             raise Unsupported(f"{op} reads memory that it also writes")
 

@@ -36,6 +36,10 @@ def stored_items(container: object) -> tuple[Any, ...]:
     return tuple(kind.__iter__(container))
 
 
+def packed(kind: Callable[[Sequence[object]], object], *items: object) -> object:
+    return kind(items)
+
+
 def stored_values(mapping: object) -> tuple[Any, ...]:
     """A dict's values, ignoring any `values` of a subclass."""
     return tuple(container_kind(mapping).values(mapping))

@@ -281,7 +281,7 @@ def type_of(t: Trace, value: Any) -> type:
     return t.type_of(value)
 
 
-@handler(vars(type)["__or__"], vars(types.UnionType)["__or__"])
+@handler(*[vars(kind)["__or__"] for kind in (type, types.UnionType, types.GenericAlias)])
 def union_of(t: Trace, left: Any, right: Any) -> Any:
     """`A | B`, which also runs when a nested function is annotated."""
     return t.heap.guard_call(operator.or_, t.realize(left), t.realize(right))

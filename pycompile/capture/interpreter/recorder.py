@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,13 +15,15 @@ from pycompile.capture.interpreter.heap import Heap
 from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.switches import Switches
+from pycompile.capture.interpreter.transforms import Flattener, Transforms, wrapper_of
 from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, LazyValue, checked_length
 from pycompile.capture.python_types import container_kind, is_a, is_scalar, is_torch_call, name_of
 from pycompile.errors import TooLong, Unsupported
-from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, map_leaves
+from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.checkpoint import CheckpointCall
 from pycompile.graph.ir import HigherOrderOperator, is_sequence
+from pycompile.graph.operators import Operator
 from pycompile.graph.switches import Switch, switched_to
 from pycompile.symbolic.expr import Expr, Size, symbols, weight
 from pycompile.symbolic.node import from_torch, to_torch
@@ -84,6 +87,7 @@ class Recorder:
         self.may_write_inputs = may_write_inputs
         self.graph = Graph()
         self.switches = Switches(heap)
+        self.transforms = Transforms()
         self.checkpoints: dict[Node, list[CheckpointCall]] = {}  # around each node, the innermost first
         self.tracked: list[TrackedCall] = []
         self.writes: dict[Memory, int] = {}
@@ -159,6 +163,8 @@ class Recorder:
             function, args = self.adapter(function, args)
         tracer = Tracer()
         operands = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is StandIn]
+        if self.transforms.cover(operands):
+            return self._call_flat(function, args, kwargs, must)
         self.stand_ins |= {operand._node: operand for operand in operands}
         wanted_grad = [operand.requires_grad for operand in operands]
         nodes = map_leaves(node_of, (args, kwargs))
@@ -186,6 +192,45 @@ class Recorder:
         return (
             result if tensors or type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
         )
+
+    def _call_flat(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], must: bool) -> Any:
+        """Records the ATen calls that a torch call comes to under transforms."""
+        name = getattr(function, "__name__", "")
+        if isinstance(function, Operator):
+            raise Unsupported(f"{function} under a torch.func transform or forward-mode autograd")
+        given = [x for x in leaves((args, kwargs)) if type(x) is StandIn and x._wrapper is None]
+        wanted_grad = [x.requires_grad for x in given]
+        sequence_number = torch.autograd._get_sequence_nr()
+        tracer = Flattener(self._add_flat)
+        call = functools.wraps(function)(lambda *args, **kwargs: self.transforms.call(function, args, kwargs))
+        try:
+            result = self.transforms.facades(self._run(tracer, call, args, kwargs))
+        except Unsupported as error:
+            if any(words in error.cause for words in REFUSES_SYMBOLS):  # those of a batch, or of a backward's tensors
+                self.inputs.specialize(set(self.inputs.symbols))
+            raise
+        tensors = leaves_of(torch.Tensor, result)
+        operands = [*given, *tracer.operands]
+        if any(x.requires_grad and not x._is_view() and x.is_leaf and x not in set(operands) for x in tracer.results):
+            raise Unsupported(f"{name} makes a tensor a new leaf of the autograd graph")
+        self.stand_ins |= {operand._node: operand for operand in operands}
+        self._check(tracer, name, tensors, operands, [*wanted_grad, *[x.requires_grad for x in tracer.operands]])
+        self._bound_sizes(name, tracer.results)
+        self._guard_switches(tracer, name, tracer.results)
+        self.has_custom_operators |= tracer.met_custom_operator
+        self._track(tracer.results, sequence_number)
+        if not (tensors or tracer.had_effect or name in QUERIES or result is NotImplemented):
+            if type(function) is types.FunctionType and not must:
+                return NOT_RECORDED
+            raise Unsupported(f"{name_of(function)} needs a real tensor")
+        add_checks(self.graph)
+        return (
+            result if tensors or type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
+        )
+
+    def _add_flat(self, op: object, arguments: object, result: object) -> None:
+        self._add(op, arguments, result)
+        add_checks(self.graph)
 
     def _run(self, tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
@@ -279,12 +324,12 @@ class Recorder:
 
     def attribute(self, tensor: StandIn, name: str) -> Any:
         if name in METADATA:
-            return getattr(tensor, name)
+            return getattr(wrapper_of(tensor), name)
         if name in VIEW_ATTRIBUTES:
             return self.call(getattr, (tensor, name), {})
         is_input = self.inputs.source_of(tensor) is not None
         if is_input and name in ("grad", "is_leaf", "__dict__") and not (tensor._memory.writes and name == "is_leaf"):
             return self.heap.fetch(SourceKind.ATTRIBUTE, tensor, operand=name)
-        if name in ("is_leaf", "grad", "grad_fn") and not tensor.requires_grad:
+        if name in ("is_leaf", "grad", "grad_fn") and not tensor.requires_grad and tensor._wrapper is None:
             return getattr(tensor, name)
         raise Unsupported(f"the attribute {name} of a tensor")

@@ -29,6 +29,7 @@ def tensor_writes(t: Trace) -> Callable[[], bool]:
 @contextlib.contextmanager
 def region(t: Trace, what: str) -> Iterator[list[Node]]:
     """Moves the nodes that are recorded inside the block to the list that it yields. A side effect is a break."""
+    t.recorder.transforms.refuse(what)
     nodes: list[Node] = []
     start = len(t.recorder.graph.nodes)
     effects = len(t.heap.effects)

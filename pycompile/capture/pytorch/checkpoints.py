@@ -35,6 +35,7 @@ REMEDY = "Move them out of the function, as the backward makes them a second tim
 @handler(torch.utils.checkpoint.checkpoint)
 def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None, **kwargs: Any) -> Any:
     """Traces the function into the graph, and notes which calls are its own, for `outline_checkpoints`."""
+    t.recorder.transforms.refuse("checkpoint")
     for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
         kwargs.pop(option, None)
     is_reentrant = t.as_constant(use_reentrant)

@@ -15,7 +15,7 @@ import torch
 from pycompile.capture import polyfills
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.bytecode.decode import BINARY
-from pycompile.capture.guards.queries import stored_length
+from pycompile.capture.guards.queries import packed, stored_length
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.numbers import constant_fold, is_number, on_integers, peek
@@ -199,6 +199,15 @@ def truth(t: Trace, value: Any = False) -> bool:
     return truth(t, call_special(t, "__len__", method, value))
 
 
+def _type_argument(t: Trace, value: Any) -> Any:
+    """A generic class's arguments, as in `Callable[[int], str | None]`, in a form that guards can make."""
+    kind = t.type_of(value)
+    if kind in (list, tuple):
+        return t.heap.guard_call(packed, kind, *[_type_argument(t, part) for part in items_of(t, value)])
+    is_alias = issubclass(kind, (types.GenericAlias, types.UnionType)) or kind.__module__ == "typing"
+    return value if is_alias else t.heap.key(value)
+
+
 def _through(name: str, t: Trace, value: Any, *args: Any) -> Any:
     value = t.realize(value)
     method = t.lookup_special(value, name)
@@ -206,7 +215,7 @@ def _through(name: str, t: Trace, value: Any, *args: Any) -> Any:
         hook = t.realize(t.heap.lookup(value, "__class_getitem__"))
         if type(hook) is classmethod and is_foreign(hook.__func__) and type(hook.__func__) is types.FunctionType:
             return TailCall(t.call(getattr, value, "__class_getitem__"), args)
-        return t.heap.guard_call(operator.getitem, value, t.heap.key(args[0]))
+        return t.heap.guard_call(operator.getitem, value, _type_argument(t, args[0]))
     if method is MISSING or method is None:
         raise Unsupported(f"a {t.type_of(value).__name__} has no {name}")
     return forward_special(t, name, method, value, *args)
