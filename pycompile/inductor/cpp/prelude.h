@@ -134,6 +134,10 @@ INLINE V<T, N> by_lane(int count, Function function) {
 
 // Memory. `count` is the number of lanes in use; the others are never touched, and load as zero.
 
+// Whether X has 16-bit elements for a whole register of AVX-512, which can mask those too.
+template <class X>
+constexpr bool masks_halves = sizeof(Lane<X>) == 2 && lanes<X> == 16 && in_register<Mask<X>>;
+
 template <class X>
 INLINE X load_bits(const void* from, int count) {
   X x{};
@@ -146,6 +150,8 @@ INLINE X load_bits(const void* from, int count) {
       asm("vmovups %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const X*)from), "Yk"((unsigned short)((1 << count) - 1)));
     else
       asm("vmaskmovps %1, %2, %0" : "=x"(x) : "m"(*(const X*)from), "x"(first_lanes<words>(count)));
+  } else if constexpr (masks_halves<X>) {
+    asm("vmovdqu16 %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const X*)from), "Yk"((unsigned short)((1 << count) - 1)));
   } else {
     x = by_lane<Lane<X>, lanes<X>>(count, [&](int lane) { return ((const Lane<X>*)from)[lane]; });
   }
@@ -159,6 +165,8 @@ INLINE void store_bits(void* to, X x, int count) {
   } else if constexpr (in_register<X> && sizeof(X) == 64) {
     count *= 16 / lanes<X>;
     asm("vmovups %1, %0%{%2%}" : "+m"(*(X*)to) : "v"(x), "Yk"((unsigned short)((1 << count) - 1)));
+  } else if constexpr (masks_halves<X>) {
+    asm("vmovdqu16 %1, %0%{%2%}" : "+m"(*(X*)to) : "v"(x), "Yk"((unsigned short)((1 << count) - 1)));
   } else {
     EACH_LANE(count)((Lane<X>*)to)[lane] = x[lane];  // AVX2's masked store is slower than this on AMD
   }
@@ -202,7 +210,7 @@ INLINE V<float, lanes<X>> from_half(X bits) {
   return (Float)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (word & 0x8000) << 16);
 }
 
-// The two roundings below give the 16 bits of the result, in the low half of each lane.
+// Rounds to float16, and gives its 16 bits in the low half of each lane.
 template <class X>
 INLINE Mask<X> to_half(X x) {
   Mask<X> word = (Mask<X>)x, magnitude = word & 0x7fffffff;
@@ -213,9 +221,9 @@ INLINE Mask<X> to_half(X x) {
 }
 
 template <class X>
-INLINE Mask<X> to_bfloat(X x) {
+INLINE X round_to_bfloat(X x) {
   V<unsigned, lanes<X>> word = (V<unsigned, lanes<X>>)x;
-  return x != x ? splat<int, lanes<X>>(0x7fc0) : (Mask<X>)((word + 0x7fff + (word >> 16 & 1)) >> 16);
+  return (X)((x != x ? splat<unsigned, lanes<X>>(0x7fc00000) : word + 0x7fff + (word >> 16 & 1)) & 0xffff0000);
 }
 
 // How each element type lies in memory (`Bits`), and how it gets into lanes and out again.
@@ -248,7 +256,7 @@ struct Format {
     }                                       \
   };
 FORMAT(boolean, u8, widen(x) > 0, x & 1)
-FORMAT(bfloat16, unsigned short, (V<float, lanes<X>>)(widen(x) << 16), (Mask<X>)x >> 16)
+FORMAT(bfloat16, unsigned short, (V<float, lanes<X>>)(widen(x) << 16), (V<unsigned, lanes<X>>)x >> 16)
 FORMAT(float16, unsigned short, from_half(x), to_half(x))
 template <class T>
 using Bits = typename Format<T>::Bits;
@@ -289,7 +297,7 @@ INLINE void scatter(T* base, X x, int count, Address address) {
 template <class T, class X>
 INLINE X narrowed(X x) {
   if constexpr (__is_same(T, bfloat16))
-    return (X)(to_bfloat(x) << 16);
+    return round_to_bfloat(x);
   else if constexpr (__is_same(T, float16))
     return from_half(cast<unsigned short>(to_half(x)));
   else if constexpr (__is_same(T, u8))

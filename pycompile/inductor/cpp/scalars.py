@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from pycompile.inductor.ir.expressions import Constant, Elementwise
+from pycompile.inductor.ir.expressions import Constant, Elementwise, Op, inputs_of
 from pycompile.prims import ops
 from pycompile.prims.core import INTEGERS, Prim
 
@@ -81,6 +81,17 @@ def _converted(code: str, source: torch.dtype, target: torch.dtype) -> str:
     return narrowed(code if lane_type(source) == lane_type(target) else f"cast<{lane_type(target)}>({code})", target)
 
 
+def _fits_bfloat16(op: Op) -> bool:
+    """Whether a float32 is known to need no rounding, as the ReLU of a widened bfloat16 does not."""
+    if isinstance(op, Constant):
+        return abs(op.value) <= 256 and op.value == int(op.value)
+    if sources := inputs_of(op, ops.convert):
+        return sources[0].dtype == torch.bfloat16
+    if isinstance(op, Elementwise) and op.prim in (ops.maximum, ops.minimum, ops.where):
+        return all(map(_fits_bfloat16, op.inputs[-2:]))
+    return False
+
+
 def from_bits(code: str) -> str:
     return f"(V<double, 1>){code}"
 
@@ -98,7 +109,8 @@ def operation(op: Elementwise, operands: Sequence[str], count: str) -> str:
     """The code of an expression, given that of its operands and the number of lanes in use."""
     last = op.inputs[-1]
     if op.prim is ops.convert:
-        return _converted(operands[0], last.dtype, op.dtype)
+        is_exact = (last.dtype, op.dtype) == (torch.float32, torch.bfloat16) and _fits_bfloat16(last)
+        return operands[0] if is_exact else _converted(operands[0], last.dtype, op.dtype)
     has_constant_bound = isinstance(last, Constant) and not math.isnan(last.value)
     if op.prim in WITH_CONSTANT_BOUND and op.dtype != torch.bool and has_constant_bound:
         return WITH_CONSTANT_BOUND[op.prim].format(*operands)
