@@ -55,21 +55,48 @@ INLINE const char* unread(const Operand& image, const T* data, const Pixel& pixe
   return reinterpret_cast<const char*>(data + offset) + 1024;
 }
 
+// Two vectors of bfloat16 are loaded as one of words, and split into the even and the odd channels. That takes half the
+// loads and instructions of widening each.
+template <int Vectors, class T>
+constexpr bool kSplits = Vectors == 2 && __is_same(T, bfloat16);
+
 template <int Vectors, class T, class Used>
-INLINE void convolve(const Sources<T>* sources, const float* const* weights, i64 taps, i64 channel, Used used,
-                     float* to, i64 stride) {
+INLINE Vector load_channels(const T* from, int vector, Used used) {
+  if constexpr (kSplits<Vectors, T>) {
+    const auto words = load<kLanes>(reinterpret_cast<const int*>(from), kLanes);
+    return (Vector)(vector ? words & -65536 : words << 16);
+  } else {
+    return load<kLanes>(from + vector * kLanes, used);
+  }
+}
+
+// The first or the second half of the channels, in their order again.
+INLINE Vector interleaved(Vector even, Vector odd, int half) {
+#if defined(__clang__)
+  Vector result;
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) result[lane] = (lane % 2 ? odd : even)[(half * kLanes + lane) / 2];
+  return result;
+#else
+  const auto lane = ramp<int, kLanes>();
+  return __builtin_shuffle(even, odd, (half * kLanes + lane) / 2 + lane % 2 * kLanes);
+#endif
+}
+
+template <int Vectors, class T, class Used>
+INLINE void convolve(const Sources<T>* sources, const T* const* weights, i64 taps, i64 channel, Used used, float* to,
+                     i64 stride) {
   Vector acc[kPixels][Vectors];
   UNROLLED for (int at = 0; at < kPixels; ++at) UNROLLED for (int v = 0; v < Vectors; ++v) acc[at][v] = Vector{};
   for (i64 tap = 0; tap < taps; ++tap) {
-    UNROLLED for (int v = 0; v < Vectors; ++v) {
-      const Vector weight = load<kLanes>(weights[tap] + channel + v * kLanes, used);
-      UNROLLED for (int at = 0; at < kPixels; ++at) {
-        acc[at][v] += load<kLanes>(sources[tap][at] + channel + v * kLanes, used) * weight;
-      }
+    Vector weight[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) weight[v] = load_channels<Vectors>(weights[tap] + channel, v, used);
+    UNROLLED for (int at = 0; at < kPixels; ++at) UNROLLED for (int v = 0; v < Vectors; ++v) {
+      acc[at][v] += load_channels<Vectors>(sources[tap][at] + channel, v, used) * weight[v];
     }
   }
   UNROLLED for (int at = 0; at < kPixels; ++at) UNROLLED for (int v = 0; v < Vectors; ++v) {
-    put(to + at * stride + channel + v * kLanes, acc[at][v]);
+    const Vector sum = kSplits<Vectors, T> ? interleaved(acc[at][0], acc[at][Vectors - 1], v) : acc[at][v];
+    put(to + at * stride + channel + v * kLanes, sum);
   }
 }
 
@@ -78,9 +105,9 @@ void convolve_block(const Depthwise& job, const T* data, Range rows, Range chann
   const Axis &y = job.other.y, &x = job.other.x;
   const i64 taps = tap_count(job.image), stride = padded_stride(channels.count);
   const i64 chunk = max(kTileFloats / stride / kPixels, 1) * kPixels;
-  const float* weights[kMaxDepthwiseTaps];
+  const T* weights[kMaxDepthwiseTaps];
   for (i64 tap = 0; tap < taps; ++tap)
-    weights[tap] = static_cast<const float*>(job.other.data) + channels.first +
+    weights[tap] = static_cast<const T*>(job.other.data) + channels.first +
                    (tap / x.taps * y.dilation + y.origin) * y.stride +
                    (tap % x.taps * x.dilation + x.origin) * x.stride;
   Sources<T> sources[kMaxDepthwiseTaps];

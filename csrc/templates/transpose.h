@@ -1,4 +1,4 @@
-// Transposes small blocks whose rows are contiguous.
+// Transposes small blocks whose rows are contiguous, and widens them to float32.
 #pragma once
 
 #include "vectors.h"
@@ -34,9 +34,23 @@ INLINE Strip quarters(const float* from, [[maybe_unused]] i64 stride) {
 #endif
 }
 
+// The same, widened to float32.
+template <class T>
+INLINE Strip quarters(const T* from, [[maybe_unused]] i64 stride) {
+  if constexpr (sizeof(T) == sizeof(float)) {
+    return Format<T>::decode(quarters(reinterpret_cast<const float*>(from), stride));
+  } else if constexpr (kStrip == 8) {
+    auto four = [](const T* start) { return load_bits<V<i64, 1>>(start, 1)[0]; };
+    return Format<T>::decode((V<Bits<T>, kStrip>)V<i64, 2>{four(from), four(from + 4 * stride)});
+  } else {
+    return load<kStrip>(from, kStrip);
+  }
+}
+
 // kStrip rows and at least four columns. The last four may overlap those before them.
-INLINE void transpose_strip(Block from, i64 columns, float* to, i64 to_stride) {
-  auto four = [stride = from.stride, to_stride](const float* source, float* target) __attribute__((always_inline)) {
+template <class T>
+INLINE void transpose_strip(const T* from, i64 stride, i64 columns, float* to, i64 to_stride) {
+  auto four = [stride, to_stride](const T* source, float* target) __attribute__((always_inline)) {
     Strip in[4];
     UNROLLED for (int at = 0; at < 4; ++at) in[at] = quarters(source + at * stride, stride);
     Strip low[2] = {mix<0, 4, 1, 5>(in[0], in[1]), mix<0, 4, 1, 5>(in[2], in[3])};
@@ -46,19 +60,28 @@ INLINE void transpose_strip(Block from, i64 columns, float* to, i64 to_stride) {
     store(target + 2 * to_stride, mix<0, 1, 4, 5>(high[0], high[1]), kStrip);
     store(target + 3 * to_stride, mix<2, 3, 6, 7>(high[0], high[1]), kStrip);
   };
-  for (i64 column = 0; column < columns - 4; column += 4) four(from.data + column, to + column * to_stride);
-  four(from.data + columns - 4, to + (columns - 4) * to_stride);
+  for (i64 column = 0; column < columns - 4; column += 4) four(from + column, to + column * to_stride);
+  four(from + columns - 4, to + (columns - 4) * to_stride);
 }
 
-inline void transpose(Block from, i64 rows, i64 columns, float* to, i64 to_stride) {
+INLINE void transpose_strip(Block from, i64 columns, float* to, i64 to_stride) {
+  transpose_strip(from.data, from.stride, columns, to, to_stride);
+}
+
+template <class T>
+void transpose(const T* from, i64 stride, i64 rows, i64 columns, float* to, i64 to_stride) {
   if (rows >= kStrip && columns >= 4) {
     for (i64 next = 0; next < rows; next += kStrip) {
       const i64 row = min(next, rows - kStrip);
-      transpose_strip(from.from(row, 0), columns, to + row, to_stride);
+      transpose_strip(from + row * stride, stride, columns, to + row, to_stride);
     }
     return;
   }
   for (i64 row = 0; row < rows; ++row)
     for (i64 column = 0; column < columns; ++column)
-      __builtin_memcpy(to + column * to_stride + row, from.data + row * from.stride + column, sizeof(float));
+      store(to + column * to_stride + row, load<1>(from + row * stride + column, 1), 1);
+}
+
+inline void transpose(Block from, i64 rows, i64 columns, float* to, i64 to_stride) {
+  transpose(from.data, from.stride, rows, columns, to, to_stride);
 }

@@ -67,7 +67,15 @@ INLINE void each_vector(i64 length, Body body) {
 // Copies a row, widened to float32. It writes whole vectors, so `to` needs room past the end.
 template <class T>
 INLINE void copy_row(const T* from, i64 length, float* to) {
-  each_vector(length, [&](i64 at, auto used) { put(to + at, load<kLanes>(from + at, used)); });
+  each_vector(length, [&](i64 at, auto used) {
+    if (sizeof(T) < sizeof(float) && used < kLanes &&
+        at > 0) {  // few hosts can mask 16-bit loads, so this one overlaps
+      put(to + at, Vector{});
+      put(to + length - kLanes, load<kLanes>(from + length - kLanes, kLanes));
+    } else {
+      put(to + at, load<kLanes>(from + at, used));
+    }
+  });
 }
 
 // Fills a row with `value`. It writes whole vectors, so `to` needs room past the end.

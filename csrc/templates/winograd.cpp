@@ -79,7 +79,7 @@ INLINE void transform(const Table<Rows, Columns>& table, Read read, Write write)
 constexpr i64 kPlanes = kPoints * kPoints;
 constexpr i64 kDirectKc = 576, kPixels = kSide * kSide;
 
-// One thread's tasks. `job` is the direct convolution in float32: A is the image through im2col, and B the weights.
+// One thread's tasks. `job` is the direct convolution: A is the image through im2col, and B the weights.
 class Worker {
  public:
   Worker(const Gemm& job, i64 max_tiles, i64 max_outputs, float* workspace)
@@ -101,11 +101,11 @@ class Worker {
   void run(Range tiles, Range outputs) {
     if (outputs.first != outputs_.first) {
       outputs_ = outputs;
-      transform_weights();
+      typed(job_.b.data, job_.b.type, [&](auto* data) { transform_weights(data); });
     }
     if (tiles.first != tiles_.first) {
       tiles_ = tiles;
-      transform_images();
+      typed(job_.a.data, job_.a.type, [&](auto* data) { transform_images(data); });
     }
     for (i64 plane = 0; plane < kPlanes; ++plane) multiply_plane(plane);
     Pixel tile(tiles.first, down_, across_);
@@ -117,14 +117,14 @@ class Worker {
   bool flips() const { return job_.a.y.dilation < 0; }
 
   // One input's weights for some outputs, with a row for each tap.
-  void read_weights(const float* first, i64 outputs, float (*taps)[kNr]) const {
+  template <class T>
+  void read_weights(const T* first, i64 outputs, float (*taps)[kNr]) const {
     const Operand& from = job_.b;
     const i64 step = from.image_stride;
     // There are more streams here than the hardware follows.
     for (i64 at = 0; at < outputs; at += flips() ? 2 : 1)
       __builtin_prefetch(first + at * step + 6 * from.channel_stride);
-    if (from.x.stride == 1 && from.y.stride == kTaps)
-      return transpose({first, step}, outputs, kTaps * kTaps, *taps, kNr);
+    if (from.x.stride == 1 && from.y.stride == kTaps) return transpose(first, step, outputs, kTaps * kTaps, *taps, kNr);
     for (int tap = 0; tap < kTaps * kTaps; ++tap)
       each_vector(outputs,
                   [&, start = first + tap / kTaps * from.y.stride + tap % kTaps * from.x.stride](i64 lane, auto used) {
@@ -132,11 +132,12 @@ class Worker {
                   });
   }
 
-  void transform_weights() {
+  template <class T>
+  void transform_weights(const T* data) {
     const Operand& from = job_.b;
     const i64 first_tap = flips() ? kTaps * kTaps - 1 : 0, tap_step = flips() ? -1 : 1;
     for (i64 panel = 0; panel < outputs_.count; panel += kNr) {
-      const float* first = static_cast<const float*>(from.data) + (outputs_.first + panel) * from.image_stride;
+      const T* first = data + (outputs_.first + panel) * from.image_stride;
       const i64 outputs = min(kNr, outputs_.count - panel);
       alignas(64) float taps[kTaps * kTaps][kNr] = {};
       for (i64 input = 0; input < inputs_; ++input) {
@@ -153,13 +154,13 @@ class Worker {
     }
   }
 
-  void transform_images() {
-    static const float zeros[kMaxWinogradInputs] = {};
+  template <class T>
+  void transform_images(const T* data) {
+    static const T zeros[kMaxWinogradInputs] = {};
     const Axis &y = job_.a.y, &x = job_.a.x;
     Pixel tile(tiles_.first, down_, across_);
     for (i64 row = 0; row < tiles_.count; ++row, tile.advance()) {
-      const float *image = static_cast<const float*>(job_.a.data) + tile.image * job_.a.image_stride,
-                  *from[kPoints][kPoints];
+      const T *image = data + tile.image * job_.a.image_stride, *from[kPoints][kPoints];
       const i64 top = tile.y * kSide + y.origin - 2 * flips(), left = tile.x * kSide + x.origin - 2 * flips();
       for (int u = 0; u < kPoints; ++u)
         for (int v = 0; v < kPoints; ++v)
@@ -263,7 +264,8 @@ INLINE bool is_whole(float x) { return __builtin_truncf(x) == x; }
 //
 // Learnt weights are hardly ever like that, so a sample of each output's tells them apart. Weights are data: every
 // thread reads the same sample on every call, and comes to the same answer.
-bool has_exact_weights(const Gemm& job) {
+template <class T>
+bool has_exact_weights(const Gemm& job, const T* data) {
   constexpr int kSampledInputs = 2, kMaxWholeWeights = 1;
   constexpr float kFinestFraction = 256;
   const Operand& weights = job.b;
@@ -274,10 +276,9 @@ bool has_exact_weights(const Gemm& job) {
     for (int sample = 0; sample < kSampledInputs; ++sample) {
       random = random * 6364136223846793005 + 1442695040888963407;  // Knuth's generator: no pattern of zeros fits it
       const i64 input = (random >> 32) * inputs >> 32;
-      const float* taps =
-          static_cast<const float*>(weights.data) + output * weights.image_stride + input * weights.channel_stride;
+      const T* taps = data + output * weights.image_stride + input * weights.channel_stride;
       UNROLLED for (int tap = 0; tap < kTaps * kTaps; ++tap) {
-        const float weight = taps[tap / kTaps * weights.y.stride + tap % kTaps * weights.x.stride];
+        const float weight = load<1>(taps + tap / kTaps * weights.y.stride + tap % kTaps * weights.x.stride, 1)[0];
         whole += is_whole(weight);
         fractions += is_whole(weight * kFinestFraction);
       }
@@ -291,7 +292,9 @@ bool has_exact_weights(const Gemm& job) {
 
 TEMPLATE(winograd) {
   Gemm& job = *reinterpret_cast<Gemm*>(arguments);
-  if (has_exact_weights(job)) return run_gemm(job, thread, count);
+  bool is_exact;
+  typed(job.b.data, job.b.type, [&](auto* data) { is_exact = has_exact_weights(job, data); });
+  if (is_exact) return run_gemm(job, thread, count);
   const i64 height = job.a.y.pixels, width = job.a.x.pixels, inputs = job.k / (kTaps * kTaps);
   const i64 tiles = job.m / (height * width) * ceildiv(height, kSide) * ceildiv(width, kSide);
   const i64 max_tiles = inputs <= 64 ? 12 : 24;

@@ -158,8 +158,7 @@ def test_a_block_of_convolutions(each_host, dtype):
     shapes = (3, 32, 9, 11), (24, 32, 3, 3), (24, 1, 3, 3), (32, 24, 1, 1)
     inputs = [(torch.randn(shape) / 4).to(dtype).requires_grad_() for shape in shapes]
     launched = {name for way in range(3) for name in check_way(way, block, *inputs)}
-    assert {"gemm", "depthwise", "depthwise_weight_gradient"} <= launched
-    assert ("winograd" in launched) == (dtype == torch.float32)
+    assert {"gemm", "winograd", "depthwise", "depthwise_weight_gradient"} <= launched
 
 
 @pytest.mark.parametrize("outlier", [0.0, 1e12, torch.inf, torch.nan])

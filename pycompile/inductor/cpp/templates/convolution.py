@@ -44,7 +44,7 @@ from pycompile.inductor.ir.expressions import Op
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Strided, Template
 from pycompile.inductor.lowering.context import Lowering
-from pycompile.inductor.lowering.rules import converted, padded, reduce, reshaped, viewed
+from pycompile.inductor.lowering.rules import padded, reduce, reshaped, viewed
 from pycompile.prims import ops
 from pycompile.prims.decompositions.products import Window
 from pycompile.runtime.cpu.isa import Host
@@ -99,7 +99,7 @@ class _Convolution:
         count, outputs, height, width = self.node.tensor.shape
         groups = self.window.groups
         image = stored_image(self.ctx, self.x, self.window)
-        taps = self.ctx.in_order(converted(self.weight, torch.float32), (1, 2, 3, 0))
+        taps = self.ctx.in_order(self.weight, (1, 2, 3, 0))
         jobs = [
             Depthwise(
                 rows=count * y.image.pixels * z.image.pixels,
@@ -238,7 +238,7 @@ def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: object) 
         return {"kn2row": TemplateChoice(convolution.kn2row, microkernel), **direct}
 
     fits_winograd = convolution.taps == (3, 3) and inputs in WINOGRAD_CHANNELS and outputs >= FEW_CHANNELS
-    if not (is_plain and fits_winograd and x.meta.dtype == torch.float32):
+    if not (is_plain and fits_winograd):
         return direct
     winograd: Choices = {"winograd": TemplateChoice(convolution.winograd, microkernel)}
     direct_cycles = min(outline.cycles(isa, transposed) for transposed in (False, True))
