@@ -13,6 +13,7 @@ import torch
 from pycompile.graph import Graph, Node, map_nodes, nodes_in
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.lowering.contractions import suits_loops
+from pycompile.inductor.outer_products import contract_outer_products
 from pycompile.inductor.passes.rewriter import Rewriter, replace_nodes
 from pycompile.inductor.target import Target, Targets
 from pycompile.prims import ops
@@ -153,7 +154,7 @@ def _without(node: Node, *prims: Prim) -> Node:
 REWRITES: dict[Prim, list[Rewrite]] = {
     ops.add: [fuse_lone_bias],
     ops.cat: [select_among_pieces],
-    ops.matmul: [pad_unaligned_matmul],
+    ops.matmul: [contract_outer_products, pad_unaligned_matmul],
     ops.mul: [mark_variance],
     ops.put: [widen_accumulating_put],
 }

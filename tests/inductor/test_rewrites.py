@@ -124,3 +124,22 @@ def test_the_first_rule_that_matches_wins_and_later_nodes_use_its_result(monkeyp
     monkeypatch.setitem(REWRITES, ops.neg, [lambda *_: None, subtract_from_zero, lambda *_: 1 / 0])
     found = rewritten_prims(monkeypatch, cpp_target(host()), lambda x: (-(-x).exp()).sin(), torch.randn(5))
     assert found.count(ops.sub) == 2 and ops.neg not in found
+
+
+@pytest.mark.parametrize(
+    ("summed", "products"),
+    [
+        (lambda w, outer: torch.einsum("i,ijk->jk", w, outer), 1),
+        (lambda w, outer: w @ outer.mT.flatten(1), 1),
+        (lambda w, outer: outer.flatten(1).T @ w[:, None], 1),
+        (lambda w, outer: w @ outer.transpose(0, 1).flatten(1), 2),
+        (lambda w, outer: w @ outer.view(-1, 6).T, 2),
+        (lambda w, outer: torch.stack([w, -w]) @ outer.flatten(1), 2),
+    ],
+)
+def test_a_weighted_sum_of_outer_products_is_one_product(monkeypatch, summed, products):
+    def function(w, a, b):
+        return summed(w, a @ b)
+
+    inputs = torch.randn(6), torch.randn(6, 6, 1), torch.randn(6, 1, 4)
+    assert rewritten_prims(monkeypatch, cpp_target(host()), function, *inputs).count(ops.matmul) == products

@@ -1,0 +1,56 @@
+"""The rewrite of a weighted sum of outer products, which is what per-sample gradients of a linear layer go into."""
+
+from __future__ import annotations
+
+import torch
+
+from pycompile.graph import Node
+from pycompile.inductor.passes.rewriter import Rewriter
+from pycompile.inductor.target import Target
+from pycompile.prims import ops
+from pycompile.prims.arguments import integers_at
+from pycompile.prims.core import Value
+from pycompile.symbolic.expr import product
+
+Axes = list[list[int]]  # for each dimension of a view, those of its source that it merges. Sizes of 1 are left out.
+
+
+def _beneath_views(node: Node) -> tuple[Node, Axes]:
+    """The tensor that a node only permutes and merges the dimensions of."""
+    if node.target in (ops.permute, ops.reshape, ops.unsqueeze, ops.expand):
+        source, axes = _beneath_views(node.operand(0))
+        if node.target is ops.permute:
+            return source, [axes[dim] for dim in integers_at(node, 1)]
+        remaining = [axis for merged in axes for axis in merged]
+        regrouped: Axes = []
+        for size in node.tensor.shape:
+            counts = range(len(remaining) + 1)
+            count = next((n for n in counts if product(source.tensor.shape[x] for x in remaining[:n]) == size), None)
+            if count is None:
+                break
+            regrouped.append(remaining[:count])
+            del remaining[:count]
+        else:
+            if node.tensor.numel == source.tensor.numel:
+                return source, regrouped
+    return node, [[] if size == 1 else [dim] for dim, size in enumerate(node.tensor.shape)]
+
+
+def contract_outer_products(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
+    """Computes the sum over i of `w[i] * outer(a[i], b[i])` as one GEMM, `(w * a).T @ b`."""
+    if node.tensor.dtype not in (torch.float32, torch.float64):
+        return None
+    for weights, stacked, depth in ((node.operand(0), node.operand(1), -2), (node.operand(1), node.operand(0), -1)):
+        outer, axes = _beneath_views(stacked)
+        if outer.target is not ops.matmul or outer.tensor.ndim != 3 or outer.operand(0).tensor.shape[-1] != 1:
+            continue
+        count, rows, columns = outer.tensor.shape
+        merged = axes[-3 - depth]
+        is_weighted_sum = weights.tensor.numel == count and axes[depth] == [0] and sorted(merged) == [1, 2]
+        if not is_weighted_sum or outer.operand(0).tensor.dtype != node.tensor.dtype:
+            continue
+        a, b = map(rewriter.value, outer.operands)
+        weighted = ops.reshape(a, (count, rows)) * ops.reshape(rewriter.value(weights), (count, 1))
+        total = ops.matmul(ops.permute(weighted, (1, 0)), ops.reshape(b, (count, columns)))
+        return ops.reshape(total if merged == [1, 2] else ops.permute(total, (1, 0)), node.tensor.shape)
+    return None
