@@ -7,20 +7,23 @@ from pathlib import Path
 
 import race
 import report
+from autocast import AUTOCAST
 from families import FAMILIES
 from workloads import WORKLOADS
 
 parser = argparse.ArgumentParser(prog="ci/benchmarks", description=__doc__)
 parser.add_argument("words", nargs="*", help="run only the workloads whose title or group holds one of these")
 parser.add_argument("--chart", type=Path, metavar="FILE", help="write the chart of the first table, as SVG")
+parser.add_argument("--autocast", action="store_true", help="race training under bfloat16 autocast instead")
 arguments = parser.parse_args()
+workloads = AUTOCAST if arguments.autocast else WORKLOADS | FAMILIES
 titles = [
     title
-    for title, workload in race.ALL_WORKLOADS.items()
+    for title, workload in workloads.items()
     if not arguments.words or any(word in title or word in workload.group for word in arguments.words)
 ]
 if not titles:
-    parser.error(f"no workload matches. They are: {'; '.join(race.ALL_WORKLOADS)}")
+    parser.error(f"no workload matches. They are: {'; '.join(workloads)}")
 
 measured = {}
 with tempfile.TemporaryDirectory() as scratch:
@@ -28,8 +31,9 @@ with tempfile.TemporaryDirectory() as scratch:
         measured[title] = race.measure(title, ["pycompile", "torch"], Path(scratch))
         print(title, measured[title], file=sys.stderr)
 
-if measured.keys() & WORKLOADS:
-    print(report.workload_table(measured), report.summary_table(measured), sep="\n\n", end="\n\n")
+for table in (WORKLOADS, AUTOCAST):
+    if measured.keys() & table:
+        print(report.workload_table(measured, table), report.summary_table(measured, table), sep="\n\n", end="\n\n")
 if measured.keys() & FAMILIES:
     print(report.family_table(measured))
 if arguments.chart:

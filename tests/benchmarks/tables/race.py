@@ -15,11 +15,12 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from autocast import AUTOCAST
 from families import FAMILIES
 from torch.utils._pytree import tree_leaves
 from workloads import WORKLOADS
 
-ALL_WORKLOADS = WORKLOADS | FAMILIES
+ALL_WORKLOADS = WORKLOADS | FAMILIES | AUTOCAST
 ROUNDS = 7
 SECONDS_PER_TURN = 0.15
 PAUSE_SECONDS = 0.05  # for the last process's threads to stop spinning

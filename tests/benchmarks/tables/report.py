@@ -35,11 +35,11 @@ def _by_group(measured, workloads):
     return groups
 
 
-def workload_table(measured):
+def workload_table(measured, workloads):
     header = ["workload", "eager, ms", "pycompile, ms", "`torch.compile`, ms", "ratio"]
     header += ["cold start, s", "warm start, s", "peak memory, MB"]
     rows = []
-    for title in filter(WORKLOADS.__contains__, measured):
+    for title in filter(workloads.__contains__, measured):
         eager, ours, theirs = (measured[title][name] for name in ("eager", "pycompile", "torch"))
         rows.append(
             [
@@ -54,12 +54,12 @@ def workload_table(measured):
     return _table(header, rows)
 
 
-def summary_table(measured):
+def summary_table(measured, workloads):
     header = ["workloads", "speed", "first two steps, from a cold cache", "from a warm cache"]
     columns = {"milliseconds": "x", "cold_seconds": "x shorter", "warm_seconds": "x shorter"}
     rows = [
         [group, *[_mean((_gain(x, field) for x in members.values()), suffix) for field, suffix in columns.items()]]
-        for group, members in _by_group(measured, WORKLOADS).items()
+        for group, members in _by_group(measured, workloads).items()
     ]
     return _table(header, rows)
 
