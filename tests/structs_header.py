@@ -70,9 +70,10 @@ def struct(definition):
 
 
 def element_sizes():
-    sizes = {element_type: dtype.itemsize for dtype, element_type in structs.ELEMENT_TYPES.items()}
-    table = ", ".join(str(sizes.get(element_type, 4)) for element_type in structs.ElementType)
-    return ["", f"constexpr i64 kElementBytes[] = {{{table}}};  // by ElementType"]
+    sizes = {element_type: 8 * dtype.itemsize for dtype, element_type in structs.ELEMENT_TYPES.items()}
+    sizes |= {structs.ElementType.COMPUTED: 32, structs.ElementType.INT4: 4}
+    table = ", ".join(str(sizes[element_type]) for element_type in structs.ElementType)
+    return ["", f"constexpr i64 kElementBits[] = {{{table}}};  // by ElementType"]
 
 
 def header():

@@ -7,6 +7,7 @@
 
 #include "microkernels/table.h"
 #include "output.h"
+#include "quantized.h"
 #include "transpose.h"
 
 namespace {
@@ -35,7 +36,7 @@ static_assert(largest(&MicrokernelDescriptor::mr) <= kChunk && largest(&Microker
 // The operand with `kr` neighbours along k as one element, which a `Reader` copies as it would a float32. Python has
 // made sure that k is contiguous, and that `kr` divides every other stride.
 Operand in_words(Operand operand, i64 kr) {
-  if (kr == 1) return operand;
+  if (kr == 1 || is_integer(operand.type)) return operand;
   operand.type = kFloat32;
   operand.batch_stride /= kr;
   operand.image_stride /= kr;
@@ -47,16 +48,20 @@ Operand in_words(Operand operand, i64 kr) {
 
 // A job as its micro-kernel sees it.
 struct Problem {
-  explicit Problem(const Gemm& job)
+  Problem(const Product& job, const Output& output, const StagedOperands& staged)
       : job(job),
+        output(output),
+        staged(staged),
         microkernel(kMicrokernels[job.microkernel]),
         mr(microkernel.descriptor.mr),
         nr(microkernel.descriptor.nr),
-        k(job.k / microkernel.descriptor.kr),
+        k(staged.grouping.words ? staged.k : job.k / microkernel.descriptor.kr),
         a(in_words(job.a, microkernel.descriptor.kr)),
         b(in_words(job.b, microkernel.descriptor.kr)) {}
 
-  const Gemm& job;
+  const Product& job;
+  const Output& output;
+  const StagedOperands& staged;
   const Microkernel& microkernel;
   const i64 mr, nr;
   const i64 k;  // in words
@@ -80,16 +85,17 @@ INLINE i64 common_multiple(i64 tile, i64 unit) {
 }
 
 Blocking choose_blocking(const Problem& problem, i64 threads) {
-  const Gemm& job = problem.job;
+  const Product& job = problem.job;
   const Operand& a = problem.a;
-  const i64 unit = job.output.unit;
+  const i64 unit = problem.output.unit;
   const i64 column_unit = job.transposed ? problem.nr : common_multiple(problem.nr, unit);
   const i64 whole_tiles = job.transposed ? common_multiple(problem.mr, unit) : problem.mr;
   const i64 row_unit = whole_tiles > kChunk ? unit : whole_tiles;
   const i64 chunk = round_up(kChunk, row_unit);
 
   const i64 patch = a.k_in_rows || tap_count(a) < 2 ? kLine : tap_count(a) * a.segment;
-  const i64 k_unit = patch <= kMaxColumns ? patch : kLine;
+  const i64 group = problem.staged.grouping.words;
+  const i64 k_unit = group ? kHeaderWords + group : patch <= kMaxColumns ? patch : kLine;
   const i64 split_length = max(ceildiv(problem.k, job.split_k), 1);
   const i64 max_kc = max(min(kMaxKc, kPackedWords / column_unit) / k_unit, 1) * k_unit;
   const i64 kc = round_up(ceildiv(split_length, ceildiv(split_length, max_kc)), k_unit);
@@ -136,8 +142,8 @@ class Task {
         split_(index / blocking.row_blocks / blocking.column_blocks % job_.split_k),
         batch_(index / blocking.row_blocks / blocking.column_blocks / job_.split_k),
         k_range_(piece(problem.k, split_, job_.split_k, blocking.k_unit)),
-        a_(problem.a, batch_, &prologue),
-        b_(problem.b, batch_, &prologue),
+        a_(problem.a, batch_, &prologue, problem.staged.a),
+        b_(problem.b, batch_, &prologue, problem.staged.b),
         panel_count_(ceildiv(columns_.count, problem.nr)),
         acc_stride_(padded_stride(round_up(columns_.count, kLanes))),
         stage_(workspace),
@@ -189,7 +195,10 @@ class Task {
     if (blocking_.keeps_panels) panels += (k_range.first - k_range_.first) * panel_count_ * problem_.nr;
     packed_ = panels;
     panel_words_ = k_range.count * problem_.nr;
-    if (!is_done) problem_.microkernel.pack_b(b_, columns_, k_range, stage_, panels);
+    if (is_done) return;
+    const Microkernel& microkernel = problem_.microkernel;
+    microkernel.pack_b(b_, columns_, k_range, stage_, panels);
+    if (microkernel.a_offset) microkernel.correct_b(panels, panel_count_, k_range.count, problem_.staged.grouping);
   }
 
   Prefetcher b_prefetcher(i64 first, i64 calls) const {
@@ -234,7 +243,7 @@ class Task {
           next_panels_.advance(prefetches);
           const TileKernel kernel = panel < panels - 1 ? whole : last;
           kernel(strip, strips.stride, packed_ + panel * panel_words_, k_range.count, to + panel * nr, acc_stride_,
-                 update, prefetches);
+                 update, prefetches, problem_.staged.grouping);
         }
       }
     }
@@ -253,7 +262,7 @@ class Task {
   }
 
   const Problem& problem_;
-  const Gemm& job_;
+  const Product& job_;
   const Blocking& blocking_;
   const Range rows_, columns_;
   const i64 split_, batch_;
@@ -270,12 +279,14 @@ class Task {
 
 TEMPLATE(gemm) { run_gemm(*reinterpret_cast<Gemm*>(arguments), thread, count); }
 
-void run_gemm(Gemm& job, i64 thread, i64 count) {
+void run_gemm(Gemm& job, i64 thread, i64 count) { run_gemm(job, job.output, {}, thread, count); }
+
+void run_gemm(Product& job, const Output& output, const StagedOperands& staged, i64 thread, i64 count) {
   if (job.m <= 0 || job.n <= 0 || job.batches <= 0) return;
-  const Problem problem(job);
+  const Problem problem(job, output, staged);
   const Blocking blocking = choose_blocking(problem, count);
-  Writer writer(job.output);
-  Caller prologue(next_callback(job.output.epilogue));
+  Writer writer(output);
+  Caller prologue(next_callback(output.epilogue));
   const i64 tasks = job.batches * job.split_k * blocking.column_blocks * blocking.row_blocks;
   Word* workspace = workspace_of(job, thread);
   i64 packed_band = -1;

@@ -1,12 +1,14 @@
 #include "operand.h"
 
+#include "quantized.h"
 #include "transpose.h"
 
 void Reader::select(i64 first_column, i64 columns) {
   const Axis &y = operand_.y, &x = operand_.x;
+  first_column_ = first_column;
   columns_ = columns;
   run_count_ = 0;
-  if (columns == 0) return;
+  if (columns == 0 || staging_) return;
   i64 channel = first_column % operand_.segment;
   for (Pixel tap(first_column / operand_.segment, y.taps, x.taps); columns > 0; tap.advance(), channel = 0) {
     const i64 length = min(operand_.segment - channel, columns);
@@ -73,6 +75,10 @@ void Reader::copy_weights(const T* data, i64 count, float* stage, i64 stride) co
 
 Block Reader::rows(i64 first, i64 count, float* stage) const {
   const i64 skipped = first * operand_.image_stride, stride = padded_stride(columns_ + kLanes);
+  if (staging_) {
+    staging_->stage(operand_, batch_, {first, count}, {first_column_, columns_}, stage, stride);
+    return {stage, stride};
+  }
   if (operand_.type == kFloat32 && operand_.channel_stride == 1 && run_count_ == 1 && is_plain(operand_))
     return {static_cast<const float*>(operand_.data) + runs_[0].offset + skipped, operand_.image_stride};
   if (operand_.type == kComputed) {
@@ -91,8 +97,9 @@ Block Reader::rows(i64 first, i64 count, float* stage) const {
 Prefetcher Reader::prefetcher(i64 first_row, i64 rows, i64 first_column, i64 columns, i64 calls) const {
   const Operand& it = operand_;
   if (it.type == kComputed || it.y.pixels * it.x.pixels != 1 || rows <= 0 || columns <= 0 || !tap_count(it)) return {};
+  if (staging_) return staging_->prefetcher(it, batch_, {first_row, rows}, {first_column, columns}, calls);
   // Whatever their order in memory, the taps of these channels lie between the first's and the last's.
-  const i64 bytes = kElementBytes[it.type];
+  const i64 bytes = kElementBits[it.type] / 8;
   const i64 first_channel = first_column / tap_count(it);
   const i64 channels = ceildiv(columns, tap_count(it));
   const char* start = static_cast<const char*>(it.data) +

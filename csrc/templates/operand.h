@@ -7,6 +7,8 @@
 // Whether a position along the axis lies within the image, and not in its padding.
 INLINE bool holds(const Axis& axis, i64 position) { return u64(position) < u64(axis.size); }
 
+constexpr bool is_integer(ElementType type) { return type == kInt8 || type == kInt4; }
+
 INLINE i64 tap_count(const Operand& operand) { return operand.y.taps * operand.x.taps; }
 
 // Whether the operand is an ordinary matrix: one pixel to an image, and one tap.
@@ -41,11 +43,17 @@ struct Pixel {
   i64 image, y = 0, x = 0, height, width;
 };
 
-// Reads blocks of an operand as float32, within a range of columns.
+struct Staging;
+
+// Reads blocks of an operand as float32, within a range of columns. One of integers is read as its `Staging` says.
 class Reader {
  public:
-  Reader(const Operand& operand, i64 batch, Caller* prologue = nullptr)
-      : operand_(operand), prologue_(prologue), start_(batch * operand.batch_stride) {}
+  Reader(const Operand& operand, i64 batch, Caller* prologue = nullptr, const Staging* staging = nullptr)
+      : operand_(operand),
+        prologue_(prologue),
+        staging_(staging),
+        batch_(batch),
+        start_(batch * operand.batch_stride) {}
 
   const Operand& operand() const { return operand_; }
 
@@ -71,6 +79,7 @@ class Reader {
 
   const Operand& operand_;
   Caller* prologue_;
-  i64 start_, columns_ = 0, run_count_ = 0;
+  const Staging* staging_;
+  i64 batch_, start_, first_column_ = 0, columns_ = 0, run_count_ = 0;
   Run runs_[kMaxColumns];
 };

@@ -13,6 +13,8 @@ constexpr i64 kMaxColumns = 640;  // of an operand, that are read at once
 constexpr i64 kFloat32Row = 0;  // of the table of micro-kernels
 constexpr i64 kMaxGemvRows = 4;
 constexpr i64 kMaxGemvK = 262144;
+constexpr i64 kMinGroup = 32;  // quantized elements that share a scale
+constexpr i64 kMaxQuantizedK = 65536;  // so that no sum of products of int8 overflows
 constexpr i64 kMaxDepthwiseTaps = 1024;
 constexpr i64 kMaxWinogradInputs = 512;  // channels
 constexpr i64 kMaxWinogradOutputs = 128;  // channels in a task
@@ -28,6 +30,7 @@ enum ElementType : i64 {
   kInt8 = 3,
   kInt32 = 4,
   kComputed = 5,  // float32 that a prologue computes
+  kInt4 = 6,  // two to a byte, the first in the low half, each stored plus 8
 };
 
 // The tile and the types of a micro-kernel, which multiplies mr rows of A by a packed panel of nr columns of B.
@@ -116,8 +119,8 @@ struct Output {
   Callback epilogue;
 };
 
-// A [m x k] times B [k x n], for each of `batches`: the arguments of `gemm`, `gemv` and `winograd`.
-struct Gemm : Job {
+// A [m x k] times B [k x n], for each of `batches`.
+struct Product : Job {
   i64 m;
   i64 n;
   i64 k;
@@ -128,6 +131,35 @@ struct Gemm : Job {
   i64 prepacked;  // whether B already lies in panels: [n / nr][k / kr][nr][kr]
   Operand a;
   Operand b;
+};
+
+// The arguments of `gemm`, `gemv` and `winograd`.
+struct Gemm : Product {
+  Output output;
+};
+
+// A number for each group of an operand's elements. Those of one row, or of one pixel, are contiguous.
+struct PerGroup {
+  void* data;
+  ElementType type;
+  i64 batch_stride;
+  i64 image_stride;
+  i64 y_stride;
+  i64 x_stride;
+};
+
+// What an operand's integers mean: (integer - zero point) * scale. Either of the two may be null.
+struct Quantization {
+  i64 group_bits;  // a group has 2 ** group_bits neighbours along k, or what is left of a row
+  PerGroup scales;
+  PerGroup zero_points;
+};
+
+// The arguments of `quantized_gemm`. An operand of integers has a contiguous k, and all channels in one segment.
+struct QuantizedGemm : Product {
+  Quantization a_quantization;
+  Quantization b_quantization;
+  i64 is_exact;  // whether the result is int32, for integers with no scales
   Output output;
 };
 
@@ -178,4 +210,4 @@ struct FlexAttention : Attention {
   Callback to_scores;  // turns products into scores, masked ones too
 };
 
-constexpr i64 kElementBytes[] = {4, 2, 2, 1, 4, 4};  // by ElementType
+constexpr i64 kElementBits[] = {32, 16, 16, 8, 32, 32, 4};  // by ElementType

@@ -190,7 +190,7 @@ class Worker {
         }
         kFloat32Microkernel.kernel_for(tiles_.count - row, outputs_.count - panel)(
             images + row * image_stride_, image_stride_, weights + panel * inputs_, inputs_,
-            acc_ + plane * acc_plane_ + row * acc_stride_ + panel, acc_stride_, kAssign, prefetches);
+            acc_ + plane * acc_plane_ + row * acc_stride_ + panel, acc_stride_, kAssign, prefetches, {});
       }
   }
 

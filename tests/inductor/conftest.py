@@ -19,7 +19,7 @@ def wide_host(tmp_path_factory):
     command = ["c++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-DVECTOR_BYTES=64"]
     table = [f'-DMICROKERNELS="{EMULATED}"', "-I", TEMPLATES]
     subprocess.run([*command, *flags, *table, *sorted(TEMPLATES.rglob("*.cpp")), "-o", library], check=True)
-    return isa.Host(vector_bytes=64, flags=tuple(flags), templates=library, features=("avx512_bf16",))
+    return isa.Host(vector_bytes=64, flags=tuple(flags), templates=library, features=("avx512_bf16", "avx512_vnni"))
 
 
 @pytest.fixture(params=["native", "AVX2", "portable", "wide"])

@@ -48,8 +48,9 @@ def run_gemm(microkernel, a, b, transposed, split_k):
 
 
 def test_every_row_multiplies_whole_numbers_exactly(each_host):
-    """At every size of a partial tile, and over several blocks of each dimension."""
-    rows = [row for row in microkernels.table(isa.host()) if row.cpu_feature in ("", *isa.host().features)]
+    """At every size of a partial tile, and over several blocks of each dimension. Integers are tested apart."""
+    rows = [row for row in microkernels.table(isa.host()) if row.accumulator_type == ElementType.FLOAT32]
+    rows = [row for row in rows if row.cpu_feature in ("", *isa.host().features)]
     assert microkernels.float32(isa.host()) in rows
     for row in rows:
         edges = itertools.product(range(1, row.mr + 1), range(3, row.nr + 4, microkernels.lanes(isa.host())), [7])
@@ -65,8 +66,8 @@ def test_the_emulation_has_the_rows_of_avx512(emulated, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     real = microkernels.table(isa.host())
     emulated()
-    assert [(row.name, row.mr, row.nr, row.kr) for row in real] == [("float32", 6, 64, 1), ("bf16 dot", 6, 64, 2)]
-    assert microkernels.table(isa.host())[: len(real)] == real
+    assert [(row.name, row.mr, row.nr, row.kr) for row in real[:2]] == [("float32", 6, 64, 1), ("bf16 dot", 6, 64, 2)]
+    assert microkernels.table(isa.host()) == real
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 // Micro-kernels for AVX2. A tile's accumulators take 12 of its 16 registers.
 #pragma once
 
+#include "integer_row.h"
 #include "pack.h"
 #include "register_tile.h"
 
@@ -17,4 +18,8 @@ inline constexpr Microkernel kMicrokernels[] = {
         .pack_b = pack_panels<16>,
         .kernel_for = register_tiles<Float32Fma, 6, 16>,
     },
+    integer_microkernel<ByteDot, kInt8, 6, 16>("int8 VNNI", "avx_vnni"),
+    integer_microkernel<ByteDot, kInt4, 6, 16>("int4 VNNI", "avx_vnni"),
+    integer_microkernel<ShortDot, kInt8, 6, 16>("int8", ""),
+    integer_microkernel<NibbleDot, kInt4, 6, 16>("int4", ""),
 };

@@ -1,6 +1,7 @@
 // Micro-kernels for AVX-512. A tile's accumulators take 24 of its 32 registers.
 #pragma once
 
+#include "integer_row.h"
 #include "pack.h"
 #include "register_tile.h"
 
@@ -47,4 +48,8 @@ inline constexpr Microkernel kMicrokernels[] = {
         .pack_b = pack_panels<64>,
         .kernel_for = register_tiles<Avx512Bf16Dot, 6, 64>,
     },
+    integer_microkernel<ByteDot, kInt8, 6, 64>("int8 VNNI", "avx512_vnni"),
+    integer_microkernel<ByteDot, kInt4, 6, 64>("int4 VNNI", "avx512_vnni"),
+    integer_microkernel<ShortDot, kInt8, 6, 64>("int8", ""),
+    integer_microkernel<NibbleDot, kInt4, 6, 64>("int4", ""),
 };

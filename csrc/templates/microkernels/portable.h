@@ -1,6 +1,7 @@
 // Micro-kernels for any processor, in the compiler's own 128-bit vectors.
 #pragma once
 
+#include "integer_row.h"
 #include "pack.h"
 #include "register_tile.h"
 
@@ -17,4 +18,6 @@ inline constexpr Microkernel kMicrokernels[] = {
         .pack_b = pack_panels<8>,
         .kernel_for = register_tiles<Float32Fma, 6, 8>,
     },
+    integer_microkernel<ShortDot, kInt8, 6, 8>("int8", ""),
+    integer_microkernel<NibbleDot, kInt4, 6, 8>("int4", ""),
 };

@@ -81,7 +81,7 @@ INLINE void register_tile(const Word* a, i64 a_stride, AStep a_step, const Word*
 
 template <class Instruction, int Rows, int Vectors, int Nr>
 void packed_tile(const Word* a, i64 a_stride, const Word* panel, i64 k, Word* to, i64 to_stride, Update update,
-                 const PrefetchList& prefetches) {
+                 const PrefetchList& prefetches, Grouping) {
   register_tile<Instruction, Rows, Vectors, 4>(a, a_stride, Constant<1>{}, panel, Constant<Nr>{}, k, to, to_stride,
                                                update, prefetches.lines, prefetches.lines + prefetches.count);
 }

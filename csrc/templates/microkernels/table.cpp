@@ -1,6 +1,8 @@
 // Checks the table of micro-kernels, and exports it to Python.
 #include "table.h"
 
+#include "integer_tile.h"
+
 namespace {
 
 constexpr i64 kRows = sizeof kMicrokernels / sizeof(Microkernel);
@@ -16,9 +18,9 @@ static_assert(kFloat32Microkernel.descriptor.a_type == kFloat32 && kFloat32Micro
                   !*kFloat32Microkernel.descriptor.cpu_feature,
               "the first row is float32, and runs wherever the library does");
 static_assert(in_every_row([](auto row) { return row.nr % kLanes == 0; }), "a panel is whole vectors wide");
-static_assert(in_every_row([](auto row) { return row.kr * kElementBytes[row.a_type] == sizeof(Word); }),
-              "kr elements of A fill a word");
-static_assert(in_every_row([](auto row) { return kElementBytes[row.accumulator_type] == sizeof(Word); }),
+static_assert(in_every_row([](auto row) { return is_integer(row.a_type) || row.kr * kElementBits[row.a_type] == 32; }),
+              "kr floats fill a word, and integers are widened until they do");
+static_assert(in_every_row([](auto row) { return kElementBits[row.accumulator_type] == 32; }),
               "an accumulator fills a word");
 
 }  // namespace

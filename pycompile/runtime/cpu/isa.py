@@ -23,16 +23,19 @@ def _templates(name: str) -> Path:
     return Path(_C.__file__).with_name(f"templates_{name}.so")
 
 
+def _present(*features: str) -> tuple[str, ...]:
+    return tuple(filter(torch.cpu.get_capabilities().get, features))
+
+
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
-_AVX512_FEATURES = {"avx512_bf16": torch.cpu._is_avx512_bf16_supported, "amx_tile": torch.cpu._is_amx_tile_supported}
 HOSTS = {  # by torch's name for the instruction set
     "AVX512": Host(
         vector_bytes=64,
         flags=(*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
         templates=_templates("avx512"),
-        features=tuple(name for name, is_present in _AVX512_FEATURES.items() if is_present()),
+        features=_present("avx512_bf16", "avx512_vnni", "amx_tile"),
     ),
-    "AVX2": Host(vector_bytes=32, flags=_AVX2_FLAGS, templates=_templates("avx2")),
+    "AVX2": Host(vector_bytes=32, flags=_AVX2_FLAGS, templates=_templates("avx2"), features=_present("avx_vnni")),
 }
 PORTABLE = Host(vector_bytes=16, flags=(), templates=_templates("portable"))
 

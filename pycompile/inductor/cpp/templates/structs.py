@@ -26,6 +26,8 @@ MAX_COLUMNS = 640  # of an operand, that are read at once
 FLOAT32_ROW = 0  # of the table of micro-kernels
 MAX_GEMV_ROWS = 4
 MAX_GEMV_K = WORKSPACE_FLOATS // 8
+MIN_GROUP = 32  # quantized elements that share a scale
+MAX_QUANTIZED_K = 1 << 16  # so that no sum of products of int8 overflows
 MAX_DEPTHWISE_TAPS = 1024
 MAX_WINOGRAD_INPUTS = 512  # channels
 MAX_WINOGRAD_OUTPUTS = 128  # channels in a task
@@ -49,6 +51,7 @@ class ElementType(enum.IntEnum):
     INT8 = 3
     INT32 = 4
     COMPUTED = 5  # float32 that a prologue computes
+    INT4 = 6  # two to a byte, the first in the low half, each stored plus 8
 
 
 ELEMENT_TYPES = {
@@ -162,8 +165,8 @@ class Output(Struct, kw_only=True):
     epilogue: Callback = field(init=False, default_factory=Callback)
 
 
-class Gemm(Job, kw_only=True):
-    """A [m x k] times B [k x n], for each of `batches`: the arguments of `gemm`, `gemv` and `winograd`."""
+class Product(Job, kw_only=True):
+    """A [m x k] times B [k x n], for each of `batches`."""
 
     m: Size
     n: Size
@@ -175,6 +178,39 @@ class Gemm(Job, kw_only=True):
     prepacked: bool = False  # whether B already lies in panels: [n / nr][k / kr][nr][kr]
     a: Operand
     b: Operand
+
+
+class Gemm(Product, kw_only=True):
+    """The arguments of `gemm`, `gemv` and `winograd`."""
+
+    output: Output
+
+
+class PerGroup(Struct, kw_only=True):
+    """A number for each group of an operand's elements. Those of one row, or of one pixel, are contiguous."""
+
+    data: Pointer = 0
+    type: ElementType = ElementType.FLOAT32
+    batch_stride: Size = 0
+    image_stride: Size = 0
+    y_stride: Size = 0
+    x_stride: Size = 0
+
+
+class Quantization(Struct, kw_only=True):
+    """What an operand's integers mean: (integer - zero point) * scale. Either of the two may be null."""
+
+    group_bits: int = 62  # a group has 2 ** group_bits neighbours along k, or what is left of a row
+    scales: PerGroup = field(default_factory=PerGroup)
+    zero_points: PerGroup = field(default_factory=PerGroup)
+
+
+class QuantizedGemm(Product, kw_only=True):
+    """The arguments of `quantized_gemm`. An operand of integers has a contiguous k, and all channels in one segment."""
+
+    a_quantization: Quantization
+    b_quantization: Quantization
+    is_exact: bool = False  # whether the result is int32, for integers with no scales
     output: Output
 
 
