@@ -530,6 +530,14 @@ convolution = _product("convolution", _convolved, convolve)
 weight_gradient = _product("weight_gradient", lambda grad, x, shape, *options: shape, correlate)
 
 
+def _integer_matmul_meta(a: TensorMeta, b: TensorMeta) -> TensorMeta:
+    require(a.dtype == b.dtype == torch.int8 and a.ndim == b.ndim == 2)
+    return a.like(_multiplied(a.shape, b.shape), torch.int32)
+
+
+integer_matmul = Prim("integer_matmul", Kind.PRODUCT, _integer_matmul_meta, torch._int_mm)
+
+
 def _biased_meta(a: TensorMeta, b: TensorMeta, bias: TensorMeta) -> TensorMeta:
     return a.like((a.shape[0], b.shape[1]), compute_dtype(a.dtype))
 

@@ -12,7 +12,7 @@ from pycompile.inductor.cpp.printer import print_kernel
 from pycompile.inductor.cpp.templates.structs import QUEUES, WORKSPACE_FLOATS
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.code import Argument, Code, Flag, Invocation, PrintedSteps, Source
-from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Kernel, Step, Template, extent, points
+from pycompile.inductor.ir.loops import TILE, TILE_PLACE, TILES, Kernel, Step, Template, extent, points
 from pycompile.runtime.cache import store
 from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
@@ -89,5 +89,6 @@ class _StepPrinter:
         """A prologue or an epilogue: its code, the number of its arguments, and those."""
         if kernel is None:
             return [0, 0]
-        source, arguments = self.function(role, kernel, (TILE, *TILE_PLACE))
+        tile = next((x for x in TILES.values() if x in kernel.reads()), TILE)
+        source, arguments = self.function(role, kernel, (tile, *TILE_PLACE))
         return [source, len(arguments), *arguments]

@@ -56,6 +56,16 @@ def _is_scattered(x: Lazy) -> bool:
     return isinstance(element, Load) and any(stride_along(element.address, loop) is None for loop in loops[-2:])
 
 
+def _quantized_or(otherwise: Rule, ctx: Lowering, node: Node, *args: object) -> object:
+    """Lowers a product by the template for quantized operands, if that takes it."""
+    if ctx.holds_bytes:
+        from pycompile.inductor.cpp.templates import quantized  # late, to shorten the cold start of other graphs
+
+        if result := quantized.RULES[node.target](ctx, node, *args):
+            return result
+    return otherwise(ctx, node, *args)
+
+
 def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> object:
     if contractions.suits_loops(node, matmul.suits_gemv(a, b), lambda: _is_scattered(a) or _is_scattered(b)):
         return contractions.as_loops(ctx, node)
@@ -90,6 +100,10 @@ CONTRACTIONS: dict[object, tuple[Callable[..., Choices], Rule]] = {
 }
 RULES: dict[object, Rule] = {
     ops.matmul: matrix_product,
+    ops.integer_matmul: contractions.integer_matmul,
     Kind.SCAN: scan,
     **{operator: functools.partial(_template_or_library, *choices) for operator, choices in CONTRACTIONS.items()},
+}
+RULES |= {
+    prim: functools.partial(_quantized_or, RULES[prim]) for prim in (ops.matmul, ops.integer_matmul, ops.convolution)
 }

@@ -13,8 +13,8 @@ from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.expressions import Dot, Elementwise, Load, Op
 from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import (
-    TILE,
     TILE_PLACE,
+    TILES,
     Call,
     GridLaunch,
     Kernel,
@@ -103,11 +103,11 @@ class _Checker:
         self.sizes.update(symbol for symbol, _, _ in call.revealed())
 
     def template(self, template: Template) -> None:
-        self.written.add(TILE)
+        self.written.update(TILES.values())
         for kernel in template.kernels():
             self.kernel(kernel, TILE_PLACE)
         self.read(template.reads())
-        self.written.remove(TILE)
+        self.written.difference_update(TILES.values())
         self.written.update(template.writes())
 
     def kernel(self, kernel: Kernel, outer: Sequence[Symbol]) -> None:

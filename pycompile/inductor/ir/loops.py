@@ -206,6 +206,7 @@ class Address(Record):
 
 # What a template passes to its prologue and its epilogue, in this order. Columns are counted in units.
 TILE = Buffer(TensorMeta((), torch.float32, torch.device("cpu"), ()), BufferKind.INPUT)
+TILES = {torch.float32: TILE, torch.int32: Buffer(TILE.meta._replace(dtype=torch.int32), BufferKind.INPUT)}
 TILE_PLACE = tuple(Symbol(name, hint=64) for name in ("stride", "first_row", "row_step", "rows", "first_unit", "units"))
 
 
@@ -241,7 +242,7 @@ class Template(NamedTuple):
 
     def reads(self) -> list[Buffer]:
         operands = [x.buffer for arguments in self.launches for x in arguments if isinstance(x, Address)]
-        others = [buffer for kernel in self.kernels() for buffer in kernel.reads() if buffer is not TILE]
+        others = [buffer for kernel in self.kernels() for buffer in kernel.reads() if buffer not in TILES.values()]
         return [buffer for buffer in dict.fromkeys((*operands, *others)) if buffer not in self.results]
 
     def writes(self) -> list[Buffer]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
+
+import torch
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.ir import Meta, is_sequence
@@ -20,6 +22,7 @@ from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.target import Rule, Target, Targets
 from pycompile.prims import ops
 from pycompile.prims.core import DTYPES, Prim
+from pycompile.prims.registry import tensors_in
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size
@@ -114,6 +117,10 @@ class Lowering:
         )
         self.frozen = {graph.inputs[position] for position in settings.frozen}  # and what is computed from them alone
         self.left_to_aten: set[Node] = set()
+        self.holds_bytes = any(
+            x.dtype in (torch.int8, torch.uint8) for x in tensors_in([x.meta for x in self.positions])
+        )
+        self.copies: dict[Hashable, Strided] = {}  # of quantized operands, which several products may read
 
         buffers = {x: Buffer(x.meta, BufferKind.INPUT) for x in graph.inputs if isinstance(x.meta, TensorMeta)}
         self.written_in_place = _written_buffers(graph, buffers)

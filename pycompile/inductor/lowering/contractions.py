@@ -13,7 +13,7 @@ from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Op
 from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import Template
-from pycompile.inductor.lowering.context import Lowering, Pinned
+from pycompile.inductor.lowering.context import Lowering, Pinned, lowers
 from pycompile.inductor.lowering.rules import converted, reduce
 from pycompile.prims import ops
 from pycompile.prims.decompositions.products import Window
@@ -89,6 +89,13 @@ def as_loops(ctx: Lowering, node: Node) -> Lazy:
 def matmul_by_library(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     function = torch.mm if node.tensor.ndim == 2 else torch.bmm
     return call_library(ctx, node.tensor, function, None, for_blas(ctx, a), for_blas(ctx, b))
+
+
+@lowers(ops.integer_matmul)
+def integer_matmul(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
+    if suits_loops(node, can_stream=False):
+        return as_loops(ctx, node)
+    return ctx.call_for_tensor(ops.integer_matmul.impl, (for_blas(ctx, a), for_blas(ctx, b)), node.tensor)
 
 
 def is_channels_last_safe(isa: Host, meta: TensorMeta) -> bool:

@@ -76,6 +76,7 @@ def write(
     """Stores into the buffer of an input, which holds all its versions in turn."""
     buffer = ctx.written_in_place[node]
     _settle_old_values(ctx, node, buffer)
+    ctx.copies.clear()
     picks = cast(Picks, map_nodes(ctx.tensor, node.args[4]))  # settling may have replaced them
     values = ctx.tensor(node.operand(5))
     if 0 in values.meta.shape:

@@ -38,6 +38,19 @@ _products(2, aten.mm.default, aten.addmm.default)
 _products(3, aten.bmm.default, aten.baddbmm.default)
 
 
+@decomposes(aten._int_mm.default)
+def integer_product(a: Value, b: Value) -> Value:
+    require(a.device.type == "cpu")  # a GPU's kernel rejects many shapes
+    return ops.integer_matmul(a, b)
+
+
+@decomposes(aten._weight_int8pack_mm.default)
+def product_with_int8_weights(x: Value, weight: Value, scales: Value) -> Value:
+    require(x.ndim == weight.ndim == 2 and weight.dtype == torch.int8 and scales.dtype == x.dtype and is_float(x))
+    require(same_shape(scales.shape, weight.shape[:1]) and x.dtype != torch.float64)
+    return (ops.matmul(x, ops.permute(weight.to(x.dtype), (1, 0))) * scales.widened()).to(x.dtype)
+
+
 @decomposes(aten.mv)
 def matrix_times_vector(matrix: Value, vector: Value) -> Value:
     require(matrix.ndim == 2 and vector.ndim == 1)

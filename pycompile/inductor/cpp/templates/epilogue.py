@@ -9,7 +9,7 @@ from pycompile.inductor.cpp.templates import microkernels
 from pycompile.inductor.cpp.templates.structs import MAX_CALLBACK_ARGUMENTS, MAX_COLUMNS
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import Load, Op, with_loads_replaced
-from pycompile.inductor.ir.loops import TILE, TILE_PLACE, Nest, Template, digits, extent, stride_along
+from pycompile.inductor.ir.loops import TILE_PLACE, TILES, Nest, Template, digits, extent, stride_along
 from pycompile.inductor.passes import tiling
 from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
@@ -87,7 +87,7 @@ def on_tile(isa: Host, nests: Sequence[Nest], template: Template) -> tuple[list[
         inner = nest.loops[row_loops + 1 :]
         per_unit = unit // _unit(nest, row_loops)
         row, column = Symbol("r", limit=ROWS), Symbol("c", limit=UNITS * per_unit)
-        in_tile = Load.of(TILE, row.expr * STRIDE + _position([column, *inner]))
+        in_tile = Load.of(TILES[acc.meta.dtype], row.expr * STRIDE + _position([column, *inner]))
         values = _reading_instead(nest, acc, in_tile)
         stores = tuple(store._replace(value=value) for store, value in zip(nest.stores, values, strict=True))
         index = digits(FIRST_ROW + row.expr * ROW_STEP, [extent(loop) for loop in nest.loops[:row_loops]])

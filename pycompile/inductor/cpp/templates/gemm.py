@@ -7,14 +7,22 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from pycompile.graph import Node, TensorMeta
 from pycompile.inductor.cpp.templates import microkernels
 from pycompile.inductor.cpp.templates.choices import Choices, TemplateChoice
-from pycompile.inductor.cpp.templates.structs import Axis, ElementType, Gemm, MicrokernelDescriptor, Operand, flattened
+from pycompile.inductor.cpp.templates.structs import (
+    Axis,
+    ElementType,
+    Gemm,
+    MicrokernelDescriptor,
+    Operand,
+    Product,
+    flattened,
+)
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.buffers import Buffer, Index
 from pycompile.inductor.ir.expressions import Load, Op
@@ -31,6 +39,8 @@ MAX_SPLIT_K = 8
 TRANSPOSING_COST = 0.45  # cycles for each element of the result
 BLOCK_COLUMNS = 160  # about how many are packed at a time
 
+AnyProduct = TypeVar("AnyProduct", bound=Product)
+
 
 class Access(enum.Enum):
     """How an operand lies in memory, which sets the cost of reading it."""
@@ -40,6 +50,7 @@ class Access(enum.Enum):
     IM2COL = enum.auto()
     FILTERS = enum.auto()  # a convolution's weights, of several taps
     PREPACKED = enum.auto()
+    STAGED = enum.auto()  # integers, which are always copied to be read
 
 
 class Cost(NamedTuple):
@@ -55,6 +66,7 @@ COSTS = {
     Access.IM2COL: Cost(as_a=0.2, as_b=0.8),
     Access.FILTERS: Cost(as_a=1.0, as_b=1.5),
     Access.PREPACKED: Cost(as_a=9, as_b=0.1),
+    Access.STAGED: Cost(as_a=0.3, as_b=1.0),
 }
 
 
@@ -87,7 +99,7 @@ def both_orientations(
     }
 
 
-def oriented(problem: Gemm, transposed: bool) -> Gemm:
+def oriented(problem: AnyProduct, transposed: bool) -> AnyProduct:
     if not transposed:
         return problem
     return replace(problem, m=problem.n, n=problem.m, a=problem.b, b=problem.a, transposed=True)
