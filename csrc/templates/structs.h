@@ -12,6 +12,7 @@ constexpr i64 kMaxCallbackArguments = 128;
 constexpr i64 kMaxColumns = 640;  // of an operand, that are read at once
 constexpr i64 kFloat32Row = 0;  // of the table of micro-kernels
 constexpr i64 kMaxGemvRows = 4;
+constexpr i64 kMaxStreamedRows = 12;  // of a GEMM that runs as a GEMV. Beyond them, its packing pays.
 constexpr i64 kMaxGemvK = 262144;
 constexpr i64 kMinGroup = 32;  // quantized elements that share a scale
 constexpr i64 kMaxQuantizedK = 65536;  // so that no sum of products of int8 overflows
@@ -20,6 +21,10 @@ constexpr i64 kMaxWinogradInputs = 512;  // channels
 constexpr i64 kMaxWinogradOutputs = 128;  // channels in a task
 constexpr i64 kWinogradWeights = 16384;  // in a plane of a task, if there is a choice
 constexpr i64 kMaxHeadWidth = 512;
+constexpr i64 kMaxDecodingQueries = 8;  // beyond them, `decoding_attention` calls `attention`
+constexpr i64 kMaxDecodingRows = 16;  // queries in a task, of all its heads
+constexpr i64 kMaxDecodingParts = 32;  // tasks, if keys are split
+constexpr i64 kDecodingPadding = 48;  // floats, that the state of a query takes beyond the width of a head
 constexpr i64 kFlexBlock = 32;  // queries and keys to a side of a block of the block mask
 
 // The type of an operand's elements or of an accumulator.
@@ -202,6 +207,12 @@ struct Attention : Job {
   Heads query_gradient;
   Heads key_gradient;
   Heads value_gradient;
+};
+
+// The arguments of `decoding_attention`.
+struct DecodingAttention : Attention {
+  float* parts;  // the states of the queries, for each task with a part of the keys
+  i64 finished;  // tasks
 };
 
 // The arguments of `flex_attention`.

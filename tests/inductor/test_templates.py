@@ -69,6 +69,21 @@ def test_gemv(each_host, rows, dtype):
     assert check_way(0, function, *[x.detach() for x in inputs]) == ["gemv"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_symbolic_batch_of_a_few_rows(each_host, dtype):
+    def function(x, up, down):
+        return F.linear(F.linear(x, up).tanh() * 2, down) + x
+
+    shapes = (299, 139), (139, 299)
+    weights = [torch.nn.Parameter((torch.randn(shape) / 16).to(dtype), requires_grad=False) for shape in shapes]
+    compiled = pycompile.compile(function, dynamic=True, freezing=True)
+    for rows in (*range(2, 18), 300):
+        x = torch.randn(rows, 139).to(dtype)
+        exact = function(*[operand.double() for operand in (x, *weights)])
+        assert (compiled(x, *weights) - exact).abs().max() <= TOLERANCES[dtype] * exact.abs().max()
+    assert_compiled()
+
+
 def test_an_epilogue_stores_in_another_order_and_keeps_what_the_backward_needs():
     def function(x, weight, skip):
         return (F.gelu(x @ weight) + skip).view(3, 30, 4, 24).transpose(1, 2).contiguous()
@@ -242,14 +257,27 @@ def test_attention_of_odd_sizes(queries, keys, width, causal):
     assert check_way(0, attend, heads(3, queries, width), heads(3, keys, width), heads(3, keys, width))
 
 
-def test_attention_of_one_query_is_generated_code():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("queries, group, keys, width", [(1, 3, 403, 64), (5, 7, 99, 45)])
+def test_attention_of_a_few_queries(each_host, queries, group, keys, width, dtype):
     def attend(query, key, value, mask):
         return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
 
-    mask = torch.rand(2, 1, 1, 90) > torch.tensor([0.3, 1]).view(2, 1, 1, 1)
-    with torch.no_grad():
-        inputs = [x.detach() for x in (heads(6, 1, 32), heads(2, 90, 32), heads(2, 90, 32))]
-        assert check_way(0, attend, *inputs, mask) == []
+    mask = torch.rand(2, 1, queries, keys) > torch.tensor([0.3, 1]).view(2, 1, 1, 1)
+    mask[..., :200] &= keys < 200  # so that a whole part of the keys is hidden
+    inputs = heads(2 * group, queries, width, dtype), heads(2, keys, width, dtype), heads(2, keys, width, dtype)
+    assert check_way(0, attend, *inputs, mask) == ["decoding_attention", "attention_backward"]
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_attention_reads_repeated_heads_where_they_lie(queries, monkeypatch, capsys):
+    def attend(query, key, value):
+        key = key[:, :, None].expand(2, 2, 3, 90, 32).reshape(2, 6, 90, 32)
+        return F.scaled_dot_product_attention(query, key, value.repeat_interleave(3, dim=1))
+
+    monkeypatch.setenv("PYCOMPILE_LOG", "plan")
+    check(attend, torch.randn(2, 6, queries, 32), torch.randn(2, 2, 90, 32), torch.randn(2, 2, 90, 32), kernels=0)
+    assert "attention" in capsys.readouterr().err
 
 
 def test_nan_and_infinity_reach_the_same_places():
@@ -267,8 +295,9 @@ def test_nan_and_infinity_reach_the_same_places():
 
 def test_the_result_does_not_depend_on_the_number_of_threads():
     def function(x, weight, image, kernel, taps, query):
+        decoded = F.scaled_dot_product_attention(query[:, :, :2], query, query)
         images = F.conv2d(image, kernel), F.conv2d(image, kernel, stride=2), F.conv2d(image, taps, groups=64)
-        return (x @ weight).relu(), x[:2] @ weight, *images, F.scaled_dot_product_attention(query, query, query)
+        return (x @ weight).relu(), x[:2] @ weight, *images, decoded, F.scaled_dot_product_attention(query, query, query)
 
     def results(threads):
         torch.set_num_threads(threads)

@@ -161,29 +161,6 @@ def attended(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     return result._replace(strides=preserved(query.shape, query.strides), offset=0)
 
 
-@decomposes(aten._scaled_dot_product_flash_attention_for_cpu, layout=attended)
-def attention_of_one_query(
-    query: Value, key: Value, value: Value, dropout: float = 0, causal: bool = False, **options: Any
-) -> tuple[Value, Value]:
-    """Each key is used once or a few times, so plain reductions run at the speed of memory, and fuse."""
-    require(query.ndim == 4 and query.shape[2] == 1 and not dropout and not causal and 0 not in key.shape)
-    (batch, heads, _, width), key_heads, length = query.shape, key.shape[1], key.shape[2]
-    require(same_shape(key.shape, value.shape) and query.dtype == key.dtype == value.dtype and is_float(query))
-    rows = (batch, key_heads, heads // key_heads)
-    keys, values = (ops.unsqueeze(x.widened(), 2) for x in (key, value))
-    scale = 1 / math.sqrt(specialize(width)) if options.get("scale") is None else options["scale"]
-    scores = ops.sum(ops.reshape(query.widened(), (*rows, 1, width)) * keys, (4,)) * scale
-    if (mask := options.get("attn_mask")) is not None:
-        scores = scores + ops.reshape(ops.broadcast_to(mask.to(scores.dtype), (batch, heads, 1, length)), scores.shape)
-    peak = ops.amax(scores, (3,))
-    peak = ops.where(ops.eq(peak, -math.inf), 0, peak)
-    weights = ops.exp(scores - ops.unsqueeze(peak, 3))
-    total = ops.sum(weights, (3,))
-    total = ops.where(ops.eq(total, 0), 1, total)  # a query that sees nothing gets zeros
-    result = ops.sum(ops.unsqueeze(weights, 4) * values, (3,)) / ops.unsqueeze(total, 3)
-    return ops.reshape(result, query.shape).to(query.dtype), ops.reshape(peak + ops.log(total), query.shape[:3])
-
-
 def _added(bias: Value, product: Value, beta: Any, alpha: Any) -> Value:
     require(is_float(bias) and fits(alpha, compute_dtype(bias.dtype)) and fits(beta, compute_dtype(bias.dtype)))
     alpha, beta = as_float(alpha), as_float(beta)

@@ -12,7 +12,13 @@ import torch
 from pycompile.graph import Node, TensorMeta
 from pycompile.inductor.cpp.templates.choices import Choices, TemplateChoice
 from pycompile.inductor.cpp.templates.epilogue import FIRST_ROW, FIRST_UNIT, ROW_STEP, ROWS, STRIDE, UNITS
+from pycompile.inductor.cpp.templates.keys import keys_and_values
 from pycompile.inductor.cpp.templates.structs import (
+    DECODING_PADDING,
+    MAX_DECODING_PARTS,
+    MAX_DECODING_QUERIES,
+    MAX_DECODING_ROWS,
+    DecodingAttention,
     FLOAT_DTYPES,
     MAX_CALLBACK_ARGUMENTS,
     MAX_HEAD_WIDTH,
@@ -26,7 +32,7 @@ from pycompile.inductor.cpp.templates.structs import (
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import Load, rewritten
 from pycompile.inductor.ir.lazy import Lazy
-from pycompile.inductor.ir.loops import TILE, Kernel, Nest, Store, Strided, Template
+from pycompile.inductor.ir.loops import TILE, Address, Kernel, Nest, Store, Strided, Template
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted, viewed
 from pycompile.prims import ops
@@ -115,6 +121,7 @@ def _choices(ctx: Lowering, node: Node, direction: _Pass, inputs: Mapping[str, L
         return {}
     if key.meta.shape[0] != sizes["batches"] or sizes["heads"] % sizes["key_heads"] != 0:
         return {}
+    decodes = direction is FORWARD and hint(sizes["queries"]) <= MAX_DECODING_QUERIES
 
     def build() -> list[Lazy]:
         read = dict(inputs)
@@ -130,11 +137,19 @@ def _choices(ctx: Lowering, node: Node, direction: _Pass, inputs: Mapping[str, L
             scale=1 / math.sqrt(hint(sizes["width"])) if scale is None else float(scale),
             **tensors,
         )
-        work = _work(direction, query, keys)
-        ctx.program.steps.append(Template(direction.function, (flattened(job),), tuple(results), work))
+        step = Template(direction.function, (flattened(job),), tuple(results), _work(direction, query, keys))
+        ctx.program.steps.append(_for_decoding(step, job) if decodes else step)
         return [converted(Lazy.of(buffer), meta.dtype) for buffer, meta in zip(results, metas, strict=True)]
 
-    return {"flash": TemplateChoice(build)}
+    return {"flash": TemplateChoice(build, is_memory_bound=decodes)}
+
+
+def _for_decoding(step: Template, job: Attention) -> Template:
+    """The forward on the template for a few queries."""
+    floats = MAX_DECODING_PARTS * MAX_DECODING_ROWS * (job.width + DECODING_PADDING)
+    parts = Buffer(step.results[0].meta.like([floats], torch.float32))
+    launch = flattened(DecodingAttention(**vars(job), parts=Address(parts)))
+    return step._replace(function="decoding_attention", launches=(launch,), results=(*step.results, parts))
 
 
 def choices(
@@ -150,6 +165,8 @@ def choices(
     scale: float | None = None,
 ) -> Choices:
     """The templates that can compute attention."""
+    if _fits(query, key.meta.shape[2]):
+        key, value = keys_and_values(ctx, node.operand(1), node.operand(2))
     inputs = {"query": query, "key": key, "value": value}
     return _choices(ctx, node, FORWARD, inputs, _Options(dropout_p, is_causal, attn_mask, scale))
 

@@ -25,6 +25,7 @@ MAX_CALLBACK_ARGUMENTS = 128
 MAX_COLUMNS = 640  # of an operand, that are read at once
 FLOAT32_ROW = 0  # of the table of micro-kernels
 MAX_GEMV_ROWS = 4
+MAX_STREAMED_ROWS = 12  # of a GEMM that runs as a GEMV. Beyond them, its packing pays.
 MAX_GEMV_K = WORKSPACE_FLOATS // 8
 MIN_GROUP = 32  # quantized elements that share a scale
 MAX_QUANTIZED_K = 1 << 16  # so that no sum of products of int8 overflows
@@ -33,6 +34,10 @@ MAX_WINOGRAD_INPUTS = 512  # channels
 MAX_WINOGRAD_OUTPUTS = 128  # channels in a task
 WINOGRAD_WEIGHTS = 256 * 64  # in a plane of a task, if there is a choice
 MAX_HEAD_WIDTH = 512
+MAX_DECODING_QUERIES = 8  # beyond them, `decoding_attention` calls `attention`
+MAX_DECODING_ROWS = 16  # queries in a task, of all its heads
+MAX_DECODING_PARTS = 32  # tasks, if keys are split
+DECODING_PADDING = 48  # floats, that the state of a query takes beyond the width of a head
 FLEX_BLOCK = VISIBILITY_BLOCK  # queries and keys to a side of a block of the block mask
 
 # Each of these is a C++ type of its own. 0 is the null pointer.
@@ -256,6 +261,13 @@ class Attention(Job, kw_only=True):
     query_gradient: Heads = field(default_factory=Heads)
     key_gradient: Heads = field(default_factory=Heads)
     value_gradient: Heads = field(default_factory=Heads)
+
+
+class DecodingAttention(Attention, kw_only=True):
+    """The arguments of `decoding_attention`."""
+
+    parts: FloatPointer  # the states of the queries, for each task with a part of the keys
+    finished: int = 0  # tasks
 
 
 class FlexAttention(Attention, kw_only=True):
