@@ -5,6 +5,7 @@
 // lie, so the larger operand should be A. Threads share nothing but the tasks.
 #include "gemm.h"
 
+#include "gemv.h"
 #include "microkernels/table.h"
 #include "output.h"
 #include "quantized.h"
@@ -277,7 +278,10 @@ class Task {
 
 }  // namespace
 
-TEMPLATE(gemm) { run_gemm(*reinterpret_cast<Gemm*>(arguments), thread, count); }
+TEMPLATE(gemm) {
+  Gemm& job = *reinterpret_cast<Gemm*>(arguments);
+  suits_gemv(job) ? run_gemv(job, thread, count) : run_gemm(job, thread, count);
+}
 
 void run_gemm(Gemm& job, i64 thread, i64 count) { run_gemm(job, job.output, {}, thread, count); }
 

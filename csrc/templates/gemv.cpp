@@ -1,43 +1,78 @@
 // GEMV: a few rows times a plain matrix, as in decoding. The matrix is read once, in order, so memory sets the speed.
+//
+// A core reads fastest from several places at once, since the hardware prefetches each of those streams on its own.
+#include "gemv.h"
+
 #include "output.h"
+#include "streaming.h"
 
 namespace {
 
-constexpr i64 kMaxTaskColumns = 4096;   // columns in a task
-constexpr i64 kPrefetchDistance = 768;  // bytes
+constexpr i64 kMaxTaskColumns = 4096;
+constexpr i64 kAccStride = kMaxTaskColumns + kLine;
+constexpr i64 kMinStreamedSide = 128;   // of a matrix that is taken from the GEMM
+constexpr i64 kPrefetchDistance = 256;  // bytes. Any further, and it upsets the hardware's own prefetching.
 
-// Each row of `weights` gives a column of the result. `Streams` of them, `apart` rows apart, are read side by side.
-template <int Rows, int Streams, class T>
-void dot_rows(Block a, const T* weights, i64 stride, i64 apart, i64 k, float* to) {
-  Vector acc[Streams][Rows];
-  UNROLLED for (int s = 0; s < Streams; ++s) UNROLLED for (int row = 0; row < Rows; ++row) acc[s][row] = Vector{};
-  auto step = [&](i64 at, auto used) {
-    UNROLLED for (int s = 0; s < Streams; ++s) {
-      const Vector weight = load<kLanes>(weights + s * apart * stride + at, used);
-      UNROLLED for (int row = 0; row < Rows; ++row) acc[s][row] += get(a.from(row, 0).data + at) * weight;
+// Rows of weights that are read side by side, and the place that is prefetched in the first of them.
+template <class T>
+struct Streams {
+  const T* first;
+  i64 apart;  // elements
+  const char* ahead;
+  i64 pace;  // bytes that `ahead` moves for each pair
+};
+
+// Each stream gives a column of the result, `columns_apart` from the one before.
+template <int Rows, int Count, class T>
+INLINE void dot_rows(Block a, Streams<T>& streams, i64 k, float* to, i64 columns_apart) {
+  Vector acc[Rows][Count];
+  UNROLLED for (int row = 0; row < Rows; ++row) UNROLLED for (Vector& sum : acc[row]) sum = Vector{};
+  each_pair(k, [&](i64 at, auto used) __attribute__((always_inline)) {
+    UNROLLED for (int s = 0; s < Count; ++s) {
+      UNROLLED for (u64 line = 0; line < kPairLanes * sizeof(T); line += 64)
+          __builtin_prefetch(streams.ahead + s * streams.apart * sizeof(T) + line);
+      const Pair pair = load_pair(streams.first + s * streams.apart + at, used);
+      UNROLLED for (int row = 0; row < Rows; ++row) acc[row][s] += get(a.from(row, at).data) * pair.first;
+      UNROLLED for (int row = 0; row < Rows; ++row) acc[row][s] += get(a.from(row, at + kLanes).data) * pair.second;
+      if constexpr (Rows > 1 && kLanes < 16) asm("" ::: "memory");  // holding `a` in registers would spill the sums
     }
-  };
-  constexpr i64 line = 64 / sizeof(T);
-  i64 at = 0;
-  for (; at + line <= k; at += line) {
-    UNROLLED for (int s = 0; s < Streams; ++s)
-        __builtin_prefetch((const char*)(weights + s * apart * stride + at) + kPrefetchDistance);
-    UNROLLED for (int lane = 0; lane < line; lane += kLanes) step(at + lane, Constant<kLanes>{});
-  }
-  each_vector(k - at, [&](i64 rest, auto used) { step(at + rest, used); });
-  UNROLLED for (int s = 0; s < Streams; ++s) UNROLLED for (int row = 0; row < Rows; ++row) {
-    to[row * padded_stride(kMaxTaskColumns) + s * apart] = sum_of_lanes(acc[s][row]);
+    streams.ahead += streams.pace;
+  });
+  UNROLLED for (int row = 0; row < Rows; ++row) UNROLLED for (int s = 0; s < Count; ++s) {
+    to[row * kAccStride + s * columns_apart] = sum_of_lanes(acc[row][s]);
   }
 }
 
-template <int Rows, class T>
-void by_dot_products(Block a, const T* weights, i64 stride, i64 columns, i64 k, float* to) {
-  constexpr int streams = Rows < 3 || kLanes == 16 ? 4 : 3;
-  const i64 apart = columns / streams;
-  for (i64 column = 0; column < apart; ++column)
-    dot_rows<Rows, streams>(a, weights + column * stride, stride, apart, k, to + column);
-  for (i64 column = apart * streams; column < columns; ++column)
-    dot_rows<Rows, 1>(a, weights + column * stride, stride, 0, k, to + column);
+// With several tiles of rows, the weights stay in the cache for all of them, while the next ones are prefetched.
+template <int TileRows, int Count, class T>
+__attribute__((noinline)) void dot_columns(Block a, i64 rows, const T* weights, i64 stride, i64 apart, i64 k,
+                                           float* to) {
+  const i64 tiles = ceildiv(rows, TileRows), pace = ceildiv(kPairLanes * sizeof(T), tiles);
+  const i64 distance = tiles == 1 ? kPrefetchDistance : stride * sizeof(T);
+  for (i64 column = 0; column < apart; ++column) {
+    const T* first = weights + column * stride;
+    Streams<T> streams{first, apart * stride, reinterpret_cast<const char*>(first) + distance, pace};
+    each_tile<TileRows>(rows, [&](i64 row, auto tile) __attribute__((always_inline)) {
+      dot_rows<tile, Count>(a.from(row, 0), streams, k, to + row * kAccStride + column, apart);
+    });
+  }
+}
+
+template <class T>
+void by_dot_products(Block a, i64 rows, const T* weights, i64 stride, i64 columns, i64 k, float* to) {
+  auto in_streams = [&](auto tile_rows, auto count) {
+    const i64 apart = columns / count, done = apart * count;
+    dot_columns<tile_rows, count>(a, rows, weights, stride, apart, k, to);
+    dot_columns<2, 1>(a, rows, weights + done * stride, stride, columns - done, k, to + done);
+  };
+  if constexpr (kLanes == 16)
+    in_streams(Constant<4>{}, Constant<6>{});
+  else if (rows <= 2)  // these tiles have twelve accumulators
+    in_streams(Constant<2>{}, Constant<6>{});
+  else if (ceildiv(rows, 3) == ceildiv(rows, 4))
+    in_streams(Constant<3>{}, Constant<4>{});
+  else
+    in_streams(Constant<4>{}, Constant<3>{});
 }
 
 // Adds multiples of `Streams` rows of `weights` to the result.
@@ -51,51 +86,82 @@ void add_rows(Block a, const T* weights, i64 stride, i64 columns, float* to) {
       UNROLLED for (int row = 0; row < Rows; ++row) acc[row] += broadcast(*a.from(row, s).data) * weight;
     }
     UNROLLED for (int row = 0; row < Rows; ++row) {
-      float* place = to + row * padded_stride(kMaxTaskColumns) + at;
+      float* place = to + row * kAccStride + at;
       put(place, get(place) + acc[row]);
     }
   });
 }
 
-template <int Rows, class T>
-void by_scaled_rows(Block a, const T* weights, i64 stride, i64 columns, i64 k, float* to) {
-  for (int row = 0; row < Rows; ++row) fill_row(to + row * padded_stride(kMaxTaskColumns), columns, 0);
+template <class T>
+void by_scaled_rows(Block a, i64 rows, const T* weights, i64 stride, i64 columns, i64 k, float* to) {
+  for (i64 row = 0; row < rows; ++row) fill_row(to + row * kAccStride, columns, 0);
+  auto add = [&](i64 at, auto count) {
+    each_tile<4>(rows, [&](i64 row, auto tile) {
+      add_rows<tile, count>(a.from(row, at), weights + at * stride, stride, columns, to + row * kAccStride);
+    });
+  };
   i64 at = 0;
-  for (; at + 4 <= k; at += 4) add_rows<Rows, 4>(a.from(0, at), weights + at * stride, stride, columns, to);
-  for (; at < k; ++at) add_rows<Rows, 1>(a.from(0, at), weights + at * stride, stride, columns, to);
+  for (; at + 4 <= k; at += 4) add(at, Constant<4>{});
+  for (; at < k; ++at) add(at, Constant<1>{});
 }
 
-static_assert(kMaxGemvRows * (kMaxTaskColumns + kMaxGemvK + 4 * kLine) <= kWorkspaceFloats);
+// A job with its few rows first. The GEMM may have been given the transpose of that.
+struct Sides {
+  explicit Sides(const Gemm& job)
+      : few(job.transposed ? job.b : job.a),
+        weights(job.transposed ? job.a : job.b),
+        rows(job.transposed ? job.n : job.m),
+        columns(job.transposed ? job.m : job.n),
+        stage_stride(padded_stride(round_up(job.k, kPairLanes))) {}
+
+  const Operand &few, &weights;
+  const i64 rows, columns, stage_stride;
+};
+
+static_assert(kMaxGemvRows * (kAccStride + kMaxGemvK + 4 * kLine) <= kWorkspaceFloats);
 
 }  // namespace
 
-TEMPLATE(gemv) {
-  Gemm& job = *reinterpret_cast<Gemm*>(arguments);
-  const Operand &a = job.a, &b = job.b;
-  const i64 unit = round_up(kLine, job.output.unit), stride = padded_stride(job.k);
-  const i64 least = ceildiv(ceildiv(job.n, unit), kMaxTaskColumns / unit);
+bool suits_gemv(const Gemm& job) {
+  const Sides sides(job);
+  auto is_matrix = [](const Operand& x) { return is_plain(x) && x.channel_stride == 1; };
+  const ElementType type = sides.few.type;
+  const bool are_floats = type == sides.weights.type && (type == kFloat32 || type == kBfloat16 || type == kFloat16);
+  const bool gains_from_tiles = !sides.weights.k_in_rows && job.microkernel == kFloat32Row;
+  return sides.rows > 0 && sides.rows <= (gains_from_tiles ? kMaxStreamedRows : kMaxGemvRows) &&
+         min(sides.columns, job.k) >= kMinStreamedSide && are_floats && !job.prepacked && job.split_k == 1 &&
+         is_matrix(sides.few) && is_matrix(sides.weights) && !sides.few.k_in_rows &&
+         sides.rows * (kAccStride + sides.stage_stride) <= kWorkspaceFloats;
+}
+
+void run_gemv(Gemm& job, i64 thread, i64 count) {
+  const Sides sides(job);
+  const Operand &a = sides.few, &b = sides.weights;
+  const i64 rows = sides.rows, n = sides.columns, unit = round_up(kLine, job.output.unit);
+  const i64 least = ceildiv(ceildiv(n, unit), kMaxTaskColumns / unit);
   // Rows of weights are cut no shorter than they must be, and otherwise tasks are small enough to even out.
-  const i64 wanted = b.k_in_rows ? 1 : min(job.n * job.k / (count << 16), 16);
+  const i64 wanted = b.k_in_rows ? 1 : min(n * job.k / (count << 17), 16);
   const i64 blocks = ceildiv(round_up(max(least * job.batches, wanted * count), count), max(job.batches, 1));
-  float *acc = workspace_of(job, thread), *stage = acc + kMaxGemvRows * padded_stride(kMaxTaskColumns);
+  float *acc = workspace_of(job, thread), *stage = acc + rows * kAccStride;
   Writer writer(job.output);
-  each_task(job, blocks * job.batches, thread, count, [&](i64 task) {
-    const i64 batch = task / blocks;
-    const Range columns = piece(job.n, task % blocks, blocks, unit);
-    if (columns.count == 0) return;
-    typed(a.data, a.type, [&](auto* data) {
-      for (i64 row = 0; row < job.m; ++row)
-        copy_row(data + batch * a.batch_stride + row * a.image_stride, job.k, stage + row * stride);
+  i64 staged_batch = -1;
+  typed(b.data, b.type, [&]<class T>(const T* data) {
+    each_task(job, blocks * job.batches, thread, count, [&](i64 task) {
+      const i64 batch = task / blocks;
+      const Range columns = piece(n, task % blocks, blocks, unit);
+      if (columns.count == 0) return;
+      for (i64 row = 0; row < rows && batch != staged_batch; ++row) {
+        const T* from = static_cast<const T*>(a.data) + batch * a.batch_stride + row * a.image_stride;
+        float* to = stage + row * sides.stage_stride;
+        b.k_in_rows ? copy_row(from, job.k, to) : stage_pairs(from, job.k, to);
+      }
+      staged_batch = batch;
+      const T* weights = data + batch * b.batch_stride + columns.first * (b.k_in_rows ? 1 : b.image_stride);
+      const auto multiply = b.k_in_rows ? by_scaled_rows<T> : by_dot_products<T>;
+      multiply({stage, sides.stage_stride}, rows, weights, b.image_stride, columns.count, job.k, acc);
+      writer.write({acc, kAccStride}, batch, 0, 0, rows, columns.first, columns.count);
     });
-    typed(b.data, b.type, [&](auto* data) {
-      with_constant<kMaxGemvRows>(job.m, [&](auto rows) {
-        auto* weights = data + batch * b.batch_stride + columns.first * (b.k_in_rows ? 1 : b.image_stride);
-        if (b.k_in_rows)
-          by_scaled_rows<rows>({stage, stride}, weights, b.image_stride, columns.count, job.k, acc);
-        else
-          by_dot_products<rows>({stage, stride}, weights, b.image_stride, columns.count, job.k, acc);
-      });
-    });
-    writer.write({acc, padded_stride(kMaxTaskColumns)}, batch, 0, 0, job.m, columns.first, columns.count);
   });
 }
+
+TEMPLATE(gemv) { run_gemv(*reinterpret_cast<Gemm*>(arguments), thread, count); }

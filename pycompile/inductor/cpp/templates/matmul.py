@@ -15,6 +15,7 @@ from pycompile.inductor.cpp.templates.structs import (
     FLOAT_DTYPES,
     MAX_GEMV_K,
     MAX_GEMV_ROWS,
+    MAX_STREAMED_ROWS,
     Gemm,
     MicrokernelDescriptor,
     Operand,
@@ -97,7 +98,9 @@ class _Matmul:
         *self.batch, self.m, self.k = a.value.meta.shape
         self.n = b.value.meta.shape[-2]
         self.batches = expr.product(self.batch)
-        self.prepacks = b.node in ctx.frozen and b.value.meta.dtype == torch.float32
+        # With a few rows the GEMM runs as a GEMV, but only on operands that lie in memory as they are.
+        self.streams = expr.hint(self.m) <= MAX_STREAMED_ROWS and b.contiguous_k
+        self.prepacks = b.node in ctx.frozen and b.value.meta.dtype == torch.float32 and not self.streams
 
     def microkernel(self) -> MicrokernelDescriptor:
         """The one for the operands' own types if it can read them, and otherwise float32's."""
@@ -123,7 +126,8 @@ class _Matmul:
         operands: list[Operand] = []
         kernel = None
         for factor, is_read_once in zip((self.a, self.b), read_once, strict=True):
-            if may_compute and is_read_once and not kernel and (computed := factor.computed(self.ctx)):
+            has_prologue = may_compute and is_read_once and not kernel and not (self.streams and factor is self.a)
+            if has_prologue and (computed := factor.computed(self.ctx)):
                 operand, kernel = computed
             else:
                 operand = factor.stored(self.ctx)
