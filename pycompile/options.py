@@ -37,6 +37,7 @@ class Options:
     background: bool = False
     verify: bool = False
     bucket_bytes: int = 0  # set by capture, under DDP: gradients should arrive in portions of about this size
+    donated: tuple[int, ...] = ()  # set by capture: the inputs that the graph may append to in place
 
 
 def unknown(what: str, value: Any, valid: Iterable[str]) -> ValueError:

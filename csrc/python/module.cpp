@@ -6,4 +6,5 @@ PYBIND11_MODULE(_C, module) {
   pycompile::bind_frame_hook(module);
   pycompile::bind_cuda(module);
   pycompile::bind_plans(module);
+  pycompile::bind_appends(module);
 }

@@ -48,5 +48,6 @@ void bind_guards(py::module_& module);
 void bind_frame_hook(py::module_& module);
 void bind_cuda(py::module_& module);
 void bind_plans(py::module_& module);
+void bind_appends(py::module_& module);
 
 }  // namespace pycompile

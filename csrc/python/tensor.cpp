@@ -199,7 +199,7 @@ bool overlap(size_t written, bool by_storage, const py::args& tensors) {
     if (std::count(sizes, sizes + rank, 0)) continue;
     int64_t elements = 1;
     for (int64_t dim = 0; dim < rank; ++dim) elements += (sizes[dim] - 1) * strides[dim];
-    int64_t skipped = by_storage ? tensor.storage_offset() : 0, bytes = shim.dtype_element_size(tensor.dtype());
+    int64_t skipped = by_storage ? tensor.storage_offset() : 0, bytes = tensor.element_bytes();
     spans.push_back({tensor.data() - skipped * bytes, tensor.data() + elements * bytes, index < written});
   }
   std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return a.first < b.first; });
@@ -233,6 +233,8 @@ bool Tensor::is_neg() const { return native.library ? native.is_neg(handle_) : a
 bool Tensor::is_conj() const { return answer(get_is_conj, object_); }
 
 int32_t Tensor::dtype() const { return get(shim.get_dtype, handle_); }
+
+int64_t Tensor::element_bytes() const { return shim.dtype_element_size(dtype()); }
 
 int32_t Tensor::device() const {
   return get(shim.get_device_type, handle_) * 1024 + get(shim.get_device_index, handle_);

@@ -21,6 +21,7 @@ class Tensor {
   bool is_neg() const;
   bool is_conj() const;
   int32_t dtype() const;
+  int64_t element_bytes() const;
   int32_t device() const;  // type and index in one number
   Layout layout() const;
   int64_t storage_offset() const;

@@ -1,8 +1,8 @@
 // Attention for a few queries over many keys, as in decoding, where reading the keys and values sets the speed.
 //
-// The queries of all the heads that share a key head are the rows of one task, so each key and value is read once, where
-// it lies. If that gives too few tasks, the keys are split as well (flash-decoding), and the thread that finishes last
-// merges the parts.
+// The queries of all the heads that share a key head are the rows of one task, so each key and value is read once,
+// where it lies. If that gives too few tasks, the keys are split as well (flash-decoding), and the thread that finishes
+// last merges the parts.
 #include "job.h"
 #include "streaming.h"
 

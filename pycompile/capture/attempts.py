@@ -52,6 +52,7 @@ class Captured:
     bucket_bytes: int = 0  # see `Options`
     reason: Unsupported | None = None  # for the break
     break_guards: GuardList | None = None  # the guards of the attempt that ran into that reason
+    donated: tuple[int, ...] = ()  # see `Options`
 
 
 def capture(

@@ -7,6 +7,7 @@ import dataclasses
 import types
 from collections.abc import Iterator, Sequence
 
+from pycompile.capture.appends import with_donations
 from pycompile.capture.attempts import Captured, capture
 from pycompile.capture.dispatch.cache import Cache, Variants
 from pycompile.capture.dispatch.deopt import Deopt
@@ -36,6 +37,8 @@ def convert_frame(variants: Variants, function: types.FunctionType, values: Sequ
     reason = captured.reason
     if reason and cache.options.fullgraph and not reason.eager_raises:
         raise CompileError(f"graph break at {_describe_break(reason, cache)}") from None
+    if cache.backend.generates_code:
+        captured = with_donations(captured)
     trace = captured.trace
     try:
         with _refusing(trace):
@@ -79,7 +82,7 @@ def _stage(captured: Captured, cache: Cache) -> Staged | None:
     if recorder.checkpoints:
         graph = outline_checkpoints(graph.inputs, graph.nodes, graph.outputs, recorder.checkpoints)
     log.stage("capture", lambda: print_graph(graph), recorder.graph.origins(), cache.name)
-    options = dataclasses.replace(cache.options, bucket_bytes=captured.bucket_bytes)
+    options = dataclasses.replace(cache.options, bucket_bytes=captured.bucket_bytes, donated=captured.donated)
     with captured.trace.scope.entered():
         return cache.backend.stage(graph, [value for _, value in captured.inputs], options)
 

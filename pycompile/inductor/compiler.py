@@ -26,6 +26,7 @@ from pycompile.inductor.lowering import autotune, launches, rules, writes  # noq
 from pycompile.inductor.lowering.context import Lowered, Settings, lower
 from pycompile.inductor.lowering.fallbacks import find_fallbacks
 from pycompile.inductor.passes import freezing
+from pycompile.inductor.passes.appends import with_appends
 from pycompile.inductor.passes.dead_code import eliminate_dead_steps
 from pycompile.inductor.passes.fusion import fuse
 from pycompile.inductor.passes.host_scalars import pass_by_value
@@ -53,13 +54,14 @@ def compile_prims(
     *,
     consuming: bool = False,
     frozen: Sequence[int] = (),
+    donated: Sequence[int] = (),
     stores: Mapping[int, int] | None = None,
 ) -> CompiledGraph:
     """Compiles a graph of primitives. `frozen` inputs seldom change, unless the graph itself writes to them.
 
     A `consuming` function takes its inputs in a list, and frees each once it is past it. No guards stand before it, so
     it checks their strides itself. `stores` gives, for outputs that the caller will copy to inputs, those inputs. The
-    function may store such an output there itself, and then gives the input.
+    function may store such an output there itself, and then gives the input. It may append to `donated` inputs in place.
     """
     tunes = options.mode.startswith("max-autotune")
     targets = {device: _target_for(device, tunes) for device in devices_of(graph)}
@@ -68,6 +70,7 @@ def compile_prims(
     if tunes:
         settings = settings._replace(choose=functools.partial(autotune.choose, _compile_candidate))
 
+    graph = with_appends(graph, donated if not gpus_of(graph) else ())
     graph = _rewritten(pass_by_value(graph), targets)
     graph, lowered = _lowered(graph, settings, updates)
     records = options.mode in RECORDING_MODES and bool(gpus_of(graph))

@@ -374,6 +374,8 @@ def _write(
 
 
 cat = Prim("cat", Kind.MOVEMENT, _cat, torch.cat)
+# A `cat` that may take over the storage of its first piece, an input. Only `inductor/passes/appends.py` makes it.
+append = Prim("append", Kind.MOVEMENT, _cat, torch.cat)
 pad = Prim("pad", Kind.MOVEMENT, _padded, _pad)
 # For each dimension of the operand, `picks` holds an axis of the result or a tensor of indices that are in range.
 take = Prim("take", Kind.MOVEMENT, lambda x, shape, picks: x.like(shape), _take)

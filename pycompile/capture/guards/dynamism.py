@@ -16,6 +16,7 @@ class Dynamism:
     trusts_data: bool = True  # until an assumption about a size that depends on data has failed
     seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
     fixed: set[str] = dataclasses.field(default_factory=set)  # sources whose values some operator must know
+    appended: set[str] = dataclasses.field(default_factory=set)  # tensors whose strides may come to hold spare room
 
     def varies(self, source: Source, value: object, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
         key = (source.name, dim, rank)
@@ -26,3 +27,4 @@ class Dynamism:
     def learn_from(self, other: Dynamism) -> None:
         self.seen |= {key: value if self.seen.get(key, value) == value else None for key, value in other.seen.items()}
         self.fixed |= other.fixed
+        self.appended |= other.appended

@@ -307,6 +307,21 @@ class Heap:
         """The keys of an external dict that the trace has set or deleted."""
         return self._overlay.get(id(mapping), {}).keys()
 
+    def replacement(self, source: Source) -> object:
+        """What the side effects put in the place that a source reads. `MISSING` unless they also drop its old value."""
+        if len(source.inputs) != 1 or source.inputs[0] not in self._lazy:
+            return MISSING
+        holder = self._lazy[source.inputs[0]].value
+        shadow = self._shadows.get(id(holder))
+        if any(x is holder or (shadow is not None and x is shadow) for effect in self.effects for x in effect.args[1:]):
+            return MISSING  # its items may be copied to another container
+        if shadow is None or source.kind is SourceKind.ATTRIBUTE:
+            keys = {SourceKind.ENTRY: source.operand, SourceKind.ATTRIBUTE: (source.operand,), SourceKind.CONTENTS: None}
+            return self._overlay.get(id(holder), {}).get(keys.get(source.kind, MISSING), MISSING)
+        items = dict(shadow) if isinstance(shadow, dict) else dict(enumerate(shadow))
+        is_kept = any(self.source_of(item) is source for item in items.values())
+        return MISSING if is_kept else items.get(source.operand, MISSING)
+
     def is_untouched(self, container: Any) -> bool:
         return self.is_external(container) and id(container) not in self._written and id(container) not in self._shadows
 

@@ -166,7 +166,7 @@ class Inputs:
                 step = products.get(real.stride(dim))
                 if step is None or not isinstance(step, int):
                     actual = self._symbol(part(torch.Tensor.stride, dim), real.stride(dim))
-                    if step is None:
+                    if step is None or source.name in self.dynamism.appended:
                         step = actual
                     else:
                         self._size_guards.append(Condition(actual - step, "=="))

@@ -20,9 +20,11 @@ from pycompile.inductor.lowering.context import Lowering, Pinned, lowers
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
 from pycompile.prims.core import Prim
+from pycompile.runtime.extension import _C
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
+from pycompile.symbolic.scope import current_scope
 
 MAX_UNROLLED = 9
 
@@ -152,11 +154,30 @@ def _shifted(dim: int, start: Size, index: Index) -> Index:
 def cat(ctx: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
     largest = max(pieces, key=lambda piece: expr.hint(piece.meta.numel))
     buffer = Buffer(node.tensor.like(node.tensor.shape, order=ctx.wanted.get(node) or natural_order(largest)))
-    start: Size = 0
+    _write_pieces(ctx, pieces, buffer, dim, 0)
+    return Lazy.of(buffer)
+
+
+@lowers(ops.append)
+def append(ctx: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
+    """The extension gives the result its memory, with the first piece in it. Kernels write the others."""
+    old = ctx.strided(pieces[0]).buffer
+    shape = node.tensor.shape
+    capacity = current_scope().new_data_symbol(expr.hint(shape[dim]), low=1)
+    has_gaps = expr.product(shape[:dim]) != 1
+    meta = node.tensor._replace(strides=layouts.dense(ops.replaced(shape, dim, capacity) if has_gaps else shape))
+    ctx.call(_C.extended, (Pinned(Strided(old, old.meta)), dim, shape[dim]), {}, (meta, capacity))
+    call = ctx.program.steps.pop()
+    ctx.program.steps.insert(0, call)  # where it ends no parallel region
+    [buffer] = call.writes()
+    _write_pieces(ctx, pieces[1:], buffer, dim, old.meta.shape[dim])
+    return Pinned(Strided(buffer, meta))
+
+
+def _write_pieces(ctx: Lowering, pieces: Sequence[Lazy], buffer: Buffer, dim: int, start: Size) -> None:
     for piece in pieces:
         ctx.program.write(piece, buffer, functools.partial(_shifted, dim, start))
         start = start + piece.meta.shape[dim]
-    return Lazy.of(buffer)
 
 
 def padded(x: Lazy, margins: Sequence[tuple[Size, Size]], value: Scalar) -> Lazy:
