@@ -10,8 +10,9 @@ import torch
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
+from pycompile.quantization import schemes
 from pycompile.quantization.layers import FORMAT, QUANTIZED, STORED, QuantizedLayer, quantized_class
-from pycompile.quantization.rounding import INPUT_GROUPS, group_of, round_weight
+from pycompile.quantization.rounding import round_weight
 
 FEWEST_CHANNELS = 16  # with fewer, rounding a convolution's input takes longer than integer products save
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -129,10 +130,13 @@ def _require_finite(weight: torch.Tensor, name: str) -> None:
         raise ValueError(f"the weight of {name} has a NaN or an infinity, so it cannot be quantized")
 
 
-def _convert_tie(layers: Sequence[nn.Module], precision: str, is_vocabulary: bool) -> None:
+def _rows(layer: nn.Module) -> torch.Tensor:
+    return _new_class(layer).as_stored(layer.get_parameter("weight"))
+
+
+def _convert_tie(layers: Sequence[nn.Module], precision: str, scheme: schemes.Scheme) -> None:
     weight = layers[0].get_parameter("weight")
-    rows = _new_class(layers[0]).as_stored(weight)
-    tensors = weight.new_full((), FORMAT), *round_weight(rows, "int8" if is_vocabulary else precision)
+    tensors = weight.new_full((), FORMAT), *round_weight(_rows(layers[0]), scheme.bits, scheme.group)
     stored = {key: nn.Parameter(x, requires_grad=False) for key, x in zip(STORED, tensors, strict=True)}
     for layer in layers:
         others = {key: x for key, x in layer._parameters.items() if key != "weight"}
@@ -141,7 +145,7 @@ def _convert_tie(layers: Sequence[nn.Module], precision: str, is_vocabulary: boo
         layer.__class__ = _new_class(layer)
         vars(layer).update(
             weight_shape=tuple(weight.shape),
-            input_group=group_of(rows.shape[-1], INPUT_GROUPS),
+            input_group=scheme.input_group,
             precision=precision,
             pickle_format=FORMAT,
         )
@@ -149,10 +153,11 @@ def _convert_tie(layers: Sequence[nn.Module], precision: str, is_vocabulary: boo
 
 def convert(model: nn.Module, ties: Sequence[Sequence[nn.Module]], precision: str) -> None:
     """One weight at a time, each freed before the next is begun."""
-    # Four bits cost far more in an embedding, and in the head that has its shape, than in any other layer.
-    tables = {(x.num_embeddings, x.embedding_dim) for x in model.modules() if isinstance(x, nn.Embedding)}
-    for layers in ties:
-        _convert_tie(layers, precision, tuple(layers[0].get_parameter("weight").shape) in tables)
+    shapes = [tuple(_rows(layers[0]).shape) for layers in ties]
+    vocabularies = {(x.num_embeddings, x.embedding_dim) for x in model.modules() if isinstance(x, nn.Embedding)}
+    chosen = schemes.choose(shapes, vocabularies, precision)
+    for layers, shape in zip(ties, shapes, strict=True):
+        _convert_tie(layers, precision, chosen[shape])
     for module in model.modules():
         for cls, switch in FAST_PATHS.items():
             if isinstance(module, cls) and any(isinstance(x, QuantizedLayer) for x in module.modules()):

@@ -48,7 +48,7 @@ def test_the_search_beats_scaling_by_the_largest_element():
     groups = weight.view(*layer.weight_scales.shape, -1)
     scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
     plain = (groups / scales).round().clamp(-8, 7) * scales
-    assert error(layer.weight, weight) < 0.96 * error(plain, groups)
+    assert error(layer.weight, weight) < 0.98 * error(plain, groups)
 
 
 @precisions

@@ -270,3 +270,13 @@ def test_lora_trains_on_top():
     assert_compiled(fallbacks=None)
     with pytest.raises(RuntimeError, match="merge adapters into it"):
         model.merge_and_unload()
+
+
+def test_int4_keeps_small_layers_and_heads_in_int8():
+    def stored(**layers):
+        model = pycompile.quantize(nn.ModuleDict(layers), "int4")
+        return [(x.weight_integers.dtype, x.weight_scales.shape[1], x.input_group) for x in model.values()]
+
+    assert stored(large=nn.Linear(256, 256)) == [(torch.uint8, 8, 128)]
+    assert stored(large=nn.Linear(256, 256), small=nn.Linear(256, 8)) == [(torch.uint8, 4, 128), (torch.int8, 1, 128)]
+    assert stored(table=nn.Embedding(99, 256), head=nn.Linear(256, 99)) == [(torch.int8, 1, 128)] * 2
