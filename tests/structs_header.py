@@ -71,7 +71,7 @@ def struct(definition):
 
 def element_sizes():
     sizes = {element_type: 8 * dtype.itemsize for dtype, element_type in structs.ELEMENT_TYPES.items()}
-    sizes |= {structs.ElementType.COMPUTED: 32, structs.ElementType.INT4: 4}
+    sizes |= {structs.ElementType.COMPUTED: 32, structs.ElementType.ROUNDED: 32, structs.ElementType.INT4: 4}
     table = ", ".join(str(sizes[element_type]) for element_type in structs.ElementType)
     return ["", f"constexpr i64 kElementBits[] = {{{table}}};  // by ElementType"]
 

@@ -25,17 +25,25 @@ constexpr i64 largest(i64 MicrokernelDescriptor::* field) {
   return result;
 }
 
-// The parts of a thread's workspace.
+// The parts of a thread's workspace. The stage may hold two elements for each word, before they are paired.
 constexpr i64 kStageWords =
-    kMaxKc * (kChunk + 3 * kLine) + largest(&MicrokernelDescriptor::nr) * (kMaxColumns + 3 * kLine);
+    2 * (kMaxKc * (kChunk + 3 * kLine) + largest(&MicrokernelDescriptor::nr) * (kMaxColumns + 3 * kLine));
 constexpr i64 kTransposedWords = kChunk * (kMaxColumns + 2 * kLine);
 constexpr i64 kAccWords = 3 << 17;
 constexpr i64 kPanelsWords = 1 << 20;
 static_assert(kStageWords + kTransposedWords + kAccWords + kPanelsWords <= kWorkspaceFloats);
 static_assert(largest(&MicrokernelDescriptor::mr) <= kChunk && largest(&MicrokernelDescriptor::nr) <= kMaxColumns);
 
-// The operand with `kr` neighbours along k as one element, which a `Reader` copies as it would a float32. Python has
-// made sure that k is contiguous, and that `kr` divides every other stride.
+// For a micro-kernel that takes pairs of bfloat16: the length of k if the operand's must be put together as it is read,
+// and 0 if they lie in memory as whole words.
+i64 paired_k(const Operand& x, i64 k, const MicrokernelDescriptor& row) {
+  if (row.a_type != kBfloat16) return 0;
+  const bool has_contiguous_k = x.type == kBfloat16 && !x.k_in_rows && x.channel_stride == 1;
+  const bool is_even = (k | x.batch_stride | x.image_stride | x.segment | x.y.stride | x.x.stride) % 2 == 0;
+  return has_contiguous_k && is_even ? 0 : k;
+}
+
+// The operand with `kr` neighbours along k as one element, which a `Reader` copies as it would a float32.
 Operand in_words(Operand operand, i64 kr) {
   if (kr == 1 || is_integer(operand.type)) return operand;
   operand.type = kFloat32;
@@ -56,9 +64,11 @@ struct Problem {
         microkernel(kMicrokernels[job.microkernel]),
         mr(microkernel.descriptor.mr),
         nr(microkernel.descriptor.nr),
-        k(staged.grouping.words ? staged.k : job.k / microkernel.descriptor.kr),
-        a(in_words(job.a, microkernel.descriptor.kr)),
-        b(in_words(job.b, microkernel.descriptor.kr)) {}
+        k(staged.grouping.words ? staged.k : ceildiv(job.k, microkernel.descriptor.kr)),
+        a_paired_k(paired_k(job.a, job.k, microkernel.descriptor)),
+        b_paired_k(job.prepacked ? 0 : paired_k(job.b, job.k, microkernel.descriptor)),
+        a(a_paired_k ? job.a : in_words(job.a, microkernel.descriptor.kr)),
+        b(b_paired_k ? job.b : in_words(job.b, microkernel.descriptor.kr)) {}
 
   const Product& job;
   const Output& output;
@@ -66,6 +76,7 @@ struct Problem {
   const Microkernel& microkernel;
   const i64 mr, nr;
   const i64 k;  // in words
+  const i64 a_paired_k, b_paired_k;
   const Operand a, b;
 };
 
@@ -94,7 +105,8 @@ Blocking choose_blocking(const Problem& problem, i64 threads) {
   const i64 row_unit = whole_tiles > kChunk ? unit : whole_tiles;
   const i64 chunk = round_up(kChunk, row_unit);
 
-  const i64 patch = a.k_in_rows || tap_count(a) < 2 ? kLine : tap_count(a) * a.segment;
+  const i64 patch_words = ceildiv(tap_count(a) * a.segment, problem.a_paired_k ? 2 : 1);
+  const i64 patch = a.k_in_rows || tap_count(a) < 2 ? kLine : patch_words;
   const i64 group = problem.staged.grouping.words;
   const i64 k_unit = group ? kHeaderWords + group : patch <= kMaxColumns ? patch : kLine;
   const i64 split_length = max(ceildiv(problem.k, job.split_k), 1);
@@ -143,8 +155,8 @@ class Task {
         split_(index / blocking.row_blocks / blocking.column_blocks % job_.split_k),
         batch_(index / blocking.row_blocks / blocking.column_blocks / job_.split_k),
         k_range_(piece(problem.k, split_, job_.split_k, blocking.k_unit)),
-        a_(problem.a, batch_, &prologue, problem.staged.a),
-        b_(problem.b, batch_, &prologue, problem.staged.b),
+        a_(problem.a, batch_, &prologue, problem.staged.a, problem.a_paired_k),
+        b_(problem.b, batch_, &prologue, problem.staged.b, problem.b_paired_k),
         panel_count_(ceildiv(columns_.count, problem.nr)),
         acc_stride_(padded_stride(round_up(columns_.count, kLanes))),
         stage_(workspace),

@@ -1,10 +1,17 @@
 #include "operand.h"
 
+#include "pairs.h"
 #include "quantized.h"
 #include "transpose.h"
 
-void Reader::select(i64 first_column, i64 columns) {
+Range Reader::in_elements(Range range, bool is_k) const {
+  if (!paired_k_ || !is_k) return range;
+  return {2 * range.first, max(min(2 * range.count, paired_k_ - 2 * range.first), 0)};
+}
+
+void Reader::select(i64 first, i64 count) {
   const Axis &y = operand_.y, &x = operand_.x;
+  auto [first_column, columns] = in_elements({first, count}, !operand_.k_in_rows);
   first_column_ = first_column;
   columns_ = columns;
   run_count_ = 0;
@@ -21,6 +28,11 @@ void Reader::select(i64 first_column, i64 columns) {
   for (i64 at = run_count_ - 1; operand_.channel_stride != 1 && at > 0; --at)
     if (runs_[at].offset == runs_[at - 1].offset + 1 && runs_[at].length == runs_[at - 1].length)
       runs_[at - 1].neighbours += runs_[at].neighbours;
+}
+
+template <class T>
+static void copy_rows(const T* from, i64 stride, i64 rows, i64 columns, float* to, i64 to_stride) {
+  for (i64 row = 0; row < rows; ++row) copy_row(from + row * stride, columns, to + row * to_stride);
 }
 
 template <class T>
@@ -58,11 +70,10 @@ void Reader::copy_weights(const T* data, i64 count, float* stage, i64 stride) co
             store(to + row * stride, gather<kStrip>(from + row * row_step, used, [&](int lane) { return lane * step; }),
                   used);
         };
-        const i64 taps =
-            sizeof(T) == sizeof(float) && run->neighbours >= 4 && length - at >= kStrip ? run->neighbours : 1;
+        const i64 taps = run->neighbours >= 4 && length - at >= kStrip ? run->neighbours : 1;
         if (taps > 1)
           for (i64 row = 0; row < together; ++row)
-            transpose_strip({(const float*)from + row * row_step, step}, taps, to + row * stride, length);
+            transpose_strip(from + row * row_step, step, taps, to + row * stride, length);
         else if (length - at >= kStrip)
           copy(Constant<kStrip>{});
         else if (length > at)
@@ -73,20 +84,22 @@ void Reader::copy_weights(const T* data, i64 count, float* stage, i64 stride) co
     }
 }
 
-Block Reader::rows(i64 first, i64 count, float* stage) const {
+Block Reader::unpaired_rows(i64 first, i64 count, float* stage) const {
   const i64 skipped = first * operand_.image_stride, stride = padded_stride(columns_ + kLanes);
   if (staging_) {
     staging_->stage(operand_, batch_, {first, count}, {first_column_, columns_}, stage, stride);
     return {stage, stride};
   }
-  if (operand_.type == kFloat32 && operand_.channel_stride == 1 && run_count_ == 1 && is_plain(operand_))
+  if (operand_.type == kFloat32 && is_matrix())
     return {static_cast<const float*>(operand_.data) + runs_[0].offset + skipped, operand_.image_stride};
   if (operand_.type == kComputed) {
     if (run_count_) (*prologue_)(stage, stride, {first, count}, 1, {runs_[0].offset, columns_});
     return {stage, stride};
   }
-  typed(operand_.data, operand_.type, [&](auto* data) {
-    if (operand_.channel_stride == 1)
+  typed(operand_, [&](auto* data) {
+    if (is_matrix())
+      copy_rows(data + runs_[0].offset + skipped, operand_.image_stride, count, columns_, stage, stride);
+    else if (operand_.channel_stride == 1)
       im2col(data, first, count, stage, stride);
     else
       copy_weights(data + skipped, count, stage, stride);
@@ -94,8 +107,26 @@ Block Reader::rows(i64 first, i64 count, float* stage) const {
   return {stage, stride};
 }
 
-Prefetcher Reader::prefetcher(i64 first_row, i64 rows, i64 first_column, i64 columns, i64 calls) const {
+Block Reader::rows(i64 first, i64 count, float* stage) const {
+  if (!paired_k_) return unpaired_rows(first, count, stage);
+  const Range rows = in_elements({first, count}, operand_.k_in_rows);
+  const i64 stride = padded_stride(columns_ + kLanes);
+  auto pair = [&]<class T>(const T* from, i64 from_stride) {
+    (operand_.k_in_rows ? pair_rows<T> : pair_columns<T>)(from, from_stride, rows.count, columns_, stage, stride);
+  };
+  if (operand_.type != kComputed && is_matrix())
+    typed(operand_, [&](auto* data) {
+      pair(data + runs_[0].offset + rows.first * operand_.image_stride, operand_.image_stride);
+    });
+  else
+    pair(unpaired_rows(rows.first, rows.count, stage).data, stride);
+  return {stage, stride};
+}
+
+Prefetcher Reader::prefetcher(i64 top, i64 height, i64 left, i64 width, i64 calls) const {
   const Operand& it = operand_;
+  const auto [first_row, rows] = in_elements({top, height}, it.k_in_rows);
+  const auto [first_column, columns] = in_elements({left, width}, !it.k_in_rows);
   if (it.type == kComputed || it.y.pixels * it.x.pixels != 1 || rows <= 0 || columns <= 0 || !tap_count(it)) return {};
   if (staging_) return staging_->prefetcher(it, batch_, {first_row, rows}, {first_column, columns}, calls);
   // Whatever their order in memory, the taps of these channels lie between the first's and the last's.

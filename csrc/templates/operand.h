@@ -17,6 +17,13 @@ INLINE bool is_plain(const Operand& operand) {
   return y.size * x.size == 1 && tap_count(operand) == 1 && y.pixels * x.pixels == 1 && !(y.origin | x.origin);
 }
 
+// Like `typed`, for an operand of floats in memory.
+template <class Body>
+INLINE void typed(const Operand& operand, Body body) {
+  if (operand.type == kRounded) return body(static_cast<const rounded_float*>(operand.data));
+  typed(operand.data, operand.type, body);
+}
+
 // A row of a matrix as (image, y, x), in row-major order.
 struct Pixel {
   Pixel(i64 row, i64 height, i64 width) : image(row), height(height), width(width) {
@@ -46,12 +53,16 @@ struct Pixel {
 struct Staging;
 
 // Reads blocks of an operand as float32, within a range of columns. One of integers is read as its `Staging` says.
+//
+// With a `paired_k`, which is the length of k, it reads pairs of bfloat16 instead (pairs.h), and counts k in those.
 class Reader {
  public:
-  Reader(const Operand& operand, i64 batch, Caller* prologue = nullptr, const Staging* staging = nullptr)
+  Reader(const Operand& operand, i64 batch, Caller* prologue = nullptr, const Staging* staging = nullptr,
+         i64 paired_k = 0)
       : operand_(operand),
         prologue_(prologue),
         staging_(staging),
+        paired_k_(paired_k),
         batch_(batch),
         start_(batch * operand.batch_stride) {}
 
@@ -72,6 +83,9 @@ class Reader {
     int y, x, length;
     int neighbours;  // runs like this one, each an element further on, from this one on
   };
+  Range in_elements(Range range, bool is_k) const;
+  bool is_matrix() const { return operand_.channel_stride == 1 && run_count_ == 1 && is_plain(operand_); }
+  Block unpaired_rows(i64 first, i64 count, float* stage) const;
   template <class T>
   void im2col(const T* data, i64 first, i64 count, float* stage, i64 stride) const;
   template <class T>
@@ -80,6 +94,6 @@ class Reader {
   const Operand& operand_;
   Caller* prologue_;
   const Staging* staging_;
-  i64 batch_, start_, first_column_ = 0, columns_ = 0, run_count_ = 0;
-  Run runs_[kMaxColumns];
+  i64 paired_k_, batch_, start_, first_column_ = 0, columns_ = 0, run_count_ = 0;
+  Run runs_[2 * kMaxColumns];
 };

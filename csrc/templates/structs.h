@@ -36,6 +36,7 @@ enum ElementType : i64 {
   kInt32 = 4,
   kComputed = 5,  // float32 that a prologue computes
   kInt4 = 6,  // two to a byte, the first in the low half, each stored plus 8
+  kRounded = 7,  // float32 in memory, which is rounded to bfloat16 as it is read
 };
 
 // The tile and the types of a micro-kernel, which multiplies mr rows of A by a packed panel of nr columns of B.
@@ -174,7 +175,7 @@ struct Depthwise : Job {
   i64 channels;
   i64 split_k;
   Operand image;
-  Operand other;  // the weights in float32 with channels last, or else the result's gradient as a plain matrix
+  Operand other;  // the weights with channels last, or else the result's gradient as a plain matrix
   Output output;
 };
 
@@ -195,6 +196,7 @@ struct Attention : Job {
   i64 queries;
   i64 keys;
   i64 width;
+  i64 microkernel;  // its row in the table: this one, or that of the bfloat16 dot product
   i64 causal;
   double scale;
   Heads query;
@@ -221,4 +223,4 @@ struct FlexAttention : Attention {
   Callback to_scores;  // turns products into scores, masked ones too
 };
 
-constexpr i64 kElementBits[] = {32, 16, 16, 8, 32, 32, 4};  // by ElementType
+constexpr i64 kElementBits[] = {32, 16, 16, 8, 32, 32, 4, 32};  // by ElementType

@@ -64,10 +64,6 @@ INLINE void transpose_strip(const T* from, i64 stride, i64 columns, float* to, i
   four(from + columns - 4, to + (columns - 4) * to_stride);
 }
 
-INLINE void transpose_strip(Block from, i64 columns, float* to, i64 to_stride) {
-  transpose_strip(from.data, from.stride, columns, to, to_stride);
-}
-
 template <class T>
 void transpose(const T* from, i64 stride, i64 rows, i64 columns, float* to, i64 to_stride) {
   if (rows >= kStrip && columns >= 4) {

@@ -35,6 +35,12 @@ INLINE float sum_of_lanes(Vector x) {
   return across_lanes(x, [](auto a, auto b) { return a + b; })[0];
 }
 
+// A float32 in memory that is rounded to bfloat16 as it is read.
+struct rounded_float {
+  float value;
+};
+FORMAT(rounded_float, float, narrowed<bfloat16>(x), x)
+
 // Calls `body` with `data` as a pointer to its elements, which are of a type that widens to float32.
 template <class Body>
 INLINE void typed(const void* data, ElementType type, Body body) {
@@ -75,6 +81,16 @@ INLINE void copy_row(const T* from, i64 length, float* to) {
     } else {
       put(to + at, load<kLanes>(from + at, used));
     }
+  });
+}
+
+// Stores a row of float32, rounded to the type of `to`.
+template <class T>
+INLINE void store_row(const float* from, i64 length, T* to) {
+  each_vector(length, [&](i64 at, auto used) {
+    Vector x = load<kLanes>(from + at, used);
+    if constexpr (sizeof(T) < sizeof(float)) x = narrowed<T>(x);
+    store(to + at, x, used);
   });
 }
 

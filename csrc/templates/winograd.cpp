@@ -101,7 +101,7 @@ class Worker {
   void run(Range tiles, Range outputs) {
     if (outputs.first != outputs_.first) {
       outputs_ = outputs;
-      typed(job_.b.data, job_.b.type, [&](auto* data) { transform_weights(data); });
+      typed(job_.b, [&](auto* data) { transform_weights(data); });
     }
     if (tiles.first != tiles_.first) {
       tiles_ = tiles;
@@ -293,7 +293,7 @@ bool has_exact_weights(const Gemm& job, const T* data) {
 TEMPLATE(winograd) {
   Gemm& job = *reinterpret_cast<Gemm*>(arguments);
   bool is_exact;
-  typed(job.b.data, job.b.type, [&](auto* data) { is_exact = has_exact_weights(job, data); });
+  typed(job.b, [&](auto* data) { is_exact = has_exact_weights(job, data); });
   if (is_exact) return run_gemm(job, thread, count);
   const i64 height = job.a.y.pixels, width = job.a.x.pixels, inputs = job.k / (kTaps * kTaps);
   const i64 tiles = job.m / (height * width) * ceildiv(height, kSide) * ceildiv(width, kSide);

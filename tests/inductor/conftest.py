@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from pycompile.inductor.cpp.templates import attention, gemm, microkernels, structs
+from pycompile.inductor.lowering.context import Lowering
 from pycompile.runtime.cpu import isa
 
 TEMPLATES = Path(__file__).parents[2] / "csrc" / "templates"
@@ -29,3 +31,33 @@ def each_host(request, monkeypatch):
     hosts = {"native": isa.host(), "AVX2": isa.HOSTS["AVX2"], "portable": isa.PORTABLE}
     monkeypatch.setattr(isa, "PORTABLE", hosts.get(request.param) or request.getfixturevalue("wide_host"))
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+
+
+@pytest.fixture
+def emulated(wide_host, monkeypatch):
+    """Makes the emulation of AVX-512 the host, with the given features."""
+
+    def use(*features):
+        monkeypatch.setattr(isa, "PORTABLE", wide_host._replace(features=features))
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+
+    return use
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """A set that gets each kind of job with its micro-kernel, as in "Gemm in float32", and "ATen" for any call."""
+    found = set()
+
+    def flattened(job):
+        found.add(f"{type(job).__name__} in {microkernels.table(isa.host())[job.microkernel].name}")
+        return structs.flattened(job)
+
+    def call(*args, lower=Lowering.call, **kwargs):
+        found.add("ATen")
+        return lower(*args, **kwargs)
+
+    monkeypatch.setattr(gemm, "flattened", flattened)
+    monkeypatch.setattr(attention, "flattened", flattened)
+    monkeypatch.setattr(Lowering, "call", call)
+    return found

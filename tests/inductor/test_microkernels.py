@@ -15,28 +15,24 @@ from pycompile.runtime.cpu import isa
 DTYPES = {element_type: dtype for dtype, element_type in structs.ELEMENT_TYPES.items()}
 
 
-@pytest.fixture
-def emulated(wide_host, monkeypatch):
-    """Makes the emulation of AVX-512 the host, with the given features."""
-
-    def use(*features):
-        monkeypatch.setattr(isa, "PORTABLE", wide_host._replace(features=features))
-        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
-
-    return use
-
-
-def operand(matrix):
-    element_type = structs.ELEMENT_TYPES[matrix.dtype]
-    return Operand(data=matrix.data_ptr(), type=element_type, image_stride=matrix.stride(0), segment=matrix.shape[1])
+def operand(matrix, element_type=None):
+    """`matrix` has k as its last dimension."""
+    k_in_rows = matrix.stride(1) != 1
+    stored = matrix.T if k_in_rows else matrix
+    return Operand(
+        data=matrix.data_ptr(),
+        type=element_type or structs.ELEMENT_TYPES[matrix.dtype],
+        k_in_rows=k_in_rows,
+        image_stride=stored.stride(0),
+        segment=stored.shape[1],
+    )
 
 
-def run_gemm(microkernel, a, b, transposed, split_k):
+def run_gemm(microkernel, a, b, transposed, split_k, b_type=None):
     """`a @ b.T` from the template itself, on one thread and without an epilogue."""
     (m, k), n = a.shape, len(b)
-    problem = Gemm(m=m, n=n, k=k, split_k=split_k, a=operand(a), b=operand(b), output=Output(split_rows=m))
+    problem = Gemm(m=m, n=n, k=k, split_k=split_k, a=operand(a), b=operand(b, b_type), output=Output(split_rows=m))
     problem = gemm.with_microkernel(isa.host(), gemm.oriented(problem, transposed), microkernel)
-    assert microkernels.table(isa.host())[problem.microkernel] == microkernel
     result = torch.full((split_k, m, n), 77, dtype=DTYPES[microkernel.accumulator_type])
     workspace = torch.empty(structs.WORKSPACE_FLOATS)
     start = [*[0] * structs.QUEUES, workspace.data_ptr()]
@@ -70,37 +66,37 @@ def test_the_emulation_has_the_rows_of_avx512(emulated, monkeypatch):
     assert microkernels.table(isa.host()) == real
 
 
+@pytest.mark.parametrize("rounded", [False, True])
+def test_bfloat16_is_paired_in_every_layout(each_host, rounded):
+    """With k along rows or columns, odd or even, and NaN all around. `rounded` gives B as float32."""
+    row = microkernels.for_floats(isa.host(), torch.bfloat16)
+
+    def matrix(rows, k, k_in_rows, margin, dtype):
+        room = torch.full((k + 1, rows + margin) if k_in_rows else (rows + 1, k + margin), torch.nan, dtype=dtype)
+        return (room.T if k_in_rows else room)[:rows, :k].copy_(torch.randint(-9, 9, (rows, k)) * 1.0009)
+
+    sizes = [(2, 3, 1), (7, 67, 2), (50, 19, 33), (13, 70, 1601), (55, 21, 1536)]
+    for (m, n, k), a_in_rows, b_in_rows, transposed in itertools.product(sizes, *[(False, True)] * 3):
+        a = matrix(m, k, a_in_rows, 2, torch.bfloat16)
+        b = matrix(n, k, b_in_rows, 1 + transposed, torch.float32 if rounded else torch.bfloat16)
+        got = run_gemm(
+            row, a, b, transposed, split_k=3 if k % 2 else 1, b_type=ElementType.ROUNDED if rounded else None
+        )
+        assert torch.equal(got, a.float() @ b.bfloat16().float().T), (m, n, k, a_in_rows, b_in_rows, transposed)
+
+
 @pytest.mark.parametrize(
-    ("features", "k", "stride", "name"),
-    [
-        (["avx512_bf16"], 90, 92, "bf16 dot"),
-        ([], 90, 92, "float32"),
-        (["avx512_bf16"], 90, 91, "float32"),
-        (["avx512_bf16"], 89, 92, None),
-        (["avx512_bf16", "amx_tile"], 90, 92, None),
-    ],
+    ("features", "steps"),
+    [(["avx512_bf16"], {"Gemm in bf16 dot"}), ([], {"Gemm in float32"}), (["avx512_bf16", "amx_tile"], {"ATen"})],
 )
-def test_the_row_for_bfloat16(emulated, monkeypatch, features, k, stride, name):
-    """It needs its CPU feature and whole words. No name means that ATen is called."""
-    used = []
-
-    def template(host, function, problems, *args, make=gemm.template, **kwargs):
-        used.extend(microkernels.table(isa.host())[problem.microkernel].name for problem in problems)
-        return make(host, function, problems, *args, **kwargs)
-
+def test_the_row_for_bfloat16_needs_its_feature_and_no_amx(emulated, lowered, features, steps):
     emulated(*features)
-    monkeypatch.setattr(gemm, "template", template)
-    x, weight = (torch.randint(-1, 2, (rows, stride)).bfloat16()[:, :k] for rows in (50, 70))
+    x, weight = (torch.randint(-1, 2, (rows, 91)).bfloat16()[:, :89] for rows in (50, 70))
     check(torch.nn.functional.linear, x, weight)
-    assert used == ([name] if name else [])
+    assert lowered == steps
 
 
 def test_the_choice_of_the_library_ignores_names(emulated):
-    emulated("avx512_bf16")
-    bf16_dot = microkernels.find(isa.host(), ElementType.BFLOAT16, ElementType.BFLOAT16, ElementType.FLOAT32)
-    widening = TemplateChoice(list, microkernels.float32(isa.host()))
-    assert is_library_faster(
-        isa.host(), torch.bfloat16, dict.fromkeys(["gemv", "depthwise", "gemm in bf16 dot"], widening)
-    )
-    assert not is_library_faster(isa.host(), torch.bfloat16, {"": TemplateChoice(list, bf16_dot)})
+    emulated("avx512_bf16", "amx_tile")
+    assert is_library_faster(isa.host(), torch.bfloat16, dict.fromkeys(["gemv", "depthwise"], TemplateChoice(list)))
     assert not is_library_faster(isa.host(), torch.bfloat16, {"": TemplateChoice(list, is_memory_bound=True)})

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import torch
 
 from pycompile.graph import TensorMeta
-from pycompile.inductor.cpp.templates.structs import FLOAT_DTYPES, ElementType, MicrokernelDescriptor
+from pycompile.inductor.cpp.templates.structs import FLOAT_DTYPES
 from pycompile.inductor.lowering.contractions import is_channels_last_safe
 from pycompile.runtime.cpu.isa import Host
 
@@ -23,7 +23,6 @@ class TemplateChoice(Generic[Result]):
     """A choice that launches a template, with what heuristics need to know about it."""
 
     build: Callable[[], Result]
-    microkernel: MicrokernelDescriptor | None = None
     is_memory_bound: bool = False
 
     def __call__(self) -> Result:
@@ -35,10 +34,7 @@ def is_library_faster(isa: Host, dtype: torch.dtype, choices: Choices) -> bool:
     templates = [choice for choice in choices.values() if isinstance(choice, TemplateChoice)]
     if any(choice.is_memory_bound for choice in templates):
         return False
-    if dtype == torch.bfloat16 and "avx512_bf16" in isa.features:
-        uses_bf16_dot = any(x.microkernel and x.microkernel.a_type == ElementType.BFLOAT16 for x in templates)
-        return "amx_tile" in isa.features or not uses_bf16_dot
-    return isa.vector_bytes < 32
+    return isa.vector_bytes < 32 or (dtype == torch.bfloat16 and "amx_tile" in isa.features)
 
 
 def prefers_channels_last(isa: Host, meta: TensorMeta) -> bool:

@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
-
 from pycompile.graph import Node
 from pycompile.inductor.cpp.templates import gemm, microkernels, prologue
 from pycompile.inductor.cpp.templates.choices import Choices, TemplateChoice
@@ -32,6 +30,7 @@ from pycompile.inductor.cpp.templates.structs import (
     MAX_WINOGRAD_OUTPUTS,
     WINOGRAD_WEIGHTS,
     Depthwise,
+    ElementType,
     Gemm,
     Operand,
     Output,
@@ -93,7 +92,9 @@ class _Convolution:
         self.phases = list(itertools.product(*axes))
         self.rows = node.tensor.numel // self.outputs // len(self.phases)
         self.acc = Buffer(node.tensor.like(node.tensor.shape, order=CHANNELS_LAST))
-        self.prepacks = node.operand(1) in ctx.frozen and x.meta.dtype == torch.float32
+        self.prepacks = node.operand(1) in ctx.frozen
+        self.microkernel = microkernels.for_floats(self.isa, x.meta.dtype)
+        self.unrounded = None if self.joins else gemm.before_rounding(ctx, node.operand(1), weight)
 
     def depthwise(self) -> Lazy:
         count, outputs, height, width = self.node.tensor.shape
@@ -124,7 +125,7 @@ class _Convolution:
             weights = self.ctx.in_order(self.weight, CHANNELS_LAST)
             weights = weights._replace(meta=weights.meta._replace(strides=ops.replaced(weights.meta.strides, 1, 1)))
         else:
-            weights = self.ctx.strided(self.weight)
+            weights = self.ctx.strided(self.unrounded or self.weight)
         for y, z in self.phases:
             taps = hint(y.image.taps * z.image.taps)
             segment = segment_of(self.channels, taps, SEGMENT_K) if taps > 1 else self.channels
@@ -135,15 +136,17 @@ class _Convolution:
                     z = joined(z, image)
                     segment = self.channels * self.taps[1]
                 a = as_im2col(image, y.image, z.image, groups, segment)
-            yield Gemm(
+            b = as_weights(weights, y.weight, z.weight, self.window, segment)
+            problem = Gemm(
                 m=count * y.image.pixels * z.image.pixels,
                 n=outputs // groups,
                 k=taps * self.channels,
                 batches=groups,
                 a=a,
-                b=as_weights(weights, y.weight, z.weight, self.window, segment),
+                b=replace(b, type=ElementType.ROUNDED) if self.unrounded else b,
                 output=as_output(y, z, height, width, outputs // groups),
             )
+            yield gemm.with_microkernel(self.isa, problem, self.microkernel)
 
     def im2col(self, transposed: bool) -> Lazy:
         """Implicit GEMM: the matrix of patches is read in blocks, and never stored whole."""
@@ -183,6 +186,7 @@ class _Convolution:
             b=_matrix(image, channels),
             output=Output(),
         )
+        problem = gemm.with_microkernel(self.isa, problem, self.microkernel)
         self.ctx.program.steps.append(gemm.template(self.isa, "gemm", [problem], acc, problem.n))
 
         spare = [(0, -taps % stride) for taps, stride in zip(self.taps, window.stride, strict=True)]
@@ -219,28 +223,30 @@ def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: object) 
         weight_access = Access.PREPACKED
     elif taps > 1:
         weight_access = Access.FILTERS
+    elif window.transposed:
+        weight_access = Access.K_STRIDED
     else:
-        weight_access = Access.K_STRIDED if window.transposed else Access.K_CONTIGUOUS
+        weight_access = Access.ROUNDED if convolution.unrounded else Access.K_CONTIGUOUS
     outline = gemm.Outline(
         m=convolution.rows,
         n=outputs,
         k=inputs * taps // len(convolution.phases),
         a=Access.K_CONTIGUOUS if {taps, *window.stride} == {1} else Access.IM2COL,
         b=weight_access,
+        kr=convolution.microkernel.kr,
     )
     isa = convolution.isa
-    microkernel = microkernels.float32(isa)
-    direct = gemm.both_orientations(isa, "im2col", outline, microkernel, convolution.im2col)
+    direct = gemm.both_orientations(isa, "im2col", outline, convolution.im2col)
 
     is_plain = {*window.stride, *window.dilation, window.groups} == {1}
     uses_every_tap = is_plain or (window.transposed and {*window.dilation, window.groups} == {1})
     if uses_every_tap and taps > 1 and outputs <= MAX_KN2ROW_OUTPUTS and outputs * taps <= 2 * inputs:
-        return {"kn2row": TemplateChoice(convolution.kn2row, microkernel), **direct}
+        return {"kn2row": TemplateChoice(convolution.kn2row), **direct}
 
     fits_winograd = convolution.taps == (3, 3) and inputs in WINOGRAD_CHANNELS and outputs >= FEW_CHANNELS
     if not (is_plain and fits_winograd):
         return direct
-    winograd: Choices = {"winograd": TemplateChoice(convolution.winograd, microkernel)}
+    winograd: Choices = {"winograd": TemplateChoice(convolution.winograd)}
     direct_cycles = min(outline.cycles(isa, transposed) for transposed in (False, True))
     if _winograd_cycles(isa, node.tensor.shape, inputs) * WINOGRAD_MARGIN < direct_cycles:
         return winograd | direct
@@ -292,6 +298,7 @@ def gradient_choices(
 
     m, n = outputs // groups, taps * channels
     isa = ctx.target_for(x.meta).isa
+    microkernel = microkernels.for_floats(isa, x.meta.dtype)
 
     def im2col(transposed: bool) -> Lazy:
         image = stored_image(ctx, x, window)
@@ -309,10 +316,11 @@ def gradient_choices(
             output=Output(batch_rows=m, split_rows=outputs),
         )
         acc = Buffer(node.tensor.like((split_k, outputs, channels // segment, height, width, segment)))
-        ctx.program.steps.append(gemm.template(isa, "gemm", [gemm.oriented(problem, transposed)], acc, n))
+        problem = gemm.with_microkernel(isa, gemm.oriented(problem, transposed), microkernel)
+        ctx.program.steps.append(gemm.template(isa, "gemm", [problem], acc, n))
         return reshaped(viewed(gemm.sum_splits(ctx, node, acc), ops.permute, (0, 1, 4, 2, 3)), shape)
 
     if is_depthwise(shape, window):
         return {"depthwise": TemplateChoice(depthwise, is_memory_bound=True)}
-    outline = gemm.Outline(m, n, pixels, a=Access.K_STRIDED, b=Access.K_STRIDED)
-    return gemm.both_orientations(isa, "im2col", outline, microkernels.float32(isa), im2col)
+    outline = gemm.Outline(m, n, pixels, a=Access.K_STRIDED, b=Access.K_STRIDED, kr=microkernel.kr)
+    return gemm.both_orientations(isa, "im2col", outline, im2col)

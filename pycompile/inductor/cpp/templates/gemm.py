@@ -16,7 +16,6 @@ from pycompile.inductor.cpp.templates import microkernels
 from pycompile.inductor.cpp.templates.choices import Choices, TemplateChoice
 from pycompile.inductor.cpp.templates.structs import (
     Axis,
-    ElementType,
     Gemm,
     MicrokernelDescriptor,
     Operand,
@@ -24,11 +23,11 @@ from pycompile.inductor.cpp.templates.structs import (
     flattened,
 )
 from pycompile.inductor.ir import simplify
-from pycompile.inductor.ir.buffers import Buffer, Index
-from pycompile.inductor.ir.expressions import Load, Op
+from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
+from pycompile.inductor.ir.expressions import Load, Op, inputs_of
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Address, Kernel, Template, digits
-from pycompile.inductor.lowering.context import Lowering
+from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.rules import reduce
 from pycompile.prims import ops
 from pycompile.runtime.cpu.isa import Host
@@ -50,6 +49,7 @@ class Access(enum.Enum):
     IM2COL = enum.auto()
     FILTERS = enum.auto()  # a convolution's weights, of several taps
     PREPACKED = enum.auto()
+    ROUNDED = enum.auto()  # float32 with a contiguous k, for a product in bfloat16
     STAGED = enum.auto()  # integers, which are always copied to be read
 
 
@@ -66,8 +66,10 @@ COSTS = {
     Access.IM2COL: Cost(as_a=0.2, as_b=0.8),
     Access.FILTERS: Cost(as_a=1.0, as_b=1.5),
     Access.PREPACKED: Cost(as_a=9, as_b=0.1),
+    Access.ROUNDED: Cost(as_a=0.3, as_b=0.8),
     Access.STAGED: Cost(as_a=0.3, as_b=1.0),
 }
+MOVED_IN_WORDS = (Access.K_CONTIGUOUS, Access.IM2COL, Access.PREPACKED)  # the others go element by element
 
 
 class Outline(NamedTuple):
@@ -78,23 +80,25 @@ class Outline(NamedTuple):
     k: Size
     a: Access
     b: Access
+    kr: int = 1  # as the micro-kernel has it
+
+    def _cost(self, access: Access) -> Cost:
+        return Cost(*[cycles / (self.kr if access in MOVED_IN_WORDS else 1) for cycles in COSTS[access]])
 
     def cycles(self, isa: Host, transposed: bool) -> float:
         """A rough time, to choose between a product and its transpose."""
         m, n, k = map(hint, (self.n, self.m, self.k) if transposed else (self.m, self.n, self.k))
         a, b = (self.b, self.a) if transposed else (self.a, self.b)
         vectors = max(math.ceil(n / microkernels.lanes(isa)), 1.4)  # a lone one waits for its own accumulators
-        moving = m * math.ceil(n / BLOCK_COLUMNS) * COSTS[a].as_a + n * COSTS[b].as_b
+        moving = m * math.ceil(n / BLOCK_COLUMNS) * self._cost(a).as_a + n * self._cost(b).as_b
         transposing = m * n * TRANSPOSING_COST if transposed else 0
-        return k * (m * vectors / 2 + moving) + transposing
+        return k * (m * vectors / 2 / self.kr + moving) + transposing
 
 
-def both_orientations(
-    isa: Host, name: str, outline: Outline, microkernel: MicrokernelDescriptor, build: Callable[[bool], Lazy]
-) -> Choices:
+def both_orientations(isa: Host, name: str, outline: Outline, build: Callable[[bool], Lazy]) -> Choices:
     """The product and its transpose, the cheaper first. `build` takes whether to compute the transpose."""
     return {
-        f"{name}, transposed" if transposed else name: TemplateChoice(functools.partial(build, transposed), microkernel)
+        f"{name}, transposed" if transposed else name: TemplateChoice(functools.partial(build, transposed))
         for transposed in sorted((False, True), key=functools.partial(outline.cycles, isa))
     }
 
@@ -106,16 +110,21 @@ def oriented(problem: AnyProduct, transposed: bool) -> AnyProduct:
 
 
 def with_microkernel(isa: Host, problem: Gemm, microkernel: MicrokernelDescriptor) -> Gemm:
-    """The GEMM on that micro-kernel, if its operands can be read in whole words. Otherwise it stays as it is."""
-    a, b = problem.a, problem.b
-    if (a.type, b.type) != (microkernel.a_type, microkernel.b_type):
-        return problem
-    if microkernel.kr > 1:
-        sizes = [size for x in (a, b) for size in (x.batch_stride, x.image_stride, x.segment, x.y.stride, x.x.stride)]
-        has_contiguous_k = all(x.channel_stride == 1 and not x.k_in_rows for x in (a, b))
-        if not has_contiguous_k or any(size % microkernel.kr != 0 for size in (problem.k, *sizes)):
-            return problem
     return replace(problem, microkernel=microkernels.table(isa).index(microkernel))
+
+
+def before_rounding(ctx: Lowering, node: Node, value: Lazy) -> Lazy | None:
+    """The float32 input of which `value` is the bfloat16 copy, as autocast makes of weights.
+
+    A template rounds that as it reads it, which saves a pass over memory. Frozen weights are rounded once instead.
+    """
+    if value.meta.dtype != torch.bfloat16 or node in ctx.frozen:
+        return None
+    if [x.dtype for x in inputs_of(value.any_element(), ops.convert)] != [torch.float32]:
+        return None
+    source = Lazy(value.meta._replace(dtype=torch.float32), lambda index: inputs_of(value.at(index), ops.convert)[0])
+    view = source.in_memory()
+    return Pinned(view) if view and view.buffer.kind is BufferKind.INPUT else None
 
 
 def split_k_factor(m: Size, n: Size, k: Size, batches: Size) -> int:
@@ -140,17 +149,21 @@ def sum_splits(ctx: Lowering, node: Node, acc: Buffer) -> Lazy:
 
 
 def with_prepacked_b(ctx: Lowering, problem: Gemm) -> Gemm:
-    """The GEMM with B in the float32 micro-kernel's panels. Frozen weights are then packed only once."""
+    """The GEMM with B in its micro-kernel's panels. Frozen weights are then packed only once."""
     b = problem.b
     start = b.data
     assert isinstance(start, Address)
-    nr = microkernels.float32(ctx.target_for(start.buffer.meta).isa).nr
-    shape = (problem.batches, expr.ceildiv(problem.n, nr), problem.k, nr)
+    microkernel = microkernels.table(ctx.target_for(start.buffer.meta).isa)[problem.microkernel]
+    nr, kr = microkernel.nr, microkernel.kr
+    dtype = start.buffer.meta.dtype if kr > 1 else torch.float32
+    shape = (problem.batches, expr.ceildiv(problem.n, nr), expr.ceildiv(problem.k, kr), nr, kr)
     if 0 in shape:
         return problem
 
     def element(index: Index) -> Op:
-        batch, panel, k, lane = index
+        batch, panel, word, lane, within = index
+        place = word * kr + within
+        k = expr.minimum(place, problem.k - 1)
         n = expr.minimum(panel * nr + lane, problem.n - 1)
         row, column = (k, n) if b.k_in_rows else (n, k)
         address = start.offset + batch * b.batch_stride + row * b.image_stride
@@ -161,12 +174,14 @@ def with_prepacked_b(ctx: Lowering, problem: Gemm) -> Gemm:
             segment, u, v, channel = digits(column, (problem.k // expr.product(taps), *taps))
             address += (segment * b.segment + channel) * b.channel_stride
             address += (u * b.y.dilation + b.y.origin) * b.y.stride + (v * b.x.dilation + b.x.origin) * b.x.stride
-        return simplify.apply(ops.convert, torch.float32, Load.of(start.buffer, address))
+        value = simplify.apply(ops.convert, dtype, Load.of(start.buffer, address))
+        is_inside = simplify.apply(ops.lt, torch.bool, simplify.index(place), simplify.index(problem.k))
+        return simplify.apply(ops.where, dtype, is_inside, value, simplify.constant(0, dtype))
 
-    meta = TensorMeta((), torch.float32, start.buffer.meta.device, ()).like(shape)
+    meta = TensorMeta((), dtype, start.buffer.meta.device, ()).like(shape)
     panels = Operand(
         data=Address(ctx.program.store(Lazy(meta, element), meta.strides)),
-        type=ElementType.FLOAT32,
+        type=microkernel.b_type,
         k_in_rows=True,
         batch_stride=meta.strides[0],
         image_stride=nr,

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
-
-import torch
 
 from pycompile.graph import Node
 from pycompile.inductor.cpp.templates import gemm, microkernels, prologue
@@ -16,8 +15,8 @@ from pycompile.inductor.cpp.templates.structs import (
     MAX_GEMV_K,
     MAX_GEMV_ROWS,
     MAX_STREAMED_ROWS,
+    ElementType,
     Gemm,
-    MicrokernelDescriptor,
     Operand,
     Output,
     address_of,
@@ -62,10 +61,17 @@ class _Factor(NamedTuple):
     node: Node
     value: Lazy  # with k as its last dimension
     contiguous_k: bool
+    unrounded: Lazy | None  # what a GEMM reads in its place
+
+    @classmethod
+    def of(cls, ctx: Lowering, node: Node, value: Lazy) -> _Factor:
+        return cls(node, value, _has_contiguous_k(value), gemm.before_rounding(ctx, node, value))
 
     @property
     def access(self) -> Access:
-        return Access.K_CONTIGUOUS if self.contiguous_k else Access.K_STRIDED
+        if not self.contiguous_k:
+            return Access.K_STRIDED
+        return Access.ROUNDED if self.unrounded else Access.K_CONTIGUOUS
 
     def stored(self, ctx: Lowering) -> Operand:
         rank = self.value.meta.ndim
@@ -98,27 +104,17 @@ class _Matmul:
         *self.batch, self.m, self.k = a.value.meta.shape
         self.n = b.value.meta.shape[-2]
         self.batches = expr.product(self.batch)
+        self.microkernel = microkernels.for_floats(self.isa, b.value.meta.dtype)
         # With a few rows the GEMM runs as a GEMV, but only on operands that lie in memory as they are.
         self.streams = expr.hint(self.m) <= MAX_STREAMED_ROWS and b.contiguous_k
-        self.prepacks = b.node in ctx.frozen and b.value.meta.dtype == torch.float32 and not self.streams
-
-    def microkernel(self) -> MicrokernelDescriptor:
-        """The one for the operands' own types if it can read them, and otherwise float32's."""
-        types = [ELEMENT_TYPES[x.dtype] for x in (self.a.value.meta, self.b.value.meta, self.node.tensor)]
-        found = microkernels.find(self.isa, *types)
-        if found and self.a.contiguous_k and self.b.contiguous_k and self.k % found.kr == 0:
-            return found
-        return microkernels.float32(self.isa)
+        is_widened = ELEMENT_TYPES[b.value.meta.dtype] != self.microkernel.b_type  # its panels would be twice as large
+        self.prepacks = b.node in ctx.frozen and not (self.streams or is_widened)
 
     def gemv(self) -> Lazy:
         a = self.a._replace(contiguous_k=True)
         return self._launch("gemv", self._problem(a.stored(self.ctx), self.b.stored(self.ctx), split_k=1))
 
     def gemm(self, transposed: bool) -> Lazy:
-        microkernel = self.microkernel()
-        may_compute = self.node.tensor.ndim == 2 and microkernel == microkernels.float32(
-            self.isa
-        )  # prologues give float32
         read_once = (
             prologue.is_read_once(is_packed=transposed, own=self.m, other=self.n),
             prologue.is_read_once(is_packed=not transposed, own=self.n, other=self.m),
@@ -126,18 +122,20 @@ class _Matmul:
         operands: list[Operand] = []
         kernel = None
         for factor, is_read_once in zip((self.a, self.b), read_once, strict=True):
-            has_prologue = may_compute and is_read_once and not kernel and not (self.streams and factor is self.a)
-            if has_prologue and (computed := factor.computed(self.ctx)):
+            is_stored = self.streams and factor is self.a
+            has_prologue = self.node.tensor.ndim == 2 and is_read_once and not kernel and not is_stored
+            if factor.unrounded and not is_stored:
+                operand = replace(factor._replace(value=factor.unrounded).stored(self.ctx), type=ElementType.ROUNDED)
+            elif has_prologue and (computed := factor.computed(self.ctx)):
                 operand, kernel = computed
             else:
                 operand = factor.stored(self.ctx)
             operands.append(operand)
         problem = self._problem(operands[0], operands[1], gemm.split_k_factor(self.m, self.n, self.k, self.batches))
+        problem = gemm.with_microkernel(self.isa, problem, self.microkernel)
         if self.prepacks and not transposed:
             problem = gemm.with_prepacked_b(self.ctx, problem)
-        return self._launch(
-            "gemm", gemm.with_microkernel(self.isa, gemm.oriented(problem, transposed), microkernel), kernel
-        )
+        return self._launch("gemm", gemm.oriented(problem, transposed), kernel)
 
     def _problem(self, a: Operand, b: Operand, split_k: int) -> Gemm:
         output = Output(batch_rows=self.m, split_rows=self.batches * self.m)
@@ -155,16 +153,17 @@ def choices(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
     if left.meta.dtype not in FLOAT_DTYPES or 0 in (*node.tensor.shape, *left.meta.shape):
         return {}
     right = _transposed(right)
-    a = _Factor(node.operand(0), left, _has_contiguous_k(left))
-    b = _Factor(node.operand(1), right, _has_contiguous_k(right))
+    a = _Factor.of(ctx, node.operand(0), left)
+    b = _Factor.of(ctx, node.operand(1), right)
     wants_transpose = list(ctx.wanted.get(node, ()))[-1:] == [node.tensor.ndim - 2]
     is_swapped = not _fits_gemv(left) and (_fits_gemv(right) or wants_transpose)
     if is_swapped:
         a, b = b, a
     matmul = _Matmul(ctx, node, a, b, is_swapped)
-    outline = gemm.Outline(matmul.m, matmul.n, matmul.k, a.access, Access.PREPACKED if matmul.prepacks else b.access)
-    microkernel = matmul.microkernel()
-    gemms = gemm.both_orientations(matmul.isa, f"gemm in {microkernel.name}", outline, microkernel, matmul.gemm)
+    microkernel = matmul.microkernel
+    b_access = Access.PREPACKED if matmul.prepacks else b.access
+    outline = gemm.Outline(matmul.m, matmul.n, matmul.k, a.access, b_access, microkernel.kr)
+    gemms = gemm.both_orientations(matmul.isa, f"gemm in {microkernel.name}", outline, matmul.gemm)
     if _fits_gemv(a.value):
         return {"gemv": TemplateChoice(matmul.gemv, is_memory_bound=True), **gemms}
     return gemms

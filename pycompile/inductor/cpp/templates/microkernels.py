@@ -8,7 +8,9 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from pycompile.inductor.cpp.templates.structs import FLOAT32_ROW, ElementType, MicrokernelDescriptor
+import torch
+
+from pycompile.inductor.cpp.templates.structs import ELEMENT_TYPES, FLOAT32_ROW, ElementType, MicrokernelDescriptor
 from pycompile.runtime.cpu.isa import Host
 
 # How a word is read, by the annotation of its field.
@@ -38,7 +40,7 @@ def table(isa: Host) -> tuple[MicrokernelDescriptor, ...]:
 
 
 def float32(isa: Host) -> MicrokernelDescriptor:
-    """The micro-kernel that takes any operands that widen to float32, in any layout."""
+    """The micro-kernel that takes any operands that widen to float32."""
     return table(isa)[FLOAT32_ROW]
 
 
@@ -51,6 +53,11 @@ def find(
         if runs and (row.a_type, row.b_type, row.accumulator_type) == (a_type, b_type, accumulator_type):
             return row
     return None
+
+
+def for_floats(isa: Host, dtype: torch.dtype) -> MicrokernelDescriptor:
+    """The micro-kernel for that floating-point dtype, or else float32's. Either takes operands in any layout."""
+    return find(isa, ELEMENT_TYPES[dtype], ELEMENT_TYPES[dtype], ElementType.FLOAT32) or float32(isa)
 
 
 def lanes(isa: Host) -> int:

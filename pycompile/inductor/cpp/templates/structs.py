@@ -57,6 +57,7 @@ class ElementType(enum.IntEnum):
     INT32 = 4
     COMPUTED = 5  # float32 that a prologue computes
     INT4 = 6  # two to a byte, the first in the low half, each stored plus 8
+    ROUNDED = 7  # float32 in memory, which is rounded to bfloat16 as it is read
 
 
 ELEMENT_TYPES = {
@@ -226,7 +227,7 @@ class Depthwise(Job, kw_only=True):
     channels: Size
     split_k: int = 1
     image: Operand
-    other: Operand  # the weights in float32 with channels last, or else the result's gradient as a plain matrix
+    other: Operand  # the weights with channels last, or else the result's gradient as a plain matrix
     output: Output
 
 
@@ -249,6 +250,7 @@ class Attention(Job, kw_only=True):
     queries: Size
     keys: Size
     width: Size
+    microkernel: int = FLOAT32_ROW  # its row in the table: this one, or that of the bfloat16 dot product
     causal: bool = False
     scale: float
     query: Heads
