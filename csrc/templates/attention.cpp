@@ -1,8 +1,9 @@
 // Scaled dot-product attention with an online softmax, and its gradients.
 //
 // Scores are held transposed, a row for each key and a lane for each query. The softmax then needs no sums across
-// lanes, and keys and values need no packing.
+// lanes, and keys and values need no packing. The softmax and all sums are in float32.
 #include "job.h"
+#include "pairs.h"
 #include "small_gemm.h"
 #include "transpose.h"
 
@@ -41,14 +42,53 @@ class Space {
   float* next_;
 };
 
+// Products of blocks of float32, on the job's micro-kernel.
+//
+// The bfloat16 dot product needs its operands in pairs along k. Those go to `room`, which may be the block's own, and
+// which keeps its strides. The float32 micro-kernel takes a block as it is.
+class Products {
+ public:
+  explicit Products(i64 microkernel) : kernel_(small_gemm_of(microkernel)), kr_(microkernel == kFloat32Row ? 1 : 2) {}
+
+  // `T` is `rounded_float` for what attention has computed itself. ATen's bfloat16 attention rounds that too.
+  template <class T = float>
+  Block as_a(Block a, i64 rows, i64 k, float* room) const {
+    if (kr_ == 1) return a;
+    const T* data = reinterpret_cast<const T*>(a.data);
+    if (a.step == 1)
+      pair_columns(data, a.stride, rows, k, room, a.stride);
+    else
+      pair_rows(data, a.step, k, rows, room, a.step);
+    return {room, a.stride, a.step};
+  }
+
+  template <class T = float>
+  Block as_b(Block b, i64 k, i64 columns, float* room) const {
+    return as_a<T>(b.transposed(), columns, k, room).transposed();
+  }
+
+  // Like `small_gemm`. It may leave out the first `zeros` terms of each sum.
+  void multiply(Block a, Block b, i64 rows, i64 columns, i64 k, float* to, i64 to_stride, Update update,
+                i64 zeros = 0) const {
+    const i64 first = kr_ == 1 ? zeros : zeros / 2, end = kr_ == 1 ? k : ceildiv(k, 2);
+    kernel_(a.from(0, first), b.from(first, 0), rows, columns, end - first, to, to_stride, update);
+  }
+
+ private:
+  const SmallGemm kernel_;
+  const i64 kr_;
+};
+
 // What the forward and the backward both do, for a block of queries and a block of keys.
 struct Scores {
   Scores(const Attention& job, Space& space)
       : job(job),
+        products(job.microkernel),
         stride(padded_stride(job.width)),
         stage(space.take(max(kQueries * stride, kNr * padded_stride(kKeys)))),
         query_panels(space.take(kQueries * job.width)),
         key_rows(space.take(kKeys * stride)),
+        key_pairs(space.take(kKeys * stride)),
         value_rows(space.take(kKeys * stride)),
         mask_panel(space.take(kKeys * kNr)) {}
 
@@ -60,11 +100,13 @@ struct Scores {
     return {to, stride};
   }
 
-  // To [queries / kNr][feature][kNr].
+  // To [queries / kNr][feature][kNr], each panel as the B of a product.
   void pack(Block rows, float* panels) const {
     for (i64 at = 0; at < queries.count; at += kNr) {
-      if (queries.count - at < kNr) fill_row(panels + at * job.width, kNr * job.width, 0);
-      transpose(rows.from(at, 0), min(kNr, queries.count - at), job.width, panels + at * job.width, kNr);
+      float* panel = panels + at * job.width;
+      if (queries.count - at < kNr) fill_row(panel, kNr * job.width, 0);
+      transpose(rows.from(at, 0), min(kNr, queries.count - at), job.width, panel, kNr);
+      products.as_b({panel, kNr}, job.width, kNr, panel);
     }
   }
 
@@ -72,9 +114,11 @@ struct Scores {
     for (i64 at = 0; at < queries.count; at += kNr) {
       const i64 count = min(kNr, queries.count - at);
       transpose({panels + at * job.width, kNr}, job.width, round_up(count, 4), stage, stride);
-      for (i64 row = 0; row < count; ++row)
-        __builtin_memcpy(floats_at(to, batch, head, queries.first + at + row), stage + row * stride,
-                         job.width * sizeof(float));
+      typed(to.data, to.type, [&]<class T>(const T*) {
+        for (i64 row = 0; row < count; ++row)
+          store_row(stage + row * stride, job.width,
+                    static_cast<T*>(to.data) + offset_in(to, batch, head, queries.first + at + row));
+      });
     }
   }
 
@@ -86,7 +130,7 @@ struct Scores {
     for (i64 block = 0; block < blocks; ++block) {
       keys = piece(end, block, blocks, kMr);
       if (flex && !sees(*flex, batch, head, queries, keys)) continue;
-      read(job.key, key_head, keys, key_rows);
+      key_operand = products.as_a(read(job.key, key_head, keys, key_rows), keys.count, job.width, key_pairs);
       read(job.value, key_head, keys, value_rows);
       body();
     }
@@ -97,8 +141,8 @@ struct Scores {
     const i64 first = queries.first + at, count = min(kNr, queries.count - at);
     const i64 seen = job.causal ? min(keys.count, first + count - keys.first) : keys.count;
     if (seen <= 0 || (flex && !sees(*flex, batch, head, {first, count}, keys))) return 0;
-    small_gemm({key_rows, stride}, {query_panels + at * job.width, kNr}, seen, count, job.width, scores, scores_stride,
-               kAssign);
+    products.multiply(key_operand, {query_panels + at * job.width, kNr}, seen, count, job.width, scores, scores_stride,
+                      kAssign);
     if (flex) {
       // A tile of scores has no row step, so that field names the batch and the head.
       (*to_scores)(scores, scores_stride, keys, batch* job.heads + head, {first, count});
@@ -129,10 +173,12 @@ struct Scores {
   }
 
   const Attention& job;
+  const Products products;
   const i64 stride;
-  float *const stage, *const query_panels, *const key_rows, *const value_rows, *const mask_panel;
+  float *const stage, *const query_panels, *const key_rows, *const key_pairs, *const value_rows, *const mask_panel;
   i64 batch, head;
   Range queries, keys;
+  Block key_operand;
   const FlexAttention* flex = nullptr;
   Caller* to_scores = nullptr;
 };
@@ -160,6 +206,7 @@ INLINE Vector update_softmax(float* scores, i64 seen, float* peaks, float* sums)
 
 void attend(Scores& block, Space space) {
   const Attention& job = block.job;
+  const Products& products = block.products;
   const i64 width = job.width, count = block.queries.count;
   float *scores = space.take(kKeys * kNr), *results = space.take(kQueries * width);
   float *peaks = space.take(kQueries), *sums = space.take(kQueries);
@@ -172,6 +219,8 @@ void attend(Scores& block, Space space) {
   fill_row(sums, kQueries, 0);
   if (block.flex) fill_row(results, round_up(count, kNr) * width, 0);  // the first keys may be left out
   block.each_key_block([&] {
+    const Block values =
+        products.as_a(Block{block.value_rows, block.stride}.transposed(), width, block.keys.count, block.value_rows);
     for (i64 at = 0; at < count; at += kNr) {
       const i64 seen = block.compute(at, scores, kNr), used = min(kNr, count - at);
       if (seen == 0) continue;
@@ -179,8 +228,8 @@ void attend(Scores& block, Space space) {
         const Vector shrink = update_softmax(scores + lane, seen, peaks + at + lane, sums + at + lane);
         if (block.keys.first) scale_results(at + lane, shrink);
       }
-      small_gemm(Block{block.value_rows, block.stride}.transposed(), {scores, kNr}, width, used, seen,
-                 results + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
+      products.multiply(values, products.as_b<rounded_float>({scores, kNr}, seen, used, scores), width, used, seen,
+                        results + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
     }
   });
   for (i64 at = 0; at < count; at += kLanes) {
@@ -198,11 +247,14 @@ void differentiate(Scores& block, Space space) {
   const Attention& job = block.job;
   const i64 width = job.width, count = block.queries.count, stride = block.stride, wide = padded_stride(kQueries);
   const i64 batch = block.batch, head = block.head;
+  const Products& products = block.products;
   float *weights = space.take(kKeys * wide), *grads = space.take(kKeys * wide), *part = space.take(kKeys * stride);
   float *gradient_panels = space.take(kQueries * width), *query_gradients = space.take(kQueries * width);
   float *log_sums = space.take(kQueries), *offsets = space.take(kQueries);
-  const Block queries = block.read(job.query, head, block.queries, space.take(kQueries * stride));
-  const Block gradients = block.read(job.result_gradient, head, block.queries, space.take(kQueries * stride));
+  float *query_rows = space.take(kQueries * stride), *gradient_rows = space.take(kQueries * stride);
+  float* grad_pairs = space.take(kKeys * wide);
+  Block queries = block.read(job.query, head, block.queries, query_rows);
+  Block gradients = block.read(job.result_gradient, head, block.queries, gradient_rows);
   const Block results = block.read(job.result, head, block.queries, block.stage);
   block.pack(queries, block.query_panels);
   block.pack(gradients, gradient_panels);
@@ -215,11 +267,14 @@ void differentiate(Scores& block, Space space) {
     offsets[at] = sum_of_lanes(sum);
     log_sums[at] = *floats_at(job.log_sums, batch, head, block.queries.first + at);
   }
-  auto add_to = [&](const Heads& total, Block a, Block b) {
+  queries = products.as_b(queries, count, width, query_rows);
+  gradients = products.as_b(gradients, count, width, gradient_rows);
+  auto add_to = [&](const Heads& total, float* factors, Block b) {
+    const Block a = products.as_a<rounded_float>({factors, wide}, block.keys.count, count, factors);
     for (i64 key = 0; key < block.keys.count; key += kMr) {
       const i64 rows = min(kMr, block.keys.count - key);
       const i64 unseen = job.causal ? max(block.keys.first + key - block.queries.first, 0) : 0;
-      small_gemm(a.from(key, unseen), b.from(unseen, 0), rows, width, count - unseen, part, stride, kAssign);
+      products.multiply(a.from(key, 0), b, rows, width, count, part, stride, kAssign, unseen);
       for (i64 row = 0; row < rows; ++row) {
         float* to = floats_at(total, batch, head / (job.heads / job.key_heads), block.keys.first + key + row);
         each_vector(width, [&](i64 at, auto used) {
@@ -229,6 +284,9 @@ void differentiate(Scores& block, Space space) {
     }
   };
   block.each_key_block([&] {
+    const Block keys =
+        products.as_a(Block{block.key_rows, stride}.transposed(), width, block.keys.count, block.key_rows);
+    const Block values = products.as_a({block.value_rows, stride}, block.keys.count, width, block.value_rows);
     for (i64 at = 0; at < count; at += kNr) {
       const i64 seen = block.compute(at, weights + at, wide), used = min(kNr, count - at);
       for (i64 key = seen; key < min(seen + kMr, block.keys.count); ++key) {  // as far as `add_to` looks
@@ -236,24 +294,23 @@ void differentiate(Scores& block, Space space) {
         fill_row(grads + key * wide + at, kNr, 0);
       }
       if (seen == 0) continue;
-      small_gemm({block.value_rows, stride}, {gradient_panels + at * width, kNr}, seen, used, width, grads + at, wide,
-                 kAssign);
+      products.multiply(values, {gradient_panels + at * width, kNr}, seen, used, width, grads + at, wide, kAssign);
       for (i64 lane = at; lane < at + used; lane += kLanes)
         for (i64 place = lane; place < seen * wide; place += wide) {
           const Vector weight = exp(get(weights + place) - get(log_sums + lane));
           put(weights + place, weight);
           put(grads + place, weight * (get(grads + place) - get(offsets + lane)) * float(job.scale));
         }
-      small_gemm(Block{block.key_rows, stride}.transposed(), {grads + at, wide}, width, used, seen,
-                 query_gradients + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
+      products.multiply(keys, products.as_b<rounded_float>({grads + at, wide}, seen, used, grad_pairs), width, used,
+                        seen, query_gradients + at * width, kNr, block.keys.first ? kAccumulate : kAssign);
     }
-    add_to(job.value_gradient, {weights, wide}, gradients);
-    add_to(job.key_gradient, {grads, wide}, queries);
+    add_to(job.value_gradient, weights, gradients);
+    add_to(job.key_gradient, grads, queries);
   });
   block.unpack(query_gradients, job.query_gradient);
 }
 
-static_assert(kKeys % kMr == 0 && (6 * kQueries + 3 * kKeys + 100) * (kMaxHeadWidth + 2 * kLine) < kWorkspaceFloats);
+static_assert(kKeys % kMr == 0 && (6 * kQueries + 5 * kKeys + 100) * (kMaxHeadWidth + 2 * kLine) < kWorkspaceFloats);
 
 void attend_all(Attention& job, i64 thread, i64 count, const FlexAttention* flex, Caller* to_scores) {
   Space space(workspace_of(job, thread));

@@ -241,8 +241,9 @@ class Decoder {
       }
       if (sum == 0) sum = 1;  // a query that sees nothing gets zeros
       for (i64 at = 0; at < width; at += kLanes) put(values + at, get(values + at) / sum);
-      float* result = place<float>(job_.result, group, row);
-      for (i64 at = 0; at < job_.width; ++at) result[at] = values[place_in_pairs<T>(at)];
+      float in_order[kMaxHeadWidth];
+      for (i64 at = 0; at < job_.width; ++at) in_order[at] = values[place_in_pairs<T>(at)];
+      store_row(in_order, job_.width, place<T>(job_.result, group, row));
       *place<float>(job_.log_sums, group, row) = peak + log(broadcast(sum))[0];
     }
   }

@@ -39,6 +39,7 @@ inline constexpr Microkernel kMicrokernels[] = {
                        .cpu_feature = "avx512_bf16"},
         .pack_b = pack_panels<64>,
         .kernel_for = register_tiles<EmulatedBf16Dot, 6, 64>,
+        .small_gemm = unpacked_tiles<EmulatedBf16Dot, 6, 64>,
     },
     integer_microkernel<ByteDot, kInt8, 6, 64>("int8 VNNI", "avx512_vnni"),
     integer_microkernel<ByteDot, kInt4, 6, 64>("int4 VNNI", "avx512_vnni"),

@@ -21,6 +21,18 @@ randoms = st.randoms(use_true_random=True)
 sweep = settings(max_examples=settings().max_examples // 4 if settings().derandomize else settings().max_examples)
 
 
+@pytest.fixture(params=["native", "bf16 dot"])
+def dtypes(request):
+    """Those to draw from. The second host is the emulated one, whose dot product must then be chosen."""
+    if request.param == "native":
+        yield DTYPES
+        return
+    request.getfixturevalue("emulated")("avx512_bf16")
+    lowered = request.getfixturevalue("lowered")
+    yield (torch.bfloat16,)
+    assert lowered & {"Gemm in bf16 dot", "Attention in bf16 dot"}
+
+
 def observed(function, inputs, dtype):
     """The result and the gradients, for a seed that `dtype` holds exactly."""
     result = function(*inputs)
@@ -58,8 +70,8 @@ def laid_out(random, x):
 
 @sweep
 @given(randoms)
-def test_products(random):
-    dtype, batch = random.choice(DTYPES), random.choice([(), (), (1,), (3,), (2, 2)])
+def test_products(dtypes, random):
+    dtype, batch = random.choice(dtypes), random.choice([(), (), (1,), (3,), (2, 2)])
     calls = [[random.choice(SIZES) for _ in range(3)]]
     if random.random() < 0.4:
         changing = random.randrange(3)
@@ -74,8 +86,8 @@ def test_products(random):
 
 @sweep
 @given(convolutions(ranks=(1, 2, 2, 2, 2, 3)), randoms)
-def test_convolutions(case, random):
-    dtype, cases = random.choice(DTYPES), [case]
+def test_convolutions(dtypes, case, random):
+    dtype, cases = random.choice(dtypes), [case]
     if random.random() < 0.3:
         cases.append(case._replace(image=(case.image[0] + 2, *case.image[1:-1], case.image[-1] + 70)))
         random.shuffle(cases)
@@ -95,9 +107,9 @@ def test_convolutions(case, random):
 
 @sweep
 @given(randoms)
-def test_attention(random):
+def test_attention(dtypes, random):
     dtype, width, mask = (
-        random.choice(DTYPES),
+        random.choice(dtypes),
         random.choice(SIZES[:-2]),
         random.choice(["none", "causal", "bool", "added"]),
     )

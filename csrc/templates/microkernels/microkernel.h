@@ -20,12 +20,16 @@ struct Grouping {
 using TileKernel = void (*)(const Word* a, i64 a_stride, const Word* panel, i64 k, Word* to, i64 to_stride,
                             Update update, const PrefetchList& prefetches, Grouping grouping);
 
+// Multiplies blocks that lie in a cache, without packing. See small_gemm.h.
+using SmallGemm = void (*)(Block a, Block b, i64 rows, i64 columns, i64 k, Word* to, i64 to_stride, Update update);
+
 struct Microkernel {
   MicrokernelDescriptor descriptor;  // the part that Python reads
   // Packs a block of B into panels, [columns / nr][k][nr]. A needs no packing: its rows are read in place.
   void (*pack_b)(Reader& b, Range columns, Range k_range, Word* stage, Word* panels);
   // The kernel for a tile of so many rows and columns. More than mr or nr count as a full tile.
   TileKernel (*kernel_for)(i64 rows, i64 columns);
+  SmallGemm small_gemm = nullptr;  // for attention, if the row is bfloat16's
 
   // The rest is for integers alone.
   i64 a_offset = 0;   // added to the elements of A, for an instruction that takes them unsigned

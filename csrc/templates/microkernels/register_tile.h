@@ -96,3 +96,17 @@ TileKernel register_tiles(i64 rows, i64 columns) {
   });
   return kernel;
 }
+
+// A `SmallGemm` in tiles of up to Mr x Nr.
+template <class Instruction, int Mr, int Nr>
+void unpacked_tiles(Block a, Block b, i64 rows, i64 columns, i64 k, Word* to, i64 to_stride, Update update) {
+  for (i64 column = 0; column < columns; column += Nr)
+    for (i64 row = 0; row < rows; row += Mr)
+      with_constant<Mr>(rows - row, [&](auto tile_rows) {
+        with_constant<Nr / kLanes>(ceildiv(columns - column, kLanes), [&](auto vectors) {
+          register_tile<Instruction, tile_rows, vectors, 1>(a.from(row, 0).data, a.stride, a.step, b.data + column,
+                                                            b.stride, k, to + row * to_stride + column, to_stride,
+                                                            update);
+        });
+      });
+}

@@ -1,6 +1,7 @@
 // Checks the table of micro-kernels, and exports it to Python.
 #include "table.h"
 
+#include "../small_gemm.h"
 #include "integer_tile.h"
 
 namespace {
@@ -29,3 +30,5 @@ static_assert(in_every_row([](auto row) { return kElementBits[row.accumulator_ty
 EXPORTED const MicrokernelDescriptor* microkernel_descriptor(i64 row) {
   return row < kRows ? &kMicrokernels[row].descriptor : nullptr;
 }
+
+SmallGemm small_gemm_of(i64 row) { return row == kFloat32Row ? small_gemm : kMicrokernels[row].small_gemm; }

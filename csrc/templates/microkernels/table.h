@@ -11,7 +11,7 @@
 #include "portable.h"
 #endif
 
-// Attention and Winograd compute in float32, and lay out their blocks for that row's tile.
+// Attention and Winograd lay out their blocks for this row's tile.
 inline constexpr const Microkernel& kFloat32Microkernel = kMicrokernels[kFloat32Row];
 constexpr int kMr = kFloat32Microkernel.descriptor.mr;
 constexpr int kNr = kFloat32Microkernel.descriptor.nr;

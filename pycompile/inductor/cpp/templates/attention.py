@@ -10,19 +10,20 @@ from typing import NamedTuple, TypedDict
 import torch
 
 from pycompile.graph import Node, TensorMeta
+from pycompile.inductor.cpp.templates import microkernels
 from pycompile.inductor.cpp.templates.choices import Choices, TemplateChoice
 from pycompile.inductor.cpp.templates.epilogue import FIRST_ROW, FIRST_UNIT, ROW_STEP, ROWS, STRIDE, UNITS
 from pycompile.inductor.cpp.templates.keys import keys_and_values
 from pycompile.inductor.cpp.templates.structs import (
     DECODING_PADDING,
+    FLOAT_DTYPES,
+    MAX_CALLBACK_ARGUMENTS,
     MAX_DECODING_PARTS,
     MAX_DECODING_QUERIES,
     MAX_DECODING_ROWS,
-    DecodingAttention,
-    FLOAT_DTYPES,
-    MAX_CALLBACK_ARGUMENTS,
     MAX_HEAD_WIDTH,
     Attention,
+    DecodingAttention,
     FlexAttention,
     Heads,
     address_of,
@@ -38,6 +39,8 @@ from pycompile.inductor.lowering.rules import converted, viewed
 from pycompile.prims import ops
 from pycompile.prims.registry import tensors_in
 from pycompile.symbolic.expr import Size, Symbol, hint
+
+WRITTEN_ONCE = ("result", "query_gradient")  # and so in their own dtype, where the template's other results are float32
 
 
 def _fits(query: Lazy, keys: Size) -> bool:
@@ -64,9 +67,16 @@ def _written(buffer: Buffer) -> Heads:
     return _heads(Strided(buffer, buffer.meta))
 
 
-def _with_contiguous_features(meta: TensorMeta) -> TensorMeta:
-    meta = meta._replace(dtype=torch.float32)
-    return meta if meta.ndim < 4 or meta.strides[3] == 1 else meta.like(meta.shape)
+def _buffer_for(field: str, meta: TensorMeta) -> Buffer:
+    """A buffer with contiguous features, for the result that goes to that field of `Attention`."""
+    if field not in WRITTEN_ONCE:
+        meta = meta._replace(dtype=torch.float32)
+    return Buffer(meta if meta.ndim < 4 or meta.strides[3] == 1 else meta.like(meta.shape))
+
+
+def _microkernel(ctx: Lowering, query: Lazy) -> int:
+    isa = ctx.target_for(query.meta).isa
+    return microkernels.table(isa).index(microkernels.for_floats(isa, query.meta.dtype))
 
 
 class _Pass(NamedTuple):
@@ -117,7 +127,7 @@ def _choices(ctx: Lowering, node: Node, direction: _Pass, inputs: Mapping[str, L
     query, key = inputs["query"], inputs["key"]
     sizes = _sizes(query, key)
     keys = sizes["keys"]
-    if dropout_p or not _fits(query, keys):
+    if dropout_p or not _fits(query, keys) or not query.meta.dtype == key.meta.dtype == inputs["value"].meta.dtype:
         return {}
     if key.meta.shape[0] != sizes["batches"] or sizes["heads"] % sizes["key_heads"] != 0:
         return {}
@@ -128,11 +138,12 @@ def _choices(ctx: Lowering, node: Node, direction: _Pass, inputs: Mapping[str, L
         if attn_mask:
             read["mask"] = viewed(attn_mask, ops.expand, (*(1, 1, *attn_mask.meta.shape)[-4:-1], keys))
         metas = tensors_in(node.meta)
-        results = [Buffer(_with_contiguous_features(meta)) for meta in metas]
+        results = list(map(_buffer_for, direction.written, metas))
         tensors = {name: _read(ctx, x) for name, x in read.items()}
         tensors.update(zip(direction.written, map(_written, results), strict=True))
         job = Attention(
             **sizes,
+            microkernel=_microkernel(ctx, query),
             causal=bool(is_causal),
             scale=1 / math.sqrt(hint(sizes["width"])) if scale is None else float(scale),
             **tensors,
@@ -210,10 +221,11 @@ def flex_choices(
         return {}
 
     def build() -> Lazy:
-        result = Buffer(node.tensor.like(node.tensor.shape, torch.float32))
+        result = Buffer(node.tensor.like(node.tensor.shape))
         log_sums = Buffer(node.tensor.like(node.tensor.shape[:3], torch.float32))
         job = FlexAttention(
             **sizes,
+            microkernel=_microkernel(ctx, query),
             scale=1.0,
             visible=_untyped_heads(ctx.in_order(visible, range(4))),
             query=_read(ctx, query),
@@ -225,7 +237,7 @@ def flex_choices(
         work = _work(FORWARD, query, sizes["keys"])
         step = Template("flex_attention", (flattened(job),), (result, log_sums), work, prologue=kernel)
         ctx.program.steps.append(step)
-        return converted(Lazy.of(result), node.tensor.dtype)
+        return Lazy.of(result)
 
     return {"flash": TemplateChoice(build)}
 
