@@ -22,8 +22,13 @@ def pack(integers: Tensor) -> Tensor:
     return (integers[..., 0::2] + 16 * integers[..., 1::2] + 17 * INT4_OFFSET).to(torch.uint8)
 
 
-def dequantize(integers: Tensor, scales: Tensor) -> Tensor:
-    """Rows in float32. Each of a row's scales serves an equal run of its elements."""
+def dequantize(integers: Tensor, scales: Tensor, columns: Tensor | None = None) -> Tensor:
+    """Rows in float32. Each of a row's scales serves an equal run of its elements.
+
+    `columns` holds a further scale for each column, and then an offset.
+    """
+    if columns is not None:
+        return dequantize(integers, scales) * columns[0] + columns[1]
     if integers.dtype == torch.uint8:
         values = torch.stack((integers & 15, integers >> 4), -1).flatten(-2).float() - INT4_OFFSET
     else:
@@ -103,15 +108,21 @@ def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
     return torch.autocast(x.device.type, enabled=False) if _is_autocast(x) else contextlib.nullcontext()
 
 
-def linear(x: Tensor, integers: Tensor, scales: Tensor, bias: Tensor | None, group: int) -> Tensor:
+def linear(
+    x: Tensor, integers: Tensor, scales: Tensor, columns: Tensor | None, bias: Tensor | None, group: int
+) -> Tensor:
     """The input is rounded to int8, with a scale for each `group` of its features."""
     dtype = result_dtype(x)
     product = _Product.apply if x.requires_grad else _product
+    # With more dimensions, ATen would multiply a transposed input as a batch, and repeat the weight.
+    rows = x.float().reshape(-1, x.shape[-1])
     with without_autocast(x):
-        # With more dimensions, ATen would multiply a transposed input as a batch, and repeat the weight.
-        rows = product(x.float().reshape(-1, x.shape[-1]), integers, scales, group)
-    result = rows.view(*x.shape[:-1], rows.shape[1])
-    return (result if bias is None else result + bias.float()).to(dtype)
+        result = product(rows if columns is None else rows * columns[0], integers, scales, group)
+    if columns is not None:
+        result = result + (rows * columns[1]).sum(1, keepdim=True)
+    if bias is not None:
+        result = result + bias.float()
+    return result.to(dtype).view(*x.shape[:-1], result.shape[1])
 
 
 def round_pixels(x: Tensor, channels: int) -> Tensor:

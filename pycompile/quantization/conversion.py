@@ -12,7 +12,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from pycompile.quantization import schemes
 from pycompile.quantization.layers import FORMAT, QUANTIZED, STORED, QuantizedLayer, quantized_class
-from pycompile.quantization.rounding import round_weight
+from pycompile.quantization.rounding import column_statistics, round_weight
 
 FEWEST_CHANNELS = 16  # with fewer, rounding a convolution's input takes longer than integer products save
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -134,10 +134,12 @@ def _rows(layer: nn.Module) -> torch.Tensor:
     return _new_class(layer).as_stored(layer.get_parameter("weight"))
 
 
-def _convert_tie(layers: Sequence[nn.Module], precision: str, scheme: schemes.Scheme) -> None:
+def _convert_tie(layers: Sequence[nn.Module], precision: str, scheme: schemes.Scheme, is_head: bool) -> None:
     weight = layers[0].get_parameter("weight")
-    tensors = weight.new_full((), FORMAT), *round_weight(_rows(layers[0]), scheme.bits, scheme.group)
-    stored = {key: nn.Parameter(x, requires_grad=False) for key, x in zip(STORED, tensors, strict=True)}
+    columns = column_statistics(weight) if is_head else None
+    tensors = weight.new_full((), FORMAT), *round_weight(_rows(layers[0]), scheme.bits, scheme.group, columns), columns
+    parameters = [None if x is None else nn.Parameter(x, requires_grad=False) for x in tensors]
+    stored = dict(zip(STORED, parameters, strict=True))
     for layer in layers:
         others = {key: x for key, x in layer._parameters.items() if key != "weight"}
         layer._parameters.clear()
@@ -157,7 +159,8 @@ def convert(model: nn.Module, ties: Sequence[Sequence[nn.Module]], precision: st
     vocabularies = {(x.num_embeddings, x.embedding_dim) for x in model.modules() if isinstance(x, nn.Embedding)}
     chosen = schemes.choose(shapes, vocabularies, precision)
     for layers, shape in zip(ties, shapes, strict=True):
-        _convert_tie(layers, precision, chosen[shape])
+        is_head = shape in vocabularies and any(isinstance(layer, nn.Linear) for layer in layers)
+        _convert_tie(layers, precision, chosen[shape], is_head)
     for module in model.modules():
         for cls, switch in FAST_PATHS.items():
             if isinstance(module, cls) and any(isinstance(x, QuantizedLayer) for x in module.modules()):

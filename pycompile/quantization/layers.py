@@ -21,7 +21,7 @@ from pycompile.quantization import arithmetic
 from pycompile.quantization.weights import READ_ONLY, ReadOnlyWeight
 
 FORMAT = 1
-STORED = ("weight_format", "weight_integers", "weight_scales")
+STORED = ("weight_format", "weight_integers", "weight_scales", "weight_columns")
 SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -37,6 +37,7 @@ class QuantizedLayer(nn.Module):
     )  # FORMAT, in the dtype that the float weight would have. As the first, it is the model's.
     weight_integers: nn.Parameter
     weight_scales: nn.Parameter
+    weight_columns: nn.Parameter | None  # of a head
     weight_shape: tuple[int, ...]  # of the float weight
     input_group: int
     precision: str  # as asked for
@@ -48,7 +49,7 @@ class QuantizedLayer(nn.Module):
         return weight
 
     def _in_float32(self) -> Tensor:
-        return arithmetic.dequantize(self.weight_integers, self.weight_scales)
+        return arithmetic.dequantize(self.weight_integers, self.weight_scales, self.weight_columns)
 
     def dequantized(self) -> Tensor:
         return self._in_float32().to(self.weight_format.dtype)
@@ -80,7 +81,8 @@ class QuantizedLayer(nn.Module):
 
         def convert(x: Tensor) -> Tensor:
             result = fn(x)
-            return x.to(result.device) if x is self.weight_scales and result.dtype != x.dtype else result
+            is_scale = x is self.weight_scales or x is self.weight_columns
+            return x.to(result.device) if is_scale and result.dtype != x.dtype else result
 
         return super()._apply(convert, recurse)
 
@@ -99,12 +101,12 @@ class QuantizedLayer(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: object) -> None:
         """Takes on the checkpoint's precision and groups, which another release may have chosen otherwise."""
-        version, integers, scales = (state.get(prefix + key) for key in STORED)
+        version, integers, scales, columns = (state.get(prefix + key) for key in STORED)
         if version is not None and not version.is_meta:
             _check_format(version.item())
         if integers is not None and scales is not None:
-            if not self._fits(integers, scales):
-                found = " and ".join(f"{x.dtype}{list(x.shape)}" for x in (integers, scales))
+            if not self._fits(integers, scales) or (columns is None) != (self.weight_columns is None):
+                found = " and ".join(f"{x.dtype}{list(x.shape)}" for x in (integers, scales, columns) if x is not None)
                 raise ValueError(f"{prefix}weight has shape {list(self.weight_shape)}, which {found} do not make")
             for own, given in ((self.weight_integers, integers), (self.weight_scales, scales)):
                 if (own.shape, own.dtype) != (given.shape, given.dtype):
@@ -118,7 +120,8 @@ class QuantizedLayer(nn.Module):
 
 class QuantizedLinear(QuantizedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return arithmetic.linear(input, self.weight_integers, self.weight_scales, self.bias, self.input_group)
+        weight = self.weight_integers, self.weight_scales, self.weight_columns
+        return arithmetic.linear(input, *weight, self.bias, self.input_group)
 
 
 class QuantizedTransposedLinear(QuantizedLayer):
@@ -134,13 +137,13 @@ class QuantizedTransposedLinear(QuantizedLayer):
         return super()._in_float32().T
 
     def forward(self, x: Tensor) -> Tensor:
-        return arithmetic.linear(x, self.weight_integers, self.weight_scales, self.bias, self.input_group)
+        return arithmetic.linear(x, self.weight_integers, self.weight_scales, None, self.bias, self.input_group)
 
 
 class QuantizedEmbedding(QuantizedLayer, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         rows = torch.embedding(self.weight_integers, input), torch.embedding(self.weight_scales, input)
-        return arithmetic.dequantize(*rows).to(self.weight_format.dtype)
+        return arithmetic.dequantize(*rows, self.weight_columns).to(self.weight_format.dtype)
 
 
 class _Convolution(QuantizedLayer, _ConvNd):

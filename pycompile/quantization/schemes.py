@@ -57,7 +57,7 @@ def choose(shapes: Sequence[Shape], vocabularies: Collection[Shape], precision: 
         # It depends only on the width, so that layers which read one input can share its rounding.
         input_group = _group(width, 256 if width >= WIDE_ROW else 128)
         if shape in vocabularies and precision == "int8":
-            return Scheme(8, _group(width, 128), _group(width, max(input_group // 2, SMALLEST_GROUP)))
+            return Scheme(8, width, _group(width, max(input_group // 2, SMALLEST_GROUP)))
         if shape in vocabularies or shape in small or precision == "int8" or width % SMALLEST_GROUP:
             return Scheme(8, width, input_group)
         # Small layers in int8 make up for the larger groups, in quality, and take the bytes that those save.

@@ -123,6 +123,15 @@ def test_tied_weights_stay_tied():
         assert error(copied(ids), want) < 0.12
 
 
+def test_a_head_bears_huge_inputs_at_constant_columns():
+    model, x = Tied(), torch.randn(5, 32, requires_grad=True)
+    model.head.weight.data[:, 3], x.data[:, 3] = 0.5, 1000
+    want = model.head(x)
+    got = pycompile.quantize(model, "int8").half().float().head(x)
+    assert error(got.log_softmax(1), want.log_softmax(1)) < 0.02 and error(got, want) < 1e-3
+    assert error(*[torch.autograd.grad(y.square().sum(), x)[0] for y in (got, want)]) < 0.02
+
+
 def test_a_tie_with_a_skipped_module_is_kept():
     with pytest.warns(UserWarning, match="table: the weight is shared"):
         model = pycompile.quantize(Tied(), "int8", skip="head")
