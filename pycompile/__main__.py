@@ -6,7 +6,7 @@ import argparse
 import importlib
 import sys
 
-from pycompile.options import MODES
+from pycompile.options import MODES, PRECISIONS
 
 
 def main() -> int:
@@ -18,6 +18,12 @@ def main() -> int:
     bench.add_argument("target", metavar="module:function", help="it returns a model, and a tuple or dict of inputs")
     bench.add_argument("--train", action="store_true", help="time the forward and the backward, not inference")
     bench.add_argument("--mode", choices=MODES, default="default")
+    bench.add_argument("--quantize", choices=PRECISIONS, help="compile a quantized copy of the model")
+    bench.add_argument(
+        "--autocast", nargs="?", const="bfloat16", choices=["bfloat16", "float16"], help="by default to bfloat16"
+    )
+    bench.add_argument("--freezing", action="store_true", help="take the weights for constants")
+    bench.add_argument("--dynamic", action="store_true", help="make sizes symbolic from the start")
     cache = commands.add_parser("cache", help="show or clear the cache of compiled code")
     cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
     cache.add_argument("--clear", action="store_true", help="the same as `clear`")

@@ -37,8 +37,16 @@ def test_cache_shows_and_clears_only_its_own(command, monkeypatch, tmp_path):
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
 
 
-@pytest.mark.parametrize("flags", [[], ["--train"]])
-def test_bench(command, monkeypatch, tmp_path, flags):
+@pytest.mark.parametrize(
+    "flags, least, most",
+    [
+        ([], 0, 1e-6),
+        (["--train"], 0, 1e-6),
+        (["--autocast", "--dynamic"], 1e-4, 2e-2),
+        (["--quantize", "int8", "--freezing"], 1e-4, 2e-2),
+    ],
+)
+def test_bench(command, monkeypatch, tmp_path, flags, least, most):
     source = (
         "import torch\nfrom torch.nn import *\ndef make(): return Sequential(Linear(4, 4), Dropout()), torch.ones(2, 4)"
     )
@@ -46,6 +54,7 @@ def test_bench(command, monkeypatch, tmp_path, flags):
     monkeypatch.syspath_prepend(tmp_path)
     status, output = command("bench", "users_model:make", *flags)
     assert status == 0 and "1 graphs, 0 breaks" in output and "agree with eager" in output
+    assert least <= float(output.partition("\nerror")[2].split()[0]) < most
     for target, words in (("users_model:absent", "cannot be found"), ("users_model:torch", "must be a function")):
         with pytest.raises(SystemExit, match=words):
             command("bench", target)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import pkgutil
 import statistics
 import sys
@@ -12,12 +14,14 @@ from typing import Any
 import torch
 
 from pycompile import api
-from pycompile.diagnostics.comparison import GRADIENT_SLACK, difference, parts
+from pycompile.diagnostics.comparison import GRADIENT_SLACK, difference, parts, relative_error
 
 ROUNDS, SECONDS_PER_TURN = 7, 0.1
 
 
-def run(target: str, train: bool, mode: str) -> int:
+def run(
+    target: str, train: bool, mode: str, quantize: str | None, autocast: str | None, freezing: bool, dynamic: bool
+) -> int:
     try:
         make = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
@@ -25,49 +29,74 @@ def run(target: str, train: bool, mode: str) -> int:
     made = make() if callable(make) else None
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and callable(made[0])):
         sys.exit(f"{target} must be a function that returns a model and its inputs: `return model, (x,)`")
-    return compare(made[0], made[1], train, mode=mode)
+    return compare(made[0], made[1], train, quantize, autocast, mode=mode, freezing=freezing, dynamic=dynamic or None)
 
 
-def compare(model: Any, inputs: Any, train: bool = False, **settings: Any) -> int:
-    """Prints the figures. The status is 1 if the results differ or nothing was compiled."""
+def compare(
+    model: Any,
+    inputs: Any,
+    train: bool = False,
+    quantize: str | None = None,
+    autocast: str | None = None,
+    **settings: Any,
+) -> int:
+    """Prints the figures. The status is 1 if the results differ or nothing was compiled.
+
+    Gain and error are against the model as it is given. Results must agree with eager's at the lowered precision.
+    """
     args, kwargs = (
         ((), inputs)
         if isinstance(inputs, Mapping)
         else (inputs if isinstance(inputs, (tuple, list)) else (inputs,), {})
     )
-    leaves = [x for x in (*getattr(model, "parameters", list)(), *parts(inputs)) if getattr(x, "requires_grad", False)]
+    if quantize and not isinstance(model, torch.nn.Module):
+        sys.exit("--quantize needs a model that is a torch.nn.Module")
+    lowered = api.quantize(copy.deepcopy(model), quantize) if quantize else model
 
-    def step(function: Any) -> Any:
-        with torch.set_grad_enabled(train):
-            result = function(*args, **kwargs)
-            if not train:
-                return result
-            if not leaves or not (ends := [x for x in parts(result) if getattr(x, "requires_grad", False)]):
-                sys.exit("--train needs a result that requires gradients")
-            return result, torch.autograd.grad([x.square().mean() for x in ends], leaves, allow_unused=True)
+    def step(function: Any, is_lowered: bool = True) -> Callable[[], tuple[object, object]]:
+        """A call that gives the result and the gradients."""
+        tensors = [x for x in (*getattr(function, "parameters", list)(), *parts(inputs)) if torch.is_tensor(x)]
+        leaves = [x for x in tensors if x.requires_grad]
+        casting: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        if autocast and is_lowered:
+            casting = torch.autocast("cuda" if any(x.is_cuda for x in tensors) else "cpu", getattr(torch, autocast))
+
+        def call() -> tuple[object, object]:
+            with torch.set_grad_enabled(train):
+                with casting:
+                    result = function(*args, **kwargs)
+                if not train:
+                    return result, ()
+                if not leaves or not (ends := [x for x in parts(result) if getattr(x, "requires_grad", False)]):
+                    sys.exit("--train needs a result that requires gradients")
+                return result, torch.autograd.grad([x.square().mean() for x in ends], leaves, allow_unused=True)
+
+        return call
 
     start = time.perf_counter()
-    compiled = api.compile(model, **settings)
-    step(compiled)
+    original, compiled = step(model, is_lowered=False), step(api.compile(lowered, **settings))
+    compiled()
     seconds, stats = time.perf_counter() - start, api.stats()
-    eager, ours = _race(lambda: step(model), lambda: step(compiled))
-    results = []
-    for function in (
-        api.compile(model, eager_random=True, **settings) if _draws(lambda: step(model)) else compiled,
-        model,
-    ):
-        torch.manual_seed(0)
-        results.append(step(function))
-    found = difference(results[0], results[1], GRADIENT_SLACK if train else 1)
+    eager, ours = _race(original, compiled)
+    if _draws(original):
+        compiled = step(api.compile(lowered, eager_random=True, **settings))
+    got, want, exact = map(_seeded, (compiled, step(lowered), original))
+    found = difference(got, want, GRADIENT_SLACK if train else 1, is_narrow=bool(quantize or autocast))
     print(
         f"first call    {seconds:.2f} s ({stats.graphs} graphs, {stats.graph_breaks} breaks, {stats.kernels} kernels)"
     )
     print(f"speed-up      {eager / ours:.2f}x ({1e3 * ours:.3g} ms against eager's {1e3 * eager:.3g} ms)")
+    print(f"error         {relative_error(got[0], exact[0]):.1e} of the results of the model as given")
     print(f"pays off      {f'after {seconds / (eager - ours):.0f} calls' if ours < eager else 'never'}")
-    print(f"results       {found or 'agree with eager'}")
+    print(f"results       {found or 'agree with eager'}{' at this precision' if quantize or autocast else ''}")
     if stats.graph_breaks or stats.eager_frames or not stats.graphs:
         print("Some of it is not compiled. `pycompile.explain(model)(*inputs)` says why.")
     return int(bool(found or not stats.graphs))
+
+
+def _seeded(step: Callable[[], tuple[object, object]]) -> tuple[object, object]:
+    torch.manual_seed(0)
+    return step()
 
 
 def _draws(step: Callable[[], Any]) -> bool:

@@ -27,8 +27,19 @@ def _size(x: torch.Tensor) -> float:
 
 
 @torch.no_grad()
-def difference(got: Any, want: Any, slack: float = 1) -> str | None:
-    """What differs, or None. It compares the tensors, numbers and strings in nested containers."""
+def relative_error(got: object, want: object) -> float:
+    """The largest of any floating-point tensor in nested containers."""
+    pairs = zip(parts(got), parts(want), strict=False)
+    floats = [(a, b) for a, b in pairs if torch.is_tensor(b) and b.is_floating_point()]
+    return max((_size(a - b) / max(_size(b), 1e-30) if a.shape == b.shape else math.inf for a, b in floats), default=0)
+
+
+@torch.no_grad()
+def difference(got: Any, want: Any, slack: float = 1, is_narrow: bool = False) -> str | None:
+    """What differs, or None. It compares the tensors, numbers and strings in nested containers.
+
+    `is_narrow` says that they were computed with fewer bits than their dtypes have.
+    """
     ours, theirs = list(parts(got)), list(parts(want))
     if len(ours) != len(theirs):
         return f"there are {len(ours)} values in place of {len(theirs)}"
@@ -37,7 +48,7 @@ def difference(got: Any, want: Any, slack: float = 1) -> str | None:
         if type(a) is type(b) is float:
             a, b = torch.tensor(a), torch.tensor(b)
         if torch.is_tensor(a) and torch.is_tensor(b):
-            found = _between_tensors(a, b, floor * (slack > 1), slack)
+            found = _between_tensors(a, b, floor * (slack > 1), slack, is_narrow)
         else:
             differs = torch.is_tensor(a) or torch.is_tensor(b) or (isinstance(b, (int, str, type(None))) and a != b)
             found = f"is {a!r} in place of {b!r}" if differs else None
@@ -46,7 +57,7 @@ def difference(got: Any, want: Any, slack: float = 1) -> str | None:
     return None
 
 
-def _between_tensors(a: torch.Tensor, b: torch.Tensor, floor: float, slack: float) -> str | None:
+def _between_tensors(a: torch.Tensor, b: torch.Tensor, floor: float, slack: float, is_narrow: bool) -> str | None:
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return f"is {a.dtype}{list(a.shape)} in place of {b.dtype}{list(b.shape)}"
     a = a.to_dense()
@@ -56,5 +67,5 @@ def _between_tensors(a: torch.Tensor, b: torch.Tensor, floor: float, slack: floa
     if not bool(((a == b) | (a.isnan() & b.isnan()) | (a.isfinite() & b.isfinite())).all()):
         return "has NaN or infinities in other places"
     error = _size(a - b) / max(_size(b), floor, 1e-30)
-    is_close = error <= slack * TOLERANCES.get(b.dtype.to_real().itemsize, NARROW_TOLERANCE)
-    return None if is_close else f"has a relative error of {error:.1e}"
+    tolerance = NARROW_TOLERANCE if is_narrow else TOLERANCES.get(b.dtype.to_real().itemsize, NARROW_TOLERANCE)
+    return None if error <= slack * tolerance else f"has a relative error of {error:.1e}"
