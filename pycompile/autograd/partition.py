@@ -42,7 +42,7 @@ def _bytes(node: Node) -> int:
     return hint(node.tensor.numel) * node.tensor.dtype.itemsize
 
 
-def _ancestors(roots: Iterable[Node], given: Container[Node] = ()) -> set[Node]:
+def ancestors(roots: Iterable[Node], given: Container[Node] = ()) -> set[Node]:
     """The roots and all that they are computed from, except what is given."""
     found = set()
     pending = list(roots)
@@ -105,6 +105,8 @@ class Analysis:
         """Whether keeping it is better than computing it again, memory permitting."""
         if _backward_number(node) or self.is_checkpointed(node) or not node.operands:
             return False
+        if node.provenance.checkpoint and not self.dialect.is_view(node):
+            return True  # an output: computing it again would bring back the intermediates of all checkpoints at once
         return not self.dialect.is_cheap(node) or (node in self.stored_in_forward and node in self.stored_in_backward)
 
     def extract(self, inputs: Sequence[Node], outputs: Sequence[Node | None], number: int) -> Graph:
@@ -112,9 +114,9 @@ class Analysis:
         graph = Graph()
         ends = {*filter(None, outputs), *self.effects[number], *(() if number else self.checks)}
         new = {node: graph.add_input(node.meta) for node in inputs}
-        for node in sorted(_ancestors(ends, new), key=self.position.__getitem__):
+        for node in sorted(ancestors(ends, new), key=self.position.__getitem__):
             if not number or _backward_number(node) or node in ends:
-                for missing in sorted(_ancestors([node], new), key=self.position.__getitem__):
+                for missing in sorted(ancestors([node], new), key=self.position.__getitem__):
                     new[missing] = graph.add_like(missing, new.__getitem__)
         graph.outputs = map_nodes(new.__getitem__, list(outputs))
         return graph
@@ -147,7 +149,7 @@ class Partitioner:
         self.analysis = analysis
         self.dialect = analysis.dialect
         self.eager_bytes = backward.kept_bytes * (1 + SLACK)
-        needed = _ancestors(wanted)
+        needed = ancestors(wanted)
         self.early = sorted(needed - analysis.late, key=analysis.position.__getitem__)
         self.used_late = {*wanted, *[operand for node in needed & analysis.late for operand in node.operands]}
         # The user may change these before the backward without eager minding, so only copies of them can be kept.
