@@ -165,6 +165,26 @@ def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs:
     )
 
 
+def find_precursors(waves: Sequence[Sequence[Step]], results: Container[Buffer]) -> dict[Buffer, Buffer]:
+    """For large results, the temporary that each can overwrite, as a clipped gradient can the raw one.
+
+    That needs no room in the arena, which is kept beside the results, if it is computed in the result's memory.
+    """
+    spans = lifetimes(waves)
+    found = {}
+    for position, wave in enumerate(waves):
+        readers = Counter(buffer for step in wave for buffer in step.reads())
+        for kernel in (step for step in wave if isinstance(step, Kernel)):
+            dying = [x for x in kernel.reads() if spans[x][0] < position == spans[x][1] and readers[x] == 1]
+            spare = [x for x in dying if x.in_arena and _is_dense(x) and byte_count(x) >= SMALL_BYTES]
+            for target in (x for x in kernel.writes() if x in results and x.kind is BufferKind.FRESH):
+                is_new = spans[target][0] == position and _is_dense(target)
+                if is_new and (precursor := _overwritable(kernel, target, spare)):
+                    found[target] = precursor
+                    spare.remove(precursor)
+    return found
+
+
 def _recycled(
     waves: Sequence[Sequence[Step]], spans: Lifetimes, provided: Container[Buffer], reusable: Iterable[Buffer]
 ) -> dict[Buffer, Buffer]:

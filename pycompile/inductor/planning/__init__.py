@@ -34,6 +34,10 @@ def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, co
     returned = {output.buffer for output in program.outputs if isinstance(output, Strided)}
     donors = memory.find_donors(waves, returned | program.shared, owns_inputs=consuming)
     updates = updates_of(program)
+    unprovided = returned - {*donors, *[update.value.buffer for update in updates]}
+    for target, precursor in memory.find_precursors(waves, unprovided).items():
+        precursor.kind = BufferKind.FRESH
+        donors[target] = precursor
     in_place = memory.find_overwrites(waves, overwrite_candidates(updates), returned | program.shared)
     returned.update(update.target for update in updates)
     first_write = undo.first_final_write(program, waves, in_place)
