@@ -39,6 +39,15 @@ class Unsupported(Exception):
         self.break_step = place.break_step
         return self
 
+    def as_eager_error(self) -> "Unsupported":
+        """Says that eager raises here, so that the break is only the way to eager's exception."""
+        self.eager_raises = True
+        return self
+
+
+class UnsupportedUse(Unsupported):
+    """One whose remedy lies in how a function is used, and so holds wherever in a library the trace has come to."""
+
 
 class Refused(Exception):
     """A later stage cannot take a call that was captured. The cause says which, so that a trace can stop before it."""

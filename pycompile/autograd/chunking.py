@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 from pycompile.autograd.forward import ForwardTrace
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
+from pycompile.graph.gradients import gradients
 from pycompile.graph.ir import Argument
 from pycompile.graph.operators import Kind, Operator
 from pycompile.symbolic.expr import hint
@@ -148,12 +149,10 @@ def _replacement(
         is_plain and pays and logits.ndim == 2 and given["target"].meta.ndim == 1 and loss.tensor.dtype.itemsize > 2
     ):
         return None
-    writes = [forward.last_write.get(forward.values[x]._memory) for x in chain[0].operands]
+    writes = [write for x in chain[0].operands for write in forward.writes.get(forward.values[x]._memory, ())]
     options = {name: given[name] for name in ("ignore_index", "label_smoothing")}
-    if any(position[write] > position[chain[0]] for write in writes if write) or {*map(type, options.values())} - {
-        int,
-        float,
-    }:
+    is_written_between = any(position[chain[0]] < position[write] < position[loss] for write in writes)
+    if is_written_between or {*map(type, options.values())} - {int, float}:
         return None
     rest: list[Any] = [
         (x.tensor.shape[:-1], {}) if _name(x) in RESHAPING else (x.args[1:], x.kwargs) for x in chain[1:]
@@ -164,7 +163,8 @@ def _replacement(
 def with_chunked_losses(graph: Graph, forward: ForwardTrace) -> Graph | None:
     """None if there is nothing to chunk. `forward` is the trace of `graph`."""
     losses = [node for node in graph.nodes if node.target is F.cross_entropy and node.args]
-    if not losses:
+    # A chunk's gradients are constants to autograd, and have no derivatives.
+    if not losses or any(node.target is gradients and node.args[4] for node in graph.nodes):
         return None
     users = graph.users()
     position = {node: at for at, node in enumerate(graph.nodes)}

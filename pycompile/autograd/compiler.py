@@ -14,6 +14,7 @@ from pycompile.autograd.footprint import idle_inputs, with_footprints
 from pycompile.autograd.forward import Autograd, ForwardTrace, trace_forward
 from pycompile.autograd.joint import Joint, functional_forward, partly_needed_inputs, trace_joint
 from pycompile.autograd.partition import partition, pruned
+from pycompile.autograd.recomputation import with_recomputation
 from pycompile.autograd.reinplace import partly_written_inputs
 from pycompile.autograd.results import Results, collect_results
 from pycompile.autograd.runtime.function import Backward, Training
@@ -61,6 +62,7 @@ def stage_calls(graph: Graph, examples: Sequence[object], compilers: Compilers, 
     autograd = [Autograd(x.requires_grad, is_leaf(x)) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
     with tracing_state():
         forward = trace_forward(graph, autograd)
+        forward.outer_backward.refuse_lost_paths([*forward.outputs, *[x.base for x in forward.first_tracked_write]])
         staged = _stage_whole(graph, forward, compilers, options)
     draws = any(map(is_random, forward.aten.nodes)) or any(isinstance(x.target, ControlFlow) for x in graph.nodes)
 
@@ -131,6 +133,7 @@ def _stage_uncut(calls: Graph, forward: ForwardTrace, compilers: Compilers, opti
         joint = joint._replace(graph=_lowered(joint.graph, compilers))
         return lambda: _compile_training(calls, forward, results, joint, compilers, options)
     lowered = _lowered(functional_forward(forward, results.results).graph.remove_dead_nodes(), compilers)
+    lowered = with_recomputation(lowered, calls, forward.aten, compilers.dialect, options.memory_budget)
     return lambda: _compile_inference(lowered, results, compilers)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from pycompile.autograd.histories import Histories
 from pycompile.graph import Graph, Node, Provenance, TensorMeta, leaves
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.interpreter import Interpreter, call_target
@@ -42,11 +43,14 @@ def trace_forward(graph: Graph, autograd: Sequence[Autograd]) -> ForwardTrace:
     forward = ForwardTrace(graph, autograd)
     with forward.tracer:
         forward.outputs = cast("list[StandIn]", Interpreter(graph, forward.call)(*forward.inputs))
+    forward.outer_backward = Histories(graph, forward.values, forward.results)
     return forward
 
 
 class ForwardTrace:
     """The ATen calls of a forward, with the stand-ins, the writes and the autograd nodes that tracing it has shown."""
+
+    outer_backward: Histories  # once all calls are traced
 
     def __init__(self, graph: Graph, autograd: Sequence[Autograd]) -> None:
         self.aten = Graph()
@@ -61,11 +65,18 @@ class ForwardTrace:
         self.provenances: dict[torch.autograd.graph.Node, Provenance] = {}  # of the nodes of the autograd graph
         self.data_aliases: set[Node] = set()  # `.data` looks like `detach`, yet shares no version counter
         self.last_write: dict[Memory, Node] = {}
+        self.writes: dict[Memory, list[Node]] = {}
         self.first_write: dict[Memory, Node] = {}
         self.first_tracked_write: dict[Memory, Node] = {}  # to an input, which then has a history
         self.first_sequence_numbers: list[int] = []  # by call: that of the next node that autograd makes
         self.autograd = dict(zip(graph.inputs, autograd, strict=True))
         self.outputs: list[StandIn] = []
+
+    @property
+    def results(self) -> list[StandIn]:
+        """What a backward from outside can start at: the outputs, their bases, and inputs that have a new history."""
+        written = [memory.base for memory in self.first_tracked_write]
+        return [*self.outputs, *[x._memory.base for x in self.outputs], *written]
 
     def new_input(self, meta: Meta, requires_grad: bool = False, is_leaf: bool = True) -> Any:
         node = self.aten.add_input(meta)
@@ -90,6 +101,7 @@ class ForwardTrace:
             self.data_aliases.add(result._node)
         self.last_write.update(dict.fromkeys(self.tracer.touched, node))
         for memory in self.tracer.touched:
+            self.writes.setdefault(memory, []).append(node)
             self.first_write.setdefault(memory, node)
             if memory.is_input and memory.base.grad_fn not in self.histories:
                 self.first_tracked_write.setdefault(memory, node)

@@ -43,7 +43,10 @@ def collect_results(forward: ForwardTrace, partly_written: Container[Node]) -> R
             results.add_update(update, node, tensor, node in partly_written)
     sharers = Counter(output._memory for output in forward.outputs)
     for position, output in enumerate(forward.outputs):
-        results.epilogue.outputs.append(results.output(position, output, sharers[output._memory] == 1))
+        handle = results.output(position, output, sharers[output._memory] == 1)
+        if substitute := forward.outer_backward.substitute(output):
+            handle = results.epilogue.add(substitute, (handle,), None, None)
+        results.epilogue.outputs.append(handle)
     return results
 
 
@@ -65,6 +68,7 @@ class Results:
         self.epilogue = Graph()
         self._input_count = len(forward.aten.inputs)
         self._data_aliases = forward.data_aliases
+        self._is_live = forward.outer_backward.is_live
         self._handles = {node: self.epilogue.add_input(node.meta) for node in forward.aten.inputs}
 
     def _add(self, result: Result) -> Node:
@@ -85,15 +89,15 @@ class Results:
         meta = output._meta
         assert node is not None
         base = base_of(node)
+        is_live = self._is_live(output)
         if is_alone and not memory.is_input and meta.offset == 0 and layouts.is_dense(meta.shape, meta.strides):
-            return self._add(Result(node, output, output.requires_grad, ResultKind.OUTPUT, position))
-        if output.requires_grad and memory.base._node is not base:
+            return self._add(Result(node, output, is_live, ResultKind.OUTPUT, position))
+        if is_live and memory.base._node is not base:
             raise Unsupported("outputs share memory with a tensor whose shape was changed in place")
         if base not in self._handles:
-            self._handles[base] = self._add(
-                Result(base, memory.base, memory.base.requires_grad, ResultKind.BASE, position)
-            )
-            self._restore_gaps(base, memory.base.requires_grad)
+            is_base_live = self._is_live(memory.base)
+            self._handles[base] = self._add(Result(base, memory.base, is_base_live, ResultKind.BASE, position))
+            self._restore_gaps(base, is_base_live)
         handle = self._handles[base]
         chain = chain_of(node)
         for view, result in zip(chain, [*[view.parent for view in chain[1:]], node], strict=False):
@@ -102,7 +106,7 @@ class Results:
                 continue
             self._require_known_sizes(leaves((view.args, view.kwargs)), result)
             # An output that requires gradients shows whether its view was taken with them on.
-            function = with_grad(view.op, not is_leaf(output)) if output.requires_grad else view.op
+            function = with_grad(view.op, not is_leaf(output)) if is_live else view.op
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
         return handle
 

@@ -3,7 +3,8 @@
 It is cut after an output that feeds later calls, since the gradient that a hook or `retain_grad` sees there includes
 what flows back from those. It is cut before a call that would tie independent outputs to one node, and around control
 flow. And it is cut at `DistributedDataParallel`'s buckets, so that the gradients of the last layers are sent while
-those of the first are computed.
+those of the first are computed. A backward inside the graph needs all its history in one segment, so no cut comes
+before it.
 """
 
 from __future__ import annotations
@@ -14,15 +15,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pycompile.autograd.forward import Autograd, ForwardTrace
 from pycompile.autograd.groups import separating_cuts
+from pycompile.autograd.histories import DETACH
 from pycompile.autograd.runtime.wrappers import Segment, in_segments
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves
+from pycompile.graph.assumptions import check_truth
 from pycompile.graph.convention import Compilation, Fallbacks, Staged
 from pycompile.graph.ir import is_custom_operator
+from pycompile.graph.leafness import is_leaf
 from pycompile.recipes import Deferred
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.control_flow import ControlFlow
+from pycompile.tracing.saved_tensors import history_of
 from pycompile.tracing.standin import Memory, StandIn
 
 FIRST_BUCKET_BYTES = 1 << 20  # as torch has it
@@ -60,9 +65,12 @@ def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[in
 
     cuts = {place for node in controls for place in (position[node], after(position[node]))} - {0, len(graph.nodes)}
     written = [x for x in graph.inputs if getattr(forward.values[x], "_memory", None) in forward.first_tracked_write]
-    ends = list(filter(is_differentiable, (*graph.output_nodes, *written)))
+    ends = [x for x in (*graph.output_nodes, *written) if forward.outer_backward.is_live(forward.values[x])]
+    inner = forward.outer_backward.calls
+    earliest = after(position[inner[-1]]) if inner else 0
+    _refuse_hidden_uses([forward.values[x] for x in ends] if inner else [], forward, earliest)
     for output in ends:
-        cut = after(settled(output))
+        cut = max(after(settled(output)), earliest)
         aliases = sharers.get(forward.values[output]._memory, [output])
         if any(position[user] >= cut and is_differentiable(user) for alias in aliases for user in users[alias]):
             cuts.add(cut)
@@ -72,7 +80,7 @@ def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[in
     def is_clean(cut: int) -> bool:
         crossing = [x for x in users if position.get(x, -1) < cut <= min(last_use[x], settled(x))]
         memories = [x._memory for node in crossing for x in leaves(forward.values[node]) if isinstance(x, StandIn)]
-        return len(set(memories)) == len(memories) and not any(memory.addressed for memory in memories)
+        return cut >= earliest and len(set(memories)) == len(memories) and not any(x.addressed for x in memories)
 
     for cut in sorted(cuts):
         if not is_clean(cut):
@@ -82,6 +90,15 @@ def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[in
     if len(ends) > 2:
         cuts.update(list(separating_cuts([forward.values[x] for x in ends], forward.position_of, cuts, is_clean)))
     return sorted(cuts)
+
+
+def _refuse_hidden_uses(ends: Sequence[StandIn], forward: ForwardTrace, earliest: int) -> None:
+    """Refuses an output that feeds another through a call before the earliest cut, where its hooks would miss that."""
+    edges = {(x.grad_fn, x.output_nr) for x in ends if not is_leaf(x)}
+    for node in history_of(ends):
+        if forward.position_of(node) < earliest and not edges.isdisjoint(node.next_functions):
+            cause = "a result feeds another one before the last use of autograd in the graph"
+            raise Unsupported(cause, DETACH).at(forward.outer_backward.calls[0].provenance)
 
 
 def _bucket_ends(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> Iterator[int]:
@@ -133,6 +150,9 @@ def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], sta
         segment = Graph.of(inputs, nodes, outputs)
         stages.append(stage(segment, autograd))
         follows_a_write = start > first_write
+        for check in (node for node in nodes if follows_a_write and node.target is check_truth):
+            cause = "a branch on a tensor's value follows a write to an input that could not be undone"
+            raise Unsupported(cause, "Check before the write, or turn the check off.").at(check.provenance)
         calls = Deferred[Graph](segment) if follows_a_write and may_repeat else None
         wirings.append(([number[x] for x in inputs], [number[x] for x in outputs], follows_a_write, calls))
 

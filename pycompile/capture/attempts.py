@@ -23,6 +23,7 @@ from pycompile.capture.codegen import Builder
 from pycompile.capture.guards.checks import GuardList
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import Source
+from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS
 from pycompile.capture.interpreter.inputs import NewlyFixed, UnwritableInputs
 from pycompile.capture.interpreter.loop import MAX_FRAMES, Stop, run_frame
 from pycompile.capture.interpreter.trace import Trace
@@ -168,9 +169,12 @@ def _attempt(
     for leftover in (*unfinished, *[token for changes in t.context_changes.values() for token, _ in changes]):
         raise CannotRebuild(leftover)
     place_early_stop(t, is_break and any(frame.instruction.handler for frame in outcome.frames))
-    for effect, args in t.heap.effects:
-        builder.do(effect, *args)
+    for effect in t.heap.effects:
+        if effect is not NOT_IN_SUBGRAPHS:
+            builder.do(effect.function, *effect.args)
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
+    builder.set_grads()
+    t.grads.guard_identities()
     inputs = t.inputs.connect(t.recorder.graph, bool(t.recorder.tracked))
     trains = modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs)
     bucket_bytes = torch_state.gradient_bucket_bytes(t) if trains else 0

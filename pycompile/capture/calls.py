@@ -29,6 +29,7 @@ from pycompile.capture.python_types import (
     name_of,
 )
 from pycompile.capture.pytorch import (
+    backward,  # noqa: F401
     composites,  # noqa: F401
     control_flow,  # noqa: F401
     custom_autograd,  # noqa: F401
@@ -37,6 +38,7 @@ from pycompile.capture.pytorch import (
     foreach,  # noqa: F401
     func,
     gpu_state,  # noqa: F401
+    leaves,  # noqa: F401
     optimizers,
     recurrent,  # noqa: F401
     torch_state,

@@ -23,7 +23,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import CannotRebuild
 from pycompile.capture.proxies import ObjectId
 from pycompile.capture.python_types import IMMUTABLE_TYPE_FLAG, SINGULAR, container_kind, is_a, is_scalar
-from pycompile.capture.replay import advance, rebuild_set, set_cell, set_entries
+from pycompile.capture.replay import advance, rebuild_set, set_cell, set_entries, set_tensor_field
 from pycompile.capture.stdlib import sets
 from pycompile.graph.custom_operators import Record
 from pycompile.symbolic import expr
@@ -54,6 +54,7 @@ class Builder:
         self.trace = t
         self.parameters: dict[Source, str] = {}
         self.namespace: dict[str, object] = {}
+        self.first_lines: list[str] = []  # before the graph
         self.lines: list[str] = []
         self._built: dict[int, tuple[object, str]] = {}
 
@@ -71,6 +72,13 @@ class Builder:
     def do(self, function: Callable[..., object], *args: object) -> None:
         line = self.call(function, *args)
         self.lines.append(line)
+
+    def set_grads(self) -> None:
+        """Gives the inputs, and the tensors that have been built, the `.grad` that the trace has left them."""
+        grads = self.trace.grads
+        self.first_lines += [self.call(set_tensor_field, tensor, "grad", None) for tensor in grads.dropped_first]
+        for tensor, gradient in grads.lasting(lambda x: id(x) in self._built or bool(self.trace.heap.source_of(x))):
+            self.do(set_tensor_field, tensor, "grad", gradient)
 
     def _named(self, value: object, expression: str) -> str:
         name = f"value{len(self._built)}"
@@ -239,6 +247,5 @@ class Builder:
                 "except Exception as error:",
                 f"    return {self.constant(failed)}({details})",
             ]
-        return FrameCode(
-            "\n    ".join([f"def compiled_frame({', '.join(self.parameters.values())}):", *body]), self.namespace
-        )
+        header = f"def compiled_frame({', '.join(self.parameters.values())}):"
+        return FrameCode("\n    ".join([header, *self.first_lines, *body]), self.namespace)

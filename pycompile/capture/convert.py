@@ -6,6 +6,9 @@ import contextlib
 import dataclasses
 import types
 from collections.abc import Iterator, Sequence
+from typing import cast
+
+import torch
 
 from pycompile.capture.appends import with_donations
 from pycompile.capture.attempts import Captured, capture
@@ -13,11 +16,13 @@ from pycompile.capture.dispatch.cache import Cache, Variants
 from pycompile.capture.dispatch.deopt import Deopt
 from pycompile.capture.dispatch.trampoline import resume
 from pycompile.capture.dispatch.variant import FrameCode, Variant, gpu_models
+from pycompile.capture.guards.accumulators import thawed
 from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.replay import with_thawed_inputs
 from pycompile.diagnostics import log
 from pycompile.errors import CompileError, Refused, Unsupported
 from pycompile.graph import Graph
-from pycompile.graph.assumptions import check_size, symbols_in
+from pycompile.graph.assumptions import check_size, check_truth, symbols_in
 from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import Compilation, Staged
 from pycompile.graph.printer import print_graph
@@ -83,8 +88,10 @@ def _stage(captured: Captured, cache: Cache) -> Staged | None:
         graph = outline_checkpoints(graph.inputs, graph.nodes, graph.outputs, recorder.checkpoints)
     log.stage("capture", lambda: print_graph(graph), recorder.graph.origins(), cache.name)
     options = dataclasses.replace(cache.options, bucket_bytes=captured.bucket_bytes, donated=captured.donated)
-    with captured.trace.scope.entered():
-        return cache.backend.stage(graph, [value for _, value in captured.inputs], options)
+    examples = [value for _, value in captured.inputs]
+    frozen = [cast(torch.Tensor, examples[at]) for at in captured.trace.inputs.thawed(recorder.graph)]
+    with captured.trace.scope.entered(), thawed(frozen):
+        return cache.backend.stage(graph, examples, options)
 
 
 def _refuse_assumptions(graph: Graph) -> None:
@@ -93,6 +100,9 @@ def _refuse_assumptions(graph: Graph) -> None:
         source = next(x for x in graph.nodes if any(isinstance(s.symbol, DataSymbol) for s in symbols_in(x.meta)))
         cause = "a size depends on data, in a graph that writes to an input and whose backend cannot undo that"
         raise Unsupported(cause, "Use the default backend.").at(source.provenance)
+    for check in (node for node in graph.nodes if node.target is check_truth):
+        cause = "a branch on a tensor's value, in a graph that writes to an input and whose backend cannot undo that"
+        raise Unsupported(cause, "Use the default backend.").at(check.provenance)
 
 
 @dataclasses.dataclass
@@ -147,4 +157,6 @@ class FrameConversion:
         if compilation is None:
             return builder.function(result, [], None, None)
         failed = Deopt(graph, trace.inputs.written(graph), self.variants.cache.backend.commits_last)
-        return builder.function(result, [source for source, _ in inputs], compilation.run, failed)
+        positions = trace.inputs.thawed(graph)
+        run = with_thawed_inputs(compilation.run, positions) if positions else compilation.run
+        return builder.function(result, [source for source, _ in inputs], run, failed)

@@ -9,9 +9,14 @@ import collections
 import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
+import torch
+
+from pycompile.capture.guards.accumulators import thawed
 from pycompile.capture.guards.sources import MISSING
+from pycompile.graph.convention import GraphFunction
+from pycompile.recipes import storable
 
 AnySet: TypeAlias = set[object] | frozenset[object]
 SetOperation: TypeAlias = tuple[Callable[..., Any], tuple[object, ...]]  # a method or a constructor, and its arguments
@@ -59,6 +64,22 @@ def set_entries(store: Callable[..., None], mapping: object, keys: Sequence[obje
     """Fills a mapping through `store`, the `__setitem__` of its builtin base."""
     for key, value in zip(keys, values, strict=True):
         store(mapping, key, value)
+
+
+def set_tensor_field(tensor: torch.Tensor, name: str, value: object) -> None:
+    """Sets an attribute such as `grad`, past any `__setattr__` of a subclass."""
+    object.__setattr__(tensor, name, value)
+
+
+@storable
+def with_thawed_inputs(graph: GraphFunction, positions: Sequence[int]) -> GraphFunction:
+    """Runs a graph that expects these inputs to require gradients, as the program has them do at some point."""
+
+    def run(*inputs: object) -> Sequence[object]:
+        with thawed(cast(torch.Tensor, inputs[position]) for position in positions):
+            return graph(*inputs)
+
+    return run
 
 
 def advance(iterator: Iterator[object], count: int) -> None:

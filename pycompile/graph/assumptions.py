@@ -1,4 +1,4 @@
-"""Sizes that depend on data: where a graph learns them, and how it checks what it has assumed of them."""
+"""Sizes and branches that depend on data: where a graph learns sizes, and how it checks what it has assumed."""
 
 from __future__ import annotations
 
@@ -35,6 +35,15 @@ class SizeCheck(Operator):
 
 
 check_size = SizeCheck()
+
+
+def check_truth(condition: torch.Tensor, truth: bool) -> torch.Tensor:
+    """Raises unless a tensor of one element has this truth value, by a lookup that is otherwise out of range.
+
+    That is made on the CPU: on a GPU it would be an assertion, after which eager could not raise the program's error.
+    """
+    is_wrong = condition.detach().reshape(1).bool().ne(truth)
+    return torch.zeros(1, dtype=torch.bool, device="cpu").gather(0, is_wrong.long().cpu())
 
 
 def add_checks(graph: Graph) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.autograd.graph import Node as GradFn
+
+from pycompile.graph.leafness import is_leaf
 
 C: Any = torch._C
 
@@ -21,13 +23,38 @@ def saves_tensors(function: GradFn) -> bool:
     """Whether an autograd node holds saved tensors, so that a second backward through it raises."""
     if function.name().endswith("CopySlices"):  # it drops the node that it wraps
         return True
-    fields = [getattr(function, name) for name in _saved_fields(type(function))]
+    try:
+        fields = [getattr(function, name) for name in _saved_fields(type(function))]
+    except RuntimeError:  # a backward has freed a list of them
+        return True
     saved = [item for field in fields for item in (field if isinstance(field, tuple) else [field])]
     return any(item is not None and item.data is not None for item in saved)
 
 
 def following(function: GradFn) -> list[GradFn]:
     return [other for other, _ in function.next_functions if other is not None]
+
+
+def unpacking_error(function: GradFn) -> str | None:
+    """What a backward through the node would raise, if its saved tensors have been freed or written to."""
+    try:
+        for name in _saved_fields(type(function)):
+            getattr(function, "saved_tensors" if hasattr(function, "_forward_cls") else name.removeprefix("_raw"))
+    except RuntimeError as error:
+        return str(error).replace("StandIn", "Tensor")
+    return None
+
+
+def history_of(tensors: Iterable[torch.Tensor]) -> list[GradFn]:
+    """The nodes behind the tensors, each after all that it leads to."""
+    order: dict[GradFn, None] = {}
+    pending = [x.grad_fn for x in tensors if not is_leaf(x) and x.grad_fn is not None]
+    while pending:
+        if earlier := [other for other in following(pending[-1]) if other not in order]:
+            pending += earlier
+        else:
+            order[pending.pop()] = None
+    return list(order)
 
 
 def has_hooks() -> bool:

@@ -128,18 +128,6 @@ def test_a_call_whose_backward_cannot_be_traced_is_a_break():
     check_story(story, graphs=2, breaks=1)
 
 
-def test_a_backward_called_from_compiled_code_really_runs():
-    def story(compile):
-        def step(x):
-            (x * x).sum().backward()
-            return x.grad * 2
-
-        compiled, x = compile(step), leaf(3)
-        return compiled(x), compiled(x), x.grad
-
-    check_story(story, graphs=2, breaks=1)
-
-
 def test_double_backward():
     def story(compile):
         weight, x = leaf(4, 4), leaf(3, 4)

@@ -169,8 +169,19 @@ def settle_attention_priority() -> None:
             torch._fused_sdp_choice(query, query, query)
 
 
-def create_optimizer_state(optimizer: Any, list_count: int) -> None:
-    """Creates the state that the first step of one of torch's optimizers would."""
-    with torch.no_grad():
-        for group in optimizer.param_groups:
-            optimizer._init_group(group, *[[] for _ in range(list_count)])
+def create_optimizer_state(optimizer: Any, list_count: int, has_grads: Sequence[bool | None]) -> None:
+    """Creates the state that the first step of one of torch's optimizers would.
+
+    `has_grads` says for each parameter whether it will have a gradient by then, or is None if that stays as it is.
+    """
+    parameters = [x for group in optimizer.param_groups for x in group["params"]]
+    changed = [(x, x.grad, has) for x, has in zip(parameters, has_grads, strict=True) if has is not None]
+    try:
+        for parameter, _, has_grad in changed:
+            parameter.grad = parameter.detach() if has_grad else None  # only its layout matters
+        with torch.no_grad():
+            for group in optimizer.param_groups:
+                optimizer._init_group(group, *[[] for _ in range(list_count)])
+    finally:
+        for parameter, gradient, _ in changed:
+            parameter.grad = gradient

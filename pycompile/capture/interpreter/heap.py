@@ -54,6 +54,10 @@ class Effect(NamedTuple):
     args: tuple[Any, ...]
 
 
+# In the log, this marks a step that has nothing to replay, yet like a side effect must stay out of subgraphs.
+NOT_IN_SUBGRAPHS = Effect(bool, ())
+
+
 def is_constant(value: Any) -> bool:
     """Whether the guards can hold the value itself."""
     if type(value) in (tuple, torch.Size, frozenset):

@@ -45,6 +45,7 @@ class Inputs:
         self.symbols: dict[Symbol, tuple[Source, int]] = {}
         self._tensors: dict[int, tuple[StandIn, Source, torch.Tensor]] = {}  # by the stand-in's id
         self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
+        self._forms: dict[int, dict[bool, Node | None]] = {}  # by the stand-in's id: see `set_requires_grad`
         self.derived: set[Source] = set()  # computed from numbers that vary
         self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
         self.in_inference_mode = torch.is_inference_mode_enabled()  # the frame's, since tracing leaves that mode
@@ -72,6 +73,36 @@ class Inputs:
 
     def real(self, tensor: StandIn) -> torch.Tensor:
         return self._tensors[id(tensor)][2]
+
+    def tensors(self) -> list[StandIn]:
+        return [tensor for tensor, _, _ in self._tensors.values()]
+
+    def set_requires_grad(self, tensor: StandIn, flag: bool) -> None:
+        """The graph's input then requires gradients throughout. While the flag is off, calls get a detached alias.
+
+        Its forms are the nodes of the two, by the flag, and first that with which the frame began.
+        """
+        forms = self._forms.setdefault(id(tensor), {not flag: tensor._node, flag: Node(None, (), {}, tensor._meta)})
+        tensor.requires_grad_(flag)
+        tensor._node = forms[flag]
+
+    def changes_flag(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._forms
+
+    def _join_forms(self, graph: Graph) -> None:
+        used = {operand for node in graph.nodes for operand in node.operands}
+        first = graph.nodes[0]
+        for key, forms in self._forms.items():
+            self._tensors[key][0]._node = forms[True]
+            if (alias := forms[False]) is not None and alias in used:
+                alias.target, alias.args = torch.Tensor.detach, (forms[True],)
+                alias.provenance, alias.modes = first.provenance, first.modes
+                graph.nodes.insert(0, alias)
+
+    def thawed(self, graph: Graph) -> list[int]:
+        """The positions of the graph's inputs that require gradients in it, and not when the frame begins."""
+        nodes = {forms[True] for forms in self._forms.values() if next(iter(forms)) is False}
+        return [position for position, node in enumerate(graph.inputs) if node in nodes]
 
     def _symbol(self, source: Source, value: int) -> Size:
         """A new symbol for an integer input. It excludes 0 and 1, which change what broadcasting and strides mean."""
@@ -186,6 +217,7 @@ class Inputs:
         """Gives the graph its inputs, and returns where each comes from, with its present value."""
         if not graph.nodes:
             return []
+        self._join_forms(graph)
         used = {operand for node in graph.nodes for operand in node.operands}
         tensors = [entry for entry in self._tensors.values() if entry[0]._node in used]
         self._check_writes(tensors, has_gradients)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -38,6 +39,7 @@ from pycompile.capture.bytecode.steps import (
     Yield,
 )
 from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter.branches import assumed_truth
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue, Raised
 from pycompile.capture.python_types import is_a
@@ -192,7 +194,9 @@ def _store(t: Trace, frame: Frame, slot: int) -> None:
 @runs(Apply)
 def _apply(t: Trace, frame: Frame, function: Any, count: int) -> None:
     _let_finalizers_run(t)
-    frame.stack.append(t.invoke(function, frame.pop_many(count), {}, tail=True))
+    operands = frame.pop_many(count)
+    truth = assumed_truth(t, frame, *operands) if function is operator.truth else None
+    frame.stack.append(t.invoke(function, operands, {}, tail=True) if truth is None else truth)
 
 
 def _pop_call(t: Trace, frame: Frame, count: int, names: tuple[str, ...] | None) -> PendingCall:

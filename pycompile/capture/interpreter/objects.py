@@ -20,6 +20,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.python_types import C_FIELDS, IMMUTABLE_TYPE_FLAG, is_a, is_library, is_scalar
 from pycompile.capture.registry import TailCall, handler
+from pycompile.capture.replay import set_tensor_field
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
 
@@ -80,7 +81,7 @@ def _field(t: Trace, instance: Any, name: str) -> Any:
     if name == "__class__":
         return t.type_of(instance)
     if type(instance) is StandIn:
-        return t.recorder.attribute(instance, name)
+        return t.grads.read(instance) if name == "grad" else t.recorder.attribute(instance, name)
     if name == "__dict__" and not is_a(instance, type):
         return t.heap.instance_dict(instance)
     if type(instance) is torch.SymInt:
@@ -239,7 +240,7 @@ handler(types.MethodType)(lambda t, function, instance: types.MethodType(t.reali
 def set_attribute(t: Trace, value: Any, name: Any, new: Any = MISSING) -> Any:
     value, name, cls = t.realize(value), t.as_constant(name), t.type_of(value)
     if is_a(value, torch.Tensor):
-        raise Unsupported(f"setting the attribute {name} of a tensor")
+        return TailCall(set_tensor_field, (value, name, new))
     inherited = t.heap.lookup(cls, name)
     arguments = () if new is MISSING else (new,)
     if inherited is not MISSING and _is_data_descriptor(t, inherited):

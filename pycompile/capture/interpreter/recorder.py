@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import Node as GradFn
 
 from pycompile.capture.guards.sources import MISSING, SourceKind
-from pycompile.capture.interpreter.heap import Heap
+from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS, Heap
 from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.switches import Switches
@@ -22,7 +22,9 @@ from pycompile.errors import TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.checkpoint import CheckpointCall
+from pycompile.graph.gradients import gradients, set_requires_grad
 from pycompile.graph.ir import HigherOrderOperator, is_sequence
+from pycompile.graph.leafness import is_leaf
 from pycompile.graph.operators import Operator
 from pycompile.graph.switches import Switch, switched_to
 from pycompile.symbolic.expr import Expr, Size, symbols, weight
@@ -159,6 +161,10 @@ class Recorder:
                 if type(function) is types.FunctionType and not must:
                     return NOT_RECORDED
             raise Unsupported(f"{name_of(function)} is given a {kind.__name__}") from None
+        if kwargs.get("requires_grad") is True and name != "asarray":  # which may give its operand
+            tensor = self.call(function, args, kwargs | {"requires_grad": False}, must=True)
+            self.set_requires_grad(tensor, True)
+            return tensor
         if self.adapter:
             function, args = self.adapter(function, args)
         tracer = Tracer()
@@ -181,7 +187,7 @@ class Recorder:
         self._bound_sizes(name, result)
         self._guard_switches(tracer, name, tensors)
         self.has_custom_operators |= tracer.met_custom_operator
-        if tracer.had_effect or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
+        if tracer.had_effect or function is gradients or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self._add(function, nodes, result)
             self._track(tensors or operands[:1], sequence_number)
         elif not tensors and name not in QUERIES and result is not NotImplemented:
@@ -232,6 +238,18 @@ class Recorder:
         self._add(op, arguments, result)
         add_checks(self.graph)
 
+    def set_requires_grad(self, tensor: StandIn, flag: bool) -> None:
+        """Changes the flag of a leaf that is no input."""
+        if tensor._node is None or not (tensor.is_floating_point() or tensor.is_complex()):
+            raise Unsupported("this tensor cannot require gradients")
+        set_requires_grad(tensor, flag)
+        self.record(set_requires_grad, tensor, flag)
+        self.heap.effects.append(NOT_IN_SUBGRAPHS)
+
+    def record(self, function: Callable[..., None], *args: object) -> None:
+        """Records a call that changes torch's own state and gives nothing, without making it."""
+        self._add(function, map_leaves(node_of, (args, {})), None)
+
     def _run(self, tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             with switched_to(self.switches.changed), tracer:
@@ -278,7 +296,7 @@ class Recorder:
             raise Unsupported(f"{name} makes a tensor a new leaf of the autograd graph, or detaches it in place")
         for x in (x for x in operands if x._memory in tracer.touched and x._memory.writes):
             owner = x if x._base is None else x._base
-            if owner is not x._memory.base and owner.grad_fn is not None:
+            if (owner is not x._memory.base or self.inputs.changes_flag(owner)) and owner.grad_fn is not None:
                 raise Unsupported(f"{name} gives a detached tensor a history of its own")
         self.writes |= {memory: memory.writes for memory in tracer.touched if memory.writes}
         if not self.watched.isdisjoint(tracer.touched):
@@ -328,8 +346,9 @@ class Recorder:
         if name in VIEW_ATTRIBUTES:
             return self.call(getattr, (tensor, name), {})
         is_input = self.inputs.source_of(tensor) is not None
-        if is_input and name in ("grad", "is_leaf", "__dict__") and not (tensor._memory.writes and name == "is_leaf"):
+        if is_input and (name == "__dict__" or (name == "is_leaf" and (is_leaf(tensor) or not tensor._memory.writes))):
             return self.heap.fetch(SourceKind.ATTRIBUTE, tensor, operand=name)
-        if name in ("is_leaf", "grad", "grad_fn") and not tensor.requires_grad and tensor._wrapper is None:
+        is_known = not tensor.requires_grad or (not is_input and (name == "is_leaf" or is_leaf(tensor)))
+        if name in ("is_leaf", "grad_fn") and is_known and tensor._wrapper is None:
             return getattr(tensor, name)
         raise Unsupported(f"the attribute {name} of a tensor")

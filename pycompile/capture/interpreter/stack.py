@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import re
+
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.python_types import is_library, is_ours
 from pycompile.graph import Origin
@@ -24,3 +27,10 @@ class CallStack:
         frames = [frame for frame in outer if not is_ours(frame.function)] or outer
         users = [frame for frame in frames if not is_library(frame.function)] or frames
         return users[-1].origin if users else None
+
+    def library_call(self) -> str | None:
+        """The public function of torch or the standard library that the user's innermost frame is calling."""
+        functions = [frame.function for frame in self.frames if not is_ours(frame.function)]
+        inside = list(itertools.takewhile(is_library, reversed(functions)))
+        names = [x.__qualname__ for x in reversed(inside) if not re.fullmatch(r"_.*[^_]", x.__name__)]
+        return names[0].removesuffix(".__init__") if names and len(inside) < len(functions) else None

@@ -9,6 +9,7 @@ import torch
 
 from pycompile.capture.guards.checks import GuardSet
 from pycompile.capture.guards.dynamism import Dynamism
+from pycompile.capture.interpreter.grads import Grads
 from pycompile.capture.interpreter.heap import DATA_METHODS, Heap
 from pycompile.capture.interpreter.inputs import Inputs
 from pycompile.capture.interpreter.purity import Footprint
@@ -17,7 +18,7 @@ from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.values import SYMBOLIC, Raised
 from pycompile.capture.python_types import SINGULAR, container_kind, is_a, is_scalar
 from pycompile.capture.replay import SetHistory
-from pycompile.errors import Unsupported
+from pycompile.errors import Unsupported, UnsupportedUse
 from pycompile.graph import Modes, Origin
 from pycompile.symbolic.scope import Scope
 from pycompile.tracing.standin import StandIn
@@ -50,6 +51,7 @@ class Trace:
         self.heap = Heap(self.guards, self.inputs)
         self.stack = CallStack()
         self.recorder = Recorder(self.heap, self.scope, self.stack, may_write_inputs)
+        self.grads = Grads(self.heap, self.recorder.graph)
         self.realize = self.heap.realize
         self.type_of = self.heap.type_of
         self.innermost_call = 0  # at a break: the step at which to leave its whole frame out instead
@@ -88,6 +90,11 @@ class Trace:
         return result
 
     def locate(self, unsupported: Unsupported) -> None:
+        """Gives it the user's line. If it arose inside a library, it also names the function that was called there."""
+        if unsupported.origin is None and (called := self.stack.library_call()):
+            unsupported.cause = f"in {called}: {unsupported.cause}"
+            if not isinstance(unsupported, UnsupportedUse):  # the user cannot change the library's line
+                unsupported.remedy = f"Call {called} outside the compiled code."
         unsupported.origin = unsupported.origin or self.stack.origin()
 
     def lookup_special(self, value: object, name: str) -> Any:

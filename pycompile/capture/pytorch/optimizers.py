@@ -50,7 +50,9 @@ def gather_group(inline: Callable[..., Any], t: Trace, optimizer: Any, group: An
         is_unseen = type(state) is LazyValue and state.value is fields["state"] and not t.heap.is_external(state.value)
         is_torchs = type(optimizer)._init_group.__module__.startswith("torch.optim.") and "_init_group" not in fields
         if is_unseen and is_torchs and not any(map(t.heap.was_written, optimizer.param_groups)):
-            t.call_native(t.heap.once, queries.create_optimizer_state, [optimizer], len(lists))
+            assigned = {id(t.heap.real(x)): gradient is not None for x, gradient in t.grads.written.values()}
+            has_grads = tuple(assigned.get(id(x)) for each in optimizer.param_groups for x in each["params"])
+            t.call_native(t.heap.once, queries.create_optimizer_state, [optimizer], len(lists), has_grads)
         if type(rate := t.heap.entry(group, "lr")) is LazyValue and t.inputs.dynamism.setting is not False:
             t.inputs.derived.add(rate.source)  # a schedule will change it
     return inline(t, args=(optimizer, group, *lists), kwargs={})

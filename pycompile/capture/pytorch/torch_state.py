@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.distributions.utils import _lazy_property_and_property
 
 from pycompile.capture.bytecode.intrinsics import call_unpacked
 from pycompile.capture.guards import queries
 from pycompile.capture.guards.checks import GuardKind
 from pycompile.capture.guards.sources import MISSING, SourceKind, cell_contents
+from pycompile.capture.interpreter.branches import require_truth
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.recorder import MAX_NODES
@@ -21,7 +23,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import is_a, is_library_module
 from pycompile.capture.registry import TailCall, handler, named_handler
 from pycompile.capture.stdlib.operators import items_of
-from pycompile.errors import Unsupported
+from pycompile.errors import Unsupported, UnsupportedUse
 from pycompile.graph import Modes, leaves
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.node import from_torch
@@ -151,6 +153,10 @@ handler(C._set_grad_enabled)(lambda t, enabled: constant_fold(t, C._set_grad_ena
 
 @handler(torch.autocast_increment_nesting)
 def enter_autocast(t: Trace) -> int:
+    """Eager drops the cached casts of weights between regions, which matters once a weight has changed."""
+    if not t.recorder.autocast_depth and any(memory.base.requires_grad for memory in t.recorder.writes):
+        torch.clear_autocast_cache()
+        t.recorder.record(torch.clear_autocast_cache)
     t.recorder.autocast_depth += 1
     return t.recorder.autocast_depth
 
@@ -196,23 +202,28 @@ def iterate_tensor(t: Trace, tensor: object) -> object:
     return TailCall(iter, (t.call(t.call(getattr, tensor, "unbind"), 0),))
 
 
-@handler(torch._check, torch._assert)
+@handler(torch._check)
 def check(t: Trace, condition: Any, message: Any = None) -> None:
     if not t.call(bool, condition):
         raise Unsupported("a check fails")
+
+
+@handler(torch._assert)
+def check_tensor(t: Trace, condition: object, message: object) -> None:
+    if not (issubclass(t.type_of(condition), torch.Tensor) and require_truth(t, condition, True)):
+        check(t, condition)
+
+
+@handler(_lazy_property_and_property)
+def describe_lazy_property(t: Trace, getter: object) -> object:
+    """What a distribution's class gives for a lazy attribute. It derives from `property`, which capture cannot make."""
+    return t.heap.guard_call(_lazy_property_and_property, getter)
 
 
 @named_handler("torch.fx.experimental.symbolic_shapes", "has_free_unbacked_symbols")
 def has_size_from_data(t: Trace, value: Any) -> bool:
     value = t.realize(value)
     return any(depends_on_data(from_torch(size)) for size in leaves(value.shape if type(value) is StandIn else value))
-
-
-@handler(torch.Tensor.requires_grad_)
-def keep_requires_grad(t: Trace, tensor: Any, requires_grad: Any = True) -> Any:
-    if t.call(getattr, tensor, "requires_grad") != t.as_constant(requires_grad):
-        raise Unsupported("requires_grad_ changes a tensor's place in the autograd graph")
-    return tensor
 
 
 def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -236,11 +247,11 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
 @handler(torch.profiler.record_function.__enter__)
 def enter_label(t: Trace, label: Any) -> Any:
     if t.realize(t.heap.guard_call(C._autograd._profiler_enabled)):
-        raise Unsupported("a profiler label while the profiler is on", "This lasts only while it is.")
+        raise UnsupportedUse("a profiler label while the profiler is on", "This lasts only while it is.")
     return label
 
 
 @handler(torch.profiler.record_function.__exit__)
 def leave_label(t: Trace, label: Any, *error: Any) -> None:
     if t.type_of(t.call(getattr, label, "record")) is not type(None):
-        raise Unsupported("a profiler label while the profiler is on", "This lasts only while it is.")
+        raise UnsupportedUse("a profiler label while the profiler is on", "This lasts only while it is.")

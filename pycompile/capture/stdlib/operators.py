@@ -17,6 +17,7 @@ from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.bytecode.decode import BINARY
 from pycompile.capture.guards.queries import packed, stored_length
 from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter.branches import guarded_truth
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.numbers import constant_fold, is_number, on_integers, peek
 from pycompile.capture.interpreter.trace import Trace
@@ -186,6 +187,8 @@ def truth(t: Trace, value: Any = False) -> bool:
         return bool(value)
     if type(value) is StandIn and known_value(value) is not None:
         return bool(t.call(torch._C.TensorBase.item, value))
+    if type(value) is StandIn and (guarded := guarded_truth(t, value)) is not None:
+        return guarded
     if is_a(value, torch.Tensor):
         raise Unsupported(
             "a branch on a tensor's value", "Use torch.where, or move the branch out of the compiled code."

@@ -95,8 +95,8 @@ def _logical(prim: Prim) -> Any:
     return test
 
 
-decomposes(aten.any.default, aten.any.dim, aten.any.dims)(_logical(ops.amax))
-decomposes(aten.all.default, aten.all.dim, aten.all.dims)(_logical(ops.amin))
+decomposes(aten.any.default, aten.any.dim, aten.any.dims, aten._is_any_true.default)(_logical(ops.amax))
+decomposes(aten.all.default, aten.all.dim, aten.all.dims, aten._is_all_true.default)(_logical(ops.amin))
 
 
 def _spread(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
