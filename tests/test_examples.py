@@ -14,6 +14,7 @@ import pycompile
 FOLDER = Path(__file__).parents[1] / "docs" / "examples"
 # The variable that holds each example's result, and the most graphs that it may take.
 EXAMPLES = {"classify": ("scores", 1), "train": ("losses", 2), "generate": ("text", 3), "pipeline": ("answer", 3)}
+EXAMPLES |= {"whole_step": ("loss", 1), "derivatives": ("loss", 1)}
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.py")))
