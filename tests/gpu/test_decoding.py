@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu.models import VOCABULARY, language_model
-from gpu.stories import check
+from gpu.stories import assert_accurate, check
 from helpers import assert_compiled
 
 import pycompile
@@ -32,6 +32,21 @@ def test_generate_with_a_growing_cache(device):
         return logits
 
     check(story, device, torch.bfloat16, graphs=3)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@torch.no_grad()
+def test_quantized_weights_are_not_widened_in_memory(precision, rows, device, cuda_only):
+    layer = pycompile.quantize(torch.nn.Linear(1024, 4096), precision).to(device, torch.bfloat16)
+    x = torch.randn(rows, 1024, device=device, dtype=torch.bfloat16)
+    want = layer(x)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    got = pycompile.compile(layer)(x)
+    assert torch.cuda.max_memory_allocated() - before < layer.weight_integers.nbytes / 4
+    assert_compiled()
+    assert_accurate(got, want, layer(x.double()), torch.bfloat16)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -17,6 +17,7 @@ PRODUCT_TILES = {
     "64x64": (64, 64, 32, 4),
     "32x64": (32, 64, 64, 4),
     "16x32": (16, 32, 128, 2),
+    "shallow 16x32": (16, 32, 32, 4),  # leaves registers for computing an operand's elements
 }
 
 

@@ -16,24 +16,34 @@ from pycompile.inductor.triton.blocks import PRODUCT_TILES
 from pycompile.symbolic.expr import Symbol, hint
 
 
+def can_tile(node: Node) -> bool:
+    sizes = {*node.tensor.shape, *node.operand(0).tensor.shape}
+    return node.tensor.ndim == 2 and node.tensor.dtype == torch.float32 and sizes.isdisjoint({0, 1})
+
+
+def operands(ctx: Lowering, node: Node, inlined: int | None) -> list[Lazy]:
+    """Both factors, stored if they are costly to compute again. That at position `inlined` never is."""
+    return [ctx.tensor(node.operand(at)) if at == inlined else ctx.for_rereading(node, at) for at in range(2)]
+
+
+def in_tiles(ctx: Lowering, node: Node, tile: str, inlined: int | None = None) -> Lazy:
+    left, right = (_varying(ctx, x) for x in operands(ctx, node, inlined))
+    across, down = (Symbol(name, limit=left.meta.shape[1]) for name in ("k", "l"))
+
+    def element(index: Index) -> Op:
+        row, column = index
+        return Dot(torch.float32, left.at((row, across.expr)), right.at((down.expr, column)), across, down, tile)
+
+    product = Lazy(node.tensor, element, [left, right])
+    return Lazy.of(ctx.program.store(product, node.tensor.strides))
+
+
 def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], Lazy]]:
     """The kernels that can compute a matrix product, one for each size of tile."""
-    if node.tensor.ndim != 2 or node.tensor.dtype != torch.float32 or {0, 1} & {*node.tensor.shape, *a.meta.shape}:
+    if not can_tile(node):
         return {}
-    across, down = (Symbol(name, limit=a.meta.shape[1]) for name in ("k", "l"))
-
-    def build(tile: str) -> Lazy:
-        left, right = (_varying(ctx, ctx.for_rereading(node, position)) for position in range(2))
-
-        def element(index: Index) -> Op:
-            row, column = index
-            return Dot(torch.float32, left.at((row, across.expr)), right.at((down.expr, column)), across, down, tile)
-
-        product = Lazy(node.tensor, element, [left, right])
-        return Lazy.of(ctx.program.store(product, node.tensor.strides))
-
     tiles = [name for name, (height, *_) in PRODUCT_TILES.items() if height < max(2 * hint(a.meta.shape[0]), 32)]
-    return {f"tiles of {name}": functools.partial(build, name) for name in tiles}
+    return {f"tiles of {name}": functools.partial(in_tiles, ctx, node, name) for name in tiles}
 
 
 def _varying(ctx: Lowering, x: Lazy) -> Lazy:

@@ -16,7 +16,7 @@ from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.contractions import call_library, for_blas
 from pycompile.inductor.lowering.rules import converted, elementwise, viewed
 from pycompile.inductor.target import Rule
-from pycompile.inductor.triton import matmul
+from pycompile.inductor.triton import matmul, narrow
 from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
@@ -27,7 +27,8 @@ def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     if contractions.suits_loops(node, can_stream=True):
         return contractions.as_loops(ctx, node)
     library: Callable[[], Lazy] = functools.partial(contractions.matmul_by_library, ctx, node, a, b)
-    return contractions.choose(ctx, node, {"library": library, **matmul.ways(ctx, node, a, b)})
+    choices = narrow.ways(ctx, node, a, b) or {"library": library, **matmul.ways(ctx, node, a, b)}
+    return contractions.choose(ctx, node, choices)
 
 
 def biased_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> Lazy:
@@ -43,8 +44,9 @@ def biased_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> L
             product.meta, lambda i: simplify.apply(ops.add, dtype, product.at(i), row.at(i[1:])), [product, row]
         )
 
-    choices: dict[str, Callable[[], Lazy]] = {"library": library}
-    for name, build in matmul.ways(ctx, node, a, b).items():
+    streamed = narrow.ways(ctx, node, a, b)
+    choices: dict[str, Callable[[], Lazy]] = {} if streamed else {"library": library}
+    for name, build in (streamed or matmul.ways(ctx, node, a, b)).items():
         choices[name] = functools.partial(with_bias, build)
     return contractions.choose(ctx, node, choices)
 

@@ -35,11 +35,15 @@ def _instructions(value: Lazy) -> int:
     return sum(op.cost for op in _ops(value) if op.symbols)
 
 
-def _bytes_read(value: Lazy) -> int:
+def elements_read(value: Lazy) -> dict[Buffer, int]:
     elements: Counter[Buffer] = Counter()
     for load in (op for op in _ops(value) if isinstance(op, Load)):
         elements[load.buffer] += hint(points(axis for axis in expr.symbols(load.address) if axis.limit is not None))
-    return sum(min(count, hint(x.meta.numel)) * x.meta.dtype.itemsize for x, count in elements.items())
+    return {x: min(count, hint(x.meta.numel)) for x, count in elements.items()}
+
+
+def _bytes_read(value: Lazy) -> int:
+    return sum(count * x.meta.dtype.itemsize for x, count in elements_read(value).items())
 
 
 def _is_stored_as_a_view(usage: Usage, node: Node) -> bool:

@@ -1,5 +1,6 @@
 """How many kernels there are, how many bytes they move, and what their machine code looks like."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_compiled, check, gradients, leaf
+from helpers import assert_compiled, check, compare, gradients, leaf
 from torch import nn
 
 import pycompile
@@ -89,10 +90,53 @@ def test_a_cross_entropy_keeps_the_logits_and_stores_no_softmax(launches):
     assert 0 < max(sizes) < 1.1 * 256 * 8192 * 4
 
 
+def quantized_linear(precision, width, outputs):
+    return pycompile.quantize(nn.Linear(width, outputs), precision)
+
+
+def widened(dtype, product):
+    def make(width, outputs):
+        weight, scales = (torch.randn(outputs, width) * 9).to(dtype), torch.rand(outputs, 1) / 50
+        return lambda x: product(x, weight.float() * scales)
+
+    return make
+
+
+# For some sizes, a function of the few rows; and the bytes that it has for each weight.
+NARROW_WEIGHTS = {
+    "int8": (functools.partial(quantized_linear, "int8"), 1),
+    "int4": (functools.partial(quantized_linear, "int4"), 4.5 / 8),
+    "bfloat16": (widened(torch.bfloat16, F.linear), 2),
+    "on the left": (widened(torch.int8, lambda x, weight: weight @ x.T), 1),
+}
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("name", NARROW_WEIGHTS)
+@torch.no_grad()
+def test_few_rows_read_narrow_weights_where_they_lie(name, rows, launches):
+    make, size = NARROW_WEIGHTS[name]
+    function = make(416, 40)
+    compiled = check(function, torch.randn(rows, 416), dynamic=True)
+    compare(function, compiled, torch.randn(50, 416))
+    sizes = launches()
+    pycompile.compile(make(1024, 2048), freezing=True)(torch.randn(rows, 1024))
+    assert size <= max(sizes) / 2**21 <= sum(sizes) / 2**21 < size + 0.05
+    assert_compiled()
+
+
 def cubins(listed_kernels, tmp_path, *architectures):
     (tmp_path / "kernels").write_text("\n".join(listed_kernels) + "\n")
     command = [sys.executable, Path(__file__).parents[2] / "cubins.py", tmp_path / "kernels", *architectures]
     return [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
+
+
+@torch.no_grad()
+def test_products_with_int4_weights_spill_nothing(launches, listed_kernels, tmp_path):
+    launches()
+    for rows in (1, 8):
+        pycompile.compile(quantized_linear("int4", 2048, 512), dynamic=False)(torch.randn(rows, 2048))
+    assert {cubin["spilled"] for cubin in cubins(listed_kernels, tmp_path, "90")} == {0}
 
 
 def test_common_kernels_load_16_bytes_at_a_time_and_spill_nothing(launches, listed_kernels, tmp_path):
