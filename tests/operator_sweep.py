@@ -288,7 +288,7 @@ def is_below(level, other):
     return LEVELS.index(level) < LEVELS.index(other)
 
 
-def verdict_of(name, seed):
+def verdict_of(name, seed, judge=judge):
     """A level or "wrong", and a note."""
     operators()
     gc.freeze()  # collections would spend most of their time on the database

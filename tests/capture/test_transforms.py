@@ -36,6 +36,7 @@ def written_in_place(x, w):
 
 PROGRAMS = {
     "vmap": lambda x, w: vmap(lambda a, b: {"y": a * b.sum()}, (0, None), out_dims=-1)(x, w),
+    "named results": lambda x, w: vmap(lambda a: (a * 0.1 * w + torch.tensor(1)).max(0))(x),
     "chunks": lambda x, w: vmap(torch.mul, chunk_size=2)(x, w),
     "grad": lambda x, w: grad(lambda a, b: energy(a * b), argnums=(0, 1))(x, w),
     "aux": lambda x, w: grad_and_value(lambda a: (energy(a * w), a.cos()), has_aux=True)(x),

@@ -355,6 +355,8 @@ def create(t: Trace, base: type, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return t.note_created(base.__new__(cls, *map(t.realize, args)))
     if base is tuple:
         return tuple.__new__(cls, t.call(list, *args))
+    if base.__module__ == "torch.return_types":
+        return t.call_native(base, t.call(list, *args))
     if base not in CREATABLE:
         raise Unsupported(f"creating a {cls.__name__} object", "Create it outside the compiled code.")
     return t.call_native(base.__new__, cls)

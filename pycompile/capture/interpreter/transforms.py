@@ -27,6 +27,7 @@ from pycompile.tracing.transform_rules import transform_rules
 
 C: Any = torch._C
 FUNCTORCH = C._functorch
+NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
 
 
 class Flattener(Tracer):
@@ -46,19 +47,35 @@ class Flattener(Tracer):
             raise Unsupported(f"{func} is given a tensor that has left its torch.func transform")
         if func is aten._new_zeros_with_same_feature_meta.default:
             return self._blank_tangent(operands[0], operands[1], (kwargs or {}).get("self_num_batch_dims", 0))
-        if func is aten.lift_fresh.default and not operands:
-            func = aten.lift_fresh_copy.default
+        args = self._with_tensors_for_numbers(func, args, operands)
         arguments = map_leaves(node_of, (args, kwargs or {}))
         had_effect, self.had_effect = self.had_effect, False
         result = super().__torch_dispatch__(func, types, args, kwargs)
         results = leaves_of(StandIn, result)
         if self.had_effect or any(x._node is None for x in results):
             with C._DisableAutocast():  # its casts have come by as calls of their own
-                self.record(func, arguments, result)
+                self.record(aten.clone.default if func is aten.lift_fresh.default else func, arguments, result)
         self.had_effect |= had_effect
         self.operands += operands
         self.results += results
         return result
+
+    def _with_tensors_for_numbers(self, func: OpOverload, args: Args, operands: Sequence[StandIn]) -> Args:
+        """A number that C++ has wrapped in a tensor arrives bare, and few operators take it so from Python."""
+        if operands and C._should_allow_numbers_as_tensors(func.overloadpacket.__name__):
+            return args
+
+        def convert(value: Any, parameter: torch.Argument) -> object:
+            if not (isinstance(value, NUMBERS) and isinstance(parameter.type, torch.TensorType)):
+                return value
+            example = 0.0 if isinstance(value, torch.SymFloat) else 0 if isinstance(value, torch.SymInt) else value
+            with C._DisableTorchDispatch():
+                alone = torch.float64 if isinstance(example, (float, complex)) else torch.bool
+                other = torch.empty(1, dtype=operands[0].dtype if operands else alone)
+                dtype = torch.result_type(other, example)
+            return self.__torch_dispatch__(aten.scalar_tensor.default, (), (value,), {"dtype": dtype})
+
+        return tuple(map(convert, args, func._schema.arguments))
 
     def _blank_tangent(self, tangent: StandIn, primal: StandIn, batch_dims: Any) -> object:
         """Zeros that lie in their storage as the primal does in its own, for each member of the tangent's batches."""
