@@ -151,7 +151,7 @@ def random_line(rng, program, values, step):
     return Line(f"v{len(values)} = {text}", step, a, b, are_exact and not step.rounds)
 
 
-def random_program(rng, most_lines):
+def random_program(rng, most_lines, has_transforms=False):
     """A program and its example call. It grows one line at a time, keeping the lines that eager accepts."""
     sizes = tuple(rng.choice(SIZES) for _ in range(rng.choice([1, 2, 2, 2, 3, 3, 4])))
     sizes = sizes if math.prod(sizes) < MAX_ELEMENTS // 4 else sizes[:2]
@@ -164,6 +164,9 @@ def random_program(rng, most_lines):
         step = rng.choice(choices)
         if step in tensor_steps.PURE and rng.random() < checkpoints:
             step = tensor_steps.checkpointed(step, is_reentrant=rng.random() < 0.3, has_effect=rng.random() < 0.2)
+        elif has_transforms and step in tensor_steps.PURE:
+            for _ in range(rng.choice([0, 1, 1, 2])):
+                step = tensor_steps.transformed(step, rng.choice(tensor_steps.TRANSFORMS))
         if line := random_line(rng, program, rehearsal.values, step):
             try:
                 rehearsal.run(line)

@@ -101,6 +101,8 @@ class Jitter(DispatchMode):
         result = func(*args, **kwargs or {})
         is_fresh = not any(returned.alias_info for returned in func._schema.returns) and "empty" not in str(func)
         for x in result if isinstance(result, tuple) else [result]:
+            if getattr(x, "is_meta", False):  # arithmetic on a zero tensor asks for its shape so
+                continue
             if is_fresh and torch.is_tensor(x) and x.is_floating_point() and not torch.equal(x.to(self.exact_in), x):
                 x.add_(torch.randn_like(x) * x.abs().max() * self.eps)
                 if func.overloadpacket in CANCELLING:

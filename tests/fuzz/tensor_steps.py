@@ -174,6 +174,24 @@ MULTIPLIERS = (6364136223846793005, 2**62 + 1, -(2**61) - 3, 2654435761)
 CASTS = ("float32", "float64", "int64", "int32")
 
 
+# Each is a function of {a}, in which the step is `body` and gets `p` in its place.
+TRANSFORMS = (
+    "torch.vmap(lambda p: body)(torch.stack([{a}, {a} + 1]))",
+    "torch.vmap(lambda p: body, -1, -1)(torch.stack([{a}, -{a}], -1)).sum(-1)",
+    "torch.func.grad(lambda p: (body).square().sum())({a})",
+    "torch.func.vjp(lambda p: (body).sum() * p, {a})[1]({a} + 1)[0]",
+    "torch.func.jvp(lambda p: body, ({a} * 1,), ({a} - 1,))[1].clone()",
+    "torch.func.jacrev(lambda p: (body).flatten()[:2])({a})",
+    "torch.func.jacfwd(lambda s: (lambda p: body)({a} * s))({a}.new_ones(())).clone()",
+)
+
+
+def transformed(step, transform):
+    """The step under a `torch.func` transform. Its derivative may round where the step itself does not."""
+    text = transform.replace("body", step.text.replace("{a}", "p"))
+    return step._replace(text=text, rounds=step.rounds or "vmap" not in transform)
+
+
 def checkpointed(step, is_reentrant, has_effect):
     """The step under `checkpoint`. Its effect, if any, counts how often it is run."""
     body = step.text.replace("{a}", "(p * 2)").replace("{b}", "q")

@@ -90,6 +90,8 @@ class Trial:
 
     def _possible_usage(self, call, rehearsal):
         usage = self.usage
+        if "torch.func." in self.program.source():  # which eager refuses under a checkpoint's hooks
+            usage = usage._replace(checkpoint=None)
         if (
             rehearsal.writes_an_input() or "runs.add_" in self.program.source()
         ):  # a recomputation would write again, up to where it stops
@@ -152,7 +154,7 @@ def later_calls(rng, program, example, dynamic):
 def check_program(seed):
     rng = random.Random(seed)
     options = {"backend": rng.choice(BACKENDS), "dynamic": rng.choice([True, True, True, True, None, False, False])}
-    program, example = tensor_programs.random_program(rng, MAX_LINES[options["backend"]])
+    program, example = tensor_programs.random_program(rng, MAX_LINES[options["backend"]], seed % 5 == 4)
     if options["backend"] == "aot_eager" and "checkpoint(" in program.source() and seed % 2:
         options["backend"] = "eager"  # the only one that runs a checkpoint as it is
     usage = Usage(rng.choice(BACKWARDS), rng.choice([*[None] * 8, "reentrant", "non-reentrant", "non-reentrant"]))
@@ -176,4 +178,5 @@ def frozen_heap():
 def test_tensor_programs(program_seed):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="torch|<string>|fuzz")
+        warnings.filterwarnings("ignore", "There is a performance drop")  # of vmap, which tracing gives too
         run_named(f"tensor program {program_seed}", check_program, program_seed)
