@@ -39,10 +39,10 @@ def assert_same(got, want, strides=True):
         assert got == want or (got != got and want != want), (got, want)
 
 
-def assert_compiled(graphs=1, breaks=0, kernels=None, fallbacks=0):
+def assert_compiled(graphs=1, breaks=0, kernels=None, fallbacks=0, eager_frames=0):
     """None allows any number above zero for graphs and kernels, and any number at all otherwise."""
     stats = pycompile.stats()
-    assert stats.eager_frames == 0, stats
+    assert stats.eager_frames == eager_frames, stats
     assert stats.graphs == graphs if graphs is not None else stats.graphs > 0, stats
     assert breaks is None or stats.graph_breaks == breaks, stats
     if kernels and os.environ.get("PYCOMPILE_TARGET") == "triton":  # the counts are those of C++ kernels
@@ -109,13 +109,13 @@ def check(function, *inputs, graphs=1, breaks=0, kernels=None, fallbacks=0, stor
     return compiled
 
 
-def check_story(story, graphs=None, breaks=0, fallbacks=0, **options):
+def check_story(story, graphs=None, breaks=0, fallbacks=0, eager_frames=0, **options):
     """Runs `story(compile)` with and without the compiler. All that it returns must agree."""
     torch.manual_seed(0)
     want = story(lambda function, **_: function)
     torch.manual_seed(0)
     assert_same(story(lambda function, **more: pycompile.compile(function, **options, **more)), want, strides=False)
-    assert_compiled(graphs, breaks, None, fallbacks)
+    assert_compiled(graphs, breaks, None, fallbacks, eager_frames)
 
 
 def run_python(*arguments, status=0, cwd=None, **environment):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,8 +17,10 @@ from pycompile.autograd.joint import Joint, functional_forward, partly_needed_in
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.recomputation import with_recomputation
 from pycompile.autograd.reinplace import partly_written_inputs
+from pycompile.autograd.rerun import RerunBuilder
 from pycompile.autograd.results import Results, collect_results
 from pycompile.autograd.runtime.function import Backward, Training
+from pycompile.autograd.runtime.rerun_variants import RerunVariants
 from pycompile.autograd.runtime.wrappers import keeping_random_state, without_autocast
 from pycompile.autograd.segments import Stage, all_fallbacks, find_cuts, stage_segments
 from pycompile.diagnostics import log
@@ -55,6 +58,7 @@ class Compilers(NamedTuple):
     # In place of `forward`, for one with gradients. It is given the inputs that it may store some outputs into.
     storing: Callable[[Graph, Mapping[int, int]], CompiledGraph] | None = None
     is_stored: bool = False
+    remake: Callable[[], Compilers] | None = None  # it gives these compilers again, and can be stored
 
 
 def stage_calls(graph: Graph, examples: Sequence[object], compilers: Compilers, options: Options) -> Staged:
@@ -84,12 +88,25 @@ def _stage_whole(graph: Graph, forward: ForwardTrace, compilers: Compilers, opti
     def stage_part(part: Graph, autograd: Sequence[Autograd]) -> Staged:
         return _stage_whole(part, trace_forward(part, autograd), plain, dataclasses.replace(options, bucket_bytes=0))
 
+    def stage_piece(piece: Graph, traced: ForwardTrace, compilers: Compilers) -> Staged:
+        if piece.nodes and isinstance(piece.nodes[0].target, ControlFlow):
+            return _stage_control_flow(piece, traced, stage_part)
+        return _stage_uncut(piece, traced, compilers, options)
+
     def stage_segment(segment: Graph, autograd: Sequence[Autograd]) -> Staged:
-        return _stage_uncut(segment, trace_forward(segment, autograd), plain, options, stage_part)
+        return stage_piece(segment, trace_forward(segment, autograd), plain)
 
     if cuts := find_cuts(graph, forward, options.bucket_bytes):
         return stage_segments(graph, forward, cuts, stage_segment)
-    return _stage_uncut(graph, forward, compilers, options, stage_part)
+    return stage_piece(graph, forward, compilers)
+
+
+def _stage_apart(
+    compilers: Compilers | Callable[[], Compilers], options: Options, graph: Graph, forward: ForwardTrace
+) -> Staged:
+    """For a graph that no frame has captured. It has no control flow, and nobody can put a hook on its results."""
+    plain = (compilers if isinstance(compilers, Compilers) else compilers())._replace(inference=None)
+    return _stage_uncut(graph, forward, plain, options)
 
 
 def _stage_control_flow(segment: Graph, forward: ForwardTrace, stage: Stage) -> Staged:
@@ -121,9 +138,7 @@ def _lowered(graph: Graph, compilers: Compilers) -> Graph:
     return check_graph(compilers.lower(graph))
 
 
-def _stage_uncut(calls: Graph, forward: ForwardTrace, compilers: Compilers, options: Options, parts: Stage) -> Staged:
-    if calls.nodes and isinstance(calls.nodes[0].target, ControlFlow):
-        return _stage_control_flow(calls, forward, parts)
+def _stage_uncut(calls: Graph, forward: ForwardTrace, compilers: Compilers, options: Options) -> Staged:
     if chunked := with_chunked_losses(calls, forward):
         forward = trace_forward(chunked, list(forward.autograd.values()))
     partly_written = partly_written_inputs(forward.aten) if compilers.dialect.writes_in_place else frozenset()
@@ -191,15 +206,25 @@ def _compile_training(
             runs_once=group.saves_tensors or bool(half.kept),
         )
         backwards.append(backward)
+    overwritten = [position for position in changed if position not in idle]
+    rerun = RerunBuilder(
+        functools.partial(_stage_apart, compilers.remake or compilers, options),
+        current_scope(),
+        are_leaves=[x.is_leaf for x in flags],
+        written=written,
+        cloned=[position for position in overwritten if position not in footprints],
+        results=[(x.kind, x.position, x.node.tensor) for x in results.results],
+    )
     training = Training(
-        Deferred(calls),
+        deferred := Deferred[Graph](calls),
+        RerunVariants(deferred, Deferred(rerun), compilers.is_stored),
         run_forward,
         backwards,
         places=[(result.kind, result.position) for result in results.results],
         requires_grad=[x.requires_grad for x in flags],
         sizes=sizes,
         written=changed,
-        overwritten=[position for position in changed if position not in idle],
+        overwritten=overwritten,
         footprints=footprints,
         draws_on=gpus_of(calls) if draws else None,
         kernel_randomness=compilers.kernel_randomness,

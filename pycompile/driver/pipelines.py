@@ -38,7 +38,13 @@ def _to_prims(options: Options, graph: Graph) -> Graph:
 
 
 def _through_prims(compilers: Callable[[Options, Sequence[object]], Compilers]) -> Pipeline:
-    return lambda graph, examples, options: stage_calls(graph, examples, compilers(options, examples), options)
+    return lambda graph, examples, options: stage_calls(graph, examples, _made(compilers, options, examples), options)
+
+
+def _made(
+    make: Callable[[Options, Sequence[object]], Compilers], options: Options, examples: Sequence[object]
+) -> Compilers:
+    return make(options, examples)._replace(remake=functools.partial(_made, make, options, ()))
 
 
 def _through_aten(forward: Callable[[Graph], GraphFunction], backward: Callable[[Graph], GraphFunction]) -> Pipeline:

@@ -49,6 +49,16 @@ class RandomState:
         for gpu, state in self.gpus.items():
             torch.cuda.set_rng_state(state, gpu)
 
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Has a block draw from this state, and leaves the generators as they are now."""
+        now = RandomState(list(self.gpus))
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()
+
 
 @contextlib.contextmanager
 def preserve_rng_state(graph: Graph) -> Iterator[None]:

@@ -50,7 +50,7 @@ def contract_outer_products(rewriter: Rewriter, target: Target, node: Node) -> V
         if not is_weighted_sum or outer.operand(0).tensor.dtype != node.tensor.dtype:
             continue
         a, b = map(rewriter.value, outer.operands)
-        weighted = ops.reshape(a, (count, rows)) * ops.reshape(rewriter.value(weights), (count, 1))
+        weighted = ops.mul(ops.reshape(a, (count, rows)), ops.reshape(rewriter.value(weights), (count, 1)))
         total = ops.matmul(ops.permute(weighted, (1, 0)), ops.reshape(b, (count, columns)))
         return ops.reshape(total if merged == [1, 2] else ops.permute(total, (1, 0)), node.tensor.shape)
     return None

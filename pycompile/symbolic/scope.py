@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import math
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pycompile.errors import Unsupported
@@ -86,6 +86,18 @@ class Scope:
         if high < UPPER_BOUNDS[-1]:
             self.conditions[Condition(int(high) - symbol.expr, ">=")] = None
         return symbol
+
+    def with_example(self, values: Mapping[Symbol | None, int]) -> Scope:
+        """A copy whose symbols have these values as their hints. It simplifies this one's symbols to its own."""
+        scope = Scope(self.trusts_data)
+        renamed: dict[Symbol, Size] = {}
+        for old in self.symbols:
+            low, high = old.bounds
+            scope.symbols.append(Symbol(old.name, low=low, high=high, hint=values.get(old, old.hint)))
+            renamed[old] = scope.symbols[-1].expr
+        scope.solved = renamed | {old: substitute(size, renamed) for old, size in self.solved.items()}
+        scope.conditions = {Condition(scope.simplify(x.size), x.relation): None for x in self.conditions}
+        return scope
 
     def new_data_symbol(self, guess: int, low: float) -> Expr:
         self.data_symbols.append(DataSymbol(f"u{len(self.data_symbols)}", low=low, hint=guess))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -54,7 +55,7 @@ STAMPED_MODES = (*AMBIENT, *FOREIGN_MODES)
 
 
 def is_foreign_mode_active() -> bool:
-    return any(query() for query in FOREIGN_MODES)
+    return any(map(operator.call, FOREIGN_MODES))
 
 
 @contextlib.contextmanager

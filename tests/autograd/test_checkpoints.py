@@ -48,7 +48,7 @@ def test_a_table_that_the_first_pass_fills_in():
 
 def test_the_backward_is_compiled_code_and_frees_what_was_recomputed(monkeypatch):
     made, pack = [], function._packed
-    monkeypatch.setattr(function, "_replay", None)
+    monkeypatch.setattr(function, "run_forward_again", None)
 
     def spy(signature, kept):
         made.extend(weakref.ref(x.untyped_storage()) for x in kept if x.shape == (4, 8) and not x.requires_grad)

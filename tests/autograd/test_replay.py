@@ -23,7 +23,7 @@ def test_weights_that_are_frozen_or_thawed_after_the_forward(at_first):
         critic.requires_grad_(not at_first)
         return penalize(y, x), [(p.requires_grad, p.grad) for p in critic.parameters()]
 
-    check_story(story, graphs=1, breaks=0)
+    check_story(story, graphs=1, breaks=0, eager_frames=1)
 
 
 DRAWS = {
@@ -125,7 +125,7 @@ def test_a_custom_backward_has_eagers_grad_mode(name, outer):
         y = compile(lambda x: outer(Square.apply(x.sin())))(x := leaf(8))
         return outcome(penalize, y, x)
 
-    check_story(story, graphs=1)
+    check_story(story, graphs=1, eager_frames=int(name == "once_differentiable" and outer is torch.sin))
 
 
 def test_a_custom_backward_that_cannot_be_differentiated_stays_in_the_graph():
@@ -143,7 +143,7 @@ def test_a_custom_backward_that_cannot_be_differentiated_stays_in_the_graph():
         function, x = compile(lambda x: Square.apply(x.sin()).sum()), leaf(8)
         return torch.autograd.grad(function(x), x), outcome(penalize, function(x), x)[0]
 
-    check_story(story, graphs=1)
+    check_story(story, graphs=1, eager_frames=1)
 
 
 def test_only_the_written_inputs_that_matter_are_copied_for_a_replay():

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 import pickle
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from pycompile.autograd.runtime.footprint import Footprint, Read
-from pycompile.autograd.runtime.settings import Settings, current_settings, settings_applied
+from pycompile.autograd.runtime.rerun import (
+    Snapshot,
+    checked_snapshot,
+    is_unusual,
+    replay_in_eager,
+    run_forward_again,
+    version_of,
+)
+from pycompile.autograd.runtime.rerun_variants import RerunVariants, warn_of_failure
+from pycompile.autograd.runtime.settings import Settings, guarded_settings, settings_applied, unguarded_settings
 from pycompile.autograd.runtime.wrappers import ResultKind
-from pycompile.diagnostics import log
 from pycompile.diagnostics.progress import progress
 from pycompile.diagnostics.stats import counters
-from pycompile.errors import FinalFailure, ToolchainError
+from pycompile.errors import FinalFailure
 from pycompile.graph import Graph
 from pycompile.graph.convention import CompiledGraph, Fallbacks, GraphFunction
 from pycompile.graph.randomness import RandomState
@@ -28,6 +38,10 @@ from pycompile.runtime.gpu.cuda_graphs import Replayed, run_on_loan
 from pycompile.runtime.gpu.recordings import Loan
 from pycompile.tracing.modes import is_foreign_mode_active
 from pycompile.tracing.saved_tensors import checkpoint_hook, has_hooks, new_token
+
+C: Any = torch._C
+Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
+VERSION = operator.attrgetter("_version")
 
 
 @dataclasses.dataclass
@@ -49,18 +63,38 @@ class Backward:
     runs_once: bool  # unless the graph is retained. One that saves nothing can always run again.
     code: dict[tuple[bool, ...], GraphFunction | None] = dataclasses.field(default_factory=dict)
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # of its code on disk
+    is_replayed: bool = False  # whether it has been counted among the frames that ran in eager
 
     def needs(self, position: int | None, absent: Sequence[bool]) -> bool:
         """Whether an input matters to the gradients that have arrived."""
         return position not in self.needed_by or not all(absent[root] for root in self.needed_by[position])
 
 
-class Snapshot(NamedTuple):
-    """What a replay needs of one call of the forward."""
+class Pickers(NamedTuple):
+    """For a backward, functions that take what it needs from the forward's inputs followed by its outputs."""
 
-    inputs: Sequence[Any]  # with a copy or a `Footprint` of each that it writes to
-    random_state: RandomState | None
-    settings: Settings
+    leaves: Picker
+    roots: Picker
+    saved: Picker  # what it keeps, and then what is only checked
+    depends_on: Picker
+    sizes: Picker
+    learnt: Picker
+
+    @classmethod
+    def of(cls, training: Training, backward: Backward) -> Pickers:
+        def outputs(positions: list[int]) -> list[int]:
+            return [len(training.requires_grad) + position for position in positions]
+
+        saved = [*outputs(backward.kept), *backward.checked_inputs, *outputs(backward.checked_results)]
+        lists = backward.leaves, outputs(backward.roots), saved, backward.depends_on, training.sizes
+        return cls(*map(_picker, (*lists, outputs(backward.learnt))))
+
+
+def _picker(positions: Sequence[int]) -> Picker:
+    """Gives a tuple, which `itemgetter` would not for one position. It is several times faster than a loop."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 @dataclasses.dataclass
@@ -68,6 +102,7 @@ class Training:
     """A compiled graph whose results need gradients."""
 
     calls: Deferred[Graph]  # the torch calls, for a replay
+    reruns: RerunVariants
     forward: GraphFunction
     backwards: list[Backward]
     places: list[tuple[ResultKind, int]]  # of the results, as `Result` has them
@@ -86,14 +121,15 @@ class Training:
             raise RuntimeError("an inference tensor cannot be saved")  # before any write, so that eager can take over
         had_grad = torch.is_grad_enabled()
         try:
-            torch._C._set_grad_enabled(False)
+            C._set_grad_enabled(False)
             random_state = None if self.draws_on is None else RandomState(self.draws_on)
-            outputs, loan = self._run_forward(inputs)
-            torch._C._set_grad_enabled(True)  # the graph may turn gradients on by itself
-            snapshot = Snapshot(self._as_they_were(inputs, outputs), random_state, current_settings())
-            return self._with_history(inputs, outputs, snapshot, loan)
+            is_plain = not isinstance(self.forward, Replayed)
+            outputs, loan = (self.forward(*inputs), None) if is_plain else self._run_recorded(inputs)
+            C._set_grad_enabled(True)  # the graph may turn gradients on by itself
+            before = self._as_they_were(inputs, outputs) if self.overwritten else inputs
+            return self._with_history(inputs, outputs, Snapshot(before, random_state, unguarded_settings()), loan)
         finally:
-            torch._C._set_grad_enabled(had_grad)
+            C._set_grad_enabled(had_grad)
 
     def _as_they_were(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         before = list(inputs)
@@ -106,10 +142,9 @@ class Training:
             raise FinalFailure from error
         return before
 
-    def _run_forward(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Loan | None]:
+    def _run_recorded(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Loan | None]:
         """The outputs. A CUDA graph leaves most of those that are kept in its own memory, as a loan, and gives None."""
-        if not isinstance(self.forward, Replayed):
-            return self.forward(*inputs), None
+        assert isinstance(self.forward, Replayed)
         if has_hooks():
             self.forward.explain("hooks take the tensors that it saves, as those of `checkpoint` do")
             return self.forward.run(*inputs), None
@@ -134,22 +169,31 @@ class Training:
         self, inputs: Sequence[Any], outputs: Sequence[Any], snapshot: Snapshot, loan: Loan | None
     ) -> list[Any]:
         results = list(outputs[: len(self.places)])
+        values = (*inputs, *outputs)
         try:
-            for backward in self.backwards:
-                call = self, backward, inputs, outputs, snapshot, loan if loan and backward is self._borrower else None
-                roots = CompiledFunction.apply(call, *[inputs[at] for at in backward.leaves])
-                for position, root in zip(backward.roots, roots, strict=True):
+            for backward, pick in self._nodes:
+                call = self, backward, pick, values, snapshot, loan if loan and backward is self._borrower else None
+                for position, root in zip(backward.roots, _apply(call, *pick.leaves(values))):  # noqa: B905
                     results[position] = root
         except Exception as error:  # it came from a hook on saved tensors
             raise FinalFailure from error
         return results
 
-    def code_for(self, backward: Backward, absent: tuple[bool, ...], settings: Settings) -> GraphFunction | None:
-        """The backward's code, which is built when it is first needed, or None if only a replay will do."""
+    @functools.cached_property
+    def _nodes(self) -> list[tuple[Backward, Pickers]]:
+        """It is first asked for by a forward, under the settings that the guards have checked."""
+        self._guarded_settings = guarded_settings()
+        return [(backward, Pickers.of(self, backward)) for backward in self.backwards]
+
+    def settings_of(self, snapshot: Snapshot | None) -> Settings:
+        return [*self._guarded_settings, *(snapshot.unguarded_settings if snapshot else unguarded_settings())]
+
+    def code_for(self, backward: Backward, absent: tuple[bool, ...], snapshot: Snapshot | None) -> GraphFunction | None:
+        """The backward's code, which is built when it is first needed, or None if the forward must run again."""
         if any(absent) and not self.is_linear:
             return None
         if absent not in backward.code:
-            counters.fallbacks.update(self.prepare(backward, absent, settings))
+            counters.fallbacks.update(self.prepare(backward, absent, self.settings_of(snapshot)))
         return backward.code[absent]
 
     def prepare(self, backward: Backward, absent: tuple[bool, ...], settings: Settings = ()) -> Fallbacks:
@@ -159,10 +203,7 @@ class Training:
                 backward.code[absent], fallbacks = self._load_or_build(backward, absent)
         except Exception as error:
             backward.code[absent] = None
-            counters.eager_frames += 1
-            where = str(self.calls.get().nodes[0].origin)
-            cause = "toolchain" if isinstance(error, ToolchainError) else where
-            log.warn_once(cause, f"pycompile runs the backward of {where} in eager: {error!r}")
+            warn_of_failure(self.calls.get(), error)
             return ()
         return fallbacks
 
@@ -183,61 +224,63 @@ class CompiledFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: tuple[Training, Backward, Sequence[Any], Sequence[Any], Snapshot, Loan | None],
+        call: tuple[Training, Backward, Pickers, tuple[Any, ...], Snapshot, Loan | None],
         *leaves: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
-        training, backward, inputs, outputs, snapshot, ctx.loan = call
-        ctx.parts = (training, backward)
-        ctx.snapshot = snapshot
-        ctx.sizes = [inputs[at] for at in training.sizes], [outputs[at] for at in backward.learnt]
-        ctx.versions = [_version(inputs[at]) for at in backward.depends_on]
-        kept = [outputs[at] for at in backward.kept]
-        ctx.signature = _signature(backward, kept) if backward.runs_once and checkpoint_hook() else None
-        if ctx.signature:
-            ctx.save_for_backward(_packed(ctx.signature, kept))
-        else:
-            saved = [
-                *kept,
-                *[inputs[at] for at in backward.checked_inputs],
-                *[outputs[at] for at in backward.checked_results],
-            ]
-            ctx.save_for_backward(*saved)
-            ctx.saved_versions = list(map(_version, saved)) if backward.needed_by else None
+        training, backward, pick, values, ctx.snapshot, ctx.loan = call
+        saved = pick.saved(values)
+        signature = None
+        if backward.runs_once and checkpoint_hook():
+            kept = saved[: len(backward.kept)]
+            saved = (_packed(signature := _signature(backward, kept), kept),)
+        elif backward.needed_by:
+            ctx.saved_versions = _versions(saved)
+        ctx.parts = training, backward, pick.sizes(values), pick.learnt(values), signature
+        ctx.versions = _versions(pick.depends_on(values))
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         # Nodes that saved each other's very results would form a cycle, and a result may be an input itself.
         if len(training.backwards) > 1 or training.footprints:
-            return tuple([outputs[at].detach() for at in backward.roots])
-        return tuple([outputs[at] for at in backward.roots])
+            return tuple([root.detach() for root in pick.roots(values)])
+        return pick.roots(values)
 
     @staticmethod
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        training, backward = ctx.parts
+        training, backward, sizes, learnt, signature = ctx.parts
         absent = tuple([tangent is None for tangent in tangents])
-        is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
+        present = [tangent for tangent in tangents if tangent is not None] if True in absent else tangents
+        is_last = not C._autograd._get_current_graph_task_keep_graph()
         loan = ctx.loan
-        if all(absent) and training.is_linear:  # reached only because a later node has edges for all its results
+        if not present and training.is_linear:  # reached only because a later node has edges for all its results
             if is_last:
                 ctx.loan = None
             return (None,) * (1 + len(backward.leaves))
-        kept = _kept(ctx, backward, absent)
+        kept = _kept(ctx, backward, absent, signature) if backward.runs_once else ()
         snapshot = ctx.snapshot
         if snapshot is None and backward.runs_once:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True.")
         if is_last:
             ctx.snapshot = ctx.loan = None
         # Anomaly detection is after the operator and the user's line, which a replay has.
-        is_watched = torch.is_anomaly_enabled() or is_foreign_mode_active()
-        is_plain = kept is not None and not (torch.is_grad_enabled() or is_watched or any(map(_is_unusual, tangents)))
-        code = training.code_for(backward, absent, snapshot.settings if snapshot else ()) if is_plain else None
+        if torch.is_anomaly_enabled() or is_foreign_mode_active() or forward_ad._current_level >= 0:
+            return None, *replay_in_eager(ctx, checked_snapshot(ctx, snapshot, absent), tangents)
+        code = None
+        if kept is not None and not torch.is_grad_enabled() and not any(map(is_unusual, present)):
+            code = backward.code.get(absent) or training.code_for(backward, absent, snapshot)
         if code is None or kept is None:
-            return None, *_replay(ctx, snapshot, tangents)
-        sizes, learnt = ctx.sizes
-        arguments = [*sizes, *kept, *learnt, *[tangent for tangent in tangents if tangent is not None]]
-        del snapshot, kept
+            return None, *run_forward_again(ctx, checked_snapshot(ctx, snapshot, absent), tangents)
+        arguments = [*sizes, *kept, *learnt, *present]
+        del snapshot, kept, present
         if backward.runs_once:
             ctx.maybe_clear_saved_tensors()
-        with torch._C._DisableAutocast():
+        if not (loan or C._is_any_autocast_enabled()):
+            return None, *code(arguments)
+        with C._DisableAutocast():
             return None, *(run_on_loan(code, arguments, loan, is_last) if loan else code(arguments))
+
+
+# `Function.apply` would first look for transforms, which the guards have ruled out.
+_apply = super(torch.autograd.Function, CompiledFunction).apply
 
 
 def _signature(backward: Backward, kept: Sequence[torch.Tensor]) -> object:
@@ -251,70 +294,29 @@ def _packed(signature: object, kept: Sequence[torch.Tensor]) -> torch.Tensor:
     return token
 
 
-def _saved(ctx: Any, backward: Backward, absent: Sequence[bool]) -> Sequence[torch.Tensor]:
-    """Raises on misuse, as `saved_tensors` does, except for a change to an input that only absent gradients need."""
+def _kept(ctx: Any, backward: Backward, absent: Sequence[bool], signature: object) -> Sequence[torch.Tensor] | None:
+    """None if a checkpoint has computed those of other code.
+
+    It raises on misuse, as `saved_tensors` does, except for a change to an input that only absent gradients need.
+    """
     try:
-        return ctx.saved_tensors
+        saved = ctx.saved_tensors
     except RuntimeError:
-        if ctx.signature or not backward.needed_by or any(x.unpack_hook for x in ctx._raw_saved_tensors):
+        if signature or not backward.needed_by or any(x.unpack_hook for x in ctx._raw_saved_tensors):
             raise
         saved = [x.data for x in ctx._raw_saved_tensors]
         positions = [*backward.kept_inputs, *backward.checked_inputs, *[None] * len(backward.checked_results)]
         for tensor, version, position in zip(saved, ctx.saved_versions, positions, strict=True):
-            if _version(tensor) != version and backward.needs(position, absent):
+            if version_of(tensor) != version and backward.needs(position, absent):
                 raise
-        return saved
+    if not signature:
+        return saved[: len(backward.kept)]
+    found, kept = vars(saved[0].untyped_storage()).get("contents", (None, None))
+    return kept if found == signature else None
 
 
-def _kept(ctx: Any, backward: Backward, absent: Sequence[bool]) -> list[torch.Tensor] | None:
-    """None if a checkpoint has computed those of other code."""
-    saved = _saved(ctx, backward, absent) if backward.runs_once else ()
-    if not ctx.signature:
-        return list(saved[: len(backward.kept)])
-    signature, kept = vars(saved[0].untyped_storage()).get("contents", (None, None))
-    return kept if signature == ctx.signature else None
-
-
-def _version(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None or tensor.is_inference() else tensor._version
-
-
-def _is_unusual(tangent: torch.Tensor | None) -> bool:
-    if tangent is None:
-        return False
-    is_dense = type(tangent) in (torch.Tensor, torch.nn.Parameter) and tangent.layout == torch.strided
-    return (
-        not is_dense
-        or not torch._C._has_storage(tangent)
-        or tangent._is_zerotensor()
-        or tangent.is_neg()
-        or tangent.is_conj()
-    )
-
-
-def _replay(ctx: Any, snapshot: Snapshot | None, tangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-    from pycompile.autograd.runtime import replay  # it needs the decompositions, which are slow to import
-
-    training, backward = ctx.parts
-    graph = training.calls.get()
-    absent = [tangent is None for tangent in tangents]
-    if snapshot is None:  # an earlier backward let go of the inputs, whose values do not matter to this node
-        snapshot = Snapshot(replay.blank_inputs(graph, ctx.sizes[0]), None, current_settings())
-    elif any(
-        _version(snapshot.inputs[at]) != version and backward.needs(at, absent)
-        for at, version in zip(backward.depends_on, ctx.versions, strict=True)
-    ):
-        raise RuntimeError(
-            "an input of compiled code was modified by an inplace operation before a backward that must run it again"
-        )
-    requires_grad = list(training.requires_grad)
-    for position, needs_grad in zip(backward.leaves, ctx.needs_input_grad[1:], strict=True):
-        requires_grad[position] = needs_grad
-    create_graph = torch.is_grad_enabled()
-    random_numbers = replay.same_random_numbers(graph, snapshot.random_state, training.kernel_randomness)
-    with torch.inference_mode(False), settings_applied(snapshot.settings), random_numbers:
-        before = [x.restored() if isinstance(x, Footprint) else x for x in snapshot.inputs]
-        inputs, results = replay.run_again(graph, before, requires_grad, training.written, training.places)
-    roots = [results[at] for at in backward.roots]
-    leaves = [inputs[at] for at in backward.leaves]
-    return replay.gradients(roots, tangents, leaves, create_graph)
+def _versions(tensors: Sequence[torch.Tensor | None]) -> list[int]:
+    try:
+        return [*map(VERSION, tensors)]
+    except (RuntimeError, AttributeError):  # an inference tensor has no version, and a loan leaves None
+        return [*map(version_of, tensors)]

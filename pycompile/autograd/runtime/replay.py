@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from pycompile.autograd.runtime.wrappers import ResultKind
+from pycompile.autograd.runtime.wrappers import ResultKind, base_or_self
 from pycompile.graph import Graph, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.interpreter import Interpreter, call_from_origin
@@ -91,10 +91,8 @@ def run_again(
         arguments = [x.clone() if position in written else x for position, x in enumerate(aliases)]
         outputs = cast("list[torch.Tensor]", Interpreter(graph, call_from_origin)(*arguments))
     found = [(arguments if kind is ResultKind.INPUT else outputs)[position] for kind, position in places]
-    return aliases, [
-        x._base if kind is ResultKind.BASE and x._base is not None else x
-        for x, (kind, _) in zip(found, places, strict=True)
-    ]
+    pairs = zip(found, places, strict=True)
+    return aliases, [base_or_self(x) if kind is ResultKind.BASE else x for x, (kind, _) in pairs]
 
 
 def _alias(value: object, requires_grad: bool) -> object:
@@ -106,14 +104,16 @@ def _alias(value: object, requires_grad: bool) -> object:
     return value.detach() if value.requires_grad else value
 
 
-def blank_inputs(graph: Graph, sizes: Sequence[int]) -> list[torch.Tensor | int]:
+def blank_inputs(graph: Graph, sizes: Sequence[int], requires_grad: Sequence[bool]) -> list[torch.Tensor | int]:
     """Zeros for the graph's tensors, given its other inputs."""
     values = dict(zip([x for x in graph.inputs if not isinstance(x.meta, TensorMeta)], sizes, strict=True))
     known = {symbol: size for node, size in values.items() for symbol, _, _ in symbols_in(node.meta)}
-    return [
-        values[node] if node in values else filled_like(node.tensor, 0, lambda size: hint(substitute(size, known)))
-        for node in graph.inputs
-    ]
+
+    def zeros(meta: TensorMeta, flag: bool) -> torch.Tensor:
+        return filled_like(meta, 0, lambda size: hint(substitute(size, known))).detach().requires_grad_(flag)
+
+    pairs = zip(graph.inputs, requires_grad, strict=True)
+    return [values[node] if node in values else zeros(node.tensor, flag) for node, flag in pairs]
 
 
 def gradients(

@@ -26,6 +26,7 @@ SETTINGS: Sequence[tuple[Callable[[], object], Callable[[Any], object]]] = (
     (C._get_mem_efficient_sdp_enabled, C._set_sdp_use_mem_efficient),
     (C._get_cudnn_sdp_enabled, C._set_sdp_use_cudnn),
     (C._get_math_sdp_enabled, C._set_sdp_use_math),
+    # No guard checks the rest, so `unguarded_settings` reads them at every forward.
     (C._get_sdp_priority_order, C._set_sdp_priority_order),
     (C._get_mkldnn_enabled, C._set_mkldnn_enabled),
     (C._get_cudnn_enabled, C._set_cudnn_enabled),
@@ -34,6 +35,15 @@ SETTINGS: Sequence[tuple[Callable[[], object], Callable[[Any], object]]] = (
 
 def current_settings() -> Settings:
     return [get() for get, _ in SETTINGS]
+
+
+def guarded_settings() -> Settings:
+    """Those that are the same whenever one graph runs."""
+    return current_settings()[: -len(unguarded_settings())]
+
+
+def unguarded_settings() -> Settings:
+    return C._get_sdp_priority_order(), C._get_mkldnn_enabled(), C._get_cudnn_enabled()
 
 
 def _apply(values: Settings) -> None:
@@ -45,6 +55,9 @@ def _apply(values: Settings) -> None:
 @contextlib.contextmanager
 def settings_applied(values: Settings) -> Iterator[None]:
     before = current_settings() if values else ()
+    if before == values:
+        yield
+        return
     try:
         _apply(values)
         yield

@@ -24,6 +24,10 @@ class ResultKind(enum.Enum):
     INPUT = enum.auto()  # after the writes to it
 
 
+def base_or_self(x: torch.Tensor) -> torch.Tensor:
+    return x if x._base is None else x._base
+
+
 @storable
 def with_grad(function: Callable[..., object], enabled: bool) -> Callable[..., object]:
     def call(*args: object, **kwargs: object) -> object:
