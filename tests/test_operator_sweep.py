@@ -7,6 +7,7 @@ import random
 import operator_sweep
 import pytest
 import torch
+import transform_sweep
 
 from pycompile.prims.decompose import DECOMPOSITIONS
 
@@ -42,3 +43,9 @@ def dying(name, seed):
 def test_the_sweep_goes_on_after_a_crash():
     verdicts = operator_sweep.verdicts(["fatal", "next"], 0, dying)
     assert [verdict for _, verdict, _ in verdicts] == ["crash", "aten"]
+
+
+@pytest.mark.parametrize("way", transform_sweep.WAYS)
+@pytest.mark.parametrize("name", ["cumsum", "nn.functional.conv1d"])
+def test_an_operator_stays_in_the_graph_under_transforms(name, way):
+    assert transform_sweep.judge(name, way, backend="prims") == "generated"

@@ -21,13 +21,25 @@ import warnings
 
 import operator_sweep
 import torch
-from operator_sweep import arguments_of, compare, compiled_afresh, operators, references, tensors_in, trial
+from accuracy import assert_accurate, widened
+from operator_sweep import (
+    arguments_of,
+    compare,
+    compiled_afresh,
+    dense,
+    observe,
+    operators,
+    references,
+    tensors_in,
+    trial,
+)
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from pycompile.errors import CompileWarning
 
 LEAST_SHARE = 0.9  # of the operators that eager supports, in each way
 SAMPLES_TRIED = 4
+ILL_CONDITIONED_SLACK = 64  # times eager's own error
 
 
 def seed_for(x):
@@ -89,6 +101,17 @@ WAYS = {
 }
 
 
+def compare_unless_ill_conditioned(compiled, arguments, eager, exact):
+    """Derivatives of factorizations magnify rounding, where eager may be lucky. Both precisions must then be near."""
+    try:
+        compare(compiled, arguments, eager, exact)
+    except AssertionError as error:
+        if "from float64" not in str(error):
+            raise
+        assert_accurate(dense(observe(compiled, arguments)), eager, exact, slack=ILL_CONDITIONED_SLACK, scale=1)
+        torch.testing.assert_close(dense(observe(compiled, widened(arguments))), exact, rtol=1e-8, atol=1e-8)
+
+
 def judge(name, way, seed=0, **options):
     """The operator's level, as `operator_sweep` names them. A difference from eager raises."""
     op, chance = operators()[name], random.Random(f"{name} {seed}")
@@ -102,12 +125,12 @@ def judge(name, way, seed=0, **options):
         samples = [*map(arguments_of, op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))]
         chance.shuffle(samples)
         samples.sort(key=lambda sample: not any(x.ndim > 1 and x.numel() > 1 for x in tensors_in(sample)))
-        dense = (x for x in samples if {tensor.layout for tensor in tensors_in(x)} == {torch.strided})
-        for sample in itertools.islice(dense, SAMPLES_TRIED):
+        strided = (x for x in samples if {tensor.layout for tensor in tensors_in(x)} == {torch.strided})
+        for sample in itertools.islice(strided, SAMPLES_TRIED):
             function, arguments = inside(op.op, sample, chance)
             if found := references(outside(function), arguments):
                 with trial(way, arguments):
-                    compare(outside(compiled_afresh(function, **options)), arguments, *found)
+                    compare_unless_ill_conditioned(outside(compiled_afresh(function, **options)), arguments, *found)
                 return operator_sweep.level_reached()
     return "skipped"
 

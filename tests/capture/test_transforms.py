@@ -124,6 +124,13 @@ def test_operators_whose_rules_are_ours(name):
     assert_compiled(fallbacks=None)
 
 
+def test_the_checks_of_distributions_stay_in_the_graph():
+    score = vmap(grad(lambda scale, x: torch.distributions.Normal(0.0, scale).log_prob(x)))
+    compiled = check(score, torch.rand(4) + 1, torch.randn(4), fullgraph=True)
+    bad = -torch.rand(4), torch.randn(4)
+    assert outcome(compiled, *bad) == outcome(score, *bad)
+
+
 def test_an_absent_tangent_is_not_multiplied_by_infinity():
     check(lambda x, w: jvp(lambda a: a * w, (x,), (w,)), torch.tensor([float("inf"), 1]), torch.ones(2))
 
@@ -178,6 +185,7 @@ def test_a_break_leaves_the_whole_transform_to_eager(program):
         lambda x: vmap(torch.add)(x, x[1:]),
         lambda x: vmap(x.clone().add_)(x),
         grad(torch.sin),
+        grad(lambda x: x.requires_grad_().sum()),
         lambda x: vjp(torch.sin, x)[1](x[:1]),
     ],
 )

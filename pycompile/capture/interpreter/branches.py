@@ -30,6 +30,7 @@ from pycompile.capture.bytecode.steps import (
 )
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS
 from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.transforms import beneath_derivatives
 from pycompile.capture.python_types import is_a
 from pycompile.graph.assumptions import check_truth
 from pycompile.tracing.constants import known_value
@@ -68,12 +69,13 @@ def require_truth(t: Trace, value: object, truth: bool) -> bool:
 
     It does not inside a `try`, where a failure may be usual, and each would cost a second run of the frame.
     """
-    tensor = t.realize(value)
+    tensor = beneath_derivatives(t.realize(value))
     if type(tensor) is not StandIn or tensor._node is None or tensor._meta.numel != 1:
         return False
-    if known_value(tensor) is not None or t.recorder.transforms.are_active or any(map(_is_in_try, t.stack.frames)):
+    if known_value(tensor) is not None or any(map(_is_in_try, t.stack.frames)):
         return False
-    t.recorder.call(check_truth, (tensor, truth), {}, must=True)
+    with t.recorder.transforms.suspended():
+        t.recorder.call(check_truth, (tensor, truth), {}, must=True)
     t.heap.effects.append(NOT_IN_SUBGRAPHS)  # which may run in a backward, or apart from the frame
     return True
 

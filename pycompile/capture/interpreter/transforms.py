@@ -128,6 +128,16 @@ class Transforms:
             depth = FUNCTORCH.get_dynamic_layer_stack_depth()
             self.layers = [FUNCTORCH.pop_dynamic_layer_stack() for _ in range(depth)][::-1]
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Has calls recorded as they are outside any transform."""
+        state = self.layers, self.dual_level
+        self.layers, self.dual_level = [], None
+        try:
+            yield
+        finally:
+            self.layers, self.dual_level = state
+
     def leave_dual_level(self) -> None:
         """That level belongs to the process, so it must be left even if tracing stops inside it."""
         if self.dual_level is not None:
@@ -153,6 +163,8 @@ class Transforms:
             self._facades[id(result)] = StandIn(meta)
         facade = self._facades[id(result)]
         facade._wrapper = result
+        if isinstance(values := beneath_derivatives(result), StandIn):
+            facade._constant = values._constant  # it only tells capture to try `item`, which asks the stand-in
         if facade._meta != meta:  # as after `unsqueeze_`
             facade._restride(meta)
         return facade
@@ -161,3 +173,11 @@ class Transforms:
 def wrapper_of(value: object) -> object:
     """The wrapper, if the value is a facade."""
     return value._wrapper if type(value) is StandIn and value._wrapper is not None else value
+
+
+def beneath_derivatives(value: object) -> object:
+    """The stand-in that has a facade's values. Under a batch there is none, and this gives that batch's wrapper."""
+    value = wrapper_of(value)
+    while isinstance(value, torch.Tensor) and FUNCTORCH.is_gradtrackingtensor(value):
+        value = FUNCTORCH.get_unwrapped(value)
+    return value

@@ -46,6 +46,7 @@ def is_like(gradient: StandIn, tensor: StandIn) -> bool:
 
 @handler(torch.Tensor.requires_grad_)
 def set_flag(t: Trace, value: object, requires_grad: object = True) -> object:
+    t.recorder.transforms.refuse("requires_grad_")
     flag = t.as_constant(requires_grad)
     if t.realize(t.call(getattr, value, "requires_grad")) is flag:
         return value
