@@ -10,6 +10,7 @@ from helpers import assert_compiled, gradients
 from torch import nn
 
 import pycompile
+from pycompile.inductor import compiler
 from pycompile.inductor.cpp.templates import gemm
 from pycompile.inductor.cpp.templates.structs import ElementType
 
@@ -132,4 +133,26 @@ def test_a_prologue_feeds_the_dot_product(emulated, lowered, monkeypatch, capsys
         got = pycompile.compile(function, mode="max-autotune")(x, weight)
     assert torch.equal(got, function(x.float(), weight.float()).bfloat16())
     assert lowered == {"Gemm in bf16 dot"} and "pycompile kernel" not in capsys.readouterr().err
+    assert_compiled()
+
+
+@torch.no_grad()
+def test_no_activation_is_stored_in_float32(monkeypatch):
+    """One product waits for another, and a norm widens its input for two users."""
+
+    def function(x, gate, up):
+        hidden = (F.silu(x @ gate) * (x @ up) + x).float()
+        return (hidden * hidden.square().mean(-1, keepdim=True).rsqrt()).bfloat16() @ up
+
+    stored = []
+
+    def fuse(*args, run=compiler.fuse):
+        steps = run(*args)
+        stored.extend(x.meta.dtype for step in steps for x in step.reads() if x.meta.numel == 90 * 64)
+        return steps
+
+    monkeypatch.setattr(compiler, "fuse", fuse)
+    inputs = [(torch.randn(rows, 64) / 4).bfloat16() for rows in (90, 64, 64)]
+    assert_near([pycompile.compile(function)(*inputs)], [function(*inputs)])
+    assert set(stored) == {torch.bfloat16}
     assert_compiled()
