@@ -33,7 +33,7 @@ def test_example(name, monkeypatch):
     assert pycompile.stats().graphs <= graphs
 
 
-@pytest.mark.parametrize("page", ["../README.md", "api.md", "troubleshooting.md", "extending.md"])
+@pytest.mark.parametrize("page", ["../README.md", "api.md", "precision.md", "troubleshooting.md", "extending.md"])
 def test_the_code_on_a_page_runs(page, monkeypatch, tmp_path):
     """Its blocks are one program. Those that are only fragments are marked `py`."""
     monkeypatch.chdir(tmp_path)

@@ -1,10 +1,13 @@
 """What a quantized layer computes, in eager and compiled."""
 
 import copy
+import operator
 
+import hypothesis
 import pytest
 import torch
 from helpers import assert_compiled, check, leaf, significant_strides
+from hypothesis import strategies as st
 from torch import nn
 
 import pycompile
@@ -118,6 +121,21 @@ def test_convolutions(name):
     assert error(*[torch.autograd.grad(y, x, want)[0] for y in (got, want)]) < ERRORS["int8"]
     with torch.no_grad():
         check(result, x.detach())
+
+
+@hypothesis.given(
+    precision=st.sampled_from(list(ERRORS)),
+    width=st.builds(operator.mul, st.integers(1, 5), st.sampled_from([3, 16, 32, 128])),
+    outputs=st.integers(8, 70),
+    batch=st.lists(st.integers(1, 4), max_size=3),
+    is_transposed=st.booleans(),
+)
+def test_a_linear_layer_is_near_its_own_weight_at_any_shape(precision, width, outputs, batch, is_transposed):
+    layer = quantized(nn.Linear(width, outputs, bias=False), precision)
+    x = torch.randn(width, *batch).movedim(0, -1) if is_transposed else torch.randn(*batch, width)
+    got, want = layer(x), x @ layer.weight.T
+    most = (x.abs().amax(-1, keepdim=True) / 254 * 1.001) * layer.weight.abs().sum(1)  # half a step in each input
+    assert got.is_contiguous() and ((got - want).abs() <= most).all()
 
 
 def test_a_transposed_convolution_takes_an_output_size():
