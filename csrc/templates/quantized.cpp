@@ -137,23 +137,27 @@ i64 common_group(const QuantizedGemm& job, const Microkernel& microkernel) {
 
 }  // namespace
 
-void widen_groups(const PerGroup& numbers, i64 batch, const i64* rows, i64 count, i64 row_count, i64 groups,
-                  float absent, float (*to)[kGroupsStride]) {
-  for (i64 at = 0; !numbers.data && at < count; ++at) fill_row(to[at], groups, absent);
-  if (!numbers.data) return;
-  // Part of a vector is slow to load, so it takes in what follows, unless the tensor ends there.
-  const i64 stride = numbers.image_stride;
-  const i64 length = (row_count - 1 - rows[count - 1]) * stride >= kLanes ? round_up(groups, kLanes) : groups;
-  typed_numbers(numbers, [&](auto* data) {
-    data += batch * numbers.batch_stride;
-    for (i64 at = 0; at < count; ++at) {
-      const auto* from = data + rows[at] * stride;
-      each_vector(length, [&](i64 group, auto used) {
-        __builtin_prefetch((const char*)(from + group) + 256);
-        put(to[at] + group, cast<float>(load<kLanes>(from + group, used)));
-      });
-    }
-  });
+GroupReader::GroupReader(const PerGroup& numbers, i64 batch, i64 rows, i64 groups, ElementType type)
+    : numbers_(numbers),
+      type_(type),
+      start_(element_at(numbers.data, numbers.type, batch * numbers.batch_stride)),
+      stride_(numbers.image_stride * kElementBits[numbers.type] / 8),
+      groups_(groups) {
+  if (numbers.data && numbers.type == type && stride_) in_place_ = rows - ceildiv(16, stride_);
+}
+
+const u8* GroupReader::copy(i64 at, Room& room) const {
+  if (!numbers_.data) {
+    fill_row(room, groups_, 1);
+  } else if (type_ == kBfloat16) {
+    __builtin_memcpy(room, start_ + at * stride_, groups_ * sizeof(bfloat16));
+  } else {
+    typed_numbers(numbers_, [&](auto* data) {
+      data = reinterpret_cast<decltype(data)>(start_ + at * stride_);
+      each_vector(groups_, [&](i64 group, auto used) { put(room + group, cast<float>(load<kLanes>(data + group, used))); });
+    });
+  }
+  return reinterpret_cast<const u8*>(room);
 }
 
 void Staging::stage(const Operand& operand, i64 batch, Range rows, Range columns, float* to, i64 stride) const {

@@ -10,6 +10,11 @@
 #include "output.h"
 #include "quantized.h"
 
+// So many rows of weights are read side by side. Each operation is done for all of them before the next, or the
+// processor's scheduler would fill up with instructions that wait.
+constexpr int kStreams = 4;
+#define EACH_STREAM UNROLLED for (int s = 0; s < kStreams; ++s)
+
 // A product's operands by their roles. The result has a row for each row of the activations.
 struct GemvOperands {
   explicit GemvOperands(const QuantizedGemm& job)
@@ -59,14 +64,21 @@ struct IntegerWeights {
       const IntVector bytes = load_bytes<IntVector>(from, count);
       for (int at = 0; at < parts; ++at) step.parts[at] = Dot::kr == 4 ? bytes : part(bytes, at);
     }
-    step.correction = IntVector{};
-    step.correction = -sums(splat<int, kLanes>(Bits == 4 ? 0x88888888 : 0), step, Vector{});
+    const IntVector zeros = splat<int, kLanes>(Bits == 4 ? 0x88888888 : 0);
+    IntVector total{};
+    for (int at = 0; at < parts; ++at) total = Dot::multiply_add(total, part(zeros, at), step.parts[at]);
+    step.correction = -Dot::finish(total, IntVector{});
   }
 
-  INLINE IntVector sums(IntVector weights, const Step& step, Vector) {
-    IntVector total = Dot::start(step.correction);
-    UNROLLED for (int at = 0; at < parts; ++at) total = Dot::multiply_add(total, part(weights, at), step.parts[at]);
-    return Dot::finish(total, step.correction);
+  using Sums = IntVector;
+  INLINE void multiply(const IntVector (&weights)[kStreams], const Step& step, const Vector*, Sums (&sums)[kStreams]) {
+    EACH_STREAM sums[s] = Dot::start(step.correction);
+    UNROLLED for (int at = 0; at < parts; ++at) {
+      IntVector unpacked[kStreams];
+      EACH_STREAM unpacked[s] = pinned(part(weights[s], at));
+      EACH_STREAM sums[s] = Dot::multiply_add(sums[s], unpacked[s], step.parts[at]);
+    }
+    EACH_STREAM sums[s] = pinned(Dot::finish(sums[s], step.correction));
   }
 };
 
@@ -88,47 +100,68 @@ struct WidenedWeights {
       step.parts[at] = gather<kLanes>(in_order + at, kLanes, [](int lane) { return lane * parts; });
   }
 
-  INLINE Vector sums(IntVector weights, const Step& step, Vector zero_points) {
-    if constexpr (Bits == 4) weights ^= int(0x88888888);
-    auto part = [&](int at) { return cast<float>(signed_element<Bits>(weights, at)) - zero_points; };
-    Vector total = part(0) * step.parts[0];
-    UNROLLED for (int at = 1; at < parts; ++at) total = accumulate(total, part(at), step.parts[at]);
-    return total;
+  using Sums = Vector;
+  INLINE void multiply(const IntVector (&weights)[kStreams], const Step& step, const Vector* zero_points,
+                       Sums (&sums)[kStreams]) {
+    UNROLLED for (int at = 0; at < parts; ++at) EACH_STREAM {
+      const IntVector bits = Bits == 4 ? weights[s] ^ int(0x88888888) : weights[s];
+      const Vector part = cast<float>(signed_element<Bits>(bits, at)) - zero_points[s];
+      sums[s] = at ? accumulate(sums[s], part, step.parts[at]) : part * step.parts[at];
+    }
   }
 };
 
-// Which of a row's scales or zero points the lanes of a step need: `picks` among the four from `first` on.
+// Where the lanes of a step find their scales or zero points, among those of a row.
 struct GroupsOfStep {
-  IntVector picks;
-  i64 first;
+  IntVector picks;  // for each byte of a float32, one of the 16 bytes from `offset` on, or -1 for a zero
+  i64 offset;
 
+  // For numbers of float32 or bfloat16, which have so many bytes.
   template <int PerLane>
-  static GroupsOfStep at(i64 element, i64 k, i64 group_bits) {
+  static GroupsOfStep at(i64 element, i64 k, i64 group_bits, int bytes) {
     const IntVector elements = at_most(ramp<int, kLanes>() * PerLane + int(element), splat<int, kLanes>(k - 1));
     const IntVector groups = elements >> int(min(group_bits, 31));
-    return {groups & 3, groups[0] & ~3};
+    const int first = groups[0] & ~3;
+    const IntVector apart = groups - first;
+    return {bytes == 4 ? apart * 0x04040404 + 0x03020100 : apart * 0x02020000 + 0x0100ffff, first * bytes};
   }
 
-  Vector of(const float* numbers) const {
+  Vector of(const u8* numbers) const {
+    const auto& near = *reinterpret_cast<const u8(*)[16]>(numbers + offset);
     Vector lanes;
-    const auto& four = *reinterpret_cast<const float (*)[4]>(numbers + first);
-    if constexpr (!in_register<Vector>)
-      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = four[picks[lane]];
-    else if constexpr (kLanes == 16)
-      asm("vbroadcastf32x4 %1, %0; vpermilps %2, %0, %0" : "=&v"(lanes) : "m"(four), "v"(picks));
-    else
-      asm("vbroadcastf128 %1, %0; vpermilps %2, %0, %0" : "=&x"(lanes) : "m"(four), "x"(picks));
+    if constexpr (!in_register<Vector>) {
+      V<u8, 4 * kLanes> bytes = (V<u8, 4 * kLanes>)picks;
+      EACH_LANE(4 * kLanes) bytes[lane] = bytes[lane] < 16 ? near[bytes[lane]] : 0;
+      lanes = (Vector)bytes;
+    } else if constexpr (kLanes == 16) {
+      asm("vbroadcasti32x4 %1, %0; vpshufb %2, %0, %0" : "=&v"(lanes) : "m"(near), "v"(picks));
+    } else {
+      asm("vbroadcasti128 %1, %0; vpshufb %2, %0, %0" : "=&x"(lanes) : "m"(near), "x"(picks));
+    }
     return lanes;
   }
 };
 static_assert(kLanes * 8 <= 4 * kMinGroup, "a step of int4 has at most four groups");
 
-constexpr int kStreams = 4;  // runs of rows of weights that are read side by side, which memory serves faster than one
-constexpr i64 kGroupsStride = kMaxQuantizedK / kMinGroup + 3 * kLine;
+// The scales or the zero points of an operand, one row at a time, as `GroupsOfStep` reads them.
+class GroupReader {
+ public:
+  using Room = float[kMaxQuantizedK / kMinGroup + 3 * kLine];
 
-// Widens to float32 the numbers of all `groups` of some `rows`, among the `row_count` that the operand has.
-void widen_groups(const PerGroup& numbers, i64 batch, const i64* rows, i64 count, i64 row_count, i64 groups,
-                  float absent, float (*to)[kGroupsStride]);
+  GroupReader(const PerGroup& numbers, i64 batch, i64 rows, i64 groups, ElementType type);
+
+  // In place, unless they need widening or the tensor ends within 16 bytes of them.
+  const u8* row(i64 at, Room& room) const { return at < in_place_ ? start_ + at * stride_ : copy(at, room); }
+
+ private:
+  const u8* copy(i64 at, Room& room) const;
+
+  const PerGroup& numbers_;
+  const ElementType type_;  // float32 or bfloat16
+  const u8* start_;
+  const i64 stride_, groups_;
+  i64 in_place_ = 0;  // rows
+};
 
 // One thread's part of a GEMV. `Weights` is `IntegerWeights` or `WidenedWeights`.
 template <class Weights>
@@ -137,11 +170,11 @@ class QuantizedGemv {
   static constexpr i64 kPerLane = 32 / Weights::bits, kPerStep = kPerLane * kLanes;
   static constexpr i64 kMaxSteps = kMaxQuantizedK / kPerStep;
   static constexpr i64 kMaxTaskColumns = 4096, kAccStride = kMaxTaskColumns + kLine;
-  static constexpr i64 kPrefetchDistance = 1024;  // bytes
+  static constexpr i64 kPrefetchDistance = 2048;  // bytes
 
   struct Workspace {
     float acc[kMaxGemvRows][kAccStride];
-    float scales[kStreams][kGroupsStride], zero_points[kStreams][kGroupsStride];
+    GroupReader::Room scales[kStreams], zero_points[kStreams];
     GroupsOfStep groups[kMaxSteps];
     Step steps[kMaxGemvRows * kMaxSteps];
     Vector last_rows[kStreams][kMaxSteps];
@@ -157,7 +190,8 @@ class QuantizedGemv {
         operands_(job),
         work_(*reinterpret_cast<Workspace*>(round_up(i64(workspace_of(job, thread)), 64))),
         steps_(ceildiv(job.k, kPerStep)),
-        groups_(group_count(operands_.of_weights)) {}
+        groups_(group_count(operands_.of_weights)),
+        numbers_type_(operands_.of_weights.scales.type == kBfloat16 && !operands_.of_weights.zero_points.data && groups_ > 1 ? kBfloat16 : kFloat32) {}
 
   void run(i64 thread, i64 count) {
     const i64 n = operands_.columns, unit = round_up(kLine, job_.output.unit);
@@ -182,16 +216,18 @@ class QuantizedGemv {
     const Operand& activations = operands_.activations;
     const Quantization& own = operands_.of_activations;
     const i64 rows = operands_.rows, k = job_.k;
+    const i64 group_bits = operands_.of_weights.group_bits, bytes = kElementBits[numbers_type_] / 8;
     for (i64 at = 0; at < steps_; ++at)
-      work_.groups[at] = GroupsOfStep::at<kPerLane>(at * kPerStep, k, operands_.of_weights.group_bits);
+      work_.groups[at] = GroupsOfStep::at<kPerLane>(at * kPerStep, k, group_bits, bytes);
+    const GroupReader reader(own.scales, batch, rows, group_count(own), kFloat32);
     for (i64 row = 0; row < rows; ++row) {
       const i64 start = batch * activations.batch_stride + row * activations.image_stride;
-      if (Weights::is_integer) widen_groups(own.scales, batch, &row, 1, rows, group_count(own), 1, work_.scales);
+      const u8* scales = Weights::is_integer ? reader.row(row, work_.scales[0]) : nullptr;
       for (i64 at = 0; at < steps_; ++at) {
         Step& step = work_.steps[row * steps_ + at];
         Weights::stage(activations, start + at * kPerStep, k - at * kPerStep, step);
         if constexpr (Weights::is_integer)
-          step.scales = finite_or_nan(GroupsOfStep::at<kPerLane>(at * kPerStep, k, own.group_bits).of(work_.scales[0]));
+          step.scales = finite_or_nan(GroupsOfStep::at<kPerLane>(at * kPerStep, k, own.group_bits, 4).of(scales));
       }
     }
   }
@@ -207,61 +243,73 @@ class QuantizedGemv {
     multiply<kScales>(columns);
   }
 
+  // Some rows of weights, with their scales and zero points.
+  struct Streams {
+    const u8 *weights[kStreams], *scales[kStreams], *zero_points[kStreams];
+    const u8* upcoming;  // weights to prefetch, in the order of memory
+  };
+
   template <Varying What>
   void multiply(Range columns) {
     const Operand& weights = operands_.weights;
-    const Quantization& quantization = operands_.of_weights;
-    const i64 n = operands_.columns, apart = ceildiv(columns.count, kStreams), last = columns.first + columns.count - 1;
-    const i64 stride = weights.image_stride * Weights::bits / 8;
+    const i64 n = operands_.columns, stride = weights.image_stride * Weights::bits / 8;
     const u8* data = element_at(weights.data, weights.type, batch_ * weights.batch_stride);
-    for (i64 first = columns.first; first < columns.first + apart; ++first) {
-      i64 own[kStreams];
-      const u8* rows[kStreams];
-      UNROLLED for (int s = 0; s < kStreams; ++s) {
-        own[s] = min(first + s * apart, last);
-        rows[s] = data + own[s] * stride;
+    const GroupReader scales(operands_.of_weights.scales, batch_, n, groups_, numbers_type_);
+    const GroupReader zero_points(operands_.of_weights.zero_points, batch_, n, groups_, numbers_type_);
+    // A last step runs into the next row, and multiplies that by zeros. Where the tensor ends, it gets a copy.
+    const i64 in_place = job_.k % kPerStep == 0 ? n : stride ? n - ceildiv(sizeof(Vector), stride) : 0;
+    for (i64 done = 0; done < columns.count; done += kStreams) {
+      Streams streams;
+      EACH_STREAM {
+        const i64 column = min(columns.first + done + s, n - 1);
+        streams.weights[s] = data + column * stride;
+        if (column >= in_place) streams.weights[s] = copy_row(streams.weights[s], work_.last_rows[s]);
+        streams.scales[s] = scales.row(column, work_.scales[s]);
+        if (What == kZeroPoints) streams.zero_points[s] = zero_points.row(column, work_.zero_points[s]);
       }
-      // A last step runs into the next row, and multiplies that by zeros. Where the tensor ends, it gets a copy.
-      if (job_.k % kPerStep && (n - 1 - own[kStreams - 1]) * stride < i64(sizeof(Vector)))
-        for (int s = 0; s < kStreams; ++s)
-          rows[s] = static_cast<u8*>(__builtin_memcpy(work_.last_rows[s], rows[s], job_.k * Weights::bits / 8));
-      widen_groups(quantization.scales, batch_, own, kStreams, n, groups_, 1, work_.scales);
-      if (What == kZeroPoints)
-        widen_groups(quantization.zero_points, batch_, own, kStreams, n, groups_, 0, work_.zero_points);
+      streams.upcoming = streams.weights[0] + kStreams * stride + kPrefetchDistance;
       i64 row = 0;
-      for (; row + 2 <= operands_.rows; row += 2) dot_rows<2, What>(row, rows, own, columns.first);
-      if (row < operands_.rows) dot_rows<1, What>(row, rows, own, columns.first);
+      for (; row + 2 <= operands_.rows; row += 2) dot_rows<2, What>(row, streams, done);
+      if (row < operands_.rows) dot_rows<1, What>(row, streams, done);
     }
   }
 
-  // Some rows of activations, from `first_row` on, times a row of weights for each of `columns`.
+  __attribute__((noinline)) const u8* copy_row(const u8* weights, Vector* to) const {
+    return static_cast<u8*>(__builtin_memcpy(to, weights, job_.k * Weights::bits / 8));
+  }
+
+  // Some rows of activations, from `first_row` on, times the streams' rows. They give the sums from `column` on.
   template <int Rows, Varying What>
-  inline __attribute__((always_inline)) void dot_rows(i64 first_row, const u8* const (&weights)[kStreams],
-                                                      const i64 (&columns)[kStreams], i64 first_column) {
+  inline __attribute__((always_inline)) void dot_rows(i64 first_row, const Streams& streams, i64 column) {
     using Total = std::conditional_t<What == kNothing, IntVector, Vector>;
     Workspace& work = work_;
     const i64 steps = steps_;
     const Step* activations = work.steps + first_row * steps;
     Total totals[Rows][kStreams];
-    UNROLLED for (int row = 0; row < Rows; ++row) UNROLLED for (int s = 0; s < kStreams; ++s) totals[row][s] = Total{};
+    UNROLLED for (int row = 0; row < Rows; ++row) EACH_STREAM totals[row][s] = Total{};
     for (i64 at = 0; at < steps; ++at) {
       const GroupsOfStep& groups = work.groups[at];
-      UNROLLED for (int s = 0; s < kStreams; ++s) {
-        const u8* from = weights[s] + at * sizeof(Vector);
-        __builtin_prefetch(from + kPrefetchDistance);
-        const IntVector loaded = pinned(load_bytes<IntVector>(from, sizeof(Vector)));
-        const Vector scales = What >= kScales ? groups.of(work.scales[s]) : Vector{};
-        const Vector zero_points = What == kZeroPoints ? groups.of(work.zero_points[s]) : Vector{};
-        UNROLLED for (int row = 0; row < Rows; ++row) {
-          const Step& step = activations[row * steps + at];
-          const auto sums = Weights::sums(loaded, step, zero_points);
+      UNROLLED for (i64 line = 0; line < kStreams * VECTOR_BYTES; line += 64)
+        __builtin_prefetch(streams.upcoming + at * kStreams * VECTOR_BYTES + line, 0, 3);
+      if (What >= kScales) __builtin_prefetch(streams.scales[0] + kStreams * groups.offset + 1024);
+      IntVector weights[kStreams];
+      Vector zero_points[kStreams];
+      EACH_STREAM weights[s] = load_bytes<IntVector>(streams.weights[s] + at * sizeof(Vector), sizeof(Vector));
+      EACH_STREAM zero_points[s] = What == kZeroPoints ? groups.of(streams.zero_points[s]) : Vector{};
+      UNROLLED for (int row = 0; row < Rows; ++row) {
+        const Step& step = activations[row * steps + at];
+        typename Weights::Sums sums[kStreams];
+        Weights::multiply(weights, step, zero_points, sums);
+        Vector scales[kStreams];
+        if constexpr (What >= kScales) EACH_STREAM scales[s] = groups.of(streams.scales[s]);
+        EACH_STREAM {
           Total& total = totals[row][s];
           if constexpr (Weights::is_integer && What >= kActivations)
-            total = accumulate(total, cast<float>(sums), What == kScales ? step.scales * scales : step.scales);
+            total = accumulate(total, cast<float>(sums[s]), What == kScales ? step.scales * scales[s] : step.scales);
           else if constexpr (What >= kScales)
-            total = accumulate(total, sums, scales);
+            total = accumulate(total, sums[s], scales[s]);
           else
-            total += sums;
+            total += sums[s];
         }
       }
     }
@@ -270,9 +318,9 @@ class QuantizedGemv {
       V<float, kStreams> results = cast<float>(sums);
       if constexpr (What == kNothing) results *= activations[row * steps].scales[0];
       if constexpr (What < kScales)
-        results *= by_lane<float, kStreams>(kStreams, [&](int s) { return *work.scales[s]; });
+        results *= by_lane<float, kStreams>(kStreams, [&](int s) { return *(const float*)streams.scales[s]; });
       if (What == kNothing && job_.is_exact) results = (V<float, kStreams>)sums;
-      UNROLLED for (int s = 0; s < kStreams; ++s) work.acc[first_row + row][columns[s] - first_column] = results[s];
+      store(work.acc[first_row + row] + column, results, kStreams);
     }
   }
 
@@ -299,6 +347,7 @@ class QuantizedGemv {
   const GemvOperands operands_;
   Workspace& work_;
   const i64 steps_, groups_;
+  const ElementType numbers_type_;  // in which steps read the weights' scales and zero points
   i64 batch_ = -1;  // whose activations are staged
 };
 

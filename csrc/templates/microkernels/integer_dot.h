@@ -42,7 +42,7 @@ INLINE ShortVector dot_of_byte_pairs(IntVector a, IntVector b) {
 
 // Keeps a chain of additions in its order. Compilers would regroup it, and run out of registers.
 INLINE IntVector pinned(IntVector x) {
-  if constexpr (in_register<IntVector>) asm("" : "+v"(x));
+  if constexpr (in_register<IntVector>) asm volatile("" : "+v"(x));
   return x;
 }
 

@@ -195,6 +195,21 @@ INLINE Mask<X> widen(X x) {
   }
 }
 
+// The low bits of each lane, as a T. For bytes, compilers do that one lane at a time unless they have AVX-512.
+template <class T, class X>
+INLINE V<T, lanes<X>> low_bits(X x) {
+#if !defined(__AVX512F__)
+  if constexpr (sizeof(T) == 1 && sizeof(X) == 32 && sizeof(Lane<X>) == 4 && in_register<X>) {
+    V<i64, 2> bytes;
+    asm("vpshufb %2, %1, %t0; vpermd %t0, %3, %t0"
+        : "=&x"(bytes)
+        : "x"(x), "xm"(splat<int, 8>(0x0c080400)), "x"(V<int, 8>{0, 4}));
+    return (V<T, 8>)bytes[0];
+  }
+#endif
+  return cast<T>(x);
+}
+
 template <class X>
 INLINE V<float, lanes<X>> from_half(X bits) {
   using Float = V<float, lanes<X>>;
@@ -239,7 +254,7 @@ struct Format {
   }
   template <class X>
   INLINE auto encode(X x) {
-    return cast<T>(x);
+    return low_bits<T>(x);
   }
 };
 #define FORMAT(T, Stored, decoded, encoded) \
@@ -252,7 +267,7 @@ struct Format {
     }                                       \
     template <class X>                      \
     INLINE auto encode(X x) {               \
-      return cast<Stored>(encoded);         \
+      return low_bits<Stored>(encoded);     \
     }                                       \
   };
 FORMAT(boolean, u8, widen(x) > 0, x & 1)
