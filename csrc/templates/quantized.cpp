@@ -154,7 +154,8 @@ const u8* GroupReader::copy(i64 at, Room& room) const {
   } else {
     typed_numbers(numbers_, [&](auto* data) {
       data = reinterpret_cast<decltype(data)>(start_ + at * stride_);
-      each_vector(groups_, [&](i64 group, auto used) { put(room + group, cast<float>(load<kLanes>(data + group, used))); });
+      each_vector(groups_,
+                  [&](i64 group, auto used) { put(room + group, cast<float>(load<kLanes>(data + group, used))); });
     });
   }
   return reinterpret_cast<const u8*>(room);

@@ -9,6 +9,7 @@
 #include "microkernels/integer_dot.h"
 #include "output.h"
 #include "quantized.h"
+#include "streaming.h"
 
 // So many rows of weights are read side by side. Each operation is done for all of them before the next, or the
 // processor's scheduler would fill up with instructions that wait.
@@ -191,7 +192,10 @@ class QuantizedGemv {
         work_(*reinterpret_cast<Workspace*>(round_up(i64(workspace_of(job, thread)), 64))),
         steps_(ceildiv(job.k, kPerStep)),
         groups_(group_count(operands_.of_weights)),
-        numbers_type_(operands_.of_weights.scales.type == kBfloat16 && !operands_.of_weights.zero_points.data && groups_ > 1 ? kBfloat16 : kFloat32) {}
+        numbers_type_(operands_.of_weights.scales.type == kBfloat16 && !operands_.of_weights.zero_points.data &&
+                              groups_ > 1
+                          ? kBfloat16
+                          : kFloat32) {}
 
   void run(i64 thread, i64 count) {
     const i64 n = operands_.columns, unit = round_up(kLine, job_.output.unit);
@@ -290,7 +294,7 @@ class QuantizedGemv {
     for (i64 at = 0; at < steps; ++at) {
       const GroupsOfStep& groups = work.groups[at];
       UNROLLED for (i64 line = 0; line < kStreams * VECTOR_BYTES; line += 64)
-        __builtin_prefetch(streams.upcoming + at * kStreams * VECTOR_BYTES + line, 0, 3);
+          __builtin_prefetch(streams.upcoming + at * kStreams * VECTOR_BYTES + line, 0, 3);
       if (What >= kScales) __builtin_prefetch(streams.scales[0] + kStreams * groups.offset + 1024);
       IntVector weights[kStreams];
       Vector zero_points[kStreams];
@@ -329,18 +333,8 @@ class QuantizedGemv {
   INLINE V<Lane<X>, 4> sums_of_four(const X (&vectors)[4]) {
     using Four = V<Lane<X>, 4>;
     auto pairs = [](Four a, Four b) { return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]}; };
-    return pairs(pairs(folded(vectors[0]), folded(vectors[1])), pairs(folded(vectors[2]), folded(vectors[3])));
-  }
-
-  template <class X>
-  INLINE V<Lane<X>, 4> folded(X x) {
-    if constexpr (lanes<X> == 4) {
-      return x;
-    } else {
-      V<Lane<X>, lanes<X> / 2> halves[2];
-      __builtin_memcpy(halves, &x, sizeof x);
-      return folded(halves[0] + halves[1]);
-    }
+    return pairs(pairs(folded<4>(vectors[0]), folded<4>(vectors[1])),
+                 pairs(folded<4>(vectors[2]), folded<4>(vectors[3])));
   }
 
   QuantizedGemm& job_;
@@ -348,7 +342,7 @@ class QuantizedGemv {
   Workspace& work_;
   const i64 steps_, groups_;
   const ElementType numbers_type_;  // in which steps read the weights' scales and zero points
-  i64 batch_ = -1;  // whose activations are staged
+  i64 batch_ = -1;                  // whose activations are staged
 };
 
 template <class Weights>

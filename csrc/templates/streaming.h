@@ -67,11 +67,11 @@ INLINE void each_tile(i64 rows, Body body) {
 
 // The sum of the two halves of a vector, again and again until N lanes are left.
 template <int N, class X>
-INLINE V<float, N> folded(X x) {
+INLINE V<Lane<X>, N> folded(X x) {
   if constexpr (lanes<X> == N) {
     return x;
   } else {
-    V<float, lanes<X> / 2> halves[2];
+    V<Lane<X>, lanes<X> / 2> halves[2];
     __builtin_memcpy(halves, &x, sizeof x);
     return folded<N>(halves[0] + halves[1]);
   }
