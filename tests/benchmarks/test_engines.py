@@ -1,10 +1,12 @@
-"""Inference with `freezing` beside ONNX Runtime and OpenVINO, in float32. Each peer is skipped unless it is installed.
+"""Inference with `freezing` beside ONNX Runtime and OpenVINO. Each peer is skipped unless it is installed.
+
+int8 is `quantize` for pycompile, and dynamic quantization for ONNX Runtime, which leaves convolutions in float32.
 
 `pip install onnx onnxruntime openvino`, then `pytest tests/benchmarks/test_engines.py -s`.
 """
 
 import contextlib
-import io
+import copy
 import statistics
 import sys
 import time
@@ -16,6 +18,7 @@ from torch import nn
 import pycompile
 
 ROUNDS = 7
+TOLERANCES = {"float32": 1e-3, "int8": 0.15}
 
 
 class LastHidden(nn.Module):
@@ -51,6 +54,13 @@ def onnx_runtime(exported):
     return lambda x: session.run(None, {session.get_inputs()[0].name: x.numpy()})[0]
 
 
+def quantized_onnx_runtime(exported):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(exported, f"{exported}.int8", op_types_to_quantize=["MatMul", "Gemm"], per_channel=True)
+    return onnx_runtime(f"{exported}.int8")
+
+
 def open_vino(exported):
     import openvino
 
@@ -60,13 +70,23 @@ def open_vino(exported):
     return lambda x: compiled(x.numpy())[0]
 
 
-def engines_for(model, x):
-    file = io.BytesIO()
-    torch.onnx.export(model, (x,), file, dynamo=False)
-    engines = {"pycompile": pycompile.compile(model, freezing=True)}
-    for name, make in {"ONNX Runtime": onnx_runtime, "OpenVINO": open_vino}.items():
+PEERS = {
+    ("ONNX Runtime", "float32"): onnx_runtime,
+    ("OpenVINO", "float32"): open_vino,
+    ("ONNX Runtime", "int8"): quantized_onnx_runtime,
+}
+
+
+def engines_for(model, x, path):
+    """By name and precision."""
+    torch.onnx.export(model, (x,), path, dynamo=False)
+    engines = {
+        ("pycompile", "float32"): pycompile.compile(model, freezing=True),
+        ("pycompile", "int8"): pycompile.compile(pycompile.quantize(copy.deepcopy(model), "int8"), freezing=True),
+    }
+    for engine, make in PEERS.items():
         with contextlib.suppress(ImportError):
-            engines[name] = make(file.getvalue())
+            engines[engine] = make(path)
     return engines
 
 
@@ -78,20 +98,20 @@ def seconds(run, x):
 
 
 @torch.no_grad()
-def test_against_the_engines(monkeypatch):
+def test_against_the_engines(monkeypatch, tmp_path):
     pytest.importorskip("onnx")
     monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # without it, OpenVINO sends nothing
     ratios = {}
     for name, make in MODELS.items():
         model, x = make()
-        engines, wanted = engines_for(model.eval(), x), model(x)
-        for run in [*engines.values()] * 2:
-            assert (torch.as_tensor(run(x)) - wanted).norm() <= 1e-3 * wanted.norm()
+        engines, wanted = engines_for(model.eval(), x, str(tmp_path / "model.onnx")), model(x)
+        for (_, precision), run in [*engines.items()] * 2:
+            assert (torch.as_tensor(run(x)) - wanted).norm() <= TOLERANCES[precision] * wanted.norm()
         rounds = [[seconds(run, x) for run in engines.values()] for _ in range(ROUNDS)]
         times = dict(zip(engines, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-        print(f"\n{name}:", ", ".join(f"{engine} {1e3 * took:.0f} ms" for engine, took in times.items()), end="")
-        for engine in engines.keys() - {"pycompile"}:
-            ratios.setdefault(engine, []).append(times[engine] / times["pycompile"])
+        print(f"\n{name}:", ", ".join(f"{' in '.join(it)} {1e3 * took:.0f} ms" for it, took in times.items()), end="")
+        for engine in engines.keys() & PEERS:
+            ratios.setdefault(engine, []).append(times[engine] / times["pycompile", engine[1]])
     for engine, each in ratios.items():
-        print(f"\npycompile over {engine}: {statistics.geometric_mean(each):.2f}x", end="")
-    assert (pycompile.stats().graphs, pycompile.stats().eager_frames) == (len(MODELS), 0)
+        print(f"\npycompile over {' in '.join(engine)}: {statistics.geometric_mean(each):.2f}x", end="")
+    assert (pycompile.stats().graphs, pycompile.stats().eager_frames) == (2 * len(MODELS), 0)
