@@ -297,7 +297,13 @@ def test_the_result_does_not_depend_on_the_number_of_threads():
     def function(x, weight, image, kernel, taps, query):
         decoded = F.scaled_dot_product_attention(query[:, :, :2], query, query)
         images = F.conv2d(image, kernel), F.conv2d(image, kernel, stride=2), F.conv2d(image, taps, groups=64)
-        return (x @ weight).relu(), x[:2] @ weight, *images, decoded, F.scaled_dot_product_attention(query, query, query)
+        return (
+            (x @ weight).relu(),
+            x[:2] @ weight,
+            *images,
+            decoded,
+            F.scaled_dot_product_attention(query, query, query),
+        )
 
     def results(threads):
         torch.set_num_threads(threads)

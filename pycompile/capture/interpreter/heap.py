@@ -320,7 +320,11 @@ class Heap:
         if any(x is holder or (shadow is not None and x is shadow) for effect in self.effects for x in effect.args[1:]):
             return MISSING  # its items may be copied to another container
         if shadow is None or source.kind is SourceKind.ATTRIBUTE:
-            keys = {SourceKind.ENTRY: source.operand, SourceKind.ATTRIBUTE: (source.operand,), SourceKind.CONTENTS: None}
+            keys = {
+                SourceKind.ENTRY: source.operand,
+                SourceKind.ATTRIBUTE: (source.operand,),
+                SourceKind.CONTENTS: None,
+            }
             return self._overlay.get(id(holder), {}).get(keys.get(source.kind, MISSING), MISSING)
         items = dict(shadow) if isinstance(shadow, dict) else dict(enumerate(shadow))
         is_kept = any(self.source_of(item) is source for item in items.values())
