@@ -70,9 +70,14 @@ def _untracked(compile: Callable[[Graph], GraphFunction]) -> Callable[[Graph], G
 
     def wrapped(graph: Graph) -> GraphFunction:
         function = torch.no_grad()(compile(graph))
-        return lambda *inputs: [
-            x.data if isinstance(x, torch.Tensor) and x._is_view() else x for x in function(*inputs)
-        ]
+
+        def run(*inputs: object) -> list[object]:
+            results = function(*inputs)
+            # One alias for each: two leaves would both adopt theirs, and then share their `.grad`.
+            aliases = {id(x): x.data for x in results if isinstance(x, torch.Tensor) and x._is_view()}
+            return [aliases.get(id(x), x) for x in results]
+
+        return run
 
     return wrapped
 
