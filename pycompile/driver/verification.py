@@ -21,6 +21,7 @@ from pycompile.graph.convention import Staged
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.randomness import preserve_rng_state
 from pycompile.options import Options
+from pycompile.tracing.saved_tensors import history_of, unpacking_error
 
 Model = Callable[..., object]
 
@@ -66,6 +67,11 @@ def _differentiable(values: Sequence[object]) -> list[torch.Tensor]:
     return [x for x in values if isinstance(x, torch.Tensor) and x.requires_grad]
 
 
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """Whether a backward inside the graph has made another one from this result impossible."""
+    return any(getattr(node, "error", None) or unpacking_error(node) for node in history_of([tensor]))
+
+
 def _observe(graph: Graph, examples: Sequence[object], options: Options, stage: str) -> tuple[object, object]:
     """The outputs with the inputs afterwards, and the gradients."""
     copies, inputs = _inputs(examples)
@@ -73,7 +79,7 @@ def _observe(graph: Graph, examples: Sequence[object], options: Options, stage: 
     run = pipelines.TRIAL_PIPELINES[stage](graph, inputs, options)().run
     with preserve_rng_state(graph):
         outputs = run(*inputs)
-    ends = _differentiable(outputs)
+    ends = [x for x in _differentiable(outputs) if not _is_freed(x)]
     roots = _differentiable(copies)
     seeds = [torch.linspace(-1, 2, x.numel()).view(x.shape).to(x) for x in ends]
     gradients = (

@@ -78,3 +78,15 @@ def test_as_an_option(monkeypatch, tmp_path):
     with pytest.raises(RuntimeError, match=r"prims differs from eager, first at torch\.tanh"):
         pycompile.compile(program, verify=True)(leaf(4, 5), leaf(5, 4))
     assert_compiled()
+
+
+def test_a_whole_step_is_verified(monkeypatch, tmp_path):
+    def step(x, weight):
+        loss = (x @ weight).tanh().sum()
+        loss.backward()
+        return loss, weight.grad
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert pycompile.verify(step)(torch.randn(3, 5), leaf(5, 4))
+    FAULTS["forward"][2](monkeypatch)
+    assert pycompile.verify(step)(torch.randn(3, 5), leaf(5, 4)).stage == "prims"
