@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from pycompile.autograd.histories import Histories
-from pycompile.graph import Graph, Node, Provenance, TensorMeta, leaves
+from pycompile.autograd.histories import Histories, watch_freeing
+from pycompile.graph import Graph, Node, Provenance, TensorMeta, leaves, leaves_of
 from pycompile.graph.assumptions import add_checks
+from pycompile.graph.gradients import gradients
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.ir import Meta
 from pycompile.symbolic.expr import Expr
@@ -43,7 +44,7 @@ def trace_forward(graph: Graph, autograd: Sequence[Autograd]) -> ForwardTrace:
     forward = ForwardTrace(graph, autograd)
     with forward.tracer:
         forward.outputs = cast("list[StandIn]", Interpreter(graph, forward.call)(*forward.inputs))
-    forward.outer_backward = Histories(graph, forward.values, forward.results)
+    forward.outer_backward = Histories(graph, forward.values, forward.results, forward.freed)
     return forward
 
 
@@ -69,6 +70,7 @@ class ForwardTrace:
         self.first_write: dict[Memory, Node] = {}
         self.first_tracked_write: dict[Memory, Node] = {}  # to an input, which then has a history
         self.first_sequence_numbers: list[int] = []  # by call: that of the next node that autograd makes
+        self.freed: set[torch.autograd.graph.Node] = set()  # see `watch_freeing`
         self.autograd = dict(zip(graph.inputs, autograd, strict=True))
         self.outputs: list[StandIn] = []
 
@@ -93,6 +95,8 @@ class ForwardTrace:
     def call(self, node: Node, args: Sequence[object], kwargs: dict[str, object]) -> object:
         self.aten.provenance = node.provenance
         self.first_sequence_numbers.append(torch.autograd._get_sequence_nr())
+        if node.target is gradients and not node.args[3]:
+            watch_freeing(leaves_of(StandIn, args[0]), self.freed)
         self.values[node] = result = call_target(node, args, kwargs)
         self.tracer.from_factory = None
         add_checks(self.aten)

@@ -6,7 +6,7 @@ They arise where a graph runs a backward of its own, which frees saved tensors, 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,10 +21,18 @@ from pycompile.tracing.saved_tensors import following, history_of, unpacking_err
 from pycompile.tracing.standin import StandIn
 
 DETACH = "Return it detached, if nothing is to be backpropagated from it."
+FREED = "Trying to backward through the graph a second time. Specify retain_graph=True."
 
 
 def autograd_calls(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.target is gradients or node.target is set_requires_grad]
+
+
+def watch_freeing(roots: Sequence[torch.Tensor], freed: set[GradFn]) -> None:
+    """Has a backward note the writes to views that it frees. Unlike other nodes, theirs cannot be asked afterwards."""
+    for node in history_of(roots):
+        if node.name().endswith("CopySlices"):
+            node.register_prehook(lambda _, node=node: freed.add(node))
 
 
 class Reach(NamedTuple):
@@ -38,7 +46,9 @@ class Reach(NamedTuple):
 class Histories:
     """The autograd graph behind the results of a traced graph."""
 
-    def __init__(self, graph: Graph, values: Mapping[Node, object], results: Sequence[StandIn]) -> None:
+    def __init__(
+        self, graph: Graph, values: Mapping[Node, object], results: Sequence[StandIn], freed: Container[GradFn]
+    ) -> None:
         self.calls = autograd_calls(graph)
         makers = [node for node in self.calls if node.target is set_requires_grad]
         self.new_leaves = {id(values[node.operand(0)]): node for node in reversed(makers)}
@@ -51,7 +61,7 @@ class Histories:
             behind = [self.reach[other] for other in following(node)]
             leaves = functools.reduce(int.__or__, [x.leaves for x in behind], 0)
             blocked = functools.reduce(int.__or__, [x.blocked for x in behind], 0)
-            if has_run and (error := unpacking_error(node)):
+            if has_run and (error := FREED if node in freed else unpacking_error(node)):
                 self.reach[node] = Reach(leaves, leaves, error)
             else:
                 self.reach[node] = Reach(leaves, blocked, next((x.error for x in behind if x.error), None))

@@ -120,6 +120,31 @@ def test_zeroing_keeps_the_tensors(owner):
     check_story(story, graphs=2, **QUICK)
 
 
+@pytest.mark.parametrize("backend", ["prims", "inductor"])
+def test_two_leaves_with_one_gradient_do_not_share_it(backend):
+    def story(compile):
+        a, b, add = leaf(3, 3), leaf(3, 3), compile(lambda a, b: a + b)
+        for _ in range(2):
+            add(a, b).sum().backward()
+        return a.grad, b.grad
+
+    check_story(story, graphs=1, backend=backend)
+
+
+def test_a_result_whose_history_has_only_a_write_to_a_view():
+    def story(compile):
+        def step(x):
+            y = x + 1
+            y[0].add_(1)
+            y.sum().backward()
+            return y
+
+        x = leaf(3)
+        return raised(compile(step)(x).sum().backward), x.grad
+
+    check_story(story, graphs=1, **QUICK)
+
+
 def test_one_tensor_in_two_roles_gets_both_gradients():
     def story(compile):
         step = compile(lambda a, b: (a * b.sin()).sum().backward())
@@ -154,6 +179,7 @@ def test_a_second_backward_from_outside_does_what_eager_does(retain_graph, updat
 MISUSES = {
     "a second backward": lambda w, y: (y.sum().backward(), y.sum().backward()),
     "a saved tensor that was written": lambda w, y: (y.sum(), y.mul_(2))[0].backward(),
+    "a second grad": lambda w, y: [torch.autograd.grad(y.sum(), w, allow_unused=True) for _ in range(2)],
     "no scalar": lambda w, y: y.backward(),
     "a seed of another shape": lambda w, y: y.backward(y.detach()[1:]),
     "no history": lambda w, y: y.detach().sum().backward(),

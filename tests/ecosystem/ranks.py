@@ -52,6 +52,21 @@ def ddp_outside():
 
 def ddp_inside():
     data_parallel(lambda model: pycompile.compile(parallel(model)))
+    ddp_in_a_whole_step()
+
+
+def ddp_in_a_whole_step():
+    """The backward must be left to eager, whose hooks average the gradients."""
+
+    def gradients(compile):
+        model = parallel(network()[:1])
+        step = compile(lambda x: model(x).square().mean().backward())
+        torch.manual_seed(1 + dist.get_rank())
+        for _ in range(3):
+            step(torch.randn(8, 256))
+        return [p.grad for p in model.parameters()]
+
+    torch.testing.assert_close(gradients(pycompile.compile), gradients(lambda step: step), rtol=1e-3, atol=1e-5)
 
 
 def sharded(compile, compiles_first):

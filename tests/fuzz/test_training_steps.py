@@ -191,7 +191,8 @@ def check_tensor_program(seed):
             wanted = [Rehearsal(program, call) and run(step, call) for call in calls]
         except (*REFUSALS, AttributeError, Unfit):  # the last if no result requires gradients
             continue
-        if "use_reentrant=True" not in program.source():  # whose absent gradients are zeros in eager
+        # Both are breaks, after which the differences of a backward that is compiled apart would show.
+        if "use_reentrant=True" not in program.source() and "runs.add_" not in program.source():
             break
     print(program.source(), *program.inputs, *calls, options, sep="\n")
     compiled = pycompile.compile(step, **options)

@@ -75,7 +75,12 @@ def run_engine(
         _guard_accumulators(t, targets)
     retains, creates = t.as_constant((retain_graph, create_graph))
     backward = _Backward(t, roots, items_of(t, seeds), retains, creates, accumulate_grad)
-    found = backward.run(targets, _watched(t, nodes))
+    try:
+        found = backward.run(targets, _watched(t, nodes))
+    except Unsupported as error:
+        if named and error.eager_raises:  # a freed history leads to no target once it has left the graph
+            t.stack.break_step = min(t.grads.backward_sites.values())
+        raise
     if accumulate_grad:
         return None
     if len(found.keys() & map(id, targets)) < len(targets) and not t.call(bool, allow_unreachable):
