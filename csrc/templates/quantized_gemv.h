@@ -11,8 +11,8 @@
 #include "quantized.h"
 #include "streaming.h"
 
-// So many rows of weights are read side by side. Each operation is done for all of them before the next, or the
-// processor's scheduler would fill up with instructions that wait.
+// So many rows of weights are read side by side, far apart, since the hardware prefetches each such stream on its own.
+// An operation is done for all of them before the next, or the scheduler would fill up with instructions that wait.
 constexpr int kStreams = 4;
 #define EACH_STREAM UNROLLED for (int s = 0; s < kStreams; ++s)
 
@@ -171,7 +171,7 @@ class QuantizedGemv {
   static constexpr i64 kPerLane = 32 / Weights::bits, kPerStep = kPerLane * kLanes;
   static constexpr i64 kMaxSteps = kMaxQuantizedK / kPerStep;
   static constexpr i64 kMaxTaskColumns = 4096, kAccStride = kMaxTaskColumns + kLine;
-  static constexpr i64 kPrefetchDistance = 2048;  // bytes
+  static constexpr i64 kPrefetchDistance = 512;  // bytes
 
   struct Workspace {
     float acc[kMaxGemvRows][kAccStride];
@@ -250,7 +250,6 @@ class QuantizedGemv {
   // Some rows of weights, with their scales and zero points.
   struct Streams {
     const u8 *weights[kStreams], *scales[kStreams], *zero_points[kStreams];
-    const u8* upcoming;  // weights to prefetch, in the order of memory
   };
 
   template <Varying What>
@@ -262,19 +261,19 @@ class QuantizedGemv {
     const GroupReader zero_points(operands_.of_weights.zero_points, batch_, n, groups_, numbers_type_);
     // A last step runs into the next row, and multiplies that by zeros. Where the tensor ends, it gets a copy.
     const i64 in_place = job_.k % kPerStep == 0 ? n : stride ? n - ceildiv(sizeof(Vector), stride) : 0;
-    for (i64 done = 0; done < columns.count; done += kStreams) {
+    const i64 apart = ceildiv(columns.count, kStreams);
+    for (i64 done = 0; done < apart; ++done) {
       Streams streams;
       EACH_STREAM {
-        const i64 column = min(columns.first + done + s, n - 1);
+        const i64 column = min(columns.first + done + s * apart, n - 1);
         streams.weights[s] = data + column * stride;
         if (column >= in_place) streams.weights[s] = copy_row(streams.weights[s], work_.last_rows[s]);
         streams.scales[s] = scales.row(column, work_.scales[s]);
         if (What == kZeroPoints) streams.zero_points[s] = zero_points.row(column, work_.zero_points[s]);
       }
-      streams.upcoming = streams.weights[0] + kStreams * stride + kPrefetchDistance;
       i64 row = 0;
-      for (; row + 2 <= operands_.rows; row += 2) dot_rows<2, What>(row, streams, done);
-      if (row < operands_.rows) dot_rows<1, What>(row, streams, done);
+      for (; row + 2 <= operands_.rows; row += 2) dot_rows<2, What>(row, streams, done, apart);
+      if (row < operands_.rows) dot_rows<1, What>(row, streams, done, apart);
     }
   }
 
@@ -282,20 +281,19 @@ class QuantizedGemv {
     return static_cast<u8*>(__builtin_memcpy(to, weights, job_.k * Weights::bits / 8));
   }
 
-  // Some rows of activations, from `first_row` on, times the streams' rows. They give the sums from `column` on.
+  // Some rows of activations, from `first_row` on, times the streams' rows. Their sums go `apart` columns apart.
   template <int Rows, Varying What>
-  inline __attribute__((always_inline)) void dot_rows(i64 first_row, const Streams& streams, i64 column) {
+  inline __attribute__((always_inline)) void dot_rows(i64 first_row, const Streams& streams, i64 column, i64 apart) {
     using Total = std::conditional_t<What == kNothing, IntVector, Vector>;
     Workspace& work = work_;
     const i64 steps = steps_;
     const Step* activations = work.steps + first_row * steps;
     Total totals[Rows][kStreams];
     UNROLLED for (int row = 0; row < Rows; ++row) EACH_STREAM totals[row][s] = Total{};
+    if (What >= kScales) EACH_STREAM __builtin_prefetch(streams.scales[s] + kPrefetchDistance / 4);
     for (i64 at = 0; at < steps; ++at) {
       const GroupsOfStep& groups = work.groups[at];
-      UNROLLED for (i64 line = 0; line < kStreams * VECTOR_BYTES; line += 64)
-          __builtin_prefetch(streams.upcoming + at * kStreams * VECTOR_BYTES + line, 0, 3);
-      if (What >= kScales) __builtin_prefetch(streams.scales[0] + kStreams * groups.offset + 1024);
+      EACH_STREAM __builtin_prefetch(streams.weights[s] + at * sizeof(Vector) + kPrefetchDistance);
       IntVector weights[kStreams];
       Vector zero_points[kStreams];
       EACH_STREAM weights[s] = load_bytes<IntVector>(streams.weights[s] + at * sizeof(Vector), sizeof(Vector));
@@ -324,7 +322,7 @@ class QuantizedGemv {
       if constexpr (What < kScales)
         results *= by_lane<float, kStreams>(kStreams, [&](int s) { return *(const float*)streams.scales[s]; });
       if (What == kNothing && job_.is_exact) results = (V<float, kStreams>)sums;
-      store(work.acc[first_row + row] + column, results, kStreams);
+      EACH_STREAM work.acc[first_row + row][column + s * apart] = results[s];
     }
   }
 

@@ -1,4 +1,4 @@
-"""Random products of integers times scales: their types, groups, zero points, layouts and spellings, against float64."""
+"""Random products of integers times scales, in any types, groups, layouts and spellings, against float64."""
 
 import random
 
