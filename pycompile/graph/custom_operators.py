@@ -11,6 +11,8 @@ from torch._ops import OpOverload
 from pycompile.graph.modes import DispatchMode
 from pycompile.graph.operators import Target, Wrapper
 
+WAIT = "_c10d_functional.wait_tensor"  # the compiler moves waits, and they may be repeated, so they are not recorded
+
 _record: contextvars.ContextVar[Record | None] = contextvars.ContextVar("record", default=None)
 
 
@@ -19,7 +21,7 @@ class Recorded(Wrapper):
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         record = _record.get()
-        outcomes = record.outcomes if record else []
+        outcomes = record.outcomes if record and not self.name.startswith(WAIT) else []
         token = _record.set(None)
         try:
             outcomes.append((self.op, self.op(*args, **kwargs)))

@@ -27,6 +27,7 @@ from pycompile.inductor.lowering.context import Lowered, Settings, lower
 from pycompile.inductor.lowering.fallbacks import find_fallbacks
 from pycompile.inductor.passes import freezing
 from pycompile.inductor.passes.appends import with_appends
+from pycompile.inductor.passes.collectives import overlap_collectives
 from pycompile.inductor.passes.dead_code import eliminate_dead_steps
 from pycompile.inductor.passes.fusion import fuse
 from pycompile.inductor.passes.host_scalars import pass_by_value
@@ -100,7 +101,7 @@ def _target_for(device: torch.device, tunes: bool) -> Target:
 
 
 def _rewritten(graph: Graph, targets: Targets) -> Graph:
-    result = rewrite(graph, targets)
+    result = overlap_collectives(rewrite(graph, targets))
     if result is not graph and "prims" in log.wanted_stages():
         log.stage("prims", lambda: print_graph(result), title="after rewrites")
     return result
