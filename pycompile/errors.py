@@ -49,6 +49,13 @@ class UnsupportedUse(Unsupported):
     """One whose remedy lies in how a function is used, and so holds wherever in a library the trace has come to."""
 
 
+class EagerByDesign(Unsupported):
+    """A kind of tensor or of mode that is always left to eager. The cause names it, and the user is told once."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} runs in eager by design", "The code around it is compiled.")
+
+
 class Refused(Exception):
     """A later stage cannot take a call that was captured. The cause says which, so that a trace can stop before it."""
 

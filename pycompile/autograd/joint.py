@@ -18,6 +18,7 @@ from pycompile.autograd.views import base_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, Origin, Provenance, TensorMeta
 from pycompile.graph.ir import Argument
+from pycompile.graph.wrappers import is_wrapper
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
 from pycompile.tracing.schemas import aten
@@ -115,6 +116,8 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
             functional.feed(node)
         graph.provenance = UNKNOWN._replace(backward=number)
         for position, gradient in zip(group.leaves, gradients, strict=True):
+            if is_wrapper(gradient):  # capture has seen to those of the whole graph's inputs, but not of a segment's
+                raise Unsupported("the gradient where the graph is cut is of a subclass").at(forward.aten.provenance)
             # With the input's own strides, autograd can keep the gradient instead of copying it.
             value = None if gradient is None else functional.read(_node_of(gradient))
             meta = inputs[position].tensor

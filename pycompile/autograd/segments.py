@@ -13,16 +13,19 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
+import torch
+
 from pycompile.autograd.forward import Autograd, ForwardTrace
 from pycompile.autograd.groups import separating_cuts
 from pycompile.autograd.histories import DETACH
 from pycompile.autograd.runtime.wrappers import Segment, in_segments
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Node, TensorMeta, leaves
+from pycompile.graph import Graph, Node, TensorMeta, leaves, leaves_of
 from pycompile.graph.assumptions import check_truth
 from pycompile.graph.convention import Compilation, Fallbacks, Staged
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.leafness import is_leaf
+from pycompile.graph.wrappers import is_wrapper
 from pycompile.recipes import Deferred
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.scope import current_scope
@@ -45,7 +48,7 @@ def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[in
     users = graph.users()
 
     def is_differentiable(node: Node) -> bool:
-        return any(isinstance(x, StandIn) and x.requires_grad for x in leaves(forward.values[node]))
+        return any(x.requires_grad for x in leaves_of(torch.Tensor, forward.values[node]))
 
     def settled(node: Node) -> int:
         """Where the value's memory is last written to or addressed."""
@@ -77,14 +80,18 @@ def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[in
     last_use = {x: max((position[user] for user in found), default=-1) for x, found in users.items()}
     last_use |= dict.fromkeys(graph.output_nodes, len(graph.nodes))
 
+    wrappers = [x for x in graph.nodes if any(map(is_wrapper, leaves(forward.values[x])))]
+
     def is_clean(cut: int) -> bool:
+        if any(position[x] < cut <= last_use[x] for x in wrappers):  # a segment's inputs are plain
+            return False
         crossing = [x for x in users if position.get(x, -1) < cut <= min(last_use[x], settled(x))]
         memories = [x._memory for node in crossing for x in leaves(forward.values[node]) if isinstance(x, StandIn)]
         return cut >= earliest and len(set(memories)) == len(memories) and not any(x.addressed for x in memories)
 
     for cut in sorted(cuts):
         if not is_clean(cut):
-            cause = "the graph must be cut while views that are still to be written are in use"
+            cause = "the graph must be cut while views that are still to be written, or subclasses, are in use"
             raise Unsupported(cause).at(graph.nodes[cut].provenance)
     cuts.update(filter(is_clean, _bucket_ends(graph, forward, bucket_bytes)))
     if len(ends) > 2:

@@ -29,11 +29,10 @@ from pycompile.capture.interpreter.loop import MAX_FRAMES, Stop, run_frame
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, Raised, Unbuilt
 from pycompile.capture.python_types import is_a
-from pycompile.capture.pytorch import torch_state
+from pycompile.capture.pytorch import distributed, torch_state
 from pycompile.capture.pytorch.checkpoints import place_early_stop
-from pycompile.diagnostics import log
-from pycompile.errors import Unsupported
-from pycompile.graph import Modes
+from pycompile.errors import EagerByDesign, Unsupported
+from pycompile.graph import Modes, Origin
 from pycompile.tracing.modes import tracing_state
 
 # Code that mentions one of these may look at its locals by name, so none of them is ever dead.
@@ -67,6 +66,7 @@ def capture(
 
     `rejection` comes from a later stage, and names a call that must stay out of the graph.
     """
+    distributed.register_if_imported()
     reason = rejection
     stop_at = rejection.break_step if rejection else None
     break_guards = rejection.break_guards if rejection else None
@@ -74,7 +74,7 @@ def capture(
     while True:
         t = Trace(invoke, _root_names(function, entry, values), dynamism, stop_at, may_write_inputs)
         try:
-            with t.scope.entered():
+            with t.scope.entered(), torch._C.DisableTorchFunction():
                 captured = _attempt(t, function, entry, values, reason)
             if captured.is_break:
                 captured.reason = reason
@@ -141,9 +141,10 @@ def _attempt(
 ) -> Captured:
     builder = Builder(t)
     if not torch_state.guard_ambient_state(t):
-        cause = "under a dispatch or function mode, a torch.func transform or forward-mode autograd"
-        log.stage("eager", lambda: f"{function.__qualname__} runs in eager by design: it is called {cause}")
-        return Captured(t, builder, None)
+        reason = EagerByDesign("a call under a dispatch mode, a torch.func transform or forward-mode autograd")
+        reason.remedy = "Outside that, the function is compiled."
+        reason.origin = Origin(function.__code__.co_filename, function.__code__.co_firstlineno, function.__name__)
+        return Captured(t, builder, None, reason=reason)
     roots = [t.heap.root(source, value) for source, value in zip(t.guards.roots, (function, *values), strict=True)]
     modes = Modes.current()
     caches_casts = torch.is_autocast_cache_enabled()
@@ -175,6 +176,7 @@ def _attempt(
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
     builder.set_grads()
     t.grads.guard_identities()
+    t.wrappers.connect_gradients()
     inputs = t.inputs.connect(t.recorder.graph, bool(t.recorder.tracked))
     trains = modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs)
     bucket_bytes = torch_state.gradient_bucket_bytes(t) if trains else 0

@@ -8,6 +8,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from torch._ops import OpOverload, OpOverloadPacket
+
 from pycompile.capture import polyfills  # noqa: F401
 from pycompile.capture.bytecode.decode import decode
 from pycompile.capture.bytecode.frames import Frame
@@ -16,6 +18,7 @@ from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.generators import Generator
 from pycompile.capture.interpreter.loop import run_frame
+from pycompile.capture.interpreter.native_code import call_custom_operator
 from pycompile.capture.interpreter.recorder import NOT_RECORDED
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
@@ -25,6 +28,7 @@ from pycompile.capture.python_types import (
     is_bound_builtin,
     is_library,
     is_ours,
+    is_tensor_getter,
     is_torch_call,
     name_of,
 )
@@ -39,8 +43,11 @@ from pycompile.capture.pytorch import (
     func,
     gpu_state,  # noqa: F401
     leaves,  # noqa: F401
+    module_hooks,  # noqa: F401
     optimizers,
+    quantized,  # noqa: F401
     recurrent,  # noqa: F401
+    torch_function,
     torch_state,
     triton_kernels,  # noqa: F401
 )
@@ -58,6 +65,7 @@ from pycompile.capture.stdlib import (
     text,  # noqa: F401
 )
 from pycompile.errors import Unsupported
+from pycompile.graph.ir import is_custom_operator
 
 ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 MARKERS = ("_torchdynamo_disable", "_dynamo_marked_constant", "_pycompile_in_graph")
@@ -85,6 +93,11 @@ def invoke(t: Trace, function: object, args: Sequence[object], kwargs: dict[str,
 
 def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
     kind = type(function)
+    is_torchs = is_torch_call(function)
+    if is_torchs and (is_tensor_getter(function) or torch_function.is_involved(t, args, kwargs)):
+        t.heap.guard_identity(function)
+        result = torch_function.call(t, function, args, kwargs)
+        return inline(t, function, args, kwargs, False) if result is MISSING else result
     if entry := HANDLERS.get(id(function)):
         t.heap.guard_identity(function)
         return _call_handler(t, function, entry[1], args, kwargs)
@@ -93,8 +106,10 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
         return _call_handler(t, function, named, args, kwargs)
     if kind is types.MethodType:
         return TailCall(t.heap.field(function, "__func__"), (t.heap.field(function, "__self__"), *args), kwargs)
-    if is_torch_call(function):
+    if is_torchs:
         t.heap.guard_identity(function)
+        if kind in (OpOverload, OpOverloadPacket) and is_custom_operator(function):
+            return call_custom_operator(t.recorder, function, args, kwargs)
         if (result := t.recorder.call(function, args, kwargs)) is not NOT_RECORDED:
             return result
     if kind is types.FunctionType:
@@ -144,6 +159,8 @@ def _marked(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
             return TailCall(t.call(getattr, function, "__wrapped__"), args, kwargs)
         raise Unsupported(f"{function.__qualname__} is marked to run uncompiled", "Remove the marker to compile it.")
     if vars(function).get("_pycompile_in_graph"):
+        if torch_function.is_involved(t, args, kwargs):  # whose overrides must see each call inside
+            return inline(t, function, args, kwargs, False)
         return t.recorder.call(function, args, kwargs, must=True)
     return torch_state.assume_constant(t, function, args, kwargs)
 

@@ -15,7 +15,7 @@ import torch
 from pycompile.capture.bytecode.intrinsics import EXHAUSTED, NULL
 from pycompile.capture.dispatch.deopt import Deopt
 from pycompile.capture.dispatch.variant import FrameCode
-from pycompile.capture.guards.queries import stored_items, stored_values
+from pycompile.capture.guards.queries import plain_view, stored_items, stored_values
 from pycompile.capture.guards.sources import MISSING, Source, cell_contents, instance_dict, native_attribute
 from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.generators import ObjectIterator
@@ -23,7 +23,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import CannotRebuild
 from pycompile.capture.proxies import ObjectId
 from pycompile.capture.python_types import IMMUTABLE_TYPE_FLAG, SINGULAR, container_kind, is_a, is_scalar
-from pycompile.capture.replay import advance, rebuild_set, set_cell, set_entries, set_tensor_field
+from pycompile.capture.replay import advance, blank_wrapper, rebuild_set, set_cell, set_entries, set_tensor_field
 from pycompile.capture.stdlib import sets
 from pycompile.graph.custom_operators import Record
 from pycompile.symbolic import expr
@@ -112,7 +112,25 @@ class Builder:
             return self.call(id, value.target)
         if type(value) is ObjectIterator:
             return self.value(value.target)
+        if isinstance(value, torch.Tensor):
+            return self._subclass(value)
         return self._immutable(value) or self._mutable(value)
+
+    def _subclass(self, tensor: torch.Tensor) -> str:
+        """An instance of a tensor subclass that the trace made."""
+        t = self.trace
+        if t.wrappers.is_traced(tensor):
+            rewrap, flat = t.wrappers.take_apart(tensor)
+            name = self._named(tensor, self.call(rewrap, tuple(flat.geometry), *flat.tensors))
+            self._set_fields(tensor, t.wrappers.later_fields(tensor))
+            return name
+        if t.overrides.has_tensor(tensor):
+            name = self._named(tensor, self.call(plain_view, t.overrides.tensor_of(tensor), type(tensor)))
+        else:
+            layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device
+            name = self._named(tensor, self.call(blank_wrapper, type(tensor), *layout))
+        self._fill(tensor, torch.Tensor)
+        return name
 
     def _size(self, size: expr.Size) -> str:
         def show(atom: Atom) -> str:
@@ -199,9 +217,8 @@ class Builder:
             self.do(set_entries, kind.__setitem__, value, stored_items(value), stored_values(value))
         elif base in (list, set, collections.deque):
             self.do(base.__init__, value, stored_items(value), *[value.maxlen] if base is collections.deque else ())
-        if type(value).__dictoffset__ and (fields := instance_dict(value)):
-            line = f"{self.call(instance_dict, value)}.update({self.value(tuple(fields.items()))})"
-            self.lines.append(line)
+        if type(value).__dictoffset__:
+            self._set_fields(value, instance_dict(value))
         slots = [
             field
             for cls in type(value).__mro__
@@ -212,6 +229,11 @@ class Builder:
         for slot in slots:
             if (item := native_attribute(value, slot.__name__)) is not MISSING:
                 self.do(object.__setattr__, value, slot.__name__, item)
+
+    def _set_fields(self, value: object, fields: dict[str, object]) -> None:
+        if fields:
+            line = f"{self.call(instance_dict, value)}.update({self.value(tuple(fields.items()))})"
+            self.lines.append(line)
 
     def _function(self, function: types.FunctionType) -> str:
         cells = function.__closure__ or ()

@@ -20,11 +20,12 @@ from pycompile.capture.guards.accumulators import thawed
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.replay import with_thawed_inputs
 from pycompile.diagnostics import log
-from pycompile.errors import CompileError, Refused, Unsupported
+from pycompile.errors import CompileError, EagerByDesign, Refused, Unsupported
 from pycompile.graph import Graph
 from pycompile.graph.assumptions import check_size, check_truth, symbols_in
 from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import Compilation, Staged
+from pycompile.graph.modes import WithoutOverrides
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import gpus_of
 from pycompile.recipes import Deferred
@@ -46,7 +47,7 @@ def convert_frame(variants: Variants, function: types.FunctionType, values: Sequ
         captured = with_donations(captured)
     trace = captured.trace
     try:
-        with _refusing(trace):
+        with _refusing(trace), torch._C.DisableTorchFunction():
             staged = _stage(captured, cache)
     except BaseException:
         trace.heap.release()
@@ -120,7 +121,7 @@ class FrameConversion:
         trace = self.captured.trace
         reason = self.captured.reason
         try:
-            with _refusing(trace):
+            with _refusing(trace), torch._C.DisableTorchFunction():
                 with trace.scope.entered():
                     compilation = self.staged() if self.staged else None
                 code = self._code(compilation)
@@ -128,7 +129,8 @@ class FrameConversion:
                 guards = trace.guards.finish(self.captured.builder.parameters)
         finally:
             trace.heap.release()
-        if reason:
+        breaks = reason is not None and self.captured.is_break
+        if reason and breaks:
             log.stage("breaks", lambda: _describe_break(reason, self.variants.cache), [reason.origin])
         log.stage("frames", lambda: code.source)
         log.stage("guards", guards.describe)
@@ -139,7 +141,8 @@ class FrameConversion:
             self.variants.dynamism,
             is_for_error=bool(reason and reason.eager_raises),
             has_graph=self.has_graph,
-            breaks=bool(reason),
+            breaks=breaks,
+            notice=_describe_break(reason, self.variants.cache) if isinstance(reason, EagerByDesign) else "",
             fallbacks=compilation.fallbacks if compilation else (),
             gpus=gpu_models(gpus_of(trace.recorder.graph)),
         )
@@ -159,4 +162,6 @@ class FrameConversion:
         failed = Deopt(graph, trace.inputs.written(graph), self.variants.cache.backend.commits_last)
         positions = trace.inputs.thawed(graph)
         run = with_thawed_inputs(compilation.run, positions) if positions else compilation.run
+        if trace.overrides.began_with_modes or trace.wrappers.are_in_use:
+            run = WithoutOverrides(run)
         return builder.function(result, [source for source, _ in inputs], run, failed)

@@ -69,3 +69,15 @@ class PaddedBatch:
 
     def __getattr__(self, name: str) -> object:
         raise AttributeError(name)
+
+
+class OverridesOff:
+    """Stands for torch's `DisableTorchFunction` or `DisableTorchFunctionSubclass`. Its methods have handlers."""
+
+    def __init__(self, keeps_modes: bool) -> None:
+        self.keeps_modes = keeps_modes
+        self.before: object = None
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *error: object) -> None: ...

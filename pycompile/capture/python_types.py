@@ -18,6 +18,7 @@ SCALARS = frozenset(
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo}
     | {torch._C._SDPBackend}
 )
+PLACEMENTS = ("Shard", "Replicate", "Partial")  # of a DTensor, which are scalars too
 C_CALLABLES = (
     types.BuiltinFunctionType,
     types.MethodDescriptorType,
@@ -33,13 +34,35 @@ C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C.
 PYTHON_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
 INTERPRETED = frozenset(
     "__iter__ __hash__ __deepcopy__ __format__ __repr__ __reduce_ex__ __setstate__ backward share_memory_ module_load "
-    "register_post_accumulate_grad_hook rename_".split()
+    "register_post_accumulate_grad_hook rename_ __torch_function__ _convert".split()
 )
 
 
 def is_scalar(value: object) -> bool:
     kind = type(value)
-    return kind in SCALARS or (kind.__module__ == "numpy" and issubclass(kind, numbers.Number))
+    if kind in SCALARS:
+        return True
+    if kind.__module__ == "torch.distributed.tensor.placement_types":
+        return kind.__name__ in PLACEMENTS
+    return (kind.__module__ == "numpy" and issubclass(kind, numbers.Number)) or is_tensor_getter(value)
+
+
+def is_tensor_getter(value: object) -> bool:
+    """Whether the value is one such as `Tensor.shape.__get__`, by which overrides know the read of an attribute."""
+    if type(value) is not types.MethodWrapperType or value.__name__ != "__get__":
+        return False
+    return type(value.__self__) is types.GetSetDescriptorType and value.__self__.__objclass__ is torch._C.TensorBase
+
+
+def has_own_dispatch(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_plain_class(cls: Any) -> bool:
+    """Whether the class is a tensor's that changes no torch call, as `Parameter` is."""
+    if cls is torch.Tensor or not issubclass(cls, torch.Tensor):
+        return cls is torch.Tensor
+    return cls.__torch_function__ is torch._C._disabled_torch_function_impl and not has_own_dispatch(cls)
 
 
 def is_nan(value: object) -> bool:
@@ -126,4 +149,4 @@ def is_torch_call(function: Any) -> bool:
             or getattr(function, "__objclass__", None) is torch._C.TensorBase
             or getattr(function, "__module__", None) in C_MODULES
         )
-    return is_a(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return is_a(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)) or is_tensor_getter(function)

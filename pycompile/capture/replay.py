@@ -85,3 +85,11 @@ def with_thawed_inputs(graph: GraphFunction, positions: Sequence[int]) -> GraphF
 def advance(iterator: Iterator[object], count: int) -> None:
     """Skips the items that the traced code has already taken."""
     collections.deque(itertools.islice(iterator, count), maxlen=0)
+
+
+def blank_wrapper(
+    cls: Any, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """An instance of a wrapper subclass, without its attributes."""
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)

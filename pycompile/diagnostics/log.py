@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 import warnings
@@ -59,6 +60,14 @@ def warn_once(cause: str, message: str) -> None:
     if cause not in _warned:
         _warned.add(cause)
         warnings.warn(message, CompileWarning, stacklevel=2)
+
+
+def tell_once(message: str) -> None:
+    """Says that something is left to eager by design. That is no failure, so it is logged and not a warning."""
+    stage("eager", lambda: message)
+    if message not in _warned:
+        _warned.add(message)
+        logging.getLogger("pycompile").warning("pycompile: %s", message)
 
 
 def forget_warnings() -> None:

@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from pycompile.capture.dispatch.cache import Backend, Cache, Conversion, Variants
 from pycompile.graph import Graph
 from pycompile.graph.convention import Staged
@@ -19,7 +21,8 @@ ENTRY_POINT_GROUPS = ("pycompile_backends", "torch_dynamo_backends")
 
 
 def _convert_frame(variants: Variants, function: types.FunctionType, values: Sequence[object]) -> Conversion:
-    from pycompile.capture.convert import convert_frame
+    with torch._C.DisableTorchFunction():
+        from pycompile.capture.convert import convert_frame
 
     return convert_frame(variants, function, values)
 

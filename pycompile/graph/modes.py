@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -54,3 +55,17 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would import Dynamo to do the skipping
+
+
+@dataclasses.dataclass(frozen=True)
+class WithoutOverrides:
+    """A function of ours whose torch calls no `__torch_function__` sees, as they are not the program's."""
+
+    function: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        vars(self)["__name__"] = getattr(self.function, "__name__", "call")  # which a guard's source is known by
+
+    def __call__(self, *args: object) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.function(*args)

@@ -17,7 +17,6 @@ C: Any = torch._C
 # Under any of these, torch calls mean something that a graph of ours would not do.
 FOREIGN_MODES = (
     C._len_torch_dispatch_stack,
-    C._len_torch_function_stack,
     C._are_functorch_transforms_active,
     C._is_tracing,
 )
@@ -51,7 +50,7 @@ AMBIENT = (
     *ATTENTION,
 )
 # The extension can tell, without calling them, that their answers are the same as last time.
-STAMPED_MODES = (*AMBIENT, *FOREIGN_MODES)
+STAMPED_MODES = (*AMBIENT, *FOREIGN_MODES, C._len_torch_function_stack)
 
 
 def is_foreign_mode_active() -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, cast
 
 import torch
@@ -65,9 +65,15 @@ class StandIn(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: OpOverload, types: object, args: tuple[object, ...] = (), kwargs: dict[str, object] | None = None
+        cls,
+        func: OpOverload,
+        types: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
     ) -> object:
         """Serves the one call that comes outside a tracer: autograd takes a view again to update its `grad_fn`."""
+        if any(other is not cls for other in types):  # a wrapper subclass, whose call it is
+            return NotImplemented
         if not is_view(func):
             raise Unsupported(f"{func} was called on a tensor that has no data")
         return cls.trace_view(func, types, args, kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import cast
 
@@ -22,7 +23,7 @@ from pycompile.symbolic.expr import total
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, less, same_shape
-from pycompile.tracing import recurrent, schemas
+from pycompile.tracing import recurrent, schemas, subclasses
 from pycompile.tracing.constants import bound_for_gpu, folded, is_small
 from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.matmul import symbolic_matmul
@@ -52,6 +53,7 @@ class Tracer(DispatchMode):
         self.graph = graph
         self.touched: list[Memory] = []  # what was written to or addressed, for the caller to look through
         self.had_effect = self.met_custom_operator = self.met_attention = False
+        self.met_wrapper = False
         self.conjugates: list[tuple[Memory, Memory]] = []  # of copies that eager would have made views, and of what
         self.from_factory: StandIn | None = None
         self.exits = contextlib.ExitStack()
@@ -67,14 +69,33 @@ class Tracer(DispatchMode):
             raise Unsupported("an operator reads sizes from a tensor's values") from error
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+        self, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         try:
+            classes = subclasses.wrapper_classes(types)
+            self.met_wrapper |= bool(classes) or func.name() == subclasses.DEFERRED_WAIT
+            if self.met_wrapper:
+                return self._dispatch_among_wrappers(classes, func, args, kwargs or {})
             return self._dispatch(func, args, kwargs or {})
         except Unsupported as unsupported:
             if self.graph is not None:
                 unsupported.at(self.graph.provenance)
             raise
+
+    def _dispatch_among_wrappers(self, classes: Sequence[type], func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        """Hands a call to the wrapper subclasses among its arguments, and traces those that their code makes."""
+        if subclasses.is_on_fakes():
+            return func(*args, **kwargs)
+        if subclasses.is_dispatched_natively(classes):
+            return NotImplemented
+        replacement = functools.partial(subclasses.dispatch_to_wrappers, classes, func) if classes else None
+        if replacement := replacement or subclasses.spelled_out(func):
+            torch._C._push_on_torch_dispatch_stack(self)
+            try:
+                return replacement(*args, **kwargs)
+            finally:
+                torch._C._pop_torch_dispatch_stack(None)
+        return self._dispatch(func, args, kwargs)
 
     def call(self, op: OpOverload, *args: object, **kwargs: object) -> StandIn:
         """Traces a call that gives one tensor."""

@@ -50,3 +50,15 @@ def test_a_hook_that_is_always_called_sees_a_failure():
         return outcome(function, torch.ones(2)), outcome(function, -torch.ones(2)), seen
 
     check_story(story, breaks=None, backend="eager")
+
+
+def test_layers_with_hooks_of_their_own_share_code():
+    def story(compile):
+        layers = [nn.Sequential(nn.ReLU()) for _ in range(4)]
+        for layer in layers:
+            layer[0].register_forward_pre_hook(lambda module, args: args[0] - 1)
+            layer[0].register_forward_hook(lambda module, args, result: result * 2)
+        layers[3][0].register_forward_hook(lambda module, args, kwargs, result: result + 1, with_kwargs=True)
+        return [compile(layer)(torch.randn(5)) for layer in layers]
+
+    check_story(story, graphs=2, backend="eager")

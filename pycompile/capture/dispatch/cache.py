@@ -24,6 +24,7 @@ from pycompile.diagnostics.stats import counters
 from pycompile.errors import CompileError, Refused, ToolchainError, TooLong, Unsupported
 from pycompile.graph import Graph, Origin
 from pycompile.graph.convention import Staged
+from pycompile.graph.modes import WithoutOverrides
 from pycompile.options import Options
 from pycompile.runtime.collector import collector_paused
 from pycompile.runtime.extension import _C
@@ -193,7 +194,7 @@ class Variants(_C.Variants):
             self.rejection = refused.__cause__
             return
         if variant:
-            self._adopt(variant)
+            WithoutOverrides(self._adopt)(variant)
 
     def _load_or_compile(self, where: str, function: types.FunctionType, values: tuple[object, ...]) -> Variant | None:
         """A variant from the disk cache or a new one, or None if it is being compiled in the background."""
@@ -227,6 +228,8 @@ class Variants(_C.Variants):
     def _adopt(self, variant: Variant) -> None:
         self.add(variant.guards.compiled(), variant.code.get().function(self), variant.is_for_error)
         self.guard_lists.append(variant.guards)
+        if variant.notice:
+            log.tell_once(variant.notice)
         counters.graph_breaks += variant.breaks
         counters.fallbacks.update(variant.fallbacks)
         counters.graphs += variant.has_graph

@@ -70,7 +70,7 @@ class Deopt:
 
     def _eager_succeeds(self, inputs: Sequence[object]) -> bool:
         try:
-            with preserve_rng_state(self.graph.get()):
+            with torch._C.DisableTorchFunction(), preserve_rng_state(self.graph.get()):
                 copies = [
                     x.clone() if writes and isinstance(x, torch.Tensor) else x
                     for x, writes in zip(inputs, self.written, strict=True)

@@ -23,6 +23,7 @@ from pycompile.capture.python_types import is_a
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.graph.convention import Fallbacks
+from pycompile.graph.modes import WithoutOverrides
 from pycompile.recipes import Deferred
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.cpu.isa import Host, host
@@ -59,6 +60,7 @@ class Variant(NamedTuple):
     # The models of those that its graph uses, which have decided its attention, its tuning and its machine code. They
     # are not part of the key, since asking for them starts CUDA, which code for the CPU must not do.
     gpus: Mapping[torch.device, object]
+    notice: str = ""  # what it leaves to eager by design
 
     def binds_to(self, roots: Sequence[object]) -> bool:
         guard_lists = filter(None, (self.guards, self.break_guards))
@@ -82,8 +84,11 @@ def key_for(function: types.FunctionType, values: Sequence[object], *context: ob
     """
     environment = [os.environ.get(name) for name in ("PYCOMPILE_TARGET", "TRITON_INTERPRET")]
     versions = store.source_digest(), torch.__version__, torch.version.git_version, sys.version_info, sys.flags.optimize
-    machine = platform.machine(), _host_key(host()), environment
-    return f"frames/{store.digest(versions, machine, describe(function.__code__), context, _outline(values, 2))}"
+    is_sharded = "torch.distributed.tensor" in sys.modules and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if is_sharded else None  # code on a DTensor is for one rank
+    machine = platform.machine(), _host_key(host()), environment, rank
+    outline = WithoutOverrides(_outline)(values, 2)
+    return f"frames/{store.digest(versions, machine, describe(function.__code__), context, outline)}"
 
 
 def _outline(value: object, depth: int) -> object:
@@ -106,9 +111,10 @@ def load(key: str, roots: Sequence[object], trusts_data: bool) -> Variant | None
         was_in_use = name in store.in_use
         kernels = counters.kernels
         try:
-            variant: Variant | None = (data := store.read(name)) and pickle.loads(data)  # type: ignore[assignment]
+            with torch._C.DisableTorchFunction():  # a default device is not meant for stored constants
+                variant: Variant | None = (data := store.read(name)) and pickle.loads(data)  # type: ignore[assignment]
             if variant and variant.dynamism.trusts_data <= trusts_data and variant.binds_to(roots):
-                variant.code.get()
+                WithoutOverrides(variant.code.get)()
                 return variant
         except Exception:
             log.stage("cache", traceback.format_exc)

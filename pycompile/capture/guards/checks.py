@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from pycompile.capture.guards.queries import stored_length
+from pycompile.capture.guards.queries import ABOUT_TENSORS, stored_length
 from pycompile.capture.guards.sources import FETCHES, MISSING, Identity, Source, SourceKind
 from pycompile.capture.python_types import SINGULAR, is_a, is_told_apart_by_repr
 from pycompile.diagnostics import log
 from pycompile.graph.ir import hashable
+from pycompile.graph.modes import WithoutOverrides
 from pycompile.runtime.extension import _C, device_code, dtype_code
 from pycompile.symbolic.expr import FUNCTIONS, Symbol
 from pycompile.symbolic.program import SizeProgram
@@ -121,7 +122,7 @@ CHECKS: dict[GuardKind, Callable[..., object]] = {
     GuardKind.PRESENT: lambda value, wanted: (value is not MISSING) == wanted,
     GuardKind.SAME: lambda a, b, _: a is b,
     GuardKind.DISTINCT: lambda *values: len(set(map(id, values[:-1]))) == len(values) - 1,
-    GuardKind.TENSOR: _matches,
+    GuardKind.TENSOR: WithoutOverrides(_matches),
     GuardKind.SIZES: _sizes_hold,
 }
 SPELLINGS = {
@@ -170,6 +171,8 @@ class GuardSet:
         self.guards.setdefault((conditions, inputs), Guard(GuardKind.SIZES, inputs, conditions))
 
     def source(self, kind: SourceKind, *inputs: Source, operand: object = None) -> Source:
+        if kind is SourceKind.CALL and torch._C._len_torch_function_stack() and operand in ABOUT_TENSORS:
+            operand = WithoutOverrides(operand)
         key = (kind, inputs, type(operand), operand if type(operand) is str else exact_key(operand))
         if key not in self._sources:
             self._sources[key] = Source(kind, inputs, operand)

@@ -8,9 +8,12 @@ from __future__ import annotations
 import contextvars
 import functools
 import gc
+import hashlib
 import inspect
+import pathlib
 import sys
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -122,6 +125,52 @@ def is_protected_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view() and autograd._get_creation_meta(tensor) != autograd.CreationMeta.DEFAULT
 
 
+def enabled_overrides() -> tuple[bool, bool]:
+    """Whether torch calls go to the `__torch_function__` of subclasses, and to that of modes."""
+    return torch._C._is_torch_function_enabled(), not torch._C._is_torch_function_all_disabled()
+
+
+def plain_view(tensor: torch.Tensor, cls: type[torch.Tensor] = torch.Tensor) -> torch.Tensor:
+    """The tensor under another class. Gradients flow through it whatever the present mode."""
+    if torch.is_grad_enabled():
+        return torch._C.TensorBase.as_subclass(tensor, cls)
+    with torch.enable_grad():
+        return torch._C.TensorBase.as_subclass(tensor, cls)
+
+
+def tensor_field(tensor: torch.Tensor, name: str) -> object:
+    with torch._C.DisableTorchFunction():
+        return vars(torch._C.TensorBase)[name].__get__(tensor)
+
+
+# Under a function mode, these are called out of its sight.
+ABOUT_TENSORS = (
+    *(torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.is_inference),
+    *(overlap_of, is_leaf_or_its_view, is_protected_view),
+)
+_unpacked: dict[int, tuple[torch.Tensor | None, ...]] = {}  # by the id of the packed weights, which never change
+
+
+def unpacked_linear(packed: Any) -> tuple[torch.Tensor | None, ...]:
+    """A quantized layer's integer weights, their scales, their zero points unless those are zero, and its bias."""
+    if id(packed) not in _unpacked:
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+            weight, bias = torch.ops.quantized.linear_unpack(packed)
+            if weight.qscheme() == torch.per_tensor_affine:
+                scales, zeros = (torch.tensor([x], device="cpu") for x in (weight.q_scale(), weight.q_zero_point()))
+            else:
+                scales, zeros = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
+            zero_points = zeros.int() if zeros.any() else None
+            bias = None if bias is None else bias.detach()
+            _unpacked[id(packed)] = weight.int_repr(), scales.float(), zero_points, bias
+        weakref.finalize(packed, _unpacked.pop, id(packed))
+    return _unpacked[id(packed)]
+
+
+def quantized_engine() -> str:
+    return str(torch.backends.quantized.engine)
+
+
 def autocast_state() -> tuple[object, ...]:
     return Modes.current().autocast, torch.is_autocast_cache_enabled()
 
@@ -155,6 +204,13 @@ def call_in_modes(modes: Modes, function: Callable[..., object], names: Sequence
 
 def load_module(name: str, members: Sequence[str]) -> None:
     __import__(name, fromlist=members)
+
+
+@functools.cache
+def source_digest(module: str) -> str | None:
+    """A hash of a module's text, or None if it has no file."""
+    path = pathlib.Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 def load_lazy_attribute(namespace: object, name: str) -> None:

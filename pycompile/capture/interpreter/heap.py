@@ -382,6 +382,10 @@ class Heap:
             return int(value)
         if type(value) in (tuple, torch.Size):
             return type(value)([self.key(item) for item in value])
+        is_subclass = is_a(value, torch.Tensor) and type(value) is not StandIn
+        if is_subclass and self.realize(self.lookup(type(value), "__hash__")) is torch.Tensor.__hash__:
+            self.compare_identity(value)
+            return value
         hashes_by_identity = (
             self.realize(self.lookup(type(value), "__hash__")) is object.__hash__ or type(value) is StandIn
         )

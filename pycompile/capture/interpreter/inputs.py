@@ -14,9 +14,11 @@ from pycompile.capture.guards.checks import GuardKind, GuardSet, SizeConditions,
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import MISSING, Source, SourceKind
 from pycompile.capture.interpreter.values import LazyValue
+from pycompile.capture.python_types import is_plain_class
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.graph.leafness import is_leaf
+from pycompile.graph.modes import WithoutOverrides
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.expr import Size, Symbol, hint, symbols
 from pycompile.symbolic.node import to_torch
@@ -25,6 +27,7 @@ from pycompile.symbolic.scope import Condition, Scope
 from pycompile.tracing.standin import StandIn, input_stand_in
 
 MAX_SYMBOL = 2**62
+MODULE_TABLES = ("._buffers", "['_buffers']", "._parameters", "['_parameters']")  # as the names of sources show them
 
 
 class UnwritableInputs(Exception):
@@ -33,6 +36,13 @@ class UnwritableInputs(Exception):
 
 class NewlyFixed(Exception):
     """Some numbers that were symbolic no longer are."""
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in memory, at its strides and as they are."""
+    return tensor.layout == torch.strided and not (
+        tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj() or tensor.is_meta
+    )
 
 
 class Inputs:
@@ -46,6 +56,7 @@ class Inputs:
         self._tensors: dict[int, tuple[StandIn, Source, torch.Tensor]] = {}  # by the stand-in's id
         self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
         self._forms: dict[int, dict[bool, Node | None]] = {}  # by the stand-in's id: see `set_requires_grad`
+        self._outsides: dict[Source, StandIn] = {}
         self.derived: set[Source] = set()  # computed from numbers that vary
         self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
         self.in_inference_mode = torch.is_inference_mode_enabled()  # the frame's, since tracing leaves that mode
@@ -54,19 +65,8 @@ class Inputs:
 
     @staticmethod
     def accepts(value: Any) -> bool:
-        """Whether the value is a tensor that a graph can take. Whatever uses any other runs in eager."""
-        if not issubclass(type(value), torch.Tensor):
-            return False
-        cls = type(value)
-        is_plain = cls is torch.Tensor or (
-            cls.__torch_function__ is torch._C._disabled_torch_function_impl
-            and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        )
-        return (
-            is_plain
-            and value.layout == torch.strided
-            and not (value.is_nested or value.is_quantized or value.is_neg() or value.is_conj() or value.is_meta)
-        )
+        """Whether the value is a tensor that a graph can take as it is."""
+        return is_plain_class(type(value)) and is_dense(value)
 
     def source_of(self, value: object) -> Source | None:
         return self._tensors[id(value)][1] if id(value) in self._tensors else None
@@ -166,25 +166,36 @@ class Inputs:
         if (known := self._stand_ins.get(id(real))) is not None:
             self.guards.add(GuardKind.SAME, source, self._tensors[id(known)][1])
             return known
-        meta = self._meta(source, real)
-        sizes, strides = (tuple(n if isinstance(n, int) else -1 for n in part) for part in (meta.shape, meta.strides))
-        self.guards.add(
-            GuardKind.TENSOR, source, operand=TensorPattern(real.dtype, real.device, sizes, strides, real.requires_grad)
-        )
+        meta = self._guarded_meta(source, real)
         tensor = input_stand_in(meta, real.requires_grad, is_leaf(real))
         tensor._node = Node(None, (), {}, meta)
         self._tensors[id(tensor)] = tensor, source, real
         self._stand_ins[id(real)] = tensor
         return tensor
 
+    def outside_of(self, source: Source, wrapper: torch.Tensor) -> StandIn:
+        """A tensor with the metadata of a wrapper subclass. It is no input: the graph takes the inner tensors."""
+        if source not in self._outsides:
+            self._outsides[source] = input_stand_in(self._guarded_meta(source, wrapper), wrapper.requires_grad)
+        return self._outsides[source]
+
+    def _guarded_meta(self, source: Source, real: torch.Tensor) -> TensorMeta:
+        meta = self._meta(source, real)
+        sizes, strides = (tuple(n if isinstance(n, int) else -1 for n in part) for part in (meta.shape, meta.strides))
+        self.guards.add(
+            GuardKind.TENSOR, source, operand=TensorPattern(real.dtype, real.device, sizes, strides, real.requires_grad)
+        )
+        return meta
+
     def _meta(self, source: Source, real: torch.Tensor) -> TensorMeta:
         def part(method: Callable[..., object], dim: int) -> Source:
+            method = method if is_plain_class(type(real)) else WithoutOverrides(method)
             return self.guards.source(
                 SourceKind.ITEM, self.guards.source(SourceKind.CALL, source, operand=method), operand=dim
             )
 
         marked = getattr(real, "_dynamo_dynamic_indices", ())
-        is_state = type(real) is not torch.Tensor or "._buffers" in source.name or "['_buffers']" in source.name
+        is_state = type(real) is not torch.Tensor or any(table in source.name for table in MODULE_TABLES)
         shape: list[Size] = list(real.shape)
         for dim, size in enumerate(real.shape):
             varies = self.dynamism.varies(source, size, dim, real.ndim, from_start=not is_state) or dim in marked

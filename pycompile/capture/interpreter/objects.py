@@ -18,7 +18,7 @@ from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import purity
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
-from pycompile.capture.python_types import C_FIELDS, IMMUTABLE_TYPE_FLAG, is_a, is_library, is_scalar
+from pycompile.capture.python_types import C_FIELDS, IMMUTABLE_TYPE_FLAG, is_a, is_library, is_scalar, is_tensor_getter
 from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.replay import set_tensor_field
 from pycompile.errors import Unsupported
@@ -65,8 +65,13 @@ def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
         )
     if kind in (*FUNCTIONS, *C_FIELDS, property, polyfills.TUPLE_FIELD) and instance is MISSING:
         return attribute
+    is_of_field = kind is types.WrapperDescriptorType and type(instance) is types.GetSetDescriptorType
+    if is_of_field and is_tensor_getter(getter := attribute.__get__(instance)):
+        return getter
     if kind in FUNCTIONS:
         return types.MethodType(attribute, instance)
+    if kind is types.GetSetDescriptorType and attribute.__objclass__ is torch._C.TensorBase:
+        return t.call(attribute.__get__, instance)
     if kind in C_FIELDS:
         return _field(t, instance, attribute.__name__)
     if kind is polyfills.TUPLE_FIELD:
@@ -81,14 +86,14 @@ def _field(t: Trace, instance: Any, name: str) -> Any:
     if name == "__class__":
         return t.type_of(instance)
     if type(instance) is StandIn:
-        return t.grads.read(instance) if name == "grad" else t.recorder.attribute(instance, name)
+        return t.recorder.attribute(instance, name)
     if name == "__dict__" and not is_a(instance, type):
         return t.heap.instance_dict(instance)
     if type(instance) is torch.SymInt:
         instance = int(instance)
     elif is_a(instance, type):
         t.heap.track_external(instance)
-    if is_a(instance, torch.Tensor) or type(instance) is not t.type_of(instance):
+    if type(instance) is not t.type_of(instance):
         raise Unsupported(f"the attribute {name} of a {t.type_of(instance).__name__}")
     if (value := t.heap.field(instance, name)) is MISSING:
         raise _no_attribute(t, instance, name)
@@ -239,7 +244,7 @@ handler(types.MethodType)(lambda t, function, instance: types.MethodType(t.reali
 )
 def set_attribute(t: Trace, value: Any, name: Any, new: Any = MISSING) -> Any:
     value, name, cls = t.realize(value), t.as_constant(name), t.type_of(value)
-    if is_a(value, torch.Tensor):
+    if is_a(value, torch.Tensor) and (type(value) is StandIn or name in vars(torch._C.TensorBase)):
         return TailCall(set_tensor_field, (value, name, new))
     inherited = t.heap.lookup(cls, name)
     arguments = () if new is MISSING else (new,)
@@ -357,6 +362,8 @@ def create(t: Trace, base: type, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return tuple.__new__(cls, t.call(list, *args))
     if base.__module__ == "torch.return_types":
         return t.call_native(base, t.call(list, *args))
+    if base.__module__ == "torch.return_types" and cls is base:
+        return t.call_native(cls, t.call(list, *args))
     if base not in CREATABLE:
         raise Unsupported(f"creating a {cls.__name__} object", "Create it outside the compiled code.")
     return t.call_native(base.__new__, cls)

@@ -17,8 +17,8 @@ from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.switches import Switches
 from pycompile.capture.interpreter.transforms import Flattener, Transforms, wrapper_of
 from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, LazyValue, checked_length
-from pycompile.capture.python_types import container_kind, is_a, is_scalar, is_torch_call, name_of
-from pycompile.errors import TooLong, Unsupported
+from pycompile.capture.python_types import container_kind, is_a, is_plain_class, is_scalar, is_torch_call, name_of
+from pycompile.errors import EagerByDesign, TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.checkpoint import CheckpointCall
@@ -97,6 +97,7 @@ class Recorder:
         self.stand_ins: dict[Node | None, StandIn] = {}
         self.autocast_depth = 0
         self.has_custom_operators = False
+        self.watched_operators: set[object] = set()  # custom ones whose Python has been seen to run
         self.adapter: Callable[..., Any] | None = None  # while set, it rewrites each call
         self._unpatched: dict[object, int] = {}  # torch's functions, with `Heap.module_writes` when last checked
         self._item_count = 0  # in the nested sequences that the present call is given
@@ -155,6 +156,8 @@ class Recorder:
             kwargs = {key: self._argument(v) for key, v in kwargs.items()}
         except _NotAnArgument as error:
             kind = error.args[0]
+            if issubclass(kind, torch.Tensor) and is_plain_class(kind):
+                raise EagerByDesign("a sparse, nested, quantized, meta or lazily conjugated tensor") from None
             if self.heap.lookup(kind, "__torch_function__") is MISSING and not hasattr(kind, "__array__"):
                 if name in BINARY_METHODS:
                     return NotImplemented
@@ -176,20 +179,20 @@ class Recorder:
         nodes = map_leaves(node_of, (args, kwargs))
         known = len(self.scope.data_symbols)
         sequence_number = torch.autograd._get_sequence_nr()
-        result = self._run(tracer, function, args, kwargs)
+        result = self.run(tracer, function, args, kwargs)
         revealed = {symbol for symbol, _, _ in symbols_in(describe_value(result))}
         if not revealed.issuperset(self.scope.data_symbols[known:]):
             raise Unsupported(
                 f"{name_of(function)} uses a number that depends on a tensor's values", "Keep it in a tensor."
             )
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
-        self._check(tracer, name, tensors, operands, wanted_grad)
+        self.check(tracer, name, tensors, operands, wanted_grad)
         self._bound_sizes(name, result)
-        self._guard_switches(tracer, name, tensors)
+        self.guard_switches(tracer, name, tensors)
         self.has_custom_operators |= tracer.met_custom_operator
         if tracer.had_effect or function is gradients or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
-            self._add(function, nodes, result)
-            self._track(tensors or operands[:1], sequence_number)
+            self.add(function, nodes, result)
+            self.track(tensors or operands[:1], sequence_number)
         elif not tensors and name not in QUERIES and result is not NotImplemented:
             if type(function) is types.FunctionType and not must:
                 return NOT_RECORDED
@@ -210,7 +213,7 @@ class Recorder:
         tracer = Flattener(self._add_flat)
         call = functools.wraps(function)(lambda *args, **kwargs: self.transforms.call(function, args, kwargs))
         try:
-            result = self.transforms.facades(self._run(tracer, call, args, kwargs))
+            result = self.transforms.facades(self.run(tracer, call, args, kwargs))
         except Unsupported as error:
             if any(words in error.cause for words in REFUSES_SYMBOLS):  # those of a batch, or of a backward's tensors
                 self.inputs.specialize(set(self.inputs.symbols))
@@ -220,11 +223,11 @@ class Recorder:
         if any(x.requires_grad and not x._is_view() and x.is_leaf and x not in set(operands) for x in tracer.results):
             raise Unsupported(f"{name} makes a tensor a new leaf of the autograd graph")
         self.stand_ins |= {operand._node: operand for operand in operands}
-        self._check(tracer, name, tensors, operands, [*wanted_grad, *[x.requires_grad for x in tracer.operands]])
+        self.check(tracer, name, tensors, operands, [*wanted_grad, *[x.requires_grad for x in tracer.operands]])
         self._bound_sizes(name, tracer.results)
-        self._guard_switches(tracer, name, tracer.results)
+        self.guard_switches(tracer, name, tracer.results)
         self.has_custom_operators |= tracer.met_custom_operator
-        self._track(tracer.results, sequence_number)
+        self.track(tracer.results, sequence_number)
         if not (tensors or tracer.had_effect or name in QUERIES or result is NotImplemented):
             if type(function) is types.FunctionType and not must:
                 return NOT_RECORDED
@@ -235,7 +238,7 @@ class Recorder:
         )
 
     def _add_flat(self, op: object, arguments: object, result: object) -> None:
-        self._add(op, arguments, result)
+        self.add(op, arguments, result)
         add_checks(self.graph)
 
     def set_requires_grad(self, tensor: StandIn, flag: bool) -> None:
@@ -248,9 +251,9 @@ class Recorder:
 
     def record(self, function: Callable[..., None], *args: object) -> None:
         """Records a call that changes torch's own state and gives nothing, without making it."""
-        self._add(function, map_leaves(node_of, (args, {})), None)
+        self.add(function, map_leaves(node_of, (args, {})), None)
 
-    def _run(self, tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             with switched_to(self.switches.changed), tracer:
                 return function(*args, **kwargs)
@@ -263,7 +266,7 @@ class Recorder:
             unsupported.eager_raises = True
             raise unsupported from error
 
-    def _guard_switches(self, tracer: Tracer, name: str, results: Sequence[torch.Tensor]) -> None:
+    def guard_switches(self, tracer: Tracer, name: str, results: Sequence[torch.Tensor]) -> None:
         """Guards the switches that a call may have gone by. Those that enable attention's kernels are ambient."""
         is_on_gpu = any(tensor.is_cuda for tensor in results)
         if is_on_gpu:
@@ -282,7 +285,7 @@ class Recorder:
                 self.inputs.specialize(set(symbols(size)))
                 raise Unsupported(f"the size that {name} gives is too long an expression")
 
-    def _check(
+    def check(
         self, tracer: Tracer, name: str, results: list[Any], operands: list[StandIn], wanted_grad: list[bool]
     ) -> None:
         if any(type(tensor) is not StandIn for tensor in results):
@@ -309,7 +312,7 @@ class Recorder:
                     f"{name} writes to an input that shares memory with another, or that autograd protects"
                 )
 
-    def _add(self, function: Any, arguments: Any, result: Any) -> None:
+    def add(self, function: Any, arguments: Any, result: Any) -> None:
         if len(self.graph.nodes) >= MAX_NODES:
             raise TooLong(f"it makes more than {MAX_NODES} torch calls")
         self.graph.provenance = Provenance(self.stack.origin(), self.stack.break_step)
@@ -327,7 +330,7 @@ class Recorder:
                 value._node = part
                 self.stand_ins[part] = value
 
-    def _track(self, tensors: Sequence[torch.Tensor], sequence_number: int) -> None:
+    def track(self, tensors: Sequence[torch.Tensor], sequence_number: int) -> None:
         if torch.is_grad_enabled() and (histories := [x.grad_fn for x in tensors if x.grad_fn is not None]):
             if self.inputs.in_inference_mode:  # which tracing has left, and in which eager records no history
                 raise Unsupported("gradients are turned on inside inference mode")

@@ -9,8 +9,10 @@ import torch
 
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.errors import Unsupported
-from pycompile.graph import Modes, Node
+from pycompile.graph import Modes, Node, leaves_of
+from pycompile.graph.wrappers import flatten
 from pycompile.symbolic.node import to_torch
+from pycompile.tracing.standin import StandIn
 
 
 def tensor_writes(t: Trace) -> Callable[[], bool]:
@@ -20,7 +22,7 @@ def tensor_writes(t: Trace) -> Callable[[], bool]:
 
     def happened() -> bool:
         older = [t.recorder.stand_ins.get(node) for node in free_nodes(t.recorder.graph.nodes[start:], ())]
-        memories = [tensor._memory for tensor in older if tensor is not None]
+        memories = [x._memory for tensor in older for x in leaves_of(StandIn, flatten(tensor).tensors)]
         return any(t.recorder.writes.get(x) != writes.get(x) for x in memories)
 
     return happened

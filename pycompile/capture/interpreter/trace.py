@@ -12,10 +12,12 @@ from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.interpreter.grads import Grads
 from pycompile.capture.interpreter.heap import DATA_METHODS, Heap
 from pycompile.capture.interpreter.inputs import Inputs
+from pycompile.capture.interpreter.overrides import Overrides
 from pycompile.capture.interpreter.purity import Footprint
 from pycompile.capture.interpreter.recorder import Recorder
 from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.values import SYMBOLIC, Raised
+from pycompile.capture.interpreter.wrappers import Wrappers
 from pycompile.capture.python_types import SINGULAR, container_kind, is_a, is_scalar
 from pycompile.capture.replay import SetHistory
 from pycompile.errors import Unsupported, UnsupportedUse
@@ -52,6 +54,8 @@ class Trace:
         self.stack = CallStack()
         self.recorder = Recorder(self.heap, self.scope, self.stack, may_write_inputs)
         self.grads = Grads(self.heap, self.recorder.graph)
+        self.overrides = Overrides(self.heap)
+        self.wrappers = Wrappers(self.recorder)
         self.realize = self.heap.realize
         self.type_of = self.heap.type_of
         self.innermost_call = 0  # at a break: the step at which to leave its whole frame out instead

@@ -40,7 +40,7 @@ class Flattener(Tracer):
         self.results: list[StandIn] = []
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+        self, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         operands = leaves_of(StandIn, (args, kwargs))
         if any(x._node is None for x in operands):

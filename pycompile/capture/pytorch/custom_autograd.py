@@ -55,6 +55,9 @@ _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda contex
 @handler(getattr(_APPLY, "__func__", _APPLY))
 def apply_function(t: Trace, cls: Any, *args: Any) -> Any:
     args = tuple(t.realize(arg) if issubclass(t.type_of(arg), torch.Tensor) else arg for arg in args)
+    others = [arg for arg in args if isinstance(arg, torch.Tensor) and type(arg) is not StandIn]
+    if torch.is_grad_enabled() and any(t.call(getattr, arg, "requires_grad") for arg in others):
+        raise Unsupported("a custom autograd Function is given a tensor subclass that requires gradients")
     given = [arg for arg in args if type(arg) is StandIn]
     t.recorder.stand_ins |= {arg._node: arg for arg in given}
     context = FunctionContext(
@@ -141,7 +144,7 @@ def _trace_backwards(
         context.__dict__ = dict(fields)
         start = len(t.recorder.graph.nodes)
         try:
-            with _region(t, grad) as nodes, torch._C._DisableAutocast():
+            with _region(t, grad) as nodes, torch._C._DisableAutocast(), t.overrides.with_modes([]):
                 gradients = _tensors(t, t.call(t.call(getattr, cls, "backward"), context, *tangents))
         except (Unsupported, Raised) as error:
             # As in eager, what fails only with gradients on makes only `create_graph` fail.

@@ -35,6 +35,8 @@ def require_one_history(t: Trace) -> None:
     """Refuses where autograd's nodes would not all be those of one trace."""
     if t.recorder.transforms.are_active or t.inputs.in_inference_mode:
         raise Unsupported("autograd is used inside a torch.func transform or inference mode")
+    if t.wrappers.have_gradients:
+        raise Unsupported("autograd is used after a call on a tensor subclass that has a __torch_dispatch__")
     if any(isinstance(node.target, ControlFlow) for node in t.recorder.graph.nodes):
         raise Unsupported("autograd is used after torch.cond or while_loop, which end a segment of the graph")
 

@@ -14,7 +14,7 @@ from torch.distributions.utils import _lazy_property_and_property
 from pycompile.capture.bytecode.intrinsics import call_unpacked
 from pycompile.capture.guards import queries
 from pycompile.capture.guards.checks import GuardKind
-from pycompile.capture.guards.sources import MISSING, SourceKind, cell_contents
+from pycompile.capture.guards.sources import SourceKind, cell_contents
 from pycompile.capture.interpreter.branches import require_truth
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.numbers import constant_fold
@@ -22,7 +22,6 @@ from pycompile.capture.interpreter.recorder import MAX_NODES
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import is_a, is_library_module
 from pycompile.capture.registry import TailCall, handler, named_handler
-from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported, UnsupportedUse
 from pycompile.graph import Modes, leaves
 from pycompile.runtime.extension import _C
@@ -43,7 +42,7 @@ OBSERVED = (
     *FOREIGN_MODES,
     *DETERMINISM,
     *(torch.get_default_dtype, torch.is_inference_mode_enabled, torch.get_num_threads),
-    *(C._get_cudnn_enabled, C._get_mkldnn_enabled, C._is_torch_function_mode_enabled, C._get_float32_matmul_precision),
+    *(C._get_cudnn_enabled, C._get_mkldnn_enabled, C._get_float32_matmul_precision),
     *(C._is_fwd_grad_enabled, torch.is_anomaly_enabled, torch.distributed.is_initialized),
 )
 # They do not change while a process runs.
@@ -115,6 +114,7 @@ def guard_ambient_state(t: Trace) -> bool:
         t.realize(t.heap.guard_call(function))
     if C._is_any_autocast_enabled():
         _guard_autocast(t)
+    t.overrides.read_modes()
     dual_level = t.heap.entry(t.heap.instance_dict(t.heap.track_external(torch.autograd.forward_ad)), "_current_level")
     states = [dual_level, *[t.heap.guard_call(function) for function in FOREIGN_MODES]]
     for state in states:
@@ -180,17 +180,9 @@ def log_mode_changes(t: Trace, before: Modes, cache_was_enabled: bool) -> None:
     for _ in range(t.recorder.autocast_depth):
         t.heap.effects.append(Effect(torch.autocast_increment_nesting, ()))
     t.heap.effects += t.recorder.switches.lasting_effects()
+    t.heap.effects += t.overrides.lasting_effects()
 
 
-def _overrides_torch(t: Trace, *values: Any) -> bool:
-    return any(
-        type(t.realize(value)) is not StandIn and t.heap.lookup(t.type_of(value), "__torch_function__") is not MISSING
-        for value in values
-    )
-
-
-handler(C._has_torch_function_unary, C._has_torch_function_variadic)(_overrides_torch)
-handler(C._has_torch_function)(lambda t, values: _overrides_torch(t, *items_of(t, values)))
 handler(torch.Tensor.__hash__)(lambda t, tensor: TailCall(id, (tensor,)))
 handler(_C.call)(lambda t, variants, function, args, kwargs: TailCall(call_unpacked, (function, args, kwargs)))
 
@@ -235,7 +227,8 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
 
     t.guards.is_storable = False  # another process must ask again
     function = t.recorder.switches.around(function)
-    result = t.call_native(function, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
+    with t.overrides.as_at_entry():
+        result = t.call_native(function, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
     if is_a(result, torch.Tensor) or not t.is_plain_data(result):
         return t.heap.root(t.guards.source(SourceKind.REFERENT, operand=t.guards.identity(result)), result)
     return result

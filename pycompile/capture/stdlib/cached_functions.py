@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -11,10 +12,11 @@ from pycompile.capture.guards.checks import exact_key
 from pycompile.capture.interpreter.heap import is_constant
 from pycompile.capture.interpreter.purity import Footprint, require_independent
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.python_types import name_of
+from pycompile.capture.python_types import is_foreign, name_of
 from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
+from pycompile.graph.modes import WithoutOverrides
 from pycompile.tracing.standin import StandIn
 
 
@@ -45,16 +47,21 @@ def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) ->
         raise Unsupported(f"{name_of(function)} is cached, and is given an object that the compiled code made")
     calls[key] = values, None
     require_independent(t.heap, function, values, t.footprints.setdefault(id(function), Footprint()))
-    call = (
+    call: Callable[..., object] = (
         queries.call_with_keywords
         if Modes.current() == t.initial_modes
         else functools.partial(queries.call_in_modes, Modes.current())
     )
+    if t.overrides.has_other_modes and not t.overrides.has_mode:
+        call = WithoutOverrides(call)
+    elif t.overrides.has_other_modes and is_foreign(function):
+        raise Unsupported(f"{name_of(function)} is cached, and is called under a mode that the compiled code entered")
     # A variant that does not fit must not make a call that the program would not.
     t.inputs.guard_sizes_so_far()
     t.heap.guard_aliasing()
     try:
-        result = t.heap.guard_call(t.recorder.switches.around(call), t.realize(cached), tuple(kwargs), *values)
+        with t.overrides.as_at_entry():
+            result = t.heap.guard_call(t.recorder.switches.around(call), t.realize(cached), tuple(kwargs), *values)
     except Exception as error:  # no guard could show that it would raise again
         raise Unsupported(f"{name_of(function)} raises {type(error).__name__}") from None
     t.type_of(result)  # the guards skip a source that none of them checks, and a miss may have side effects

@@ -13,7 +13,7 @@ from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.interpreter.values import LazyValue, Raised
 from pycompile.capture.python_types import container_kind, is_a
 from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib.containers import VIEWS, keys_of, own_methods, stored
@@ -29,7 +29,13 @@ def get(t: Trace, mapping: Any, key: Any, default: Any = None) -> Any:
     return default if value is MISSING else value
 
 
-handler(dict.__contains__)(lambda t, d, key: get(t, d, key, MISSING) is not MISSING)
+@handler(dict.__contains__)
+def has_key(t: Trace, mapping: Any, key: Any) -> bool:
+    mapping = t.realize(mapping)
+    if type(key) is LazyValue and t.type_of(key) is int and t.heap.is_untouched(mapping) and not dict.__len__(mapping):
+        t.heap.require_equal(t.heap.guard_call(dict.__len__, mapping))
+        return False  # whatever the number, so it is free to change
+    return get(t, mapping, key, MISSING) is not MISSING
 
 
 @handler(dict.__getitem__)

@@ -23,7 +23,15 @@ from pycompile.capture.interpreter.numbers import constant_fold, is_number, on_i
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import MAX_CONTAINER_LENGTH, SYMBOLIC, LazyValue, Raised, checked_length
 from pycompile.capture.proxies import ObjectId
-from pycompile.capture.python_types import C_CALLABLES, CONTAINERS, container_kind, is_a, is_foreign, is_scalar
+from pycompile.capture.python_types import (
+    C_CALLABLES,
+    CONTAINERS,
+    container_kind,
+    is_a,
+    is_bound_builtin,
+    is_foreign,
+    is_scalar,
+)
 from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
 from pycompile.tracing.constants import known_value
@@ -162,7 +170,17 @@ handler(object.__eq__)(lambda t, a, b: identical(t, a, b) or NotImplemented)
 handler(*[vars(object)[f"__{name}__"] for name in ("lt", "le", "gt", "ge")])(lambda t, a, b: NotImplemented)
 
 
-@handler(object.__ne__)
+@handler(types.BuiltinFunctionType.__eq__, types.MethodWrapperType.__eq__)
+def same_builtin(t: Trace, a: object, b: object) -> object:
+    if t.type_of(a) is not t.type_of(b):
+        return NotImplemented
+    a, b = t.realize(a), t.realize(b)
+    if any(is_bound_builtin(x) and not is_scalar(x) for x in (a, b)):
+        raise Unsupported("bound methods in C are compared")
+    return a == b
+
+
+@handler(object.__ne__, types.BuiltinFunctionType.__ne__, types.MethodWrapperType.__ne__)
 def not_equal(t: Trace, a: Any, b: Any) -> Any:
     equal = t.call(t.lookup_special(a, "__eq__"), a, b)
     return equal if equal is NotImplemented else not truth(t, equal)

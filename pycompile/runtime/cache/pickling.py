@@ -22,6 +22,8 @@ from pycompile.recipes import Deferred
 from pycompile.runtime.cache import store
 
 KNOWN_PACKAGES = frozenset({"torch", "pycompile", *sys.stdlib_module_names})
+KNOWN_NAMESPACES = ("aten.", "pycompile.", "_c10d_functional.", "_dtensor.")
+guarded_operators: set[object] = set()  # custom ones that are composites in Python, whose sources capture guards
 FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 
 
@@ -63,10 +65,12 @@ class _Pickler(pickle.Pickler):
             return Deferred, (dumps(value.get()), True)
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, types.GetSetDescriptorType):
+            return getattr, (value.__objclass__, value.__name__)
         if isinstance(value, types.ModuleType):
             return importlib.import_module, (value.__name__,)
         if isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-            if not str(value).startswith(("aten.", "pycompile.")):
+            if not str(value).startswith(KNOWN_NAMESPACES) and value not in guarded_operators:
                 raise pickle.PicklingError(f"{value} is a custom operator")
             return _named, ("torch", f"ops.{value}")
         if id(value) in _misnamed():
