@@ -1,4 +1,4 @@
-"""The rewrite of a weighted sum of outer products, which is what per-sample gradients of a linear layer go into."""
+"""Rewrites of the norms and weighted sums of outer products, which the per-sample gradients of a linear layer are."""
 
 from __future__ import annotations
 
@@ -36,18 +36,44 @@ def _beneath_views(node: Node) -> tuple[Node, Axes]:
     return node, [[] if size == 1 else [dim] for dim, size in enumerate(node.tensor.shape)]
 
 
+def _is_batch_of_outer_products(node: Node) -> bool:
+    if node.target is not ops.matmul or node.tensor.ndim != 3:
+        return False
+    return node.operand(0).tensor.shape[-1] == 1 and node.operand(0).tensor.dtype == node.tensor.dtype
+
+
+def factor_squared_norms(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
+    """Computes the sum of the squares of each `outer(a[i], b[i])` as the product of those of `a[i]` and of `b[i]`."""
+    squares = node.operand(0)
+    if node.tensor.dtype != torch.float32 or squares.target is not ops.mul or len(set(squares.operands)) != 1:
+        return None
+    terms = squares.operand(0)
+    outer, axes = _beneath_views(terms.operand(0) if terms.target is ops.abs else terms)
+    if not _is_batch_of_outer_products(outer) or outer.tensor.dtype != torch.float32 or 0 in outer.tensor.shape:
+        return None
+    if sorted(axis for dim in integers_at(node, 1) for axis in axes[dim]) != [1, 2]:
+        return None
+    # In float64 neither factor overflows where their product would not.
+    a, b = (ops.abs(rewriter.value(x)).to(torch.float64) for x in outer.operands)
+    total = ops.mul(*[ops.sum(ops.mul(x, x), (1, 2)) for x in (a, b)])
+    for x, y in ((a, b), (b, a)):
+        extreme = ops.mul(ops.amax(x, (1, 2)), ops.amin(y, (1, 2)))  # NaN if an infinity meets a zero
+        total = ops.where(ops.eq(extreme, extreme), total, extreme)
+    return ops.reshape(total.to(torch.float32), node.tensor.shape)
+
+
 def contract_outer_products(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
     """Computes the sum over i of `w[i] * outer(a[i], b[i])` as one GEMM, `(w * a).T @ b`."""
     if node.tensor.dtype not in (torch.float32, torch.float64):
         return None
     for weights, stacked, depth in ((node.operand(0), node.operand(1), -2), (node.operand(1), node.operand(0), -1)):
         outer, axes = _beneath_views(stacked)
-        if outer.target is not ops.matmul or outer.tensor.ndim != 3 or outer.operand(0).tensor.shape[-1] != 1:
+        if not _is_batch_of_outer_products(outer):
             continue
         count, rows, columns = outer.tensor.shape
         merged = axes[-3 - depth]
         is_weighted_sum = weights.tensor.numel == count and axes[depth] == [0] and sorted(merged) == [1, 2]
-        if not is_weighted_sum or outer.operand(0).tensor.dtype != node.tensor.dtype:
+        if not is_weighted_sum or outer.tensor.dtype != node.tensor.dtype:
             continue
         a, b = map(rewriter.value, outer.operands)
         weighted = ops.mul(ops.reshape(a, (count, rows)), ops.reshape(rewriter.value(weights), (count, 1)))

@@ -13,7 +13,7 @@ import torch
 from pycompile.graph import Graph, Node, map_nodes, nodes_in
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.lowering.contractions import suits_loops
-from pycompile.inductor.outer_products import contract_outer_products
+from pycompile.inductor.outer_products import contract_outer_products, factor_squared_norms
 from pycompile.inductor.passes.rewriter import Rewriter, replace_nodes
 from pycompile.inductor.target import Target, Targets
 from pycompile.prims import ops
@@ -157,6 +157,7 @@ REWRITES: dict[Prim, list[Rewrite]] = {
     ops.matmul: [contract_outer_products, pad_unaligned_matmul],
     ops.mul: [mark_variance],
     ops.put: [widen_accumulating_put],
+    ops.sum: [factor_squared_norms],
 }
 
 

@@ -143,3 +143,21 @@ def test_a_weighted_sum_of_outer_products_is_one_product(monkeypatch, summed, pr
 
     inputs = torch.randn(6), torch.randn(6, 6, 1), torch.randn(6, 1, 4)
     assert rewritten_prims(monkeypatch, cpp_target(host()), function, *inputs).count(ops.matmul) == products
+
+
+@pytest.mark.parametrize(
+    ("reduced", "products"),
+    [
+        (lambda outer: outer.flatten(1).norm(dim=1), 0),
+        (lambda outer: outer.mT.square().sum((1, 2), keepdim=True), 0),
+        (lambda outer: outer.square().sum((0, 1)), 1),
+        (lambda outer: outer.square().sum(2), 1),
+    ],
+)
+def test_the_norms_of_outer_products_come_from_their_factors(monkeypatch, reduced, products):
+    a, b = torch.randn(6, 5, 1), torch.randn(6, 1, 4)
+    a[:2, 0], b[0, 0, 1], b[2, 0, 0] = torch.inf, 0, torch.nan
+    a[3] *= 1e25
+    b[3] *= 1e-25
+    found = rewritten_prims(monkeypatch, cpp_target(host()), lambda a, b: reduced(a @ b), a, b)
+    assert found.count(ops.matmul) == products
