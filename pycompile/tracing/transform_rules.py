@@ -106,7 +106,9 @@ def _layer_norm(
     centred = wide - mean
     rstd = ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
     result = centred * rstd if weight is None else centred * rstd * weight
-    return (result if bias is None else result + bias).to(x.dtype).contiguous(), mean, rstd
+    kept = (affine[0] if affine else x).dtype if x.is_cpu else wide.dtype  # the statistics' dtype
+    result = result if bias is None else result + bias
+    return result.to(x.dtype).contiguous(), mean.detach().to(kept), rstd.detach().to(kept)
 
 
 def _batch_norm_backward(

@@ -111,6 +111,7 @@ LOSSES = {
     "log-sigmoid": lambda x: F.logsigmoid(x * (x > 0) - x.flip(0).relu()).sum(),
     "gelu": lambda x: (F.gelu(x) * F.gelu(x, approximate="tanh")).sum(),
     "layer norm": lambda x: F.layer_norm(x, [4], x[0], x[1]).sin().sum(),
+    "statistics": lambda x: sum(part.sin().sum() for part in torch.native_layer_norm(x, [4], None, None, 0.1)),
     "batch norm": lambda x: F.batch_norm(x, None, None, x[0], x[1], training=True).sin().sum(),
     "frozen batch norm": lambda x: F.batch_norm(x, x.new_ones(4), x.new_ones(4) * 2, x[0], x[1]).sin().sum(),
 }
@@ -151,6 +152,15 @@ class Doubling(torch.autograd.Function):
     backward = staticmethod(lambda context, gradient: gradient * 2)
 
 
+@torch.library.custom_op("pycompile_tests::steep", mutates_args=())
+def steep(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+steep.register_fake(torch.empty_like)
+steep.register_autograd(lambda context, gradient: gradient * 3)
+
+
 def printing(x):
     print(end="")
     return x.sin()
@@ -168,6 +178,7 @@ def broken_in_a_dual_level(x):
         lambda x: vmap(printing)(x.cos()) + 1,
         lambda x: vmap(Doubling.apply)(x.cos()) + 1,
         lambda x: (lambda y, pull: pull(printing(y)))(*vjp(torch.sin, x.cos())),
+        lambda x: vmap(steep)(x.cos()) + 1,
         broken_in_a_dual_level,
     ],
 )

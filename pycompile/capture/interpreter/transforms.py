@@ -17,6 +17,7 @@ from torch._ops import OpOverload
 from pycompile.errors import Unsupported
 from pycompile.graph import TensorMeta, leaves_of, map_leaves
 from pycompile.graph.ir import is_sequence
+from pycompile.graph.leafness import is_leaf
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import equal
@@ -38,6 +39,13 @@ class Flattener(Tracer):
         self.record = record
         self.operands: list[StandIn] = []
         self.results: list[StandIn] = []
+        self._untracked: list[StandIn] = []  # new results of calls that came without gradients
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        super().__exit__(kind, error, traceback)
+        # The calls inside an operator's own autograd Function come by, but its backward does not.
+        if error is None and any(not x._memory.writes and not is_leaf(x) for x in self._untracked):
+            raise Unsupported("an operator with a backward of its own is called under a torch.func transform")
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
@@ -52,6 +60,8 @@ class Flattener(Tracer):
         had_effect, self.had_effect = self.had_effect, False
         result = super().__torch_dispatch__(func, types, args, kwargs)
         results = leaves_of(StandIn, result)
+        if not torch.is_grad_enabled():
+            self._untracked += [x for x in results if x._node is None]
         if self.had_effect or any(x._node is None for x in results):
             with C._DisableAutocast():  # its casts have come by as calls of their own
                 self.record(aten.clone.default if func is aten.lift_fresh.default else func, arguments, result)
