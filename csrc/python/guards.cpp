@@ -6,6 +6,8 @@
 namespace pycompile {
 namespace {
 
+constexpr size_t kMinStepsForSnapshot = 64;
+
 // Null once the referent is gone.
 PyObject* referent(PyObject* reference) {
   PyObject* object = reinterpret_cast<PyWeakReference*>(reference)->wr_object;
@@ -39,12 +41,17 @@ bool fits(const std::vector<int64_t>& wanted, const int64_t* actual) {
 }
 
 // A dict's version is unique among all dicts. From 3.13 on, it misses writes to an instance's attributes.
-Stamp dict_stamp([[maybe_unused]] PyObject* object) {
+const uint64_t* dict_version([[maybe_unused]] PyObject* object) {
 #if PY_VERSION_HEX < 0x030D0000
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-  if (PyDict_Check(object)) return {reinterpret_cast<PyDictObject*>(object)->ma_version_tag};
+  if (PyDict_Check(object)) return &reinterpret_cast<PyDictObject*>(object)->ma_version_tag;
 #endif
-  return {};
+  return nullptr;
+}
+
+Stamp dict_stamp(PyObject* object) {
+  const uint64_t* version = dict_version(object);
+  return version ? Stamp{*version} : Stamp{};
 }
 
 Stamp class_stamp(PyObject* object) {
@@ -57,6 +64,8 @@ Stamp class_stamp(PyObject* object) {
 // Where a function keeps the attribute, or 0. Reading it the usual way takes several times as long.
 Py_ssize_t function_field(const std::string& name) {
   if (name == "__code__") return offsetof(PyFunctionObject, func_code);
+  if (name == "__closure__") return offsetof(PyFunctionObject, func_closure);
+  if (name == "__defaults__") return offsetof(PyFunctionObject, func_defaults);
   if (name == "__globals__") return offsetof(PyFunctionObject, func_globals);
   return name == "__builtins__" ? offsetof(PyFunctionObject, func_builtins) : 0;
 }
@@ -84,7 +93,7 @@ Guards::Guards(size_t roots, const Source& source, std::vector<int> results, py:
         name, {"constant", "referent", "attribute", "instance_dict", "class_lookup", "type",        "entry",
                "item",     "contents", "call",      "mode",          "is",           "is_referent", "has_type",
                "equals",   "length",   "present",   "same",          "distinct",     "tensor",      "sizes"});
-    Operation operation{kind, inputs.empty() ? 0 : inputs[0], int(size_), operand, 0, inputs};
+    Operation operation{kind, inputs.empty() ? 0 : inputs[0], int(size_), operand, 0, inputs, {}};
     if (kind == Attribute) operation.number = function_field(operand.cast<std::string>());
     if (kind == Item || kind == Length) operation.number = operand.cast<Py_ssize_t>();
     if (kind == TensorLike) {
@@ -167,12 +176,30 @@ inline bool Guards::run(const Group& group, Registers& registers) const {
   return true;
 }
 
+bool Guards::run(const Step& step, Registers& registers) const {
+  return step.operation ? run(*step.operation, registers) : run(groups_[step.group], registers);
+}
+
+// Where the stamp of a group's dict or class lies, if it has one.
+const void* Guards::version_word(const Group& group, PyObject* base) {
+  if (group.kind == ClassLookup && class_stamp(base)[0]) return &reinterpret_cast<PyTypeObject*>(base)->tp_version_tag;
+  return group.kind == Entry ? dict_version(base) : nullptr;
+}
+
 bool Guards::hold(Registers& registers) const {
-  return quietly([&] {
-    for (const Step& step : steps_)
-      if (!(step.operation ? run(*step.operation, registers) : run(groups_[step.group], registers))) return false;
-    return true;
+  auto run_all = [&](const std::vector<Step>& steps) {
+    return std::ranges::all_of(steps, [&](const Step& step) { return run(step, registers); });
+  };
+  // Guards that failed last time will probably fail again, and sooner without a snapshot.
+  held_last_time_ = quietly([&] {
+    if (steps_.size() < kMinStepsForSnapshot || !held_last_time_) return run_all(steps_);
+    const auto snapshot = snapshot_;  // a step may let in another thread that replaces it
+    if (snapshot && snapshot->restore(registers)) return run_all(snapshot->remaining);
+    if (!run_all(steps_)) return false;
+    snapshot_ = take_snapshot(registers);
+    return !PyErr_Occurred();
   });
+  return held_last_time_;
 }
 
 int Guards::first_failure(Registers& registers) const {
@@ -193,8 +220,10 @@ PyObject* Guards::fetch(const Operation& operation, Registers& registers) const 
     case Referent:
       return Py_XNewRef(referent(operand));
     case Attribute: {
-      if (operation.number && PyFunction_Check(base))
-        return Py_NewRef(*reinterpret_cast<PyObject**>(reinterpret_cast<char*>(base) + operation.number));
+      if (operation.number && PyFunction_Check(base)) {
+        PyObject* field = *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(base) + operation.number);
+        return Py_NewRef(field ? field : Py_None);
+      }
       PyObject* value = PyObject_GenericGetAttr(base, operand);
       if (value || !PyErr_ExceptionMatches(PyExc_AttributeError)) return value;
       PyErr_Clear();
@@ -248,7 +277,9 @@ bool Guards::holds(const Operation& operation, Registers& registers) const {
       std::transform(operation.inputs.begin(), operation.inputs.end(), objects.begin(),
                      [&](int slot) { return registers[slot]; });
       std::sort(objects.begin(), objects.end());
-      return std::adjacent_find(objects.begin(), objects.end()) == objects.end();
+      auto is_settled = [&](PyObject* object) { return std::ranges::binary_search(operation.settled, object); };
+      return std::adjacent_find(objects.begin(), objects.end()) == objects.end() &&
+             std::none_of(objects.begin(), objects.end(), is_settled);
     }
     case TensorLike:
       return matches(patterns_[operation.number], value);

@@ -1,6 +1,9 @@
 // The guard checker. `pycompile.capture.guards.checks` defines what the operations mean, and holds their Python twin.
 #pragma once
 
+#include <deque>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -70,6 +73,7 @@ class Guards {
     py::object operand;
     Py_ssize_t number = 0;
     std::vector<int> inputs;
+    std::vector<PyObject*> settled;  // for `Distinct`: further objects, which a snapshot has sorted
   };
   // Operations whose outcome depends only on the contents of one dict, of one class, or on torch's modes.
   struct Group {
@@ -85,7 +89,36 @@ class Guards {
     int group;  // if there is no operation
   };
 
+  // The outcome of the steps that only follow pointers and compare them. See snapshot.cpp.
+  struct Snapshot {
+    struct Word {
+      const void* address;
+      uintptr_t value;
+    };
+    std::vector<std::pair<int, PyObject*>> roots;   // the registers that it starts from
+    std::vector<Word> words;                        // while these are the same, so is the outcome,
+    std::vector<std::pair<int, PyObject*>> values;  // and these registers' values are alive
+    std::vector<PyObject*> tensors;                 // among them, which are about to be checked
+    std::vector<Step> remaining;
+    std::deque<Operation> shortened;  // some of those
+
+    // Fills the registers that the remaining steps need, unless something has changed.
+    bool restore(Registers& registers) const;
+  };
+  // Of a step, across snapshots.
+  struct History {
+    uint64_t digest = 0;  // of its inputs and its words
+    bool varies = false;
+  };
+  using Addresses = std::vector<const void*>;
+
+  std::shared_ptr<const Snapshot> take_snapshot(Registers& frame) const;
+  std::optional<Addresses> words_behind(const Step& step, Registers& registers) const;
+  Operation without_settled(const Operation& distinct, Registers& registers) const;
+  static const void* version_word(const Group& group, PyObject* base);
+
   void form_groups();
+  bool run(const Step& step, Registers& registers) const;
   bool run(const Operation& operation, Registers& registers) const;
   bool run(const Group& group, Registers& registers) const;
   PyObject* fetch(const Operation& operation, Registers& registers) const;
@@ -101,6 +134,10 @@ class Guards {
   std::vector<Group> groups_;
   std::vector<Step> steps_;
   py::object missing_;
+  // The GIL protects these.
+  mutable std::shared_ptr<const Snapshot> snapshot_;
+  mutable std::vector<History> histories_;
+  mutable bool held_last_time_ = false;
 };
 
 }  // namespace pycompile

@@ -258,6 +258,16 @@ bool Tensor::is_tensor(PyObject* object) {
   return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
 }
 
+// An implementation fills up to four cache lines, and its third word points to the storage. If that changes, this only
+// fetches something else.
+void Tensor::prefetch(std::span<PyObject* const> objects) {
+  if (from_pyobject) return;
+  auto words_of = [](PyObject* object) { return *reinterpret_cast<void* const* const*>(object + 1); };
+  for (PyObject* object : objects)
+    for (int word = 0; word < 32; word += 8) __builtin_prefetch(words_of(object) + word);
+  for (PyObject* object : objects) __builtin_prefetch(words_of(object)[2]);
+}
+
 py::object Tensor::allocate(Layout layout, int32_t dtype, int32_t device) {
   Handle result;
   const int32_t type = (device + 1) / 1024;  // the CPU's index is -1

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "../runtime/layout.h"
 #include "python.h"
@@ -29,6 +30,7 @@ class Tensor {
   py::object view(Layout layout, int64_t offset) const;
 
   static bool is_tensor(PyObject* object);
+  static void prefetch(std::span<PyObject* const> objects);  // their metadata
   static py::object allocate(Layout layout, int32_t dtype, int32_t device);
   static py::object over(void* memory, Layout layout, int32_t dtype);
 
