@@ -170,7 +170,7 @@ def _attempt(
     for leftover in (*unfinished, *[token for changes in t.context_changes.values() for token, _ in changes]):
         raise CannotRebuild(leftover)
     place_early_stop(t, is_break and any(frame.instruction.handler for frame in outcome.frames))
-    for effect in t.heap.effects:
+    for effect in t.heap.net_effects():
         if effect is not NOT_IN_SUBGRAPHS:
             builder.do(effect.function, *effect.args)
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)

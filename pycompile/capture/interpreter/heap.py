@@ -420,6 +420,21 @@ class Heap:
         self.effects.append(Effect(function, (target, *args)))
         return result
 
+    def net_effects(self) -> list[Effect]:
+        """The effects, with only the first and the last of repeated stores under one name. The first may add the key."""
+        effects: dict[int, Effect] = {}
+        latest: dict[tuple[int, str], int | None] = {}  # the position of the last store, unless that is the first
+        for position, effect in enumerate(self.effects):
+            effects[position] = effect
+            if effect.function is not dict.__setitem__ or type(effect.args[1]) is not str:
+                latest.clear()  # it may read any dict
+                continue
+            place = id(effect.args[0]), effect.args[1]
+            if (overwritten := latest.get(place)) is not None:
+                del effects[overwritten]
+            latest[place] = position if place in latest else None
+        return list(effects.values())
+
     def release(self) -> None:
         """Lets go of the program's objects now. The trace is full of cycles, so it is itself freed only later."""
         for lazy in self._lazy.values():
