@@ -32,6 +32,7 @@ from pycompile.inductor.passes.dead_code import eliminate_dead_steps
 from pycompile.inductor.passes.fusion import fuse
 from pycompile.inductor.passes.host_scalars import pass_by_value
 from pycompile.inductor.passes.launches import may_fail_after_writes, with_launches_in_place
+from pycompile.inductor.passes.slices import with_early_slices
 from pycompile.inductor.passes.undo import with_rollback
 from pycompile.inductor.planning import make_plan
 from pycompile.inductor.rewrites import rewrite
@@ -72,7 +73,7 @@ def compile_prims(
         settings = settings._replace(choose=functools.partial(autotune.choose, _compile_candidate))
 
     graph = with_appends(graph, donated if not gpus_of(graph) else ())
-    graph = _rewritten(pass_by_value(graph), targets)
+    graph = _rewritten(pass_by_value(with_early_slices(graph)), targets)
     graph, lowered = _lowered(graph, settings, updates)
     records = options.mode in RECORDING_MODES and bool(gpus_of(graph))
     # A CUDA graph replays the writes to inputs, but not the bumps of their versions.
