@@ -26,7 +26,8 @@ class Ownership {
   // library's is not resizable.
   int64_t private_bytes(py::handle tensor) const {
     const py::object storage = call(storage_of_, tensor);
-    const bool is_private = holders(tensor, storage) == fewest_holders_ && call(resizable_, storage).cast<bool>() && !call(is_shared_, storage).cast<bool>();
+    const bool is_private = holders(tensor, storage) == fewest_holders_ && call(resizable_, storage).cast<bool>() &&
+                            !call(is_shared_, storage).cast<bool>();
     return is_private ? call(byte_count_, storage).cast<int64_t>() : 0;
   }
 
@@ -61,7 +62,7 @@ const Ownership& ownership() {
   return *known;
 }
 
-// A tensor as blocks of `length` rows, which begin `capacity` rows apart. A row is an index along the growing dimension.
+// A tensor as blocks of `length` rows, which begin `capacity` rows apart. The dimension that grows counts the rows.
 class Blocks {
  public:
   Blocks(Layout shape, int64_t dim) : rank_(shape.rank), dim_(dim), numbers_(2 * shape.rank) {

@@ -63,7 +63,7 @@ def compile_prims(
 
     A `consuming` function takes its inputs in a list, and frees each once it is past it. No guards stand before it, so
     it checks their strides itself. `stores` gives, for outputs that the caller will copy to inputs, those inputs. The
-    function may store such an output there itself, and then gives the input. It may append to `donated` inputs in place.
+    function may store such an output there itself, and then gives the input. It may append to `donated` inputs.
     """
     tunes = options.mode.startswith("max-autotune")
     targets = {device: _target_for(device, tunes) for device in devices_of(graph)}

@@ -1,6 +1,7 @@
 """A tensor that is replaced by a concatenation of itself and more grows in place, unless anything else can see it."""
 
 import copy
+import itertools
 import pickle
 import types
 import weakref
@@ -49,7 +50,7 @@ def moves(step, read, count=6):
     for _ in range(count):
         step()
         addresses.append(read().data_ptr())
-    return sum(a != b for a, b in zip(addresses, addresses[1:], strict=False))
+    return sum(a != b for a, b in itertools.pairwise(addresses))
 
 
 @pytest.mark.parametrize("freezing", [False, True])

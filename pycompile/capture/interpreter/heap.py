@@ -421,7 +421,7 @@ class Heap:
         return result
 
     def net_effects(self) -> list[Effect]:
-        """The effects, with only the first and the last of repeated stores under one name. The first may add the key."""
+        """The effects, with only the first and last of repeated stores under one name. The first may add the key."""
         effects: dict[int, Effect] = {}
         latest: dict[tuple[int, str], int | None] = {}  # the position of the last store, unless that is the first
         for position, effect in enumerate(self.effects):

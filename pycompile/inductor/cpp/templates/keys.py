@@ -14,10 +14,10 @@ def keys_and_values(ctx: Lowering, key: Node, value: Node) -> tuple[Lazy, Lazy]:
     """The operands for a template, which takes any strides and grouped heads. The copies for ATen are then dead."""
     operands = _unpinned(ctx, key), _unpinned(ctx, value)
     heads = key.tensor.shape[1]
-    for repeats in range(heads, 1, -1) if isinstance(heads, int) else ():
-        if heads % repeats == 0 and (keys := _distinct(operands[0], repeats)):
-            if values := _distinct(operands[1], repeats):
-                return keys, values
+    divisors = [n for n in range(heads, 1, -1) if heads % n == 0] if isinstance(heads, int) else []
+    for repeats in divisors:
+        if (keys := _distinct(operands[0], repeats)) and (values := _distinct(operands[1], repeats)):
+            return keys, values
     return operands
 
 
