@@ -44,11 +44,12 @@ class RerunBuilder(NamedTuple):
         scope = self.scope.with_example(dict(zip(_symbols(self.scope, numbers), sizes, strict=True)))
         symbols = _symbols(scope, numbers)
         known = set(scope.conditions)
-        flags = [*map(Autograd, request.requires_grad, self.are_leaves)]
+        are_leaves = [is_leaf or position in request.toggled for position, is_leaf in enumerate(self.are_leaves)]
+        flags = [*map(Autograd, request.tracked, are_leaves)]
         flags += [Autograd(requires_grad, is_leaf=False) for _, requires_grad in request.roots]
         with scope.entered(), tracing_state(), torch._C._DisableAutocast():
             graph, engine = self._graph(calls, request)
-            engine.meta = describe_value(_gradients_of(graph, flags))
+            engine.meta = describe_value(_gradients_of(graph, engine, flags))
             found = graph.unpack(engine)
             assert isinstance(found, tuple)
             graph.outputs = [*nodes_in(found)]
@@ -58,7 +59,7 @@ class RerunBuilder(NamedTuple):
         return Rerun(run, given, symbols, conditions, fallbacks)
 
     def _graph(self, calls: Graph, request: Request) -> tuple[Graph, Node]:
-        """It takes the inputs and then the tangents. Its last node, which is also given, runs the engine."""
+        """It takes the inputs and then the tangents. The node that runs the engine is also given."""
         graph = Graph()
         modes = Modes.current()._replace(grad=True)
 
@@ -74,6 +75,8 @@ class RerunBuilder(NamedTuple):
             assert isinstance(meta, TensorMeta)
             inputs[position].meta = meta._replace(strides=layouts.preserved(meta.shape, meta.strides))
         graph.provenance = calls.nodes[0].provenance
+        for position in request.toggled:
+            add(torch.Tensor.requires_grad_, inputs[position], request.requires_grad[position])
         for position in self.written:
             new[calls.inputs[position]] = add(torch.clone, inputs[position])
         for node in calls.nodes:
@@ -86,13 +89,19 @@ class RerunBuilder(NamedTuple):
             roots.append(add(base_or_self, node) if kind is ResultKind.BASE else node)
             tangents.append(graph.add_input(meta.like(meta.shape)))
         leaves = [inputs[position] for position in request.leaves]
-        return graph, add(gradients, roots, tangents, leaves, True, request.create_graph)
+        # Where a node has saved a leaf itself, its backward goes by the leaf's present flag.
+        for position in request.toggled:
+            add(torch.Tensor.requires_grad_, inputs[position], not request.requires_grad[position])
+        engine = add(gradients, roots, tangents, leaves, True, request.create_graph)
+        for position in request.toggled:
+            add(torch.Tensor.requires_grad_, inputs[position], True)
+        return graph, engine
 
 
-def _gradients_of(graph: Graph, flags: Sequence[Autograd]) -> object:
-    """The stand-ins that the graph's last node gives. Where eager raises, now or later, only a replay raises alike."""
+def _gradients_of(graph: Graph, engine: Node, flags: Sequence[Autograd]) -> object:
+    """The stand-ins that the engine gives. Where eager raises, now or later, only a replay raises alike."""
     try:
-        found = trace_forward(graph, flags).values[graph.nodes[-1]]
+        found = trace_forward(graph, flags).values[engine]
     except RuntimeError as error:
         raise Unsupported(f"it fails: {error}") from error
     if any(node.name() == "torch::autograd::Error" for node in history_of(leaves_of(torch.Tensor, found))):

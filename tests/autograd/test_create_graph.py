@@ -73,6 +73,19 @@ def test_running_statistics_are_updated_once(builds):
     assert builds
 
 
+@pytest.mark.parametrize("at_first", [False, True])
+def test_a_weight_that_is_toggled_between_all_passes(builds, at_first):
+    def story(compile):
+        x, weight = leaf(4), torch.randn(4).requires_grad_(at_first)
+        y = compile(lambda x, weight: (x * weight).tanh() * weight.exp())(x, weight)
+        weight.requires_grad_(not at_first)
+        curvature = slope(slope(y, x), x)
+        return torch.autograd.grad(curvature.sum(), [x, weight.requires_grad_()])
+
+    check_story(story, graphs=1, backend="aot_eager")
+    assert builds
+
+
 def test_what_cannot_be_compiled_is_replayed_and_counted():
     def story(compile):
         q = leaf(1, 2, 4, 8)

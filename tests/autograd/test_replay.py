@@ -23,7 +23,7 @@ def test_weights_that_are_frozen_or_thawed_after_the_forward(at_first):
         critic.requires_grad_(not at_first)
         return penalize(y, x), [(p.requires_grad, p.grad) for p in critic.parameters()]
 
-    check_story(story, graphs=1, breaks=0, eager_frames=1)
+    check_story(story, graphs=1, breaks=0)
 
 
 DRAWS = {

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from pycompile.autograd.runtime.wrappers import ResultKind, base_or_self
+from pycompile.autograd.runtime.wrappers import ResultKind, base_or_self, requiring_grad
 from pycompile.graph import Graph, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.interpreter import Interpreter, call_from_origin
@@ -58,26 +58,6 @@ def same_random_numbers(graph: Graph, state: RandomState | None, kernel_randomne
         yield
 
 
-@contextlib.contextmanager
-def _requiring_grad(inputs: Sequence[object], wanted: Sequence[bool]) -> Iterator[None]:
-    """Thaws or freezes the leaves that were frozen or thawed since the forward.
-
-    A detached twin would not do: where eager saves the leaf itself, a second derivative reaches it once it is thawed.
-    """
-    changed = [
-        x
-        for x, flag in zip(inputs, wanted, strict=True)
-        if isinstance(x, torch.Tensor) and x.is_leaf and x.requires_grad != flag
-    ]
-    try:
-        for leaf in changed:
-            leaf.requires_grad_(not leaf.requires_grad)
-        yield
-    finally:
-        for leaf in changed:
-            leaf.requires_grad_(not leaf.requires_grad)
-
-
 def run_again(
     graph: Graph,
     inputs: Sequence[object],
@@ -86,7 +66,7 @@ def run_again(
     places: Sequence[tuple[ResultKind, int]],
 ) -> tuple[list[Any], list[torch.Tensor]]:
     """What to differentiate with respect to, and the results that `places` names. Writes go to copies."""
-    with torch.enable_grad(), _requiring_grad(inputs, requires_grad):
+    with torch.enable_grad(), requiring_grad(inputs, requires_grad):
         aliases: list[Any] = list(map(_alias, inputs, requires_grad))
         arguments = [x.clone() if position in written else x for position, x in enumerate(aliases)]
         outputs = cast("list[torch.Tensor]", Interpreter(graph, call_from_origin)(*arguments))

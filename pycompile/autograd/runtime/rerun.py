@@ -14,6 +14,7 @@ import torch
 from pycompile.autograd.runtime.footprint import Footprint
 from pycompile.autograd.runtime.rerun_variants import Request
 from pycompile.autograd.runtime.settings import Settings, settings_applied, unguarded_settings
+from pycompile.autograd.runtime.wrappers import requiring_grad
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.graph.randomness import RandomState
@@ -110,12 +111,16 @@ def _run_compiled(ctx: Any, snapshot: Snapshot, tangents: Tangents) -> Tangents 
     create_graph = torch.is_grad_enabled()
     flags = _requires_grad(ctx)
     inputs = _restored(snapshot)
-    if create_graph and flags != [getattr(x, "requires_grad", False) for x in inputs]:
-        return "an input has been frozen or thawed since the forward"
+    now = [getattr(x, "requires_grad", False) for x in inputs] if create_graph else flags
+    toggled = () if now == flags else tuple([at for at, flag in enumerate(flags) if flag != now[at]])
+    if not all(inputs[position].is_leaf for position in toggled):
+        return "an input has got a history since the forward"
+    edges = zip(backward.leaves, ctx.next_functions, strict=True)
     request = Request(
         tuple([(root, create_graph and x.requires_grad) for root, x in present.items()]),
-        tuple([at for at, (node, _) in zip(backward.leaves, ctx.next_functions, strict=True) if _is_wanted(node)]),
+        tuple([position for position, (node, _) in edges if now[position] and _is_wanted(node)]),
         tuple(flags),
+        toggled,
         create_graph,
     )
     gradients = {}
@@ -124,7 +129,8 @@ def _run_compiled(ctx: Any, snapshot: Snapshot, tangents: Tangents) -> Tangents 
         if isinstance(code, str):
             return code
         if code:
-            with snapshot.random_state.in_force() if snapshot.random_state else contextlib.nullcontext():
+            random_numbers = snapshot.random_state.in_force() if snapshot.random_state else contextlib.nullcontext()
+            with random_numbers, requiring_grad(inputs, request.tracked) if toggled else contextlib.nullcontext():
                 found = code.run(*inputs, *[x.contiguous() for x in present.values()])
             gradients = dict(zip(code.leaves, found, strict=True))
     return [*map(gradients.get, backward.leaves)]

@@ -28,8 +28,14 @@ class Request(NamedTuple):
 
     roots: tuple[tuple[int, bool], ...]  # the results that have a gradient, and whether that requires one itself
     leaves: tuple[int, ...]  # the inputs whose gradients are wanted
-    requires_grad: tuple[bool, ...]  # by input
+    requires_grad: tuple[bool, ...]  # by input, in the forward
+    toggled: tuple[int, ...]  # the inputs that have been frozen or thawed since
     create_graph: bool
+
+    @property
+    def tracked(self) -> list[bool]:
+        """For each input, whether a later derivative may reach it."""
+        return [flag or position in self.toggled for position, flag in enumerate(self.requires_grad)]
 
 
 class Rerun(NamedTuple):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,26 @@ class ResultKind(enum.Enum):
 
 def base_or_self(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
+
+
+@contextlib.contextmanager
+def requiring_grad(inputs: Sequence[object], wanted: Sequence[bool]) -> Iterator[None]:
+    """Thaws or freezes the leaves that were frozen or thawed since the forward.
+
+    A detached twin would not do: where eager saves the leaf itself, a second derivative reaches it once it is thawed.
+    """
+    changed = [
+        x
+        for x, flag in zip(inputs, wanted, strict=True)
+        if isinstance(x, torch.Tensor) and x.is_leaf and x.requires_grad != flag
+    ]
+    try:
+        for leaf in changed:
+            leaf.requires_grad_(not leaf.requires_grad)
+        yield
+    finally:
+        for leaf in changed:
+            leaf.requires_grad_(not leaf.requires_grad)
 
 
 @storable
