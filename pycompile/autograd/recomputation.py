@@ -19,6 +19,8 @@ from pycompile.graph.gradients import gradients
 from pycompile.prims import ops
 from pycompile.symbolic.expr import hint
 
+MIN_BYTES = 1 << 20  # that eager keeps. Below that, the cut would only cost compile time.
+
 
 def with_recomputation(graph: Graph, calls: Graph, aten: Graph, dialect: Dialect, budget: float) -> Graph:
     """`graph` is what the torch calls have been lowered to, by way of `aten`."""
@@ -36,10 +38,12 @@ def with_recomputation(graph: Graph, calls: Graph, aten: Graph, dialect: Dialect
     for early, late in _steps(graph, backwards):
         for node in early:
             new[node] = result.add_like(node, new.__getitem__)
+        limit = eager_bytes.get(late[0].provenance, 0) if late else 0
+        pays = limit >= MIN_BYTES or budget < 1 or any(node.provenance.checkpoint for node in early)
         # After a write in place, the old values may be gone.
-        if late and not any(node.target is ops.write for node in (*early, *late)):
+        if late and pays and not any(node.target is ops.write for node in (*early, *late)):
             lasting = {node for node in (*early, *late) if last_user.get(node, 0) > position[late[-1]]}
-            kept = _kept(early, late, lasting, eager_bytes.get(late[0].provenance, 0), dialect, budget)
+            kept = _kept(early, late, lasting, limit, dialect, budget)
         else:
             kept = early
         free = _free([*early, *late])
