@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+RECORDING_MODES = ("reduce-overhead", "max-autotune")  # those with CUDA graphs
 PRECISIONS = ("int8", "int4")  # of `quantize`
 # torch's spellings. Those that stand for a mode map to it.
 ALIASES = {"fallback_random": "eager_random"}

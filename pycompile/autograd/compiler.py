@@ -96,7 +96,7 @@ def _stage_whole(graph: Graph, forward: ForwardTrace, compilers: Compilers, opti
     def stage_segment(segment: Graph, autograd: Sequence[Autograd]) -> Staged:
         return stage_piece(segment, trace_forward(segment, autograd), plain)
 
-    if cuts := find_cuts(graph, forward, options.bucket_bytes):
+    if cuts := find_cuts(graph, forward, options):
         return stage_segments(graph, forward, cuts, stage_segment)
     return stage_piece(graph, forward, compilers)
 

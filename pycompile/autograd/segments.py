@@ -4,7 +4,7 @@ It is cut after an output that feeds later calls, since the gradient that a hook
 what flows back from those. It is cut before a call that would tie independent outputs to one node, and around control
 flow. And it is cut at `DistributedDataParallel`'s buckets, so that the gradients of the last layers are sent while
 those of the first are computed. A backward inside the graph needs all its history in one segment, so no cut comes
-before it.
+before it. With CUDA graphs, it is cut off from the optimizer's step, which could not be recorded.
 """
 
 from __future__ import annotations
@@ -25,9 +25,12 @@ from pycompile.graph.assumptions import check_truth
 from pycompile.graph.convention import Compilation, Fallbacks, Staged
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.leafness import is_leaf
+from pycompile.graph.randomness import gpus_of
 from pycompile.graph.wrappers import is_wrapper
+from pycompile.options import RECORDING_MODES, Options
 from pycompile.recipes import Deferred
 from pycompile.symbolic.expr import hint
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.saved_tensors import history_of
@@ -37,7 +40,7 @@ FIRST_BUCKET_BYTES = 1 << 20  # as torch has it
 Stage = Callable[[Graph, Sequence[Autograd]], Staged]
 
 
-def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[int]:
+def find_cuts(graph: Graph, forward: ForwardTrace, options: Options) -> list[int]:
     """The positions of the nodes that start a new segment."""
     controls = [node for node in graph.nodes if isinstance(node.target, ControlFlow)]
     if current_scope().data_symbols:  # a later segment could not see them
@@ -93,10 +96,21 @@ def find_cuts(graph: Graph, forward: ForwardTrace, bucket_bytes: int) -> list[in
         if not is_clean(cut):
             cause = "the graph must be cut while views that are still to be written, or subclasses, are in use"
             raise Unsupported(cause).at(graph.nodes[cut].provenance)
-    cuts.update(filter(is_clean, _bucket_ends(graph, forward, bucket_bytes)))
+    cuts.update(filter(is_clean, _bucket_ends(graph, forward, options.bucket_bytes)))
+    if inner and options.mode in RECORDING_MODES and gpus_of(graph):
+        unrecordable = [at for at, node in enumerate(graph.nodes) if _needs_the_host(node)]
+        if unrecordable and unrecordable[0] >= earliest:
+            places = (at for at in range(unrecordable[0], earliest - 1, -1) if after(at - 1) == at)
+            cuts.update(itertools.islice(filter(is_clean, places), 1))
     if len(ends) > 2:
         cuts.update(list(separating_cuts([forward.values[x] for x in ends], forward.position_of, cuts, is_clean)))
     return sorted(cuts)
+
+
+def _needs_the_host(node: Node) -> bool:
+    """Whether a call keeps its segment out of a CUDA graph, as an optimizer's learning rate and count of steps do."""
+    metas = leaves([node.meta, node.args, node.kwargs, [x.meta for x in node.operands]])
+    return any(isinstance(x, SymbolicFloat) or (isinstance(x, TensorMeta) and x.device.type == "cpu") for x in metas)
 
 
 def _refuse_hidden_uses(ends: Sequence[StandIn], forward: ForwardTrace, earliest: int) -> None:

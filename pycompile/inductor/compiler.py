@@ -37,7 +37,7 @@ from pycompile.inductor.passes.undo import with_rollback
 from pycompile.inductor.planning import make_plan
 from pycompile.inductor.rewrites import rewrite
 from pycompile.inductor.target import Target, Targets
-from pycompile.options import Options, unknown
+from pycompile.options import RECORDING_MODES, Options, unknown
 from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.frozen import Frozen
 from pycompile.runtime.gpu.triton_kernels import import_triton
@@ -46,7 +46,6 @@ from pycompile.runtime.updates import with_updates
 
 PRELUDE = (Path(__file__).parent / "cpp/prelude.h").read_text(encoding="utf-8")
 TARGETS = ("cpp", "triton")
-RECORDING_MODES = ("reduce-overhead", "max-autotune")
 
 
 def compile_prims(

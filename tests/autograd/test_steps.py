@@ -13,6 +13,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import pycompile
+from pycompile.autograd.segments import stage_segments
 from pycompile.driver.pipelines import _run_prims
 from pycompile.inductor.planning import reserve_arena
 
@@ -390,6 +391,29 @@ def test_a_clipped_gradient_takes_the_memory_of_the_raw_one():
     assert max(x.meta.numel for x in reserving.call_args.args[2] if x.in_arena) < 300 * 300
 
 
+def test_a_step_that_is_cut_before_the_optimizer_for_cuda_graphs(monkeypatch):
+    monkeypatch.setattr("pycompile.autograd.segments.gpus_of", lambda graph: ["cuda"])
+    monkeypatch.setattr("pycompile.autograd.segments._needs_the_host", lambda x: "alpha" in x.kwargs)
+
+    def story(compile):
+        model = nn.Sequential(mlp(), nn.BatchNorm1d(3))
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        @compile
+        def step(x):
+            optimizer.zero_grad()
+            loss = model(x).sin().mean()
+            loss.backward()
+            optimizer.step()
+            return loss, loss * 2
+
+        return [step(torch.randn(4, 6)) for _ in range(2)], model.state_dict(), grads(model)
+
+    with mock.patch("pycompile.autograd.compiler.stage_segments", wraps=stage_segments) as staging:
+        check_story(story, graphs=1, mode="reduce-overhead", **QUICK)
+    assert len(staging.call_args.args[2]) == 1
+
+
 def test_each_autocast_region_casts_the_weights_as_they_are_then():
     def story(compile):
         weight = leaf(4, 4)
@@ -468,6 +492,7 @@ def test_a_long_loop_of_steps_is_not_unrolled(monkeypatch):
     assert pycompile.stats().graphs <= 4
 
 
+@pytest.mark.filterwarnings("ignore:mean is more than")
 def test_a_break_names_the_call_that_the_user_wrote():
     weight = leaf(3)
     (message,) = break_messages(lambda y: (y * 2).sum().backward(), weight.exp())

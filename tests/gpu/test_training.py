@@ -40,6 +40,36 @@ def test_a_resnet_under_autocast(layout, device):
     check(story, device, autocast=torch.bfloat16)
 
 
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_whole_step_under_autocast(mode, device):
+    def story(run):
+        model = run.place(encoder_layer())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            with run.autocast():
+                loss = F.mse_loss(model(x), y)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            return loss
+
+        step = run.compile(step)
+        return [step(run.randn(4, 33, 64), run.randn(4, 33, 64)) for _ in range(3)], named_gradients(model)
+
+    check(story, device, autocast=torch.bfloat16, mode=mode, replays=int(mode != "default"))
+
+
+def test_a_branch_that_only_raises(device):
+    def checked(x):
+        if x.isnan().any():
+            raise ValueError("not a number")
+        return x.exp()
+
+    check(lambda run: run.compile(checked)(run.randn(4, 8)), device)
+
+
 def test_float16_with_a_gradient_scaler(device):
     def story(run):
         model = run.place(encoder_layer())
