@@ -49,6 +49,7 @@ for _ in range(2):
     run(*batch)
 print(megabytes("VmHWM") - megabytes("RssFile") - before)
 """
+FIXED_MEGABYTES = 5  # for the loaded code and the workspace of the GEMMs
 CASES = {
     "activations": (16384, 128, "first", False),
     "checkpoints": (16384, 128, "first", True),
@@ -66,4 +67,7 @@ def test_a_whole_step_takes_no_more_memory_than_in_eager(case):
         for flag in (False, True, True)
     )
     print(f"\n{case}: {compiled} MB compiled, {eager} MB in eager")
-    assert compiled <= eager
+    _, width, zeroes, _ = CASES[case]
+    # A forward that fails must leave the old gradients, so those that are dropped after it outlast the graph.
+    old_gradients = 8 * width * width * 4 >> 20 if zeroes == "between" else 0
+    assert compiled <= eager + old_gradients + FIXED_MEGABYTES
