@@ -53,13 +53,17 @@ def factor_squared_norms(rewriter: Rewriter, target: Target, node: Node) -> Valu
         return None
     if sorted(axis for dim in integers_at(node, 1) for axis in axes[dim]) != [1, 2]:
         return None
-    # In float64 neither factor overflows where their product would not.
-    a, b = (ops.abs(rewriter.value(x)).to(torch.float64) for x in outer.operands)
-    total = ops.mul(*[ops.sum(ops.mul(x, x), (1, 2)) for x in (a, b)])
+    return ops.reshape(_squared_norms(*map(rewriter.value, outer.operands)), node.tensor.shape)
+
+
+def _squared_norms(columns: Value, rows: Value) -> Value:
+    """In float64, neither factor overflows where their product would not."""
+    a, b = (ops.abs(x).to(torch.float64) for x in (columns, rows))
+    total = ops.sum(a * a, (1, 2)) * ops.sum(b * b, (1, 2))
     for x, y in ((a, b), (b, a)):
-        extreme = ops.mul(ops.amax(x, (1, 2)), ops.amin(y, (1, 2)))  # NaN if an infinity meets a zero
+        extreme = ops.amax(x, (1, 2)) * ops.amin(y, (1, 2))  # NaN if an infinity meets a zero
         total = ops.where(ops.eq(extreme, extreme), total, extreme)
-    return ops.reshape(total.to(torch.float32), node.tensor.shape)
+    return total.to(torch.float32)
 
 
 def contract_outer_products(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
