@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,18 +17,20 @@ Write = tuple[torch.Tensor, torch.Tensor]  # an input and its new value, which i
 
 
 def _copy(writes: Sequence[Write]) -> None:
-    """`_foreach_copy_` makes one launch for a list of one dtype and device, and otherwise one for each tensor."""
-    if not writes:
-        return
-    groups: defaultdict[tuple[torch.dtype, torch.device], list[Write]] = defaultdict(list)
-    with torch.no_grad():
+    """On a GPU, `_foreach_copy_` makes one launch for a list of one dtype, and otherwise one for each tensor."""
+    groups: dict[tuple[torch.dtype, torch.device], list[Write]] = {}
+    had_grad = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # `no_grad` takes longer than a small copy
+    try:
         for target, value in writes:
-            if target.dtype in FOREACH_DTYPES:
-                groups[target.dtype, target.device].append((target, value))
-            else:
+            if target.is_cpu or target.dtype not in FOREACH_DTYPES:
                 target.copy_(value)
+            else:
+                groups.setdefault((target.dtype, target.device), []).append((target, value))
         for group in groups.values():
             torch._foreach_copy_([target for target, _ in group], [value for _, value in group])
+    finally:
+        torch._C._set_grad_enabled(had_grad)
 
 
 def _commit_with_history(writes: Sequence[Write]) -> None:
@@ -40,7 +41,8 @@ def _commit_with_history(writes: Sequence[Write]) -> None:
 
 def _commit_with_version(writes: Sequence[Write]) -> None:
     _copy([(target, value) for target, value in writes if value is not target])
-    torch.autograd.graph.increment_version([target for target, value in writes if value is target])
+    if in_place := [target for target, value in writes if value is target]:
+        torch.autograd.graph.increment_version(in_place)
 
 
 def _commit_untracked(writes: Sequence[Write]) -> None:

@@ -3,6 +3,7 @@ import torch
 from helpers import assert_compiled, assert_same, check, check_story, compare, leaf, outcome
 
 import pycompile
+from pycompile.runtime import updates
 
 VIEWS = {
     "slice": lambda x: x[1:3, ::2],
@@ -217,11 +218,12 @@ def test_a_write_that_is_refused_leaves_the_others_as_eager_does(name):
 
 
 def test_a_write_back_that_fails_halfway_is_not_made_again(monkeypatch):
-    def fails_after_one(targets, values):
-        targets[0].copy_(values[0])
+    def fails_after_one(writes):
+        copy(writes[:1])
         raise MemoryError
 
-    monkeypatch.setattr(torch, "_foreach_copy_", fails_after_one)
+    copy = updates._copy
+    monkeypatch.setattr(updates, "_copy", fails_after_one)
     first, second = torch.zeros(4), torch.zeros(4)
     with pytest.raises(MemoryError):
         pycompile.compile(lambda a, b: (a.add_(1), b.add_(1)), backend="aot_eager")(first, second)
