@@ -4,6 +4,8 @@
 #pragma once
 
 #include "../../pycompile/inductor/cpp/prelude.h"
+// The next one needs the prelude before it.
+#include "../../pycompile/inductor/cpp/elementary.h"
 #include "structs.h"
 
 #define UNROLLED _Pragma("GCC unroll 16")

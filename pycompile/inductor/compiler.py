@@ -44,7 +44,7 @@ from pycompile.runtime.gpu.triton_kernels import import_triton
 from pycompile.runtime.plan import load_plan
 from pycompile.runtime.updates import with_updates
 
-PRELUDE = (Path(__file__).parent / "cpp/prelude.h").read_text(encoding="utf-8")
+PRELUDE = "".join((Path(__file__).parent / "cpp" / name).read_text("utf-8") for name in ("prelude.h", "elementary.h"))
 TARGETS = ("cpp", "triton")
 
 

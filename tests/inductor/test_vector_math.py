@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_compiled
@@ -10,21 +11,113 @@ import pycompile
 from pycompile.inductor.cpp import rules
 from pycompile.runtime.cpu import isa, toolchain
 
-# The largest error in units of the last place, and the range to look in.
-BOUNDS = {"exp": (2, -103, 88), "log": (2, 0, 3e38), "tanh": (7, -10, 10), "erf": (7, -5, 5)}
-BOUNDS |= {"sigmoid": (4, -80, 80), "expm1": (4, -20, 88), "log1p": (4, -1, 1e30)}
+# The largest error in units of the last place, in float32 and in float64.
+BOUNDS = {
+    **dict.fromkeys("exp exp2 log log2 log10 pow hypot".split(), (2, 2)),
+    **dict.fromkeys("sin cos asin acos atan atan2 cosh".split(), (3, 3)),
+    **dict.fromkeys("expm1 log1p tan sinh asinh acosh atanh".split(), (4, 4)),
+    "tanh": (7, 4),
+    "erf": (7, 3),
+    "erfc": (7, 7),
+    "fmod": (0, 0),
+}
+BINARY = ("pow", "hypot", "atan2", "fmod")
+NUMPY_NAMES = {"pow": "power", **{name: f"arc{name[1:]}" for name in "asin acos atan atan2 asinh acosh atanh".split()}}
+SPECIAL = [
+    0.0,
+    0.5,
+    1.0,
+    2.0,
+    3.0,
+    2.5,
+    1e-40,
+    1e-310,
+    88.5,
+    89.2,
+    709.5,
+    710.2,
+    1e10,
+    3e38,
+    1.7e308,
+    torch.inf,
+    torch.nan,
+]
 
 
+def samples(dtype):
+    """Every exponent, the ranges where the functions bend, and the neighbours of 1 and of quarter turns."""
+    integers = torch.int32 if dtype == torch.float32 else torch.int64
+    bits = torch.randint(torch.iinfo(integers).min, torch.iinfo(integers).max, (40_000,), dtype=integers)
+    spread = [torch.randn(20_000, dtype=dtype) * scale for scale in (0.5, 2, 10, 200, 1e5)]
+    near_one = 1 + torch.randn(10_000, dtype=dtype) * torch.logspace(-12, -1, 10_000, dtype=dtype)
+    turns = (torch.arange(90_000, dtype=torch.float64) * (torch.pi / 2)).to(dtype)
+    x = torch.cat([bits.view(dtype), *spread, near_one, turns])
+    return x[torch.randperm(len(x))]
+
+
+def exact(name, *operands):
+    """In long double. NumPy has no error function, so float64's is compared with eager's, which is good to one unit."""
+    if name.startswith("erf"):
+        return getattr(torch, name)(operands[0].double()).numpy().astype(np.longdouble)
+    with np.errstate(all="ignore"):
+        return getattr(np, NUMPY_NAMES.get(name, name))(*[x.numpy().astype(np.longdouble) for x in operands])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", BOUNDS)
-def test_error_bounds(name):
-    bound, low, high = BOUNDS[name]
-    x = torch.arange(-(2**31), 2**31, 1021).int().view(torch.float32)
-    x = x[(x > low) & (x < high)]
-    function = getattr(torch, name)
-    got, exact = pycompile.compile(lambda x: function(x))(x), function(x.double())
-    spacing = torch.nextafter(exact.float().abs(), torch.tensor(torch.inf)) - exact.float().abs()
-    assert ((got - exact).abs() / spacing).max() <= bound
+def test_error_bounds_and_special_values(name, dtype):
+    function, special = getattr(torch, name), torch.tensor(SPECIAL, dtype=torch.float64).to(dtype)
+    arity = 1 + (name in BINARY)
+    special = torch.cartesian_prod(*[torch.cat([special, -special])] * arity).view(-1, arity).T
+    operands = [torch.cat([samples(dtype), edges]) for edges in special]
+    got = pycompile.compile(lambda *xs: function(*xs))(*operands).numpy()
     assert_compiled(kernels=1)
+
+    precise = exact(name, *operands)
+    with np.errstate(all="ignore"):
+        rounded = precise.astype(got.dtype)
+        errors = np.where(got == rounded, 0, abs(got - precise) / np.spacing(abs(rounded)))
+    is_number = ~np.isnan(rounded)
+    assert np.array_equal(~np.isnan(got), is_number)
+    assert np.array_equal(np.signbit(got[is_number]), np.signbit(rounded[is_number]))
+    worst = np.where(is_number, np.nan_to_num(errors, nan=np.inf), 0).argmax()
+    assert errors[worst] <= BOUNDS[name][dtype == torch.float64], [x[worst].item() for x in operands]
+
+
+def test_sigmoid_s_error_bound():
+    x = samples(torch.float32).nan_to_num().clamp(-80, 80)
+    got, precise = pycompile.compile(torch.sigmoid)(x), x.double().sigmoid()
+    assert ((got - precise).abs() / torch.from_numpy(np.spacing(precise.float().numpy()))).max() <= 4
+    assert_compiled(kernels=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_whole_powers_and_their_logarithms_are_exact(dtype):
+    most = round(1 / torch.finfo(dtype).eps)
+    triples = [(base, power, base**power) for base in range(-60, 61) for power in range(60) if abs(base**power) <= most]
+    bases, powers, results = torch.tensor(triples, dtype=torch.float64).to(dtype).T
+    twos, tens = torch.arange(-140, 128, dtype=dtype), torch.arange(11, dtype=dtype)
+    exact_twos = torch.tensor([2.0**n for n in range(-140, 128)], dtype=dtype)
+
+    def function(bases, powers, twos, tens):
+        return bases**powers, twos.exp2(), (2**twos).log2(), (10**tens).log10()
+
+    got = pycompile.compile(function)(bases, powers, twos, tens)
+    assert all(map(torch.equal, got, (results, exact_twos, twos, tens)))
+    assert_compiled()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_value_depends_on_neither_its_place_nor_its_neighbours(dtype):
+    def function(x, wide):
+        return x.sin() + x.abs() ** x.tanh(), wide + 1
+
+    x, compiled = torch.randn(67, dtype=dtype), pycompile.compile(function, dynamic=False)
+    x[::5] = 1e30
+    in_vectors = compiled(x, x)[0]
+    assert torch.equal(in_vectors, compiled(x, x.double())[0])
+    assert torch.equal(in_vectors, torch.stack([compiled(each, each)[0] for each in x]))
+    assert_compiled(graphs=None)
 
 
 def test_saturation_is_exact():
@@ -71,6 +164,7 @@ import torch, pycompile, torch.nn.functional as F
 def f(x, mask, index):
     y = F.gelu(x).masked_fill(mask, -9).softmax(-1) + x.floor().abs().sqrt().log1p()
     integers = x[:, index] * index.short(), (index // 3).to(torch.int8)
+    y = y + x.sin() + x.abs() ** y + x.double().tan().erf().float()
     return y, x.bfloat16().half(), x.double().amax(0), *integers, x @ x.t()
 args = torch.randn(70, 45), torch.rand(45) < 0.3, torch.randint(0, 45, (21,))
 """
