@@ -48,56 +48,62 @@ struct NibblesAsBytes {  // whose offset is the one that they are stored with
   INLINE Shorts words(Bytes x, u8) { return unpack_nibbles(x); }
 };
 
-// Some groups of one row at one tap. `bytes` is what is left of that tap's channels.
-template <class Format, class Scale>
-INLINE float* stage_groups(const Staging& staging, const u8* from, i64 bytes, i64 groups, Scale scale, float* to) {
-  const i64 group_bytes = staging.group * Format::bits / 8;
-  const u8 offset = staging.offset;
-  for (i64 group = 0, at = 0; group < groups; ++group) {
-    to[kScaleWord] = finite_or_nan(scale(group));
-    to[kCorrectionWord] = 0;
-    to += kHeaderWords;
-    for (const i64 end = at + group_bytes; at < end; at += sizeof(Bytes)) {
-      const auto words = Format::words(load_bytes<Bytes>(from + at, max(bytes - at, 0), Format::zero), offset);
-      __builtin_memcpy(to, &words, sizeof words);
-      to += sizeof words / sizeof(float);
-    }
+// Turns `count` bytes into words, of which only the first `available` may be read, and gives the end of the words.
+template <class Format>
+INLINE float* stage_bytes(const u8* from, i64 count, i64 available, u8 offset, float* to) {
+  auto put_words = [&](Bytes bytes) {
+    const auto words = Format::words(bytes, offset);
+    __builtin_memcpy(to, &words, sizeof words);
+    to += sizeof words / sizeof(float);
+  };
+  constexpr i64 step = sizeof(Bytes);
+  i64 at = 0;
+  for (const i64 whole = min(count, available); at + 2 * step <= whole; at += 2 * step) {
+    put_words(load_bytes<Bytes>(from + at, step));
+    put_words(load_bytes<Bytes>(from + at + step, step));
   }
+  for (; at < count; at += step) put_words(load_bytes<Bytes>(from + at, max(available - at, 0), Format::zero));
   return to;
 }
 
+// The operand and the staging are copies, since the compiler must assume that a store changes what references show.
 template <class Format, class T>
-void stage_words(const Staging& staging, const Operand& operand, const T* scales, i64 batch, Range rows, Range columns,
-                 float* stage, i64 stride) {
-  const Axis y = operand.y, x = operand.x;
+__attribute__((noinline)) void stage_words(const Staging staging, const Operand operand, const T* scales, i64 batch,
+                                           Range rows, Range columns, float* stage, i64 stride) {
+  const Axis &y = operand.y, &x = operand.x;
   const PerGroup layout = staging.quantization.scales;
-  const i64 group_bits = staging.quantization.group_bits, group = staging.group;
-  const i64 group_words = kHeaderWords + group / staging.kr, per_tap = ceildiv(operand.segment, group);
-  const i64 first = columns.first / group_words;
-  const Pixel first_pixel(rows.first, y.pixels, x.pixels);
-  Pixel tap(first / per_tap, y.taps, x.taps);
-  for (i64 left = columns.count / group_words, skipped = first % per_tap; left > 0; tap.advance(), skipped = 0) {
-    const i64 groups = min(per_tap - skipped, left), channel = skipped * group;
-    const i64 bytes = (operand.segment - channel) * Format::bits / 8;
-    Pixel pixel = first_pixel;
-    for (i64 row = 0; row < rows.count; ++row, pixel.advance()) {
-      const i64 down = pixel.y * y.step + tap.y * y.dilation + y.origin;
-      const i64 across = pixel.x * x.step + tap.x * x.dilation + x.origin;
-      float* to = stage + row * stride;
+  const i64 group_bits = staging.quantization.group_bits, group = staging.group, group_bytes = group * Format::bits / 8;
+  const unsigned group_words = kHeaderWords + unsigned(group) / unsigned(staging.kr);
+  const unsigned per_tap = unsigned(operand.segment + group - 1) / unsigned(group),
+                 first = unsigned(columns.first) / group_words;
+  const i64 count = unsigned(columns.count) / group_words, skipped = first % per_tap;
+  const Pixel first_tap(first / per_tap, y.taps, x.taps);
+  const u8* data = element_at(operand.data, operand.type, batch * operand.batch_stride);
+  Pixel pixel(rows.first, y.pixels, x.pixels);
+  for (i64 row = 0; row < rows.count; ++row, pixel.advance()) {
+    const i64 top = pixel.y * y.step + y.origin, left = pixel.x * x.step + x.origin;
+    const i64 image = pixel.image * operand.image_stride;
+    const i64 image_scales = batch * layout.batch_stride + pixel.image * layout.image_stride;
+    float* to = stage + row * stride;
+    Pixel tap = first_tap;
+    for (i64 done = 0, at = skipped; done < count; tap.advance(), at = 0) {
+      const i64 end = min(per_tap, at + count - done), down = top + tap.y * y.dilation,
+                across = left + tap.x * x.dilation;
+      done += end - at;
       if (!holds(y, down) || !holds(x, across)) {
-        fill_row(to, groups * group_words, 0);
+        fill_row(to, (end - at) * group_words, 0);
+        to += (end - at) * group_words;
         continue;
       }
-      const i64 place = batch * operand.batch_stride + pixel.image * operand.image_stride + down * y.stride +
-                        across * x.stride + channel;
-      const T* own = scales + batch * layout.batch_stride + pixel.image * layout.image_stride + down * layout.y_stride +
-                     across * layout.x_stride;
-      auto scale = [&](i64 at) { return scales ? load<4>(own + ((channel + at * group) >> group_bits), 1)[0] : 1.f; };
-      stage_groups<Format>(staging, static_cast<const u8*>(operand.data) + place * Format::bits / 8, bytes, groups,
-                           scale, to);
+      const u8* from = data + ((image + down * y.stride + across * x.stride) * Format::bits >> 3);
+      const i64 own_scales = image_scales + down * layout.y_stride + across * layout.x_stride;
+      for (; at < end; ++at) {
+        to[kScaleWord] = scales ? finite_or_nan(load<4>(scales + own_scales + (at * group >> group_bits), 1)[0]) : 1;
+        to[kCorrectionWord] = 0;
+        const i64 start = at * group_bytes, available = (operand.segment * Format::bits >> 3) - start;
+        to = stage_bytes<Format>(from + start, group_bytes, available, staging.offset, to + kHeaderWords);
+      }
     }
-    stage += groups * group_words;
-    left -= groups;
   }
 }
 

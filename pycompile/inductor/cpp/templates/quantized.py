@@ -15,6 +15,7 @@ import torch
 
 from pycompile.graph import Node
 from pycompile.inductor.cpp.templates import gemm, microkernels
+from pycompile.inductor.cpp.templates.convolution import MAX_KN2ROW_OUTPUTS
 from pycompile.inductor.cpp.templates.gemm import Access
 from pycompile.inductor.cpp.templates.im2col import (
     CHANNELS_LAST,
@@ -262,6 +263,8 @@ def convolution(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: obje
     window = Window._make(options)
     isa = ctx.target_for(node.tensor).isa
     if window.groups != 1 or isa.vector_bytes < 32 or not is_supported(x, weight.meta.shape, window):
+        return None
+    if hint(node.tensor.shape[1]) <= MAX_KN2ROW_OUTPUTS:  # staging the image would take longer than the products
         return None
     image = find_quantized(ctx, node.operand(0))
     filters = image and find_quantized(ctx, node.operand(1))
