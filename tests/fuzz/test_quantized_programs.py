@@ -53,3 +53,29 @@ def test_program(program_seed):
     terms = eval(f"{a}.abs() @ {b}.abs().T", {"torch": torch, "t": torch.float64, **tensors})
     assert got.shape == want.shape and (got - want).abs().max() <= 2e-6 * terms.sum(0).max(), source
     assert_compiled()
+
+
+def test_convolution(program_seed):
+    choose = random.Random(program_seed).choice
+    rank, channels, outputs = choose([1, 2, 2]), choose([3, 16, 33, 130]), choose([1, 7, 40, 130])
+    is_transposed = choose([False, False, True])
+    size, taps = ([choose(sizes) for _ in range(rank)] for sizes in ([5, 8, 19], [1, 2, 3]))
+    options = {"stride": choose([1, 2]), "padding": choose([0, 1]), "dilation": choose([1, 1, 2])}
+    margins, mode = [choose([0, 0, 1, 3]) for _ in range(2 * rank)], choose(["constant", "reflect", "replicate"])
+    convolve = getattr(torch, f"conv_transpose{rank}d" if is_transposed else f"conv{rank}d")
+
+    def function(x, x_scales, weight, weight_scales):
+        image, filters = torch.nn.functional.pad(x * x_scales, margins, mode), weight * weight_scales
+        return convolve(image, filters.transpose(0, 1) if is_transposed else filters, **options)
+
+    def integers(*shape):
+        x = torch.randint(-128, 128, shape, dtype=torch.int8)
+        return choose([x, x.movedim(1, -1).contiguous().movedim(-1, 1)])
+
+    batch, ones = choose([1, 3]), [1] * rank
+    image = integers(batch, channels, *size), torch.randn(choose([batch, 1]), 1, *choose([size, size, ones]))
+    inputs = *image, integers(outputs, channels, *taps), torch.randn(choose([outputs, 1]), 1, *ones)
+    got = pycompile.compile(function, fullgraph=True)(*inputs)
+    want, terms = function(*[x.double() for x in inputs]), function(*[x.double().abs() for x in inputs])
+    assert got.shape == want.shape and (got - want).abs().max() <= 2e-6 * terms.max()
+    assert_compiled()

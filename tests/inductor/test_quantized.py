@@ -267,6 +267,32 @@ def test_convolutions(each_host, name, channels, outputs, size):
     assert_compiled(graphs=None)
 
 
+PADDINGS = {
+    "zeros": (lambda x: F.pad(x, (1, 2, 0, 3)), True),
+    "reflected": (lambda x: F.pad(x, (2, 1, 1, 1), mode="reflect"), True),
+    "replicated": (lambda x: F.pad(x, (1, 1, 2, 0), mode="replicate"), True),
+    "ones": (lambda x: F.pad(x, (1, 1, 1, 1), value=1), False),
+    "channels": (lambda x: F.pad(x[:, 3:], (0, 0, 0, 0, 1, 2)), False),
+}
+
+
+@pytest.mark.parametrize("name", PADDINGS)
+def test_an_image_that_is_padded_before_its_convolution(name):
+    pad, is_quantized = PADDINGS[name]
+
+    def function(x, x_scale, weight, weight_scale):
+        return F.conv2d(pad(x * x_scale), weight * weight_scale)
+
+    weight = integers(40, 24, 3, 3), torch.randn(40, 1, 1, 1)
+    with microkernels_used() as used:
+        compiled = pycompile.compile(function, fullgraph=True)
+        for height in (7, 45):
+            inputs = integers(2, 24, height, 9), torch.randn(2, 1, height, 9), *weight
+            assert_close(compiled(*inputs), function, *inputs)
+    assert used == ["int8"] * 2 * (is_quantized and isa.host().vector_bytes >= 32)
+    assert_compiled(graphs=2)
+
+
 def test_products_of_one_input_share_its_integers_and_copy_no_weights(monkeypatch, capsys):
     def function(x, a, b, scale):
         x_scale = x.abs().amax(-1, keepdim=True) / 127

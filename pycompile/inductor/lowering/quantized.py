@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
 
 import torch
 
@@ -15,9 +15,9 @@ from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Constant, Load, Op, inputs_of
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.lowering.context import Lowering
-from pycompile.inductor.lowering.rules import converted, reshaped, viewed
+from pycompile.inductor.lowering.rules import converted, padded, reshaped, taken, viewed
 from pycompile.prims import ops
-from pycompile.prims.arguments import integer_at, prim_of
+from pycompile.prims.arguments import integer_at, prim_of, sizes_at
 from pycompile.prims.core import Prim
 from pycompile.symbolic import expr
 
@@ -41,14 +41,20 @@ class Quantized(NamedTuple):
 
 def find_quantized(ctx: Lowering, node: Node) -> Quantized | None:
     """The node's value as integers times scales, if it is that."""
-    return _find(ctx, node, MAX_DEPTH, may_scale=True)
+    return _find(ctx, RULES, node, MAX_DEPTH, may_scale=True)
 
 
-def _find(ctx: Lowering, node: Node, depth: int, may_scale: bool) -> Quantized | None:
+def find_quantized_image(ctx: Lowering, node: Node) -> Quantized | None:
+    """Also looks through padding. That takes a copy of the integers, which a convolution repays by rereading it."""
+    return _find(ctx, RULES | PADDING_RULES, node, MAX_DEPTH, may_scale=True)
+
+
+def _find(ctx: Lowering, rules: Mapping[object, Rule], node: Node, depth: int, may_scale: bool) -> Quantized | None:
     if node not in ctx.values:  # a write in place has made it stale
         return None
-    rule = RULES.get(node.target) or RULES.get(node.kind)
-    found = rule(ctx, node, functools.partial(_find, ctx, depth=depth - 1), may_scale) if rule and depth else None
+    rule = rules.get(node.target) or rules.get(node.kind)
+    find = functools.partial(_find, ctx, rules, depth=depth - 1)
+    found = rule(ctx, node, find, may_scale) if rule and depth else None
     # Where the integers are computed, the rules have looked in vain for nibbles.
     if node.tensor.dtype == torch.int8 and not (found and (found.are_nibbles or node.kind is Kind.VIEW)):
         return Quantized(ctx.tensor(node))
@@ -56,6 +62,7 @@ def _find(ctx: Lowering, node: Node, depth: int, may_scale: bool) -> Quantized |
 
 
 Find = Callable[..., Quantized | None]  # takes an operand, and `may_scale`
+Rule = Callable[[Lowering, Node, Find, bool], Quantized | None]
 
 
 def _view(ctx: Lowering, node: Node, find: Find, may_scale: bool) -> Quantized | None:
@@ -123,13 +130,32 @@ def _nibbles(ctx: Lowering, node: Node, find: Find, may_scale: bool) -> Quantize
     return Quantized(Lazy(node.tensor, nibble), are_nibbles=True)
 
 
-RULES: dict[object, Callable[[Lowering, Node, Find, bool], Quantized | None]] = {
+def _zero_padded(ctx: Lowering, node: Node, find: Find, may_scale: bool) -> Quantized | None:
+    found = find(node.operand(0), may_scale=may_scale)
+    if not found or found.are_nibbles or node.args[2] != 0:
+        return None
+    amounts = sizes_at(node, 1)
+    margins = list(zip(amounts[::2], amounts[1::2], strict=True))
+    return found.through(lambda x: padded(x, margins, 0))
+
+
+def _gathered(ctx: Lowering, node: Node, find: Find, may_scale: bool) -> Quantized | None:
+    """Padding by reflection or replication is a gather."""
+    found = find(node.operand(0), may_scale=may_scale)
+    if not found or found.are_nibbles or not all(x in ctx.values for x in node.operands):
+        return None
+    picks = [ctx.tensor(x) if isinstance(x, Node) else x for x in cast("list[Node | int]", node.args[2])]
+    return found.through(lambda x: taken(x, node.tensor.shape, picks))
+
+
+RULES: dict[object, Rule] = {
     Kind.VIEW: _view,
     ops.convert: _convert,
     ops.mul: _scaled,
     ops.sub: _shifted,
     ops.cat: _nibbles,
 }
+PADDING_RULES: dict[object, Rule] = {ops.pad: _zero_padded, ops.take: _gathered}
 
 
 def _unwidened(op: Op) -> Op:

@@ -204,10 +204,12 @@ lowers(ops.pad)(lambda ctx, node, *args: padded(*args))
 
 @lowers(ops.take)
 def take(ctx: Lowering, node: Node, x: Lazy, shape: Index, picks: Sequence[Lazy | int]) -> Lazy:
-    x = ctx.for_rereading(node, readings=_readings(node)) if _readings(node) > 1 else x
+    return taken(ctx.for_rereading(node, readings=_readings(node)) if _readings(node) > 1 else x, shape, picks)
 
+
+def taken(x: Lazy, shape: Index, picks: Sequence[Lazy | int]) -> Lazy:
     parts = [x, *[pick for pick in picks if isinstance(pick, Lazy)]]
-    return Lazy(node.tensor, lambda index: x.at(picked(picks, index, x.meta.shape)), parts)
+    return Lazy(x.meta.like(shape), lambda index: x.at(picked(picks, index, x.meta.shape)), parts)
 
 
 def picked(picks: Sequence[Lazy | int], index: Index, shape: Sequence[Size]) -> Index:

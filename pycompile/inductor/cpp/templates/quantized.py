@@ -49,7 +49,7 @@ from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Address, Strided, Template, new_axes
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.contractions import SMALL_MATRIX
-from pycompile.inductor.lowering.quantized import Quantized, find_quantized, narrowest
+from pycompile.inductor.lowering.quantized import Quantized, find_quantized, find_quantized_image, narrowest
 from pycompile.inductor.lowering.rules import converted, reshaped, viewed
 from pycompile.prims import ops
 from pycompile.prims.decompositions.products import Window
@@ -266,7 +266,7 @@ def convolution(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: obje
         return None
     if hint(node.tensor.shape[1]) <= MAX_KN2ROW_OUTPUTS:  # staging the image would take longer than the products
         return None
-    image = find_quantized(ctx, node.operand(0))
+    image = find_quantized_image(ctx, node.operand(0))
     filters = image and find_quantized(ctx, node.operand(1))
     if not image or not filters or any(it.zero_points or it.are_nibbles for it in (image, filters)):
         return None
