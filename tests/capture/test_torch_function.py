@@ -222,6 +222,20 @@ ODD_TENSORS = {
 }
 
 
+@pytest.mark.parametrize(
+    ("cls", "spoil"), [(torch.Tensor, torch.Tensor.to_sparse), (torch.Tensor, torch._neg_view), (Bare, torch._neg_view)]
+)
+def test_a_tensor_that_was_left_to_eager_takes_no_ordinary_one_with_it(cls, spoil):
+    def doubled_and_summed(x, y):
+        return (x * 2).sin() + torch.sum(y * 3)
+
+    x, y = torch.randn(3), torch.randn(3, 3).as_subclass(cls)
+    torch.testing.assert_close(pycompile.compile(doubled_and_summed)(x, spoil(y)), doubled_and_summed(x, spoil(y)))
+    pycompile.reset()  # the variant with the break is still stored
+    torch.testing.assert_close(pycompile.compile(doubled_and_summed)(x, y), doubled_and_summed(x, y))
+    assert_compiled()
+
+
 @pytest.mark.parametrize("kind", ODD_TENSORS)
 def test_a_tensor_that_is_left_to_eager_is_named_once(kind, caplog):
     x, odd = torch.randn(3), ODD_TENSORS[kind]()

@@ -110,6 +110,14 @@ def escape_non_ascii(text: str) -> str:
 # Tensors and torch's modes.
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in memory, at its strides and as they are."""
+    with torch._C.DisableTorchFunction():
+        return tensor.layout == torch.strided and not (
+            tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj() or tensor.is_meta
+        )
+
+
 def overlap_of(written_count: int, by_storage: bool, *tensors: torch.Tensor) -> bool:
     """Whether one of the first `written_count` tensors shares memory with any other."""
     return _C.overlap(written_count, by_storage, *tensors)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pycompile.capture.guards.checks import GuardKind, GuardSet, Once
-from pycompile.capture.guards.queries import stored_items, stored_values
+from pycompile.capture.guards.queries import is_dense, stored_items, stored_values
 from pycompile.capture.guards.sources import (
     FETCHES,
     MISSING,
@@ -33,6 +33,7 @@ from pycompile.capture.python_types import (
     is_bound_builtin,
     is_foreign,
     is_nan,
+    is_plain_class,
     is_scalar,
     is_told_apart_by_repr,
 )
@@ -183,6 +184,8 @@ class Heap:
             self.type_of_lazy(lazy)
         if self.inputs.accepts(value):
             return self.inputs.tensor(source, value)
+        if is_plain_class(kind):  # left to eager, and its class does not tell it from an ordinary tensor
+            self.require_equal(self.guard_call(is_dense, lazy))
         if kind in (tuple, torch.Size):
             self.guards.add(GuardKind.LENGTH, source, operand=len(value))
             items = tuple(

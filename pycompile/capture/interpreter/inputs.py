@@ -38,13 +38,6 @@ class NewlyFixed(Exception):
     """Some numbers that were symbolic no longer are."""
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements lie in memory, at its strides and as they are."""
-    return tensor.layout == torch.strided and not (
-        tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj() or tensor.is_meta
-    )
-
-
 class Inputs:
     """The graph's inputs: stand-ins for the frame's tensors, symbols for its numbers, and their guards."""
 
@@ -66,7 +59,7 @@ class Inputs:
     @staticmethod
     def accepts(value: Any) -> bool:
         """Whether the value is a tensor that a graph can take as it is."""
-        return is_plain_class(type(value)) and is_dense(value)
+        return is_plain_class(type(value)) and queries.is_dense(value)
 
     def source_of(self, value: object) -> Source | None:
         return self._tensors[id(value)][1] if id(value) in self._tensors else None

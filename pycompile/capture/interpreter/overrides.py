@@ -15,7 +15,6 @@ from pycompile.capture.guards import queries
 from pycompile.capture.guards.checks import GuardKind
 from pycompile.capture.guards.sources import SourceKind
 from pycompile.capture.interpreter.heap import Effect, Heap
-from pycompile.capture.interpreter.inputs import is_dense
 from pycompile.errors import EagerByDesign
 from pycompile.tracing.standin import StandIn
 
@@ -109,7 +108,8 @@ class Overrides:
     def tensor_of(self, instance: torch.Tensor) -> StandIn:
         """The stand-in of an instance that holds its own data. For one from outside, the graph takes a plain view."""
         if id(instance) not in self._tensors:
-            if not is_dense(instance):
+            if not queries.is_dense(instance):
+                self._heap.require_equal(self._heap.guard_call(queries.is_dense, instance))
                 raise EagerByDesign(f"a {type(instance).__name__} that is not dense and in memory")
             self.attach(instance, self._heap.realize(self._heap.guard_call(queries.plain_view, instance)))
         return self._tensors[id(instance)][1]

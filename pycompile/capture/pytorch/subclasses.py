@@ -11,7 +11,6 @@ import torch
 from pycompile.capture.guards import queries
 from pycompile.capture.guards.snapshots import snapshot
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter.inputs import is_dense
 from pycompile.capture.interpreter.overrides import Enabled
 from pycompile.capture.interpreter.recorder import BYPASS_DISPATCH, METADATA, QUERIES, VIEW_ATTRIBUTES
 from pycompile.capture.interpreter.trace import Trace
@@ -92,7 +91,7 @@ def _flat(t: Trace, value: object) -> Flat:
         return Flat(None, [], [_stand_in(t, value)])
     wrapper = t.realize(value)
     cls = type(wrapper)
-    if t.lookup_special(wrapper, "__tensor_flatten__") is MISSING or not is_dense(wrapper):
+    if t.lookup_special(wrapper, "__tensor_flatten__") is MISSING or not queries.is_dense(wrapper):
         raise EagerByDesign(f"a {cls.__name__}, which has a __torch_dispatch__ and does not flatten")
     t.realize(t.call(getattr, cls, "__tensor_unflatten__"))
     t.realize(t.call(getattr, cls, "__torch_dispatch__"))
