@@ -205,3 +205,21 @@ def test_stances():
     assert_compiled()
     with pytest.raises(ValueError, match="force_eager"):
         pycompile.set_stance("relaxed")
+
+
+def test_a_function_is_compiled_both_bare_and_through_wrappers():
+    def function(x):
+        return x.sin().sum()
+
+    x = torch.randn(3)
+    for form in (function, torch.no_grad()(function), torch.func.jacfwd(function), torch.func.hessian(function)):
+        assert_same(pycompile.compile(form, backend="aot_eager")(x), form(x), strides=False)
+    assert_compiled(graphs=4)
+
+
+def test_shared_memory_is_asked_of_the_real_tensor():
+    def function(x):
+        return x.is_shared(), x.share_memory_().is_shared(), x + 1
+
+    assert_same(pycompile.compile(function, backend="aot_eager")(torch.ones(3)), function(torch.ones(3)))
+    assert_compiled(graphs=1, breaks=3)

@@ -148,7 +148,10 @@ class Variants(_C.Variants):
             self.guard_lists = []
 
     def _failed_guard(self, function: types.FunctionType, values: tuple[object, ...]) -> str:
-        return self.guard_lists[-1].explain(self.guard_lists[-1].first_failure((function, *values)))
+        guards = self.guard_lists[-1]
+        if len(guards.roots) != len(values) + 1:  # a function shares its cache with all that wrap it
+            return "the function is called through the same decorators"
+        return guards.explain(guards.first_failure((function, *values)))
 
     @contextlib.contextmanager
     def _giving_up_on_failure(self, function: types.FunctionType) -> Iterator[str]:

@@ -39,7 +39,8 @@ MAX_SIZE_WEIGHT = 4 * MAX_SYMBOLIC_WEIGHT
 NOT_RECORDED = object()
 REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
 
-BYPASS_DISPATCH = frozenset({"apply_", "map_", "map2_"})  # they would go for a stand-in's data
+# They would go for a stand-in's data. `is_shared` would then throw a C++ exception through the interpreter.
+BYPASS_DISPATCH = frozenset({"apply_", "map_", "map2_", "is_shared", "share_memory_"})
 # Calls that answer from metadata alone. Any other call that neither gives a tensor nor has an effect is refused.
 QUERIES = frozenset(
     "size stride dim ndimension numel nelement element_size is_contiguous is_floating_point is_complex is_signed item "
