@@ -61,7 +61,39 @@ def looping(x):
     return x
 
 
-@pytest.mark.parametrize("function", [caught, looping])
+class Doublings:
+    def __init__(self, x):
+        self.x = x
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.x.sum() > 10:
+            raise StopIteration
+        self.x = self.x * 2
+        return self.x
+
+
+def iterating(x):
+    return sum(Doublings(x + 1))
+
+
+def test_a_raise_that_is_the_only_way_out_of_a_loop_is_a_break():
+    def endless(x):
+        while True:
+            x.mul_(2)
+            if x.sum() > 20:
+                raise OverflowError
+
+    def story(compile):
+        x = torch.ones(3)
+        return outcome(compile(endless), x), x
+
+    check_story(story, breaks=None, backend="aot_eager")
+
+
+@pytest.mark.parametrize("function", [caught, looping, iterating])
 def test_other_branches_are_breaks(function):
     check(function, torch.ones(3), graphs=None, breaks=None, backend="aot_eager")
     assert pycompile.stats().graph_breaks

@@ -67,12 +67,12 @@ def assumed_truth(t: Trace, frame: Frame, value: object) -> bool | None:
 def require_truth(t: Trace, value: object, truth: bool) -> bool:
     """Has the graph check the truth of a tensor, and says whether it will.
 
-    It does not inside a `try`, where a failure may be usual, and each would cost a second run of the frame.
+    It does not where a failure may be usual, as each would cost a second run of the frame.
     """
     tensor = beneath_derivatives(t.realize(value))
     if type(tensor) is not StandIn or tensor._node is None or tensor._meta.numel != 1:
         return False
-    if known_value(tensor) is not None or any(map(_is_in_try, t.stack.frames)):
+    if known_value(tensor) is not None or any(map(_expects_exceptions, t.stack.frames)):
         return False
     with t.recorder.transforms.suspended():
         t.recorder.call(check_truth, (tensor, truth), {}, must=True)
@@ -80,7 +80,10 @@ def require_truth(t: Trace, value: object, truth: bool) -> bool:
     return True
 
 
-def _is_in_try(frame: Frame) -> bool:
+def _expects_exceptions(frame: Frame) -> bool:
+    """Whether the frame is inside a `try`, or is that of an iterator, whose loop only an exception ends."""
+    if frame.function.__code__.co_name == "__next__":
+        return True
     handler = frame.instruction.handler
     return handler is not None and not frame.program.instructions[handler.target + 1].starts_with(ExitWithException)
 
@@ -91,7 +94,7 @@ def _side_that_goes_on(frame: Frame) -> bool | None:
     ahead = ((index, step) for index in range(frame.index, len(instructions)) for step in instructions[index].steps)
     rest = itertools.islice(ahead, frame.step + 1, None)
     index, branch = next((index, step) for index, step in rest if step is not TRUTH)
-    if type(branch) is not JumpIf:
+    if type(branch) is not JumpIf or _only_raises(frame.program, index, -1):  # as an endless loop does
         return None
     if_taken, otherwise = (_only_raises(frame.program, start, index) for start in (branch.target, index + 1))
     return None if if_taken == otherwise else branch.truth == otherwise
