@@ -29,7 +29,7 @@ from pycompile.capture.interpreter.loop import MAX_FRAMES, Stop, run_frame
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, Raised, Unbuilt
 from pycompile.capture.python_types import is_a
-from pycompile.capture.pytorch import distributed, torch_state
+from pycompile.capture.pytorch import distributed, instance_histories, torch_state
 from pycompile.capture.pytorch.checkpoints import place_early_stop
 from pycompile.errors import EagerByDesign, Unsupported
 from pycompile.graph import Modes, Origin
@@ -176,6 +176,7 @@ def _attempt(
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
     builder.set_grads()
     t.grads.guard_identities()
+    instance_histories.refuse_later_uses(t, builder.instances)
     t.wrappers.connect_gradients()
     inputs = t.inputs.connect(t.recorder.graph, bool(t.recorder.tracked))
     trains = modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs)

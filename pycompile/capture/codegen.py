@@ -56,6 +56,7 @@ class Builder:
         self.namespace: dict[str, object] = {}
         self.first_lines: list[str] = []  # before the graph
         self.lines: list[str] = []
+        self.instances: list[torch.Tensor] = []  # of subclasses, rebuilt as views of the graph's outputs
         self._built: dict[int, tuple[object, str]] = {}
 
     def constant(self, value: object) -> str:
@@ -125,6 +126,7 @@ class Builder:
             self._set_fields(tensor, t.wrappers.later_fields(tensor))
             return name
         if t.overrides.has_tensor(tensor):
+            self.instances.append(tensor)
             name = self._named(tensor, self.call(plain_view, t.overrides.tensor_of(tensor), type(tensor)))
         else:
             layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import warnings
 
 import torch
@@ -64,6 +65,13 @@ def observe(function, program, call, setting):
     return tree_flatten(parts((results, tensors, gradients)))[0], notes
 
 
+def uses_a_result(program):
+    """Whether a tensor that it computes and returns is also an operand."""
+    _, *lines, last = program.source().strip().splitlines()
+    made, used = (set(re.findall(r"v\d+", " ".join(line.partition("=")[side] for line in lines))) for side in (0, 2))
+    return not set(re.findall(r"v\d+", last)).isdisjoint(made & used)
+
+
 def check_program(seed):
     rng = random.Random(seed)
     setting = rng.choice(list(SETTINGS))
@@ -90,6 +98,7 @@ def check_program(seed):
         stats = pycompile.stats()
         assert not stats.eager_frames, stats
         may_break = setting == "pair" or any(line.step.may_break or line.step.writes for line in program.lines)
+        may_break |= setting != "mode" and any(x.requires_grad for x in program.inputs) and uses_a_result(program)
         assert may_break or (stats.graphs and not stats.graph_breaks), stats
 
 

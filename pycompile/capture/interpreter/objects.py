@@ -246,6 +246,8 @@ def set_attribute(t: Trace, value: Any, name: Any, new: Any = MISSING) -> Any:
     value, name, cls = t.realize(value), t.as_constant(name), t.type_of(value)
     if is_a(value, torch.Tensor) and (type(value) is StandIn or name in vars(torch._C.TensorBase)):
         return TailCall(set_tensor_field, (value, name, new))
+    if t.wrappers.is_part(value, name):
+        raise Unsupported(f"the part {name} of a {cls.__name__} that the graph computes is replaced", "Make a new one.")
     inherited = t.heap.lookup(cls, name)
     arguments = () if new is MISSING else (new,)
     if inherited is not MISSING and _is_data_descriptor(t, inherited):

@@ -83,6 +83,10 @@ class Wrappers:
         first = self._first_fields[id(wrapper)]
         return {name: value for name, value in vars(wrapper).items() if name not in first or first[name] is not value}
 
+    def is_part(self, wrapper: object, name: str) -> bool:
+        """Whether the graph computes the wrapper with this attribute. Its later calls would not see another value."""
+        return name in self._first_fields.get(id(wrapper), ())
+
     def is_traced(self, value: object) -> bool:
         """Whether the value is a wrapper that the graph computes."""
         return id(value) in self._nodes

@@ -18,7 +18,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue
 from pycompile.capture.proxies import OverridesOff
 from pycompile.capture.python_types import is_a, is_plain_class, is_tensor_getter, name_of
-from pycompile.capture.pytorch import subclasses
+from pycompile.capture.pytorch import instance_histories, subclasses
 from pycompile.capture.registry import handler
 from pycompile.capture.stdlib.operators import items_of, mapping_items
 from pycompile.errors import Unsupported
@@ -127,6 +127,7 @@ def call(t: Trace, function: Any, args: Sequence[object], kwargs: Kwargs) -> obj
     """
     overriding = _overriding(t, _operands(t, (*args, *kwargs.values())))
     if not (overriding or t.overrides.has_mode) or function in NEVER_OVERRIDDEN:
+        instance_histories.refuse_own_state(t, function, args, kwargs)
         return subclasses.call(t, function, args, kwargs)
     if type(function) is types.FunctionType:
         return MISSING
