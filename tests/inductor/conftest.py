@@ -1,7 +1,9 @@
+import os
 import platform
 import subprocess
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
@@ -16,11 +18,14 @@ EMULATED = Path(__file__).with_name("emulated_microkernels.h")
 @pytest.fixture(scope="session")
 def wide_host(tmp_path_factory):
     """An emulation of AVX-512: its vectors, tiles and bf16 dot products, in instructions that any host has."""
-    library = tmp_path_factory.mktemp("wide") / "templates.so"
+    base = tmp_path_factory.getbasetemp()
+    library = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "wide.so"  # one for all the workers
     flags = [*isa.HOSTS["AVX2"].flags] if isa.host() is not isa.PORTABLE else []
     command = ["c++", "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-DVECTOR_BYTES=64"]
     table = [f'-DMICROKERNELS="{EMULATED}"', "-I", TEMPLATES]
-    subprocess.run([*command, *flags, *table, *sorted(TEMPLATES.rglob("*.cpp")), "-o", library], check=True)
+    with filelock.FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            subprocess.run([*command, *flags, *table, *sorted(TEMPLATES.rglob("*.cpp")), "-o", library], check=True)
     return isa.Host(vector_bytes=64, flags=tuple(flags), templates=library, features=("avx512_bf16", "avx512_vnni"))
 
 
