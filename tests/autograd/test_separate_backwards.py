@@ -55,7 +55,7 @@ def test_a_backward_inside_compiled_code_spares_what_was_detached():
         compile(step)(torch.randn(4, 8))
         return [p.grad for net in (generator, critic) for p in net.parameters()]
 
-    check_story(story, graphs=2, breaks=2)
+    check_story(story, graphs=1, breaks=0)
 
 
 def joined_later(x, y):

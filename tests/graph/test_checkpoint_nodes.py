@@ -212,7 +212,7 @@ def test_a_backward_inside_compiled_code(backend):
 
         return step(leaf(4, 8))
 
-    check_story(story, graphs=2, breaks=1, backend=backend)
+    check_story(story, graphs=1, breaks=0, backend=backend)
 
 
 @as_it_is
