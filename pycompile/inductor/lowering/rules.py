@@ -75,6 +75,11 @@ def viewed(x: Lazy, prim: Prim, *args: object) -> Lazy:
     return Lazy(x.meta.like(shape), lambda index: x.at(source(index)), [x])
 
 
+def matrix_transpose(x: Lazy) -> Lazy:
+    rank = x.meta.ndim
+    return viewed(x, ops.permute, (*range(rank - 2), rank - 1, rank - 2))
+
+
 def converted(x: Lazy, dtype: torch.dtype) -> Lazy:
     return Lazy(x.meta._replace(dtype=dtype), lambda index: simplify.apply(ops.convert, dtype, x.at(index)), [x])
 

@@ -26,8 +26,7 @@ from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import Kernel
 from pycompile.inductor.lowering.context import Lowering
-from pycompile.inductor.lowering.rules import viewed
-from pycompile.prims import ops
+from pycompile.inductor.lowering.rules import matrix_transpose
 from pycompile.symbolic import expr
 
 
@@ -36,14 +35,9 @@ def _fits_gemv(a: Lazy) -> bool:
     return isinstance(m, int) and m <= MAX_GEMV_ROWS and expr.bounds(k)[1] <= MAX_GEMV_K
 
 
-def _transposed(x: Lazy) -> Lazy:
-    rank = x.meta.ndim
-    return viewed(x, ops.permute, (*range(rank - 2), rank - 1, rank - 2))
-
-
 def suits_gemv(a: Lazy, b: Lazy) -> bool:
     """Whether the product suits GEMV: one operand has a few rows, and the other already lies in memory."""
-    orders = (a, b), (_transposed(b), a)
+    orders = (a, b), (matrix_transpose(b), a)
     return a.meta.dtype in FLOAT_DTYPES and any(_fits_gemv(few) and other.in_memory() for few, other in orders)
 
 
@@ -87,7 +81,7 @@ class _Factor(NamedTuple):
         )
 
     def computed(self, ctx: Lowering) -> tuple[Operand, Kernel] | None:
-        matrix = self.value if self.contiguous_k else _transposed(self.value)
+        matrix = self.value if self.contiguous_k else matrix_transpose(self.value)
         return prologue.computing(ctx, self.node, matrix, k_in_rows=not self.contiguous_k)
 
 
@@ -145,14 +139,14 @@ class _Matmul:
         acc = Buffer(self.node.tensor.like((problem.split_k, *self.batch, self.m, self.n)))
         self.ctx.program.steps.append(gemm.template(self.isa, function, [problem], acc, self.n, prologue=kernel))
         result = gemm.sum_splits(self.ctx, self.node, acc)
-        return _transposed(result) if self.is_swapped else result
+        return matrix_transpose(result) if self.is_swapped else result
 
 
 def choices(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Choices:
     """The templates that can compute a matrix product."""
     if left.meta.dtype not in FLOAT_DTYPES or 0 in (*node.tensor.shape, *left.meta.shape):
         return {}
-    right = _transposed(right)
+    right = matrix_transpose(right)
     a = _Factor.of(ctx, node.operand(0), left)
     b = _Factor.of(ctx, node.operand(1), right)
     wants_transpose = list(ctx.wanted.get(node, ()))[-1:] == [node.tensor.ndim - 2]

@@ -50,7 +50,7 @@ from pycompile.inductor.ir.loops import Address, Strided, Template, new_axes
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.contractions import SMALL_MATRIX
 from pycompile.inductor.lowering.quantized import Quantized, find_quantized, find_quantized_image, narrowest
-from pycompile.inductor.lowering.rules import converted, reshaped, viewed
+from pycompile.inductor.lowering.rules import converted, matrix_transpose, reshaped, viewed
 from pycompile.prims import ops
 from pycompile.prims.decompositions.products import Window
 from pycompile.runtime.cpu.isa import Host
@@ -173,11 +173,6 @@ def _as_factor(value: Quantized | None) -> _Factor | None:
     return None
 
 
-def _transposed(x: Lazy) -> Lazy:
-    rank = x.meta.ndim
-    return viewed(x, ops.permute, (*range(rank - 2), rank - 1, rank - 2))
-
-
 def _oriented(isa: Host, problem: QuantizedGemm, microkernel: MicrokernelDescriptor, transposed: bool) -> QuantizedGemm:
     problem = replace(problem, microkernel=microkernels.table(isa).index(microkernel))
     if not transposed:
@@ -209,7 +204,7 @@ def matrix_product(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Lazy |
     if not (is_exact or left.meta.dtype in FLOAT_DTYPES) or hint(m * n * k) < SMALL_MATRIX or 0 in batch:
         return None
     found = [find_quantized(ctx, node.operand(position)) for position in range(2)]
-    a, b = _as_factor(found[0]), _as_factor(found[1] and found[1].through(_transposed))
+    a, b = _as_factor(found[0]), _as_factor(found[1] and found[1].through(matrix_transpose))
     if a is None and b is None:
         return None
     isa = ctx.target_for(node.tensor).isa
@@ -243,7 +238,7 @@ def matrix_product(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Lazy |
         k=k,
         batches=expr.product(batch),
         a=operand(a, left),
-        b=operand(b, _transposed(right)),
+        b=operand(b, matrix_transpose(right)),
         a_quantization=a.quantization(ctx) if a else Quantization(),
         b_quantization=b.quantization(ctx) if b else Quantization(),
         is_exact=is_exact,
