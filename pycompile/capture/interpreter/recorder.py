@@ -79,6 +79,11 @@ class TrackedCall(NamedTuple):
     is_in_block: bool  # that of a `with` or `try`
 
 
+def with_simplest_numbers(result: object) -> object:
+    """The result of a query, with each symbolic number that is a constant as a plain one."""
+    return result if type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
+
+
 class Recorder:
     """Builds the graph of torch calls."""
 
@@ -199,9 +204,7 @@ class Recorder:
                 return NOT_RECORDED
             raise Unsupported(f"{name_of(function)} needs a real tensor")
         add_checks(self.graph)
-        return (
-            result if tensors or type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
-        )
+        return result if tensors else with_simplest_numbers(result)
 
     def _call_flat(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], must: bool) -> Any:
         """Records the ATen calls that a torch call comes to under transforms."""
@@ -234,9 +237,7 @@ class Recorder:
                 return NOT_RECORDED
             raise Unsupported(f"{name_of(function)} needs a real tensor")
         add_checks(self.graph)
-        return (
-            result if tensors or type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
-        )
+        return result if tensors else with_simplest_numbers(result)
 
     def _add_flat(self, op: object, arguments: object, result: object) -> None:
         self.add(op, arguments, result)

@@ -13,7 +13,7 @@ from torch import Tensor
 from pycompile.capture.guards.snapshots import snapshot
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.native_code import guarding_sources
-from pycompile.capture.interpreter.recorder import QUERIES, Recorder
+from pycompile.capture.interpreter.recorder import QUERIES, Recorder, with_simplest_numbers
 from pycompile.capture.python_types import is_library_module, name_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, leaves, leaves_of, map_leaves, map_nodes
@@ -32,7 +32,7 @@ from pycompile.graph.wrappers import (
     unflatten,
 )
 from pycompile.symbolic.expr import Expr, symbols
-from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.symbolic.node import from_torch
 from pycompile.tracing.standin import Memory, StandIn, meta_of
 from pycompile.tracing.tracer import Tracer, node_of
 
@@ -144,7 +144,7 @@ class Wrappers:
             raise Unsupported(f"{name_of(function)} needs a real tensor")
         add_checks(recorder.graph)
         if not tensors:
-            return result if type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
+            return with_simplest_numbers(result)
         return self._uses[id(result)].instance if id(result) in self._uses else result
 
     def specialize(self, *sizes: object) -> None:
