@@ -43,10 +43,12 @@ from pycompile.capture.pytorch import (
     func,
     gpu_state,  # noqa: F401
     leaves,  # noqa: F401
+    literals,  # noqa: F401
     module_hooks,  # noqa: F401
     optimizers,
     quantized,  # noqa: F401
     recurrent,  # noqa: F401
+    subscripts,  # noqa: F401
     torch_function,
     torch_state,
     triton_kernels,  # noqa: F401

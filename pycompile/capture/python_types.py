@@ -44,7 +44,16 @@ def is_scalar(value: object) -> bool:
         return True
     if kind.__module__ == "torch.distributed.tensor.placement_types":
         return kind.__name__ in PLACEMENTS
-    return (kind.__module__ == "numpy" and issubclass(kind, numbers.Number)) or is_tensor_getter(value)
+    return is_numpy_scalar(kind) or is_tensor_getter(value)
+
+
+def is_numpy_scalar(kind: type) -> bool:
+    return kind.__module__ == "numpy" and (issubclass(kind, numbers.Number) or kind.__name__ in ("bool", "bool_"))
+
+
+def may_vary(kind: type) -> bool:
+    """Whether a scalar of this type can change between calls of one variant."""
+    return kind in (int, float, str) or is_numpy_scalar(kind)
 
 
 def is_tensor_getter(value: object) -> bool:

@@ -33,7 +33,10 @@ from pycompile.tracing.shapes import infer
 from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn, extent
 
 # With the elementwise operators, these are the ones in which a float can vary without a new compilation.
-TAKE_REALS = (aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.fill_.Scalar)
+TAKE_REALS = (
+    *(aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.new_full.default),
+    aten.fill_.Scalar,
+)
 # One of these is among the calls of `scaled_dot_product_attention`, whichever kernel it chooses.
 ATTENTION = frozenset(
     [getattr(aten, f"_scaled_dot_product_{name}_attention").default for name in ("flash", "efficient", "cudnn")]

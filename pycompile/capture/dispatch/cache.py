@@ -180,6 +180,8 @@ class Variants(_C.Variants):
         pending, self.pending = self.pending, None
         options = self.cache.options
         if self.guard_lists and not pending and not self.rejection:
+            if any(guards.holds_after_setup((function, *values)) for guards in self.guard_lists):
+                return
             cause = self._failed_guard(function, values)
             code = function.__code__
             origin = Origin(code.co_filename, code.co_firstlineno, code.co_name)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from pycompile.capture.guards.queries import ABOUT_TENSORS, stored_length
+from pycompile.capture.guards.queries import ABOUT_TENSORS, SETUPS, stored_length
 from pycompile.capture.guards.sources import FETCHES, MISSING, Identity, Source, SourceKind
 from pycompile.capture.python_types import SINGULAR, is_a, is_told_apart_by_repr
 from pycompile.diagnostics import log
@@ -233,6 +233,11 @@ class GuardList(NamedTuple):
             except Exception:
                 return position
         return -1
+
+    def holds_after_setup(self, roots: Sequence[object]) -> bool:
+        """Whether the guards fail, and hold after the calls that loading them makes, as for a new optimizer's state."""
+        sets_up = any(step.kind is GuardKind.ONCE and step.operand.function in SETUPS for step in self.steps)
+        return sets_up and self.first_failure(roots) >= 0 and self.first_failure(roots, is_first=True) < 0
 
     def identities(self) -> list[Identity]:
         return list(dict.fromkeys(step.operand for step in self.steps if type(step.operand) is Identity))

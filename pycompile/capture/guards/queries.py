@@ -249,3 +249,6 @@ def create_optimizer_state(optimizer: Any, list_count: int, has_grads: Sequence[
     finally:
         for parameter, gradient, _ in changed:
             parameter.grad = gradient
+
+
+SETUPS = (create_optimizer_state,)  # unlike the others, these are needed once for each object that they are given

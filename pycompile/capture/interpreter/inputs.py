@@ -14,7 +14,7 @@ from pycompile.capture.guards.checks import GuardKind, GuardSet, SizeConditions,
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import MISSING, Source, SourceKind
 from pycompile.capture.interpreter.values import LazyValue
-from pycompile.capture.python_types import is_plain_class
+from pycompile.capture.python_types import is_plain_class, may_vary
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.graph.leafness import is_leaf
@@ -127,10 +127,10 @@ class Inputs:
         self._size_guards.append(condition)
 
     def varies(self, lazy: LazyValue) -> bool:
-        """Whether a float, a string made from one, or an integer too wide for a symbol changes between calls."""
+        """Whether a float, a string made from one, a NumPy scalar or an integer too wide for a symbol changes."""
         kind = type(lazy.value)
         source = lazy.source
-        if kind not in (int, float, str) or lazy.traced is not MISSING:
+        if not may_vary(kind) or lazy.traced is not MISSING:
             return False
         if kind is int and abs(lazy.value) <= MAX_SYMBOL:
             return source in self.wide
@@ -145,10 +145,10 @@ class Inputs:
         special = self.guards.source(SourceKind.CALL, lazy.source, operand=is_special)
         self.guards.add(GuardKind.HAS_TYPE, lazy.source, operand=float)
         self.guards.add(GuardKind.EQUALS, special, operand=is_special(lazy.value))
-        if is_special(lazy.value):
+        source = self.guards.source(SourceKind.CALL, lazy.source, operand=to_bits)
+        if is_special(lazy.value) or source.name in self.dynamism.fixed:
             self.guards.add(GuardKind.EQUALS, lazy.source, operand=lazy.value)
             return lazy.value
-        source = self.guards.source(SourceKind.CALL, lazy.source, operand=to_bits)
         bits = to_bits(lazy.value)
         symbol = next((symbol for symbol, entry in self.symbols.items() if entry[0] is source), None)
         symbol = symbol or self.scope.new_symbol(bits, low=-math.inf)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,15 @@ from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.switches import Switches
 from pycompile.capture.interpreter.transforms import Flattener, Transforms, wrapper_of
 from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, LazyValue, checked_length
-from pycompile.capture.python_types import container_kind, is_a, is_plain_class, is_scalar, is_torch_call, name_of
+from pycompile.capture.python_types import (
+    container_kind,
+    is_a,
+    is_numpy_scalar,
+    is_plain_class,
+    is_scalar,
+    is_torch_call,
+    name_of,
+)
 from pycompile.errors import EagerByDesign, TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
@@ -27,9 +36,10 @@ from pycompile.graph.ir import HigherOrderOperator, is_sequence
 from pycompile.graph.leafness import is_leaf
 from pycompile.graph.operators import Operator
 from pycompile.graph.switches import Switch, switched_to
-from pycompile.symbolic.expr import Expr, Size, symbols, weight
+from pycompile.symbolic.expr import Expr, Size, Symbol, symbols, weight
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import Scope
+from pycompile.tracing.constants import known_value
 from pycompile.tracing.standin import Memory, StandIn, describe_value
 from pycompile.tracing.tracer import Tracer, node_of
 
@@ -105,32 +115,49 @@ class Recorder:
         self.has_custom_operators = False
         self.watched_operators: set[object] = set()  # custom ones whose Python has been seen to run
         self.adapter: Callable[..., Any] | None = None  # while set, it rewrites each call
+        self._literals: dict[object, set[Symbol]] = {}  # tensors made only of numbers, with those that vary
         self._unpatched: dict[object, int] = {}  # torch's functions, with `Heap.module_writes` when last checked
         self._item_count = 0  # in the nested sequences that the present call is given
 
-    def _argument(self, value: Any) -> Any:
+    def argument(self, value: Any) -> Any:
+        """The value as a torch function would be given it."""
+        if type(value) is LazyValue and is_numpy_scalar(type(value.value)) and self.inputs.varies(value):
+            value = self._as_builtin(value)
         if type(value) is LazyValue and type(value.value) is float and self.inputs.varies(value):
             return self.inputs.real_number(value)
         value = self.heap.realize(value)
         if type(value) in (StandIn, torch.SymInt, torch.SymFloat, torch.Size):
             return value
+        if is_numpy_scalar(type(value)):
+            if not isinstance(value, numbers.Number):  # torch does not take NumPy's bool for Python's
+                raise _NotAnArgument(type(value))
+            return value.item()  # type: ignore[attr-defined]
         if is_scalar(value):
-            return value.item() if type(value).__module__ == "numpy" else value
+            return value
         if type(value) is slice:
-            return slice(*map(self._argument, (value.start, value.stop, value.step)))
+            return slice(*map(self.argument, (value.start, value.stop, value.step)))
         if (kind := container_kind(value)) in (list, tuple):
             items = self.heap.contents(value)
             self._item_count = checked_length(self._item_count + kind.__len__(items))
-            return kind([self._argument(item) for item in kind.__iter__(items)])
+            return kind([self.argument(item) for item in kind.__iter__(items)])
         if is_a(value, type) and value in (int, float, bool, complex):
             return value
         raise _NotAnArgument(self.heap.type_of(value))
 
+    def _as_builtin(self, scalar: LazyValue) -> LazyValue:
+        """Python's number for one of NumPy's that varies. The guards convert it."""
+        kind = self.heap.type_of(scalar)
+        if not issubclass(kind, numbers.Real):
+            return scalar
+        number: LazyValue = self.heap.guard_call(int if issubclass(kind, numbers.Integral) else float, scalar)
+        self.inputs.derived.add(number.source)
+        return number
+
     def arguments(self, values: dict[str, Any]) -> dict[str, Any] | None:
-        """The values as a torch function would be given them, with floats made constants, or None if one cannot be."""
+        """The values as a torch function would be given them, or None if one cannot be."""
         self._item_count = 0
         try:
-            return {name: self._argument(self.heap.realize(value)) for name, value in values.items()}
+            return {name: self.argument(value) for name, value in values.items()}
         except _NotAnArgument:
             return None
 
@@ -158,8 +185,8 @@ class Recorder:
             return NOT_RECORDED
         self._item_count = 0
         try:
-            args = [self._argument(arg) for arg in args]
-            kwargs = {key: self._argument(v) for key, v in kwargs.items()}
+            args = [self.argument(arg) for arg in args]
+            kwargs = {key: self.argument(v) for key, v in kwargs.items()}
         except _NotAnArgument as error:
             kind = error.args[0]
             if issubclass(kind, torch.Tensor) and is_plain_class(kind):
@@ -185,7 +212,11 @@ class Recorder:
         nodes = map_leaves(node_of, (args, kwargs))
         known = len(self.scope.data_symbols)
         sequence_number = torch.autograd._get_sequence_nr()
-        result = self.run(tracer, function, args, kwargs)
+        try:
+            result = self.run(tracer, function, args, kwargs)
+        finally:
+            if len(self.scope.data_symbols) > known:
+                self.fix_literals(operands)
         revealed = {symbol for symbol, _, _ in symbols_in(describe_value(result))}
         if not revealed.issuperset(self.scope.data_symbols[known:]):
             raise Unsupported(
@@ -199,12 +230,26 @@ class Recorder:
         if tracer.had_effect or function is gradients or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self.add(function, nodes, result)
             self.track(tensors or operands[:1], sequence_number)
+            if self._literals and all(x._node in self._literals or known_value(x) is not None for x in operands):
+                varying = {symbol for x in operands for symbol in self._literals.get(x._node, ())}
+                self._literals |= {node_of(tensor): varying for tensor in tensors if varying}
         elif not tensors and name not in QUERIES and result is not NotImplemented:
             if type(function) is types.FunctionType and not must:
                 return NOT_RECORDED
             raise Unsupported(f"{name_of(function)} needs a real tensor")
         add_checks(self.graph)
         return result if tensors else with_simplest_numbers(result)
+
+    def literal(self, function: Callable[..., object], *args: object) -> StandIn:
+        """Records a call that makes a tensor of numbers, some of which vary."""
+        tensor: StandIn = self.call(function, args, {}, must=True)
+        sizes = [getattr(number, "bits", number) for number in leaves(map_leaves(from_torch, args))]
+        self._literals[tensor._node] = {x for size in sizes if isinstance(size, Expr) for x in symbols(size)}
+        return tensor
+
+    def fix_literals(self, tensors: Sequence[StandIn]) -> None:
+        """Python needs the values of these tensors. Numbers that one is made of become constants, so that it can."""
+        self.inputs.specialize({symbol for tensor in tensors for symbol in self._literals.get(tensor._node, ())})
 
     def _call_flat(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], must: bool) -> Any:
         """Records the ATen calls that a torch call comes to under transforms."""

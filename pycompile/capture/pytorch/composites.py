@@ -75,7 +75,7 @@ def _interpolate(function: Callable[..., object], t: Trace, /, *args: Any, **kwa
     """Records `interpolate` on symbolic sizes as the ATen operator itself, since its wrapper refuses those."""
     call = inspect.signature(function).bind_partial(*args, **kwargs)
     call.apply_defaults()
-    given = t.recorder.arguments(call.arguments)
+    given = t.recorder.arguments({name: t.realize(value) for name, value in call.arguments.items()})
     found = given and "input" in given and t.recorder.may_record(function) and _resampling(**given)
     return t.recorder.call(*found, {}) if found else t.recorder.call(function, args, kwargs, must=True)
 

@@ -152,7 +152,7 @@ def _call_on_wrappers(t: Trace, function: Any, args: Sequence[object], kwargs: d
             return type(value)(map(argument, value))
         if is_a(value, torch.Tensor):
             return value
-        if (converted := t.recorder.arguments({"value": value})) is None:
+        if (converted := t.recorder.arguments({"value": t.realize(value)})) is None:
             raise Unsupported(f"{name_of(function)} is given a {t.type_of(value).__name__}")
         return converted["value"]
 

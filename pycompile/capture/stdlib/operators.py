@@ -31,6 +31,7 @@ from pycompile.capture.python_types import (
     is_bound_builtin,
     is_foreign,
     is_scalar,
+    may_vary,
 )
 from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
@@ -195,7 +196,7 @@ def identity(t: Trace, value: Any) -> Any:
 
 @handler(operator.truth, bool)
 def truth(t: Trace, value: Any = False) -> bool:
-    if type(value) is LazyValue and type(value.value) in (int, float, str) and value.traced is MISSING:
+    if type(value) is LazyValue and may_vary(type(value.value)) and value.traced is MISSING:
         t.type_of(value)  # only its truth matters, so it is free to change
         return t.realize(t.heap.guard_call(bool, value))
     value = t.realize(value)
@@ -207,6 +208,8 @@ def truth(t: Trace, value: Any = False) -> bool:
         return bool(t.call(torch._C.TensorBase.item, value))
     if type(value) is StandIn and (guarded := guarded_truth(t, value)) is not None:
         return guarded
+    if type(value) is StandIn:
+        t.recorder.fix_literals([value])
     if is_a(value, torch.Tensor):
         raise Unsupported(
             "a branch on a tensor's value", "Use torch.where, or move the branch out of the compiled code."
