@@ -17,6 +17,7 @@ class Host(NamedTuple):
     flags: tuple[str, ...]  # for the C++ compiler
     templates: Path  # the library that `csrc/templates` is built into
     features: tuple[str, ...] = ()  # as Linux names them. A micro-kernel's `cpu_feature` is looked up here.
+    prefers_library: bool = False  # whether ATen has better instructions for products than the templates
 
 
 def _templates(name: str) -> Path:
@@ -37,7 +38,7 @@ HOSTS = {  # by torch's name for the instruction set
     ),
     "AVX2": Host(vector_bytes=32, flags=_AVX2_FLAGS, templates=_templates("avx2"), features=_present("avx_vnni")),
 }
-PORTABLE = Host(vector_bytes=16, flags=(), templates=_templates("portable"))
+PORTABLE = Host(vector_bytes=16, flags=(), templates=_templates("portable"), prefers_library=True)
 
 
 def host() -> Host:

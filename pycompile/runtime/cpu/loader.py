@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import itertools
 import platform
 from collections.abc import Callable, Iterable, Mapping
 
@@ -17,12 +16,9 @@ from pycompile.errors import ToolchainError
 from pycompile.runtime.cache import store
 from pycompile.runtime.cpu import toolchain
 from pycompile.runtime.cpu.cores import usable_cores
-
-CLOSE_ON_EXEC = 1
+from pycompile.runtime.cpu.libraries import open_image
 
 _loaded: dict[str, int] = {}  # the addresses of kernels, by name
-_libraries: dict[str, ctypes.CDLL] = {}  # they are never unloaded: a plan may still be running
-_serials = itertools.count()
 on_forget: list[Callable[[], None]] = []  # each empties another target's table of loaded kernels
 
 
@@ -39,7 +35,7 @@ def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
     names = {body: f"kernel_{store.digest(setting, body)}" for body in bodies}
     new = {name: body for body, name in names.items() if name not in _loaded}
     if missing := {name: body for name, body in new.items() if not _load(name)}:
-        batches = _balanced(missing, usable_cores())
+        batches = in_batches(missing, usable_cores())
         libraries = toolchain.build_libraries([library_source(batch, prelude) for batch in batches])
         for batch, image in zip(batches, libraries, strict=True):
             _keep(batch, image)
@@ -73,21 +69,13 @@ def _keep(names: Iterable[str], image: bytes) -> None:
 
 
 def _opened(name: str, image: bytes) -> ctypes.CDLL:
-    """The library, loaded from memory: no folder has to allow execution, and no damage to a file can reach it."""
-    if name not in _libraries:
-        with open(ctypes.CDLL(None).memfd_create(b"pycompile", CLOSE_ON_EXEC), "wb") as file:  # conda's `os` lacks it
-            file.write(image)
-            file.flush()
-            # The loader knows libraries by path, and descriptors are reused. So each path is spelled differently.
-            detour = f"{next(_serials):b}".replace("0", "/").replace("1", "./")
-            try:
-                _libraries[name] = ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
-            except OSError as error:
-                raise ToolchainError(f"a library that the C++ compiler built cannot be loaded: {error}") from None
-    return _libraries[name]
+    try:
+        return open_image(name, image)
+    except OSError as error:
+        raise ToolchainError(f"a library that the C++ compiler built cannot be loaded: {error}") from None
 
 
-def _balanced(kernels: Mapping[str, str], max_batches: int) -> list[dict[str, str]]:
+def in_batches(kernels: Mapping[str, str], max_batches: int) -> list[dict[str, str]]:
     """The kernels in batches with about equally much source."""
     batches: list[dict[str, str]] = [{} for _ in range(min(max_batches, len(kernels)))]
     for name, body in sorted(kernels.items(), key=lambda item: -len(item[1])):

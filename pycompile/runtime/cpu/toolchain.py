@@ -38,6 +38,10 @@ def find_compiler() -> list[str]:
     raise ToolchainError(f"no C++ compiler was found{f' at CXX={named[0]}' if named else ''}. {HOW_TO_INSTALL}")
 
 
+def environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # that is meant for us
+
+
 def build_libraries(sources: Sequence[str]) -> list[bytes]:
     """Side by side. However this ends, no compiler is left running."""
     compiler = find_compiler()
@@ -59,8 +63,7 @@ def _start(compiler: Sequence[str], source: str, path: Path, running: contextlib
     path.write_text(source, encoding="utf-8")
     command = [*compiler, *flags(), path.name, "-o", path.with_suffix(".so").name, "-lm"]  # which brings libc
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # that is meant for us
-    job = subprocess.Popen(command, cwd=path.parent, env=environment, errors="replace", process_group=0, **pipes)
+    job = subprocess.Popen(command, cwd=path.parent, env=environment(), errors="replace", process_group=0, **pipes)
     running.enter_context(job)
     running.callback(_stop, job)
     return job

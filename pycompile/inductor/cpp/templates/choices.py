@@ -34,7 +34,7 @@ def is_library_faster(isa: Host, dtype: torch.dtype, choices: Choices) -> bool:
     templates = [choice for choice in choices.values() if isinstance(choice, TemplateChoice)]
     if any(choice.is_memory_bound for choice in templates):
         return False
-    return isa.vector_bytes < 32 or (dtype == torch.bfloat16 and "amx_tile" in isa.features)
+    return isa.prefers_library or (dtype == torch.bfloat16 and "amx_tile" in isa.features)
 
 
 def prefers_channels_last(isa: Host, meta: TensorMeta) -> bool:

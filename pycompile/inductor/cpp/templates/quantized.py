@@ -209,7 +209,7 @@ def matrix_product(ctx: Lowering, node: Node, left: Lazy, right: Lazy) -> Lazy |
         return None
     isa = ctx.target_for(node.tensor).isa
     has_few_rows = hint(m) <= MAX_GEMV_ROWS
-    if isa.vector_bytes < 32 and not has_few_rows and not is_exact:
+    if isa.prefers_library and not has_few_rows and not is_exact:
         return None  # the library is faster, even on floats
 
     row = None
@@ -257,7 +257,7 @@ def convolution(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: obje
     """An implicit GEMM in integers, if the image has at most a scale for each pixel and the weights for each output."""
     window = Window._make(options)
     isa = ctx.target_for(node.tensor).isa
-    if window.groups != 1 or isa.vector_bytes < 32 or not is_supported(x, weight.meta.shape, window):
+    if window.groups != 1 or isa.prefers_library or not is_supported(x, weight.meta.shape, window):
         return None
     if hint(node.tensor.shape[1]) <= MAX_KN2ROW_OUTPUTS:  # staging the image would take longer than the products
         return None
