@@ -32,7 +32,7 @@ _all_caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 
 
 def cache_for(owner: Any, role: str, settings: Settings) -> Cache:
-    """The cache of a function or a method under some settings.
+    """The cache of a function, a method or a module's class under some settings.
 
     The owner is the innermost function's code or a class, never the code that all uses of a decorator share.
     """
@@ -42,7 +42,8 @@ def cache_for(owner: Any, role: str, settings: Settings) -> Cache:
     key = (role, settings.backend if isinstance(settings.backend, str) else id(settings.backend), settings.options)
     caches = _by_owner[id(owner)]
     if key not in caches:
-        name = f"{owner.__qualname__}.{role.rpartition('.')[2]}" if isinstance(owner, type) else describe_code(owner)
+        name = owner.__qualname__ if isinstance(owner, type) else describe_code(owner)
+        name += f".{role.rpartition('.')[2]}" if role else ""
         caches[key] = new_cache(name, find_backend(settings.backend), settings.options)
         _all_caches.add(caches[key])
     return caches[key]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from pycompile.api.functions import Settings, cache_for, compiled_function
+from pycompile.api.submodules import watching_methods
 from pycompile.capture.registry import forwarder
 from pycompile.options import Options
 
@@ -50,14 +51,14 @@ def _subclass(cls: type, settings: Settings) -> type:
 
 
 def _make_subclass(cls: Any, settings: Settings) -> type:
+    cache = cache_for(cls, "", settings)
+
     def compiled_method(name: str) -> Any:
         @forwarder
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return getattr(cls, name)(self, *args, **kwargs)
 
-        return functools.wraps(getattr(cls, name), updated=())(
-            compiled_function(method, cache_for(cls, name, settings))
-        )
+        return functools.wraps(getattr(cls, name), updated=())(compiled_function(method, cache))
 
     def reduce(self: Any, protocol: Any) -> Any:
         function, args, *rest = cls.__reduce_ex__(self, protocol)
@@ -72,7 +73,7 @@ def _make_subclass(cls: Any, settings: Settings) -> type:
         cls._load_from_state_dict(self, state, prefix, *args, **kwargs)
 
     # accelerate puts a `forward` on the instance, which hides the class's: hence `__call__` too.
-    namespace = {name: compiled_method(name) for name in ("__call__", "forward")}
+    namespace = watching_methods(cls, cache) | {name: compiled_method(name) for name in ("__call__", "forward")}
     namespace |= {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     namespace |= {"__reduce_ex__": reduce, "_load_from_state_dict": load_from_state_dict, "__slots__": ()}
     return types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(namespace))

@@ -86,26 +86,31 @@ class Cache:
         self.backend = backend
         self.options = options
         self.convert_frame = convert_frame
-        self.entry = Variants(self, Entry())
+        self.entry = Variants(self, Entry(), self.name)
+        self.submodules: dict[str, Variants] = {}  # that a module's other methods call, by their kind
         self.continuations: dict[tuple[types.CodeType, Entry], Variants] = {}
 
     def clear(self) -> None:
         self.entry.forget()
+        self.submodules.clear()
         self.continuations.clear()
 
     def continue_frame(self, function: types.FunctionType, entry: Entry, values: tuple[object, ...]) -> object:
         key = (function.__code__, entry)
-        variants = self.continuations.get(key) or self.continuations.setdefault(key, Variants(self, entry))
+        variants = self.continuations.get(key) or self.continuations.setdefault(
+            key, Variants(self, entry, f"the rest of {describe_code(function.__code__)}")
+        )
         return variants.dispatch(function, values, variants.missed)
 
 
 class Variants(_C.Variants):
     """The variants of one frame, from one entry point. The extension picks among them."""
 
-    def __init__(self, cache: Cache, entry: Entry) -> None:
+    def __init__(self, cache: Cache, entry: Entry, name: str) -> None:
         super().__init__()
         self.cache = cache
         self.entry = entry
+        self.name = name
         self.forget()
 
     def forget(self) -> None:
@@ -122,7 +127,7 @@ class Variants(_C.Variants):
             return _C.RUN_IN_EAGER
         if stance.name == "fail_on_recompile" and self.guard_lists:
             guard = self._failed_guard(function, values)
-            raise CompileError(f"{self.cache.name} must be compiled again, as this guard fails: {guard}")
+            raise CompileError(f"{self.name} must be compiled again, as this guard fails: {guard}")
         if stance.name == "eager_on_recompile" and self.guard_lists:
             return _C.RUN_IN_EAGER
         known = len(self.guard_lists)
@@ -131,8 +136,8 @@ class Variants(_C.Variants):
             if self._may_defer() and workers.are_busy and not (self.pending and self.pending[1].done()):
                 return _C.RUN_IN_EAGER
             if len(self.guard_lists) == known and not self.gave_up:  # or another thread has just compiled something
-                with self._giving_up_on_failure(function) as where:
-                    self._extend(where, function, values)
+                with self._giving_up_on_failure():
+                    self._extend(function, values)
         # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
         return self.dispatch(function, values, self.missed)
 
@@ -154,12 +159,11 @@ class Variants(_C.Variants):
         return guards.explain(guards.first_failure((function, *values)))
 
     @contextlib.contextmanager
-    def _giving_up_on_failure(self, function: types.FunctionType) -> Iterator[str]:
-        where = self.cache.name if self.entry.present is None else f"the rest of {describe_code(function.__code__)}"
+    def _giving_up_on_failure(self) -> Iterator[None]:
         try:
             _thread.compiling = True
             with collector_paused():
-                yield where
+                yield
         except CompileError:
             raise
         except Exception as error:
@@ -167,15 +171,15 @@ class Variants(_C.Variants):
             cause = str(error) if expected else f"the compiler failed with {type(error).__name__}: {error}"
             log.stage("failures", traceback.format_exc)
             if self.cache.options.fullgraph:
-                raise CompileError(f"{where} cannot be compiled: {cause}") from error
+                raise CompileError(f"{self.name} cannot be compiled: {cause}") from error
             self.gave_up = True
             counters.eager_frames += 1
-            subject = "toolchain" if isinstance(error, ToolchainError) else where
-            log.warn_once(subject, f"pycompile runs {where} in eager: {cause}")
+            subject = "toolchain" if isinstance(error, ToolchainError) else self.name
+            log.warn_once(subject, f"pycompile runs {self.name} in eager: {cause}")
         finally:
             _thread.compiling = False
 
-    def _extend(self, where: str, function: types.FunctionType, values: tuple[object, ...]) -> None:
+    def _extend(self, function: types.FunctionType, values: tuple[object, ...]) -> None:
         """Adds a variant, or gets a step nearer to one."""
         pending, self.pending = self.pending, None
         options = self.cache.options
@@ -185,7 +189,9 @@ class Variants(_C.Variants):
             cause = self._failed_guard(function, values)
             code = function.__code__
             origin = Origin(code.co_filename, code.co_firstlineno, code.co_name)
-            log.stage("recompiles", lambda: f"{where}: it no longer holds that {cause}. {RECOMPILE_REMEDY}", [origin])
+            log.stage(
+                "recompiles", lambda: f"{self.name}: it no longer holds that {cause}. {RECOMPILE_REMEDY}", [origin]
+            )
             if len(self.guard_lists) >= options.recompile_limit:
                 if self.has_graph:
                     raise TooLong(f"recompile_limit is reached, and this guard keeps failing: {cause}")
@@ -193,7 +199,7 @@ class Variants(_C.Variants):
                 return
         try:
             is_ready = pending and pending[0] == os.getpid()
-            variant = pending[1].result() if pending and is_ready else self._load_or_compile(where, function, values)
+            variant = pending[1].result() if pending and is_ready else self._load_or_compile(function, values)
         except Refused as refused:
             assert isinstance(refused.__cause__, Unsupported)
             self.rejection = refused.__cause__
@@ -201,7 +207,7 @@ class Variants(_C.Variants):
         if variant:
             WithoutOverrides(self._adopt)(variant)
 
-    def _load_or_compile(self, where: str, function: types.FunctionType, values: tuple[object, ...]) -> Variant | None:
+    def _load_or_compile(self, function: types.FunctionType, values: tuple[object, ...]) -> Variant | None:
         """A variant from the disk cache or a new one, or None if it is being compiled in the background."""
         backend = self.cache.backend
         options = self.cache.options
@@ -220,7 +226,7 @@ class Variants(_C.Variants):
             return variant
 
         counters.traces += not self.rejection
-        with progress(where):
+        with progress(self.name):
             try:
                 conversion = self.cache.convert_frame(self, function, values)
             finally:
