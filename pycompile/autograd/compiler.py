@@ -34,6 +34,7 @@ from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.leafness import is_leaf
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import gpus_of, is_random
+from pycompile.graph.wrappers import witnesses_in
 from pycompile.options import Options
 from pycompile.recipes import Deferred
 from pycompile.runtime.updates import with_updates
@@ -182,6 +183,7 @@ def _compile_training(
     compiled = compilers.storing(forward_graph, stores) if compilers.storing else compilers.forward(forward_graph, ())
     run_forward, layouts, fallbacks = compiled
     sizes = [position for position, node in enumerate(halves.forward.inputs) if not isinstance(node.meta, TensorMeta)]
+    witnesses = witnesses_in(calls)
     backwards = []
     for traced, half in zip(joint.backwards, halves.backwards, strict=True):
         for position, received in zip(half.kept, half.graph.inputs[len(sizes) :], strict=False):
@@ -205,6 +207,7 @@ def _compile_training(
             kept_inputs=[passed_on[position] for position in half.kept],
             runs_once=group.saves_tensors or bool(half.kept),
         )
+        backward.watch(witnesses)
         backwards.append(backward)
     overwritten = [position for position in changed if position not in idle]
     rerun = RerunBuilder(

@@ -129,6 +129,7 @@ class Builder:
             self.instances.append(tensor)
             name = self._named(tensor, self.call(plain_view, t.overrides.tensor_of(tensor), type(tensor)))
         else:
+            t.wrappers.note_result(tensor)
             layout = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.device
             name = self._named(tensor, self.call(blank_wrapper, type(tensor), *layout))
         self._fill(tensor, torch.Tensor)

@@ -3,6 +3,9 @@
 The graph's inputs and outputs are plain. `Wrap` and `Unwrap` nodes convert, and the calls between them run the
 subclass's own code. A gradient may have another structure than its tensor, so it crosses the graph's boundary on
 *carriers*: one plain tensor for each of the gradient's inner tensors, whose values nothing reads.
+
+A write to a wrapper moves its own version counter, and not those of its inner tensors. So an input that a backward may
+need comes with a *witness*: an empty plain tensor that shares that counter.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from pycompile.graph.ir import Graph, nodes_in
 from pycompile.graph.operators import Kind, Operator, Target
 
 Sizes: TypeAlias = Sequence[int | torch.SymInt]
@@ -192,6 +196,11 @@ class Carriers:
             return _Unwrapped.apply(tensor, self.gradient, self.geometry, self.blanks)
 
 
+def witness_of(wrapper: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return wrapper.detach().as_strided((0,), (1,), 0)
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Wrap(Operator):
     """Puts a tensor together from a geometry, inner tensors and carriers."""
@@ -202,8 +211,21 @@ class Wrap(Operator):
     name = "wrap"
     kind = Kind.FUNCTION
 
-    def __call__(self, geometry: Geometry, tensors: Sequence[Tensor], carriers: Sequence[Tensor] = ()) -> Tensor:
+    def __call__(
+        self, geometry: Geometry, tensors: Sequence[Tensor], carriers: Sequence[Tensor] = (), witness: object = None
+    ) -> Tensor:
         return wrap(Flat(self.structure, geometry, tensors), self.gradient, carriers)
+
+
+def witnesses_in(graph: Graph) -> dict[int, set[int]]:
+    """For each witness among the inputs, its wrapper's inner tensors. All are positions."""
+    positions = {node: at for at, node in enumerate(graph.inputs)}
+    return {
+        positions[witness]: {positions[x] for x in nodes_in(node.args[1]) if x in positions}
+        for node in graph.nodes
+        if isinstance(node.target, Wrap)
+        for witness in nodes_in(node.kwargs.get("witness"))
+    }
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -159,3 +159,70 @@ def test_a_result_that_feeds_another_gets_its_whole_gradient(first):
         return parts(torch.autograd.grad(late.sum(), [x, y, early]))
 
     check_story(story, breaks=None, eager_frames=1, backend="aot_eager")  # a plain result's gradient is a Pair
+
+
+def gradient_or_refusal(result, x, **options):
+    try:
+        return parts(torch.autograd.grad(result, x, pair(*result.shape), **options))
+    except RuntimeError as error:
+        assert "modified by an inplace operation" in str(error)
+        return "refused"
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_write_between_the_passes_is_refused_if_the_backward_needs_the_input(requires_grad):
+    def story(compile):
+        compiled = compile(lambda x, factor, addend: (x * factor.t() + addend).sin(), fullgraph=True)
+        seen = []
+        for written in range(3):
+            x, *others = pair(3, 3).requires_grad_(), *[pair(3, 3).requires_grad_(requires_grad) for _ in range(3)]
+            result = compiled(x, *others[:2])
+            with torch.no_grad():
+                others[written][0].mul_(2)
+            seen.append(gradient_or_refusal(result, x))
+        assert [each == "refused" for each in seen] == [True, False, False]
+        return seen
+
+    check_story(story, graphs=1)
+
+
+def test_a_backward_that_runs_the_forward_again_notices_a_write():
+    x, addend = pair(3).requires_grad_(), pair(3)
+    result = pycompile.compile(lambda x: (x + addend).sin(), fullgraph=True)(x)
+    addend.mul_(2)
+    assert gradient_or_refusal(result, x, create_graph=True) == "refused"
+
+
+def written_through_a_view(x, y):
+    result = x * y
+    y.detach()[0].mul_(2)
+    return result, y + 1
+
+
+def computed_and_returned(x, y):
+    factor = y.sigmoid()
+    return x * factor, factor
+
+
+def made_and_returned(x, y):
+    factor = Pair(y.first + 1, y.second + 1)
+    return x * factor, factor
+
+
+@pytest.mark.parametrize("function", [written_through_a_view, computed_and_returned, made_and_returned])
+def test_a_write_to_what_the_backward_needs_is_refused_inside_and_to_a_result(function):
+    def story(compile):
+        x = pair(3, 3).requires_grad_()
+        result, other = compile(function)(x, pair(3, 3))
+        other.mul_(2)
+        assert gradient_or_refusal(result, x) == "refused"
+
+    check_story(story, breaks=None)
+
+
+def test_an_input_may_be_written_before_the_backward_comes_to_need_it():
+    def story(compile):
+        x = pair(3).requires_grad_()
+        return gradient_or_refusal(compile(lambda x, y: x * y.mul_(2), fullgraph=True)(x, pair(3)), x)
+
+    check_story(story, graphs=1)

@@ -7,7 +7,7 @@ import functools
 import operator
 import pickle
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +64,16 @@ class Backward:
     code: dict[tuple[bool, ...], GraphFunction | None] = dataclasses.field(default_factory=dict)
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # of its code on disk
     is_replayed: bool = False  # whether it has been counted among the frames that ran in eager
+
+    def watch(self, witnesses: Mapping[int, set[int]]) -> None:
+        """Checks the version of each witness wherever that of one of its inner tensors is checked."""
+        for witness, inner in witnesses.items():
+            if not inner.isdisjoint(self.checked_inputs):
+                self.checked_inputs.append(witness)
+            if not inner.isdisjoint(self.depends_on):
+                self.depends_on.append(witness)
+            if inner <= self.needed_by.keys():
+                self.needed_by[witness] = sorted({root for position in inner for root in self.needed_by[position]})
 
     def needs(self, position: int | None, absent: Sequence[bool]) -> bool:
         """Whether an input matters to the gradients that have arrived."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from pycompile.capture.guards.snapshots import snapshot
 from pycompile.capture.interpreter.heap import Effect
@@ -30,6 +32,7 @@ from pycompile.graph.wrappers import (
     flatten,
     is_wrapper,
     unflatten,
+    witness_of,
 )
 from pycompile.symbolic.expr import Expr, symbols
 from pycompile.symbolic.node import from_torch
@@ -62,7 +65,8 @@ class Wrappers:
         self._recorder = recorder
         self._nodes: dict[int, tuple[Tensor, Node]] = {}  # by the wrapper's id
         self._uses: dict[int, Use] = {}  # likewise
-        self._first_fields: dict[int, dict[str, object]] = {}  # likewise
+        self._uses_by_memory: defaultdict[Memory, list[Use]] = defaultdict(list)  # of their inner tensors
+        self._first_fields: dict[int, dict[str, object]] = {}  # by the wrapper's id
         self._tracked: list[Node] = []  # the calls that give new tensors with gradients
         self._outputs: list[Tensor] = []
         self._memories: set[Memory] = set()  # which a wrapper's code has had
@@ -99,7 +103,9 @@ class Wrappers:
         wrapper.requires_grad_(requires_grad and torch.is_grad_enabled())
         node = self._add(Wrap(flat.structure), map_leaves(node_of, ((flat.geometry, flat.tensors), {})), wrapper)
         self._recorder.stand_ins |= {x._node: x for x in leaves_of(StandIn, flat.tensors)}
-        self._uses[id(wrapper)] = Use(instance, wrapper, node, flat)
+        self._uses[id(wrapper)] = use = Use(instance, wrapper, node, flat)
+        for tensor in leaves_of(StandIn, flat.tensors):
+            self._uses_by_memory[tensor._memory].append(use)
         return wrapper
 
     def call(self, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> object:
@@ -113,7 +119,7 @@ class Wrappers:
         operands = [x for _, flat in before for x in leaves_of(StandIn, flat.tensors)]
         recorder.stand_ins |= {x._node: x for x in operands}
         nodes = map_leaves(self._node_of, (args, kwargs))
-        writes = [x._memory.writes for x in operands]
+        versions = [x._version for x in given]
         known = len(recorder.scope.data_symbols)
         sequence_number = torch.autograd._get_sequence_nr()
         tracer = Tracer()
@@ -133,8 +139,9 @@ class Wrappers:
         self._memories.update(x._memory for x in leaves_of(StandIn, (operands, inner)))
         for tensor, flat in before:
             self._require_same_parts(name, tensor, flat)
-        if writes != [x._memory.writes for x in operands]:
-            self._note_writes(given)
+        for (tensor, flat), version in zip(before, versions, strict=True):
+            if flat.structure and tensor._version != version:
+                self._note_write(flat)
         if tracer.had_effect or any(self._node_of(x) is None for x in tensors):
             node = self._add(function, nodes, result)
             if any(x.requires_grad and not any(x is y for y in given) for x in tensors):
@@ -190,9 +197,19 @@ class Wrappers:
             if not are_same or before.geometry != after.geometry or before.structure != after.structure:
                 raise Unsupported(f"{name} replaces the parts of a {type(tensor).__name__} in place")
 
-    def _note_writes(self, given: Iterable[Tensor]) -> None:
-        for use in (self._uses[id(x)] for x in given if id(x) in self._uses and x._version):
-            self._recorder.heap.effects.append(Effect(torch.autograd.graph.increment_version, (use.instance,)))
+    def _uses_sharing(self, flat: Flat) -> list[Use]:
+        return [use for x in leaves_of(StandIn, flat.tensors) for use in self._uses_by_memory[x._memory]]
+
+    def _note_write(self, written: Flat) -> None:
+        """Moves the version of the instance that a wrapper is or views, and of its other uses: eager has only one."""
+        uses = self._uses_sharing(written)
+        increment_version([use.wrapper for use in uses])
+        for instance in {id(use.instance): use.instance for use in uses}.values():
+            self._recorder.heap.effects.append(Effect(increment_version, (instance,)))
+
+    def note_result(self, instance: Tensor) -> None:
+        """A new wrapper that outlives the graph has no witness. It counts as written, so no backward may need it."""
+        increment_version([use.wrapper for use in self._uses.values() if use.instance is instance])
 
     def take_apart(self, wrapper: Any) -> tuple[Rewrap, Flat]:
         """For a wrapper that outlives the graph: what puts it together again, and from which outputs."""
@@ -208,6 +225,8 @@ class Wrappers:
                 raise self._refusal(f"a {type(wrapper).__name__} with a gradient and integer parts outlives the graph")
             self._refuse_later_uses(wrapper)
             self._outputs.append(wrapper)
+        else:  # no copy is made, and there is no witness: see `note_result`
+            increment_version([wrapper, *[use.wrapper for use in self._uses_sharing(flat)]])
         with torch.enable_grad():
             tensors = self._run(Tracer(), Unwrap(gradient), (wrapper,), {})
             self._add(Unwrap(gradient), ((self._node_of(wrapper),), {}), tensors)
@@ -257,6 +276,14 @@ class Wrappers:
         for tensor, gradient in zip(plain, gradients[len(uses) :], strict=True):
             if gradient is not None and is_wrapper(gradient):
                 self._connect(self._rerouted(tensor, outputs), tensor, gradient, made)
+        if recorder.tracked:
+            self._add_witnesses([use for use in self._uses.values() if use.node in present])
+
+    def _add_witnesses(self, uses: Sequence[Use]) -> None:
+        heap = self._recorder.heap
+        for use in uses:
+            if heap.source_of(use.instance):
+                use.node.kwargs = {"witness": heap.realize(heap.guard_call(witness_of, use.instance))._node}
 
     def _refuse_views(self, roots: Sequence[Tensor], outputs: Sequence[StandIn]) -> None:
         """An output that shares memory is taken again as a view of its base, past the subclass's backward."""
@@ -282,6 +309,8 @@ class Wrappers:
         try:
             return self._run(Tracer(), backward, (), {})
         except Unsupported as unsupported:
+            if "modified by an inplace operation" in unsupported.cause:
+                raise self._refusal("a subclass that the backward needs is written to, or is a result") from None
             self._recorder.inputs.specialize(set(self._recorder.inputs.symbols))
             raise self._refusal(f"on a tensor subclass, {unsupported.cause}") from None
 
