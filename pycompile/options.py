@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 RECORDING_MODES = ("reduce-overhead", "max-autotune")  # those with CUDA graphs
@@ -25,6 +25,13 @@ KEYS: dict[str, tuple[str, Any]] = {
 SPELLINGS = (*KEYS, *ALIASES, *MODE_ALIASES)
 
 
+class Drop(NamedTuple):
+    """A place in a graph where the program sets the `.grad` of some inputs to None, without having looked at it."""
+
+    break_step: int  # of the last call before it
+    positions: tuple[int, ...]
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     mode: str = "default"
@@ -39,6 +46,7 @@ class Options:
     verify: bool = False
     bucket_bytes: int = 0  # set by capture, under DDP: gradients should arrive in portions of about this size
     donated: tuple[int, ...] = ()  # set by capture: the inputs that the graph may append to in place
+    drops: tuple[Drop, ...] = ()  # set by capture: where the graph may free old gradients
 
 
 def unknown(what: str, value: Any, valid: Iterable[str]) -> ValueError:

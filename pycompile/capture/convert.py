@@ -88,7 +88,10 @@ def _stage(captured: Captured, cache: Cache) -> Staged | None:
     if recorder.checkpoints:
         graph = outline_checkpoints(graph.inputs, graph.nodes, graph.outputs, recorder.checkpoints)
     log.stage("capture", lambda: print_graph(graph), recorder.graph.origins(), cache.name)
-    options = dataclasses.replace(cache.options, bucket_bytes=captured.bucket_bytes, donated=captured.donated)
+    drops = () if recorder.has_custom_operators else captured.trace.grads.drops()
+    options = dataclasses.replace(
+        cache.options, bucket_bytes=captured.bucket_bytes, donated=captured.donated, drops=drops
+    )
     examples = [value for _, value in captured.inputs]
     frozen = [cast(torch.Tensor, examples[at]) for at in captured.trace.inputs.thawed(recorder.graph)]
     with captured.trace.scope.entered(), thawed(frozen):

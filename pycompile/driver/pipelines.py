@@ -117,7 +117,9 @@ def _generators(options: Options, examples: Sequence[object]) -> Compilers:
     return _interpreters(options, examples)._replace(
         forward=lambda graph, updates: compile_prims(graph, options, updates),
         backward=functools.partial(compile_prims, options=options, consuming=True),  # it is stored: no closure
-        inference=lambda graph, updates: compile_prims(graph, options, updates, frozen=frozen, donated=options.donated),
+        inference=lambda graph, updates: compile_prims(
+            graph, options, updates, frozen=frozen, donated=options.donated, drops=options.drops
+        ),
         storing=lambda graph, stores: compile_prims(graph, options, stores=stores),
         is_stored=True,
     )

@@ -75,7 +75,7 @@ def _is_freed(tensor: torch.Tensor) -> bool:
 def _observe(graph: Graph, examples: Sequence[object], options: Options, stage: str) -> tuple[object, object]:
     """The outputs with the inputs afterwards, and the gradients."""
     copies, inputs = _inputs(examples)
-    options = dataclasses.replace(options, eager_random=True, background=False, donated=())
+    options = dataclasses.replace(options, eager_random=True, background=False, donated=(), drops=())
     run = pipelines.TRIAL_PIPELINES[stage](graph, inputs, options)().run
     with preserve_rng_state(graph):
         outputs = run(*inputs)

@@ -1,4 +1,4 @@
-"""The torch calls that stand for a backward inside a graph, and for the making of a new leaf."""
+"""The calls that stand for a backward inside a graph, for the making of a new leaf, and for `zero_grad`."""
 
 from __future__ import annotations
 
@@ -78,6 +78,22 @@ class SetRequiresGrad(Operator):
         return self.name
 
 
+class DropGradients(Operator):
+    """Sets the `.grad` of some inputs to None, once other tensors have been computed."""
+
+    name = "drop_gradients"
+    kind = Kind.FUNCTION
+    has_effect = True
+
+    def __call__(self, owners: Tensors, after: Tensors) -> None:
+        for owner in owners:
+            object.__setattr__(owner, "grad", None)
+
+    def __reduce__(self) -> str:
+        return self.name
+
+
+drop_gradients = DropGradients()
 gradients = Gradients()
 set_requires_grad = SetRequiresGrad()
 

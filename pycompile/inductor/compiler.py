@@ -32,12 +32,13 @@ from pycompile.inductor.passes.dead_code import eliminate_dead_steps
 from pycompile.inductor.passes.fusion import fuse
 from pycompile.inductor.passes.host_scalars import pass_by_value
 from pycompile.inductor.passes.launches import may_fail_after_writes, with_launches_in_place
+from pycompile.inductor.passes.old_gradients import with_drops
 from pycompile.inductor.passes.slices import with_early_slices
 from pycompile.inductor.passes.undo import with_rollback
 from pycompile.inductor.planning import make_plan
 from pycompile.inductor.rewrites import rewrite
 from pycompile.inductor.target import Target, Targets
-from pycompile.options import RECORDING_MODES, Options, unknown
+from pycompile.options import RECORDING_MODES, Drop, Options, unknown
 from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.frozen import Frozen
 from pycompile.runtime.gpu.triton_kernels import import_triton
@@ -56,13 +57,15 @@ def compile_prims(
     consuming: bool = False,
     frozen: Sequence[int] = (),
     donated: Sequence[int] = (),
+    drops: Sequence[Drop] = (),
     stores: Mapping[int, int] | None = None,
 ) -> CompiledGraph:
     """Compiles a graph of primitives. `frozen` inputs seldom change, unless the graph itself writes to them.
 
     A `consuming` function takes its inputs in a list, and frees each once it is past it. No guards stand before it, so
     it checks their strides itself. `stores` gives, for outputs that the caller will copy to inputs, those inputs. The
-    function may store such an output there itself, and then gives the input. It may append to `donated` inputs.
+    function may store such an output there itself, and then gives the input. It may append to `donated` inputs,
+    and free old gradients at `drops`.
     """
     tunes = options.mode.startswith("max-autotune")
     targets = {device: _target_for(device, tunes) for device in devices_of(graph)}
@@ -71,7 +74,8 @@ def compile_prims(
     if tunes:
         settings = settings._replace(choose=functools.partial(autotune.choose, _compile_candidate))
 
-    graph = with_appends(graph, donated if not gpus_of(graph) else ())
+    if not gpus_of(graph):
+        graph = with_drops(with_appends(graph, donated), drops)
     graph = _rewritten(pass_by_value(with_early_slices(graph)), targets)
     graph, lowered = _lowered(graph, settings, updates)
     records = options.mode in RECORDING_MODES and bool(gpus_of(graph))

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import pycompile
 from pycompile.autograd.segments import stage_segments
 from pycompile.driver.pipelines import _run_prims
+from pycompile.graph.gradients import DropGradients
 from pycompile.inductor.planning import reserve_arena
 
 QUICK = {"backend": "aot_eager"}
@@ -222,6 +223,30 @@ def test_a_failure_in_the_middle_of_a_step_leaves_what_eager_leaves():
         return seen
 
     check_story(story, graphs=1)
+
+
+def test_old_gradients_are_freed_where_the_step_drops_them_and_outlast_a_forward_that_fails():
+    def story(compile):
+        weight, table = leaf(600, 500), torch.randn(4)
+        optimizer = optim.SGD([weight], 0.1)
+
+        @compile
+        def step(x, labels, early, late):
+            loss, picked = F.cross_entropy(F.linear(x, weight), labels), table[early]
+            optimizer.zero_grad()
+            (loss + table[late].sum()).backward()
+            optimizer.step()
+            return picked * weight.detach()[0, 0]
+
+        seen = []
+        for indices in [(1, 1, 1), (600, 1, 1), (1, 4, 1), (1, 1, 4), (1, 1, 1)]:
+            error = raised(step, torch.randn(1, 500), *map(torch.tensor, zip(indices)))
+            seen += error, copy.deepcopy(weight.grad), weight.detach().clone()
+        return seen
+
+    with mock.patch.object(DropGradients, "__call__", autospec=True, side_effect=DropGradients.__call__) as dropping:
+        check_story(story, graphs=1)
+    assert dropping.call_count == 3
 
 
 def derivative(y, x):

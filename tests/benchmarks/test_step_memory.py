@@ -67,7 +67,4 @@ def test_a_whole_step_takes_no_more_memory_than_in_eager(case):
         for flag in (False, True, True)
     )
     print(f"\n{case}: {compiled} MB compiled, {eager} MB in eager")
-    _, width, zeroes, _ = CASES[case]
-    # A forward that fails must leave the old gradients, so those that are dropped after it outlast the graph.
-    old_gradients = 8 * width * width * 4 >> 20 if zeroes == "between" else 0
-    assert compiled <= eager + old_gradients + FIXED_MEGABYTES
+    assert compiled <= eager + FIXED_MEGABYTES

@@ -9,8 +9,9 @@ import torch
 from pycompile.capture.guards.sources import SourceKind
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS, Heap
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph
+from pycompile.graph import Graph, Node
 from pycompile.graph.leafness import is_leaf
+from pycompile.options import Drop
 from pycompile.tracing.standin import StandIn
 
 
@@ -22,6 +23,7 @@ class Grads:
         self.graph = graph
         self.written: dict[int, tuple[StandIn, StandIn | None]] = {}  # by the id of the first
         self.dropped_first: list[StandIn] = []  # inputs whose old gradients can be freed before the graph runs
+        self._dropped_later: dict[int, list[StandIn]] = {}  # or while it runs, after the calls of each break step
         self.backward_sites: dict[object, int] = {}  # the break step at which each first ran a backward
         self._read: set[int] = set()
         self._depends_on_identity = False
@@ -43,11 +45,22 @@ class Grads:
 
     def write(self, tensor: StandIn, gradient: StandIn | None) -> None:
         # Should the graph fail, eager runs the frame again, and gets as far as this without a look at the old value.
-        is_first = not self.graph.nodes and id(tensor) not in self._read and id(tensor) not in self.written
-        if gradient is None and is_first and self.heap.inputs.source_of(tensor):
-            self.dropped_first.append(tensor)
+        is_unseen = id(tensor) not in self._read and id(tensor) not in self.written
+        if gradient is None and is_unseen and self.heap.inputs.source_of(tensor):
+            if self.graph.nodes:
+                self._dropped_later.setdefault(self.graph.nodes[-1].provenance.break_step, []).append(tensor)
+            else:
+                self.dropped_first.append(tensor)
         self.written[id(tensor)] = tensor, gradient
         self.note_change()
+
+    def drops(self) -> tuple[Drop, ...]:
+        """Where the finished graph may free old gradients."""
+        positions: dict[Node | None, int] = {node: at for at, node in enumerate(self.graph.inputs)}
+        return tuple(
+            Drop(break_step, tuple(positions[x._node] for x in tensors if x._node in positions))
+            for break_step, tensors in self._dropped_later.items()
+        )
 
     def note_change(self) -> None:
         """Notes a step that goes by which tensor object it is given, and that only the outermost graph may hold."""

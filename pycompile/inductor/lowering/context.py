@@ -11,7 +11,7 @@ import torch
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
 from pycompile.graph.ir import Meta, is_sequence
-from pycompile.graph.operators import Kind
+from pycompile.graph.operators import Kind, Operator
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
 from pycompile.inductor.ir.expressions import Load, Op
@@ -34,7 +34,7 @@ AnyRule = TypeVar("AnyRule", bound=Rule)
 RULES: dict[object, Rule] = {}
 
 
-def lowers(*prims: Prim | Kind) -> Callable[[AnyRule], AnyRule]:
+def lowers(*prims: Operator | Kind) -> Callable[[AnyRule], AnyRule]:
     """Registers a rule that all targets share, for primitives or for a whole kind of them."""
 
     def register(rule: AnyRule) -> AnyRule:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from pycompile.graph import Node
+from pycompile.graph.gradients import drop_gradients
 from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import layout, simplify
 from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
@@ -46,6 +47,11 @@ def evaluate(ctx: Lowering, node: Node, x: Lazy) -> None:
     if not isinstance(x.any_element(), (IndexValue, Constant)):  # which have passed their checks
         buffer = ctx.program.store(x, x.meta.like(x.meta.shape, order=natural_order(x)).strides)
         buffer.kind = BufferKind.FRESH  # a temporary that nothing reads would be dropped
+
+
+@lowers(drop_gradients)
+def drop(ctx: Lowering, node: Node, *args: Sequence[Lazy]) -> None:
+    ctx.call(drop_gradients, args, {}, None, may_keep=False)
 
 
 @lowers(ops.full)
