@@ -7,7 +7,7 @@ import linecache
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import getitem
 from types import EllipsisType
-from typing import NamedTuple, TypeAlias, TypeGuard, TypeVar, overload
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar, overload
 
 import torch
 from torch._ops import OpOverload
@@ -134,7 +134,16 @@ class Node:
     @property
     def operands(self) -> list[Node]:
         """The nodes among its arguments, in order."""
-        return nodes_in((self.args, self.kwargs))
+        found: list[Node] = []
+        _collect(Node, (*self.args, *self.kwargs.values()) if self.kwargs else self.args, found)
+        return found
+
+    def arguments_with(
+        self, operand: Callable[[Node], T]
+    ) -> tuple[tuple[Nested[T | Immediate], ...], dict[str, Nested[T | Immediate]]]:
+        """Its arguments and keywords, with the function applied to each node."""
+        args = tuple(_mapped(operand, Node, self.args))
+        return args, map_nodes(operand, self.kwargs) if self.kwargs else {}  # type: ignore[return-value]
 
     @property
     def subgraphs(self) -> Mapping[str, Graph]:
@@ -217,7 +226,7 @@ class Graph:
 
     def add_like(self, node: Node, operand: Callable[[Node], Argument]) -> Node:
         """A copy of another graph's node. `operand` gives the counterpart of each node that it uses."""
-        args, kwargs = map_nodes(operand, (node.args, node.kwargs))
+        args, kwargs = node.arguments_with(operand)
         self.nodes.append(Node(node.target, args, kwargs, node.meta, node.provenance, node.modes))
         return self.nodes[-1]
 
@@ -261,7 +270,23 @@ def is_sequence(value: Argument) -> TypeGuard[Sequence[Argument]]: ...
 def is_sequence(value: object) -> TypeGuard[Sequence[object]]: ...
 def is_sequence(value: object) -> bool:
     """Whether the value is a list or a tuple of arguments or results."""
-    return isinstance(value, (list, tuple)) and not isinstance(value, TensorMeta)
+    return _NESTINGS[type(value)] in (list, tuple)
+
+
+class _Nestings(dict[type, type | None]):
+    """For each class, the kind of container that it is among arguments and results, or None for that of a leaf.
+
+    Every pass walks the arguments of every node, and one lookup is much faster than a chain of `isinstance`.
+    """
+
+    def __missing__(self, cls: type) -> type | None:
+        kind = next((kind for kind in (list, tuple, dict, slice) if issubclass(cls, kind)), None)
+        if "<locals>" not in cls.__qualname__:  # which must be free to die
+            self[cls] = kind
+        return kind
+
+
+_NESTINGS = _Nestings({TensorMeta: None})
 
 
 def leaves(value: object) -> Iterator[object]:
@@ -276,17 +301,32 @@ def leaves_of(kind: type[T], value: object) -> list[T]:
     return found
 
 
-def _collect(kind: type[T], values: Iterable[object], found: list[T]) -> None:
-    # Every pass comes through here for every node, and nested generators would be slower.
+def _collect(kind: type[T], values: Iterable[Any], found: list[T]) -> None:
     for value in values:
-        if is_sequence(value):
-            _collect(kind, value, found)
-        elif isinstance(value, dict):
-            _collect(kind, value.values(), found)
-        elif isinstance(value, slice):
+        nesting = _NESTINGS[type(value)]
+        if nesting is None:
+            if isinstance(value, kind):
+                found.append(value)
+        elif nesting is slice:
             _collect(kind, (value.start, value.stop, value.step), found)
-        elif isinstance(value, kind):
-            found.append(value)
+        elif value:
+            _collect(kind, value.values() if nesting is dict else value, found)
+
+
+def _mapped(function: Callable[[T], object], kind: type[T], values: Iterable[Any]) -> list[Any]:
+    """The values, with the function applied to those of their leaves that are instances of a class."""
+    results = []
+    for value in values:
+        nesting = _NESTINGS[type(value)]
+        if nesting is None:
+            results.append(function(value) if isinstance(value, kind) else value)
+        elif nesting is dict:
+            results.append(dict(zip(value, _mapped(function, kind, value.values()), strict=True)) if value else {})
+        elif nesting is slice:
+            results.append(slice(*_mapped(function, kind, (value.start, value.stop, value.step))))
+        else:
+            results.append(nesting(_mapped(function, kind, value)))
+    return results
 
 
 def nodes_in(value: object) -> list[Node]:
@@ -306,14 +346,7 @@ def map_leaves(function: Callable[[object], T], value: Sequence[object]) -> Sequ
 def map_leaves(function: Callable[[object], object], value: object) -> object: ...
 def map_leaves(function: Callable[[object], object], value: object) -> object:
     """The same nesting, with the function applied to each leaf."""
-    if is_sequence(value):
-        items = [map_leaves(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, dict):
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, slice):
-        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
-    return function(value)
+    return _mapped(function, object, (value,))[0]
 
 
 @overload
@@ -328,7 +361,7 @@ def map_nodes(function: Callable[[Node], T], value: Sequence[Argument]) -> Seque
 def map_nodes(function: Callable[[Node], object], value: object) -> object: ...
 def map_nodes(function: Callable[[Node], object], value: object) -> object:
     """The same nesting, with the function applied to each node."""
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Node) else leaf, value)
+    return _mapped(function, Node, (value,))[0]
 
 
 def map_results(function: Callable[[object], Meta], results: object) -> Meta:
@@ -347,10 +380,12 @@ def map_tensors(function: Callable[[TensorMeta], Meta], meta: Meta) -> Meta:
     return function(meta) if isinstance(meta, TensorMeta) else meta
 
 
-def hashable(value: object) -> Hashable:
+def hashable(value: Any) -> Hashable:
     """A key for arguments, which tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    if is_sequence(value):
-        return tuple(map(hashable, value))
-    if isinstance(value, dict):
-        return tuple((key, hashable(item)) for key, item in value.items())
-    return (type(value), repr(value)) if isinstance(value, (bool, float, complex)) else value
+    nesting = _NESTINGS[type(value)]
+    if nesting is tuple or nesting is list:
+        return tuple([item if type(item) in (int, Node, TensorMeta) else hashable(item) for item in value])
+    if nesting is dict:
+        return tuple([(key, hashable(item)) for key, item in value.items()])
+    kind: type = type(value)
+    return (kind, repr(value)) if isinstance(value, (bool, float, complex)) else value

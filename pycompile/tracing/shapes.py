@@ -46,6 +46,9 @@ _static_memo: dict[Hashable, object] = {}
 
 def infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, object]) -> Meta:
     """The metadata of a call's results, memoized. Tensors are given and returned as `TensorMeta`."""
+    key = (op, hashable(args), hashable(kwargs), torch.get_default_dtype(), _refuses_nondeterminism())
+    if (known := _static_memo.get(key)) is not None:
+        return cast(Meta, known)
     arguments = list(leaves((args, kwargs)))
     if (
         op in REVEALING
@@ -58,7 +61,6 @@ def infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, o
         not any(isinstance(size, (Expr, SymbolicFloat)) for size in sizes) and _underlying(op).namespace == "aten"
     )
     memo = _static_memo if is_static else current_scope().memo
-    key = (op, hashable(args), hashable(kwargs), torch.get_default_dtype(), _refuses_nondeterminism())
     if key not in memo:
         if len(memo) > MEMO_LIMIT:
             memo.clear()

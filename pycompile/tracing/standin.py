@@ -48,8 +48,8 @@ class StandIn(torch.Tensor):
 
     @staticmethod
     def __new__(cls, meta: TensorMeta, memory: Memory | None = None) -> StandIn:
-        sizes = [to_torch(size) for size in meta.shape]
-        strides = [to_torch(step) for step in meta.strides]
+        sizes = [size if type(size) is int else to_torch(size) for size in meta.shape]
+        strides = [step if type(step) is int else to_torch(step) for step in meta.strides]
         self: StandIn = torch.Tensor._make_wrapper_subclass(
             cls, sizes, strides, to_torch(meta.offset), dtype=meta.dtype, device=meta.device
         )
