@@ -42,7 +42,7 @@ class Atom:
 
     @property
     def expr(self) -> Expr:
-        return Expr({(self,): 1})
+        return _expr_of(self)
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
         raise NotImplementedError
@@ -112,9 +112,16 @@ class Expr:
     __slots__ = ("key", "symbols", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items())) if len(terms) > 1 else dict(terms)
-        self.key = "+".join("*".join([str(c), *[a.key for a in atoms]]) for atoms, c in self.terms.items())
-        self.symbols: frozenset[Symbol] = frozenset().union(*[a.symbols for atoms in terms for a in atoms])
+        self.terms = dict(sorted(terms.items(), key=_by_keys)) if len(terms) > 1 else dict(terms)
+        self.symbols: frozenset[Symbol] = frozenset()
+        parts = []
+        for atoms, c in self.terms.items():
+            part = str(c)
+            for atom in atoms:
+                part += "*" + atom.key
+                self.symbols |= atom.symbols
+            parts.append(part)
+        self.key = "+".join(parts)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Expr, (self.terms,)
@@ -133,7 +140,7 @@ class Expr:
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
-            return self if other == 1 else _build({atoms: c * other for atoms, c in self.terms.items()})
+            return self if other == 1 else _scaled(self, other)
         result: dict[Monomial, int] = {}
         for atoms, c in self.terms.items():
             for more, d in other.terms.items():
@@ -164,6 +171,20 @@ class Expr:
 
     def __rmod__(self, other: Size) -> Size:
         return mod(other, self)
+
+
+def _by_keys(term: tuple[Monomial, int]) -> list[str]:
+    return [atom.key for atom in term[0]]
+
+
+@functools.lru_cache(maxsize=1024)
+def _expr_of(atom: Atom) -> Expr:
+    return Expr({(atom,): 1})
+
+
+@functools.lru_cache(maxsize=4096)
+def _scaled(size: Expr, factor: int) -> Size:
+    return _build({atoms: c * factor for atoms, c in size.terms.items()})
 
 
 def _key(size: Size | None) -> str:
@@ -211,9 +232,21 @@ def weight(size: Size, of_indices: bool) -> int:
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    result: dict[Monomial, int] = {}
+    constant = 0
+    others = []
     for size in sizes:
-        for atoms, c in terms(size).items():
+        if isinstance(size, Expr):
+            others.append(size)
+        else:
+            constant += size
+    return _sum(constant, *others) if others else constant
+
+
+@functools.lru_cache(maxsize=4096)  # loops over equal shapes have equal indices, so the same sums come up again
+def _sum(constant: int, *others: Expr) -> Size:
+    result: dict[Monomial, int] = {(): constant}
+    for size in others:
+        for atoms, c in size.terms.items():
             result[atoms] = result.get(atoms, 0) + c
     return _build(result)
 
@@ -276,9 +309,11 @@ def split(size: Size, wanted: Callable[[Atom], bool]) -> dict[Monomial, Size]:
 
 def bounds(size: Size) -> Bounds:
     """The least and the greatest possible value. Each is an exact integer, or infinite."""
+    if not isinstance(size, Expr):
+        return size, size
     low: float = 0
     high: float = 0
-    for atoms, c in terms(size).items():
+    for atoms, c in size.terms.items():
         span: Bounds = (c, c)
         for atom in atoms:
             corners = [a * b if a and b else 0 for a in span for b in atom.bounds]
@@ -465,6 +500,8 @@ def minimum(a: Size, b: Size) -> Size:
 
 
 def maximum(a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return max(b, a)
     if known_le(a, b):
         return b
     if known_le(b, a):
@@ -477,6 +514,7 @@ def ceildiv(a: Size, b: Size) -> Size:
     return (a + b - 1) // b
 
 
+@functools.lru_cache(maxsize=4096)
 def recombine(size: Size) -> Size:
     """Undoes the splitting of an index into digits, where the digits are summed up again."""
 

@@ -195,7 +195,8 @@ class Lookup(Atom):
     limit: Size
 
     def __init__(self, value: Op, limit: Size) -> None:
-        super().__init__(f"~{value.serial:020}", value.symbols, (0, expr.bounds(limit)[1] - 1), limit)
+        key = f"~{value.serial:020}<{limit.key if isinstance(limit, Expr) else limit}"
+        super().__init__(key, value.symbols, (0, expr.bounds(limit)[1] - 1), limit)
         self.value, self.weight = value, 1 + value.weight
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
@@ -203,7 +204,8 @@ class Lookup(Atom):
 
 
 def lookups_in(size: Size) -> list[Op]:
-    return [atom.value for atom in expr.atoms_in(size) if isinstance(atom, Lookup)]
+    has_any = isinstance(size, Expr) and "~" in size.key  # which spares most sizes the walk
+    return [atom.value for atom in expr.atoms_in(size) if isinstance(atom, Lookup)] if has_any else []
 
 
 def walk(roots: Iterable[Op]) -> list[Op]:

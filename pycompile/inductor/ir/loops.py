@@ -106,8 +106,13 @@ def is_ragged(size: Size) -> bool:
 
 def new_axes(shape: Iterable[Size], prefix: str) -> tuple[list[Symbol], list[Size]]:
     """The loops over a shape, and the index that they make. A dimension of size 1 needs no loop."""
-    axes = [None if size == 1 else Symbol(f"{prefix}{dim}", limit=size) for dim, size in enumerate(shape)]
+    axes = [None if size == 1 else _axis(prefix, dim, size) for dim, size in enumerate(shape)]
     return [axis for axis in axes if axis], [axis.expr if axis else 0 for axis in axes]
+
+
+@functools.lru_cache(maxsize=256)
+def _axis(prefix: str, dim: int, size: Size) -> Symbol:
+    return Symbol(f"{prefix}{dim}", limit=size)
 
 
 def digits(flat: Size, shape: Sequence[Size]) -> list[Size]:
