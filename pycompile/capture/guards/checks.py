@@ -173,10 +173,11 @@ class GuardSet:
     def source(self, kind: SourceKind, *inputs: Source, operand: object = None) -> Source:
         if kind is SourceKind.CALL and torch._C._len_torch_function_stack() and operand in ABOUT_TENSORS:
             operand = WithoutOverrides(operand)
-        key = (kind, inputs, type(operand), operand if type(operand) is str else exact_key(operand))
-        if key not in self._sources:
-            self._sources[key] = Source(kind, inputs, operand)
-        return self._sources[key]
+        is_plain = operand is None or type(operand) in (str, int)
+        key = (kind, inputs, type(operand), operand if is_plain else exact_key(operand))
+        if (source := self._sources.get(key)) is None:
+            source = self._sources[key] = Source(kind, inputs, operand)
+        return source
 
     def add(self, kind: GuardKind, *inputs: Source, operand: object = None) -> None:
         if (kind, inputs) not in self.guards:

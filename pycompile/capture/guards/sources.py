@@ -113,7 +113,10 @@ def describe(target: object) -> str:
 
 def class_lookup(cls: type, name: str) -> Any:
     """A class attribute from the first base that has it, without the descriptor protocol, or `MISSING`."""
-    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+    for base in cls.__mro__:
+        if name in (attributes := vars(base)):
+            return attributes[name]
+    return MISSING
 
 
 def native_attribute(base: object, name: str) -> Any:

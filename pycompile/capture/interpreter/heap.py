@@ -40,6 +40,7 @@ from pycompile.capture.python_types import (
 from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
 
+NUMBER_CLASSES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float}
 KEY_METHODS = ("__hash__", "__eq__")
 # With those that make text, which `text` routes through the interpreter, these are all that C code calls on data.
 DATA_METHODS = (
@@ -86,6 +87,7 @@ class Heap:
         self._shadows: dict[int, Any] = {}  # copies of the containers that have been read whole
         self._pending: dict[int, list[Effect]] = {}  # writes that a later shadow must take in
         self._lookups: dict[tuple[int, str], Any] = {}
+        self._reads: dict[tuple[int, object], Any] = {}  # the entries and fields that have been fetched and guarded
         self._written: dict[int, Any] = {}
         self._compared: dict[Source, None] = {}
 
@@ -110,13 +112,12 @@ class Heap:
     def fetch(self, kind: SourceKind, *bases: Any, operand: Any = None) -> Any:
         """A value read from external objects or constants: `LazyValue`, or `MISSING`."""
         source = self.guards.source(kind, *map(self._as_source, bases), operand=operand)
-        if source not in self._lazy:
-            real = [self.real(base) for base in bases]
-            self._lazy[source] = LazyValue(source, FETCHES[kind](*real, operand))
-        if self._lazy[source].value is MISSING:
+        if (lazy := self._lazy.get(source)) is None:
+            lazy = self._lazy[source] = LazyValue(source, FETCHES[kind](*map(self.real, bases), operand))
+        if lazy.value is MISSING:
             self.guards.add(GuardKind.PRESENT, source, operand=False)
             return MISSING
-        return self._lazy[source]
+        return lazy
 
     def _as_source(self, value: Any) -> Source:
         if source := self.source_of(value):
@@ -214,13 +215,15 @@ class Heap:
         if type(value) is LazyValue:
             return self.type_of_lazy(value)
         cls = type(value)
+        if cls.__flags__ & IMMUTABLE_TYPE_FLAG:
+            return cls
         if cls is Unbuilt:
             raise CannotRebuild(value)
         if cls is StandIn:
             cls = type(self.inputs.real(value)) if self.inputs.source_of(value) else torch.Tensor
         elif (disguise := vars(cls).get("stands_for")) is not None and cls.__module__.startswith("pycompile."):
             cls = disguise
-        cls = {torch.SymInt: int, torch.SymFloat: float}.get(cls, cls)
+        cls = NUMBER_CLASSES.get(cls, cls)
         if cls is type(value):
             return self.class_of(value)
         return cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.track_external(cls)
@@ -276,16 +279,30 @@ class Heap:
             self.guards.add(GuardKind.PRESENT, value.source, operand=True)
         return value
 
+    def _read_by_name(self, base: Any, key: str | tuple[str], kind: SourceKind, name: str) -> Any:
+        """The commonest read of an external object. One that is repeated is a single lookup."""
+        place = id(base), key
+        if place not in self._reads or id(base) in self._overlay:
+            if key in self._overlay.get(id(base), ()):
+                return self._overlay[id(base)][key]
+            self._reads[place] = self._read(base, key, lambda: self.fetch(kind, base, operand=name))
+        return self._reads[place]
+
     def field(self, base: Any, name: str) -> Any:
         """An attribute that a C descriptor provides, such as a slot."""
-        if not self.is_external(base):
+        if id(base) not in self._external:
             return native_attribute(base, name)
-        return self._read(base, (name,), lambda: self.fetch(SourceKind.ATTRIBUTE, base, operand=name))
+        return self._read_by_name(base, (name,), SourceKind.ATTRIBUTE, name)
 
     def instance_dict(self, base: Any) -> dict[str, Any]:
+        if (id(base), None) in self._reads:
+            return self._reads[id(base), None]
         if not self.source_of(base):
             return instance_dict(base)
-        return self.realize(self.fetch(SourceKind.INSTANCE_DICT, base))
+        fields = self.realize(self.fetch(SourceKind.INSTANCE_DICT, base))
+        if id(base) in self._external:
+            self._reads[id(base), None] = fields
+        return fields
 
     def cell(self, cell: types.CellType) -> Any:
         if not self.is_external(cell):
@@ -299,8 +316,10 @@ class Heap:
             )
         if type(key) is ObjectId and any(type(other) is int for other in dict.keys(self.contents(mapping))):
             raise Unsupported("the id of an object is looked up among numbers")
-        if not self.is_external(mapping) or id(mapping) in self._shadows:
+        if id(mapping) not in self._external or id(mapping) in self._shadows:
             return dict.get(self._shadows.get(id(mapping), mapping), key, MISSING)
+        if type(key) is str:
+            return self._read_by_name(mapping, key, SourceKind.ENTRY, key)
         if is_scalar(key):
             return self._read(mapping, key, lambda: self.fetch(SourceKind.ENTRY, mapping, operand=key))
         if self.source_of(key) or is_a(key, type):
@@ -442,7 +461,7 @@ class Heap:
         """Lets go of the program's objects now. The trace is full of cycles, so it is itself freed only later."""
         for lazy in self._lazy.values():
             lazy.value = lazy.traced = None
-        for table in (self._external, self._proxies, self._shadows, self._written):
+        for table in (self._external, self._proxies, self._shadows, self._written, self._reads):
             table.clear()
         self.inputs.release()
 

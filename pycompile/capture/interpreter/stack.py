@@ -24,9 +24,11 @@ class CallStack:
     def origin(self, skip: int = 0) -> Origin | None:
         """The innermost line that is the user's, not counting so many of the innermost frames."""
         outer = self.frames[: len(self.frames) - skip]
+        for frame in reversed(outer):
+            if not is_library(frame.function) and not is_ours(frame.function):
+                return frame.origin
         frames = [frame for frame in outer if not is_ours(frame.function)] or outer
-        users = [frame for frame in frames if not is_library(frame.function)] or frames
-        return users[-1].origin if users else None
+        return frames[-1].origin if frames else None
 
     def library_call(self) -> str | None:
         """The public function of torch or the standard library that the user's innermost frame is calling."""
