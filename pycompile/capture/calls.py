@@ -44,6 +44,7 @@ from pycompile.capture.pytorch import (
     gpu_state,  # noqa: F401
     leaves,  # noqa: F401
     literals,  # noqa: F401
+    module_calls,
     module_hooks,  # noqa: F401
     optimizers,
     quantized,  # noqa: F401
@@ -115,11 +116,10 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
         if (result := t.recorder.call(function, args, kwargs)) is not NOT_RECORDED:
             return result
     if kind is types.FunctionType:
-        return (
-            _marked(t, function, args, kwargs)
-            if any(map(vars(function).get, MARKERS))
-            else inline(t, function, args, kwargs, tail)
-        )
+        if any(map(vars(function).get, MARKERS)):
+            return _marked(t, function, args, kwargs)
+        result = module_calls.shortcut(t, function, args, kwargs)
+        return inline(t, function, args, kwargs, tail) if result is MISSING else result
     if is_bound_builtin(function):
         owner, name = (t.realize(t.heap.field(function, field)) for field in ("__self__", "__name__"))
         method = next(

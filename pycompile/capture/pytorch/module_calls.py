@@ -1,0 +1,82 @@
+"""Shortcuts through the three methods of `nn.Module` that would otherwise be half of all that capture interprets.
+
+Each makes the reads that interpreting its method would make in the usual case, and so adds the same guards. In any
+other case it gives `MISSING`, having changed nothing, and the method is interpreted.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+import torch
+
+from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter import objects
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.registry import TailCall
+from pycompile.capture.stdlib import containers
+
+Kwargs = dict[str, object]
+
+MODULE_GLOBALS = vars(torch.nn.modules.module)
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
+
+
+def shortcut(t: Trace, function: types.FunctionType, args: Sequence[object], kwargs: Kwargs) -> object:
+    """The result of a call, or the call that gives it, or `MISSING`."""
+    rule = SHORTCUTS.get(function.__code__.co_qualname)
+    if rule is None or function.__globals__ is not MODULE_GLOBALS or not args or "self" in kwargs:
+        return MISSING
+    module = t.realize(args[0])
+    cls = t.type_of(module)
+    is_ordinary = type(module) is cls and t.lookup_special(module, "__getattribute__") is object.__getattribute__
+    if not is_ordinary or type(t.realize(t.heap.lookup(cls, "__dict__"))) is not types.GetSetDescriptorType:
+        return MISSING
+    return rule(t, function, module, args[1:], kwargs)
+
+
+def _member(t: Trace, function: types.FunctionType, module: object, args: Sequence[object], kwargs: Kwargs) -> object:
+    if kwargs or len(args) != 1 or type(name := t.realize(args[0])) is not str:
+        return MISSING
+    fields = t.heap.instance_dict(module)
+    for table in MEMBER_TABLES:
+        members = t.realize(t.heap.entry(fields, table))
+        if type(members) not in (dict, OrderedDict):
+            return MISSING
+        if (member := t.heap.entry(members, name)) is not MISSING:
+            return member
+    return MISSING
+
+
+def _call(t: Trace, function: types.FunctionType, module: object, args: Sequence[object], kwargs: Kwargs) -> object:
+    if t.realize(objects.generic_attribute(t, module, "_compiled_call_impl")) is not None:
+        return MISSING
+    return TailCall(objects.generic_attribute(t, module, "_call_impl"), args, kwargs)
+
+
+def _without_hooks(
+    t: Trace, function: types.FunctionType, module: object, args: Sequence[object], kwargs: Kwargs
+) -> object:
+    fields = t.heap.instance_dict(module)
+    scope = t.realize(t.heap.field(function, "__globals__"))
+    for name in HOOK_TABLES:
+        if t.heap.lookup(type(module), name) is not MISSING:
+            return MISSING
+        if not (_is_empty(t, t.heap.entry(fields, name)) and _is_empty(t, t.heap.entry(scope, f"_global{name}"))):
+            return MISSING
+    return TailCall(t.call(getattr, module, "forward"), args, kwargs)
+
+
+def _is_empty(t: Trace, table: object) -> bool:
+    hooks = t.realize(table)
+    return type(hooks) is OrderedDict and not OrderedDict.__len__(hooks) and not containers.length(t, hooks)
+
+
+SHORTCUTS: dict[str, Callable[[Trace, types.FunctionType, object, Sequence[object], Kwargs], object]] = {
+    "Module.__getattr__": _member,
+    "Module._wrapped_call_impl": _call,
+    "Module._call_impl": _without_hooks,
+}

@@ -1,0 +1,60 @@
+"""The shortcuts through `nn.Module`'s own methods must notice all that interpreting them would."""
+
+import pytest
+import torch
+from torch import nn
+
+import pycompile
+
+
+def double(module, args, output):
+    return output * 2
+
+
+def shadow_weight(layer, monkeypatch):
+    del layer.weight
+    layer.register_buffer("weight", torch.randn(4, 4))
+
+
+def patch_lookup(layer, monkeypatch):
+    lookup = nn.Module.__getattr__
+    monkeypatch.setattr(nn.Module, "__getattr__", lambda self, name: None if name == "bias" else lookup(self, name))
+
+
+def patch_call(layer, monkeypatch):
+    call = nn.Module._call_impl
+    monkeypatch.setattr(nn.Module, "_call_impl", lambda self, x: call(self, x) + 1)
+
+
+CHANGES = {
+    "hook": lambda layer, monkeypatch: layer.register_forward_hook(double),
+    "pre-hook": lambda layer, monkeypatch: layer.register_forward_pre_hook(lambda _, args: (args[0] + 1,)),
+    "global hook": lambda layer, monkeypatch: monkeypatch.setitem(nn.modules.module._global_forward_hooks, -1, double),
+    "own forward": lambda layer, monkeypatch: setattr(layer, "forward", torch.sin),
+    "compiled call": lambda layer, monkeypatch: setattr(layer, "_compiled_call_impl", torch.cos),
+    "buffer for a parameter": shadow_weight,
+    "patched lookup": patch_lookup,
+    "patched call": patch_call,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_change_to_a_module_is_seen(change, monkeypatch):
+    model = nn.Sequential(nn.Linear(4, 4))
+    compiled = pycompile.compile(lambda x: model(x), backend="eager", fullgraph=True)
+    x = torch.randn(2, 4)
+    before = compiled(x)
+    CHANGES[change](model[0], monkeypatch)
+    assert not torch.equal(model(x), before)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_a_hook_that_the_frame_adds_is_called():
+    def f(layer, x):
+        first = layer(x)
+        layer._forward_hooks[-1] = double
+        return first, layer(x)
+
+    first, second = pycompile.compile(f, backend="eager", fullgraph=True)(nn.Linear(4, 4), torch.randn(2, 4))
+    torch.testing.assert_close(second, first * 2)
