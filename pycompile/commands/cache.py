@@ -21,7 +21,7 @@ def run(action: str, clear: bool) -> int:
     except ValueError as error:
         sys.exit(str(error))
     clears = clear or action == "clear"
-    for path in store.files() if clears else ():
+    for path in (*map(str, store.files()), store.LOCK_FILE) if clears else ():
         store.remove(path)
     files = store.files()
     print(f"folder     {store.directory()}")

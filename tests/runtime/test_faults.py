@@ -3,6 +3,7 @@
 import errno
 import os
 import pty
+import shlex
 import shutil
 import sys
 import warnings
@@ -14,6 +15,7 @@ import pycompile
 from pycompile.diagnostics import progress
 from pycompile.errors import CompileWarning
 from pycompile.runtime.cache import store
+from pycompile.runtime.cpu import toolchain
 
 
 @pytest.fixture(autouse=True)
@@ -141,6 +143,25 @@ def test_many_processes_at_once_and_some_killed_in_mid_write():
         """
     *killed, together, warm = run_python("-c", script).splitlines()
     assert killed == ["-9"] * 2 and set(together.split()) <= {"1", "11"} and warm == "1"
+
+
+def test_processes_that_start_together_build_each_kernel_once(tmp_path):
+    script = """
+        import os, torch, pycompile
+
+        def work():
+            x = torch.randn(50)
+            torch.testing.assert_close(pycompile.compile(lambda x: x.sin().softmax(0))(x), x.sin().softmax(0))
+            os._exit(pycompile.stats().kernels)
+
+        pycompile.compile(lambda x: x + 1, backend="prims")(torch.ones(1))
+        children = [os.fork() or work() for _ in range(3)]
+        print(*[os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children])
+        """
+    compiler, runs = tmp_path / "compiler", tmp_path / "runs"
+    compiler.write_text(f'echo run >> {shlex.quote(str(runs))}; exec {shlex.join(toolchain.find_compiler())} "$@"')
+    assert run_python("-c", script, CXX=shlex.join(["sh", str(compiler)])).split() == ["1"] * 3
+    assert runs.read_text().split() == ["run"]
 
 
 def test_a_long_compilation_shows_on_a_terminal(monkeypatch):

@@ -14,11 +14,13 @@ import stat
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from pycompile.diagnostics import log
 
 CHECKSUM_BYTES = 32
 DEFAULT_LIMIT_MB = 2048
+LOCK_FILE = "lock"
 SLACK = 0.1  # the share of the limit that an eviction frees
 
 in_use: dict[str, bytes] = {}  # all that was read or written since the last reset, which is what a bundle takes
@@ -83,9 +85,20 @@ def obstacle() -> str | None:
     return None
 
 
-def _put(path: Path, data: bytes) -> None:
+def _make_folders(path: Path) -> None:
     for folder in (directory(), _blobs(), path.parent):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def open_lock_file() -> BinaryIO:
+    if cause := permission_problem():
+        raise PermissionError(cause)
+    _make_folders(path := _blobs() / LOCK_FILE)
+    return open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb")
+
+
+def _put(path: Path, data: bytes) -> None:
+    _make_folders(path)
     with tempfile.NamedTemporaryFile(dir=_blobs(), delete=False) as file:  # eviction finds any that a kill leaves
         try:
             file.write(data)
@@ -147,7 +160,7 @@ def listing(folder: str) -> list[str]:
 def files() -> dict[Path, os.stat_result]:
     found = {}
     for folder, _, names in os.walk(_blobs()):
-        for name in names:
+        for name in set(names) - {LOCK_FILE}:
             with contextlib.suppress(OSError):  # another process may be evicting too
                 found[Path(folder, name)] = Path(folder, name).stat()
     return found

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import ToolchainError
 from pycompile.runtime.cache import store
+from pycompile.runtime.cache.claims import claimed
 from pycompile.runtime.cpu import toolchain
 from pycompile.runtime.cpu.cores import usable_cores
 from pycompile.runtime.cpu.libraries import open_image
@@ -35,12 +36,17 @@ def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
     names = {body: f"kernel_{store.digest(setting, body)}" for body in bodies}
     new = {name: body for body, name in names.items() if name not in _loaded}
     if missing := {name: body for name, body in new.items() if not _load(name)}:
-        batches = in_batches(missing, usable_cores())
+        with claimed(missing):
+            _build({name: body for name, body in missing.items() if not _load(name)}, prelude)
+    counters.kernels += len(new)
+    return {body: _loaded[name] for body, name in names.items()}
+
+
+def _build(kernels: Mapping[str, str], prelude: str) -> None:
+    if batches := in_batches(kernels, usable_cores()):  # or another process has just built them all
         libraries = toolchain.build_libraries([library_source(batch, prelude) for batch in batches])
         for batch, image in zip(batches, libraries, strict=True):
             _keep(batch, image)
-    counters.kernels += len(new)
-    return {body: _loaded[name] for body, name in names.items()}
 
 
 def function_address(library: ctypes.CDLL, name: str) -> int:
