@@ -40,6 +40,9 @@ def convert_frame(variants: Variants, function: types.FunctionType, values: Sequ
     """
     cache = variants.cache
     captured = capture(function, variants.entry, values, variants.dynamism, variants.rejection)
+    if variants.dynamism.reconsider():
+        captured.trace.heap.release()
+        captured = capture(function, variants.entry, values, variants.dynamism)
     reason = captured.reason
     if reason and cache.options.fullgraph and not reason.eager_raises:
         raise CompileError(f"graph break at {_describe_break(reason, cache)}") from None

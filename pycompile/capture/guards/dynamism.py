@@ -17,14 +17,38 @@ class Dynamism:
     seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
     fixed: set[str] = dataclasses.field(default_factory=set)  # sources whose values some operator must know
     appended: set[str] = dataclasses.field(default_factory=set)  # tensors whose strides may come to hold spare room
+    changed_sizes: set[object] = dataclasses.field(default_factory=set)  # the values that changing sizes have had
+    new_sizes: dict[tuple[str, int, int], bool] = dataclasses.field(
+        default_factory=dict
+    )  # and if each is an argument's
 
     def varies(self, source: Source, value: object, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
         key = (source.name, dim, rank)
-        if self.seen.setdefault(key, value) != value:
+        is_size = dim >= 0
+        if key not in self.seen and is_size and from_start and self.setting is None:
+            self.seen[key] = None if self._is_likely_to_change(value, source.is_argument) else value
+            self.new_sizes[key] = source.is_argument
+        if (before := self.seen.setdefault(key, value)) != value:
             self.seen[key] = None
+            if is_size:
+                self.changed_sizes |= {before, value} - {None}
         return self.setting is not False and (self.seen[key] is None or (bool(self.setting) and from_start))
+
+    def _is_likely_to_change(self, size: object, is_argument: bool) -> bool:
+        """For a size that is new to a frame whose other sizes change, such as that of a mask or a KV cache."""
+        return size not in (None, 0, 1) and (size in self.changed_sizes or (is_argument and bool(self.changed_sizes)))
+
+    def reconsider(self) -> bool:
+        """After a trace, frees the new sizes that it met before it saw others change. True if it must start again."""
+        likely = [
+            key for key, of_argument in self.new_sizes.items() if self._is_likely_to_change(self.seen[key], of_argument)
+        ]
+        self.seen |= dict.fromkeys(likely)
+        self.new_sizes.clear()
+        return bool(likely)
 
     def learn_from(self, other: Dynamism) -> None:
         self.seen |= {key: value if self.seen.get(key, value) == value else None for key, value in other.seen.items()}
         self.fixed |= other.fixed
         self.appended |= other.appended
+        self.changed_sizes |= other.changed_sizes

@@ -17,7 +17,7 @@ from pycompile.capture.guards.checks import GuardKind
 from pycompile.capture.guards.queries import stored_length
 from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import checked_length
+from pycompile.capture.interpreter.values import LazyValue, Raised, checked_length
 from pycompile.capture.python_types import container_kind, is_a, is_nan
 from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib.operators import is_stored, items_of, iterate, mapping_items, one_by_one
@@ -137,6 +137,32 @@ for _kinds, _table in ((SEQUENCES, SEQUENCE_METHODS), ((dict, OrderedDict), MAPP
     for _name, _signature in _table.items():
         for _descriptor in own_methods(_kinds, _name):
             handler(_descriptor)(functools.partial(_method, _descriptor, _signature))
+
+
+def _is_changing_index(t: Trace, index: object) -> bool:
+    if type(index) is not LazyValue or type(index.value) is not int:
+        return False
+    return index.source in t.inputs.derived or t.inputs.dynamism.varies(index.source, index.value, from_start=False)
+
+
+def _get_item(kind: type[Sequence[object]], t: Trace, sequence: object, index: object, /) -> object:
+    """At an index that changes, as in `cache.layers[self.layer_index]`, the guards look the item up on each call."""
+    sequence = t.realize(sequence)
+    is_from_outside = t.heap.source_of(sequence) if type(sequence) is tuple else t.heap.is_external(sequence)
+    if not is_from_outside or t.heap.was_written(sequence) or not _is_changing_index(t, index):
+        return _method(kind.__getitem__, SEQUENCE_METHODS["__getitem__"], t, sequence, index)
+    t.type_of(index)
+    try:
+        item = t.call_native(t.heap.guard_call, kind.__getitem__, sequence, index)
+    except Raised:
+        t.as_constant(index), t.heap.contents(sequence)  # a handler may catch it, and other calls need not raise
+        raise
+    t.guards.add(GuardKind.PRESENT, item.source, operand=True)  # an item that is never used must still exist
+    return item
+
+
+for _kind in (list, tuple):
+    handler(_kind.__getitem__)(functools.partial(_get_item, _kind))
 
 
 def _extend(method: Callable[..., object], append: object, t: Trace, receiver: object, items: object, /) -> None:

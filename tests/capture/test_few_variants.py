@@ -1,0 +1,78 @@
+"""Calls that differ in ways that one variant can serve."""
+
+import pytest
+import torch
+from helpers import check_story, outcome
+
+
+class Memory:
+    def __init__(self):
+        self.keys = None
+
+
+def test_new_tensors_start_symbolic_once_sizes_have_changed():
+    def step(x, memory, mask=None):
+        memory.keys = x if memory.keys is None else torch.cat([memory.keys, x], 1)
+        return (memory.keys if mask is None else memory.keys * mask).sum(1)
+
+    def story(compile):
+        compiled, memory = compile(step), Memory()
+        results = [compiled(torch.randn(4, length), memory) for length in (7, 1, 1, 1)]
+        for mask in (torch.randn(4, 11), torch.randn(4, 12)):
+            results.append(compiled(torch.randn(4, 1), memory, mask))
+        memory.keys = torch.randn(4, 900)
+        return results, compiled(torch.randn(4, 1), memory)
+
+    check_story(story, graphs=3)
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_an_index_that_changes_is_looked_up_on_each_call(kind):
+    def story(compile):
+        def function(x, memories, index):
+            memories[index].keys = memories[index].keys + x
+            return memories[index].keys * 2
+
+        compiled, memories = compile(function), kind(Memory() for _ in range(20))
+        for memory in memories:
+            memory.keys = torch.randn(3)
+        results = [compiled(torch.ones(3), memories, index) for index in (*range(20), -1, 0)]
+        return results, [memory.keys for memory in memories]
+
+    check_story(story, graphs=2)
+
+
+def test_a_changing_index_out_of_range_raises_or_is_caught():
+    def story(compile):
+        def unused(x, items, index):
+            items[index]
+            return x + 1
+
+        def caught(x, items, index):
+            try:
+                return x * items[index]
+            except IndexError:
+                return -x
+
+        x, items = torch.ones(2), [torch.randn(2) for _ in range(4)]
+        functions = compile(unused), compile(caught)
+        return [outcome(f, x, items[:length], index) for f in functions for length, index in PLACES]
+
+    check_story(story, breaks=None)
+
+
+PLACES = (4, 2), (4, 3), (4, 4), (3, 3), (4, 3), (4, -5), (4, True), (4, 1.0)
+
+
+def test_a_changing_index_may_find_an_object_that_is_written_under_another_name():
+    def story(compile):
+        def function(memories, index):
+            memories[0].keys = memories[0].keys + 1
+            return memories[index].keys * 2
+
+        compiled, memories = compile(function), [Memory() for _ in range(4)]
+        for memory in memories:
+            memory.keys = torch.randn(3)
+        return [compiled(memories, index) for index in (1, 2, 0, 3, -4)]
+
+    check_story(story, graphs=3)
