@@ -45,7 +45,8 @@ from pycompile.runtime.gpu.triton_kernels import import_triton
 from pycompile.runtime.plan import load_plan
 from pycompile.runtime.updates import with_updates
 
-PRELUDE = "".join((Path(__file__).parent / "cpp" / name).read_text("utf-8") for name in ("prelude.h", "elementary.h"))
+HEADERS = ("prelude.h", "elementary.h", "interleaved.h")
+PRELUDE = "".join((Path(__file__).parent / "cpp" / name).read_text("utf-8") for name in HEADERS)
 TARGETS = ("cpp", "triton")
 
 

@@ -6,7 +6,8 @@ vector width; the others have one lane, and are spread when a vector needs them.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pycompile.inductor.cpp import scalars
@@ -21,9 +22,12 @@ from pycompile.inductor.ir.expressions import (
     Lookup,
     Op,
     inputs_of,
+    lookups_in,
     position_of,
+    walk,
 )
 from pycompile.inductor.ir.loops import Kernel, Nest, Store, extent, is_ragged, stride_along
+from pycompile.inductor.passes.peeling import Interior, interior_of
 from pycompile.prims import ops
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
@@ -32,6 +36,7 @@ SHARE_UNIT = 64  # threads split a vector loop at multiples of this, which keeps
 ACCUMULATORS = 4  # used in turn, to hide the latency of the combining instruction
 # Steps of a floating-point sum before it is carried, so that its error does not grow with its length.
 MAX_RUN_LENGTH = 256
+MIN_PEELED_LOOP = 16
 
 
 class Printed(NamedTuple):
@@ -120,27 +125,40 @@ class NestPrinter:
     def __init__(self, kernel: KernelPrinter, nest: Nest) -> None:
         self.kernel = kernel
         self.nest = nest
-        self.ops = nest.ops()
         self.vector = None if nest.vector is None else nest.loops[nest.vector]
+        can_peel = self.vector and self.vector is nest.loops[-1] and expr.hint(extent(self.vector)) >= MIN_PEELED_LOOP
+        self.interior = interior_of(nest) if can_peel else None
+        inside = self.interior.values if self.interior else []
+        only_inside = [op for op in walk(inside) if op not in nest.ops()]
+        self.ops = [*nest.ops(), *only_inside]
         self.names = {op: f"v{number}" for number, op in enumerate(self.ops)}
         self.reductions = {store: f"total{n}" for n, store in enumerate(s for s in nest.stores if s.reduction)}
         # Scalars that a vector operation or a store uses, and that therefore need a spread copy.
         users = [arg for op in self.ops if self.is_vector(op) for arg in op.parts() if isinstance(arg, Op)]
-        stored = [store.value for store in nest.stores if self.vector]
+        stored = [*[store.value for store in nest.stores if self.vector], *inside]
         self.spread = {op for op in (*users, *stored) if not self.is_vector(op)}
-        widest = max((op.dtype.itemsize for op in self.ops if self.is_vector(op) or op in self.spread), default=4)
+        in_lanes = [op.dtype.to_real() for op in self.ops if self.is_vector(op) or op in self.spread]
+        widest = max((dtype.itemsize for dtype in in_lanes), default=4)
         self.lanes = kernel.vector_bytes // max(widest, 4) if self.vector else 1
         while self.vector and self.lanes > 4 and expr.bounds(extent(self.vector))[1] <= self.lanes // 2:
             self.lanes //= 2
         self.by_depth: dict[int, list[Op]] = {}
-        for op in self.ops:
+        for op in nest.ops():
             depth = max((depth for depth, loop in enumerate(nest.loops, 1) if loop in op.symbols), default=0)
             self.by_depth.setdefault(depth, []).append(op)
+        self.by_depth.setdefault(len(nest.loops), []).extend(only_inside)  # outside, an address may be out of range
         sums = [
             store for store in self.reductions if store.reduction is ops.sum and store.value.dtype.is_floating_point
         ]
+        self.interleaved = self.interleaved_stores()
         self.cut, self.run = self.place_of_carry() if sums else (None, 0)
         self.carried = sums if self.cut else []
+
+    def interleaved_stores(self) -> dict[Store, Store]:
+        """Each store to every other element, with the one that fills its gaps."""
+        plain = [x for x in self.nest.stores if not (x.reduction or x.accumulates or x.value.dtype.is_complex)]
+        apart = {(x.buffer, x.address): x for x in plain if self.vector and stride_along(x.address, self.vector) == 2}
+        return {x: apart[x.buffer, x.address + 1] for x in apart.values() if (x.buffer, x.address + 1) in apart}
 
     def is_vector(self, op: Op) -> bool:
         return self.vector in op.symbols
@@ -153,9 +171,9 @@ class NestPrinter:
 
     def body(self, depth: int, count: str) -> list[str]:
         """All that runs inside the first `depth` loops. `count` is the number of vector lanes in use."""
-        lines = [line for op in self.by_depth.get(depth, ()) for line in self.definition(op, count)]
         if depth == len(self.nest.loops):
-            return lines + [line for store in self.nest.stores for line in self.innermost(store, count)]
+            return self.innermost([store.value for store in self.nest.stores], count)
+        lines = [line for op in self.by_depth.get(depth, ()) for line in self.definition(op, count)]
         if depth != len(self.nest.parallel):
             return lines + self.loop(depth, count)
         starts = [line for store in self.reductions for line in self.start(store)]
@@ -174,6 +192,8 @@ class NestPrinter:
         lines = [f"i64 {index} = {start}, {index}_end = {stop};"]
         if loop != self.vector:
             return block("", lines + self.steps(loop, 1, self.body(depth + 1, count)))
+        if self.interior and loop != self.cut:
+            return block("", lines + self.peeled(loop, self.interior))
         if expr.bounds(length)[1] >= lanes:
             lines += self.steps(loop, lanes, self.body(depth + 1, str(lanes)))
         rest = length % lanes if not is_ragged(length) else length
@@ -181,6 +201,32 @@ class NestPrinter:
             left = str(rest) if isinstance(rest, int) else f"int({index}_end - {index})"
             lines += block(f"if ({index} < {index}_end)", self.body(depth + 1, left))
         return block("", lines)
+
+    def peeled(self, loop: Symbol, interior: Interior) -> list[str]:
+        """Whole vectors of the interior get code of their own. The general code takes the rest, piece by piece."""
+        index, end, lanes = loop.name, f"{loop.name}_end", self.lanes
+        first = functools.reduce("max({}, {})".format, map(self.size, interior.starts), index)
+        last = functools.reduce("min({}, {})".format, map(self.size, interior.stops), end)
+        premises = " && ".join(f"{self.size(gap)} >= 0" for gap in interior.premises) or "true"
+        whole = f"for (; {index} >= first && {index} + {lanes} <= last; {index} += {lanes})"
+        turn = [
+            *block(whole, self.innermost(interior.values, str(lanes))),
+            f"const int used = min(({index} < first ? first : {index} < last ? last : {end}) - {index}, {lanes});",
+            *block("if (used > 0)", self.body(len(self.nest.loops), "used")),
+            f"{index} += used;",
+        ]
+        bounds = f"const i64 first = {premises} ? min({first}, {end}) : {end}, last = {last};"
+        return [bounds, *block(f"while ({index} < {end})", turn)]
+
+    def innermost(self, values: Sequence[Op], count: str) -> list[str]:
+        """The body of the last loop, in which the stores have these values."""
+        stored = dict(zip(self.nest.stores, values, strict=True))
+        here = self.by_depth.get(len(self.nest.loops), [])
+        if self.interior:
+            needed = set(walk([*values, *[op for store in stored for op in lookups_in(store.address)]]))
+            here = [op for op in here if op in needed]
+        lines = [line for op in here for line in self.definition(op, count)]
+        return lines + [line for store in stored for line in self.assignment(store, stored, count)]
 
     def steps(self, loop: Symbol, step: int, body: list[str]) -> list[str]:
         """The whole steps of a loop: in runs, if it is the one that is cut."""
@@ -226,6 +272,8 @@ class NestPrinter:
         base = self.kernel.name(op.buffer)
         if step in (0, 1):
             return f"load<{lanes}>({base} + ({self.size(position)}), {count})"
+        if step == 2 and not op.dtype.is_complex:
+            return f"load_every_other<{lanes}>({base} + ({self.size(position)}), {count})"
         gather = "gather_rising" if self.rises_slowly(position) else "gather"
         return f"{gather}<{lanes}>({base}, {count}, {self.by_lane(position)})"
 
@@ -298,13 +346,18 @@ class NestPrinter:
             names.append(self.reductions[store])
         return [f"auto {name} = {self.identity(store)};" for name in names]
 
-    def innermost(self, store: Store, count: str) -> list[str]:
-        value = self.as_vector(store.value)
+    def assignment(self, store: Store, stored: Mapping[Store, Op], count: str) -> list[str]:
+        value = self.as_vector(stored[store])
+        if following := self.interleaved.get(store):
+            place = f"{self.kernel.name(store.buffer)} + ({self.size(store.address)})"
+            return [f"store_interleaved({place}, {value}, {self.as_vector(stored[following])}, {count});"]
+        if store in self.interleaved.values():
+            return []
         if not store.reduction:
             return [self.write(store, value, count)]
         names = self.accumulators(store)
-        factors = inputs_of(store.value, ops.mul)
-        is_product = store.reduction is ops.sum and factors and self.is_vector(store.value)
+        factors = inputs_of(stored[store], ops.mul)
+        is_product = store.reduction is ops.sum and factors and self.is_vector(stored[store])
         if count != str(self.lanes) and self.vector not in self.nest.parallel:
             update = self.combined(
                 store, names[0], f"where(first_lanes<{self.lanes}>({count}), {value}, {self.identity(store)})"

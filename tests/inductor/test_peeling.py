@@ -1,0 +1,38 @@
+"""Padding and assigned slices, whose interior gets a loop without masks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_compiled, compare
+
+import pycompile
+from pycompile.inductor.cpp import printer
+
+
+def relax(p):
+    p = p.clone()
+    p[1:-1, 1:-1] = (p[1:-1, 2:] + p[1:-1, :-2] + p[2:, 1:-1] + p[:-2, 1:-1]) / 4
+    p[:, -1] = p[:, -2]
+    p[0] = 0
+    return p
+
+
+PROGRAMS = {
+    "walls": relax,
+    "differences": lambda x: F.pad(x.diff(), (0, 1)) - F.pad(x.diff(), (1, 0)),
+    "a padded column": lambda x: F.pad(x[:, :1].expand(x.shape), (3, 2, 1, 1), value=7) * 2,
+    "a maximum": lambda x: F.pad(-x.abs() - 1, (2, 2), value=-0.5).amax(1),
+    "every other one": lambda x: F.pad(x, (3, 3))[:, ::2].flip(1) + 1,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_interior_and_the_borders_are_right_at_any_size(name, dtype, monkeypatch):
+    interiors, find = [], printer.interior_of
+    monkeypatch.setattr(printer, "interior_of", lambda nest: interiors.append(find(nest)) or interiors[-1])
+    compiled = pycompile.compile(PROGRAMS[name], dynamic=dtype == torch.float32)
+    for shape in [(20, 67), *[(4, 5), (5, 12), (7, 1003)] * (dtype == torch.float32)]:
+        compare(PROGRAMS[name], compiled, torch.randn(shape, dtype=dtype))
+    assert_compiled()
+    assert any(interiors)
