@@ -101,7 +101,7 @@ def references(function, arguments):
 
 
 def largest_magnitude(value):
-    floats = [x.detach() for x in tensors_in(value) if x.is_floating_point() and x.numel()]
+    floats = [x.detach() for x in tensors_in(value) if (x.is_floating_point() or x.is_complex()) and x.numel()]
     return max((float(x.abs().nan_to_num(0, 0, 0).max()) for x in floats), default=1)
 
 
@@ -149,7 +149,8 @@ def usable_samples(op, dtype, chance, change=lambda sample: sample):
     """The arguments and references of the samples that eager accepts, in a seeded order."""
     if dtype not in op.supported_dtypes("cpu"):
         return
-    differentiable = dtype.is_floating_point and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    differentiable = is_inexact and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     samples = list(op.sample_inputs("cpu", dtype, requires_grad=differentiable))
     chance.shuffle(samples)
     # A sample that has a matrix comes first, as it exercises more than one with a single element or none.
@@ -272,6 +273,8 @@ def judge(name, seed=0):
             for dtype in chance.sample(dtypes[1:], min(len(dtypes) - 1, DTYPES_PER_OPERATOR)):
                 if other := first_sample(op, dtype, chance):
                     check_sample("primitives", op, other, backend="prims")
+            if other := first_sample(op, torch.complex64, chance, lambda sample: sample.noncontiguous()):
+                check_sample("complex", op, other)
     return level
 
 

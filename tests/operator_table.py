@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims.core import PRIMS
-from pycompile.prims.decompose import DECOMPOSITIONS
+from pycompile.prims.decompose import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS
 from pycompile.tracing.library_shapes import RULES
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -19,7 +19,7 @@ apart by ATen before they reach these tables.
 REST = """\
 Every operator that is not named on this page stays one call of ATen inside the graph, with its sizes fixed: among them
 the factorizations and solvers of `torch.linalg`, FFTs, medians, histograms, `grid_sample`, `embedding_bag`, `cdist`,
-Bessel and gamma functions, and anything on complex numbers. So does an operator from above whose decomposition declines
+Bessel and gamma functions, and most others on complex numbers. So does an operator from above whose decomposition declines
 its arguments. `explain` and `stats().fallbacks` name those in your program.
 """
 
@@ -42,6 +42,7 @@ def page():
         "Decomposed, elementwise": [op for op in symbolic if DECOMPOSITIONS[op].pointwise],
         "Decomposed, others": [op for op in symbolic if not DECOMPOSITIONS[op].pointwise],
         "Decomposed, with their sizes fixed": static,
+        "Decomposed on complex numbers too": COMPLEX_DECOMPOSITIONS,
         "Calls of ATen that keep sizes symbolic": [op for op in RULES if op not in DECOMPOSITIONS],
     }
     parts = [

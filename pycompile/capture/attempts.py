@@ -23,6 +23,7 @@ from pycompile.capture.codegen import Builder
 from pycompile.capture.guards.checks import GuardList
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import Source
+from pycompile.capture.interpreter.conjugates import NoticedConjugate
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS
 from pycompile.capture.interpreter.inputs import NewlyFixed, UnwritableInputs
 from pycompile.capture.interpreter.loop import MAX_FRAMES, Stop, run_frame
@@ -32,7 +33,7 @@ from pycompile.capture.python_types import is_a
 from pycompile.capture.pytorch import distributed, instance_histories, torch_state
 from pycompile.capture.pytorch.checkpoints import place_early_stop
 from pycompile.errors import EagerByDesign, Unsupported
-from pycompile.graph import Modes, Origin
+from pycompile.graph import Modes, Origin, nodes_in
 from pycompile.tracing.modes import tracing_state
 
 # Code that mentions one of these may look at its locals by name, so none of them is ever dead.
@@ -89,7 +90,7 @@ def capture(
             t.heap.release()
             continue
         except Unsupported as unsupported:
-            break_step = t.stack.break_step
+            break_step = unsupported.break_step if type(unsupported) is NoticedConjugate else t.stack.break_step
             reason = unsupported.with_traceback(None)
             reason.__cause__ = reason.__context__ = None
         except Raised as raised:
@@ -179,6 +180,7 @@ def _attempt(
     instance_histories.refuse_later_uses(t, builder.instances)
     t.wrappers.connect_gradients()
     inputs = t.inputs.connect(t.recorder.graph, bool(t.recorder.tracked))
+    t.recorder.conjugates.refuse_if_noticed(map(t.recorder.stand_ins.get, nodes_in(t.recorder.graph.outputs)))
     trains = modes.grad and any(is_a(value, torch.nn.Parameter) for _, value in inputs)
     bucket_bytes = torch_state.gradient_bucket_bytes(t) if trains else 0
     t.heap.guard_aliasing()

@@ -17,7 +17,10 @@ from pycompile.symbolic.expr import Size
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 BOOL = frozenset({torch.bool})
-DTYPES = FLOATS | INTEGERS | BOOL
+DTYPES = FLOATS | INTEGERS | BOOL  # the real ones
+COMPLEX = frozenset({torch.complex64, torch.complex128})
+INEXACT = FLOATS | COMPLEX
+ELEMENTS = DTYPES | COMPLEX  # all that kernels can hold
 
 FUNCTION_COST = 15  # of a function such as exp, in simple vector instructions
 

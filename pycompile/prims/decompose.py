@@ -19,11 +19,11 @@ from pycompile.prims import decompositions, ops  # noqa: F401  (importing the de
 from pycompile.prims.alignment import ALIGNED_OPERANDS, with_aligned_rows
 from pycompile.prims.arguments import integer_at
 from pycompile.prims.checks import checks_among, keep_checks
-from pycompile.prims.core import DTYPES, Declined, Prim, Value, building, map_values, require
+from pycompile.prims.core import ELEMENTS, Declined, Prim, Value, building, map_values, require
 from pycompile.prims.decompositions.helpers import aten, on_device
 from pycompile.prims.decompositions.indexing import INDEX_DTYPES
 from pycompile.prims.decompositions.writes import WRITE_BACK, write_back
-from pycompile.prims.registry import DECOMPOSITIONS, Decomposition, tensors_in
+from pycompile.prims.registry import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS, Decomposition, tensors_in
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import same_shape
 
@@ -42,10 +42,12 @@ def find_decomposition(target: object, tensors: list[TensorMeta]) -> Decompositi
     """The decomposition of a call that takes and gives these tensors, if there is one."""
     if target is write_back:  # the one call that is no operator of ATen's
         return WRITE_BACK
-    if not isinstance(target, (OpOverload, StridedDraw)) or any(x.dtype not in DTYPES for x in tensors):
+    if not isinstance(target, (OpOverload, StridedDraw)) or any(x.dtype not in ELEMENTS for x in tensors):
         return None
-    entry = DECOMPOSITIONS.get(target)
     is_mixed = len({x.device for x in tensors}) > 1
+    if any(x.dtype.is_complex for x in tensors):
+        return None if is_mixed else COMPLEX_DECOMPOSITIONS.get(target)
+    entry = DECOMPOSITIONS.get(target)
     return entry if entry and (not is_mixed or entry.pointwise or _mixes_devices(target)) else None
 
 

@@ -35,8 +35,8 @@ def _is_below(number: SymbolicFloat, limit: float) -> bool:
 def fits(number: Number, dtype: torch.dtype) -> bool:
     """True only if the dtype's range holds the number."""
     if isinstance(number, complex):
-        return False
-    if dtype in (torch.bool, torch.float64):
+        return dtype.is_complex and fits(number.real, dtype) and fits(number.imag, dtype)
+    if dtype in (torch.bool, torch.float64, torch.complex128):
         return True
     low, high = limits(dtype)
     if isinstance(number, SymbolicFloat):

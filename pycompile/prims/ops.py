@@ -18,9 +18,12 @@ from pycompile.graph.operators import Kind
 from pycompile.graph.randomness import draw_seed
 from pycompile.prims.core import (
     BOOL,
+    COMPLEX,
     DTYPES,
+    ELEMENTS,
     FLOATS,
     FUNCTION_COST,
+    INEXACT,
     INTEGERS,
     PRIMS,
     IndexMap,
@@ -100,19 +103,19 @@ def _quotient(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.div(a, b, rounding_mode="trunc")
 
 
-add = _elementwise("add", DTYPES, cost=1)
-mul = _elementwise("mul", DTYPES, cost=1)
-sub = _elementwise("sub", NUMBERS, cost=1)
-neg = _elementwise("neg", NUMBERS, cost=1)
+add = _elementwise("add", ELEMENTS, cost=1)
+mul = _elementwise("mul", ELEMENTS, cost=1)
+sub = _elementwise("sub", NUMBERS | COMPLEX, cost=1)
+neg = _elementwise("neg", NUMBERS | COMPLEX, cost=1)
 abs = _elementwise("abs", NUMBERS, cost=1)
 maximum = _elementwise("maximum", DTYPES, cost=1, keeps_range=True)
 minimum = _elementwise("minimum", DTYPES, cost=1, keeps_range=True)
-div = _elementwise("div", FLOATS, cost=4)
+div = _elementwise("div", INEXACT, cost=4)
 quotient = _elementwise("quotient", INTEGERS, impl=_quotient, checks_integers=True)
 fmod = _elementwise("fmod", NUMBERS, checks_integers=True)
 
-eq = _elementwise("eq", DTYPES, result=torch.bool, cost=1)
-ne = _elementwise("ne", DTYPES, result=torch.bool, cost=1)
+eq = _elementwise("eq", ELEMENTS, result=torch.bool, cost=1)
+ne = _elementwise("ne", ELEMENTS, result=torch.bool, cost=1)
 lt = _elementwise("lt", DTYPES, result=torch.bool, cost=1)
 le = _elementwise("le", DTYPES, result=torch.bool, cost=1)
 
@@ -128,20 +131,21 @@ floor = _elementwise("floor", FLOATS, cost=1)
 ceil = _elementwise("ceil", FLOATS, cost=1)
 trunc = _elementwise("trunc", FLOATS, cost=1)
 round = _elementwise("round", FLOATS, cost=1)
-sqrt = _elementwise("sqrt", FLOATS, cost=4)
+sqrt = _elementwise("sqrt", INEXACT, cost=4)
 pow = _elementwise("pow", FLOATS)
-exp = _elementwise("exp", FLOATS)
+exp = _elementwise("exp", INEXACT)
 expm1 = _elementwise("expm1", FLOATS)
-log = _elementwise("log", FLOATS)
+log = _elementwise("log", INEXACT)
 log1p = _elementwise("log1p", FLOATS)
 sin = _elementwise("sin", FLOATS)
 cos = _elementwise("cos", FLOATS)
 tanh = _elementwise("tanh", FLOATS)
 atan2 = _elementwise("atan2", FLOATS)
 erf = _elementwise("erf", FLOATS)
+hypot = _elementwise("hypot", FLOATS)
 RARE_FUNCTIONS = [
     _elementwise(name, FLOATS)
-    for name in "tan asin acos atan sinh cosh asinh acosh atanh exp2 log2 log10 erfc lgamma hypot".split()
+    for name in "tan asin acos atan sinh cosh asinh acosh atanh exp2 log2 log10 erfc lgamma".split()
 ]
 
 # Of an element from the mean of its row. Only `inductor/rewrites.py` makes it, for a target that has a rule for it.
@@ -160,6 +164,7 @@ def _bounds_check(index: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def _converted(x: TensorMeta, dtype: torch.dtype) -> TensorMeta:
+    require(x.dtype not in COMPLEX or dtype in COMPLEX | BOOL)  # eager warns of dropping an imaginary part
     return x.like(x.shape, dtype)
 
 
@@ -176,16 +181,35 @@ bounds_check = Prim("bounds_check", Kind.ELEMENTWISE, _checked, _bounds_check, c
 evaluate = Prim("evaluate", Kind.CHECK, lambda x: x, lambda x: None)
 
 
+# Complex numbers. `complex_parts.py` says what the primitives above mean for them, in terms of these three.
+
+
+def _complex(real: TensorMeta, imag: TensorMeta) -> TensorMeta:
+    require(real.dtype == imag.dtype and real.dtype in (torch.float32, torch.float64))
+    return real.like(real.shape, real.dtype.to_complex())
+
+
+def _part(z: TensorMeta) -> TensorMeta:
+    require(z.dtype in COMPLEX)
+    return z.like(z.shape, z.dtype.to_real())
+
+
+complex = Prim("complex", Kind.ELEMENTWISE, _complex, torch.complex, _aligned, cost=0)
+real = Prim("real", Kind.ELEMENTWISE, _part, torch.real, cost=0)
+imag = Prim("imag", Kind.ELEMENTWISE, _part, torch.imag, cost=0)
+
+
 # Tensors made from nothing.
 
 
 def _new(shape: Shape, dtype: torch.dtype, device: torch.device) -> TensorMeta:
-    require(dtype in DTYPES)
+    require(dtype in ELEMENTS)
     return TensorMeta(tuple(shape), dtype, device, layouts.dense(shape))
 
 
 def _full(shape: Sequence[int], value: float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     exact = torch.float64 if isinstance(value, float) or dtype in FLOATS else torch.int64
+    exact = torch.complex128 if dtype in COMPLEX else exact
     exact = torch.uint64 if exact is torch.int64 and value >= 2**63 else exact  # as eager takes such a scalar
     return torch.tensor(value, dtype=exact, device=device).to(dtype).expand(list(shape))
 
@@ -397,7 +421,7 @@ def _reduction(name: str, dtypes: frozenset[torch.dtype], combine: Prim) -> Prim
     return Prim(name, Kind.REDUCTION, infer, one_by_one, combine=combine)
 
 
-sum = _reduction("sum", NUMBERS, add)
+sum = _reduction("sum", NUMBERS | COMPLEX, add)
 prod = _reduction("prod", NUMBERS, mul)
 amax = _reduction("amax", DTYPES, maximum)
 amin = _reduction("amin", DTYPES, minimum)
@@ -423,7 +447,7 @@ def keeping_dtype(scan: Callable[..., torch.Tensor], x: torch.Tensor, dim: int) 
 
 def _scan(name: str, combine: Prim) -> Prim:
     def infer(x: TensorMeta, dim: int) -> TensorMeta:
-        require(x.dtype in NUMBERS)
+        require(x.dtype in NUMBERS | COMPLEX)
         return x.like(x.shape)
 
     return Prim(name, Kind.SCAN, infer, functools.partial(keeping_dtype, getattr(torch, name)), combine=combine)
@@ -439,7 +463,7 @@ cumprod = _scan("cumprod", mul)
 
 def _product(name: str, shape: Callable[..., Shape], impl: Callable[..., torch.Tensor]) -> Prim:
     def infer(a: TensorMeta, b: TensorMeta, *options: object) -> TensorMeta:
-        require(a.dtype == b.dtype and a.dtype in NUMBERS and a.ndim == b.ndim)
+        require(a.dtype == b.dtype and a.dtype in NUMBERS | COMPLEX and a.ndim == b.ndim)
         return a.like(shape(a.shape, b.shape, *options), compute_dtype(a.dtype))
 
     def widened(a: torch.Tensor, b: torch.Tensor, *options: object) -> torch.Tensor:

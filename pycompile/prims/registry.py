@@ -16,7 +16,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 
 from pycompile.graph import TensorMeta, leaves
 from pycompile.graph.strided_draw import StridedDraw
-from pycompile.prims.core import DTYPES, Value, compute_dtype, map_values, require
+from pycompile.prims.core import ELEMENTS, Value, compute_dtype, map_values, require
 from pycompile.prims.numbers import Number
 from pycompile.records import Record
 from pycompile.symbolic import strides as layouts
@@ -88,10 +88,12 @@ class Decomposition(Record):
     pointwise: bool = False  # then `function` first takes the result's dtype, which eager is asked for
 
 
-DECOMPOSITIONS: dict[OpOverload | StridedDraw, Decomposition] = {}
+Table = dict[OpOverload | StridedDraw, Decomposition]
+DECOMPOSITIONS: Table = {}
+COMPLEX_DECOMPOSITIONS: Table = {}  # for calls that take or give a complex tensor
 
 
-def _overloads(operators: Sequence[Operators]) -> list[OpOverload | StridedDraw]:
+def overloads(operators: Sequence[Operators]) -> list[OpOverload | StridedDraw]:
     """The overloads that these name. A packet stands for all of its own that give tensors and write to none."""
     found: list[OpOverload | StridedDraw] = []
     for operator in operators:
@@ -104,9 +106,11 @@ def _overloads(operators: Sequence[Operators]) -> list[OpOverload | StridedDraw]
     return found
 
 
-def decomposes(*operators: Operators, layout: Layout | None = contiguous) -> Callable[[Function], Function]:
+def decomposes(
+    *operators: Operators, layout: Layout | None = contiguous, table: Table = DECOMPOSITIONS
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        DECOMPOSITIONS.update(dict.fromkeys(_overloads(operators), Decomposition(function, layout)))
+        table.update(dict.fromkeys(overloads(operators), Decomposition(function, layout)))
         return function
 
     return register
@@ -142,7 +146,7 @@ def promoted(dtype: torch.dtype, args: Sequence[Value | Number]) -> Sequence[Val
 
 def compared(dtype: torch.dtype, args: Sequence[Value | Number]) -> Sequence[Value | Number]:
     common = common_dtype(*args)
-    require(common in DTYPES)
+    require(common in ELEMENTS)
     return map_values(lambda x: x.to(common), args)
 
 
@@ -154,17 +158,20 @@ def pointwise(
     *operators: Operators,
     convert: Conversion = promoted,
     layout: Layout | None = elementwise,
+    table: Table = DECOMPOSITIONS,
 ) -> Callable[[Function], Function]:
     """Registers a function of operands that `convert` has brought to the dtype to compute in."""
 
     def register(function: Function) -> Function:
         def decompose(dtype: torch.dtype, *args: Value | Number, **kwargs: object) -> Value:
-            require(not any(isinstance(leaf, complex) for leaf in (*args, *kwargs.values())))
-            result = function(*convert(dtype, args), **kwargs)
+            operands = convert(dtype, args)
+            is_complex = any(isinstance(x, Value) and x.dtype.is_complex for x in operands)
+            require(is_complex or not any(isinstance(leaf, complex) for leaf in (*args, *kwargs.values())))
+            result = function(*operands, **kwargs)
             assert isinstance(result, Value)
             return result.to(dtype)
 
-        DECOMPOSITIONS.update(dict.fromkeys(_overloads(operators), Decomposition(decompose, layout, pointwise=True)))
+        table.update(dict.fromkeys(overloads(operators), Decomposition(decompose, layout, pointwise=True)))
         return function
 
     return register

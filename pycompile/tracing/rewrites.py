@@ -51,7 +51,9 @@ def _known_number(tracer: Tracing, x: StandIn) -> complex:
     return known.item()
 
 
-def _conjugate_copy(tracer: Tracing, x: StandIn) -> StandIn:
+def _conjugate_copy(tracer: Tracing, x: StandIn | complex) -> StandIn:
+    if isinstance(x, complex):  # a derivative's formula has it as a tensor
+        return tracer.call(aten.scalar_tensor.default, x.conjugate(), dtype=torch.complex128)
     copy = tracer.call(aten._conj_physical.default, x)
     tracer.conjugates.append((copy._memory, x._memory))
     return copy

@@ -72,10 +72,6 @@ def test_an_operator_without_a_decomposition_is_one_call():
     check(lambda x: (x.sin().logcumsumexp(1) + 1).sort(1).values * 2, torch.randn(3, 9), fallbacks=2, kernels=3)
 
 
-def test_complex_numbers_stay_with_aten():
-    check(lambda x: torch.view_as_real(torch.fft.rfft(x * 2) * 1j).clone() + 1, torch.randn(3, 8), fallbacks=None)
-
-
 def test_strides_of_a_stack_and_of_a_symbolic_size_that_is_one():
     check(lambda x: [torch.stack([x, x], dim) for dim in range(4)], torch.randn(2, 33, 17).mT)
     check(lambda x, y: x[..., ::2] > y, torch.randn(2, 3, 33, 1).permute(1, 2, 3, 0), torch.ones(2), dynamic=True)
@@ -91,7 +87,7 @@ def test_tensors_without_dimensions_or_elements():
     def edges(x, none, index):
         return x.gather(0, index), x.index_add(0, index, x), x.cumsum(0), none.softmax(0), torch.complex(none, none)
 
-    check(edges, torch.tensor(2.0), torch.ones(3, 0), torch.tensor(0), fallbacks=1)
+    check(edges, torch.tensor(2.0), torch.ones(3, 0), torch.tensor(0))
 
 
 def test_gradients_through_conjugates():

@@ -61,7 +61,7 @@ def with_a_handled_failure(x):
 LINEAR = nn.Linear(64, 64)
 PROGRAMS = {
     "a call with named tensors": lambda x: torch.searchsorted(x[0].detach(), x.detach(), sorter=x[0].argsort()) * x,
-    "a call with a list": lambda x: torch.cat([x.cfloat(), x.cfloat()]).abs(),
+    "a call with a list": lambda x: torch.block_diag(x.cfloat(), x.cfloat()).abs(),
     "a size from data": lambda x: x[x > 0].sum(),
     "a module with dropout": lambda x: F.dropout(LINEAR(x)),
     "an output that feeds another": lambda x: (y := x.sin(), y.cos()),

@@ -21,6 +21,7 @@ from pycompile.autograd.runtime.rerun import (
     replay_in_eager,
     run_forward_again,
     version_of,
+    without_lazy_bits,
 )
 from pycompile.autograd.runtime.rerun_variants import RerunVariants, warn_of_failure
 from pycompile.autograd.runtime.settings import Settings, guarded_settings, settings_applied, unguarded_settings
@@ -274,8 +275,13 @@ class CompiledFunction(torch.autograd.Function):
         # Anomaly detection is after the operator and the user's line, which a replay has.
         if torch.is_anomaly_enabled() or is_foreign_mode_active() or forward_ad._current_level >= 0:
             return None, *replay_in_eager(ctx, checked_snapshot(ctx, snapshot, absent), tangents)
+        is_plain = not any(map(is_unusual, present))
+        if not is_plain:
+            tangents = tuple(map(without_lazy_bits, tangents))
+            present = [tangent for tangent in tangents if tangent is not None]
+            is_plain = not any(map(is_unusual, present))
         code = None
-        if kept is not None and not torch.is_grad_enabled() and not any(map(is_unusual, present)):
+        if kept is not None and not torch.is_grad_enabled() and is_plain:
             code = backward.code.get(absent) or training.code_for(backward, absent, snapshot)
         if code is None or kept is None:
             return None, *run_forward_again(ctx, checked_snapshot(ctx, snapshot, absent), tangents)

@@ -48,6 +48,11 @@ def is_unusual(tangent: torch.Tensor | None) -> bool:
     )
 
 
+def without_lazy_bits(tangent: torch.Tensor | None) -> torch.Tensor | None:
+    """A gradient that is a conjugated or negated view, with its values in memory."""
+    return tangent.resolve_conj().resolve_neg() if type(tangent) is torch.Tensor else tangent
+
+
 def checked_snapshot(ctx: Any, snapshot: Snapshot | None, absent: Sequence[bool]) -> Snapshot:
     """The forward's snapshot, if the inputs that matter are as they were."""
     training, backward, sizes, *_ = ctx.parts

@@ -12,6 +12,7 @@ import torch
 from torch.autograd.graph import Node as GradFn
 
 from pycompile.capture.guards.sources import MISSING, SourceKind
+from pycompile.capture.interpreter.conjugates import Conjugates
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS, Heap
 from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
@@ -106,6 +107,7 @@ class Recorder:
         self.graph = Graph()
         self.switches = Switches(heap)
         self.transforms = Transforms()
+        self.conjugates = Conjugates()
         self.checkpoints: dict[Node, list[CheckpointCall]] = {}  # around each node, the innermost first
         self.tracked: list[TrackedCall] = []
         self.writes: dict[Memory, int] = {}
@@ -339,7 +341,8 @@ class Recorder:
             raise Unsupported(f"{name} returns a tensor that cannot be traced")
         for copy, source in tracer.conjugates:
             if any(x._memory is copy for x in results) and any(x._memory is source for x in operands):
-                raise Unsupported(f"{name} returns a lazily conjugated view", "Use torch.conj_physical.")
+                self.conjugates.add(copy, source, Provenance(self.stack.origin(), self.stack.break_step))
+        self.conjugates.note_call(name, operands)
         new_leaves = [x for x in results if x._node is None and x.requires_grad and not x._is_view() and x.is_leaf]
         changed = [x for x, before in zip(operands, wanted_grad, strict=True) if x.requires_grad != before]
         if new_leaves or any(not x._is_view() and x.is_leaf for x in changed):

@@ -23,6 +23,7 @@ from pycompile.inductor.passes.tiling import MIN_VECTOR_LOOP
 from pycompile.inductor.target import Rule
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
+from pycompile.prims.core import INEXACT
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.symbolic.expr import hint
 
@@ -74,7 +75,7 @@ def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> object:
 
 def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
     """Each element is combined with the result before it. As in eager, floats are accumulated in float64."""
-    wide = converted(x, torch.float64 if x.meta.dtype.is_floating_point else torch.int64)
+    wide = converted(x, torch.promote_types(x.meta.dtype, torch.float64 if x.meta.dtype in INEXACT else torch.int64))
     buffer = Buffer(wide.meta.like(ops.replaced(x.meta.shape, dim, x.meta.shape[dim] + 1)))  # the first is never used
     loops, index = new_axes(x.meta.shape, "j")
     dtype = wide.meta.dtype

@@ -23,6 +23,8 @@ TYPES = {
     torch.bfloat16: ("bfloat16", "float"),
     torch.float32: ("float", "float"),
     torch.float64: ("double", "double"),
+    torch.complex64: ("Complex<float>", "Complex<float>"),
+    torch.complex128: ("Complex<double>", "Complex<double>"),
 }
 OPERATORS = {
     ops.add: "{0} + {1}",
@@ -30,6 +32,8 @@ OPERATORS = {
     ops.mul: "{0} * {1}",
     ops.div: "{0} / {1}",
     ops.neg: "-{0}",
+    ops.real: "{0}.real",
+    ops.imag: "{0}.imag",
     ops.eq: "cast<int>({0} == {1})",
     ops.ne: "cast<int>({0} != {1})",
     ops.lt: "cast<int>({0} < {1})",

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
+from pycompile.graph import Node, nodes_in
 from pycompile.inductor.ir.expressions import Constant, Elementwise, FromBits, IndexValue, Lookup, Op, inputs_of
 from pycompile.prims import ops
+from pycompile.prims.arguments import prim_of
+from pycompile.prims.complex_parts import FORMULAS, expansion
 from pycompile.prims.core import Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Expr, Size
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import Condition
 
-Scalar = float | Size | SymbolicFloat
+Scalar = complex | Size | SymbolicFloat
 
 INDEX_ARITHMETIC: dict[Prim, Callable[[Size, Size], Size]] = {
     ops.add: operator.add,
@@ -38,6 +43,9 @@ def constant(value: Scalar, dtype: torch.dtype) -> Op:
         return apply(ops.convert, dtype, FromBits(torch.float64, index(value.bits)))
     if isinstance(value, Expr):
         return apply(ops.convert, dtype, index(value))
+    if dtype.is_complex:
+        return apply(ops.complex, dtype, *[constant(part, dtype.to_real()) for part in (value.real, value.imag)])
+    assert not isinstance(value, complex)
     if dtype.is_floating_point:
         return Constant(dtype, torch.tensor(float(value), dtype=torch.float64).to(dtype).item())
     if dtype == torch.bool:
@@ -122,11 +130,37 @@ def _fold_and(dtype: torch.dtype, a: Op, b: Op) -> Op | None:
     return None
 
 
+def _fold_part(position: int, dtype: torch.dtype, z: Op) -> Op | None:
+    parts = inputs_of(z, ops.complex)
+    return parts[position] if parts else None
+
+
+def _fold_complex(dtype: torch.dtype, real: Op, imag: Op) -> Op | None:
+    whole = inputs_of(real, ops.real)
+    return whole[0] if whole and whole == inputs_of(imag, ops.imag) else None
+
+
+def _by_parts(prim: Prim, dtype: torch.dtype, operands: Sequence[Op]) -> Op:
+    """A primitive on complex numbers, written out in real arithmetic."""
+    graph = expansion(prim, dtype, tuple(operand.dtype for operand in operands))
+    values = dict(zip(graph.inputs, operands, strict=True))
+    for node in graph.nodes:
+        if node.target is ops.full:
+            values[node] = constant(cast(Scalar, node.args[1]), node.tensor.dtype)
+        else:
+            inputs = [values[x] for x in node.args if isinstance(x, Node)]
+            values[node] = apply(prim_of(node), node.tensor.dtype, *inputs)
+    return values[nodes_in(graph.outputs)[0]]
+
+
 # Peepholes on scalars. Each takes the result's dtype and the operands, and gives a simpler expression or None.
 FOLDS: dict[Prim, Callable[..., Op | None]] = {
     ops.convert: _fold_convert,
     ops.where: _fold_where,
     ops.bitwise_and: _fold_and,
+    ops.real: functools.partial(_fold_part, 0),
+    ops.imag: functools.partial(_fold_part, 1),
+    ops.complex: _fold_complex,
 }
 
 
@@ -135,6 +169,8 @@ def apply(prim: Prim, dtype: torch.dtype, *args: Op | Size | torch.dtype) -> Op:
     operands = [arg for arg in args if isinstance(arg, Op)]
     if prim in FOLDS and (folded := FOLDS[prim](dtype, *operands)):
         return folded
+    if (dtype.is_complex or operands[-1].dtype.is_complex) and (prim in FORMULAS or prim is ops.convert):
+        return _by_parts(prim, dtype, operands)
     sizes = [size for operand in operands if (size := as_size(operand)) is not None and _is_light(size)]
     limits = [arg for arg in args if isinstance(arg, (int, Expr))]  # those of a `bounds_check`
     if len(sizes) == len(operands) and (folded := _on_indices(prim, dtype, sizes, limits)):

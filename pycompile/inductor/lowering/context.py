@@ -21,7 +21,7 @@ from pycompile.inductor.ir.simplify import MAX_INDEX_WEIGHT
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.target import Rule, Target, Targets
 from pycompile.prims import ops
-from pycompile.prims.core import DTYPES, Prim
+from pycompile.prims.core import ELEMENTS, Prim
 from pycompile.prims.registry import tensors_in
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
@@ -222,7 +222,7 @@ class Lowering:
         return self.in_order(value, order)
 
     def copy(self, value: Lazy, strides: Sequence[Size]) -> Strided:
-        if value.meta.dtype in DTYPES or 0 in value.meta.shape:
+        if value.meta.dtype in ELEMENTS or 0 in value.meta.shape:
             buffer = self.program.store(value, strides)
             return Strided(buffer, buffer.meta)
         meta = value.meta._replace(strides=tuple(strides))  # kernels cannot even move this dtype

@@ -28,6 +28,7 @@ from pycompile.symbolic.expr import Size
 from pycompile.symbolic.scope import current_scope
 
 MAX_UNROLLED = 9
+COMPLEX_COST = 4  # times that of the same primitive on real numbers
 
 
 @lowers(Kind.ELEMENTWISE)
@@ -39,7 +40,7 @@ def elementwise(ctx: Lowering, node: Node, *args: Lazy | Size | torch.dtype) -> 
         return simplify.apply(prim, meta.dtype, *[arg.at(index) if isinstance(arg, Lazy) else arg for arg in args])
 
     parts = dict.fromkeys(arg for arg in args if isinstance(arg, Lazy))
-    return Lazy(meta, element, list(parts), prim.cost)
+    return Lazy(meta, element, list(parts), prim.cost * (COMPLEX_COST if meta.dtype.is_complex else 1))
 
 
 @lowers(ops.evaluate)
@@ -86,8 +87,14 @@ def matrix_transpose(x: Lazy) -> Lazy:
     return viewed(x, ops.permute, (*range(rank - 2), rank - 1, rank - 2))
 
 
+def applied(prim: Prim, dtype: torch.dtype, *operands: Lazy) -> Lazy:
+    """An elementwise primitive that costs next to nothing, with a result of that dtype."""
+    meta = operands[0].meta._replace(dtype=dtype)
+    return Lazy(meta, lambda index: simplify.apply(prim, dtype, *[x.at(index) for x in operands]), operands)
+
+
 def converted(x: Lazy, dtype: torch.dtype) -> Lazy:
-    return Lazy(x.meta._replace(dtype=dtype), lambda index: simplify.apply(ops.convert, dtype, x.at(index)), [x])
+    return applied(ops.convert, dtype, x)
 
 
 def _readings(node: Node) -> float:
@@ -237,6 +244,9 @@ def reduction(ctx: Lowering, node: Node, x: Lazy, dims: Sequence[int]) -> Lazy:
 
 def reduce(ctx: Lowering, node: Node, prim: Prim, x: Lazy, dims: Sequence[int]) -> Lazy:
     """A reduction of `x`, on behalf of `node`. A short one is unrolled, and so fuses like an elementwise operator."""
+    if x.meta.dtype.is_complex:
+        parts = [applied(part, x.meta.dtype.to_real(), x) for part in (ops.real, ops.imag)]
+        return applied(ops.complex, x.meta.dtype, *[reduce(ctx, node, prim, part, dims) for part in parts])
     kept = [dim for dim in range(x.meta.ndim) if dim not in dims]
     sizes = [x.meta.shape[dim] for dim in dims]
     meta = x.meta.like(x.meta.shape[dim] for dim in kept)

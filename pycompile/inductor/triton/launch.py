@@ -33,7 +33,7 @@ def grid_launch(
     for buffer in buffers:
         if buffer.kind is BufferKind.TEMPORARY:
             buffer.kind = BufferKind.FRESH  # torch's allocator knows about streams
-    reaches = [layout.last_offset(buffer.meta) for buffer in buffers]
+    reaches = [layout.last_offset(x.meta) * (2 if x.meta.dtype.is_complex else 1) for x in buffers]
     areas = [points([grid.x]) * points([grid.r]) for grid in grids]
     largest_index = functools.reduce(expr.maximum, [*reaches, *areas, *printed.magnitudes])
 
@@ -44,7 +44,7 @@ def grid_launch(
     is_aligned = all(size.hint % multiple == 0 for size, multiple in multiples.items())
     kernel = TritonKernel(
         printed.source,
-        dtypes=tuple(buffer.meta.dtype for buffer in buffers),
+        dtypes=tuple(buffer.meta.dtype.to_real() for buffer in buffers),
         multiples=(*map(_address_multiple, buffers), *multiples.values()),
         choices=tuple(choices),
         device=device,

@@ -26,6 +26,7 @@ from pycompile.inductor.ir.expressions import (
     inputs_of,
 )
 from pycompile.inductor.ir.loops import Store, extent, is_ragged, longest
+from pycompile.inductor.ir.simplify import apply
 from pycompile.inductor.passes.tiling import main_read
 from pycompile.inductor.triton import blocks, scalars
 from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
@@ -203,13 +204,16 @@ class Printer:
 
     def code(self, op: Op) -> str:
         axes = self.axes(op)
-        kind = scalars.computed_type(op.dtype)
+        kind = scalars.computed_type(op.dtype.to_real())
         match op:
             case Constant():
                 return scalars.filled(self.one, op.value, op.dtype)
             case IndexValue():
                 size = self.size(op.size, wide=op.dtype == torch.int64)
                 return f"({size} + tl.zeros({self.one}, tl.int32)).to({kind})"
+            case Load() if op.dtype.is_complex:
+                parts = [self.pointer(op.buffer, 2 * op.address + part, axes) for part in range(2)]
+                return f"({', '.join(f'tl.load({part}, {self.mask(axes)}, 0)' for part in parts)})"
             case Load():
                 return f"tl.load({self.pointer(op.buffer, op.address, axes)}, {self.mask(axes)}, 0).to({kind})"
             case FromBits():
@@ -222,10 +226,15 @@ class Printer:
         return scalars.operation(op, [self.value(x) for x in op.inputs], self.mask(axes))
 
     def store(self, store: Store) -> None:
+        dtype = store.buffer.meta.dtype.to_real()
+        if store.value.dtype.is_complex:  # a pointer counts parts
+            for offset, part in enumerate((ops.real, ops.imag)):
+                self.store(store._replace(address=2 * store.address + offset, value=apply(part, dtype, store.value)))
+            return
         axes = frozenset({"x", "r"} if self.varies(store) else {"x"})
-        value = f"{self.value(store.value)}.to({scalars.stored_type(store.buffer.meta.dtype)})"
+        value = f"{self.value(store.value)}.to({scalars.stored_type(dtype)})"
         if store.accumulates:  # the interpreter's atomics misread a value that is broadcast
-            value += f" + tl.zeros([HEIGHT], {scalars.stored_type(store.buffer.meta.dtype)})"
+            value += f" + tl.zeros([HEIGHT], {scalars.stored_type(dtype)})"
         arguments = f"{self.pointer(store.buffer, store.address, axes)}, {value}, {self.mask(axes)}"
         self.emit(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulates else f"tl.store({arguments})")
 

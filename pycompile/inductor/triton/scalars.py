@@ -35,6 +35,7 @@ OPERATORS = {
     ops.neg: "{0} * -1",  # Triton's minus subtracts from zero, which loses the sign of a zero
     ops.where: "tl.where({0}, {1}, {2})",
 }
+PAIRS = {ops.complex: "({0}, {1})", ops.real: "{0}[0]", ops.imag: "{0}[1]"}  # a complex number is a tuple
 INTEGER_OPERATORS = {
     ops.neg: "0 - {0}",
     ops.bitwise_not: "0 - {0} - 1",  # the interpreter cannot invert unsigned numbers
@@ -89,6 +90,8 @@ def converted(code: str, source: torch.dtype, dtype: torch.dtype) -> str:
 def operation(op: Elementwise, operands: Sequence[str], mask: str) -> str:
     """The code of an expression, given that of its operands. A primitive that is in no table is libdevice's."""
     source = op.inputs[-1].dtype
+    if op.prim in PAIRS:
+        return PAIRS[op.prim].format(*operands)
     if op.prim is ops.convert:
         return converted(operands[0], source, op.dtype)
     special = SPECIAL.get(compute_dtype(source), {} if source.is_floating_point else INTEGER_OPERATORS)

@@ -3,6 +3,7 @@
 from pycompile.prims.decompositions import (
     activations,
     arithmetic,
+    complex_numbers,
     creation,
     indexing,
     losses,
@@ -20,6 +21,7 @@ from pycompile.prims.decompositions import (
 __all__ = [
     "activations",
     "arithmetic",
+    "complex_numbers",
     "creation",
     "indexing",
     "losses",

@@ -20,7 +20,7 @@ from pycompile.symbolic.scope import equal, specialize
 
 for prim in (
     *ops.RARE_FUNCTIONS,
-    *(ops.mul, ops.neg, ops.abs, ops.fmod, ops.maximum, ops.minimum, ops.atan2, ops.copysign),
+    *(ops.mul, ops.neg, ops.abs, ops.fmod, ops.maximum, ops.minimum, ops.atan2, ops.hypot, ops.copysign),
     *(ops.sqrt, ops.exp, ops.log, ops.tanh, ops.erf, ops.expm1, ops.log1p, ops.sin, ops.cos),
     *(ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor, ops.bitwise_not),
     *(ops.bitwise_left_shift, ops.bitwise_right_shift),

@@ -10,7 +10,7 @@ import torch
 
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
-from pycompile.prims.core import DTYPES, FLOATS, Value, require
+from pycompile.prims.core import DTYPES, ELEMENTS, FLOATS, INEXACT, Value, require
 from pycompile.prims.decompositions.helpers import aten, fill_value, on_device
 from pycompile.prims.numbers import fits
 from pycompile.prims.registry import decomposes, decomposes_static, preserving
@@ -26,11 +26,13 @@ def placement(options: dict[str, Any], dtype: torch.dtype, like: Value | None = 
     device = options.get("device") or (like.device if like else torch.device("cpu"))
     require(device.type == "cpu" or device.index is not None)
     dtype = options.get("dtype") or dtype
-    require(dtype in DTYPES)
+    require(dtype in ELEMENTS)
     return dtype, device
 
 
 def _dtype_of(value: Any) -> torch.dtype:
+    if isinstance(value, complex):
+        return torch.result_type(value, value)
     return (
         torch.get_default_dtype()
         if isinstance(value, (float, SymbolicFloat))
@@ -74,7 +76,7 @@ def _uninitialized(dtype: torch.dtype) -> float:
     """What `empty` holds. With deterministic algorithms, eager fills it with a value that shows if it is read."""
     if not (torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory()):
         return 0
-    return math.nan if dtype in FLOATS else True if dtype == torch.bool else torch.iinfo(dtype).max
+    return math.nan if dtype in INEXACT else True if dtype == torch.bool else torch.iinfo(dtype).max
 
 
 def _constant_factories(value_for: Callable[[torch.dtype], float], plain: Any, new: Any, like: Any) -> None:
@@ -124,7 +126,7 @@ def arange(*bounds: Any, **options: Any) -> Value:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     whole = not any(isinstance(bound, float) for bound in bounds)
     dtype, device = placement(options, torch.int64 if whole else torch.get_default_dtype())
-    require(step != 0 and dtype != torch.bool and (whole or dtype in FLOATS))
+    require(step != 0 and dtype in DTYPES - {torch.bool} and (whole or dtype in FLOATS))
     if whole:
         span, stride = (end - start, step) if less(0, step) else (start - end, -step)
         require(at_most(0, span))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from pycompile.prims import ops
-from pycompile.prims.core import DTYPES, FLOATS, Prim, Value, require
+from pycompile.prims.core import ELEMENTS, INEXACT, Prim, Value, require
 from pycompile.prims.decompositions.arithmetic import power
 from pycompile.prims.decompositions.helpers import (
     along,
@@ -33,8 +33,8 @@ from pycompile.symbolic.scope import less
 
 def _accumulating(prim: Prim) -> Any:
     def accumulate(x: Value, dims: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
-        dtype = dtype or (x.dtype if is_float(x) else torch.int64)
-        require(dtype in DTYPES)
+        dtype = dtype or (x.dtype if x.dtype in INEXACT else torch.int64)
+        require(dtype in ELEMENTS)
         return reduce(prim, x.to(dtype).widened(), wrap_dims(dims, x.ndim), keepdim).to(dtype)
 
     return accumulate
@@ -47,7 +47,7 @@ decomposes(aten.prod.default, aten.prod.dim_int)(_accumulating(ops.prod))
 @decomposes(aten.mean.default, aten.mean.dim)
 def mean(x: Value, dims: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
     dtype = dtype or x.dtype
-    require(dtype in FLOATS)
+    require(dtype in INEXACT)
     return average(x.to(dtype).widened(), wrap_dims(dims, x.ndim), keepdim).to(dtype)
 
 
@@ -183,8 +183,8 @@ def both_extremes(x: Value, dim: int | None = None, keepdim: bool = False) -> tu
 
 
 def _running(prim: Prim, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
-    dtype = dtype or (x.dtype if is_float(x) else torch.int64)
-    require(dtype in DTYPES and 0 not in x.shape)
+    dtype = dtype or (x.dtype if x.dtype in INEXACT else torch.int64)
+    require(dtype in ELEMENTS and 0 not in x.shape)
     return prim(x.to(dtype), wrap_dim(dim, x.ndim)) if x.ndim else x.to(dtype)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pycompile.graph import TensorMeta, leaves
+from pycompile.graph import TensorMeta, leaves, nodes_in
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import (
@@ -113,7 +113,12 @@ def squeeze(x: Value, dims: Any = None) -> Value:
 def select(x: Value, dim: int, position: Size) -> Value:
     require(x.ndim)
     dim = wrap_dim(dim, x.ndim)
-    return ops.select(x, dim, wrap_position(position, x.shape[dim]))
+    position = wrap_position(position, x.shape[dim])
+    if x.node.target is ops.cat and x.node.args[1] == dim and x.shape[dim] == 2 and isinstance(position, int):
+        pieces = nodes_in(x.node.args[0])
+        if all(piece.tensor.shape[dim] == 1 for piece in pieces):  # such as the parts of complex numbers
+            return ops.select(Value(pieces[position]), dim, 0)
+    return ops.select(x, dim, position)
 
 
 def _slice_range(size: Size, start: Size | None, end: Size | None, step: Size) -> tuple[Size, Size]:
