@@ -19,7 +19,7 @@ apart by ATen before they reach these tables.
 REST = """\
 Every operator that is not named on this page stays one call of ATen inside the graph, with its sizes fixed: among them
 the factorizations and solvers of `torch.linalg`, FFTs, medians, histograms, `grid_sample`, `embedding_bag`, `cdist`,
-Bessel and gamma functions, and most others on complex numbers. So does an operator from above whose decomposition declines
+Bessel and gamma functions, and the rest on complex numbers. So does an operator from above whose decomposition declines
 its arguments. `explain` and `stats().fallbacks` name those in your program.
 """
 

@@ -84,9 +84,8 @@ def random_program(rng, inputs):
         new = len(lines) + 3
         a, b = rng.choice([new - 1, rng.randrange(new)]), rng.randrange(new)
         text = rng.choice(STEPS).format(a=f"v{a}", b=f"v{b}", d=rng.randrange(2), e=-1, n=rng.randint(1, 3))
-        if eager_accepts(
-            function_of([*lines, f"v{new} = {text}"], f"[{', '.join(f'v{n}' for n in range(new + 1))}]"), inputs
-        ):
+        everything = "".join(f"v{n}, " for n in range(new + 1))
+        if eager_accepts(function_of([*lines, f"v{new} = {text}"], everything), inputs):
             lines.append(f"v{new} = {text}")
     kept = [f"v{n}" if rng.random() < 0.2 else f"v{n} * 1" for n in range(3, len(lines) + 3) if rng.random() < 0.4]
     print(*lines, kept, sep="\n")
