@@ -23,7 +23,13 @@ function(add_templates name vector_bytes)
   set_target_properties(templates_${name} PROPERTIES PREFIX "" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
   target_compile_definitions(templates_${name} PRIVATE VECTOR_BYTES=${vector_bytes})
   target_compile_options(templates_${name} PRIVATE -O2 -Wall -Wno-psabi -ffp-contract=fast -fno-strict-aliasing ${ARGN})
+  target_compile_options(templates_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)  # for objcopy
   install(TARGETS templates_${name} DESTINATION pycompile)
+  if(NOT name STREQUAL "portable")  # `export` links the same objects into a model's library
+    add_library(archive_${name} STATIC $<TARGET_OBJECTS:templates_${name}>)
+    set_target_properties(archive_${name} PROPERTIES PREFIX "" OUTPUT_NAME templates_${name} LINKER_LANGUAGE CXX)
+    install(TARGETS archive_${name} DESTINATION pycompile)
+  endif()
 endfunction()
 
 add_templates(portable 16)
@@ -32,3 +38,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_templates(avx2 32 ${avx2})
   add_templates(avx512 64 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
+
+# `export` compiles its host with the compiler that links the library, so that the two agree on the C++ runtime. For
+# another architecture it compiles the templates too.
+file(GLOB_RECURSE export_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+     csrc/export/* csrc/runtime/* csrc/templates/* pycompile/inductor/cpp/*.h)
+add_custom_command(
+  OUTPUT ${PROJECT_BINARY_DIR}/sources.zip
+  COMMAND ${CMAKE_COMMAND} -E tar cf ${PROJECT_BINARY_DIR}/sources.zip --format=zip ${export_sources}
+  DEPENDS ${export_sources}
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_custom_target(sources ALL DEPENDS ${PROJECT_BINARY_DIR}/sources.zip)
+install(FILES ${PROJECT_BINARY_DIR}/sources.zip DESTINATION pycompile)
