@@ -39,10 +39,11 @@ from pycompile.inductor.planning import make_plan
 from pycompile.inductor.rewrites import rewrite
 from pycompile.inductor.target import Target, Targets
 from pycompile.options import RECORDING_MODES, Drop, Options, unknown
-from pycompile.runtime.cpu.isa import host
+from pycompile.runtime.cpu.isa import Host, host
 from pycompile.runtime.frozen import Frozen
 from pycompile.runtime.gpu.triton_kernels import import_triton
 from pycompile.runtime.plan import load_plan
+from pycompile.runtime.plan.program import Plan
 from pycompile.runtime.updates import with_updates
 
 HEADERS = ("prelude.h", "elementary.h", "interleaved.h")
@@ -89,6 +90,24 @@ def compile_prims(
     run = _compile(graph, program, settings, consuming, records)
     layouts = [x.meta if isinstance(x, Strided) else None for x in program.outputs]
     return CompiledGraph(with_updates(run, in_python), layouts, find_fallbacks(graph, lowered.left_to_aten))
+
+
+def plan_standalone(graph: Graph, isa: Host, frozen: Sequence[int]) -> tuple[GraphFunction, Plan, list[int]]:
+    """For export: a plan that needs no torch, and may be for another processor. The graph must write to no input.
+
+    It gives a function that computes, here, what depends only on `frozen` inputs; the plan, whose parameters are the
+    graph's inputs and then that function's results; and the positions of the tensors among them that the plan reads.
+    """
+    from pycompile.inductor.cpp import standalone  # late, to shorten the cold start
+
+    cpu = torch.device("cpu")
+    targets = {cpu: standalone.standalone_target(isa)}
+    graph = _rewritten(with_early_slices(graph), targets)
+    program = eliminate_dead_steps(lower(graph, Settings(targets, standalone.choose_without_library, frozen)).program)
+    standalone.refuse_calls(graph, program)
+    setup, program = freezing.split_off(program, frozen)
+    prepare = _build({cpu: cpp_target(host())}, "pycompile export", False, setup)
+    return prepare, _plan(targets, False, program), freezing.weights_read(program)
 
 
 def _target_for(device: torch.device, tunes: bool) -> Target:
@@ -150,6 +169,10 @@ def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool
 
 
 def _build(targets: Targets, label: str, consuming: bool, program: Program) -> GraphFunction:
+    return load_plan(_plan(targets, consuming, program), label, PRELUDE, consuming)
+
+
+def _plan(targets: Targets, consuming: bool, program: Program) -> Plan:
     """The passes from a program to its plan."""
     steps = fuse(program, lambda device: targets[device].schedule)
     _after_pass("fusion", program, steps)
@@ -158,7 +181,7 @@ def _build(targets: Targets, label: str, consuming: bool, program: Program) -> G
 
     plan = make_plan(program, steps, printed, consuming)
     log.stage("plan", plan.describe)
-    return load_plan(plan, label, PRELUDE, consuming)
+    return plan
 
 
 def _after_pass(name: str, program: Program, fused: Sequence[Step] | None = None) -> None:
