@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pycompile.api import *  # noqa: F403
+    from pycompile.runtime.exported import load_exported
 
 __all__ = [  # noqa: F405
     "allow_in_graph",
@@ -15,11 +16,13 @@ __all__ = [  # noqa: F405
     "compile",
     "disable",
     "explain",
+    "export",
     "graph_break",
     "install",
     "is_compiling",
     "list_backends",
     "load_cache",
+    "load_exported",
     "mark_dynamic",
     "quantize",
     "register_backend",
@@ -37,8 +40,9 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'pycompile' has no attribute {name!r}")
     from pycompile.runtime.collector import collector_paused
 
+    module = "pycompile.runtime.exported" if name == "load_exported" else "pycompile.api"  # the first needs no torch
     with collector_paused():
-        return globals().setdefault(name, getattr(importlib.import_module("pycompile.api"), name))
+        return globals().setdefault(name, getattr(importlib.import_module(module), name))
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,7 @@
 """The public surface."""
 
 from pycompile.api.compiling import compile, install, reset, stats
+from pycompile.api.exporting import export
 from pycompile.api.functions import set_stance
 from pycompile.api.inspecting import explain, verify
 from pycompile.api.markers import (
