@@ -19,6 +19,7 @@ from pycompile.runtime.gpu.triton_kernels import TritonKernel
 pytest.register_assert_rewrite("helpers")
 
 SEEDED_PROGRAMS = 60
+SLOW_PROGRAMS = 3
 FIRST_FRESH_SEED = "PYCOMPILE_TESTS_FIRST_SEED"
 # As a pickle spells a module, or as a guard describes a class.
 TRACER_NAME = re.compile(rb"pycompile\.capture\.(?:interpreter|stdlib|pytorch|calls|codegen|attempts|convert)[\w.:]*")
@@ -68,6 +69,9 @@ def pytest_generate_tests(metafunc):
     """Each of a fuzzer's programs is a test, named by its seed."""
     if "program_seed" in metafunc.fixturenames:
         metafunc.parametrize("program_seed", program_seeds(metafunc.config))
+    if "slow_seed" in metafunc.fixturenames:  # of a fuzzer that takes a second for each program
+        seeds = program_seeds(metafunc.config)
+        metafunc.parametrize("slow_seed", seeds[:SLOW_PROGRAMS] if seeds == range(SEEDED_PROGRAMS) else seeds)
 
 
 @pytest.fixture(scope="session", autouse=True)
