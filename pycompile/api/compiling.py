@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from pycompile.api import functions, modules
+from pycompile.capture.dispatch import storage
 from pycompile.diagnostics import log
 from pycompile.diagnostics import stats as statistics
 from pycompile.driver import backends
@@ -47,6 +48,8 @@ def compile(
     backends.find_backend(backend)
     log.wanted_stages(), store.limit()  # a bad setting in the environment raises here, at once
     is_disabled = disable or os.environ.get("PYCOMPILE_DISABLE", "0") not in ("", "0")
+    if settings.options.background and not is_disabled:
+        backends.import_compiler()
     wrap = functools.partial(_wrap, settings, is_disabled)
     return wrap if model is None else wrap(model)
 
@@ -95,6 +98,7 @@ def reset() -> None:
     """Drops compiled code from memory and zeroes `stats()`. What is on disk stays."""
     functions.clear_caches()
     loader.forget_loaded()
+    storage.in_use.clear()
     log.forget_warnings()
     statistics.clear()
     _C.release_arena()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from pycompile.capture.dispatch.cache import Backend, Cache, Conversion, Variant
 from pycompile.graph import Graph
 from pycompile.graph.convention import Staged
 from pycompile.options import Options, unknown
+from pycompile.runtime.collector import collector_paused
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -25,6 +27,13 @@ def _convert_frame(variants: Variants, function: types.FunctionType, values: Seq
         from pycompile.capture.convert import convert_frame
 
     return convert_frame(variants, function, values)
+
+
+def import_compiler() -> None:
+    """For `background`, ahead of the first call. Each child process would otherwise import it again."""
+    with collector_paused(), torch._C.DisableTorchFunction():
+        for name in ("capture.convert", "capture.dispatch.forking", "driver.pipelines"):
+            importlib.import_module(f"pycompile.{name}")
 
 
 def new_cache(name: str, backend: Backend, options: Options) -> Cache:

@@ -200,7 +200,7 @@ def test_stances():
         pycompile.set_stance("eager_on_recompile")(lambda: compiled(zeros.double()).sum() + compiled(zeros).sum())()
         == 2
     )
-    with pycompile.set_stance("fail_on_recompile"), pytest.raises(CompileError, match="x fits"):
+    with pycompile.set_stance("fail_on_recompile"), pytest.raises(CompileError, match="dtype is"):
         compiled(zeros.int())
     assert_compiled()
     with pytest.raises(ValueError, match="force_eager"):

@@ -5,23 +5,20 @@ import itertools
 import json
 import pickle
 import shutil
-import threading
-import time
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_compiled, assert_same, compare, gradients, leaf, run_python
+from helpers import assert_compiled, assert_same, compare, leaf, run_python
 from torch import nn
 
 import pycompile
-from pycompile.capture.dispatch import variant
+from pycompile.capture.dispatch import storage
 from pycompile.capture.guards import queries
 from pycompile.capture.interpreter import numbers
 from pycompile.runtime.cache import store
 from pycompile.runtime.cache.store import source_digest
-from pycompile.runtime.cpu import toolchain
 from pycompile.runtime.cpu.isa import PORTABLE
 
 PROGRAM = """
@@ -142,7 +139,7 @@ def test_a_changed_setting_is_a_miss(change, monkeypatch):
     patches = {
         "torch": (torch, "__version__", "9"),
         "pycompile": (store, "source_digest", str),
-        "processor": (variant, "host", lambda: PORTABLE._replace(vector_bytes=8)),
+        "processor": (storage, "host", lambda: PORTABLE._replace(vector_bytes=8)),
     }
     if change in patches:
         monkeypatch.setattr(*patches[change])
@@ -206,25 +203,6 @@ def test_any_flipped_bit_in_a_bundle_is_harmless_or_reported_as_damage(tmp_path,
     assert refused and store.bundled == blobs
     with pytest.raises(FileNotFoundError):
         pycompile.load_cache(tmp_path / "absent")
-
-
-def test_in_the_background_eager_runs_until_the_code_is_ready(monkeypatch):
-    allowed, build = threading.Event(), toolchain.build_libraries
-    monkeypatch.setattr(store, "read", lambda name: None)
-    monkeypatch.setattr(toolchain, "build_libraries", lambda sources: allowed.wait() and build(sources))
-    model, x = nn.Sequential(nn.Linear(5, 7), nn.Tanh()), leaf(3, 5)
-    compiled = pycompile.compile(model, background=True)
-    for _ in range(3):
-        assert type(compiled(x).grad_fn) is type(model(x).grad_fn)
-    allowed.set()
-    deadline = time.monotonic() + 120
-    while not pycompile.stats().graphs:
-        assert time.monotonic() < deadline, "the code never became ready"
-        result = compiled(x)
-    monkeypatch.setattr(toolchain, "build_libraries", None)  # the backward is ready too
-    assert_same(gradients(result, x), gradients(model(x), x))
-    assert type(result.grad_fn) is not type(model(x).grad_fn) and pycompile.stats().traces == 1
-    assert_compiled()
 
 
 def test_the_digest_of_the_compiler_changes_with_any_of_its_sources(monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""The thread that compiles while the program runs in eager, and the lock that lets other threads trace in turn."""
+"""The thread that does background work, one job at a time, and the lock that lets other threads trace in turn."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 
-from pycompile.capture.dispatch.variant import Variant
 from pycompile.graph import Modes
 from pycompile.tracing.modes import flushes_denormals
+
+T = TypeVar("T")
 
 
 class Workers:
@@ -24,18 +26,18 @@ class Workers:
     def renew(self) -> None:
         self.lock = threading.RLock()
         self.pool = ThreadPoolExecutor(1, "pycompile")
-        self.latest: Future[Variant] | None = None
+        self.latest: Future[Any] | None = None
 
     @property
     def are_busy(self) -> bool:
         return self.latest is not None and not self.latest.done()
 
-    def start(self, work: Callable[[], Variant]) -> Future[Variant]:
+    def start(self, work: Callable[[], T]) -> Future[T]:
         modes = Modes.current()
         is_inference = torch.is_inference_mode_enabled()
         flushes = flushes_denormals()
 
-        def in_callers_modes() -> Variant:
+        def in_callers_modes() -> T:
             torch.set_flush_denormal(flushes)  # it belongs to a thread, and governs the constants that are folded
             with torch.inference_mode(is_inference):
                 modes.apply()

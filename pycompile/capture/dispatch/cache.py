@@ -10,11 +10,14 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, cast
+
+import torch
 
 from pycompile.capture.bytecode.entry import Entry
-from pycompile.capture.dispatch import variant as stored
+from pycompile.capture.dispatch import storage
 from pycompile.capture.dispatch.background import workers
+from pycompile.capture.dispatch.storage import Key, Stored
 from pycompile.capture.dispatch.variant import Variant
 from pycompile.capture.guards.checks import GuardList
 from pycompile.capture.guards.dynamism import Dynamism
@@ -24,13 +27,13 @@ from pycompile.diagnostics.stats import counters
 from pycompile.errors import CompileError, Refused, ToolchainError, TooLong, Unsupported
 from pycompile.graph import Graph, Origin
 from pycompile.graph.convention import Staged
-from pycompile.graph.modes import WithoutOverrides
 from pycompile.options import Options
+from pycompile.runtime.cache import store
 from pycompile.runtime.collector import collector_paused
 from pycompile.runtime.extension import _C
 from pycompile.tracing.saved_tensors import may_run_twice
 
-RECOMPILE_REMEDY = "If that keeps changing, pass it as a tensor, or for sizes use dynamic=True."
+QUICK_LOAD_BYTES = 200_000  # of stored variants. With `background`, a child process looks through more than that.
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
@@ -119,25 +122,38 @@ class Variants(_C.Variants):
         self.dynamism = Dynamism(self.cache.options.dynamic)
         self.has_graph = self.gave_up = False
         self.rejection: Unsupported | None = None  # the call that the next trace must leave out
-        self.pending: tuple[int, Future[Variant]] | None = None  # with the process in whose background it runs
+        # With the process in whose background it runs. A thread gives a variant, and a child process a stored one.
+        self.pending: tuple[int, Future[Variant | Stored | None]] | None = None
+        self.waiting: dict[str, Stored] = {}  # by name: those from a child or a bundle, until a call fits them
+        self.bundled_names: set[str] = set()  # of those that have been looked at
+        self.may_fork = True  # until a child has come back without a variant
 
     def missed(self, function: types.FunctionType, values: tuple[object, ...]) -> object:
         """Handles a call that no variant fits: compiles one and runs it, or has the frame run in eager."""
-        if self.gave_up or getattr(_thread, "compiling", False) or function.__code__.co_flags & SUSPENDS:
-            return _C.RUN_IN_EAGER
-        if stance.name == "fail_on_recompile" and self.guard_lists:
-            guard = self._failed_guard(function, values)
-            raise CompileError(f"{self.name} must be compiled again, as this guard fails: {guard}")
-        if stance.name == "eager_on_recompile" and self.guard_lists:
+        if getattr(_thread, "compiling", False) or function.__code__.co_flags & SUSPENDS:
             return _C.RUN_IN_EAGER
         known = len(self.guard_lists)
+        is_barred = stance.name != "default" and known > 0
+
+        def is_unchanged() -> bool:  # another thread may have just compiled something
+            return len(self.guard_lists) == known
+
+        if self.pending or self.waiting or (is_barred and store.bundled):
+            with workers.lock, self._giving_up_on_failure():
+                if is_unchanged():
+                    self._take_what_is_ready(function, values, is_barred)
+        if (is_barred or self.gave_up) and is_unchanged():
+            if stance.name == "fail_on_recompile" and not self.gave_up:
+                raise CompileError(f"{self.name} must be compiled again: {self._describe_miss(function, values)}")
+            return _C.RUN_IN_EAGER
         with workers.lock:
-            # One job at a time, or what a frame calls in eager meanwhile would be compiled as well.
-            if self._may_defer() and workers.are_busy and not (self.pending and self.pending[1].done()):
-                return _C.RUN_IN_EAGER
-            if len(self.guard_lists) == known and not self.gave_up:  # or another thread has just compiled something
+            if is_unchanged() and not self.gave_up:
+                # One job at a time, or what a frame calls in eager meanwhile would be compiled as well.
+                if self._may_defer() and workers.are_busy:
+                    return _C.RUN_IN_EAGER
                 with self._giving_up_on_failure():
-                    self._extend(function, values)
+                    if not self.pending:
+                        self._extend(function, values)
         # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
         return self.dispatch(function, values, self.missed)
 
@@ -152,11 +168,11 @@ class Variants(_C.Variants):
             self.clear()
             self.guard_lists = []
 
-    def _failed_guard(self, function: types.FunctionType, values: tuple[object, ...]) -> str:
-        guards = self.guard_lists[-1]
-        if len(guards.roots) != len(values) + 1:  # a function shares its cache with all that wrap it
-            return "the function is called through the same decorators"
-        return guards.explain(guards.first_failure((function, *values)))
+    def _describe_miss(self, function: types.FunctionType, values: tuple[object, ...]) -> str:
+        from pycompile.capture.dispatch.recompiles import describe_miss  # late, to shorten the warm start
+
+        guard_lists = self.guard_lists or [stored.variant.guards for stored in self.waiting.values()]
+        return describe_miss(guard_lists, (function, *values), self.dynamism)
 
     @contextlib.contextmanager
     def _giving_up_on_failure(self) -> Iterator[None]:
@@ -164,6 +180,9 @@ class Variants(_C.Variants):
             _thread.compiling = True
             with collector_paused():
                 yield
+        except Refused as refused:
+            assert isinstance(refused.__cause__, Unsupported)
+            self.rejection = refused.__cause__
         except CompileError:
             raise
         except Exception as error:
@@ -179,65 +198,107 @@ class Variants(_C.Variants):
         finally:
             _thread.compiling = False
 
+    def _take_what_is_ready(self, function: types.FunctionType, values: tuple[object, ...], is_barred: bool) -> None:
+        """Adopts a variant that needs no compiling, if there is one. Under a stance, that includes those of bundles."""
+        if self.pending and self.pending[0] != os.getpid():
+            self.pending = None
+        if self.pending and (self.pending[1].done() or not self._may_defer()):
+            (_, future), self.pending = self.pending, None
+            if isinstance(result := future.result(), Variant):
+                return self._adopt(result)
+            self.may_fork = result is not None
+            if result:
+                self.waiting[result.name] = result
+                self.dynamism.learn_from(result.variant.dynamism)
+        if is_barred and store.bundled and (key := self._key(function, values)):
+            names = [name for name in key.names() if name in store.bundled and name not in self.bundled_names]
+            self.bundled_names.update(names)
+            self.waiting |= {stored.name: stored for stored in storage.unpickled(key, names)}
+        for stored in self.waiting.values():
+            if storage.bind(stored, (function, *values), self.dynamism.trusts_data):
+                return self._adopt(self.waiting.pop(stored.name).variant)
+
+    def _key(self, function: types.FunctionType, values: tuple[object, ...]) -> Key | None:
+        options = self.cache.options
+        is_stored = self.cache.backend.generates_code and not options.verify
+        return storage.key_for(self.name, function, values, self.entry, options) if is_stored else None
+
     def _extend(self, function: types.FunctionType, values: tuple[object, ...]) -> None:
         """Adds a variant, or gets a step nearer to one."""
-        pending, self.pending = self.pending, None
-        options = self.cache.options
-        if self.guard_lists and not pending and not self.rejection:
-            if any(guards.holds_after_setup((function, *values)) for guards in self.guard_lists):
-                return
-            cause = self._failed_guard(function, values)
+        if self.guard_lists and not self.rejection:
             code = function.__code__
             origin = Origin(code.co_filename, code.co_firstlineno, code.co_name)
-            log.stage(
-                "recompiles", lambda: f"{self.name}: it no longer holds that {cause}. {RECOMPILE_REMEDY}", [origin]
-            )
-            if len(self.guard_lists) >= options.recompile_limit:
-                if self.has_graph:
-                    raise TooLong(f"recompile_limit is reached, and this guard keeps failing: {cause}")
-                self.gave_up = True  # there was only Python to run here
-                return
-        try:
-            is_ready = pending and pending[0] == os.getpid()
-            variant = pending[1].result() if pending and is_ready else self._load_or_compile(function, values)
-        except Refused as refused:
-            assert isinstance(refused.__cause__, Unsupported)
-            self.rejection = refused.__cause__
+            log.stage("recompiles", lambda: f"{self.name}: {self._describe_miss(function, values)}", [origin])
+        unused = len(self.waiting.keys() - self.bundled_names)
+        if max(len(self.guard_lists), unused) >= self.cache.options.recompile_limit and not self.rejection:
+            if self.has_graph or unused:
+                raise TooLong(f"recompile_limit is reached, and {self._describe_miss(function, values)}")
+            self.gave_up = True  # there was only Python to run here
             return
-        if variant:
-            WithoutOverrides(self._adopt)(variant)
-
-    def _load_or_compile(self, function: types.FunctionType, values: tuple[object, ...]) -> Variant | None:
-        """A variant from the disk cache or a new one, or None if it is being compiled in the background."""
-        backend = self.cache.backend
-        options = self.cache.options
-        key = None
-        if backend.generates_code and not options.verify:
-            key = stored.key_for(function, values, self.entry, options)
-            wants_log = log.wanted_stages() - {"cache"}  # a stored variant would print nothing
-            if not wants_log and (variant := stored.load(key, (function, *values), self.dynamism.trusts_data)):
-                self.dynamism.learn_from(variant.dynamism)
-                return variant
-
-        def finish() -> Variant:
-            variant = conversion.finish()
-            if key and conversion.is_storable:
-                stored.save(key, variant)
-            return variant
-
-        counters.traces += not self.rejection
+        key = self._key(function, values)
+        forks = key and self._may_defer() and self._can_fork()
+        if key and (not forks or _is_quick_to_load(key)) and (stored := self._load(key, function, values)):
+            return self._adopt(stored.variant)
+        if key and forks and self._fork(key, function, values):
+            return
         with progress(self.name):
-            try:
-                conversion = self.cache.convert_frame(self, function, values)
-            finally:
-                self.rejection = None
+            conversion = self._trace(function, values)
             if not (key and self._may_defer() and conversion.has_graph):
-                return finish()
-        self.pending = os.getpid(), workers.start(finish)
-        return None
+                return self._adopt(_finish(conversion, key)[0])
+        self.pending = os.getpid(), workers.start(lambda: _finish(conversion, key)[0])
+
+    def _load(self, key: Key, function: types.FunctionType, values: tuple[object, ...]) -> Stored | None:
+        wants_log = log.wanted_stages() - {"cache"}  # a stored variant would print nothing
+        return None if wants_log else storage.load(key, (function, *values), self.dynamism.trusts_data)
+
+    def _trace(self, function: types.FunctionType, values: tuple[object, ...]) -> Conversion:
+        counters.traces += not self.rejection
+        try:
+            return self.cache.convert_frame(self, function, values)
+        finally:
+            self.rejection = None
+
+    def _can_fork(self) -> bool:
+        """A child has neither the GPU nor the threads that autotuning would time."""
+        return self.may_fork and not torch.cuda.is_initialized() and "autotune" not in self.cache.options.mode
+
+    def _fork(self, key: Key, function: types.FunctionType, values: tuple[object, ...]) -> bool:
+        """Has a child process find or make a stored variant. False if there can be no child."""
+        from pycompile.capture.dispatch.forking import in_child  # late, to shorten the warm start
+
+        def work() -> tuple[str | None, dict[str, bytes], int]:
+            store.in_use.clear()
+            counters.traces = 0
+            name = (stored := self._load(key, function, values)) and stored.name
+            while not name:
+                try:
+                    name = _finish(self._trace(function, values), key)[1]
+                    break
+                except Refused as refused:
+                    self.rejection = cast(Unsupported, refused.__cause__)
+            return name, store.in_use, counters.traces
+
+        def receive() -> Stored | None:
+            name, blobs, traces = result() or (None, {}, 0)
+            if not name:
+                return None
+            store.in_use.update(blobs)
+            storage.in_use[name] = key
+            counters.traces += traces
+            return next(storage.unpickled(key, [name]), None)
+
+        try:
+            result = in_child(work)
+        except OSError:
+            return False
+        self.pending = os.getpid(), workers.start(receive)
+        return True
 
     def _adopt(self, variant: Variant) -> None:
-        self.add(variant.guards.compiled(), variant.code.get().function(self), variant.is_for_error)
+        with torch._C.DisableTorchFunction():
+            self.add(variant.guards.compiled(), variant.code.get().function(self), variant.is_for_error)
+        if variant.dynamism is not self.dynamism:
+            self.dynamism.learn_from(variant.dynamism)
         self.guard_lists.append(variant.guards)
         if variant.notice:
             log.tell_once(variant.notice)
@@ -246,3 +307,13 @@ class Variants(_C.Variants):
         counters.graphs += variant.has_graph
         counters.recompiles += variant.has_graph and self.has_graph
         self.has_graph |= variant.has_graph
+
+
+def _finish(conversion: Conversion, key: Key | None) -> tuple[Variant, str | None]:
+    """The variant, and its name if it has been stored."""
+    variant = conversion.finish()
+    return variant, storage.save(key, variant) if key and conversion.is_storable else None
+
+
+def _is_quick_to_load(key: Key) -> bool:
+    return sum(len(store.peek(name) or b"") for name in key.names()) <= QUICK_LOAD_BYTES

@@ -224,12 +224,13 @@ class GuardList(NamedTuple):
     def first_failure(self, roots: Sequence[object], is_first: bool = False) -> int:
         """The position of the first step that fails, or -1."""
         values = dict(zip(self.roots, roots, strict=True))
+        value_of = values.__getitem__
+        skipped = None if is_first else GuardKind.ONCE
         for position, step in enumerate(self.steps):
-            inputs = [values[source] for source in step.inputs]
             try:
                 if isinstance(step, Source):
-                    values[step] = FETCHES[step.kind](*inputs, step.operand)
-                elif (is_first or step.kind is not GuardKind.ONCE) and not CHECKS[step.kind](*inputs, step.operand):
+                    values[step] = FETCHES[step.kind](*map(value_of, step.inputs), step.operand)
+                elif step.kind is not skipped and not CHECKS[step.kind](*map(value_of, step.inputs), step.operand):
                     return position
             except Exception:
                 return position
@@ -258,7 +259,8 @@ class GuardList(NamedTuple):
         if (position := self.first_failure(roots, is_first=True)) >= 0:
             log.stage("cache", lambda: f"a stored variant does not fit: it does not hold that {self.explain(position)}")
             return False
-        are_distinct = len({id(identity.get()) for identity in self.identities()}) == len(self.identities())
+        identities = self.identities()
+        are_distinct = len({id(identity.get()) for identity in identities}) == len(identities)
         return are_distinct and all(identity.bases == bases for identity, bases in self.ancestry().items())
 
     def explain(self, position: int) -> str:
@@ -272,19 +274,22 @@ class GuardList(NamedTuple):
         """The extension's checker for this list."""
         sources = [*self.roots, *[step for step in self.steps if isinstance(step, Source)]]
         registers = {source: number for number, source in enumerate(sources)}
+        register_of = registers.__getitem__
         operations: list[Operation] = []
         for step in self.steps:
-            if step.kind is GuardKind.ONCE:
-                operations.append(ALWAYS_HOLDS)  # it keeps its place, so that both checkers number their steps alike
-            else:
-                name, operand = _for_extension(step.kind, step.operand)
-                operations.append((name, [registers[source] for source in step.inputs], operand))
+            name: str = step.kind
+            operand = step.operand
+            if name in TRANSLATED:
+                name, operand = _for_extension(step.kind, operand)
+            # A `ONCE` keeps its place, so that both checkers number their steps alike.
+            operations.append(ALWAYS_HOLDS if name == "once" else (name, [*map(register_of, step.inputs)], operand))
         return _C.Guards(len(self.roots), operations, [registers[source] for source in self.results], MISSING)
 
 
 # What the extension runs: the name of a fetch or a check, the registers of its inputs, and its operand.
 Operation: TypeAlias = tuple[str, Sequence[int], object]
 ALWAYS_HOLDS: Operation = (GuardKind.DISTINCT, (), None)
+TRANSLATED = {GuardKind.IS, GuardKind.HAS_TYPE, GuardKind.TENSOR, GuardKind.SIZES, SourceKind.REFERENT, SourceKind.CALL}
 
 
 def _for_extension(kind: SourceKind | GuardKind, operand: Any) -> tuple[str, object]:

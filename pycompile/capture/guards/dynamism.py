@@ -34,6 +34,10 @@ class Dynamism:
                 self.changed_sizes |= {before, value} - {None}
         return self.setting is not False and (self.seen[key] is None or (bool(self.setting) and from_start))
 
+    def has_varied(self, source: Source) -> bool:
+        """Whether an earlier trace has seen this number change."""
+        return self.seen.get((source.name, -1, 0), 0) is None
+
     def _is_likely_to_change(self, size: object, is_argument: bool) -> bool:
         """For a size that is new to a frame whose other sizes change, such as that of a mask or a KV cache."""
         return size not in (None, 0, 1) and (size in self.changed_sizes or (is_argument and bool(self.changed_sizes)))

@@ -25,6 +25,7 @@ SLACK = 0.1  # the share of the limit that an eviction frees
 
 in_use: dict[str, bytes] = {}  # all that was read or written since the last reset, which is what a bundle takes
 bundled: dict[str, bytes] = {}
+bundled_features: set[tuple[str, ...]] = set()  # of those kinds of processor in bundles whose code this one can run
 
 
 def directory() -> Path:
@@ -114,20 +115,22 @@ def _is_trusted() -> bool:
     return not cause
 
 
-def read(name: str) -> bytes | None:
-    data = bundled.get(name)
-    if data is None and _is_trusted():
+def peek(name: str) -> bytes | None:
+    """Like `read`, but the blob does not go into a bundle."""
+    if name not in bundled and _is_trusted():
         path = _blobs() / name
         with contextlib.suppress(OSError):
             whole = path.read_bytes()
-            data = (
-                whole[:-CHECKSUM_BYTES] if whole[-CHECKSUM_BYTES:] == _checksum(name, whole[:-CHECKSUM_BYTES]) else None
-            )
-            if data is None:
-                path.unlink()
-            else:
-                os.utime(path)  # which tells eviction that it is in use
-    if data is not None:
+            if whole[-CHECKSUM_BYTES:] == _checksum(name, data := whole[:-CHECKSUM_BYTES]):
+                with contextlib.suppress(OSError):
+                    os.utime(path)  # which tells eviction that it is in use
+                return data
+            path.unlink()
+    return bundled.get(name, in_use.get(name))
+
+
+def read(name: str) -> bytes | None:
+    if (data := peek(name)) is not None:
         in_use[name] = data
     return data
 
