@@ -142,6 +142,11 @@ Blocking choose_blocking(const Problem& problem, i64 threads) {
           .keeps_panels = keeps_panels};
 }
 
+// The rows in the next strip. The last two share theirs, since a strip of few would wait for its own accumulators.
+INLINE i64 strip_height(i64 rows_left, i64 mr) {
+  return rows_left >= 2 * mr ? mr : rows_left > mr ? ceildiv(rows_left, 2) : rows_left;
+}
+
 // One block of the result.
 class Task {
  public:
@@ -183,6 +188,7 @@ class Task {
       for (i64 row = rows_.first; row < last_row; row += blocking_.chunk) {
         const Range chunk{row, min(blocking_.chunk, last_row - row)};
         Word* acc = acc_ + (whole.count > blocking_.kc ? (row - rows_.first) * acc_stride_ : 0);
+        next_output_ = first == end ? output_prefetcher(writer, chunk) : TilePrefetcher();
         multiply_chunk(chunk, k_range, acc, k_range.first == whole.first ? kAssign : kAccumulate);
         if (first == end) write(writer, chunk, acc);
       }
@@ -224,36 +230,49 @@ class Task {
     return b_.prefetcher(columns_.first, columns_.count, k_range.first, k_range.count, calls);
   }
 
+  TilePrefetcher output_prefetcher(const Writer& writer, Range chunk) const {
+    const i64 calls = ceildiv(chunk.count, problem_.mr) * panel_count_;
+    if (job_.transposed) return writer.prefetcher(batch_, split_, columns_, chunk, calls);
+    return writer.prefetcher(batch_, split_, chunk, columns_, calls);
+  }
+
   void multiply_chunk(Range chunk, Range k_range, Word* acc, Update update) {
     const i64 mr = problem_.mr, nr = problem_.nr, panels = panel_count_;
     const auto kernel_for = problem_.microkernel.kernel_for;
     const i64 last_row = rows_.first + rows_.count;
     const bool transposes_a = problem_.a.k_in_rows;
-    const i64 together = transposes_a ? kChunk : mr;
+    const i64 together = transposes_a || a_.is_in_place() ? kChunk : mr;
+    const i64 last_columns = columns_.count - (panels - 1) * nr;
+    i64 height = 0;
+    TileKernel whole = nullptr, last = nullptr;
     PrefetchList prefetches;
     for (i64 done = 0; done < chunk.count; done += together) {
       const Range rows{chunk.first + done, min(together, chunk.count - done)};
       const i64 next = rows.first + rows.count;
-      const i64 next_count = min(together, last_row - next);
+      const i64 next_count = min(together, last_row - next), calls = ceildiv(rows.count, mr) * panels;
       Block strips{transposed_, padded_stride(k_range.count)};
       Prefetcher next_strips;
       if (transposes_a) {
         a_.select(rows.first, rows.count);
         transpose(a_.rows(k_range.first, k_range.count, stage_), k_range.count, rows.count, transposed_, strips.stride);
-        next_strips = a_.prefetcher(k_range.first, k_range.count, next, next_count, ceildiv(rows.count, mr) * panels);
+        next_strips = a_.prefetcher(k_range.first, k_range.count, next, next_count, calls);
       } else {
         strips = a_.rows(rows.first, rows.count, stage_);
-        next_strips = a_.prefetcher(next, next_count, k_range.first, k_range.count, panels);
+        next_strips = a_.prefetcher(next, next_count, k_range.first, k_range.count, calls);
       }
-      for (i64 row = 0; row < rows.count; row += mr) {
-        const TileKernel whole = kernel_for(rows.count - row, nr);
-        const TileKernel last = kernel_for(rows.count - row, columns_.count - (panels - 1) * nr);
+      for (i64 row = 0; row < rows.count; row += height) {
+        if (const i64 wanted = strip_height(rows.count - row, mr); wanted != height) {
+          height = wanted;
+          whole = kernel_for(height, nr);
+          last = kernel_for(height, last_columns);
+        }
         const Word* strip = strips.from(row, 0).data;
         Word* to = acc + (done + row) * acc_stride_;
         for (i64 panel = 0; panel < panels; ++panel) {
           prefetches.count = 0;
           next_strips.advance(prefetches);
           next_panels_.advance(prefetches);
+          next_output_.advance(prefetches);
           const TileKernel kernel = panel < panels - 1 ? whole : last;
           kernel(strip, strips.stride, packed_ + panel * panel_words_, k_range.count, to + panel * nr, acc_stride_,
                  update, prefetches, problem_.staged.grouping);
@@ -286,6 +305,7 @@ class Task {
   const Word* packed_;
   i64 panel_words_;
   Prefetcher next_panels_;
+  TilePrefetcher next_output_;
 };
 
 }  // namespace

@@ -71,6 +71,9 @@ class Reader {
   // Sets the range of columns, of at most kMaxColumns.
   void select(i64 first_column, i64 columns);
 
+  // Whether `rows` copies nothing, for the selected columns.
+  bool is_in_place() const { return operand_.type == kFloat32 && !staging_ && !paired_k_ && is_matrix(); }
+
   // Some rows of the selected columns: in place if the operand allows that, and otherwise copied to `stage`.
   Block rows(i64 first, i64 count, float* stage) const;
 

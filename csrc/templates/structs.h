@@ -105,6 +105,13 @@ struct Operand {
   Axis x;
 };
 
+// Memory that an epilogue goes through in the order of the accumulators, so that a template can prefetch it.
+struct Stream {
+  void* data;  // null if there is none
+  i64 row_bytes;
+  i64 element_bytes;
+};
+
 // Where accumulators go: into a matrix, through an epilogue, or both.
 //
 // Pixel (image, y, x) is row `first_row + image * image_rows + y * y_rows + x * x_rows` of the matrix. This stands
@@ -122,6 +129,8 @@ struct Output {
   i64 columns;
   float* matrix;  // null if only the epilogue needs the accumulators
   i64 unit;  // tiles begin and end at multiples of so many columns
+  Stream stored;  // by the epilogue, or else the matrix
+  Stream loaded;  // such as a residual
   Callback epilogue;
 };
 

@@ -37,7 +37,8 @@ def run_gemm(microkernel, a, b, transposed, split_k, b_type=None):
     workspace = torch.empty(structs.WORKSPACE_FLOATS)
     start = [*[0] * structs.QUEUES, workspace.data_ptr()]
     no_callback = structs.flattened(structs.Callback())
-    words = [*start, *structs.flattened(problem), n, result.data_ptr(), 1, *no_callback, *no_callback]
+    no_streams = structs.flattened(structs.Stream()) * 2
+    words = [*start, *structs.flattened(problem), n, result.data_ptr(), 1, *no_streams, *no_callback, *no_callback]
     library = ctypes.CDLL(str(isa.host().templates))
     library.gemm((ctypes.c_int64 * len(words))(*words), ctypes.c_int64(0), ctypes.c_int64(1))
     return result.sum(0)

@@ -76,6 +76,7 @@ def test_the_plan_fills_in_only_the_start_and_the_end(kind):
         "output.columns",
         "output.matrix",
         "output.unit",
+        *[f"output.{stream}.{path}" for stream in ("stored", "loaded") for path, _ in words(structs.Stream)],
         "output.epilogue.kernel",
         "output.epilogue.argument_count",
     ]

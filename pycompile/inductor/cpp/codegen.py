@@ -9,7 +9,8 @@ import torch
 from pycompile.diagnostics import log
 from pycompile.graph import TensorMeta
 from pycompile.inductor.cpp.printer import print_kernel
-from pycompile.inductor.cpp.templates.structs import QUEUES, WORKSPACE_FLOATS
+from pycompile.inductor.cpp.templates.epilogue import streams
+from pycompile.inductor.cpp.templates.structs import QUEUES, WORKSPACE_FLOATS, flattened
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.code import Argument, Code, Flag, Invocation, PrintedSteps, Source
 from pycompile.inductor.ir.loops import TILE, TILE_PLACE, TILES, Kernel, Step, Template, extent, points
@@ -83,7 +84,9 @@ class _StepPrinter:
         epilogue = template.epilogue
         matrix: Argument = 0 if epilogue and epilogue.replaces_accumulators else template.results[0]
         unit = epilogue.unit if epilogue else 1
-        return [template.columns[0], matrix, unit, *self.callback("epilogue", epilogue.kernel if epilogue else None)]
+        prefetched = [word for stream in streams(template) for word in flattened(stream)]
+        callback = self.callback("epilogue", epilogue.kernel if epilogue else None)
+        return [template.columns[0], matrix, unit, *prefetched, *callback]
 
     def callback(self, role: str, kernel: Kernel | None) -> list[Argument]:
         """A prologue or an epilogue: its code, the number of its arguments, and those."""

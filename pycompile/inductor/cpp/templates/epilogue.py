@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pycompile.inductor.cpp.templates import microkernels
-from pycompile.inductor.cpp.templates.structs import MAX_CALLBACK_ARGUMENTS, MAX_COLUMNS
+from pycompile.inductor.cpp.templates.structs import MAX_CALLBACK_ARGUMENTS, MAX_COLUMNS, Stream
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import Load, Op, with_loads_replaced
-from pycompile.inductor.ir.loops import TILE_PLACE, TILES, Nest, Template, digits, extent, stride_along
+from pycompile.inductor.ir.loops import TILE_PLACE, TILES, Address, Nest, Template, digits, extent, stride_along
 from pycompile.inductor.passes import tiling
 from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
@@ -95,3 +95,27 @@ def on_tile(isa: Host, nests: Sequence[Nest], template: Template) -> tuple[list[
         nest = nest._replace(stores=stores).reindexed([row, column, *inner], places, vector=len(inner) + 1)
         result.append(tiling.renumbered(nest))
     return result, unit
+
+
+def streams(template: Template) -> tuple[Stream, Stream]:
+    """What a template may prefetch: the first tensor that it stores row by row, and the first that it loads so."""
+    assert template.columns
+    epilogue = template.epilogue
+    nests, unit = (epilogue.kernel.nests, epilogue.unit) if epilogue else ((), 1)
+    stores = [(store.buffer, store.address) for nest in nests for store in nest.stores]
+    if not (epilogue and epilogue.replaces_accumulators):
+        stores.append((template.results[0], FIRST_ROW * template.columns[0] + FIRST_UNIT * unit))
+    written = {buffer for buffer, _ in stores}
+    loads = [(buffer, address) for nest in nests for buffer, address in nest.loads() if buffer not in written]
+    return _first_stream(stores, unit), _first_stream(loads, unit)
+
+
+def _first_stream(accesses: Iterable[tuple[Buffer, Size]], unit: int) -> Stream:
+    _, first_row, _, _, first_unit, _ = TILE_PLACE
+    for buffer, address in accesses:
+        parts = expr.split(address, lambda atom: expr.is_index(atom) or not atom.symbols.isdisjoint(TILE_PLACE))
+        if parts.get((first_unit,)) == unit and (first_row,) in parts:
+            itemsize = buffer.meta.dtype.itemsize
+            start = Address(buffer, parts.get((), 0))
+            return Stream(data=start, row_bytes=parts[first_row,] * itemsize, element_bytes=itemsize)
+    return Stream()

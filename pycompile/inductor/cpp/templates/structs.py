@@ -149,6 +149,14 @@ class Operand(Struct, kw_only=True):
     x: Axis = field(default_factory=Axis)
 
 
+class Stream(Struct, kw_only=True):
+    """Memory that an epilogue goes through in the order of the accumulators, so that a template can prefetch it."""
+
+    data: Pointer = 0  # null if there is none
+    row_bytes: Size = 0
+    element_bytes: int = 0
+
+
 class Output(Struct, kw_only=True):
     """Where accumulators go: into a matrix, through an epilogue, or both.
 
@@ -168,6 +176,8 @@ class Output(Struct, kw_only=True):
     columns: Size = field(init=False, default=0)
     matrix: FloatPointer = field(init=False, default=0)  # null if only the epilogue needs the accumulators
     unit: int = field(init=False, default=1)  # tiles begin and end at multiples of so many columns
+    stored: Stream = field(init=False, default_factory=Stream)  # by the epilogue, or else the matrix
+    loaded: Stream = field(init=False, default_factory=Stream)  # such as a residual
     epilogue: Callback = field(init=False, default_factory=Callback)
 
 
