@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pycompile
+from pycompile.inductor.cpp import codegen
+from pycompile.inductor.cpp.templates import epilogue
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
@@ -162,6 +164,37 @@ def test_convolutions(name, transposed, way):
     convolve = F.conv_transpose2d if transposed else F.conv2d
     x, bias = torch.randn(2, inputs, 13, 18, requires_grad=True), torch.randn(outputs, requires_grad=True)
     assert check_way(way, lambda *args: convolve(*args, **options).tanh(), x, weight.requires_grad_(), bias)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_depthwise_windows_slide_along_lines_of_any_length(each_host, dtype):
+    def windows(x, weight):
+        sizes = [(3, 1, 0), (5, 1, 2), (7, 1, 5), (5, 2, 2)]
+        return [F.conv2d(x, weight[..., :taps, :taps], None, step, pad, groups=27) for taps, step, pad in sizes]
+
+    compiled = pycompile.compile(windows, dynamic=True, fullgraph=True)
+    weight = torch.randint(-1, 2, (27, 1, 7, 7)).to(dtype)
+    for height, width in [(5, 7), (3, 4), (4, 8), (6, 9), (9, 131)]:
+        x = torch.randint(-1, 2, (2, 27, height, width)).to(dtype).requires_grad_()
+        wide = x.detach().double().requires_grad_()
+        got, exact = compiled(x, weight), windows(wide, weight.double())
+        seeds = [torch.randint_like(y, -1, 2) for y in got]
+        got += torch.autograd.grad(got, x, seeds)
+        exact += torch.autograd.grad(exact, wide, [seed.double() for seed in seeds])
+        assert all(torch.equal(ours.double(), theirs) for ours, theirs in zip(got, exact, strict=True))
+    assert_compiled(graphs=None)
+
+
+def test_templates_are_told_what_their_epilogues_stream(monkeypatch):
+    found = []
+    monkeypatch.setattr(codegen, "streams", lambda template: found.append(epilogue.streams(template)) or found[-1])
+    check(
+        lambda x, weight, bias, residual: (x @ weight + bias + residual[3:, 5:]).bfloat16(),
+        *[torch.randint(4, shape).float() for shape in [(64, 40), (40, 48), (48,), (67, 53)]],
+    )
+    [(stored, loaded)] = found
+    assert (stored.data.offset, stored.row_bytes, stored.element_bytes) == (0, 48 * 2, 2)
+    assert (loaded.data.offset, loaded.row_bytes, loaded.element_bytes) == (3 * 53 + 5, 53 * 4, 4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
