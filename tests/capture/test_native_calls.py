@@ -15,6 +15,7 @@ from helpers import assert_compiled, assert_same, check_story, outcome, run_pyth
 from torch import nn
 
 import pycompile
+from pycompile.capture.interpreter.heap import Heap
 
 ATTENTION, SOFTMAX = F.scaled_dot_product_attention, torch.Tensor.softmax
 PATCHES = {
@@ -252,6 +253,19 @@ def test_a_cached_function_that_shares_nothing_is_no_break_and_keeps_its_results
         return first, first[1] is second[1] is table(3), table.cache_info().misses
 
     check_story(story, graphs=1, breaks=0, backend="eager")
+
+
+def test_the_guards_of_a_cached_function_grow_no_faster_than_its_calls():
+    double = functools.cache(lambda n: 2 * n)
+
+    def function(x, tables):
+        for table in tables:
+            table["last"] = x = x + double(table["step"])
+        return x
+
+    with mock.patch.object(Heap, "guard_aliasing", autospec=True, side_effect=Heap.guard_aliasing) as guarding:
+        check_story(lambda compile: compile(function)(torch.ones(2), [{"step": 1} for _ in range(20)]), backend="eager")
+    assert guarding.call_count == 2
 
 
 def test_a_cached_function_is_called_though_its_result_is_unused():

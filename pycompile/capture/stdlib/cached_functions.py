@@ -45,6 +45,9 @@ def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) ->
         return calls[key][1]
     if unknown:
         raise Unsupported(f"{name_of(function)} is cached, and is given an object that the compiled code made")
+    if key not in calls:  # a variant that does not fit must not make a call that the program would not
+        t.inputs.guard_sizes_so_far()
+        t.heap.guard_aliasing()
     calls[key] = values, None
     require_independent(t.heap, function, values, t.footprints.setdefault(id(function), Footprint()))
     call: Callable[..., object] = (
@@ -56,9 +59,6 @@ def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) ->
         call = WithoutOverrides(call)
     elif t.overrides.has_other_modes and is_foreign(function):
         raise Unsupported(f"{name_of(function)} is cached, and is called under a mode that the compiled code entered")
-    # A variant that does not fit must not make a call that the program would not.
-    t.inputs.guard_sizes_so_far()
-    t.heap.guard_aliasing()
     try:
         with t.overrides.as_at_entry():
             result = t.heap.guard_call(t.recorder.switches.around(call), t.realize(cached), tuple(kwargs), *values)
