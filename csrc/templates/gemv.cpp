@@ -8,8 +8,7 @@
 
 namespace {
 
-constexpr i64 kMaxTaskColumns = 4096;
-constexpr i64 kAccStride = kMaxTaskColumns + kLine;
+constexpr i64 kAccStride = GemvOperands::kAccStride;
 constexpr i64 kMinStreamedSide = 128;   // of a matrix that is taken from the GEMM
 constexpr i64 kPrefetchDistance = 256;  // bytes. Any further, and it upsets the hardware's own prefetching.
 
@@ -105,43 +104,29 @@ void by_scaled_rows(Block a, i64 rows, const T* weights, i64 stride, i64 columns
   for (; at < k; ++at) add(at, Constant<1>{});
 }
 
-// A job with its few rows first. The GEMM may have been given the transpose of that.
-struct Sides {
-  explicit Sides(const Gemm& job)
-      : few(job.transposed ? job.b : job.a),
-        weights(job.transposed ? job.a : job.b),
-        rows(job.transposed ? job.n : job.m),
-        columns(job.transposed ? job.m : job.n),
-        stage_stride(padded_stride(round_up(job.k, kPairLanes))) {}
-
-  const Operand &few, &weights;
-  const i64 rows, columns, stage_stride;
-};
+i64 stage_stride(const Gemm& job) { return padded_stride(round_up(job.k, kPairLanes)); }
 
 static_assert(kMaxGemvRows * (kAccStride + kMaxGemvK + 4 * kLine) <= kWorkspaceFloats);
 
 }  // namespace
 
 bool suits_gemv(const Gemm& job) {
-  const Sides sides(job);
+  const GemvOperands operands(job);
   auto is_matrix = [](const Operand& x) { return is_plain(x) && x.channel_stride == 1; };
-  const ElementType type = sides.few.type;
-  const bool are_floats = type == sides.weights.type && (type == kFloat32 || type == kBfloat16 || type == kFloat16);
-  const bool gains_from_tiles = !sides.weights.k_in_rows && job.microkernel == kFloat32Row;
-  return sides.rows > 0 && sides.rows <= (gains_from_tiles ? kMaxStreamedRows : kMaxGemvRows) &&
-         min(sides.columns, job.k) >= kMinStreamedSide && are_floats && !job.prepacked && job.split_k == 1 &&
-         is_matrix(sides.few) && is_matrix(sides.weights) && !sides.few.k_in_rows &&
-         sides.rows * (kAccStride + sides.stage_stride) <= kWorkspaceFloats;
+  const ElementType type = operands.activations.type;
+  const bool are_floats = type == operands.weights.type && (type == kFloat32 || type == kBfloat16 || type == kFloat16);
+  const bool gains_from_tiles = !operands.weights.k_in_rows && job.microkernel == kFloat32Row;
+  return operands.rows > 0 && operands.rows <= (gains_from_tiles ? kMaxStreamedRows : kMaxGemvRows) &&
+         min(operands.columns, job.k) >= kMinStreamedSide && are_floats && !job.prepacked && job.split_k == 1 &&
+         is_matrix(operands.activations) && is_matrix(operands.weights) && !operands.activations.k_in_rows &&
+         operands.rows * (kAccStride + stage_stride(job)) <= kWorkspaceFloats;
 }
 
 void run_gemv(Gemm& job, i64 thread, i64 count) {
-  const Sides sides(job);
-  const Operand &a = sides.few, &b = sides.weights;
-  const i64 rows = sides.rows, n = sides.columns, unit = round_up(kLine, job.output.unit);
-  const i64 least = ceildiv(ceildiv(n, unit), kMaxTaskColumns / unit);
-  // Rows of weights are cut no shorter than they must be, and otherwise tasks are small enough to even out.
-  const i64 wanted = b.k_in_rows ? 1 : min(n * job.k / (count << 17), 16);
-  const i64 blocks = ceildiv(round_up(max(least * job.batches, wanted * count), count), max(job.batches, 1));
+  const GemvOperands operands(job);
+  const Operand &a = operands.activations, &b = operands.weights;
+  const i64 rows = operands.rows, n = operands.columns, unit = round_up(kLine, job.output.unit);
+  const i64 blocks = operands.blocks(job, unit, count), stride = stage_stride(job);
   float *acc = workspace_of(job, thread), *stage = acc + rows * kAccStride;
   Writer writer(job.output);
   i64 staged_batch = -1;
@@ -152,13 +137,13 @@ void run_gemv(Gemm& job, i64 thread, i64 count) {
       if (columns.count == 0) return;
       for (i64 row = 0; row < rows && batch != staged_batch; ++row) {
         const T* from = static_cast<const T*>(a.data) + batch * a.batch_stride + row * a.image_stride;
-        float* to = stage + row * sides.stage_stride;
+        float* to = stage + row * stride;
         b.k_in_rows ? copy_row(from, job.k, to) : stage_pairs(from, job.k, to);
       }
       staged_batch = batch;
       const T* weights = data + batch * b.batch_stride + columns.first * (b.k_in_rows ? 1 : b.image_stride);
       const auto multiply = b.k_in_rows ? by_scaled_rows<T> : by_dot_products<T>;
-      multiply({stage, sides.stage_stride}, rows, weights, b.image_stride, columns.count, job.k, acc);
+      multiply({stage, stride}, rows, weights, b.image_stride, columns.count, job.k, acc);
       writer.write({acc, kAccStride}, batch, 0, 0, rows, columns.first, columns.count);
     });
   });

@@ -167,6 +167,16 @@ const u8* GroupReader::copy(i64 at, Room& room) const {
   return reinterpret_cast<const u8*>(room);
 }
 
+bool are_zeros(const PerGroup& zero_points, i64 batch, Range rows, i64 groups) {
+  if (!zero_points.data) return true;
+  const i64 first = batch * zero_points.batch_stride + rows.first * zero_points.image_stride;
+  const u8* from = element_at(zero_points.data, zero_points.type, first);
+  const u8* end = element_at(from, zero_points.type, (rows.count - 1) * zero_points.image_stride + groups);
+  IntVector bits{};
+  for (; from < end; from += sizeof bits) bits |= load_bytes<IntVector>(from, end - from);
+  return across_lanes(bits, [](auto a, auto b) { return a | b; })[0] == 0;
+}
+
 void Staging::stage(const Operand& operand, i64 batch, Range rows, Range columns, float* to, i64 stride) const {
   if (kr == 1) return dequantize(quantization, operand, batch, rows, columns, to, stride);
   typed(quantization.scales.data, quantization.scales.type, [&](auto* scales) {
@@ -192,10 +202,10 @@ TEMPLATE(quantized_gemm) {
   QuantizedGemm& job = *reinterpret_cast<QuantizedGemm*>(arguments);
   const Microkernel& microkernel = kMicrokernels[job.microkernel];
   const i64 kr = microkernel.descriptor.kr;
-  if (const GemvOperands operands(job); operands.suit_gemv()) {
+  if (const GemvOperands operands(job); suits_quantized_gemv(operands)) {
     if (kr > 1) return microkernel.gemv(job, thread, count);
-    if (operands.weights.type == kInt4) return quantized_gemv<WidenedWeights<4>>(job, thread, count);
-    return quantized_gemv<WidenedWeights<8>>(job, thread, count);
+    if (operands.weights.type == kInt4) return quantized_gemv<WidenedWeights<Nibbles>>(job, thread, count);
+    return quantized_gemv<WidenedWeights<SignedBytes>>(job, thread, count);
   }
   const i64 group = kr > 1 ? common_group(job, microkernel) : 0;
   const Staging a{job.a_quantization, kr, group, microkernel.a_offset}, b{job.b_quantization, kr, group, 0};

@@ -1,11 +1,13 @@
 // GEMV on quantized weights, which are read once, where they lie, and unpacked in registers.
 //
-// A *step* takes one vector of a row of weights. Each lane of it holds neighbours along k, so it lies within one group.
+// A *step* takes a piece of a row of weights, and sums it in lanes. All that goes into one lane lies within one group.
 // The activations are staged beforehand in the order in which a step unpacks its weights, in some `parts`.
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
+#include "gemv.h"
 #include "microkernels/integer_dot.h"
 #include "output.h"
 #include "quantized.h"
@@ -16,30 +18,24 @@
 constexpr int kStreams = 4;
 #define EACH_STREAM UNROLLED for (int s = 0; s < kStreams; ++s)
 
-// A product's operands by their roles. The result has a row for each row of the activations.
-struct GemvOperands {
-  explicit GemvOperands(const QuantizedGemm& job)
-      : activations(job.transposed ? job.b : job.a),
-        weights(job.transposed ? job.a : job.b),
-        of_activations(job.transposed ? job.b_quantization : job.a_quantization),
-        of_weights(job.transposed ? job.a_quantization : job.b_quantization),
-        rows(job.transposed ? job.n : job.m),
-        columns(job.transposed ? job.m : job.n) {}
+INLINE bool suits_quantized_gemv(const GemvOperands& operands) {
+  const Operand &activations = operands.activations, &weights = operands.weights;
+  return operands.rows > 0 && operands.rows <= kMaxGemvRows && is_plain(activations) && is_plain(weights) &&
+         is_integer(weights.type) && activations.type != kInt4;
+}
 
-  bool suit_gemv() const {
-    return rows > 0 && rows <= kMaxGemvRows && is_plain(activations) && is_plain(weights) && is_integer(weights.type) &&
-           activations.type != kInt4;
-  }
-
-  const Operand &activations, &weights;
-  const Quantization &of_activations, &of_weights;
-  const i64 rows, columns;
+// For weights that a step loads as one vector, and unpacks in registers.
+template <int Bits>
+struct PackedWeights {
+  static constexpr int bits = Bits, per_lane = 32 / Bits;
+  using Loaded = IntVector;
+  INLINE Loaded load(const u8* from) { return load_bytes<IntVector>(from, sizeof(IntVector)); }
 };
 
 // Weights of so many bits times activations of int8, by an instruction of integer_dot.h.
 template <class Dot, int Bits>
-struct IntegerWeights {
-  static constexpr int bits = Bits, parts = 32 / Bits / Dot::kr;
+struct IntegerWeights : PackedWeights<Bits> {
+  static constexpr int parts = 32 / Bits / Dot::kr;
   static constexpr bool is_integer = true;
 
   INLINE IntVector part(IntVector weights, int at) {
@@ -83,10 +79,34 @@ struct IntegerWeights {
   }
 };
 
-// Weights of so many bits, widened to float32, times activations of floats.
-template <int Bits>
-struct WidenedWeights {
-  static constexpr int bits = Bits, parts = 32 / Bits;
+// Weights of int4, widened to float32 by shifts.
+struct Nibbles : PackedWeights<4> {
+  static int element(int part, int lane) { return lane * per_lane + part; }
+  INLINE IntVector part(IntVector weights, int at) { return signed_element<4>(weights ^ int(0x88888888), at); }
+};
+
+// Weights of int8, widened as they are loaded. That leaves them in order, so a step takes no more than one group.
+struct SignedBytes {
+  static constexpr int bits = 8, per_lane = kMinGroup / kLanes;
+  using Loaded = const u8*;
+  INLINE Loaded load(const u8* from) { return from; }
+  static int element(int part, int lane) { return part * kLanes + lane; }
+
+  INLINE IntVector part(const u8* weights, int at) {
+    const auto& bytes = *reinterpret_cast<const u8(*)[kLanes]>(weights + at * kLanes);
+    IntVector wide;
+    if constexpr (in_register<IntVector>)
+      asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(bytes));  // from a register, it takes twice the operations
+    else
+      wide = widen(load_bytes<V<i8, kLanes>>(bytes, kLanes));
+    return wide;
+  }
+};
+
+// `Nibbles` or `SignedBytes` times activations of floats.
+template <class Format>
+struct WidenedWeights : Format {
+  static constexpr int parts = Format::per_lane;
   static constexpr bool is_integer = false;
 
   struct Step {
@@ -98,15 +118,14 @@ struct WidenedWeights {
     typed(activations.data, activations.type,
           [&](auto* data) { copy_row(data + position, min(count, parts * kLanes), in_order); });
     for (int at = 0; at < parts; ++at)
-      step.parts[at] = gather<kLanes>(in_order + at, kLanes, [](int lane) { return lane * parts; });
+      step.parts[at] = gather<kLanes>(in_order, kLanes, [at](int lane) { return Format::element(at, lane); });
   }
 
   using Sums = Vector;
-  INLINE void multiply(const IntVector (&weights)[kStreams], const Step& step, const Vector* zero_points,
+  INLINE void multiply(const typename Format::Loaded (&weights)[kStreams], const Step& step, const Vector* zero_points,
                        Sums (&sums)[kStreams]) {
     UNROLLED for (int at = 0; at < parts; ++at) EACH_STREAM {
-      const IntVector bits = Bits == 4 ? weights[s] ^ int(0x88888888) : weights[s];
-      const Vector part = cast<float>(signed_element<Bits>(bits, at)) - zero_points[s];
+      const Vector part = cast<float>(Format::part(weights[s], at)) - zero_points[s];
       sums[s] = at ? accumulate(sums[s], part, step.parts[at]) : part * step.parts[at];
     }
   }
@@ -164,13 +183,17 @@ class GroupReader {
   i64 in_place_ = 0;  // rows
 };
 
+// Whether the zero points of some rows are absent or all zeros, as a symmetric scheme may still store them.
+bool are_zeros(const PerGroup& zero_points, i64 batch, Range rows, i64 groups);
+
 // One thread's part of a GEMV. `Weights` is `IntegerWeights` or `WidenedWeights`.
 template <class Weights>
 class QuantizedGemv {
   using Step = typename Weights::Step;
-  static constexpr i64 kPerLane = 32 / Weights::bits, kPerStep = kPerLane * kLanes;
+  static constexpr i64 kPerLane = Weights::per_lane, kPerStep = kPerLane * kLanes;
+  static constexpr i64 kStepBytes = kPerStep * Weights::bits / 8;
   static constexpr i64 kMaxSteps = kMaxQuantizedK / kPerStep;
-  static constexpr i64 kMaxTaskColumns = 4096, kAccStride = kMaxTaskColumns + kLine;
+  static constexpr i64 kAccStride = GemvOperands::kAccStride;
   static constexpr i64 kPrefetchDistance = 512;  // bytes
 
   struct Workspace {
@@ -178,7 +201,7 @@ class QuantizedGemv {
     GroupReader::Room scales[kStreams], zero_points[kStreams];
     GroupsOfStep groups[kMaxSteps];
     Step steps[kMaxGemvRows * kMaxSteps];
-    Vector last_rows[kStreams][kMaxSteps];
+    u8 last_rows[kStreams][kMaxSteps * kStepBytes];
   };
   static_assert(sizeof(Workspace) + 64 <= kWorkspaceFloats * sizeof(float));
 
@@ -189,19 +212,15 @@ class QuantizedGemv {
   QuantizedGemv(QuantizedGemm& job, i64 thread)
       : job_(job),
         operands_(job),
+        of_activations_(job.transposed ? job.b_quantization : job.a_quantization),
+        of_weights_(job.transposed ? job.a_quantization : job.b_quantization),
         work_(*reinterpret_cast<Workspace*>(round_up(i64(workspace_of(job, thread)), 64))),
         steps_(ceildiv(job.k, kPerStep)),
-        groups_(group_count(operands_.of_weights)),
-        numbers_type_(operands_.of_weights.scales.type == kBfloat16 && !operands_.of_weights.zero_points.data &&
-                              groups_ > 1
-                          ? kBfloat16
-                          : kFloat32) {}
+        groups_(group_count(of_weights_)) {}
 
   void run(i64 thread, i64 count) {
     const i64 n = operands_.columns, unit = round_up(kLine, job_.output.unit);
-    const i64 least = ceildiv(ceildiv(n, unit), kMaxTaskColumns / unit);
-    const i64 wanted = min(n * job_.k / (count << 17), 16);  // tasks are small enough to even out
-    const i64 blocks = ceildiv(round_up(max(least * job_.batches, wanted * count), count), max(job_.batches, 1));
+    const i64 blocks = operands_.blocks(job_, unit, count);
     Writer writer(job_.output);
     each_task(job_, blocks * job_.batches, thread, count, [&](i64 task) {
       const Range columns = piece(n, task % blocks, blocks, unit);
@@ -218,11 +237,8 @@ class QuantizedGemv {
   void stage(i64 batch) {
     batch_ = batch;
     const Operand& activations = operands_.activations;
-    const Quantization& own = operands_.of_activations;
+    const Quantization& own = of_activations_;
     const i64 rows = operands_.rows, k = job_.k;
-    const i64 group_bits = operands_.of_weights.group_bits, bytes = kElementBits[numbers_type_] / 8;
-    for (i64 at = 0; at < steps_; ++at)
-      work_.groups[at] = GroupsOfStep::at<kPerLane>(at * kPerStep, k, group_bits, bytes);
     const GroupReader reader(own.scales, batch, rows, group_count(own), kFloat32);
     for (i64 row = 0; row < rows; ++row) {
       const i64 start = batch * activations.batch_stride + row * activations.image_stride;
@@ -236,12 +252,22 @@ class QuantizedGemv {
     }
   }
 
+  // Prepares the steps to read the weights' scales and zero points in this type.
+  void read_numbers_as(ElementType type) {
+    if (std::exchange(numbers_type_, type) == type) return;
+    for (i64 at = 0; at < steps_; ++at)
+      work_.groups[at] =
+          GroupsOfStep::at<kPerLane>(at * kPerStep, job_.k, of_weights_.group_bits, kElementBits[type] / 8);
+  }
+
   // Weights of int4 nearly always have groups, so they get no code for going without.
   void multiply(Range columns) {
+    const bool is_shifted = !are_zeros(of_weights_.zero_points, batch_, columns, groups_);
+    read_numbers_as(of_weights_.scales.type == kBfloat16 && !is_shifted && groups_ > 1 ? kBfloat16 : kFloat32);
     if constexpr (!Weights::is_integer)
-      if (operands_.of_weights.zero_points.data) return multiply<kZeroPoints>(columns);
+      if (is_shifted) return multiply<kZeroPoints>(columns);
     if constexpr (Weights::bits == 8 && Weights::is_integer)
-      if (groups_ == 1 && group_count(operands_.of_activations) == 1) return multiply<kNothing>(columns);
+      if (groups_ == 1 && group_count(of_activations_) == 1) return multiply<kNothing>(columns);
     if constexpr (Weights::bits == 8)
       if (groups_ == 1) return multiply<kActivations>(columns);
     multiply<kScales>(columns);
@@ -257,10 +283,10 @@ class QuantizedGemv {
     const Operand& weights = operands_.weights;
     const i64 n = operands_.columns, stride = weights.image_stride * Weights::bits / 8;
     const u8* data = element_at(weights.data, weights.type, batch_ * weights.batch_stride);
-    const GroupReader scales(operands_.of_weights.scales, batch_, n, groups_, numbers_type_);
-    const GroupReader zero_points(operands_.of_weights.zero_points, batch_, n, groups_, numbers_type_);
+    const GroupReader scales(of_weights_.scales, batch_, n, groups_, numbers_type_);
+    const GroupReader zero_points(of_weights_.zero_points, batch_, n, groups_, numbers_type_);
     // A last step runs into the next row, and multiplies that by zeros. Where the tensor ends, it gets a copy.
-    const i64 in_place = job_.k % kPerStep == 0 ? n : stride ? n - ceildiv(sizeof(Vector), stride) : 0;
+    const i64 in_place = job_.k % kPerStep == 0 ? n : stride ? n - ceildiv(kStepBytes, stride) : 0;
     const i64 apart = ceildiv(columns.count, kStreams);
     for (i64 done = 0; done < apart; ++done) {
       Streams streams;
@@ -277,7 +303,7 @@ class QuantizedGemv {
     }
   }
 
-  __attribute__((noinline)) const u8* copy_row(const u8* weights, Vector* to) const {
+  __attribute__((noinline)) const u8* copy_row(const u8* weights, u8* to) const {
     return static_cast<u8*>(__builtin_memcpy(to, weights, job_.k * Weights::bits / 8));
   }
 
@@ -293,10 +319,10 @@ class QuantizedGemv {
     if (What >= kScales) EACH_STREAM __builtin_prefetch(streams.scales[s] + kPrefetchDistance / 4);
     for (i64 at = 0; at < steps; ++at) {
       const GroupsOfStep& groups = work.groups[at];
-      EACH_STREAM __builtin_prefetch(streams.weights[s] + at * sizeof(Vector) + kPrefetchDistance);
-      IntVector weights[kStreams];
+      EACH_STREAM __builtin_prefetch(streams.weights[s] + at * kStepBytes + kPrefetchDistance);
+      typename Weights::Loaded weights[kStreams];
       Vector zero_points[kStreams];
-      EACH_STREAM weights[s] = load_bytes<IntVector>(streams.weights[s] + at * sizeof(Vector), sizeof(Vector));
+      EACH_STREAM weights[s] = Weights::load(streams.weights[s] + at * kStepBytes);
       EACH_STREAM zero_points[s] = What == kZeroPoints ? groups.of(streams.zero_points[s]) : Vector{};
       UNROLLED for (int row = 0; row < Rows; ++row) {
         const Step& step = activations[row * steps + at];
@@ -337,10 +363,11 @@ class QuantizedGemv {
 
   QuantizedGemm& job_;
   const GemvOperands operands_;
+  const Quantization &of_activations_, &of_weights_;
   Workspace& work_;
   const i64 steps_, groups_;
-  const ElementType numbers_type_;  // in which steps read the weights' scales and zero points
-  i64 batch_ = -1;                  // whose activations are staged
+  ElementType numbers_type_ = kInt8;  // in which steps read the weights' scales and zero points: none yet
+  i64 batch_ = -1;                    // whose activations are staged
 };
 
 template <class Weights>

@@ -147,6 +147,19 @@ def test_weights_alone(each_host, kind, zero_point):
     assert_compiled(graphs=1)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_zero_points_that_are_zeros_but_for_one(each_host, dtype):
+    """Each task looks at its own, and there are several."""
+    x, weight, scale = torch.randn(1, 160), integers(9000, 160), scales(9000, 160, 32, dtype)
+    with microkernels_used() as used:
+        compiled = pycompile.compile(weights_quantized, fullgraph=True)
+        for place in (slice(0), 0, 22_222, -1):
+            points = torch.zeros(scale.shape, dtype=torch.int8)
+            points.view(-1)[place] = 100
+            assert_close(compiled(x, weight, scale, points), weights_quantized, x, weight, scale, points)
+    assert used == ["float32"]
+
+
 SPELLINGS = {
     "scales after": lambda x, w, s: F.linear(x, w.to(x.dtype)) * s,
     "scales first": lambda x, w, s: x @ (s * w.T),
