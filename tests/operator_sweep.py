@@ -9,6 +9,9 @@ the inputs afterwards. Its `error_inputs` must raise what eager raises. The oper
     skipped    no sample that eager accepts
 
 `operator_floor.json` records the levels. None may fall, and `--raise-floor` records those that have risen.
+
+With `--sizes`, the sweep instead tells whether one graph of an operator serves several sizes (symbolic) or not
+(specialized). Only those that the floor lists may be specialized.
 """
 
 import argparse
@@ -30,7 +33,7 @@ from pathlib import Path
 
 import torch
 from accuracy import assert_accurate, widened
-from helpers import forget_stored_variants, gradients, significant_strides
+from helpers import assert_same, forget_stored_variants, gradients, significant_strides
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pycompile
@@ -174,13 +177,19 @@ def resized(arguments, old, new):
     return tree_map_only(torch.Tensor, resize, arguments)
 
 
+def first_size(arguments):
+    """The one to change, if there is any."""
+    tensors = tensors_in(arguments)
+    if any(x.layout != torch.strided for x in tensors):
+        return None
+    return next((size for x in tensors for size in x.shape if size > 1), None)
+
+
 def far_sizes(arguments):
     """The arguments at an odd size, at one up to a thousand times larger, and at sizes 2 and 1."""
     tensors = tensors_in(arguments)
-    sizes = [size for x in tensors for size in x.shape if size > 1]
-    if not sizes or any(x.layout != torch.strided for x in tensors):
+    if not (old := first_size(arguments)):
         return
-    old = sizes[0]
 
     def fits(new):
         return all(x.numel() * (new / old) ** x.shape.count(old) <= MAX_ELEMENTS for x in tensors)
@@ -278,6 +287,28 @@ def judge(name, seed=0):
     return level
 
 
+def judge_sizes(name, seed=0):
+    """Whether the last of several growing sizes still needs a new graph. The first may, as a sample's are special."""
+    op, chance = operators()[name], random.Random(f"{name} {seed}")
+    torch.manual_seed(seed)
+    dtype = next((x for x in (torch.float32, *OTHER_DTYPES) if x in op.supported_dtypes("cpu")), torch.complex64)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", CompileWarning)
+        if not (sample := first_sample(op, dtype, chance)) or not (old := first_size(sample[0])):
+            return "skipped"
+        compiled = check_sample("symbolic", op, sample, dynamic=True, backend="prims")
+        if level_reached() == "split":
+            return "skipped"
+        graphs = []
+        for arguments in (resized(sample[0], old, old * factor) for factor in (3, 5, 7)):
+            if found := references(op.op, arguments):
+                with trial("resized", arguments):  # repeated slices make ties, among which gradients may differ
+                    assert_same(dense(observe(compiled, arguments))[0], found[0][0], strides=False)
+                graphs.append(pycompile.stats().graphs)
+    return "skipped" if len(graphs) < 2 else "symbolic" if graphs[-1] == graphs[-2] else "specialized"
+
+
 def read_floor():
     return json.loads(FLOOR.read_text(encoding="utf-8"))
 
@@ -285,6 +316,11 @@ def read_floor():
 def recorded_level(name):
     floor = read_floor()
     return floor["levels"].get(name, LEVELS[0]) if floor["torch"] == TORCH else LEVELS[0]
+
+
+def may_specialize(name):
+    floor = read_floor()
+    return floor["torch"] != TORCH or name in floor.get("specialized", ())
 
 
 def is_below(level, other):
@@ -321,7 +357,7 @@ def verdicts(names, seed, verdict_of=verdict_of):
 def raise_floor(levels):
     floor = read_floor()
     risen = {name: level for name, level in levels.items() if not is_below(level, floor["levels"].get(name, LEVELS[0]))}
-    text = json.dumps({"torch": TORCH, "levels": floor["levels"] | risen}, indent=0, sort_keys=True)
+    text = json.dumps(floor | {"torch": TORCH, "levels": floor["levels"] | risen}, indent=0, sort_keys=True)
     FLOOR.write_text(text + "\n", encoding="utf-8")
 
 
@@ -330,6 +366,7 @@ def main():
     parser.add_argument("names", nargs="*", help="operators as the database names them; all by default")
     parser.add_argument("--seed", type=int, default=0, help="picks other samples; the floor is for seed 0")
     parser.add_argument("--raise-floor", action="store_true", help="record the levels that have risen")
+    parser.add_argument("--sizes", action="store_true", help="report the operators that specialize a size")
     options = parser.parse_args()
     if unknown := set(options.names) - operators().keys():
         parser.error(f"the database has no {', '.join(sorted(unknown))}")
@@ -338,8 +375,11 @@ def main():
     found = {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("PYCOMPILE_CACHE_DIR", cache)
-        for name, verdict, note in verdicts(options.names or operators(), options.seed):
-            if verdict in LEVELS and not options.seed and is_below(verdict, recorded_level(name)):
+        judged = functools.partial(verdict_of, judge=judge_sizes if options.sizes else judge)
+        for name, verdict, note in verdicts(options.names or operators(), options.seed, judged):
+            if verdict == "specialized" and not options.seed and not may_specialize(name):
+                verdict, note = "fallen", "from symbolic to specialized"
+            if verdict in LEVELS and not (options.seed or options.sizes) and is_below(verdict, recorded_level(name)):
                 verdict, note = "fallen", f"from {recorded_level(name)} to {verdict}"
             found[name] = verdict
             print(f"{verdict:10}{name} {note}", flush=True)
@@ -347,7 +387,7 @@ def main():
     print(f"{len(found)} operators: " + ", ".join(f"{count} {verdict}" for verdict, count in tally.most_common()))
     if options.raise_floor:
         raise_floor({name: verdict for name, verdict in found.items() if verdict in LEVELS})
-    return int(not tally.keys() <= {*LEVELS})
+    return int(not tally.keys() <= {*LEVELS, "symbolic", "specialized"})
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import math
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pycompile.errors import Unsupported
@@ -62,10 +62,12 @@ class Scope:
         self.solved: dict[Symbol, Size] = {}
         self.data_symbols: list[DataSymbol] = []
         self.assumptions: dict[Condition, bool] = {}  # about data symbols, and whether a graph checks each yet
+        # Further guards, for shapes that were extrapolated. None if only the conditions will be guarded.
+        self.shape_guards: list[Callable[..., bool]] | None = None
         self.memo: dict[Hashable, object] = {}  # results that hold only under this scope's conditions
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"memo": {}}
+        return vars(self) | {"memo": {}, "shape_guards": None}
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[Scope]:

@@ -1,19 +1,25 @@
-"""Learns an operator's results by running it, for want of a rule."""
+"""Learns an operator's results by running it, for want of a rule. Stored guards name this module."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch._ops import OpOverload
 
 from pycompile.errors import Unsupported
-from pycompile.graph import TensorMeta, leaves_of, map_leaves
+from pycompile.graph import TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.ir import Meta, filled_like, map_results
-from pycompile.prims.registry import tensors_in
-from pycompile.symbolic.expr import Expr, Size
+from pycompile.symbolic.expr import Expr, Size, Symbol, evaluate
 from pycompile.symbolic.scope import specialize
 from pycompile.tracing.schemas import OnCopies, is_view
+
+T = TypeVar("T")
+Point = dict[Symbol, int]  # a value for each symbol
+
+REFUSALS = (RuntimeError, IndexError, ValueError, Unsupported)
+MAX_VERDICTS = 4096  # that one guard remembers
 
 
 def infer_by_running(
@@ -24,7 +30,7 @@ def infer_by_running(
     fix: Callable[[Size], int] = specialize,
 ) -> Meta:
     """Runs the operator on zeros, which is exact, or on the meta device. `fix` makes sizes concrete."""
-    tensors = tensors_in((args, kwargs))
+    tensors = leaves_of(TensorMeta, (args, kwargs))
     device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
     assert isinstance(device, torch.device)
 
@@ -57,3 +63,66 @@ def infer_by_running(
     examples = map_leaves(example, args)
     storages = [] if on_meta else [x.untyped_storage()._cdata for x in leaves_of(torch.Tensor, examples)]
     return map_results(describe, op(*examples, **options))
+
+
+def map_sizes(function: Callable[[Size], Size], value: T) -> T:
+    """The same arguments or results, with the function applied to each symbolic size."""
+
+    def change(leaf: object) -> object:
+        if not isinstance(leaf, TensorMeta):
+            return function(leaf) if isinstance(leaf, Expr) else leaf
+        shape, strides = (tuple(map(function, sizes)) for sizes in (leaf.shape, leaf.strides))
+        return leaf._replace(shape=shape, strides=strides, offset=function(leaf.offset))
+
+    return cast(T, map_leaves(change, value))
+
+
+class DryRun(NamedTuple):
+    """A call whose sizes are symbolic."""
+
+    op: OpOverload | OnCopies
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    on_meta: bool
+
+    def at(self, point: Point) -> Meta:
+        args, kwargs = map_sizes(lambda size: evaluate(size, point), (self.args, self.kwargs))
+        return infer_by_running(self.op, args, kwargs, self.on_meta)
+
+
+def _essentials(result: object) -> object:
+    """Without the strides that no element depends on."""
+    if not isinstance(result, TensorMeta):
+        return result
+    pairs = zip(result.shape, result.strides, strict=True)
+    return result._replace(strides=tuple(step for size, step in pairs if size != 1 and 0 not in result.shape))
+
+
+def agree(symbolic: Meta, found: Meta, point: Point) -> bool:
+    expected = map_sizes(lambda size: evaluate(size, point), symbolic)
+    return [*map(_essentials, leaves(expected))] == [*map(_essentials, leaves(found))]
+
+
+class ShapeGuard:
+    """Tells whether eager accepts a call at given values of its symbols, and gives results of the expected shapes."""
+
+    def __init__(self, run: DryRun, results: Meta, symbols: Sequence[Symbol], tried: Sequence[Point]) -> None:
+        self.run = run
+        self.results = results
+        self.symbols = symbols
+        self.verdicts = {tuple(point[symbol] for symbol in symbols): True for point in tried}
+        self.__name__ = f"{run.op} gives the expected shapes"
+
+    def __call__(self, *values: int) -> bool:
+        if (verdict := self.verdicts.get(values)) is None:
+            if len(self.verdicts) >= MAX_VERDICTS:
+                self.verdicts.clear()
+            verdict = self.verdicts[values] = self._holds(dict(zip(self.symbols, values, strict=True)))
+        return verdict
+
+    def _holds(self, point: Point) -> bool:
+        try:
+            with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+                return agree(self.results, self.run.at(point), point)
+        except REFUSALS:
+            return False

@@ -1,4 +1,4 @@
-"""Shape rules for common operators that stay ATen calls. Without one, an operator gets a dry run at fixed sizes."""
+"""Shape rules for common operators that stay ATen calls. Without one, an operator gets a dry run at each new size."""
 
 from __future__ import annotations
 

@@ -7,6 +7,7 @@ graph and eager has the last word, so these rules need not imitate its messages.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Hashable, Sequence
 from typing import cast
 
@@ -23,7 +24,7 @@ from pycompile.prims.registry import Decomposition, Layout, tensors_in
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import current_scope
-from pycompile.tracing.dry_run import infer_by_running
+from pycompile.tracing.extrapolation import infer_symbolically
 from pycompile.tracing.library_shapes import REVEALING, RULES
 from pycompile.tracing.pointwise import infer_pointwise
 from pycompile.tracing.schemas import (
@@ -95,16 +96,24 @@ def _infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, 
         )
     if source.namespace == "aten" and op is source and not source._schema.returns:
         return None  # a check, which is always made for real
+    suggest = functools.partial(_suggested, entry, args, kwargs)
     options = None if _may_trap(source, args, kwargs) else _undrawing(source, args, kwargs)
     if source.namespace == "aten" and options is not None:
         try:
-            return infer_by_running(op, args, options, on_meta=False)
+            return infer_symbolically(op, args, options, False, suggest)
         except (RuntimeError, IndexError):
             # The zeros may be to blame. But a meta kernel checks little, so only a call that is sure to be made for
             # real, and to raise then if it must, can go by one.
             if entry or not validates_values(source):
                 raise
-    return infer_by_running(op, args, kwargs, on_meta=True)
+    return infer_symbolically(op, args, kwargs, True, suggest)
+
+
+def _suggested(entry: Decomposition | None, args: Sequence[object], kwargs: dict[str, object]) -> Meta:
+    with contextlib.suppress(Declined):
+        if entry and not entry.pointwise:
+            return _decomposed(entry, args, kwargs)
+    return None
 
 
 def _may_trap(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> bool:

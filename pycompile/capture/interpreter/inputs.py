@@ -16,7 +16,7 @@ from pycompile.capture.guards.sources import MISSING, Source, SourceKind
 from pycompile.capture.interpreter.values import LazyValue
 from pycompile.capture.python_types import is_plain_class, may_vary
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.graph import Graph, Node, TensorMeta, leaves_of
 from pycompile.graph.leafness import is_leaf
 from pycompile.graph.modes import WithoutOverrides
 from pycompile.runtime.extension import _C
@@ -24,6 +24,7 @@ from pycompile.symbolic.expr import Size, Symbol, hint, symbols
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.real import SymbolicFloat, to_bits
 from pycompile.symbolic.scope import Condition, Scope
+from pycompile.tracing.dry_run import ShapeGuard
 from pycompile.tracing.standin import StandIn, input_stand_in
 
 MAX_SYMBOL = 2**62
@@ -44,6 +45,7 @@ class Inputs:
     def __init__(self, guards: GuardSet, scope: Scope, dynamism: Dynamism) -> None:
         self.guards = guards
         self.scope = scope
+        scope.shape_guards = []
         self.dynamism = dynamism
         self.symbols: dict[Symbol, tuple[Source, int]] = {}
         self._tensors: dict[int, tuple[StandIn, Source, torch.Tensor]] = {}  # by the stand-in's id
@@ -294,6 +296,10 @@ class Inputs:
     def finish(self) -> None:
         if self.symbols:
             self._guard_sizes(list(self.symbols), [*self._size_guards, *self.scope.conditions])
+        for guard in leaves_of(ShapeGuard, self.scope.shape_guards):
+            sizes = [self.symbols[symbol][0] for symbol in guard.symbols]
+            self.guards.add(GuardKind.EQUALS, self.guards.source(SourceKind.CALL, *sizes, operand=guard), operand=True)
+        self.scope.shape_guards = None
 
     def _guard_sizes(self, used: list[Symbol], conditions: list[Condition]) -> None:
         sources = [self.symbols[symbol][0] for symbol in used]

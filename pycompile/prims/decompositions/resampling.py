@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from pycompile.prims import ops
-from pycompile.prims.core import Value, require
+from pycompile.prims.core import Declined, Value, require
 from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.helpers import aten, filled, is_float, per_dimension, wrap_dim
 from pycompile.prims.decompositions.indexing import put_along, take_along
 from pycompile.prims.registry import decomposes, decomposes_static, format_of
 from pycompile.symbolic.expr import Size
-from pycompile.symbolic.scope import at_most, equal, less, specialize
+from pycompile.symbolic.scope import at_most, equal, less
 
 CUBIC_SHARPNESS = -0.75
 MAX_FOLDED = 1 << 16  # elements, past which ATen folds patches faster
@@ -170,7 +170,8 @@ for _name, _make in {"linear1": _linear, "bilinear2": _linear, "trilinear3": _li
 
 
 def _reflected(first: Size, like: Value, before: Size, after: Size) -> Taps:
-    return Taps(clamp(before - 1 - ops.abs(before - 1 - ops.abs(_column(like, after) - first)), 0, before - 1))
+    from_last = ops.abs(ops.abs(_column(like, after) - first) - (before - 1))
+    return Taps(clamp(ops.sub(before - 1, from_last), 0, before - 1))
 
 
 def _replicated(first: Size, like: Value, before: Size, after: Size) -> Taps:
@@ -198,7 +199,8 @@ for _name, _edges in {"reflection": _reflected, "replication": _replicated}.item
 
 def adaptive(like: Value, before: Size, after: Size) -> Taps:
     """A window that is shorter than the longest repeats its last place, without weight."""
-    before, after = specialize(before), specialize(after)
+    if not (isinstance(before, int) and isinstance(after, int)):
+        raise Declined  # the longest window would fix them
     longest = max(-(-(at + 1) * before // after) - at * before // after for at in range(after))
     rows = _column(like, after)
     start, stop = ops.quotient(rows * before, after), ops.quotient((rows + 1) * before + after - 1, after)
