@@ -21,12 +21,13 @@ from pycompile.capture.interpreter.loop import run_frame
 from pycompile.capture.interpreter.native_code import call_custom_operator
 from pycompile.capture.interpreter.recorder import NOT_RECORDED
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.interpreter.values import Raised, TracedArray
 from pycompile.capture.python_types import (
     C_CALLABLES,
     is_a,
     is_bound_builtin,
     is_library,
+    is_numpy_call,
     is_ours,
     is_tensor_getter,
     is_torch_call,
@@ -78,7 +79,7 @@ TORCH_CALLERS = ("torch.nn.modules", "torch.nn.parallel", "torch.optim", "torch.
 
 def _may_break_inside(function: Any) -> bool:
     """Whether a graph break may stop inside the function. In a library's code it may only on the way to the user's."""
-    if not (is_ours(function) or is_library(function)):
+    if not (is_ours(function) or is_library(function) or is_numpy_call(function)):
         return True
     return function.__code__ in FORWARDERS or function.__globals__["__name__"].startswith(TORCH_CALLERS)
 
@@ -114,6 +115,11 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
         if kind in (OpOverload, OpOverloadPacket) and is_custom_operator(function):
             return call_custom_operator(t.recorder, function, args, kwargs)
         if (result := t.recorder.call(function, args, kwargs)) is not NOT_RECORDED:
+            return result
+    if is_numpy_call(function) or (args and type(args[0]) is TracedArray and is_a(function, C_CALLABLES)):
+        from pycompile.capture.numpy.calls import call  # late, as most programs never need it
+
+        if (result := call(t, function, args, kwargs)) is not MISSING:
             return result
     if kind is types.FunctionType:
         if any(map(vars(function).get, MARKERS)):

@@ -20,10 +20,18 @@ from pycompile.capture.guards.sources import MISSING, Source, cell_contents, ins
 from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import CannotRebuild
+from pycompile.capture.interpreter.values import CannotRebuild, TracedArray
 from pycompile.capture.proxies import ObjectId
 from pycompile.capture.python_types import IMMUTABLE_TYPE_FLAG, SINGULAR, container_kind, is_a, is_scalar
-from pycompile.capture.replay import advance, blank_wrapper, rebuild_set, set_cell, set_entries, set_tensor_field
+from pycompile.capture.replay import (
+    advance,
+    as_numpy,
+    blank_wrapper,
+    rebuild_set,
+    set_cell,
+    set_entries,
+    set_tensor_field,
+)
 from pycompile.capture.stdlib import sets
 from pycompile.graph.custom_operators import Record
 from pycompile.symbolic import expr
@@ -109,6 +117,10 @@ class Builder:
             return f"{self.value(self.trace.recorder.call(torch.scalar_tensor, [value], {'dtype': dtype}))}.item()"
         if type(value) is torch.SymInt:
             return f"({self._size(from_torch(value))})"
+        if type(value) is TracedArray:
+            if mirror := self.trace.arrays.mirrors.get(value.tensor._memory):
+                raise CannotRebuild(mirror.array)
+            return self._named(value, self.call(as_numpy, value.tensor, value.is_scalar))
         if type(value) is ObjectId:
             return self.call(id, value.target)
         if type(value) is ObjectIterator:

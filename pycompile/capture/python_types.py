@@ -51,6 +51,17 @@ def is_numpy_scalar(kind: type) -> bool:
     return kind.__module__ == "numpy" and (issubclass(kind, numbers.Number) or kind.__name__ in ("bool", "bool_"))
 
 
+def is_numpy_call(function: Any) -> bool:
+    """Whether a function, a class, a method or an attribute's descriptor is NumPy's."""
+    if type(function) is types.FunctionType:
+        return package_of(function) == "numpy"
+    if is_a(function, (*C_CALLABLES, *C_FIELDS)):
+        function = getattr(function, "__objclass__", function)
+    elif not is_a(function, type):
+        function = type(function)
+    return str(function.__module__).partition(".")[0] == "numpy"
+
+
 def may_vary(kind: type) -> bool:
     """Whether a scalar of this type can change between calls of one variant."""
     return kind in (int, float, str) or is_numpy_scalar(kind)

@@ -82,6 +82,13 @@ def with_thawed_inputs(graph: GraphFunction, positions: Sequence[int]) -> GraphF
     return run
 
 
+def as_numpy(tensor: torch.Tensor, is_scalar: bool) -> object:
+    """The array or the NumPy scalar that an output of the graph stands for."""
+    with torch._C.DisableTorchFunction():
+        array = tensor.numpy()
+    return array[()] if is_scalar else array
+
+
 def advance(iterator: Iterator[object], count: int) -> None:
     """Skips the items that the traced code has already taken."""
     collections.deque(itertools.islice(iterator, count), maxlen=0)

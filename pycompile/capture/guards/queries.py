@@ -107,6 +107,36 @@ def escape_non_ascii(text: str) -> str:
     return text.encode("ascii", "backslashreplace").decode()
 
 
+# NumPy, which a program has imported if its guards call these.
+
+# The dtypes that NumPy has too, under the same names.
+ARRAY_DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+)
+
+
+def array_as_tensor(array: Any) -> torch.Tensor | None:
+    """A tensor on the array's memory, if there can be one."""
+    flags = array.flags
+    if not (flags.writeable and flags.aligned):
+        return None
+    try:
+        tensor = torch.from_numpy(array)
+    except (TypeError, ValueError):
+        return None
+    return tensor if array.dtype.kind != "u" or array.itemsize == 1 else None
+
+
+def traps_float_errors() -> bool:
+    """Whether NumPy does more about an overflow or a division by zero than to warn."""
+    return not {"ignore", "warn"}.issuperset(sys.modules["numpy"].geterr().values())
+
+
+def call_on_list(function: Callable[[list[object]], object], *items: object) -> object:
+    return function(list(items))
+
+
 # Tensors and torch's modes.
 
 

@@ -23,7 +23,7 @@ from pycompile.capture.guards.sources import (
     native_attribute,
 )
 from pycompile.capture.interpreter.inputs import Inputs
-from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, Unbuilt, checked_length
+from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, TracedArray, Unbuilt, checked_length
 from pycompile.capture.proxies import ObjectId
 from pycompile.capture.python_types import (
     IMMUTABLE_TYPE_FLAG,
@@ -217,6 +217,8 @@ class Heap:
         cls = type(value)
         if cls.__flags__ & IMMUTABLE_TYPE_FLAG:
             return cls
+        if cls is TracedArray:
+            return value.kind
         if cls is Unbuilt:
             raise CannotRebuild(value)
         if cls is StandIn:

@@ -99,7 +99,8 @@ def _keep_in_range(t: Trace, size: Expr) -> None:
             t.inputs.require(condition)
 
 
-def _as_source(t: Trace, value: Any) -> Any:
+def source_for(t: Trace, value: Any) -> Any:
+    """A number as the guards can take it."""
     if type(value) is not torch.SymInt:
         return value
     size = from_torch(value)
@@ -124,7 +125,7 @@ def derive(t: Trace, function: Any, args: Sequence[Any], is_wide: bool = False) 
     lazy_types = [t.type_of(value) for value in values if type(value) is LazyValue]
     t.inputs.guard_sizes_so_far()  # `2**n` under `if n < 64` must not be computed for just any n
     try:
-        result = t.call_native(t.heap.guard_call, function, *[_as_source(t, value) for value in values])
+        result = t.call_native(t.heap.guard_call, function, *[source_for(t, value) for value in values])
     except Raised:
         t.as_constant(values)  # a handler may catch it, and other values need not raise
         raise

@@ -18,7 +18,15 @@ from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import purity
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
-from pycompile.capture.python_types import C_FIELDS, IMMUTABLE_TYPE_FLAG, is_a, is_library, is_scalar, is_tensor_getter
+from pycompile.capture.python_types import (
+    C_FIELDS,
+    IMMUTABLE_TYPE_FLAG,
+    is_a,
+    is_library,
+    is_numpy_call,
+    is_scalar,
+    is_tensor_getter,
+)
 from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.replay import set_tensor_field
 from pycompile.errors import Unsupported
@@ -72,8 +80,10 @@ def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
         return types.MethodType(attribute, instance)
     if kind is types.GetSetDescriptorType and attribute.__objclass__ is torch._C.TensorBase:
         return t.call(attribute.__get__, instance)
+    if kind in C_FIELDS and is_numpy_call(attribute):
+        return t.call(attribute, instance)
     if kind in C_FIELDS:
-        return _field(t, instance, attribute.__name__)
+        return read_field(t, instance, attribute.__name__)
     if kind is polyfills.TUPLE_FIELD:
         t.heap.guard_identity(attribute)
         return tuple.__getitem__(t.heap.contents(instance), attribute.__reduce__()[1][0])
@@ -82,7 +92,8 @@ def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
     return t.call(t.lookup_special(attribute, "__get__"), attribute, None if instance is MISSING else instance, owner)
 
 
-def _field(t: Trace, instance: Any, name: str) -> Any:
+def read_field(t: Trace, instance: Any, name: str) -> Any:
+    """An attribute that a descriptor in C provides."""
     if name == "__class__":
         return t.type_of(instance)
     if type(instance) is StandIn:

@@ -18,7 +18,7 @@ from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.switches import Switches
 from pycompile.capture.interpreter.transforms import Flattener, Transforms, wrapper_of
-from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, LazyValue, checked_length
+from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, LazyValue, TracedArray, checked_length
 from pycompile.capture.python_types import (
     container_kind,
     is_a,
@@ -130,6 +130,8 @@ class Recorder:
         value = self.heap.realize(value)
         if type(value) in (StandIn, torch.SymInt, torch.SymFloat, torch.Size):
             return value
+        if type(value) is TracedArray and issubclass(value.kind, numbers.Real):
+            return self.call(torch.Tensor.item, (value.tensor,), {})
         if is_numpy_scalar(type(value)):
             if not isinstance(value, numbers.Number):  # torch does not take NumPy's bool for Python's
                 raise _NotAnArgument(type(value))

@@ -9,6 +9,7 @@ import torch
 
 from pycompile.capture.guards.checks import GuardSet
 from pycompile.capture.guards.dynamism import Dynamism
+from pycompile.capture.interpreter.arrays import Arrays
 from pycompile.capture.interpreter.grads import Grads
 from pycompile.capture.interpreter.heap import DATA_METHODS, Heap
 from pycompile.capture.interpreter.inputs import Inputs
@@ -54,6 +55,7 @@ class Trace:
         self.stack = CallStack()
         self.recorder = Recorder(self.heap, self.scope, self.stack, may_write_inputs)
         self.grads = Grads(self.heap, self.recorder.graph)
+        self.arrays = Arrays(self.heap)
         self.overrides = Overrides(self.heap)
         self.wrappers = Wrappers(self.recorder)
         self.realize = self.heap.realize

@@ -13,6 +13,7 @@ import torch
 
 from pycompile.capture.guards.sources import MISSING, Source
 from pycompile.errors import Unsupported
+from pycompile.tracing.standin import StandIn
 
 MAX_CONTAINER_LENGTH = 100_000
 MAX_SYMBOLIC_WEIGHT = 64  # divisions: a recurrence that uses its state twice doubles them at each step
@@ -28,6 +29,21 @@ class LazyValue:
         self.source = source
         self.value = value
         self.traced = MISSING
+
+
+class TracedArray:
+    """A NumPy array or scalar that the graph computes. `kind` is the class that the program sees."""
+
+    __slots__ = ("kind", "tensor")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, tensor: StandIn, kind: type) -> None:
+        self.tensor = tensor
+        self.kind = kind
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.kind.__name__ != "ndarray"
 
 
 class Unbuilt:

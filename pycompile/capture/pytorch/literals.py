@@ -9,8 +9,9 @@ from collections.abc import Callable
 import torch
 
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import SYMBOLIC
+from pycompile.capture.interpreter.values import SYMBOLIC, TracedArray
 from pycompile.capture.python_types import is_numpy_scalar
+from pycompile.capture.pytorch.arrays import tensor_from_array
 from pycompile.capture.registry import handler
 from pycompile.graph import leaves_of
 from pycompile.graph.literals import from_numbers, spaced
@@ -24,7 +25,8 @@ def _inferred_dtype(t: Trace, data: object) -> torch.dtype | None:
 
     The recorder guards their types when it is given them.
     """
-    kind = type(t.heap.real(data))
+    real = t.heap.real(data)
+    kind = real.kind if type(real) is TracedArray else type(real)
     if kind in (list, tuple):
         dtypes = {_inferred_dtype(t, item) for item in t.heap.contents(t.realize(data))}
         known = [dtype for dtype in dtypes if dtype]
@@ -46,6 +48,8 @@ def _tensor(function: Callable[..., object], t: Trace, /, *args: object, **kwarg
     is_method = function is torch.Tensor.new_tensor
     like = t.realize(args[0]) if is_method and args else None
     options = t.recorder.arguments(kwargs)
+    if len(args) == 1 and not is_method and options is not None and t.arrays.is_array(args[0]):
+        return tensor_from_array(t, args[0], options, may_share=function is torch.as_tensor)
     if len(args) != 1 + is_method or options is None or (inferred := _inferred_dtype(t, args[-1])) is None:
         return t.recorder.call(function, args, kwargs)
     dtype = options.get("dtype") or getattr(like, "dtype", inferred)

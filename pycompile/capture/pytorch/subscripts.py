@@ -69,7 +69,10 @@ def _without_positions(t: Trace, tensor: StandIn, items: Sequence[object]) -> tu
     return tensor, rest
 
 
-def _subscript(function: Callable[..., object], t: Trace, /, tensor: object, index: object, *value: object) -> object:
+def subscript(function: Callable[..., object], t: Trace, /, tensor: object, index: object, *value: object) -> object:
+    """Records `function`, which is a tensor's `__getitem__` or `__setitem__`."""
+    if t.arrays.is_array(index):
+        index = t.arrays.shared_tensor_of(index)
     given = t.recorder.arguments({"tensor": tensor, "index": index})
     if given is None or type(given["tensor"]) is not StandIn:
         return t.recorder.call(function, (tensor, index, *value), {})
@@ -86,4 +89,4 @@ def _subscript(function: Callable[..., object], t: Trace, /, tensor: object, ind
 
 
 for _function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
-    handler(_function)(functools.partial(_subscript, _function))
+    handler(_function)(functools.partial(subscript, _function))

@@ -84,6 +84,15 @@ def _on_numbers(t: Trace, name: str, function: Any, a: Any, b: Any) -> Any:
     return constant_fold(t, function, a, b)
 
 
+def _declines(t: Trace, receiver: object, operand: object) -> bool:
+    """Whether the receiver's method leaves an operator to the other operand's."""
+    if t.arrays.is_array(operand):  # whose arithmetic also comes before the joining and repeating of sequences
+        kind = t.type_of(receiver)
+        is_repeated = t.type_of(operand).__name__ != "ndarray" and kind in (list, tuple)
+        return kind.__module__ == "builtins" and not is_repeated
+    return is_number(receiver) and not issubclass(t.type_of(operand), (int, float, str))
+
+
 def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) -> Any:
     a, b = peek(t, a), peek(t, b)
     if is_number(a) and is_number(b):
@@ -103,7 +112,7 @@ def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) 
     if in_place:
         attempts.insert(0, (t.lookup_special(a, f"__i{name}__"), a, b))
     for method, receiver, operand in attempts:
-        if method is MISSING or (is_number(receiver) and not issubclass(t.type_of(operand), (int, float, str))):
+        if method is MISSING or _declines(t, receiver, operand):
             continue
         if (result := t.call(method, receiver, operand)) is not NotImplemented:
             return result
