@@ -50,9 +50,8 @@ class Entry(NamedTuple):
 TABLE: dict[str, Entry] = {}  # by the name under `numpy`
 
 
-def _add(operands: Operands, functions: Mapping[str, object]) -> None:
+def _add(operands: Operands, functions: Mapping[str, Function]) -> None:
     for names, function in functions.items():
-        assert callable(function)
         TABLE.update(dict.fromkeys(names.split(), Entry(function, operands)))
 
 
@@ -105,6 +104,10 @@ def _clip(a: Tensor, a_min: Tensor | None = None, a_max: Tensor | None = None) -
     return a if a_max is None else torch.minimum(a, a_max)
 
 
+def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    return x.nan_to_num(nan, posinf, neginf)
+
+
 def _is_close(a: Tensor, b: Tensor, rtol: float = 1e-5, atol: float = 1e-8) -> Tensor:
     a, b = _inexact(a), _inexact(b)
     return ((a - b).abs() <= atol + rtol * b.abs()) & b.isfinite() | (a == b)
@@ -149,7 +152,7 @@ _add(
         "constant_power": _power,
         "round around": _round,
         "clip": _clip,
-        "nan_to_num": lambda x, *, nan=0.0, posinf=None, neginf=None: x.nan_to_num(nan, posinf, neginf),
+        "nan_to_num": _nan_to_num,
     },
 )
 _add(Operands.COMMON, {"isclose": _is_close})
@@ -211,6 +214,10 @@ def _argsort(a: Tensor, axis: int | None = -1, kind: str | None = None, *, stabl
     return a.argsort(dim=axis, stable=True)
 
 
+def _trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return a.diagonal(offset, axis1, axis2).sum(-1)
+
+
 def _norm(x: Tensor, ord: float | None = None, axis: Axes = None, keepdims: bool = False) -> Tensor:
     is_of_vectors = ord is None or len(x.shape if axis is None else _each(axis)) == 1
     _require(is_of_vectors or ord == "fro", "an operator norm")
@@ -233,7 +240,7 @@ _add(
         "cumprod": lambda a, axis=None, dtype=None: torch.cumprod(*_along(a, axis)),
         "diff": lambda a, n=1, axis=-1: torch.diff(a, n, axis),
         "sort": lambda a, axis=-1, kind=None: torch.sort(*_along(a, axis)).values,
-        "trace": lambda a, offset=0, axis1=0, axis2=1: a.diagonal(offset, axis1, axis2).sum(-1),
+        "trace": _trace,
     },
 )
 _add(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pycompile.prims import ops
-from pycompile.prims.core import Declined, Value, require
+from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.helpers import aten, filled, is_float, per_dimension, wrap_dim
 from pycompile.prims.decompositions.indexing import put_along, take_along
@@ -199,9 +199,9 @@ for _name, _edges in {"reflection": _reflected, "replication": _replicated}.item
 
 def adaptive(like: Value, before: Size, after: Size) -> Taps:
     """A window that is shorter than the longest repeats its last place, without weight."""
-    if not (isinstance(before, int) and isinstance(after, int)):
-        raise Declined  # the longest window would fix them
-    longest = max(-(-(at + 1) * before // after) - at * before // after for at in range(after))
+    longest = (before + after - 1) // after + 1  # or one less
+    if isinstance(before, int) and isinstance(after, int):
+        longest = max(-(-(at + 1) * before // after) - at * before // after for at in range(after))
     rows = _column(like, after)
     start, stop = ops.quotient(rows * before, after), ops.quotient((rows + 1) * before + after - 1, after)
     places = start + ops.iota(longest, torch.int64, like.device)
