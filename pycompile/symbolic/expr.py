@@ -59,7 +59,8 @@ class Symbol(Atom):
         high = high if limit is None else bounds(limit)[1] - 1
         self.name = name
         self.hint = hint
-        key = f"{name}[{low}:{high if limit is None else _key(limit)}={hint}]"
+        top = f":{high}" if limit is None else f"<{_key(limit)}"
+        key = f"{name}[{low}{top}={hint}]"
         super().__init__(key, frozenset(), (low, high), limit)
         self.symbols = frozenset([self])
 

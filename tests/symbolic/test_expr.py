@@ -107,3 +107,9 @@ def test_stride_rules_are_eagers(shape, order):
                 x.view(new_shape)
         else:
             assert viewed == x.view(new_shape).stride()
+
+
+def test_a_loop_index_is_not_a_size_with_the_same_bounds():
+    index, size = Symbol("j", limit=2), Symbol("j", high=2)
+    assert index != size
+    assert [symbol.limit for x in (index, size) for symbol in (x.expr * 3 + 1).symbols] == [2, None]
