@@ -45,8 +45,12 @@ ACCESSORS: dict[Switch, tuple[Callable[[], object], Callable[..., object]]] = {
 }
 
 
+def switched_to(values: Switched) -> contextlib.AbstractContextManager[None]:
+    return _switched_to(values) if values else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def switched_to(values: Switched) -> Iterator[None]:
+def _switched_to(values: Switched) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         for switch, value in values:
             get, put = ACCESSORS[switch]

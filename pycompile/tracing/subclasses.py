@@ -26,7 +26,7 @@ def _is_composite(op: OpOverload) -> bool:
 
 
 def wrapper_classes(types: Sequence[type]) -> tuple[type, ...]:
-    return tuple(cls for cls in types if cls is not StandIn and hasattr(cls, "__tensor_flatten__"))
+    return tuple([cls for cls in types if cls is not StandIn and hasattr(cls, "__tensor_flatten__")])
 
 
 def dispatch_to_wrappers(classes: Sequence[Any], op: OpOverload, /, *args: object, **kwargs: object) -> object:

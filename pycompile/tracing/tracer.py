@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 import torch
@@ -22,7 +22,7 @@ from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import total
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import SymbolicFloat
-from pycompile.symbolic.scope import at_most, less, same_shape
+from pycompile.symbolic.scope import at_most, current_scope, less, same_shape
 from pycompile.tracing import recurrent, schemas, subclasses
 from pycompile.tracing.constants import bound_for_gpu, folded, is_small
 from pycompile.tracing.library_shapes import REVEALING
@@ -59,15 +59,18 @@ class Tracer(DispatchMode):
         self.met_wrapper = False
         self.conjugates: list[tuple[Memory, Memory]] = []  # of copies that eager would have made views, and of what
         self.from_factory: StandIn | None = None
-        self.exits = contextlib.ExitStack()
+        self._matmuls: list[contextlib.AbstractContextManager[object]] = []
 
     def __enter__(self) -> Tracer:
-        self.exits.enter_context(symbolic_matmul())
+        self._matmuls.append(symbolic_matmul())
+        self._matmuls[-1].__enter__()
         return super().__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self.exits:
+        try:
             super().__exit__(kind, error, traceback)
+        finally:
+            self._matmuls.pop().__exit__(None, None, None)
         if isinstance(error, RuntimeError) and HAS_NO_DATA in str(error):
             raise Unsupported("an operator reads sizes from a tensor's values") from error
 
@@ -119,6 +122,17 @@ class Tracer(DispatchMode):
             self.graph.add(op, map_leaves(node_of, args), None, [tensor._meta for tensor in written])
 
     def _dispatch(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
+        """Most calls only give a tensor, and are like an earlier one. Those need not go through all the rules again."""
+        key = None if self.from_factory is not None else _outline(func, args, kwargs)
+        if key is None or (known := current_scope().memo.get(key)) is None:
+            return self._dispatch_by_rules(func, args, kwargs, key)
+        meta, is_view = cast(tuple[TensorMeta, bool], known)
+        result = StandIn(meta, _tensor(args[0])._memory if is_view else None)
+        if self.graph is not None:
+            result._node = cast(Node, self._record(func, args, kwargs, meta))
+        return result
+
+    def _dispatch_by_rules(self, func: OpOverload, args: Args, kwargs: Kwargs, key: Hashable | None) -> object:
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
         args, kwargs = map_leaves(self._adopt, (args, kwargs))
@@ -147,6 +161,8 @@ class Tracer(DispatchMode):
         if isinstance(result, StandIn):
             result._constant = folded(func, args, kwargs, result._meta)
             self.from_factory = result if schemas.is_factory(func) else None
+            if key is not None and result._constant is None and _only_gives_a_tensor(func):
+                current_scope().memo[key] = meta, viewed is not None
         return result
 
     def _adopt(self, leaf: object) -> object:
@@ -224,6 +240,34 @@ class Tracer(DispatchMode):
         fresh = iter(made)
         returned = [next(fresh) if name is None else arguments[name] for name in schemas.returned_arguments(op)]
         return schemas.as_returned(returned)
+
+
+def _outline(op: OpOverload, args: Args, kwargs: Kwargs) -> Hashable | None:
+    """All that the rules go by in a call, or None if it has arguments of the rarer kinds."""
+    key: list[Hashable] = [id(op), *kwargs]
+    for value in (*args, *kwargs.values()):
+        if type(value) is list:
+            key.append((list, len(value)))
+        for x in value if type(value) is list else (value,):
+            if type(x) is StandIn and x._constant is None and not x._memory.is_absent:
+                key.append(x._meta)
+            elif type(x) is int or x is None:
+                key.append(x)
+            elif type(x) is torch.SymInt:
+                key.append(from_torch(x))
+            elif type(x) in (bool, float, torch.dtype, torch.memory_format):
+                key.append(repr(x))
+            else:
+                return None
+    return tuple(key)
+
+
+@functools.cache
+def _only_gives_a_tensor(op: OpOverload) -> bool:
+    """Whether a call that writes nothing leaves no other trace."""
+    is_noted = op in (*REVEALING, *ATTENTION, *schemas.NOTICE_GRAD_MODE, aten.as_strided.default)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return op.namespace == "aten" and not (is_noted or is_random or schemas.is_factory(op))
 
 
 def _as_run(op: OpOverload | StridedDraw) -> Target:

@@ -13,7 +13,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import TailCall
 from pycompile.capture.stdlib import containers
@@ -22,7 +21,8 @@ Kwargs = dict[str, object]
 
 MODULE_GLOBALS = vars(torch.nn.modules.module)
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
-HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
+CALLERS = ("_compiled_call_impl", "_call_impl")
+HOOK_TABLES = {f"_{x}_hooks": f"_global_{x}_hooks" for x in ("backward", "backward_pre", "forward", "forward_pre")}
 
 
 def shortcut(t: Trace, function: types.FunctionType, args: Sequence[object], kwargs: Kwargs) -> object:
@@ -52,9 +52,13 @@ def _member(t: Trace, function: types.FunctionType, module: object, args: Sequen
 
 
 def _call(t: Trace, function: types.FunctionType, module: object, args: Sequence[object], kwargs: Kwargs) -> object:
-    if t.realize(objects.generic_attribute(t, module, "_compiled_call_impl")) is not None:
+    fields = t.heap.instance_dict(module)
+    if any(t.heap.entry(fields, name) is not MISSING for name in CALLERS):
         return MISSING
-    return TailCall(objects.generic_attribute(t, module, "_call_impl"), args, kwargs)
+    compiled, caller = (t.realize(t.heap.lookup(type(module), name)) for name in CALLERS)
+    if compiled is not None or type(caller) is not types.FunctionType:
+        return MISSING
+    return TailCall(caller, (module, *args), kwargs)
 
 
 def _without_hooks(
@@ -62,10 +66,10 @@ def _without_hooks(
 ) -> object:
     fields = t.heap.instance_dict(module)
     scope = t.realize(t.heap.field(function, "__globals__"))
-    for name in HOOK_TABLES:
+    for name, global_name in HOOK_TABLES.items():
         if t.heap.lookup(type(module), name) is not MISSING:
             return MISSING
-        if not (_is_empty(t, t.heap.entry(fields, name)) and _is_empty(t, t.heap.entry(scope, f"_global{name}"))):
+        if not (_is_empty(t, t.heap.entry(fields, name)) and _is_empty(t, t.heap.entry(scope, global_name))):
             return MISSING
     return TailCall(t.call(getattr, module, "forward"), args, kwargs)
 

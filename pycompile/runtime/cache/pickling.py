@@ -25,6 +25,7 @@ KNOWN_PACKAGES = frozenset({"torch", "pycompile", *sys.stdlib_module_names})
 KNOWN_NAMESPACES = ("aten.", "pycompile.", "_c10d_functional.", "_dtensor.")
 guarded_operators: set[object] = set()  # custom ones that are composites in Python, whose sources capture guards
 FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
+SPECIAL_DATA = (Deferred, types.CodeType, types.GetSetDescriptorType, types.ModuleType)
 
 
 def _named(module: str, name: str) -> object:
@@ -61,6 +62,8 @@ def _misnamed() -> dict[int, tuple[str, str]]:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
+        if not callable(value) and not isinstance(value, SPECIAL_DATA):  # as most are, by the ten thousand
+            return NotImplemented
         if isinstance(value, Deferred):
             return Deferred, (dumps(value.get()), True)
         if isinstance(value, types.CodeType):
@@ -75,7 +78,7 @@ class _Pickler(pickle.Pickler):
             return _named, ("torch", f"ops.{value}")
         if id(value) in _misnamed():
             return _named, _misnamed()[id(value)]
-        if not callable(value) or isinstance(value, type) or value is _named:
+        if isinstance(value, type) or value is _named:
             return NotImplemented
         if recipe := getattr(value, "_pycompile_recipe", None):
             return recipe
