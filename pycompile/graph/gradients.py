@@ -3,13 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from pycompile.graph.operators import Kind, Operator
 
 Tensors = Sequence[torch.Tensor]
+
+
+def _is_traced() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def run_engine(
+    roots: Iterable[torch.Tensor],
+    seeds: Iterable[torch.Tensor],
+    targets: Iterable[torch.Tensor],
+    retain_graph: bool = True,
+    create_graph: bool = False,
+) -> tuple[torch.Tensor | None, ...]:
+    """A gradient or None for each target. `torch.autograd.grad` would import sympy to check the shapes."""
+    with torch.autograd.set_multithreading_enabled(False) if _is_traced() else contextlib.nullcontext():
+        return torch.autograd.Variable._execution_engine.run_backward(
+            tuple(roots),
+            tuple(seeds),
+            keep_graph=retain_graph,
+            create_graph=create_graph,
+            inputs=tuple(targets),
+            allow_unreachable=True,
+            accumulate_grad=False,
+        )
 
 
 class Gradients(Operator):
@@ -31,21 +55,12 @@ class Gradients(Operator):
         create_graph: bool,
         replaced: Sequence[Tensors] = (),
     ) -> tuple[torch.Tensor | None, ...]:
-        is_traced = torch._C._len_torch_dispatch_stack() > 0
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False) if is_traced else _unhooked(targets))
+            if not _is_traced():
+                stack.enter_context(_unhooked(targets))
             for tensor, gradient in replaced:
                 stack.enter_context(tensor.register_hook(lambda _, gradient=gradient: gradient))
-            # `torch.autograd.grad` would import sympy to check the shapes.
-            return torch.autograd.Variable._execution_engine.run_backward(
-                tuple(roots),
-                tuple(seeds),
-                keep_graph=retain_graph,
-                create_graph=create_graph,
-                inputs=tuple(targets),
-                allow_unreachable=True,
-                accumulate_grad=False,
-            )
+            return run_engine(roots, seeds, targets, retain_graph, create_graph)
 
     def __reduce__(self) -> str:
         return self.name

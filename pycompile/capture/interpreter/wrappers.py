@@ -20,6 +20,7 @@ from pycompile.capture.python_types import is_library_module, name_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, leaves, leaves_of, map_leaves, map_nodes
 from pycompile.graph.assumptions import add_checks
+from pycompile.graph.gradients import run_engine
 from pycompile.graph.ir import is_sequence
 from pycompile.graph.wrappers import (
     Blank,
@@ -300,11 +301,9 @@ class Wrappers:
             return [None] * len(targets)
 
         def backward() -> list[Tensor | None]:
-            tangents = tuple(StandIn(x._meta.like(x._meta.shape)) for x in roots)
-            engine = torch.autograd.Variable._execution_engine
-            with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
-                found = engine.run_backward(tuple(roots), tangents, True, False, tuple(targets), True, False)
-                return [None if x is None else x.contiguous() for x in found]
+            tangents = [StandIn(x._meta.like(x._meta.shape)) for x in roots]
+            with torch._C._DisableAutocast():
+                return [None if x is None else x.contiguous() for x in run_engine(roots, tangents, targets)]
 
         try:
             return self._run(Tracer(), backward, (), {})

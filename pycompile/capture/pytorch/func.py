@@ -18,6 +18,7 @@ from pycompile.capture.pytorch import torch_state  # noqa: F401  (one of its han
 from pycompile.capture.registry import TailCall, handler, named_handler
 from pycompile.capture.stdlib.operators import items_of, mapping_items
 from pycompile.errors import Unsupported
+from pycompile.graph.gradients import run_engine
 from pycompile.tracing.saved_tensors import has_hooks
 from pycompile.tracing.standin import StandIn
 
@@ -120,10 +121,8 @@ def _gradients(
         raise RuntimeError("a complex output has no gradient")
     found: Sequence[torch.Tensor | None] = [None] * len(inputs)
     if pairs:
-        with torch.autograd.set_multithreading_enabled(False):
-            found = torch.autograd.Variable._execution_engine.run_backward(
-                *zip(*pairs, strict=True), retain_graph, create_graph, tuple(inputs), True, False
-            )
+        roots, cotangents = zip(*pairs, strict=True)
+        found = run_engine(roots, cotangents, inputs, retain_graph, create_graph)
     return tuple(
         torch.zeros_like(x) if gradient is None else gradient for x, gradient in zip(inputs, found, strict=True)
     )
