@@ -57,7 +57,7 @@ def _addr(x: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: flo
     outer = torch.outer(left, right)
     outer = outer if alpha == 1 else outer * alpha
     x = x.expand(outer.shape)
-    return outer + (torch.zeros_like(x) if beta == 0 else x if beta == 1 else x * beta)
+    return outer + torch.zeros_like(x) if beta == 0 else (x if beta == 1 else x * beta) + outer
 
 
 def _trace(x: Tensor) -> Tensor:
