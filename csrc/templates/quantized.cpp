@@ -107,8 +107,8 @@ __attribute__((noinline)) void stage_words(const Staging staging, const Operand 
   }
 }
 
-// Rows of a plain matrix, as float32. `columns` begins at a multiple of 16.
-void dequantize(const Quantization& quantization, const Operand& operand, i64 batch, Range rows, Range columns,
+// Rows of a plain matrix, as float32. `columns` begins at a multiple of 16. It takes copies, as `stage_words` does.
+void dequantize(const Quantization quantization, const Operand operand, i64 batch, Range rows, Range columns,
                 float* stage, i64 stride) {
   const i64 end = columns.first + columns.count, bits = quantization.group_bits;
   for (i64 row = rows.first; row < rows.first + rows.count; ++row, stage += stride) {
@@ -119,7 +119,13 @@ void dequantize(const Quantization& quantization, const Operand& operand, i64 ba
     for (i64 at = columns.first; at < end;) {
       const Vector scale = number(quantization.scales, at >> bits, 1);
       const Vector zero_point = number(quantization.zero_points, at >> bits, 0);
-      for (const i64 group_end = min(end, ((at >> bits) + 1) << bits); at < group_end; at += kLanes) {
+      const i64 group_end = min(end, ((at >> bits) + 1) << bits);
+      for (; operand.type == kInt8 && at + kMinGroup <= group_end; at += kMinGroup)
+        UNROLLED for (int part = 0; part < SignedBytes::per_lane; ++part) {
+          const Vector values = cast<float>(SignedBytes::part(data + at, part));
+          put(stage + at + part * kLanes - columns.first, (values - zero_point) * scale);
+        }
+      for (; at < group_end; at += kLanes) {
         IntVector values;
         if (operand.type == kInt8) {
           values = widen(load_bytes<V<i8, kLanes>>(data + at, end - at));
