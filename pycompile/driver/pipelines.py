@@ -11,6 +11,7 @@ from pycompile.autograd import dialects
 from pycompile.autograd.compiler import Compilers, ForwardCompiler, stage_calls
 from pycompile.autograd.runtime.wrappers import keeping_random_state
 from pycompile.diagnostics import log
+from pycompile.errors import EagerByDesign
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.graph.convention import Compilation, CompiledGraph, GraphFunction, InputUpdate, Staged
 from pycompile.graph.fx import to_fx
@@ -33,6 +34,9 @@ Pipeline = Callable[[Graph, Sequence[object], Options], Staged]
 
 def _to_prims(options: Options, graph: Graph) -> Graph:
     prims = decompose(graph, options.eager_random)
+    for node in prims.nodes:  # a meta tensor that was only asked for its shape is dead by now
+        if isinstance(node.meta, TensorMeta) and node.meta.device.type == "meta":
+            raise EagerByDesign("a meta tensor").at(node.provenance)
     log.stage("prims", lambda: print_graph(prims))
     return prims
 

@@ -260,3 +260,16 @@ def test_a_dispatch_mode_is_named_once(caplog):
             pycompile.compile(scaled)(x, x)
     assert len(caplog.messages) == 1 and "dispatch mode" in caplog.text
     assert_compiled(graphs=0)
+
+
+def test_the_code_around_a_meta_tensor_is_compiled():
+    def function(x):
+        y = x.sin() * torch.ones(3).numel()
+        return y, torch.ones(2), y.cos()
+
+    def story(compile):
+        x = torch.randn(3)
+        with torch.device("meta"):
+            return compile(function)(x)
+
+    check_story(story, graphs=2, breaks=1)
