@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import check_story, leaf, run_python
+from helpers import assert_compiled, assert_same, check_story, leaf, run_python
 from subclasses import Pair, Scaled, parts
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -224,5 +224,26 @@ def test_an_input_may_be_written_before_the_backward_comes_to_need_it():
     def story(compile):
         x = pair(3).requires_grad_()
         return gradient_or_refusal(compile(lambda x, y: x * y.mul_(2), fullgraph=True)(x, pair(3)), x)
+
+    check_story(story, graphs=1)
+
+
+def test_a_wrapper_that_is_left_to_eager_does_not_take_a_dense_one_with_it():
+    compiled = pycompile.compile(lambda x: x.sin(), backend="eager")
+    assert compiled(Pair(*torch.empty(2, 3, device="meta"))).is_meta
+    x = pair(3)
+    assert_same(parts(compiled(x)), parts(x.sin()))
+    assert_compiled(graphs=1, breaks=1)
+
+
+def test_adam_steps_on_wrappers_in_one_graph():
+    def story(compile):
+        weight = nn.Parameter(pair(3))
+        optimizer = torch.optim.Adam([weight], 0.1)
+        step = compile(lambda: optimizer.step(), fullgraph=True)
+        for _ in range(3):
+            weight.grad = pair(3)
+            step()
+        return parts(weight.detach())
 
     check_story(story, graphs=1)

@@ -33,7 +33,6 @@ from pycompile.capture.python_types import (
     is_bound_builtin,
     is_foreign,
     is_nan,
-    is_plain_class,
     is_scalar,
     is_told_apart_by_repr,
 )
@@ -185,7 +184,7 @@ class Heap:
             self.type_of_lazy(lazy)
         if self.inputs.accepts(value):
             return self.inputs.tensor(source, value)
-        if is_plain_class(kind):  # left to eager, and its class does not tell it from an ordinary tensor
+        if issubclass(kind, torch.Tensor) and not is_dense(value):  # left to eager, which its class does not tell
             self.require_equal(self.guard_call(is_dense, lazy))
         if kind in (tuple, torch.Size):
             self.guards.add(GuardKind.LENGTH, source, operand=len(value))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,20 +22,33 @@ COUNTERPARTS: dict[str, Any] = {
 }
 # Functions with a factor that Python's argument parser would read out of a tensor, and that factor's name.
 FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
+FACTOR_OF = {
+    function: factor
+    for name, factor in FACTORS.items()
+    for function in (getattr(torch, name), getattr(torch.Tensor, name), getattr(torch.Tensor, f"{name}_"))
+}
 
 
-def _with_factor(function: Any, factor: str, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
-    if issubclass(t.type_of(kwargs.get(factor)), torch.Tensor) and len(args) > 1:
-        scale, operand = t.realize(kwargs[factor]), t.realize(args[1])
-        if all(type(x) is StandIn and x.is_floating_point() for x in (scale, operand)) and not scale.ndim:
-            scale = t.call(torch.Tensor.detach, kwargs.pop(factor))
-            args = (args[0], t.call(torch.Tensor.to, t.call(torch.mul, operand, scale), operand.dtype), *args[2:])
-    return t.recorder.call(function, args, kwargs)
+def with_factor_applied(
+    t: Trace, function: Any, args: Sequence[object], kwargs: dict[str, object]
+) -> tuple[Sequence[object], dict[str, object]]:
+    """The arguments of a torch call, with a factor that is a tensor multiplied into its operand."""
+    factor = FACTOR_OF.get(function, "")
+    if len(args) < 2 or not all(issubclass(t.type_of(x), torch.Tensor) for x in (kwargs.get(factor), args[1])):
+        return args, kwargs
+    scale, dtype = t.realize(kwargs[factor]), t.call(getattr, args[1], "dtype")
+    if type(scale) is not StandIn or scale.ndim or not (scale.is_floating_point() and dtype.is_floating_point):
+        return args, kwargs
+    scaled = t.call(torch.Tensor.to, t.call(torch.mul, args[1], t.call(torch.Tensor.detach, scale)), dtype)
+    return (args[0], scaled, *args[2:]), {name: value for name, value in kwargs.items() if name != factor}
 
 
-for _name, _factor in FACTORS.items():
-    for _function in (getattr(torch, _name), getattr(torch.Tensor, _name), getattr(torch.Tensor, f"{_name}_")):
-        handler(_function)(functools.partial(_with_factor, _function, _factor))
+def _with_factor(function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    return t.recorder.call(function, *with_factor_applied(t, function, args, kwargs))
+
+
+for _function in FACTOR_OF:
+    handler(_function)(functools.partial(_with_factor, _function))
 
 
 def _for_each(name: str, function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from pycompile.capture.interpreter.overrides import Enabled
 from pycompile.capture.interpreter.recorder import BYPASS_DISPATCH, METADATA, QUERIES, VIEW_ATTRIBUTES
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import has_own_dispatch, is_a, is_tensor_getter, name_of
+from pycompile.capture.pytorch.foreach import with_factor_applied
 from pycompile.capture.registry import handler
 from pycompile.capture.stdlib.operators import items_of, mapping_items
 from pycompile.errors import EagerByDesign, Unsupported
@@ -91,8 +92,10 @@ def _flat(t: Trace, value: object) -> Flat:
         return Flat(None, [], [_stand_in(t, value)])
     wrapper = t.realize(value)
     cls = type(wrapper)
-    if t.lookup_special(wrapper, "__tensor_flatten__") is MISSING or not queries.is_dense(wrapper):
+    if t.lookup_special(wrapper, "__tensor_flatten__") is MISSING:
         raise EagerByDesign(f"a {cls.__name__}, which has a __torch_dispatch__ and does not flatten")
+    if not queries.is_dense(wrapper):
+        raise EagerByDesign(f"a {cls.__name__} that is sparse, nested, meta or lazily conjugated")
     t.realize(t.call(getattr, cls, "__tensor_unflatten__"))
     t.realize(t.call(getattr, cls, "__torch_dispatch__"))
     before = t.overrides.enabled
@@ -124,7 +127,7 @@ def call(t: Trace, function: Any, args: Sequence[object], kwargs: dict[str, obje
     found: list[bool] = []
     _mapped(t, lambda t, x: found.append(_is_wrapper(t, x)), (args, [*kwargs.values()]))
     if any(found):
-        return _call_on_wrappers(t, function, args, kwargs)
+        return _call_on_wrappers(t, function, *with_factor_applied(t, function, args, kwargs))
     args = [_mapped(t, _stand_in, arg) for arg in args]
     kwargs = {name: _mapped(t, _stand_in, value) for name, value in kwargs.items()}
     with t.overrides.with_modes([]):
