@@ -32,7 +32,11 @@ function(add_templates name vector_bytes)
   endif()
 endfunction()
 
-add_templates(portable 16)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_templates(neon 16 -fno-schedule-insns)  # scheduling before registers are allocated makes the tiles spill
+else()
+  add_templates(portable 16)
+endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mbmi2)
   add_templates(avx2 32 ${avx2})

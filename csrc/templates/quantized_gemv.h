@@ -40,7 +40,7 @@ struct IntegerWeights : PackedWeights<Bits> {
 
   INLINE IntVector part(IntVector weights, int at) {
     if constexpr (Bits == 4) return (at ? weights >> 4 : weights) & 0x0f0f0f0f;
-    if constexpr (Dot::kr == 4) return weights ^ int(0x80808080);
+    if constexpr (Dot::kr == 4) return Dot::is_unsigned ? weights ^ int(0x80808080) : weights;
     return (IntVector)((at ? (ShortVector)weights : (ShortVector)weights << 8) >> 8);
   }
 
@@ -149,6 +149,10 @@ struct GroupsOfStep {
   Vector of(const u8* numbers) const {
     const auto& near = *reinterpret_cast<const u8(*)[16]>(numbers + offset);
     Vector lanes;
+#if defined(__aarch64__)
+    asm("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(lanes) : "w"(load_bits<IntVector>(near, kLanes)), "w"(picks));
+    return lanes;
+#endif
     if constexpr (!in_register<Vector>) {
       V<u8, 4 * kLanes> bytes = (V<u8, 4 * kLanes>)picks;
       EACH_LANE(4 * kLanes) bytes[lane] = bytes[lane] < 16 ? near[bytes[lane]] : 0;

@@ -7,6 +7,8 @@
 #include "avx512.h"
 #elif VECTOR_BYTES == 32
 #include "avx2.h"
+#elif defined(__aarch64__)
+#include "neon.h"
 #else
 #include "portable.h"
 #endif

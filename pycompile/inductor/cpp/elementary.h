@@ -579,7 +579,11 @@ INLINE X in_whole_register(Function function, X x, More... more) {
 }
 
 template <class X>
+#if defined(__aarch64__)
+constexpr bool has_fma = sizeof(X) <= 16;
+#else
 constexpr bool has_fma = in_register<V<char, (sizeof(X) < 16 ? 16 : sizeof(X))>>;
+#endif
 
 #define ELEMENTARY(name, is_inline_without_fma)                                                       \
   template <class X, class... More>                                                                   \

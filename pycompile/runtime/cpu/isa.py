@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ class Host(NamedTuple):
     vector_bytes: int
     flags: tuple[str, ...]  # for the C++ compiler
     templates: Path  # the library that `csrc/templates` is built into
-    features: tuple[str, ...] = ()  # as Linux names them. A micro-kernel's `cpu_feature` is looked up here.
+    features: tuple[str, ...] = ()  # as torch names them. A micro-kernel's `cpu_feature` is looked up here.
     prefers_library: bool = False  # whether ATen has better instructions for products than the templates
 
 
@@ -38,7 +39,9 @@ HOSTS = {  # by torch's name for the instruction set
     ),
     "AVX2": Host(vector_bytes=32, flags=_AVX2_FLAGS, templates=_templates("avx2"), features=_present("avx_vnni")),
 }
-PORTABLE = Host(vector_bytes=16, flags=(), templates=_templates("portable"), prefers_library=True)
+NEON = Host(vector_bytes=16, flags=(), templates=_templates("neon"), features=_present("dot", "i8mm", "bf16"))
+_GENERIC = Host(vector_bytes=16, flags=(), templates=_templates("portable"), prefers_library=True)
+PORTABLE = NEON if os.uname().machine == "aarch64" else _GENERIC  # what every processor of this architecture runs
 
 
 def host() -> Host:
