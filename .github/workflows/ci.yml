@@ -42,6 +42,16 @@ jobs:
           PYTHONS: python
           TORCH: ${{ matrix.torch }}
 
+  arm:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: sudo apt-get update && sudo apt-get install --yes g++-aarch64-linux-gnu qemu-user
+      - run: ci/arm
+
   sdist:
     runs-on: ubuntu-latest
     steps:
@@ -53,14 +63,15 @@ jobs:
           path: dist/*.tar.gz
 
   wheels:
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.machine == 'aarch64' && 'ubuntu-24.04-arm' || 'ubuntu-latest' }}
     strategy:
       matrix:
         python: [cp311, cp312, cp313, cp314]
+        machine: [x86_64, aarch64]
     steps:
       - uses: actions/checkout@v6
-      - run: pipx run 'cibuildwheel>=3.2' --only ${{ matrix.python }}-manylinux_x86_64
+      - run: pipx run 'cibuildwheel>=3.2' --only ${{ matrix.python }}-manylinux_${{ matrix.machine }}
       - uses: actions/upload-artifact@v6
         with:
-          name: wheel-${{ matrix.python }}
+          name: wheel-${{ matrix.python }}-${{ matrix.machine }}
           path: wheelhouse/*.whl

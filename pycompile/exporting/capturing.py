@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,6 +30,7 @@ from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import CompiledGraph, InputUpdate
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose
+from pycompile.prims.decompositions.standalone import STANDALONE
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, Symbol
@@ -62,7 +64,7 @@ class WholeGraph:
         fixed = [
             Condition(symbol.expr - size, "==")
             for symbols, shape in zip(self.sizes, self.shapes, strict=True)
-            for symbol, size in zip(symbols, shape, strict=True)
+            for symbol, size in zip(symbols, map(self.trace.scope.simplify, shape), strict=True)
             if isinstance(size, int)
         ]
         guarded = [
@@ -231,7 +233,9 @@ def _to_prims(t: Trace, examples: Sequence[object]) -> Graph:
         reason = Unsupported("the graph runs in several parts, as with control flow or gradients", "Leave those out.")
         raise reason.at(next(iter(part.nodes), graph.nodes[0]).provenance)
 
-    compilers = Compilers(lambda aten: decompose(aten, False), dialects.PRIMS, refuse, refuse, True, inference=keep)
+    compilers = Compilers(
+        functools.partial(decompose, more=STANDALONE), dialects.PRIMS, refuse, refuse, True, inference=keep
+    )
     with t.scope.entered(), torch._C.DisableTorchFunction():
         stage_calls(graph, examples, compilers, Options(fullgraph=True))()
     [prims] = found

@@ -14,7 +14,7 @@ import torch
 from pycompile.exporting.capturing import WholeGraph, refusing
 from pycompile.exporting.description import Level, TargetCode, describe
 from pycompile.exporting.examples import Example, dtype_name
-from pycompile.exporting.linking import Workshop, link_library
+from pycompile.exporting.linking import Workshop, link_library, with_readable_table
 from pycompile.exporting.planning import plan_variant
 from pycompile.exporting.targets import TARGETS, Target, feature_levels
 from pycompile.exporting.variants import capture_variants
@@ -56,7 +56,7 @@ def _check_destination(path: Path) -> None:
 def _make_files(example: Example, graphs: Sequence[WholeGraph], targets: Sequence[Target], made: Path) -> None:
     shops = {machine: Workshop(made / machine, machine) for machine in dict.fromkeys(x.machine for x in targets)}
     weights = Weights()
-    codes = [_compile(graphs, target, weights) for target in targets]
+    codes = [_compile(graphs, with_readable_table(shops[target.machine], target), weights) for target in targets]
     chunks = weights.save(made / WEIGHTS)
     for machine, shop in shops.items():
         own = [code for code in codes if code.target.machine == machine]

@@ -1,11 +1,12 @@
 """Builds an exported model's library.
 
 It is linked from the host and the executor, the description, and for each target the kernels and the templates.
-Every object comes from the cache if it can. The templates for this machine were built at installation.
+Every object comes from the cache if it can. The templates for this machine's architecture were built at installation.
 """
 
 from __future__ import annotations
 
+import platform
 import shutil
 import subprocess
 import zipfile
@@ -27,6 +28,8 @@ from pycompile.runtime.extension import _C
 SOURCES = Path(_C.__file__).with_name("sources.zip")  # of `csrc`, as CMakeLists.txt packs them
 OBJECT_FLAGS = "-c -pipe -w -fPIC -fvisibility=hidden -ffunction-sections -fdata-sections".split()
 HOST_FLAGS = "-std=c++20 -O1 -pthread".split()
+# As CMakeLists.txt has them.
+TEMPLATE_FLAGS = "-std=c++20 -O2 -ffp-contract=fast -fno-strict-aliasing -fno-gnu-unique -fno-schedule-insns".split()
 LINK_FLAGS = "-shared -pthread -s -Wl,--gc-sections".split()
 EXPORTS = "{ global: pycompile_*; local: *; };"
 
@@ -43,8 +46,8 @@ class Workshop:
 
     def __init__(self, folder: Path, machine: str) -> None:
         self.folder = folder
-        self.machine = machine
-        self.compiler = toolchain.find_compiler()
+        self.is_foreign = machine != platform.machine()
+        self.compiler = _cross_compiler(machine) if self.is_foreign else toolchain.find_compiler()
         with zipfile.ZipFile(SOURCES) as sources:
             sources.extractall(folder)
             contents = sorted((entry.filename, entry.CRC) for entry in sources.infolist())
@@ -65,8 +68,8 @@ class Workshop:
         (self.folder / name).write_text(text, encoding="utf-8")
         return name
 
-    def sources_in(self, folder: str) -> list[str]:
-        return sorted(str(path.relative_to(self.folder)) for path in (self.folder / folder).rglob("*.cpp"))
+    def sources(self, pattern: str) -> list[str]:
+        return sorted(str(path.relative_to(self.folder)) for path in self.folder.glob(pattern))
 
     def compile(self, units: Sequence[Unit]) -> list[str]:
         """The objects, built side by side."""
@@ -85,8 +88,26 @@ class Workshop:
         return path.name
 
 
+def _cross_compiler(machine: str) -> list[str]:
+    if path := shutil.which(name := f"{machine}-linux-gnu-g++"):
+        return [path]
+    package = f"g++-{machine.replace('_', '-')}-linux-gnu"
+    raise ToolchainError(f"{machine} needs the cross compiler {name} (Debian and Ubuntu: `apt install {package}`)")
+
+
+def with_readable_table(shop: Workshop, target: Target) -> Target:
+    """A foreign target gets a library that this process can load, in place of its templates, with only their table."""
+    if not shop.is_foreign:
+        return target
+    library = shop.folder / target.isa.templates.name
+    table = f'-DMICROKERNELS="{library.stem.removeprefix("templates_")}.h"'
+    flags = ["-std=c++20", "-w", "-O1", "-shared", "-fPIC", table, f"-DVECTOR_BYTES={target.isa.vector_bytes}"]
+    shop.run(*toolchain.find_compiler(), *flags, "csrc/export/foreign/descriptors.cpp", "-o", library)
+    return target._replace(isa=target.isa._replace(templates=library))
+
+
 def link_library(shop: Workshop, codes: Sequence[TargetCode], description: str, library: Path) -> None:
-    host = [x for x in (*shop.sources_in("csrc/export"), *shop.sources_in("csrc/runtime")) if "cuda" not in x]
+    host = [x for x in (*shop.sources("csrc/export/*.cpp"), *shop.sources("csrc/runtime/*.cpp")) if "cuda" not in x]
     units = [Unit(path, HOST_FLAGS) for path in host]
     units.append(Unit(shop.write("description.cpp", description), [*HOST_FLAGS, "-Icsrc/export"]))
     kernels = [_kernel_units(shop, code) for code in codes]
@@ -106,7 +127,10 @@ def _kernel_units(shop: Workshop, code: TargetCode) -> list[Unit]:
 
 
 def _templates(shop: Workshop, target: Target) -> Sequence[str | Path]:
-    return [target.isa.templates.with_suffix(".a")]
+    if not shop.is_foreign:
+        return [target.isa.templates.with_suffix(".a")]
+    flags = [*TEMPLATE_FLAGS, f"-DVECTOR_BYTES={target.isa.vector_bytes}", *target.isa.flags]
+    return shop.compile([Unit(path, flags) for path in shop.sources("csrc/templates/**/*.cpp")])
 
 
 def _isolated(shop: Workshop, code: TargetCode, kernels: Sequence[str]) -> str:

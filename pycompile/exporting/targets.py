@@ -25,6 +25,7 @@ class Target(NamedTuple):
 TARGETS = {  # the best of a machine first
     "avx512": Target("avx512", "x86_64", isa.HOSTS["AVX512"], ("avx512_vnni", "avx512_bf16")),
     "avx2": Target("avx2", "x86_64", isa.HOSTS["AVX2"], ("avx_vnni",)),
+    "aarch64": Target("aarch64", "aarch64", isa.NEON, ("dot", "i8mm", "bf16")),
 }
 
 

@@ -23,7 +23,7 @@ from pycompile.prims.core import ELEMENTS, Declined, Prim, Value, building, map_
 from pycompile.prims.decompositions.helpers import aten, on_device
 from pycompile.prims.decompositions.indexing import INDEX_DTYPES
 from pycompile.prims.decompositions.writes import WRITE_BACK, write_back
-from pycompile.prims.registry import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS, Decomposition, tensors_in
+from pycompile.prims.registry import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS, Decomposition, Table, tensors_in
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import same_shape
 
@@ -38,7 +38,7 @@ def _mixes_devices(target: OpOverload | StridedDraw) -> bool:
     return target in MIXES_DEVICES or (names[:1] == ["self"] and "device" in names)
 
 
-def find_decomposition(target: object, tensors: list[TensorMeta]) -> Decomposition | None:
+def find_decomposition(target: object, tensors: list[TensorMeta], more: Table | None = None) -> Decomposition | None:
     """The decomposition of a call that takes and gives these tensors, if there is one."""
     if target is write_back:  # the one call that is no operator of ATen's
         return WRITE_BACK
@@ -47,7 +47,7 @@ def find_decomposition(target: object, tensors: list[TensorMeta]) -> Decompositi
     is_mixed = len({x.device for x in tensors}) > 1
     if any(x.dtype.is_complex for x in tensors):
         return None if is_mixed else COMPLEX_DECOMPOSITIONS.get(target)
-    entry = DECOMPOSITIONS.get(target)
+    entry = DECOMPOSITIONS.get(target) or (more or {}).get(target)
     return entry if entry and (not is_mixed or entry.pointwise or _mixes_devices(target)) else None
 
 
@@ -82,7 +82,8 @@ def _checks_indices(node: Node) -> bool:
 class _Decomposer:
     """The graph of primitives so far, and what each node of the ATen graph has become in it."""
 
-    def __init__(self, eager_random: bool) -> None:
+    def __init__(self, eager_random: bool, more: Table | None) -> None:
+        self.more = more
         self.eager_random = eager_random
         self.graph = Graph()
         self.values: dict[Node, object] = {}  # a `Value` for a tensor, and a tuple for several results
@@ -114,7 +115,7 @@ class _Decomposer:
             results = self.values[node.operand(0)]
             assert is_sequence(results)
             return results[integer_at(node, 1)]
-        entry = find_decomposition(node.target, tensors_in([node.meta, [x.meta for x in node.operands]]))
+        entry = find_decomposition(node.target, tensors_in([node.meta, [x.meta for x in node.operands]]), self.more)
         if entry is not None and not (self.eager_random and node.has_effect):
             start = len(self.graph.nodes)
             try:
@@ -165,9 +166,9 @@ class _Decomposer:
         return cast(Argument, value)  # a number, or the node that gives one
 
 
-def decompose(graph: Graph, eager_random: bool = False) -> Graph:
-    """The graph in primitives. With `eager_random`, random operators stay ATen calls."""
-    decomposer = _Decomposer(eager_random)
+def decompose(graph: Graph, eager_random: bool = False, more: Table | None = None) -> Graph:
+    """The graph in primitives. With `eager_random`, random operators stay ATen calls. `more` adds to the table."""
+    decomposer = _Decomposer(eager_random, more)
     with building(decomposer.graph) as result:
         for node in graph.inputs:
             decomposer.values[node] = _as_value(result.add_input(node.meta))

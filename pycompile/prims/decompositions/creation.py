@@ -124,7 +124,11 @@ def scalar_tensor(value: Any, **options: Any) -> Value:
 @decomposes(aten.arange)
 def arange(*bounds: Any, **options: Any) -> Value:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    whole = not any(isinstance(bound, float) for bound in bounds)
+    if options.get("dtype") == torch.int64:
+        start, end, step = (
+            int(x) if isinstance(x, float) and x % 1 == 0 and abs(x) < 2**53 else x for x in (start, end, step)
+        )
+    whole = not any(isinstance(bound, float) for bound in (start, end, step))
     dtype, device = placement(options, torch.int64 if whole else torch.get_default_dtype())
     require(step != 0 and dtype in DTYPES - {torch.bool} and (whole or dtype in FLOATS))
     if whole:

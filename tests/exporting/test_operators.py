@@ -1,0 +1,55 @@
+"""Operators that `compile` leaves to ATen, and for which an export has code of its own."""
+
+import torch
+import torch.nn.functional as F
+from exports import assert_like_eager, dynamic, run_exported
+
+
+def test_products_that_no_template_takes(export):
+    def function(x, volume, a):
+        narrow, wide = x[0, :, :3, :2, None].repeat(1, 1, 1, 3), volume.transpose(0, 1)[..., :2, :3, :2]
+        return (
+            F.conv2d(x, narrow, stride=(2, 1), padding=2, dilation=(1, 2), groups=2),
+            F.conv_transpose2d(x, narrow, stride=(3, 2), padding=1, output_padding=1, dilation=2, groups=2),
+            F.conv3d(volume, wide.transpose(0, 1), stride=2, padding=1),
+            F.conv_transpose3d(volume, wide, stride=(1, 2, 3), padding=1),
+            a @ a.T,
+            torch.arange(9, -3, -2.0, dtype=torch.int64),
+        )
+
+    def inputs():
+        return torch.randn(2, 6, 7, 9), torch.randn(2, 3, 4, 5, 6), torch.randn(40, 9, dtype=torch.float64)
+
+    assert_like_eager(export(function, *inputs()), function, *inputs())
+
+
+def test_sorting_puts_nan_last_and_keeps_ties_in_order(export):
+    def function(x, integers):
+        orders = [each.sort(dim=dim, descending=dim == 0, stable=True) for each in (x, integers) for dim in (0, 1)]
+        best = [x.topk(3), x.topk(4, 0, largest=False), x.topk(36), integers.topk(2, largest=False)]
+        return orders, [each.values for each in best], [each.indices for each in best]
+
+    x = torch.randint(-3, 4, (5, 40)).float()
+    x[1, 5:7] = x[1:, 3] = x[2] = torch.nan
+    x[3, 2:], x[:, 9] = -torch.inf, torch.inf
+    integers = torch.randint(-128, 128, (4, 9), dtype=torch.int8)
+    folder = export(function, x, integers)
+    got = run_exported(folder, x, integers)
+    orders, values, _ = function(x, integers)
+    torch.testing.assert_close(got[:12], [*[y for pair in orders for y in pair], *values], equal_nan=True)
+    for source, dim, value, index in zip((x, x, x, integers), (1, 0, 1, 1), values, got[12:], strict=True):
+        torch.testing.assert_close(source.gather(dim, index), value, equal_nan=True)  # eager breaks ties in any way
+        assert index.sort(dim).values.diff(dim=dim).all()
+
+
+def test_grid_sample_and_the_best_of_a_changing_length(export):
+    def function(x, grid, scores):
+        settings = ("bilinear", "zeros", False), ("bilinear", "border", True), ("nearest", "zeros", True)
+        return [F.grid_sample(x, grid, *each) for each in settings], scores.topk(2)
+
+    def inputs(length):
+        return torch.randn(2, 3, 6, 5), torch.randn(2, 4, 7, 2), dynamic(torch.randn(length), 0)
+
+    folder = export(function, *inputs(6))
+    for length in 2, 50_000:
+        assert_like_eager(folder, function, *inputs(length))
