@@ -136,7 +136,6 @@ def test_pretrained_models_give_what_they_do_here(tmp_path, name, precision):
     [here] = run_exported(tmp_path / "model", *inputs)
     with Server(tmp_path / "model", "max") as server:
         [there] = server(*inputs)
-    print(
-        f"{(there - here).norm() / here.norm():.1e} from x86-64, {(here - wanted).norm() / wanted.norm():.1e} from eager"
-    )
-    assert (there - here).norm() <= max(2 * (here - wanted).norm(), 1e-5 * wanted.norm())
+    apart, error = (float((here - other).norm() / wanted.norm()) for other in (there, wanted))
+    print(f"{apart:.1e} from x86-64, which is {error:.1e} from eager in float32")
+    assert apart <= max(2 * error, 1e-5)
