@@ -1,6 +1,7 @@
 #include "host.h"
 
 #include <bit>
+#include <chrono>
 
 #include "cuda.h"
 #include "label.h"
@@ -112,6 +113,15 @@ void PythonHost::bump_versions(std::span<const Value> tensors) {
   py::list objects;
   for (Value tensor : tensors) objects.append(py::handle(values_[tensor]));
   functions_.bump_versions(objects);
+}
+
+// Serial kernels keep the GIL, so other threads get their turn here too.
+void PythonHost::poll_interrupts() {
+  static thread_local auto last = std::chrono::steady_clock::now();
+  if (std::chrono::steady_clock::now() - last < std::chrono::milliseconds(10)) return;
+  PyEval_RestoreThread(PyEval_SaveThread());
+  last = std::chrono::steady_clock::now();
+  if (PyErr_CheckSignals()) throw py::error_already_set();
 }
 
 bool PythonHost::is_profiling() { return Label::is_wanted(); }

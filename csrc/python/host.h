@@ -36,6 +36,7 @@ class PythonHost final : public Host, public TorchHost {
   void release(Value value) override;
   bool is_unshared(Value tensor) override;
   void bump_versions(std::span<const Value> tensors) override;
+  void poll_interrupts() override;
   bool is_profiling() override;
   void profile(Constant label, const std::function<void()>& launch) override;
 

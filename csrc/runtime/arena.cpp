@@ -28,9 +28,13 @@ void* allocate_pages(size_t size) {
 
 }  // namespace
 
-void ArenaCache::clear() { std::free(std::exchange(spare_, {}).memory); }
+void ArenaCache::clear() {
+  std::free(std::exchange(spare_, {}).memory);
+  if (nested_) nested_->clear();
+}
 
 Arena::~Arena() {
+  if (!nested_ && cache_.nested_) Arena unused(*cache_.nested_);  // which counts a call that needed none of it
   if (block_.size > cache_.spare_.size) std::swap(block_, cache_.spare_);
   std::free(block_.memory);
   const bool is_oversized = cache_.spare_.size > needed_ + std::max(needed_ / 4, kToleratedExcess);
@@ -39,13 +43,19 @@ Arena::~Arena() {
 }
 
 void* Arena::reserve(size_t size) {
-  needed_ = size;
-  std::swap(block_, cache_.spare_);
+  needed_ = std::max(needed_, size);
+  if (!block_.memory) std::swap(block_, cache_.spare_);
   if (block_.size < size || !block_.memory) {
     std::free(std::exchange(block_, {}).memory);
     block_ = {allocate_pages(size), size};
   }
   return block_.memory;
+}
+
+Arena& Arena::nested() {
+  if (!cache_.nested_) cache_.nested_ = std::make_unique<ArenaCache>();
+  if (!nested_) nested_ = std::make_unique<Arena>(*cache_.nested_);
+  return *nested_;
 }
 
 }  // namespace pycompile

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 
 namespace pycompile {
 
@@ -23,6 +24,7 @@ class ArenaCache {
 
   Block spare_;
   int oversized_calls_ = 0;
+  std::unique_ptr<ArenaCache> nested_;
 };
 
 // The block of memory that one call checks out of the cache, and gives back when it ends.
@@ -31,12 +33,16 @@ class Arena {
   explicit Arena(ArenaCache& cache) : cache_(cache) {}
   Arena(const Arena&) = delete;
   ~Arena();
+  // A later call ends the use of what an earlier one gave.
   void* reserve(size_t size);
+  // The arena of the steps in a `Repeat`, which is in use beside this one.
+  Arena& nested();
 
  private:
   ArenaCache& cache_;
   ArenaCache::Block block_;
   size_t needed_ = 0;
+  std::unique_ptr<Arena> nested_;
 };
 
 }  // namespace pycompile

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 namespace pycompile {
 namespace {
 
 // Below this much work, waking other threads costs more than it saves.
 constexpr int64_t kParallelWork = 1 << 16;
+constexpr int64_t kTripsPerPoll = 16;
 
 // The numbers that a layout's registers hold.
 class LayoutValues {
@@ -26,14 +28,14 @@ class LayoutValues {
 }  // namespace
 
 Executor::Executor(const Plan& plan, ArenaCache& arenas, Host& host, TorchHost* torch)
-    : plan_(plan), host_(host), torch_(torch), arena_(arenas), integers_(plan.integers.size()) {
+    : plan_(plan), host_(host), torch_(torch), outermost_arena_(arenas), integers_(plan.integers.size()) {
   std::copy(plan.integers.begin(), plan.integers.end(), integers_.begin());
   integers_[kFaultAddress] = reinterpret_cast<int64_t>(&fault_);
   integers_[kThreadCount] = host.thread_count();
 }
 
-void Executor::run() {
-  for (const Step& step : plan_.steps) std::visit([this](const auto& typed) { execute(typed); }, step);
+void Executor::execute(const std::vector<Step>& steps) {
+  for (const AnyStep& step : steps) std::visit([this](const auto& typed) { execute(typed); }, step);
 }
 
 void Executor::execute(const Compute& step) {
@@ -56,7 +58,7 @@ void Executor::execute(const ReadAddress& step) {
 }
 
 void Executor::execute(const ReserveArena& step) {
-  integers_[step.result] = reinterpret_cast<int64_t>(arena_.reserve(integers_[step.size]));
+  integers_[step.result] = reinterpret_cast<int64_t>(arena_->reserve(integers_[step.size]));
 }
 
 void Executor::execute(const LoadConstant& step) { host_.load_constant(step.result, step.tensor); }
@@ -113,6 +115,20 @@ void Executor::execute(const BumpVersions& step) { host_.bump_versions(step.tens
 
 void Executor::execute(const Release& step) {
   for (Value value : step.values) host_.release(value);
+}
+
+void Executor::execute(const ReadFlag& step) {
+  integers_[step.result] = *reinterpret_cast<const uint8_t*>(integers_[step.address]) != 0;
+}
+
+void Executor::execute(const Repeat& step) {
+  Arena* const outer = std::exchange(arena_, &arena_->nested());
+  int64_t& trips = integers_[step.result] = 0;
+  for (bool again = true; again && trips < integers_[step.count]; again = integers_[step.again]) {
+    execute(step.steps);
+    if (++trips % kTripsPerPoll == 0 && may_retry_) host_.poll_interrupts();
+  }
+  arena_ = outer;
 }
 
 TorchHost& Executor::torch() {

@@ -21,12 +21,13 @@ class Executor {
   // Without `torch`, a step that needs it throws.
   Executor(const Plan& plan, ArenaCache& arenas, Host& host, TorchHost* torch = nullptr);
 
-  void run();
+  void run() { execute(plan_.steps); }
   const int64_t* integers() { return integers_.begin(); }
   // After `run` has thrown: whether the inputs are as they were.
   bool may_retry() const { return may_retry_; }
 
  private:
+  void execute(const std::vector<Step>& steps);
   void execute(const Compute& step);
   void execute(const Assume& step);
   void execute(const ReadNumber& step);
@@ -42,6 +43,8 @@ class Executor {
   void execute(const CopyInto& step);
   void execute(const BumpVersions& step);
   void execute(const Release& step);
+  void execute(const ReadFlag& step);
+  void execute(const Repeat& step);
   void execute(const Wrap& step);
   void execute(const CallTorch& step);
   void execute(const LaunchTriton& step);
@@ -55,7 +58,8 @@ class Executor {
   const Plan& plan_;
   Host& host_;
   TorchHost* torch_;
-  Arena arena_;
+  Arena outermost_arena_;
+  Arena* arena_ = &outermost_arena_;  // that of the steps which are running
   Scratch<int64_t> integers_;
   int64_t fault_ = 0;  // a kernel sets it, in place of a trap
   bool may_retry_ = true;

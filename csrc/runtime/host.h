@@ -30,6 +30,8 @@ class Host {
   // Whether the register is the only way to reach the tensor's memory.
   virtual bool is_unshared(Value) { return false; }
   virtual void bump_versions(std::span<const Value>) {}
+  // Called now and then in a loop, which may be endless. It throws to end the plan.
+  virtual void poll_interrupts() {}
 
   // While a host is profiling, each launch is a region of its own, which it gets to run under the launch's label.
   virtual bool is_profiling() { return false; }

@@ -7,7 +7,7 @@
 namespace pycompile {
 namespace {
 
-constexpr int kMaxNesting = 64;  // of lists in an operand
+constexpr int kMaxNesting = 64;  // of lists in an operand, and of steps in a `Repeat`
 
 void require(bool condition, const char* problem) {
   if (!condition) throw std::invalid_argument(std::string("a plan's image ") + problem);
@@ -70,6 +70,8 @@ class Reader {
     });
   }
 
+  std::vector<Step> steps();
+
   size_t integer_count = 0;
   size_t value_count = 0;
   size_t constant_count = 0;
@@ -85,6 +87,7 @@ class Reader {
   }
 
   std::string_view rest_;
+  int step_depth_ = 0;
 };
 
 Step read_compute(Reader& in) {
@@ -127,6 +130,8 @@ const Decoder kDecoders[] = {
     FIELDS(CopyInto, in.value(), in.value()),
     FIELDS(BumpVersions, in.values()),
     FIELDS(Release, in.values()),
+    FIELDS(ReadFlag, in.integer(), in.integer()),
+    FIELDS(Repeat, in.integer(), in.integer(), in.steps(), in.integer()),
     FIELDS(Wrap, in.value(), in.integer(), in.dtype(), in.layout()),
     FIELDS(CallTorch, in.value(), in.constant(), in.operands(), in.constant()),
     FIELDS(LaunchTriton, in.constant(), in.integers(), in.integers(), in.integer()),
@@ -135,7 +140,14 @@ const Decoder kDecoders[] = {
     {"Expect", read_expect},
 };
 #undef FIELDS
-static_assert(std::size(kDecoders) == std::variant_size_v<Step>);
+static_assert(std::size(kDecoders) == std::variant_size_v<AnyStep>);
+
+std::vector<Step> Reader::steps() {
+  require(++step_depth_ < kMaxNesting, "has steps that are nested too deeply");
+  auto steps = list([&] { return kDecoders[below(std::size(kDecoders))].read(*this); });
+  --step_depth_;
+  return steps;
+}
 
 }  // namespace
 
@@ -156,7 +168,7 @@ Plan Plan::decode(std::string_view image, std::span<const int64_t> functions, si
   require(function_registers.size() == functions.size(), "needs another number of kernels");
   for (size_t index = 0; index < functions.size(); ++index) plan.integers[function_registers[index]] = functions[index];
 
-  plan.steps = in.list([&] { return kDecoders[in.below(std::size(kDecoders))].read(in); });
+  plan.steps = in.steps();
   plan.results = in.operands();
   require(in.is_at_end(), "goes on after its end");
   return plan;

@@ -10,7 +10,7 @@
 
 namespace pycompile {
 
-constexpr int32_t kPlanFormat = 2;
+constexpr int32_t kPlanFormat = 3;
 
 struct Plan {
   // `functions` holds the addresses of the plan's kernels and then of its templates.

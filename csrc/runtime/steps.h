@@ -104,6 +104,17 @@ struct BumpVersions {
 struct Release {
   std::vector<Value> values;
 };
+struct ReadFlag {
+  Int result;
+  Int address;
+};
+struct Step;
+struct Repeat {
+  Int result;
+  Int count;
+  std::vector<Step> steps;
+  Int again;
+};
 
 // Steps that need torch.
 
@@ -146,8 +157,12 @@ struct Expect {
   std::vector<Extent> apart_from;
 };
 
-using Step = std::variant<Compute, Assume, ReadNumber, ReadAddress, ReserveArena, LoadConstant, Allocate,
-                          AllocateOrReuse, View, DrawSeed, Run, ForbidRetry, CopyInto, BumpVersions, Release, Wrap,
-                          CallTorch, LaunchTriton, GetItem, ReadSize, Expect>;
+using AnyStep = std::variant<Compute, Assume, ReadNumber, ReadAddress, ReserveArena, LoadConstant, Allocate,
+                             AllocateOrReuse, View, DrawSeed, Run, ForbidRetry, CopyInto, BumpVersions, Release,
+                             ReadFlag, Repeat, Wrap, CallTorch, LaunchTriton, GetItem, ReadSize, Expect>;
+// A class, which unlike an alias can be declared before `Repeat`.
+struct Step : AnyStep {
+  using AnyStep::AnyStep;
+};
 
 }  // namespace pycompile

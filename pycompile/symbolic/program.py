@@ -25,7 +25,7 @@ class SizeProgram:
     def __init__(self) -> None:
         self.initial: list[int] = []
         self.pending: list[tuple[str, int, int, int]] = []  # function, result, left, right
-        self._registers: dict[object, int] = {}
+        self.known: dict[object, int] = {}  # the register of each symbol, size and operation
 
     def new_register(self, value: int = 0) -> int:
         self.initial.append(checked_constant(value))
@@ -33,23 +33,23 @@ class SizeProgram:
 
     def bind(self, symbol: Symbol) -> int:
         """The register that the caller must fill with the symbol's value."""
-        self._registers[symbol] = self.new_register()
-        return self._registers[symbol]
+        self.known[symbol] = self.new_register()
+        return self.known[symbol]
 
     def is_bound(self, symbol: Symbol) -> bool:
-        return symbol in self._registers
+        return symbol in self.known
 
     def apply(self, function: str, left: int, right: int) -> int:
         key = (function, left, right)
-        if key not in self._registers:
-            self._registers[key] = self.new_register()
-            self.pending.append((function, self._registers[key], left, right))
-        return self._registers[key]
+        if key not in self.known:
+            self.known[key] = self.new_register()
+            self.pending.append((function, self.known[key], left, right))
+        return self.known[key]
 
     def register(self, size: Size) -> int:
-        if size not in self._registers:
-            self._registers[size] = self.new_register(size) if isinstance(size, int) else self._polynomial(size)
-        return self._registers[size]
+        if size not in self.known:
+            self.known[size] = self.new_register(size) if isinstance(size, int) else self._polynomial(size)
+        return self.known[size]
 
     def take_pending(self) -> list[tuple[str, int, int, int]]:
         pending = self.pending
@@ -69,7 +69,7 @@ class SizeProgram:
     def _atom(self, atom: Atom) -> int:
         if isinstance(atom, Apply):
             return self.apply(atom.function, self.register(atom.left), self.register(atom.right))
-        return self._registers[atom]
+        return self.known[atom]
 
 
 def overflows(size: Size) -> bool:

@@ -28,9 +28,11 @@ from pycompile.runtime.plan.steps import (
     LoadConstant,
     Operand,
     ReadAddress,
+    ReadFlag,
     ReadNumber,
     ReadSize,
     Release,
+    Repeat,
     ReserveArena,
     Run,
     Step,
@@ -134,6 +136,11 @@ class _Checker:
                 self.has_arena = True
                 self.read_integers([size])
                 self.define_integer(result)
+            case ReadFlag(result, address):
+                self.read_integers([address])
+                self.define_integer(result)
+            case Repeat():
+                self.repeat(step)
             case ForbidRetry():
                 pass
             case CopyInto(target, source):
@@ -160,6 +167,19 @@ class _Checker:
                 self.tensors.add(tensor)
             case _:
                 raise InvalidPlan("is of no known kind")
+
+    def repeat(self, step: Repeat) -> None:
+        """A trip must leave the registers as it found them, since there may be any number of trips."""
+        self.read_integers([step.count])
+        self.define_integer(step.result)
+        integers, values, had_arena = set(self.live_integers), set(self.live_values), self.has_arena
+        self.has_arena = False
+        for nested in step.steps:
+            self.step(nested)
+        self.read_integers([step.again])
+        if changed := values ^ self.live_values:
+            raise InvalidPlan(f"releases or keeps {min(changed)!r} in a trip")
+        self.live_integers, self.has_arena = integers, had_arena
 
     def compute(self, instruction: Instruction) -> None:
         self.read_integers([instruction.left, instruction.right])

@@ -20,7 +20,7 @@ from pycompile.runtime.executable import Executable
 from pycompile.runtime.extension import _C, device_code, dtype_code
 from pycompile.runtime.plan.program import Plan
 from pycompile.runtime.plan.signature import Ownership
-from pycompile.runtime.plan.steps import Constant, Int, Layout, Operand, Value
+from pycompile.runtime.plan.steps import Constant, Int, Layout, Operand, Step, Value
 
 OPCODES: dict[str, int] = {name: opcode for opcode, name in enumerate(_C.STEP_NAMES)}
 
@@ -46,10 +46,7 @@ def encode(plan: Plan) -> Executable:
     writer.words.extend([len(signature.parameters), plan.value_count - len(signature.parameters)])
     writer.words.append(signature.ownership is Ownership.CONSUMED)
     writer.registers([*plan.kernels.values(), *plan.templates.values()])
-    writer.words.append(len(plan.steps))
-    for step in plan.steps:
-        writer.words.append(OPCODES[type(step).__name__])
-        writer.record(step)
+    writer.steps(plan.steps)
     writer.operands(signature.results)
     return Executable(writer.words.tobytes(), tuple(writer.constants), tuple(plan.kernels), tuple(plan.templates))
 
@@ -59,6 +56,12 @@ class _Writer:
         self.words = array.array("i")
         self.constants: list[object] = []
         self._positions: dict[int, int] = {}  # of the constants, by id
+
+    def steps(self, steps: Sequence[Step]) -> None:
+        self.words.append(len(steps))
+        for step in steps:
+            self.words.append(OPCODES[type(step).__name__])
+            self.record(step)
 
     def record(self, record: object) -> None:
         """A step, or a part of one. Its annotations say what its tuples hold."""
@@ -73,6 +76,8 @@ class _Writer:
                 self.constant(field)
             elif item_type == Operand:
                 self.operands(field)
+            elif item_type == "Step":
+                self.steps(field)
             else:
                 self.words.append(len(field))
                 for item in field:

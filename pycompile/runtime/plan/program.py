@@ -17,6 +17,7 @@ from pycompile.runtime.plan.steps import (
     Extent,
     Int,
     Layout,
+    Repeat,
     Run,
     Step,
     Value,
@@ -24,7 +25,7 @@ from pycompile.runtime.plan.steps import (
 
 
 class Plan(Record):
-    """What a graph becomes: a flat list of steps. It holds no address, and nothing else that belongs to one process."""
+    """What a graph becomes: a list of steps. It holds no address, and nothing else that belongs to one process."""
 
     signature: Signature
     steps: tuple[Step, ...]
@@ -66,6 +67,9 @@ class _Printer(Record):
             case Run(work, launches):
                 parts = [f"  {'then' if launch.waits else 'with'} {launch.label}" for launch in launches]
                 return [f"Run(work={self.text(work)})", *parts]
+            case Repeat(result, count, steps, again):
+                header = f"{result!r} = Repeat(count={self.text(count)}, again={self.text(again)})"
+                return [header, *[f"  {line}" for nested in steps for line in self.step(nested)]]
             case CallTorch(result, function, arguments, keywords):
                 prefixes = [""] * (len(arguments) - len(keywords)) + [f"{name}=" for name in keywords]
                 parts = [prefix + self.text(argument) for prefix, argument in zip(prefixes, arguments, strict=True)]

@@ -190,6 +190,26 @@ class Release(Record):
     values: tuple[Value, ...]
 
 
+class ReadFlag(Record):
+    """Reads a Boolean from the CPU's memory, as 0 or 1."""
+
+    result: Int
+    address: Int
+
+
+class Repeat(Record):
+    """Runs a nested plan `count` times, or until a trip leaves 0 in `again`. `result` counts the finished trips.
+
+    The nested steps may read the registers around them, `result` among them. Their own end with each trip, and so does
+    the arena that they may reserve. A branch is a count of 0 or 1.
+    """
+
+    result: Int
+    count: Int
+    steps: tuple["Step", ...]
+    again: Int
+
+
 # Steps that need torch.
 
 
@@ -272,6 +292,8 @@ NativeStep: TypeAlias = (
     | CopyInto
     | BumpVersions
     | Release
+    | ReadFlag
+    | Repeat
 )
 TorchStep: TypeAlias = Wrap | CallTorch | LaunchTriton | GetItem | ReadSize | Expect
 Step: TypeAlias = NativeStep | TorchStep
