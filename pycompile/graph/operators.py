@@ -50,6 +50,7 @@ class Operator:
 
     name: str
     kind: Kind
+    draws = False  # whether its subgraphs draw random numbers
     __call__: Callable[..., object]  # each subclass has a signature of its own
 
     @property

@@ -22,10 +22,10 @@ def gpus_of(graph: Graph) -> list[torch.device]:
 
 
 def is_random(node: Node) -> bool:
-    """Whether the node is an ATen call that draws numbers. Attention and RNNs draw only for dropout."""
+    """Whether the node is an ATen call, loop or branch that draws numbers. Attention and RNNs draw only for dropout."""
     op = node.operator.overload
     if op is None or torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
+        return node.operator.draws
     names = [argument.name for argument in op._schema.arguments]
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
     rates = [given.get(name, 0) for name in ("dropout_p", "dropout") if name in names]

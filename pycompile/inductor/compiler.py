@@ -14,15 +14,18 @@ from pycompile.diagnostics import log
 from pycompile.errors import ToolchainError, Unsupported
 from pycompile.graph import Graph
 from pycompile.graph.convention import CompiledGraph, GraphFunction, InputUpdate
+from pycompile.graph.nested import with_bodies
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import devices_of, gpus_of
 from pycompile.inductor.cpp.target import cpp_target
 from pycompile.inductor.ir import checker
 from pycompile.inductor.ir.buffers import Buffer
+from pycompile.inductor.ir.code import PrintedSteps
 from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Step, Strided
+from pycompile.inductor.ir.nested import repetitions_in
 from pycompile.inductor.ir.printer import print_steps
-from pycompile.inductor.lowering import autotune, launches, rules, writes  # noqa: F401  (the last three register lowerings)
+from pycompile.inductor.lowering import autotune, launches, nested, rules, writes  # noqa: F401  (they register lowerings)
 from pycompile.inductor.lowering.context import Lowered, Settings, lower
 from pycompile.inductor.lowering.fallbacks import find_fallbacks
 from pycompile.inductor.passes import freezing
@@ -78,7 +81,7 @@ def compile_prims(
 
     if not gpus_of(graph):
         graph = with_drops(with_appends(graph, donated), drops)
-    graph = _rewritten(pass_by_value(with_early_slices(graph)), targets)
+    graph = _rewritten(graph, targets)
     graph, lowered = _lowered(graph, settings, updates)
     records = options.mode in RECORDING_MODES and bool(gpus_of(graph))
     # A CUDA graph replays the writes to inputs, but not the bumps of their versions.
@@ -102,7 +105,7 @@ def plan_standalone(graph: Graph, isa: Host, frozen: Sequence[int]) -> tuple[Gra
 
     cpu = torch.device("cpu")
     targets = {cpu: standalone.standalone_target(isa)}
-    graph = _rewritten(with_early_slices(graph), targets)
+    graph = _rewritten(graph, targets)
     program = eliminate_dead_steps(lower(graph, Settings(targets, standalone.choose_without_library, frozen)).program)
     standalone.refuse_calls(graph, program)
     setup, program = freezing.split_off(program, frozen)
@@ -124,7 +127,9 @@ def _target_for(device: torch.device, tunes: bool) -> Target:
     return triton_target(host(), tunes)
 
 
-def _rewritten(graph: Graph, targets: Targets) -> Graph:
+def _rewritten(graph: Graph, targets: Targets, depth: int = 0) -> Graph:
+    graph = with_bodies(graph, lambda body: _rewritten(body, targets, depth + 1))
+    graph = pass_by_value(with_early_slices(graph), depth)
     result = overlap_collectives(rewrite(graph, targets))
     if result is not graph and "prims" in log.wanted_stages():
         log.stage("prims", lambda: print_graph(result), title="after rewrites")
@@ -174,14 +179,22 @@ def _build(targets: Targets, label: str, consuming: bool, program: Program) -> G
 
 def _plan(targets: Targets, consuming: bool, program: Program) -> Plan:
     """The passes from a program to its plan."""
+    steps, printed = _scheduled(targets, program)
+    plan = make_plan(program, steps, printed, consuming)
+    log.stage("plan", plan.describe)
+    return plan
+
+
+def _scheduled(targets: Targets, program: Program) -> tuple[list[Step], PrintedSteps]:
+    """A program's steps after fusion, and the code of those and of the programs nested in it."""
     steps = fuse(program, lambda device: targets[device].schedule)
     _after_pass("fusion", program, steps)
 
     printed = {step: code for target in set(targets.values()) for step, code in target.generate_code(steps).items()}
-
-    plan = make_plan(program, steps, printed, consuming)
-    log.stage("plan", plan.describe)
-    return plan
+    for repetition in repetitions_in(steps):
+        repetition.fused, code = _scheduled(targets, eliminate_dead_steps(repetition.program))
+        printed |= code
+    return steps, printed
 
 
 def _after_pass(name: str, program: Program, fused: Sequence[Step] | None = None) -> None:

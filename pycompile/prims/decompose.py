@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, cast
@@ -14,6 +15,7 @@ from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nod
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.custom_operators import Recorded
 from pycompile.graph.ir import Argument, hashable, is_custom_operator, is_sequence
+from pycompile.graph.nested import Nested
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
 from pycompile.prims.alignment import ALIGNED_OPERANDS, with_aligned_rows
@@ -115,6 +117,8 @@ class _Decomposer:
             results = self.values[node.operand(0)]
             assert is_sequence(results)
             return results[integer_at(node, 1)]
+        if isinstance(node.target, Nested):
+            return self._as_nested(node, node.target)
         entry = find_decomposition(node.target, tensors_in([node.meta, [x.meta for x in node.operands]]), self.more)
         if entry is not None and not (self.eager_random and node.has_effect):
             start = len(self.graph.nodes)
@@ -144,6 +148,13 @@ class _Decomposer:
         _require_promised(results, node)
         return results
 
+    def _as_nested(self, node: Node, op: Nested) -> object:
+        """The back end lays out the operands and results of a loop or a branch."""
+        op = op.with_bodies(lambda body: decompose(body, self.eager_random, self.more, is_body=True))
+        args = map_values(lambda value: value.node, map_nodes(self.values.__getitem__, node.args))
+        call = self.graph.add(dataclasses.replace(op, call=run_prim), args, None, node.meta)
+        return map_nodes(_as_value, self.graph.unpack(call))
+
     def _as_aten_call(self, node: Node) -> object:
         assert node.target is not None
         target = Recorded(node.target) if is_custom_operator(node.target) else node.target
@@ -166,7 +177,7 @@ class _Decomposer:
         return cast(Argument, value)  # a number, or the node that gives one
 
 
-def decompose(graph: Graph, eager_random: bool = False, more: Table | None = None) -> Graph:
+def decompose(graph: Graph, eager_random: bool = False, more: Table | None = None, is_body: bool = False) -> Graph:
     """The graph in primitives. With `eager_random`, random operators stay ATen calls. `more` adds to the table."""
     decomposer = _Decomposer(eager_random, more)
     with building(decomposer.graph) as result:
@@ -174,7 +185,8 @@ def decompose(graph: Graph, eager_random: bool = False, more: Table | None = Non
             decomposer.values[node] = _as_value(result.add_input(node.meta))
         for node in graph.nodes:
             decomposer.add(node)
-        outputs = {x: decomposer.output(x) for x in dict.fromkeys(leaves(graph.outputs)) if isinstance(x, Node)}
+        output = decomposer.values.__getitem__ if is_body else decomposer.output
+        outputs = {x: output(x) for x in dict.fromkeys(leaves(graph.outputs)) if isinstance(x, Node)}
         result.outputs = map_values(lambda value: value.node, map_nodes(outputs.__getitem__, graph.outputs))
     return eliminate_common_subexpressions(keep_checks(result, decomposer.checks).remove_dead_nodes())
 

@@ -11,6 +11,7 @@ import torch
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node
 from pycompile.graph.assumptions import check_size
+from pycompile.graph.nested import all_nodes
 from pycompile.graph.randomness import draw_seed
 from pycompile.inductor.cpp.target import cpp_target
 from pycompile.inductor.ir import simplify
@@ -18,6 +19,7 @@ from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Op
 from pycompile.inductor.ir.lazy import Lazy, Program
 from pycompile.inductor.ir.loops import Call
+from pycompile.inductor.ir.nested import Repetition
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.contractions import as_loops
 from pycompile.inductor.lowering.rules import converted, padded, reduce
@@ -97,7 +99,9 @@ def standalone_target(isa: Host) -> Target:
 
 def refuse_calls(graph: Graph, program: Program) -> None:
     for step in program.steps:
-        if isinstance(step, Call) and step.function not in (draw_seed, check_size):
-            if node := next((x for x in graph.nodes if x.target is step.function), None):
+        if isinstance(step, Call) and isinstance(step.function, Repetition):
+            refuse_calls(graph, step.function.program)
+        elif isinstance(step, Call) and step.function not in (draw_seed, check_size, bool):
+            if node := next((x for x in all_nodes(graph) if x.target is step.function), None):
                 raise Unsupported(f"{node.operator} needs ATen", REMEDY).at(node.provenance)
-            raise Unsupported(f"{step.function.__name__} needs ATen", REMEDY)
+            raise Unsupported(f"{getattr(step.function, '__name__', step.function)} needs ATen", REMEDY)

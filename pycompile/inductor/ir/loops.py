@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypedDict, Unpack
 
 import torch
@@ -180,7 +180,7 @@ class Strided(NamedTuple):
 class Call(NamedTuple):
     """A call outside generated code. `args` and `kwargs` hold `Strided` tensors, and `results` holds buffers."""
 
-    function: Callable[..., object]
+    function: object  # a callable, or a `Repetition`
     args: Sequence[object]
     kwargs: Mapping[str, object]
     results: object  # nested as the function's result is

@@ -10,6 +10,8 @@ from pycompile.graph.operators import Kind
 from pycompile.prims import ops
 from pycompile.symbolic.expr import hint
 
+READ_FROM_MEMORY = (Kind.LAYOUT, Kind.PRODUCT, Kind.HIGHER_ORDER)
+
 
 class Readers(NamedTuple):
     """Where the elements of a tensor are needed, if nothing between is stored that need not be."""
@@ -33,7 +35,7 @@ class Usage:
     def ends_up_stored(self, node: Node) -> bool:
         """Whether the tensor, or a view of it, must be in memory: as an output, or for a call or a product."""
         return node in self.outputs or any(
-            self.ends_up_stored(user) if user.kind is Kind.VIEW else user.kind in (Kind.LAYOUT, Kind.PRODUCT)
+            self.ends_up_stored(user) if user.kind is Kind.VIEW else user.kind in READ_FROM_MEMORY
             for user in self.users[node]
             if user.target is not ops.expand
         )
@@ -71,7 +73,7 @@ def _readers_through(user: Node, found: dict[Node, Readers]) -> Readers:
     if user.kind is Kind.VIEW:
         return found[user]
     if user.kind is not Kind.ELEMENTWISE and user.target not in (ops.pad, ops.take):
-        return Readers({user: 1}, user.kind in (Kind.LAYOUT, Kind.PRODUCT))
+        return Readers({user: 1}, user.kind in READ_FROM_MEMORY)
     shares, needs_memory = found[user]
     is_inlined = len(shares) <= 1 or (is_widening(user) and not needs_memory)
     return Readers(shares if is_inlined else {user: 1}, False)

@@ -8,6 +8,7 @@ from collections.abc import Container
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Node
 from pycompile.graph.convention import Fallbacks
+from pycompile.graph.nested import all_nodes
 from pycompile.prims.core import Prim
 
 _FUSED_IN_THE_LIBRARY = (
@@ -37,7 +38,7 @@ def _fallback_name(node: Node, left_to_aten: Container[Node]) -> str | None:
 
 def find_fallbacks(graph: Graph, left_to_aten: Container[Node]) -> Fallbacks:
     names = []
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         if name := _fallback_name(node, left_to_aten):
             names.append(name)
             log.stage("fallbacks", f"{node.origin}: {name} is left to ATen".__str__, [node.origin], name)

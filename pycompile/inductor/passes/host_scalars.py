@@ -81,7 +81,8 @@ def _reads(graph: Graph, formulas: Mapping[Node, Formula]) -> dict[int, list[Nod
 class _Reader:
     """The new graph so far, and the symbol of each scalar that it has read."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, prefix: str) -> None:
+        self.prefix = prefix
         self.formulas = _formulas(graph)
         self.graph = Graph()
         self.new = {node: self.graph.add_input(node.meta) for node in graph.inputs}
@@ -92,7 +93,7 @@ class _Reader:
         groups: defaultdict[int, list[Node]] = defaultdict(list)
         for scalar in scalars:
             groups[self.formulas[scalar].pattern].append(scalar)
-            symbol = DataSymbol(f"host{len(self.numbers)}", low=-math.inf).expr
+            symbol = DataSymbol(f"{self.prefix}{len(self.numbers)}", low=-math.inf).expr
             self.numbers[scalar] = SymbolicFloat(symbol) if scalar.tensor.dtype.is_floating_point else symbol
         operands = []
         results: list[Meta] = []
@@ -122,11 +123,11 @@ class _Reader:
         return self.stacked(tuple(nodes_in(column))) if isinstance(column[0], Node) else column[0]
 
 
-def pass_by_value(graph: Graph) -> Graph:
-    """The pass."""
+def pass_by_value(graph: Graph, depth: int = 0) -> Graph:
+    """The pass. A nested graph's `depth` keeps its symbols apart from those around it."""
     if all(node.target is not ops.from_host for node in graph.nodes):
         return graph
-    reader = _Reader(graph)
+    reader = _Reader(graph, f"host{depth}_")
     reads = _reads(graph, reader.formulas)
     with building(reader.graph) as result:
         for position, node in enumerate(graph.nodes):

@@ -38,6 +38,12 @@ def first_final_write(program: Program, waves: Sequence[Sequence[Step]], new_val
     return len(waves)
 
 
+def without_log(program: Program) -> Program:
+    log = {*program.undo_log.starts.values(), *[record.old_values for record in program.undo_log.records]}
+    steps = [step for step in program.steps if log.isdisjoint(step.writes())]
+    return dataclasses.replace(program, steps=steps, undo_log=UndoLog())
+
+
 def with_rollback(program: Program, build: Callable[[Program], GraphFunction]) -> GraphFunction:
     """The program, built so that a failure undoes the writes that it has made in place."""
     records = program.undo_log.records
@@ -47,8 +53,7 @@ def with_rollback(program: Program, build: Callable[[Program], GraphFunction]) -
     log = {buffer: position for position, buffer in enumerate([*starts, *[record.old_values for record in records]])}
 
     if not _needs_log(program):
-        steps = [step for step in program.steps if log.keys().isdisjoint(step.writes())]
-        return build(dataclasses.replace(program, steps=steps, undo_log=UndoLog()))
+        return build(without_log(program))
 
     logging = dataclasses.replace(program, inputs=[*program.inputs, *log])
     allocation = Program(program.inputs)

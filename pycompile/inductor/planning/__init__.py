@@ -1,4 +1,4 @@
-"""Turns kernels and calls into the flat plan that the extension runs."""
+"""Turns kernels and calls into the plan that the extension runs."""
 
 from __future__ import annotations
 
@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.code import PrintedSteps
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Call, GridLaunch, Step, Strided
+from pycompile.inductor.ir.loops import Step, Strided
 from pycompile.inductor.passes import memory, undo
-from pycompile.inductor.planning.arena import reserve_arena
+from pycompile.inductor.planning.arena import keep_arena_on_cpu, reserve_arena
 from pycompile.inductor.planning.buffers import Buffers
 from pycompile.inductor.planning.builder import PlanBuilder
-from pycompile.inductor.planning.calls import plan_call
-from pycompile.inductor.planning.launches import plan_grid, plan_region
 from pycompile.inductor.planning.regions import in_batches
 from pycompile.inductor.planning.updates import Commit, overwrite_candidates, updates_of
+from pycompile.inductor.planning.work import plan_work
 from pycompile.runtime.plan.checker import check_plan
 from pycompile.runtime.plan.program import Plan
 from pycompile.runtime.plan.signature import Ownership, Parameter, Signature, SizeParameter, TensorParameter
@@ -28,9 +27,7 @@ def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, co
     """The plan that runs `steps`, which are the program's after fusion. `Ownership` explains a consuming one."""
     waves = memory.in_waves(steps)
     lifetimes = memory.lifetimes(waves)
-    for buffer in lifetimes:
-        if buffer.kind is BufferKind.TEMPORARY and buffer.meta.device.type != "cpu":
-            buffer.kind = BufferKind.FRESH  # the arena is the CPU's memory
+    keep_arena_on_cpu(lifetimes)
     returned = {output.buffer for output in program.outputs if isinstance(output, Strided)}
     donors = memory.find_donors(waves, returned | program.shared, owns_inputs=consuming)
     updates = updates_of(program)
@@ -51,18 +48,12 @@ def make_plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, co
     buffers = Buffers(builder, donors)
     parameters = _take_inputs(buffers, program.inputs, checks=consuming)
     buffers.tensors |= {target: buffers.tensors[source] for target, source in in_place.items()}
-    workspaces = dict.fromkeys(code.workspace for code in printed.values() if code.workspace)
-    buffers.addresses |= reserve_arena(builder, steps, lifetimes, list(workspaces))
+    buffers.addresses |= reserve_arena(builder, steps, lifetimes, printed)
     commit = Commit(buffers, updates)
     for position, work, dead in in_batches(waves, dying, consuming, first_write):
         if position == first_write and program.writes_early:
             commit.begin()
-        if isinstance(work, Call):
-            plan_call(buffers, work)
-        elif isinstance(work, GridLaunch):
-            plan_grid(buffers, work)
-        else:
-            plan_region(buffers, [[printed[step] for step in wave] for wave in work])
+        plan_work(buffers, work, printed)
         buffers.release(dead)
     results = tuple(
         Value(program.stores[position]) if position in program.stores else _result(buffers, output)

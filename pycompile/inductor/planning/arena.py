@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from pycompile.inductor.ir.buffers import Buffer
-from pycompile.inductor.ir.loops import Step
+from pycompile.inductor.ir.buffers import Buffer, BufferKind
+from pycompile.inductor.ir.code import PrintedSteps
+from pycompile.inductor.ir.loops import Kernel, Step, Template
 from pycompile.inductor.passes.memory import Block, scratch_of, stack_blocks
 from pycompile.inductor.planning.builder import PlanBuilder
 from pycompile.runtime.plan.steps import THREAD_COUNT, Int, ReserveArena, SizeFunction
@@ -13,11 +14,18 @@ from pycompile.runtime.plan.steps import THREAD_COUNT, Int, ReserveArena, SizeFu
 Offset = int  # a number of bytes, or if that is not known yet, the `Int` register that will hold it
 
 
+def keep_arena_on_cpu(buffers: Iterable[Buffer]) -> None:
+    """Gives the temporaries on other devices storage of their own."""
+    for buffer in buffers:
+        if buffer.kind is BufferKind.TEMPORARY and buffer.meta.device.type != "cpu":
+            buffer.kind = BufferKind.FRESH
+
+
 def reserve_arena(
     builder: PlanBuilder,
     steps: Sequence[Step],
     lifetimes: Mapping[Buffer, tuple[int, int]],
-    workspaces: Sequence[Buffer],
+    printed: PrintedSteps,
 ) -> dict[Buffer, Int]:
     """Emits the step that checks out the arena, and gives the address of each buffer in it.
 
@@ -25,6 +33,8 @@ def reserve_arena(
     for every thread. Only one kernel's scratch is live at a time.
     """
     lifetimes = {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.in_arena}
+    codes = [printed[step] for step in steps if isinstance(step, (Kernel, Template))]
+    workspaces = list(dict.fromkeys(code.workspace for code in codes if code.workspace))
     if not lifetimes and not workspaces:
         return {}
     scratch = {buffer for step in steps for buffer in scratch_of(step)}

@@ -29,6 +29,9 @@ class Buffers:
         self.donors = donors
         self.tensors: dict[Buffer, Value] = {}
         self.addresses: dict[Buffer, Int] = {}
+        self.borrowed: dict[
+            Buffer, Strided
+        ] = {}  # the inputs and outputs of nested programs, which lie in other buffers
 
     def tensor(self, buffer: Buffer) -> Value:
         if buffer in self.tensors:
@@ -43,6 +46,8 @@ class Buffers:
         return self.tensors[buffer]
 
     def address(self, buffer: Buffer) -> Int:
+        if outer := self.borrowed.get(buffer):
+            return self.builder.offset(self.address(outer.buffer), outer.meta.offset * outer.meta.dtype.itemsize)
         if buffer not in self.addresses:
             tensor = self.tensor(buffer)
             self.addresses[buffer] = self.builder.new_integer()
@@ -53,8 +58,10 @@ class Buffers:
         """A tensor for the view: the buffer's own if the view shows all of it, or else a new one."""
         builder = self.builder
         buffer, meta = view
-        if not buffer.in_arena and meta == buffer.meta:
+        if not buffer.in_arena and meta == buffer.meta and buffer not in self.borrowed:
             return self.tensor(buffer)
+        while outer := self.borrowed.get(buffer):
+            buffer, meta = outer.buffer, meta._replace(offset=outer.meta.offset + meta.offset)
         result = builder.new_value()
         if buffer.in_arena:
             start = builder.offset(self.address(buffer), meta.offset * meta.dtype.itemsize)

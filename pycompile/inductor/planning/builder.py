@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 from pycompile.graph import TensorMeta
 from pycompile.runtime.plan.program import Plan
@@ -64,6 +65,10 @@ class PlanBuilder:
         """The register that the next step must fill with the symbol's value."""
         return Int(self._sizes.bind(symbol))
 
+    def define(self, symbol: Symbol, size: Size) -> None:
+        """Gives a symbol the value of a size."""
+        self._sizes.known[symbol] = self.size(size)
+
     def is_bound(self, symbol: Symbol) -> bool:
         return self._sizes.is_bound(symbol)
 
@@ -99,6 +104,16 @@ class PlanBuilder:
     def release(self, values: Iterable[Value]) -> None:
         if ordered := tuple(sorted(set(values))):
             self.emit(Release(ordered))
+
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[list[Step]]:
+        """Collects the steps of the block apart. They may not run, so their arithmetic is forgotten afterwards."""
+        self._flush_arithmetic()
+        outer, known, registers = self._steps, dict(self._sizes.known), dict(self._registers)
+        self._steps = []
+        yield self._steps
+        self._flush_arithmetic()
+        self._steps, self._sizes.known, self._registers = outer, known, registers
 
     def finish(self, signature: Signature) -> Plan:
         self._flush_arithmetic()

@@ -23,6 +23,7 @@ from pycompile.runtime.plan.steps import (
     Extent,
     GetItem,
     Operand,
+    ReadFlag,
     ReadNumber,
     ReadSize,
     Relation,
@@ -65,6 +66,11 @@ class _CallPlanner:
         [seed] = self.call.outputs
         self.buffers.tensors[seed] = self.builder.new_value()
         self.builder.emit(DrawSeed(self.buffers.tensors[seed], seed.meta.device))
+
+    def read_flag(self) -> None:
+        [flag], [(symbol, _, _)] = cast(tuple[context.Operand], self.call.args), self.call.revealed()
+        address = self.builder.offset(self.buffers.address(flag.view.buffer), flag.view.meta.offset)
+        self.builder.emit(ReadFlag(self.builder.bind(symbol), address))
 
     def assume(self) -> None:
         size, relation = cast(tuple[Size, str], self.call.args)
@@ -123,4 +129,5 @@ class _CallPlanner:
 INTRINSICS: dict[object, Callable[[_CallPlanner], None]] = {
     draw_seed: _CallPlanner.draw_seed,
     check_size: _CallPlanner.assume,
+    bool: _CallPlanner.read_flag,  # of a tensor of one Boolean, on the CPU
 }

@@ -17,8 +17,8 @@ def plan_grid(buffers: Buffers, launch: GridLaunch) -> None:
     builder = buffers.builder
     arguments = (*map(buffers.address, launch.buffers), *map(builder.size, launch.sizes))
     kernel, programs = launch.kernel, tuple(map(builder.size, launch.programs))
-    loaded = {buffers.tensors.get(buffer) for buffer in launch.loaded}
-    if len(kernel.choices) > 1 and any(buffers.tensors[buffer] in loaded for buffer in launch.stored):
+    loaded = {buffers.tensors.get(x, x) for x in launch.loaded}
+    if len(kernel.choices) > 1 and any(buffers.tensors.get(x, x) in loaded for x in launch.stored):
         programs = programs[:1] + programs[len(kernel.choices) :]
         kernel = dataclasses.replace(kernel, choices=kernel.choices[:1])  # a race would repeat an update in place
     builder.emit(LaunchTriton(Constant(kernel), arguments, programs, builder.size(launch.largest_index)))

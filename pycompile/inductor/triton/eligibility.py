@@ -10,6 +10,7 @@ import torch
 from pycompile.graph import Graph, Node, TensorMeta, leaves
 from pycompile.graph.convention import GraphFunction
 from pycompile.graph.ir import is_custom_operator
+from pycompile.graph.nested import Branch, While, all_nodes
 from pycompile.graph.operators import Kind
 from pycompile.recipes import storable
 from pycompile.runtime.gpu.cuda_graphs import Replayed, ReplayedBackward, explain_refusal
@@ -24,13 +25,13 @@ WAITING = re.compile(
 
 def _waits(node: Node) -> bool:
     op = node.operator.overload
-    return op is not None and bool(WAITING.fullmatch(op.overloadpacket.__name__))
+    return bool(WAITING.fullmatch(op.overloadpacket.__name__)) if op else isinstance(node.target, (Branch, While))
 
 
 def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
     if len(gpus) > 1:
         yield "it uses several GPUs"
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         what = f"{node.operator!r} at {node.origin}"
         devices = {meta.device.type for meta in leaves(node.meta) if isinstance(meta, TensorMeta)}
         operands = {x.meta.device.type for x in node.operands if isinstance(x.meta, TensorMeta)}
