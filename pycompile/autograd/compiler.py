@@ -14,6 +14,7 @@ from pycompile.autograd.dialects import Dialect
 from pycompile.autograd.footprint import idle_inputs, with_footprints
 from pycompile.autograd.forward import Autograd, ForwardTrace, trace_forward
 from pycompile.autograd.joint import Joint, functional_forward, partly_needed_inputs, trace_joint
+from pycompile.autograd.nested import joins_results, with_aten_bodies
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.recomputation import with_recomputation
 from pycompile.autograd.reinplace import partly_written_inputs
@@ -32,6 +33,7 @@ from pycompile.graph.custom_function import CustomFunction
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.leafness import is_leaf
+from pycompile.graph.nested import all_nodes
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import gpus_of, is_random
 from pycompile.graph.wrappers import witnesses_in
@@ -135,6 +137,7 @@ def _stage_control_flow(segment: Graph, forward: ForwardTrace, stage: Stage) -> 
 
 
 def _lowered(graph: Graph, compilers: Compilers) -> Graph:
+    graph = with_aten_bodies(graph, compilers.dialect.writes_in_place)
     log.stage("aten", lambda: print_graph(graph))
     return check_graph(compilers.lower(graph))
 
@@ -163,7 +166,9 @@ def _compile_training(
 ) -> Compilation:
     # A custom operator may draw without a tag that says so.
     draws = any(is_random(node) or is_custom_operator(node.target) for node in forward.aten.nodes)
-    is_linear = not any(isinstance(node.target, CustomFunction) for node in calls.nodes)
+    is_linear = not any(isinstance(node.target, CustomFunction) for node in all_nodes(calls)) and not joins_results(
+        calls
+    )
     written = [update.position for update in results.updates]
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     input_position = {node: at for at, node in enumerate(halves.forward.inputs)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from pycompile.autograd.views import base_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, Origin, Provenance, TensorMeta
 from pycompile.graph.ir import Argument
+from pycompile.graph.nested import Scan
 from pycompile.graph.wrappers import is_wrapper
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
@@ -123,12 +124,25 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
             meta = inputs[position].tensor
             graph.outputs.append(value and _densely(functional, value, layouts.preserved(meta.shape, meta.strides)))
 
-        kept = {base_of(x) for node in nodes for x in node.operands if isinstance(x.meta, TensorMeta)} & early
-        kept_inputs = frozenset(position for position, node in enumerate(inputs) if node in kept)
-        kept_results = frozenset(position for position, base in bases.items() if base in kept)
-        kept_bytes = sum(hint(node.tensor.numel) * node.tensor.dtype.itemsize for node in kept if node.target)
+        kept = _bases_read_by(nodes) & early
+        # A loop's backward computes its body again, and so reads more than eager saves. Its first trip shows that.
+        saved = kept if not (loops := _only_for_loops(nodes)) else _bases_read_by(set(nodes) - loops) & early
+        kept_inputs = frozenset(position for position, node in enumerate(inputs) if node in saved)
+        kept_results = frozenset(position for position, base in bases.items() if base in saved)
+        held = [node.tensor for node in kept if node.target or node not in saved]
+        kept_bytes = sum(hint(meta.numel) * meta.dtype.itemsize for meta in held)
         backwards.append(TracedBackward(group, kept_inputs, kept_results, kept_bytes))
     return Joint(graph.remove_dead_nodes(), len(inputs), len(results), backwards)
+
+
+def _bases_read_by(nodes: Iterable[Node]) -> set[Node]:
+    return {base_of(x) for node in nodes for x in node.operands if isinstance(x.meta, TensorMeta)}
+
+
+def _only_for_loops(nodes: Sequence[Node]) -> set[Node]:
+    """The loops among a backward's calls, and the views that are taken for them."""
+    loops = [node for node in nodes if isinstance(node.target, Scan)]
+    return {*loops, *[x for loop in loops for x in loop.operands if x.target is aten.slice.Tensor]}
 
 
 def partly_needed_inputs(joint: Joint, roots: Sequence[int]) -> dict[int, list[int]]:

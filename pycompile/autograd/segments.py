@@ -25,6 +25,7 @@ from pycompile.graph.assumptions import check_truth
 from pycompile.graph.convention import Compilation, Fallbacks, Staged
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.leafness import is_leaf
+from pycompile.graph.nested import all_nodes
 from pycompile.graph.randomness import gpus_of
 from pycompile.graph.wrappers import is_wrapper
 from pycompile.options import RECORDING_MODES, Options
@@ -171,7 +172,7 @@ def stage_segments(graph: Graph, forward: ForwardTrace, cuts: Sequence[int], sta
         segment = Graph.of(inputs, nodes, outputs)
         stages.append(stage(segment, autograd))
         follows_a_write = start > first_write
-        for check in (node for node in nodes if follows_a_write and node.target is check_truth):
+        for check in (node for node in all_nodes(segment) if follows_a_write and node.target is check_truth):
             cause = "a branch on a tensor's value follows a write to an input that could not be undone"
             raise Unsupported(cause, "Check before the write, or turn the check off.").at(check.provenance)
         calls = Deferred[Graph](segment) if follows_a_write and may_repeat else None

@@ -27,6 +27,7 @@ from pycompile.symbolic.expr import (
     symbols,
 )
 from pycompile.symbolic.program import overflows
+from pycompile.symbolic.trips import holds_in_all_trips, trip_in
 
 RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 UPPER_BOUNDS = (2**31 - 1, 2**63 - 1)  # of symbols: each takes the first that holds its example
@@ -119,6 +120,8 @@ class Scope:
 
     def decide(self, condition: Condition) -> bool:
         condition = Condition(self.simplify(condition.size), condition.relation)
+        if (trip := trip_in(condition.size)) and not (condition.is_known() or condition.negated().is_known()):
+            return holds_in_all_trips(*condition, trip, lambda size: self.decide(Condition(size, ">=")))
         outcome = bool(RELATIONS[condition.relation](hint(condition.size), 0))
         assumed = condition if outcome else condition.negated()
         if depends_on_data(condition.size):

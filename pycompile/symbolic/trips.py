@@ -1,0 +1,43 @@
+"""The index of a loop whose body is traced once for all its trips."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pycompile.errors import Unsupported
+from pycompile.symbolic.expr import Size, Symbol, bounds, split, substitute, symbols
+
+
+class TripSymbol(Symbol):
+    """It takes each value from `first` to `last`. No guard can hold it, so a decision must be the same for all."""
+
+    __slots__ = ("first", "last")
+
+    def __init__(self, name: str, first: int, last: Size) -> None:
+        super().__init__(name, low=first, high=bounds(last)[1], hint=first)
+        self.first = first
+        self.last = last
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TripSymbol, (self.name, self.first, self.last)
+
+
+def trip_in(size: Size) -> TripSymbol | None:
+    return min((symbol for symbol in symbols(size) if isinstance(symbol, TripSymbol)), default=None)
+
+
+def slope_along(size: Size, trip: TripSymbol) -> Size | None:
+    """How much the size grows with each trip, if that is always the same."""
+    parts = split(size, lambda atom: trip in atom.symbols)
+    return parts.get((trip,), 0) if parts.keys() <= {(), (trip,)} else None
+
+
+def holds_in_all_trips(size: Size, relation: str, trip: TripSymbol, is_nonnegative: Callable[[Size], bool]) -> bool:
+    """Decides `size <relation> 0`. A linear size has the same sign in all trips if it has in the first and the last."""
+    if slope_along(size, trip) is not None:
+        ends = [substitute(size, {trip: end}) for end in (trip.first, trip.last)]
+        if relation == ">=" and is_nonnegative(ends[0]) == is_nonnegative(ends[1]):
+            return is_nonnegative(ends[0])
+        if relation != ">=" and any(all(is_nonnegative(sign * end - 1) for end in ends) for sign in (1, -1)):
+            return relation == "!="
+    raise Unsupported("a decision differs between the trips of a loop")
