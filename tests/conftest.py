@@ -126,3 +126,20 @@ def listed_kernels(request, monkeypatch):
     if listed and (path := request.config.getoption("--list-kernels")):
         with open(path, "ab", buffering=0) as file:
             file.write("".join(f"{line}\n" for line in listed).encode())
+
+
+@pytest.fixture
+def repeats(monkeypatch):
+    """Gives the number of `Repeat` steps, nested ones too, in each plan that has been compiled during the test."""
+    from pycompile.inductor import compiler
+    from pycompile.runtime.plan import load_plan
+    from pycompile.runtime.plan.steps import Repeat
+
+    def count(steps):
+        return sum(1 + count(step.steps) for step in steps if isinstance(step, Repeat))
+
+    found = []
+    monkeypatch.setattr(
+        compiler, "load_plan", lambda plan, *args: found.append(count(plan.steps)) or load_plan(plan, *args)
+    )
+    return found

@@ -44,6 +44,6 @@ def verify(model: Any, **settings: Any) -> Callable[..., Verdict]:
     from pycompile.driver.verification import verify_call
 
     def compile(target: Any, backend: Any, options: Options) -> Any:
-        return compile_apart(target, Backend(backend, commits_last=False), options)
+        return compile_apart(target, Backend(backend, commits_last=False, nests=True), options)
 
     return functools.partial(verify_call, model, _checked(model, **settings), compile)

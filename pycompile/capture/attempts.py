@@ -27,8 +27,9 @@ from pycompile.capture.interpreter.conjugates import NoticedConjugate
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS
 from pycompile.capture.interpreter.inputs import NewlyFixed, UnwritableInputs
 from pycompile.capture.interpreter.loop import MAX_FRAMES, Stop, run_frame
+from pycompile.capture.interpreter.rolled import Unrolled
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, Raised, Unbuilt
+from pycompile.capture.interpreter.values import INTROSPECTION, CannotRebuild, LazyValue, Raised, Unbuilt
 from pycompile.capture.python_types import is_a
 from pycompile.capture.pytorch import distributed, instance_histories, torch_state
 from pycompile.capture.pytorch.checkpoints import place_early_stop
@@ -36,8 +37,6 @@ from pycompile.errors import EagerByDesign, Unsupported
 from pycompile.graph import Modes, Origin, nodes_in
 from pycompile.tracing.modes import tracing_state
 
-# Code that mentions one of these may look at its locals by name, so none of them is ever dead.
-INTROSPECTION = frozenset("locals vars dir eval exec breakpoint _getframe currentframe f_locals set_trace".split())
 HOST_FRAMES_PER_CALL = 12
 
 
@@ -69,7 +68,7 @@ def capture(
     """
     distributed.register_if_imported()
     reason = rejection
-    stop_at = rejection.break_step if rejection else None
+    stop_at = (rejection.break_step or None) if rejection else None
     break_guards = rejection.break_guards if rejection else None
     may_write_inputs = True
     while True:
@@ -85,7 +84,7 @@ def capture(
             may_write_inputs = False
             t.heap.release()
             continue
-        except NewlyFixed:
+        except (NewlyFixed, Unrolled):
             stop_at = reason = break_guards = None  # the steps count anew
             t.heap.release()
             continue
@@ -176,6 +175,7 @@ def _attempt(
             builder.do(effect.function, *effect.args)
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
     builder.set_grads()
+    t.loops.check(t.recorder.graph)
     t.grads.guard_identities()
     instance_histories.refuse_later_uses(t, builder.instances)
     t.wrappers.connect_gradients()

@@ -18,6 +18,7 @@ from pycompile.capture.dispatch.variant import FrameCode
 from pycompile.capture.guards.queries import plain_view, stored_items, stored_values
 from pycompile.capture.guards.sources import MISSING, Source, cell_contents, instance_dict, native_attribute
 from pycompile.capture.interpreter import objects
+from pycompile.capture.interpreter.counted import Counted
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import CannotRebuild, TracedArray
@@ -104,6 +105,7 @@ class Builder:
             return self._built[id(value)][1]
         if source := self.trace.heap.source_of(value):
             return self.parameter(source)
+        self.trace.heap.require_open(value)
         if is_scalar(value) or is_a(value, SINGULAR) or any(value is marker for marker in (NULL, MISSING, EXHAUSTED)):
             return self.constant(value)
         if type(value) is StandIn:
@@ -178,7 +180,7 @@ class Builder:
             return self._named(value, self.call(super, value.__thisclass__, value.__self__))
         if id(value) in self.trace.dict_views:
             return self._view(value)
-        if kind in ITERATORS:
+        if kind in ITERATORS or isinstance(value, Counted):
             function, args, *state = value.__reduce__()
             name = self._named(value, self.call(function, *args))
             if state and state[0] is not None:

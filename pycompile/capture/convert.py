@@ -39,6 +39,7 @@ def convert_frame(variants: Variants, function: types.FunctionType, values: Sequ
     Only this step reads the program's objects and torch's settings: `finish` may run on another thread.
     """
     cache = variants.cache
+    variants.dynamism.nests = cache.backend.nests
     captured = capture(function, variants.entry, values, variants.dynamism, variants.rejection)
     if variants.dynamism.reconsider():
         captured.trace.heap.release()
@@ -75,6 +76,9 @@ def _refusing(trace: Trace) -> Iterator[None]:
         yield
     except Unsupported as unsupported:
         break_step = unsupported.break_step
+        if trace.loops.give_up_at(break_step, unsupported.cause):
+            unsupported.break_step = 0  # no break is needed yet
+            raise Refused from unsupported
         if not break_step or (trace.stop_at is not None and trace.stop_at <= break_step):
             raise  # no earlier break can leave the call out
         unsupported.break_guards = trace.guards.finish(())

@@ -51,7 +51,9 @@ def _built_in(name: str, graph: Graph, examples: Sequence[object], options: Opti
 
 
 BUILT_IN = {
-    name: Backend(functools.partial(_built_in, name), commits_last=name != "eager", generates_code=name == "inductor")
+    name: Backend(
+        functools.partial(_built_in, name), commits_last=name != "eager", generates_code=name == "inductor", nests=True
+    )
     for name in ("inductor", "prims", "aot_eager", "eager")
 }
 _registered: dict[str, object] = {}

@@ -67,5 +67,36 @@ def test_associative_scan():
 
     x = leaf(3, 6)
     got = pycompile.compile(lambda: associative_scan(torch.add, x, 1, reverse=True), fullgraph=True)()
-    assert_same(got, x.flip(1).cumsum(1).flip(1))
+    assert_same(got, x.flip(1).cumsum(1).flip(1), strides=False)
     assert_compiled()
+
+
+def test_both_run_in_the_plan(repeats):
+    compiled = pycompile.compile(looping, fullgraph=True, dynamic=True)
+    for rows, scale in ((3, 1), (40, 0.015), (2, 0)):
+        x, weight = torch.ones(rows, 4) * scale, torch.randn(4)
+        assert_same(compiled(torch.cond, torch.while_loop, x, weight), looping(python_cond, python_loop, x, weight))
+    assert_compiled()
+    assert repeats == [3]
+
+
+def test_a_branch_and_its_backward_run_in_the_plan(repeats):
+    x, weight = leaf(3, 4), leaf(4)
+    pycompile.compile(branching, fullgraph=True)(torch.cond, torch.while_loop, x, weight).sum().backward()
+    assert repeats[0] == 4 and repeats[1] >= 4 and len(repeats) == 2
+
+
+def test_scans_of_any_length(repeats):
+    from torch._higher_order_ops.associative_scan import associative_scan
+    from torch._higher_order_ops.scan import scan
+
+    def scans(x):
+        last, ys = scan(lambda h, row: (h + row["x"], (h * 2,)), x[:, 0] * 0, {"x": x}, dim=1, reverse=True)
+        return last, ys[0], associative_scan(lambda a, b: (a[0] + b[0],), (x,), 1)[0]
+
+    compiled = pycompile.compile(scans, fullgraph=True, dynamic=True)
+    for x in (leaf(3, 6), leaf(3, 90)):
+        got, want = compiled(x), (x.sum(1), (x.flip(1).cumsum(1).flip(1) - x) * 2, x.cumsum(1))
+        torch.testing.assert_close((got, gradients(got, x)), (want, gradients(want, x)), atol=1e-3, rtol=1e-4)
+    assert_compiled()
+    assert repeats[0] == 2

@@ -44,6 +44,7 @@ class Backend(NamedTuple):
     stage: Callable[[Graph, Sequence[object], Options], Staged]
     commits_last: bool  # whether its code leaves the inputs unchanged when it fails
     generates_code: bool = False  # which can be stored, and made in the background
+    nests: bool = False  # whether its graphs may hold the loops and branches of `graph/nested.py`
 
 
 class Conversion(Protocol):

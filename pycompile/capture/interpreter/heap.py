@@ -6,7 +6,7 @@ from __future__ import annotations
 import collections
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -79,6 +79,7 @@ class Heap:
         self.write_counts: collections.Counter[int] = collections.Counter()  # by the id of a container or its shadow
         self.module_writes = 0  # to the globals of any module
         self.local_writes: list[list[Any]] = []  # each list here is given the written objects that the trace made
+        self.sealed: dict[int, tuple[object, Callable[[], NoReturn]]] = {}  # see `seal`
         self._external: dict[int, tuple[Any, Source]] = {}
         self._proxies: dict[int, tuple[Any, Source]] = {}  # our own objects that stand for external ones
         self._lazy: dict[Source, LazyValue] = {}
@@ -92,6 +93,17 @@ class Heap:
 
     def is_external(self, value: Any) -> bool:
         return id(value) in self._external
+
+    def seal(self, value: object, refuse: Callable[[], NoReturn]) -> None:
+        """Has a function raise if the trace reads a container whole, does more than append to it, or compares an id."""
+        self.sealed.setdefault(id(value), (value, refuse))
+
+    def refuse_sealed(self, value: object) -> NoReturn:
+        self.sealed[id(value)][1]()
+
+    def require_open(self, value: object) -> None:
+        if id(value) in self.sealed:
+            self.refuse_sealed(value)
 
     def source_of(self, value: Any) -> Source | None:
         if type(value) is LazyValue:
@@ -258,6 +270,7 @@ class Heap:
 
     def compare_identity(self, value: Any) -> None:
         """Notes that the trace relies on this object being none of the others so noted."""
+        self.require_open(value)
         if (source := self.source_of(value)) and not is_a(value, SINGULAR):
             self._compared[source] = None
 
@@ -359,6 +372,7 @@ class Heap:
     def contents(self, container: Any) -> Any:
         """A container of our own with the same items: the container itself, unless it is external."""
         if not self.is_external(container):
+            self.require_open(container)
             return container
         if id(container) not in self._shadows:
             self._shadows[id(container)] = shadow = self._copy(container)
@@ -428,6 +442,8 @@ class Heap:
         """
         self.write_counts[id(self._shadows.get(id(target), target))] += 1
         if not self.is_external(target):
+            if function is not list.append:
+                self.require_open(target)
             for written in self.local_writes:
                 written.append(target)
             return function(target, *args)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 import sys
 import types
@@ -19,6 +20,7 @@ from pycompile.capture.bytecode.steps import (
     ExitWithException,
     Jump,
     LeaveHandler,
+    LeaveIfExhausted,
     Load,
     LoadCell,
     LoadGlobal,
@@ -40,6 +42,7 @@ from pycompile.capture.bytecode.steps import (
 )
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.branches import assumed_truth
+from pycompile.capture.interpreter.rolling import roll
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue, Raised
 from pycompile.capture.python_types import is_a
@@ -60,6 +63,9 @@ class Exit(NamedTuple):
 
     value: Any
     yielded: bool = False
+
+
+END_OF_TRIP = Exit(None)
 
 
 class Stop(BaseException):
@@ -98,10 +104,15 @@ def run_frame(t: Trace, frame: Frame, thrown: BaseException | None = None) -> Ex
         t.stack.frames.pop()
 
 
-def _run(t: Trace, frame: Frame) -> Exit:
+def _run(t: Trace, frame: Frame, until: int | None = None) -> Exit:
+    """`until` is the head of a loop, at which it gives `END_OF_TRIP`."""
     program = frame.program.instructions
     while True:
         steps = program[frame.index].steps
+        if steps and type(steps[-1]) is LeaveIfExhausted:
+            if frame.index == until:
+                return END_OF_TRIP
+            roll(t, frame, functools.partial(_run_trip, t, frame, frame.index))
         t.stack.steps += 1
         if frame.resumable and not frame.handling:
             t.stack.break_step = t.stack.steps
@@ -118,6 +129,13 @@ def _run(t: Trace, frame: Frame) -> Exit:
                 return outcome  # type: ignore[return-value]
         else:
             frame.index += 1
+
+
+def _run_trip(t: Trace, frame: Frame, head: int) -> bool:
+    try:
+        return _run(t, frame, until=head) is END_OF_TRIP
+    except Stop:
+        return False
 
 
 def _stop(t: Trace, frame: Frame) -> None:

@@ -16,15 +16,17 @@ from typing import Any
 import torch
 
 from pycompile.capture.guards import queries
+from pycompile.capture.interpreter.counted import is_long
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, SYMBOLIC, LazyValue, Raised, checked_length
 from pycompile.capture.python_types import container_kind, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
-from pycompile.symbolic.expr import FUNCTIONS, Expr, Size, hint, terms, weight
+from pycompile.symbolic.expr import FUNCTIONS, Expr, Size, ceildiv, hint, terms, weight
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.program import overflows
-from pycompile.symbolic.scope import Condition, depends_on_data
+from pycompile.symbolic.scope import Condition, decide, depends_on_data
+from pycompile.symbolic.trips import trip_in
 
 NOT_DERIVED = object()
 # Unlike Python's division, these never raise, so a float that comes from a tensor can go through them in the graph.
@@ -95,6 +97,9 @@ def _keep_in_range(t: Trace, size: Expr) -> None:
         if depends_on_data(size):
             t.scope.assume(condition)
             add_checks(t.recorder.graph)
+        elif trip_in(size):
+            if not decide(condition):
+                raise Unsupported("arithmetic on a loop's index may pass 64 bits")
         elif not condition.is_known():
             t.inputs.require(condition)
 
@@ -106,6 +111,8 @@ def source_for(t: Trace, value: Any) -> Any:
     size = from_torch(value)
     if isinstance(size, int):
         return size
+    if trip_in(size):
+        raise Unsupported("Python computes with its index")
     symbols = sorted(size.symbols)
     known = [t.heap.root(*t.inputs.symbols[symbol]) for symbol in symbols]
     return (
@@ -134,6 +141,24 @@ def derive(t: Trace, function: Any, args: Sequence[Any], is_wide: bool = False) 
     if is_wide or int in lazy_types:
         t.inputs.wide.add(result.source)
     return peek(t, result)
+
+
+def range_of(t: Trace, *bounds: object) -> object:
+    """`range`. One with symbolic bounds is guarded only if something other than a loop looks at it."""
+    values = [peek(t, bound) for bound in bounds]
+    kinds = [type(value) for value in values]
+    if t.loops.dynamism.nests and torch.SymInt in kinds[:2] and {*kinds} <= {int, torch.SymInt} and len(values) <= 3:
+        sizes = [from_torch(value) for value in values]
+        start, stop, step, *_ = (*sizes, 1) if len(sizes) > 1 else (0, *sizes, 1)
+        if (
+            isinstance(step, int)
+            and step
+            and is_long(count := ceildiv((stop - start) * (step // abs(step)), abs(step)))
+        ):
+            lazy = t.heap.guard_call(range, *[source_for(t, value) for value in values])
+            t.loops.note_range(lazy, start, step, count)
+            return lazy
+    return constant_fold(t, range, *bounds)
 
 
 def constant_fold(t: Trace, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.errors import Unsupported
-from pycompile.graph import Modes, Node, leaves_of
-from pycompile.graph.wrappers import flatten
+from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, leaves_of
+from pycompile.graph.gradients import Gradients
+from pycompile.graph.wrappers import Unwrap, Wrap, flatten
+from pycompile.prims.core import DTYPES
 from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.scope import depends_on_data
+from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.standin import StandIn
+from pycompile.tracing.triton_launch import TracedLaunch
 
 
 def tensor_writes(t: Trace) -> Callable[[], bool]:
@@ -54,9 +59,22 @@ def free_nodes(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[No
 
 def size_inputs(t: Trace) -> list[Node]:
     """The inputs by which a subgraph learns the graph's symbols."""
-    return [Node(None, (), {}, symbol.expr) for symbol in t.inputs.symbols]
+    return [Node(None, (), {}, symbol.expr) for symbol in (*t.inputs.symbols, *t.loops.indices)]
 
 
 def size_arguments(t: Trace) -> list[int | torch.SymInt]:
     """What a call passes for `size_inputs`."""
-    return [to_torch(symbol.expr) for symbol in t.inputs.symbols]
+    return [to_torch(symbol.expr) for symbol in (*t.inputs.symbols, *t.loops.indices)]
+
+
+def can_nest(t: Trace, body: Graph, recorded: Collection[Node]) -> bool:
+    """Whether a body, made of these calls, can be a nested plan, as far as their arguments and results tell."""
+    nodes = (*body.inputs, *body.nodes)
+    if any(node in t.recorder.checkpoints for node in recorded):
+        return False
+    if any(isinstance(x.target, (ControlFlow, Gradients, TracedLaunch, Wrap, Unwrap)) for x in nodes):
+        return False
+    values = [*leaves([(x.args, x.kwargs, x.meta) for x in nodes])]
+    metas = [x for x in values if isinstance(x, TensorMeta)]
+    sizes = [*[getattr(x, "bits", x) for x in values], *[size for x in metas for size in x.shape]]
+    return not any(map(depends_on_data, sizes)) and all(x.dtype in DTYPES and 0 not in x.shape for x in metas)

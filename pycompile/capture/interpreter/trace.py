@@ -16,6 +16,7 @@ from pycompile.capture.interpreter.inputs import Inputs
 from pycompile.capture.interpreter.overrides import Overrides
 from pycompile.capture.interpreter.purity import Footprint
 from pycompile.capture.interpreter.recorder import Recorder
+from pycompile.capture.interpreter.rolled import Loops
 from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.values import SYMBOLIC, Raised
 from pycompile.capture.interpreter.wrappers import Wrappers
@@ -57,6 +58,7 @@ class Trace:
         self.grads = Grads(self.heap, self.recorder.graph)
         self.arrays = Arrays(self.heap)
         self.overrides = Overrides(self.heap)
+        self.loops = Loops(dynamism)
         self.wrappers = Wrappers(self.recorder)
         self.realize = self.heap.realize
         self.type_of = self.heap.type_of

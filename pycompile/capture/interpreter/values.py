@@ -18,6 +18,8 @@ from pycompile.tracing.standin import StandIn
 MAX_CONTAINER_LENGTH = 100_000
 MAX_SYMBOLIC_WEIGHT = 64  # divisions: a recurrence that uses its state twice doubles them at each step
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
+# Code that mentions one of these may look at its locals by name, so none of them is ever dead.
+INTROSPECTION = frozenset("locals vars dir eval exec breakpoint _getframe currentframe f_locals set_trace".split())
 
 
 class LazyValue:

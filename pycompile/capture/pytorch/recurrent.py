@@ -1,4 +1,4 @@
-"""Records `torch.lstm` and its kin as `tracing.recurrent.layers` where eager would call cuDNN."""
+"""`torch.lstm` and its kin: `tracing.recurrent.layers` where eager would call cuDNN, and on the CPU a loop."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import functools
 
 import torch
 
+from pycompile.capture.interpreter.counted import is_long
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.registry import handler
+from pycompile.capture.pytorch import scans
+from pycompile.capture.registry import TailCall, handler
+from pycompile.graph import Modes
 from pycompile.tracing import recurrent
 from pycompile.tracing.standin import StandIn
 
@@ -22,6 +25,15 @@ def _suits_cudnn(x: StandIn) -> bool:
     return x.dtype in (torch.float16, torch.float32, torch.float64)
 
 
+def _suits_a_loop(t: Trace, name: str, x: StandIn, batch_first: bool) -> bool:
+    """ATen unrolls the steps, except that oneDNN has an LSTM of its own, whose sizes cannot be symbolic."""
+    if not x.is_cpu or Modes.current().casts or t.overrides.has_mode or t.recorder.transforms.are_active:
+        return False
+    is_static = all(isinstance(t.scope.simplify(size), int) for size in x._meta.shape)
+    is_fused = name == "lstm" and x.dtype == torch.float32 and is_static
+    return not is_fused and 0 not in x._meta.shape and (not is_static or is_long(x._meta.shape[int(batch_first)]))
+
+
 def _layers(name: str, t: Trace, /, *args: object, **kwargs: object) -> object:
     given = dict(zip(ARGUMENTS, args, strict=False)) | kwargs
     x = t.realize(given.get("input"))
@@ -29,6 +41,8 @@ def _layers(name: str, t: Trace, /, *args: object, **kwargs: object) -> object:
     if is_padded and x.is_cuda and t.call(torch._C._get_cudnn_enabled) and _suits_cudnn(x):
         tensors, options = [given[key] for key in ARGUMENTS[:3]], [given[key] for key in ARGUMENTS[4:]]
         return t.recorder.call(recurrent.layers, (name, *tensors, *t.as_constant(options)), {}, must=True)
+    if is_padded and t.loops.dynamism.nests and _suits_a_loop(t, name, x, t.as_constant(given["batch_first"])):
+        return TailCall(scans.recurrent_layers, (scans.CELLS[name], *[given[key] for key in ARGUMENTS]))
     return t.recorder.call(getattr(torch, name), args, kwargs, must=True)
 
 

@@ -19,7 +19,7 @@ from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import objects
-from pycompile.capture.interpreter.numbers import constant_fold, extreme_of, is_number, peek
+from pycompile.capture.interpreter.numbers import constant_fold, extreme_of, is_number, peek, range_of
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import SCALARS, is_scalar, name_of
 from pycompile.capture.registry import TailCall, handler
@@ -29,7 +29,7 @@ from pycompile.errors import Unsupported
 
 PURE_MODULES = ("math", "cmath", "unicodedata")
 PURE = (
-    *(bin, hex, oct, chr, ord, complex, bytes, range, sys.intern, intrinsics.build_string),
+    *(bin, hex, oct, chr, ord, complex, bytes, sys.intern, intrinsics.build_string),
     *(re.compile, re.match, re.search, re.fullmatch, re.sub, re.split, re.findall, re.escape),
     *(torch.device, torch.finfo, torch.iinfo, torch.promote_types, torch.can_cast),
 )
@@ -69,6 +69,7 @@ def call_builtin(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str,
     raise Unsupported(f"a call to {name_of(function)}, which is not written in Python")
 
 
+handler(range)(range_of)
 handler(slice)(lambda t, *bounds: slice(*bounds))
 handler(str.join)(lambda t, separator, items: constant_fold(t, str.join, separator, items_of(t, items)))
 handler(sys.exc_info)(

@@ -121,6 +121,8 @@ handler(itertools.accumulate)(
 
 @handler(reversed)
 def reverse(t: Trace, sequence: Any) -> Any:
+    if indices := t.loops.indices_of(sequence, backwards=True):
+        return t.note_created(indices)
     if t.type_of(sequence) in (tuple, torch.Size, str):
         return reversed(t.realize(sequence))
     method = t.lookup_special(sequence, "__reversed__")

@@ -17,7 +17,9 @@ from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.bytecode.decode import BINARY
 from pycompile.capture.guards.queries import packed, stored_length
 from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter import stacked_lists
 from pycompile.capture.interpreter.branches import guarded_truth
+from pycompile.capture.interpreter.counted import Rows, is_long
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.numbers import constant_fold, is_number, on_integers, peek
 from pycompile.capture.interpreter.trace import Trace
@@ -35,6 +37,8 @@ from pycompile.capture.python_types import (
 )
 from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
+from pycompile.graph import Modes
+from pycompile.symbolic.node import to_torch
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.standin import StandIn
 
@@ -52,6 +56,7 @@ RESULT_TYPES = {
     "__bool__": bool,
     "__float__": float,
 }
+TENSOR_ITERATOR = torch.Tensor.__iter__
 ON_SIZES = {"add", "sub", "mul", "floordiv", "mod", *MIRRORED}
 
 
@@ -243,6 +248,8 @@ def _type_argument(t: Trace, value: Any) -> Any:
 
 def _through(name: str, t: Trace, value: Any, *args: Any) -> Any:
     value = t.realize(value)
+    if type(value) is list and id(value) in t.heap.sealed and name in ("__len__", "__getitem__"):
+        return stacked_lists.item(t, value, *args) if args else to_torch(stacked_lists.length(value))
     method = t.lookup_special(value, name)
     if method is MISSING and name == "__getitem__" and is_a(value, type):
         hook = t.realize(t.heap.lookup(value, "__class_getitem__"))
@@ -269,10 +276,19 @@ def contains(t: Trace, container: Any, item: Any) -> bool:
     return truth(t, t.call(polyfills.contains if method is MISSING else method, container, item))
 
 
+def _has_many_rows(t: Trace, tensor: object) -> bool:
+    is_plain = t.loops.dynamism.nests and not (t.overrides.has_mode or t.recorder.transforms.are_active)
+    return is_plain and type(tensor) is StandIn and tensor.ndim > 0 and is_long(tensor._meta.shape[0])
+
+
 @handler(iter)
 def make_iterator(t: Trace, value: Any) -> Any:
+    if indices := t.loops.indices_of(value):
+        return t.note_created(indices)
     value = t.realize(value)
     method = t.lookup_special(value, "__iter__")
+    if method is TENSOR_ITERATOR and _has_many_rows(t, value):
+        return t.note_created(Rows(t.recorder, value, 0, Modes.current()))
     if method is MISSING and t.lookup_special(value, "__getitem__") is not MISSING:
         return TailCall(polyfills.iterate_by_index, (value,))
     if method is MISSING or method is None:
@@ -298,9 +314,11 @@ def next_item(t: Trace, iterator: Any, default: Any = MISSING, /) -> Any:
 
 def iterate(t: Trace, value: Any) -> Iterator[Any]:
     """A real iterator over the value's items."""
+    if indices := t.loops.indices_of(value):
+        return indices
     value = t.realize(value)
     if type(value) in (tuple, list) and not t.heap.is_external(value):
-        return iter(value)
+        return iter(t.heap.contents(value))
     iterator = t.realize(t.call(iter, value))
     is_ours = (
         not t.heap.is_external(iterator) and type(t.lookup_special(iterator, "__next__")) is not types.FunctionType

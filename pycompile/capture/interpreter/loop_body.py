@@ -1,0 +1,283 @@
+"""Makes the calls of a symbolic trip into the body of one `Scan`, which is functional and shares no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import torch
+
+from pycompile.capture.interpreter.rolled import Site
+from pycompile.capture.interpreter.subgraphs import can_nest, free_nodes, size_arguments, size_inputs
+from pycompile.capture.interpreter.trace import Trace
+from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves_of
+from pycompile.symbolic import strides as layouts
+from pycompile.symbolic.expr import Expr, Size, hint, substitute
+from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.scope import less, same_shape
+from pycompile.symbolic.trips import TripSymbol, slope_along
+from pycompile.tracing.bodies import Probe, input_metas
+from pycompile.tracing.nested import TracedScan
+from pycompile.tracing.standin import Memory, StandIn, input_stand_in
+
+MAX_UNTOUCHED = 4  # a tensor that is written is copied whole, so it may be only so many times what the trips can touch
+
+
+class Row(NamedTuple):
+    """A `select` of a tensor from outside the loop, at a position that moves by the same step in each trip."""
+
+    tensor: Node
+    dim: int
+    position: Size
+
+
+def _dense(meta: TensorMeta) -> TensorMeta:
+    return meta._replace(strides=layouts.preserved(meta.shape, meta.strides), offset=0)
+
+
+def _node(tensor: StandIn) -> Node:
+    assert tensor._node is not None
+    return tensor._node
+
+
+class LoopBody:
+    """The calls that are recorded from now on, with the tensors that they carry from trip to trip."""
+
+    def __init__(self, t: Trace, site: Site, index: TripSymbol) -> None:
+        self.t, self.site, self.index = t, site, index
+        self.start = len(t.recorder.graph.nodes)
+        self.writes = dict(t.recorder.writes)
+        self.placeholders: dict[int, StandIn] = {}  # by the id of the initial value
+        # These go by a placeholder's node.
+        self.initial: dict[Node, StandIn] = {}
+        self.following: dict[Node, StandIn] = {}  # its value in the next trip
+        self.results: dict[int, StandIn] = {}  # by the id of such a value
+        self.made: set[Memory] = set()  # by the trip
+
+    def carry(self, initial: StandIn) -> StandIn:
+        """A placeholder. Which other tensor it is may differ between trips, so nothing may ask."""
+        if id(initial) not in self.placeholders:
+            placeholder = input_stand_in(_dense(initial._meta), initial.requires_grad, is_leaf=False)
+            placeholder._memory.is_input = False
+            placeholder._node = Node(None, (), {}, placeholder._meta)
+            self.t.heap.seal(placeholder, lambda: self.site.unroll("it asks for the identity of a tensor that changes"))
+            self.placeholders[id(initial)] = self.t.recorder.stand_ins[placeholder._node] = placeholder
+            self.initial[placeholder._node] = initial
+        return self.placeholders[id(initial)]
+
+    def hand_on(self, placeholder: StandIn, value: object) -> bool:
+        """Notes a placeholder's next value, and tells whether that is like it."""
+        if type(value) is not StandIn or self.following.setdefault(_node(placeholder), value) is not value:
+            return False
+        old, new = placeholder._meta, _dense(value._meta)
+        if (old.dtype, old.device, placeholder.requires_grad) != (new.dtype, new.device, value.requires_grad):
+            return False
+        steps = zip(old.shape, old.strides, new.strides, strict=False)
+        return same_shape(old.shape, new.shape) and all(size == 1 or same_shape([a], [b]) for size, a, b in steps)
+
+    def record(self, count: Size, appended: Sequence[StandIn]) -> Sequence[StandIn]:
+        """Puts the loop in the place of the trip's calls. It gives a stack for each tensor that is appended."""
+        recorder = self.t.recorder
+        ends = [*[self.following[node] for node in self.initial], *appended]
+        recorder.stand_ins |= {x._node: x for x in ends}
+        written = {memory for memory, writes in recorder.writes.items() if writes != self.writes.get(memory)}
+        nodes = self._take_calls(written)
+        self.site.hidden = {*nodes, *self.initial}
+        outside = {x: recorder.stand_ins[x] for x in free_nodes(nodes, [*map(_node, ends)])}
+        older = {x._memory for x in outside.values()}
+        self.made = {recorder.stand_ins[x]._memory for x in nodes if x in recorder.stand_ins} - older
+        targets = self._write_targets(outside, written & older, ends)
+        self._require_uniform(nodes)
+
+        rows = self._rows(nodes, outside, targets)
+        in_rows = {x for x in targets if self._is_written_by_rows(x, nodes, rows)}
+        rows = {node: row for node, row in rows.items() if row.tensor not in targets or row.tensor in in_rows}
+        in_place = [x for x in targets if x not in in_rows]
+        for target in in_place:
+            self._require_cheap_to_carry(outside[target], nodes, count)
+        scanned = list(dict.fromkeys(rows.values()))
+        changed = [row for row in scanned if row.tensor in in_rows]
+        carried = [*self.initial, *in_place]
+        calls = [node for node in nodes if node not in rows]
+        used = free_nodes(calls, [*map(_node, ends)])
+        shared = [x for x in used if x not in rows and x not in carried]
+
+        graph = Graph()
+        new = {node: graph.add_input(node.meta) for node in carried}
+        row_inputs = {row: graph.add_input(None) for row in scanned}
+        new |= {node: graph.add_input(node.meta) for node in (*shared, *size_inputs(self.t))}
+        graph.add_input(self.index.expr)
+        graph.provenance = nodes[0].provenance
+        for row in changed:
+            row_inputs[row] = graph.add(torch.clone, (row_inputs[row],), None, None)
+            row_inputs[row].modes = Modes.current()
+        new |= {node: row_inputs[row] for node, row in rows.items()}
+        for node in calls:
+            new[node] = graph.add_like(node, new.__getitem__)
+        nexts, stacked = [*map(_node, ends[: len(self.initial)]), *in_place], [*map(_node, appended)]
+        graph.outputs = [*map(new.__getitem__, (*nexts, *stacked)), *map(row_inputs.__getitem__, changed)]
+
+        views = {row: self._all_rows(row, count) for row in scanned}
+        operands = [
+            *self.initial.values(),
+            *map(outside.__getitem__, in_place),
+            *[self._in_trip_order(row, views[row], copies=row in changed) for row in scanned],
+            *map(outside.__getitem__, shared),
+        ]
+        results = self._scan(graph, operands, len(carried), len(scanned), count)
+        self.results = dict(zip(map(id, ends), results[: len(self.initial)], strict=False))
+        stacks = results[len(carried) :][: len(appended)]
+        for target, value in zip(in_place, results[len(self.initial) :], strict=False):
+            self._call(torch.Tensor.copy_, outside[target], value)
+        for row, value in zip(changed, results[len(carried) + len(appended) :], strict=True):
+            self._call(torch.Tensor.copy_, views[row], self._in_trip_order(row, value, copies=False))
+        self._freeze(appended)
+        return stacks
+
+    def _call(self, function: object, *args: object) -> StandIn:
+        return cast(StandIn, self.t.recorder.call(function, [*map(to_torch, args)], {}))
+
+    def _mentions_index(self, value: object) -> bool:
+        return any(self.index in size.symbols for size in leaves_of(Expr, value))
+
+    def _take_calls(self, written: set[Memory]) -> list[Node]:
+        """Takes the trip's calls out of the graph, except for the views that are the same in all trips."""
+        recorder = self.t.recorder
+        nodes = recorder.graph.nodes[self.start :]
+        del recorder.graph.nodes[self.start :]
+        varying = dict.fromkeys(self.initial)
+        for node in nodes:
+            result, operands = recorder.stand_ins.get(node), node.operands
+            is_fixed = (
+                len(operands) == 1 and operands[0] not in varying and not self._mentions_index((node.args, node.kwargs))
+            )
+            viewed = recorder.stand_ins.get(operands[0]) if is_fixed else None
+            if result is not None and viewed is not None and result._memory is viewed._memory not in written:
+                recorder.graph.nodes.append(node)
+            else:
+                varying[node] = None
+        return [node for node in varying if node not in self.initial] or self.site.unroll("it computes nothing")
+
+    def _write_targets(self, outside: dict[Node, StandIn], written: set[Memory], ends: Sequence[StandIn]) -> list[Node]:
+        """The tensors from outside that each trip writes to. The loop must know their memory by no other tensor."""
+        targets = [node for node, x in outside.items() if x._memory in written]
+        aliases = [x for x in (*self.initial.values(), *ends) if x._memory in written]
+        if aliases or len(targets) > len(written) or not written <= self.writes.keys():
+            self.site.unroll("it writes to a tensor that it also knows by another name")
+        return targets
+
+    def _require_uniform(self, nodes: Sequence[Node]) -> None:
+        metas = leaves_of(TensorMeta, [node.meta for node in nodes])
+        if any(self._mentions_index((meta.shape, meta.strides)) for meta in metas):
+            self.site.unroll("its shapes differ between trips")
+        if not torch.is_grad_enabled() and any(node.modes and node.modes.grad for node in nodes):
+            self.site.unroll("it turns gradients on")
+
+    def _rows(self, nodes: Sequence[Node], outside: dict[Node, StandIn], targets: Sequence[Node]) -> dict[Node, Row]:
+        """The selects that are better taken outside. Inside, each trip would touch all of a gradient or a target."""
+        rows = {}
+        for node in nodes:
+            if node.target in (torch.select, torch.Tensor.select) and len(node.args) == 3:
+                tensor, dim, position = node.operand(0), *node.args[1:]
+                if (
+                    tensor in outside
+                    and tensor not in self.initial
+                    and isinstance(dim, int)
+                    and isinstance(position, Expr)
+                ):
+                    step = slope_along(position, self.index)
+                    is_wanted = tensor in targets or (outside[tensor].requires_grad and torch.is_grad_enabled())
+                    is_plain = node.modes is not None and node.modes.grad == torch.is_grad_enabled()
+                    if is_wanted and is_plain and isinstance(step, int) and step:
+                        meta = outside[tensor]._meta
+                        rows[node] = Row(
+                            tensor, dim % meta.ndim, position + meta.shape[dim] if less(position, 0) else position
+                        )
+        return rows
+
+    @staticmethod
+    def _is_written_by_rows(target: Node, nodes: Sequence[Node], rows: dict[Node, Row]) -> bool:
+        """Whether each trip uses one row of its own, and nothing else of the tensor."""
+        uses = {rows.get(node) for node in nodes if target in node.operands}
+        return len(uses) == 1 and None not in uses
+
+    def _require_cheap_to_carry(self, target: StandIn, nodes: Sequence[Node], count: Size) -> None:
+        meta = target._meta
+        if not layouts.is_dense(meta.shape, meta.strides):
+            self.site.unroll("it writes to a tensor with gaps")
+        if target.requires_grad and any(target._node in x.operands and self._mentions_index(x.args) for x in nodes):
+            self.site.unroll("its backward would keep a copy of all that it writes to, for each trip")
+        largest = max((hint(x.numel) for x in leaves_of(TensorMeta, [node.meta for node in nodes])), default=1)
+        if hint(meta.numel) > MAX_UNTOUCHED * hint(count) * largest:
+            self.site.unroll("it writes to a small part of a large tensor")
+
+    def _all_rows(self, row: Row, count: Size) -> StandIn:
+        """A view of the rows that the trips select, in ascending order."""
+        step = cast(int, slope_along(row.position, self.index))
+        lowest = substitute(row.position, {self.index: self.index.first if step > 0 else self.index.last})
+        rows = self._call(
+            torch.narrow, self.t.recorder.stand_ins[row.tensor], row.dim, lowest, (count - 1) * abs(step) + 1
+        )
+        rows = self._call(torch.movedim, rows, row.dim, 0) if row.dim else rows
+        return rows if abs(step) == 1 else self._call(torch.Tensor.__getitem__, rows, slice(None, None, abs(step)))
+
+    def _in_trip_order(self, row: Row, rows: StandIn, copies: bool) -> StandIn:
+        if cast(int, slope_along(row.position, self.index)) < 0:
+            return self._call(torch.flip, rows, [0])
+        return self._call(torch.clone, rows) if copies else rows
+
+    def _scan(
+        self, graph: Graph, operands: Sequence[StandIn], carried: int, scanned: int, count: Size
+    ) -> Sequence[StandIn]:
+        orders = [layouts.order_of(_dense(x._meta).strides) for x in operands[:carried]]
+        op = TracedScan(bodies=[graph], orders=orders, carried=carried, scanned=scanned)
+        metas = input_metas(op, [x._meta for x in operands])
+        for node, meta in zip(graph.inputs, metas, strict=False):
+            node.meta = meta
+        if not can_nest(self.t, graph, self.site.hidden):
+            self.site.unroll("it makes a call that a nested plan cannot hold")
+        probe = Probe(graph, metas, [x.requires_grad for x in operands])
+        if not probe.is_self_contained:
+            self.site.unroll("it calls a custom operator, or uses a subclass or a tensor's storage")
+        op.draws = probe.draws
+        return cast("Sequence[StandIn]", self._call(op, self.index.first, count, operands, size_arguments(self.t)))
+
+    def _freeze(self, appended: Sequence[StandIn]) -> None:
+        """A stack is a copy, which would miss a later write to what the list holds in eager."""
+        listed = {x._memory for x in appended}
+        self.site.freeze(listed - self.made)
+        carried = [*self.placeholders.values(), *self.following.values()]
+        if any(x._memory in listed for x in carried):
+            self.site.freeze(x._memory for x in (*carried, *self.initial.values(), *self.results.values()))
+
+    def _is_apart(self, value: StandIn) -> bool:
+        """Whether the last trip's value is as a new, dense tensor: nothing else that is carried shares its memory."""
+        others = {x._memory for x in self.following.values() if x is not value}
+        if value._memory in others or not layouts.is_dense(value._meta.shape, value._meta.strides):
+            return False
+        if value._node not in self.initial:
+            return value._memory in self.made
+        earlier = self.following[value._node]  # which the trip before has made, unless it only handed it on too
+        return earlier._node not in self.initial and self._is_apart(earlier)
+
+    def result_for(self, placeholder: StandIn, is_used: bool) -> StandIn:
+        value = self.following[_node(placeholder)]
+        if value is placeholder:
+            return self.initial[_node(placeholder)]
+        if value._node not in self.site.hidden:
+            return value
+        if is_used and not self._is_apart(value):
+            self.site.unroll("it leaves a view behind")
+        return self.results[id(value)]
+
+    def last_of(self, value: StandIn, rows: StandIn) -> StandIn:
+        """The last tensor in a list, after the loop."""
+        if not self._is_apart(value) or not (id(value) in self.results or value.is_contiguous()):
+            self.site.unroll("it leaves a view behind")
+        if id(value) in self.results:
+            return self.results[id(value)]
+        with Modes.restored():
+            torch.set_grad_enabled(True)
+            last = self._call(torch.clone, self._call(torch.select, rows, 0, -1))
+        self.site.freeze([last._memory])
+        return last

@@ -1,0 +1,106 @@
+"""What a trace knows of the loops that it rolls. Where one turns out not to repeat, tracing starts again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+from pycompile.capture.bytecode.frames import Frame
+from pycompile.capture.guards.dynamism import Dynamism
+from pycompile.capture.interpreter.counted import MAX_PEELED, Indices
+from pycompile.capture.interpreter.values import LazyValue
+from pycompile.diagnostics import log
+from pycompile.graph import Graph, Node, TensorMeta, nodes_in
+from pycompile.symbolic.expr import Size
+from pycompile.symbolic.trips import TripSymbol
+from pycompile.tracing.standin import Memory, StandIn
+
+
+class Unrolled(BaseException):
+    """The frame must be traced again, with more trips of a loop taken one by one."""
+
+
+class Site:
+    """A loop or a branch of the program, in one trace."""
+
+    def __init__(self, dynamism: Dynamism, frame: Frame, step: int) -> None:
+        self._peeled = dynamism.peeled
+        self._key = str(frame.origin), frame.index
+        self.origin = frame.origin
+        self.steps = range(step, step + 1)  # of the interpreter
+        self.hidden: set[Node] = set()  # its body's nodes, which nothing outside it may use
+        self.frozen: dict[Memory, int] = {}  # what eager would share with a copy of ours, and its count of writes
+
+    @property
+    def peeled(self) -> int:
+        """How many trips to trace one by one, before one that stands for all the others."""
+        return self._peeled.get(self._key, 1)
+
+    @property
+    def may_nest(self) -> bool:
+        return self.peeled <= MAX_PEELED
+
+    def give_up(self, cause: str) -> None:
+        log.stage("capture", lambda: f"{self.origin}: this is not kept as one loop or branch, since {cause}")
+        self._peeled[self._key] = MAX_PEELED + 1
+
+    def unroll(self, cause: str) -> NoReturn:
+        self.give_up(cause)
+        raise Unrolled
+
+    def peel(self, done: int, cause: str) -> NoReturn:
+        """For a loop that may yet settle, after `done` trips."""
+        if done >= MAX_PEELED:
+            self.unroll(cause)
+        self._peeled[self._key] = done + 1
+        raise Unrolled
+
+    def freeze(self, memories: Iterable[Memory]) -> None:
+        self.frozen |= {memory: memory.writes for memory in memories}
+
+
+@dataclasses.dataclass(eq=False)
+class Stacked:
+    """Stands in a list for all the tensors that a loop has appended to it. The heap seals that list."""
+
+    count: Size
+    last: Callable[[], StandIn]
+    # Once the loop has ended: all of them, and how eager lays out each.
+    rows: StandIn | None = None
+    like: TensorMeta | None = None
+
+
+class Loops:
+    def __init__(self, dynamism: Dynamism) -> None:
+        self.dynamism = dynamism
+        self.sites: list[Site] = []  # those that are in the graph
+        self.indices: list[TripSymbol] = []  # of the loops around the present call
+        self.watched: dict[int, object] = {}  # by the id of an iterator: see `rolling.py`
+        self._ranges: dict[int, tuple[LazyValue, Size, int, Size]] = {}
+
+    def note_range(self, value: LazyValue, start: Size, step: int, count: Size) -> None:
+        self._ranges[id(value)] = value, start, step, count
+
+    def indices_of(self, value: object, backwards: bool = False) -> Indices | None:
+        """An iterator, if the value is a `range` with symbolic bounds."""
+        if id(value) not in self._ranges:
+            return None
+        _, start, step, count = self._ranges[id(value)]
+        return Indices(start + (count - 1) * step, -step, count) if backwards else Indices(start, step, count)
+
+    def check(self, graph: Graph) -> None:
+        """At the end of a trace, that what came after each loop could not tell that it was rolled."""
+        used = {*nodes_in(graph.outputs), *[x for node in graph.nodes for x in node.operands]} if self.sites else set()
+        for site in self.sites:
+            if not site.hidden.isdisjoint(used):
+                site.unroll("a tensor of one of its trips outlives it")
+            if any(memory.writes != writes for memory, writes in site.frozen.items()):
+                site.unroll("a tensor that it has appended to a list is written to")
+
+    def give_up_at(self, break_step: int, cause: str) -> bool:
+        """Whether a later stage's refusal may be of a nested graph, which the next trace then does without."""
+        blamed = [site for site in self.sites if not break_step or break_step in site.steps]
+        for site in blamed:
+            site.give_up(cause)
+        return bool(blamed)
