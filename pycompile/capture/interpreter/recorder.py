@@ -95,6 +95,13 @@ def with_simplest_numbers(result: object) -> object:
     return result if type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
 
 
+def left_out(function: object, must: bool) -> object:
+    """The answer to a call that gave no tensor, had no effect, and is not known to answer from metadata alone."""
+    if type(function) is types.FunctionType and not must:
+        return NOT_RECORDED
+    raise Unsupported(f"{name_of(function)} needs a real tensor")
+
+
 class Recorder:
     """Builds the graph of torch calls."""
 
@@ -227,10 +234,7 @@ class Recorder:
                 f"{name_of(function)} uses a number that depends on a tensor's values", "Keep it in a tensor."
             )
         tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
-        self.check(tracer, name, tensors, operands, wanted_grad)
-        self._bound_sizes(name, result)
-        self.guard_switches(tracer, name, tensors)
-        self.has_custom_operators |= tracer.met_custom_operator
+        self.admit(tracer, name, tensors, result, operands, wanted_grad)
         if tracer.had_effect or function is gradients or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self.add(function, nodes, result)
             self.track(tensors or operands[:1], sequence_number)
@@ -238,9 +242,7 @@ class Recorder:
                 varying = {symbol for x in operands for symbol in self._literals.get(x._node, ())}
                 self._literals |= {node_of(tensor): varying for tensor in tensors if varying}
         elif not tensors and name not in QUERIES and result is not NotImplemented:
-            if type(function) is types.FunctionType and not must:
-                return NOT_RECORDED
-            raise Unsupported(f"{name_of(function)} needs a real tensor")
+            return left_out(function, must)
         add_checks(self.graph)
         return result if tensors else with_simplest_numbers(result)
 
@@ -276,15 +278,11 @@ class Recorder:
         if any(x.requires_grad and not x._is_view() and x.is_leaf and x not in set(operands) for x in tracer.results):
             raise Unsupported(f"{name} makes a tensor a new leaf of the autograd graph")
         self.stand_ins |= {operand._node: operand for operand in operands}
-        self.check(tracer, name, tensors, operands, [*wanted_grad, *[x.requires_grad for x in tracer.operands]])
-        self._bound_sizes(name, tracer.results)
-        self.guard_switches(tracer, name, tracer.results)
-        self.has_custom_operators |= tracer.met_custom_operator
+        wanted_grad += [x.requires_grad for x in tracer.operands]
+        self.admit(tracer, name, tensors, tracer.results, operands, wanted_grad)
         self.track(tracer.results, sequence_number)
         if not (tensors or tracer.had_effect or name in QUERIES or result is NotImplemented):
-            if type(function) is types.FunctionType and not must:
-                return NOT_RECORDED
-            raise Unsupported(f"{name_of(function)} needs a real tensor")
+            return left_out(function, must)
         add_checks(self.graph)
         return result if tensors else with_simplest_numbers(result)
 
@@ -317,7 +315,22 @@ class Recorder:
             unsupported.eager_raises = True
             raise unsupported from error
 
-    def guard_switches(self, tracer: Tracer, name: str, results: Sequence[torch.Tensor]) -> None:
+    def admit(
+        self,
+        tracer: Tracer,
+        name: str,
+        results: list[Any],
+        made: object,
+        operands: list[StandIn],
+        wanted_grad: list[bool],
+    ) -> None:
+        """Checks and guards a call that has run on stand-ins. `made` is what the graph will get of it."""
+        self._check(tracer, name, results, operands, wanted_grad)
+        self._bound_sizes(name, made)
+        self._guard_switches(tracer, name, leaves_of(torch.Tensor, made))
+        self.has_custom_operators |= tracer.met_custom_operator
+
+    def _guard_switches(self, tracer: Tracer, name: str, results: Sequence[torch.Tensor]) -> None:
         """Guards the switches that a call may have gone by. Those that enable attention's kernels are ambient."""
         is_on_gpu = any(tensor.is_cuda for tensor in results)
         if is_on_gpu:
@@ -336,7 +349,7 @@ class Recorder:
                 self.inputs.specialize(set(symbols(size)))
                 raise Unsupported(f"the size that {name} gives is too long an expression")
 
-    def check(
+    def _check(
         self, tracer: Tracer, name: str, results: list[Any], operands: list[StandIn], wanted_grad: list[bool]
     ) -> None:
         if any(type(tensor) is not StandIn for tensor in results):

@@ -15,7 +15,7 @@ from torch.autograd.graph import increment_version
 from pycompile.capture.guards.snapshots import snapshot
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.native_code import guarding_sources
-from pycompile.capture.interpreter.recorder import QUERIES, Recorder, with_simplest_numbers
+from pycompile.capture.interpreter.recorder import QUERIES, Recorder, left_out, with_simplest_numbers
 from pycompile.capture.python_types import is_library_module, name_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Node, leaves, leaves_of, map_leaves, map_nodes
@@ -134,9 +134,7 @@ class Wrappers:
             raise Unsupported(f"{name_of(function)} on a subclass depends on values, or gives it a history in place")
         tensors = leaves_of(Tensor, result)
         inner = [x for tensor in tensors for x in flatten(tensor).tensors]
-        recorder.check(tracer, name, inner, [], [])
-        recorder.guard_switches(tracer, name, inner)
-        recorder.has_custom_operators |= tracer.met_custom_operator
+        recorder.admit(tracer, name, inner, inner, operands, [x.requires_grad for x in operands])
         self._memories.update(x._memory for x in leaves_of(StandIn, (operands, inner)))
         for tensor, flat in before:
             self._require_same_parts(name, tensor, flat)
@@ -149,7 +147,7 @@ class Wrappers:
                 self._tracked.append(node)
             recorder.track(tensors, sequence_number)
         elif not tensors and name not in QUERIES and result is not NotImplemented:
-            raise Unsupported(f"{name_of(function)} needs a real tensor")
+            return left_out(function, must=True)
         add_checks(recorder.graph)
         if not tensors:
             return with_simplest_numbers(result)
