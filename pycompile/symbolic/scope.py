@@ -61,6 +61,7 @@ class Scope:
         self.symbols: list[Symbol] = []
         self.conditions: dict[Condition, None] = {}
         self.solved: dict[Symbol, Size] = {}
+        self.is_size_oblivious = False  # see `size_oblivious`
         self.data_symbols: list[DataSymbol] = []
         self.assumptions: dict[Condition, bool] = {}  # about data symbols, and whether a graph checks each yet
         # Further guards, for shapes that were extrapolated. None if only the conditions will be guarded.
@@ -125,8 +126,12 @@ class Scope:
         outcome = bool(RELATIONS[condition.relation](hint(condition.size), 0))
         assumed = condition if outcome else condition.negated()
         if depends_on_data(condition.size):
-            if condition.negated() in self.assumptions or condition in self.assumptions:
-                return condition in self.assumptions
+            mirrored = condition if condition.relation == ">=" else condition._replace(size=-condition.size)
+            for form in (condition, mirrored):
+                if form.negated() in self.assumptions or form in self.assumptions:
+                    return form in self.assumptions
+            if self.is_size_oblivious and _holds_from_two(assumed):
+                return outcome
             self.assume(assumed)
         elif assumed not in self.conditions and not assumed.is_known():
             self._guard(assumed)
@@ -165,6 +170,29 @@ def current_scope() -> Scope:
 
 def depends_on_data(size: object) -> bool:
     return isinstance(size, Expr) and any(isinstance(symbol, DataSymbol) for symbol in size.symbols)
+
+
+def _holds_from_two(condition: Condition) -> bool:
+    sizes = (symbol for symbol in symbols(condition.size) if isinstance(symbol, DataSymbol) and symbol.bounds[0] == 0)
+    return condition._replace(size=substitute(condition.size, {symbol: symbol.expr + 2 for symbol in sizes})).is_known()
+
+
+@contextlib.contextmanager
+def size_oblivious() -> Iterator[None]:
+    """For choosing strides. Those of a size of 0 or 1 do not matter, so one that depends on data is taken for more."""
+    scope = _current.get(None) or Scope()
+    before, scope.is_size_oblivious = scope.is_size_oblivious, True
+    try:
+        yield
+    finally:
+        scope.is_size_oblivious = before
+
+
+def expect(condition: Condition) -> bool:
+    """`decide` for what a valid call must meet. If it depends on data it is assumed, whatever the guess."""
+    if depends_on_data(condition.size) and not condition.negated().is_known():
+        current_scope().assume(condition)
+    return decide(condition)
 
 
 def decide(condition: Condition) -> bool:

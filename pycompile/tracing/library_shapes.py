@@ -20,7 +20,7 @@ from pycompile.prims.decompositions.products import attended
 from pycompile.prims.ops import broadcast_shapes
 from pycompile.prims.registry import in_format, is_channels_last, tensors_in
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Size, ceildiv, hint
+from pycompile.symbolic.expr import Size, bounds, ceildiv, hint
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, current_scope, less, same_shape, specialize
 from pycompile.tracing import recurrent
@@ -241,9 +241,19 @@ def repeat_interleave(repeats: TensorMeta, output_size: Size | None = None) -> T
     return repeats.like((_new_size(repeats.numel * 4) if output_size is None else output_size,))
 
 
+def bincount(x: TensorMeta, weights: TensorMeta | None = None, minlength: Size = 0) -> TensorMeta:
+    """The guess is that no value reaches `minlength`, which is how a program states its number of bins."""
+    require(current_scope().trusts_data and x.ndim == 1 and x.dtype in INTEGERS and at_most(0, minlength))
+    require(weights is None or (weights.dtype in (torch.float32, torch.float64) and same_shape(weights.shape, x.shape)))
+    require(weights is None or less(0, x.numel))  # without elements, the result is of integers
+    size = current_scope().new_data_symbol(guess=max(hint(minlength), 2), low=max(bounds(minlength)[0], 0))
+    return x.like((size,), weights.dtype if weights else torch.int64)
+
+
 REVEALING: dict[OpOverload, Rule] = {
     aten._local_scalar_dense.default: item,
     aten.nonzero.default: nonzero,
+    aten.bincount.default: bincount,
     aten._unique.default: lambda *args: unique(*args)[:2],
     aten._unique2.default: unique,
     aten.unique_consecutive.default: unique_runs,

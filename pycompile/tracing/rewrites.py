@@ -10,10 +10,10 @@ import torch
 from torch._ops import OpOverload
 
 from pycompile.errors import Unsupported
-from pycompile.graph import TensorMeta
+from pycompile.graph import Graph, TensorMeta
 from pycompile.prims.ops import broadcast_shapes
 from pycompile.symbolic.expr import Size
-from pycompile.symbolic.scope import equal, same_shape, specialize
+from pycompile.symbolic.scope import depends_on_data, equal, same_shape, specialize
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
@@ -25,6 +25,7 @@ class Tracing(Protocol):
 
     conjugates: list[tuple[Memory, Memory]]
     from_factory: StandIn | None
+    graph: Graph | None
 
     def call(self, op: OpOverload, *args: object, **kwargs: object) -> StandIn: ...
 
@@ -93,7 +94,17 @@ def _masked_select(tracer: Tracing, x: StandIn, mask: StandIn) -> StandIn:
     return _index_by_masks(tracer, x, [tracer.call(aten.expand.default, mask, shape)])
 
 
-def _index_by_masks(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | None]) -> StandIn:
+def _occasion(tracer: Tracing, mask: StandIn) -> object:
+    """A mask's positions serve while it is unchanged, in the graph that has found them."""
+    return type(tracer), tracer.graph, mask._memory.writes
+
+
+def _has_positions(tracer: Tracing, mask: StandIn | None) -> bool:
+    return mask is not None and mask._found is not None and mask._found[0] == _occasion(tracer, mask)
+
+
+def _positions(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | None]) -> list[StandIn | None]:
+    """The indices, with positions for each mask. One mask always gives the same, so what it selects has one size."""
     positions: list[StandIn | None] = []
     for index in indices:
         if index is None or not _is_mask(index):
@@ -101,8 +112,25 @@ def _index_by_masks(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | Non
             continue
         if not index.ndim or not same_shape(x._meta.shape[len(positions) :][: index.ndim], index._meta.shape):
             raise Unsupported("a mask does not fit the tensor that it selects from")
-        positions += tracer.call_several(aten.unbind.int, tracer.call(aten.nonzero.default, index), 1)
-    return tracer.call(aten.index.Tensor, x, positions)
+        if index._found is None or not _has_positions(tracer, index):
+            found = tracer.call_several(aten.unbind.int, tracer.call(aten.nonzero.default, index), 1)
+            index._found = _occasion(tracer, index), found
+        positions += index._found[1]
+    return positions
+
+
+def _index_by_masks(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | None]) -> StandIn:
+    return tracer.call(aten.index.Tensor, x, _positions(tracer, x, indices))
+
+
+def _putting_at_positions(op: OpOverload) -> Rewrite:
+    """Rows that are put back where a mask has selected them."""
+
+    def applies(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | None], values: StandIn, *rest: object) -> bool:
+        masks = [*filter(_is_mask, indices)]
+        return bool(masks) and depends_on_data(values._meta.numel) and all(_has_positions(tracer, m) for m in masks)
+
+    return Rewrite(lambda tracer, x, indices, *rest: tracer.call(op, x, _positions(tracer, x, indices), *rest), applies)
 
 
 def _absent_zeros(tracer: Tracing, shape: Sequence[Size], **options: object) -> StandIn:
@@ -140,6 +168,8 @@ REWRITES: dict[OpOverload, Rewrite] = {
     # What selects by a mask learns its size from `nonzero` alone.
     aten.masked_select.default: Rewrite(_masked_select, lambda tracer, x, mask: _is_mask(mask)),
     aten.index.Tensor: Rewrite(_index_by_masks, lambda tracer, x, indices: any(map(_is_mask, indices))),
+    **{op: _putting_at_positions(op) for op in (aten.index_put.default, aten.index_put_.default)},
+    **{op: _putting_at_positions(op) for op in (aten._index_put_impl.default, aten._index_put_impl_.default)},
     # Forward derivatives put zero tensors in the place of absent tangents, and compare a tangent with its primal.
     aten._efficientzerotensor.default: Rewrite(_absent_zeros),
     **{op: _staying_absent(op, operator.or_) for op in (aten.mul.Tensor, aten.mul.Scalar)},

@@ -23,7 +23,7 @@ from pycompile.prims.decompose import find_decomposition
 from pycompile.prims.registry import Decomposition, Layout, tensors_in
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
-from pycompile.symbolic.scope import current_scope
+from pycompile.symbolic.scope import current_scope, size_oblivious
 from pycompile.tracing.extrapolation import infer_symbolically
 from pycompile.tracing.library_shapes import REVEALING, RULES
 from pycompile.tracing.pointwise import infer_pointwise
@@ -136,7 +136,8 @@ def _takes_sizes(op: OpOverload, args: Sequence[object], kwargs: dict[str, objec
 
 
 def _with_layout(layout: Layout, op: OpOverload, results: Meta, arguments: dict[str, object]) -> Meta:
-    results = map_tensors(lambda meta: layout(meta, arguments), results)
+    with size_oblivious():
+        results = map_tensors(lambda meta: layout(meta, arguments), results)
     return results if is_view(op) else map_tensors(lambda meta: meta._replace(offset=0), results)
 
 

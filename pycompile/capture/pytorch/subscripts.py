@@ -69,6 +69,14 @@ def _without_positions(t: Trace, tensor: StandIn, items: Sequence[object]) -> tu
     return tensor, rest
 
 
+def _are_rows_by_data(tensor: StandIn, items: Sequence[object], value: object) -> bool:
+    """Whether an assignment scatters a number of rows that depends on data. torch would ask whether that is 1."""
+    if type(value) is not StandIn or not value.ndim or not depends_on_data(value._meta.shape[0]):
+        return False
+    are_tensors = all(type(item) is StandIn and item.ndim for item in items)
+    return bool(items) and are_tensors and (value.dtype, value.device) == (tensor.dtype, tensor.device)
+
+
 def subscript(function: Callable[..., object], t: Trace, /, tensor: object, index: object, *value: object) -> object:
     """Records `function`, which is a tensor's `__getitem__` or `__setitem__`."""
     if t.arrays.is_array(index):
@@ -85,6 +93,9 @@ def subscript(function: Callable[..., object], t: Trace, /, tensor: object, inde
         if not rest and not value:
             return tensor
         index = tuple(rest) or ...
+    elif value and _are_rows_by_data(given["tensor"], items, rows := t.heap.real(value[0])):
+        t.recorder.call(torch.Tensor.index_put_, (tensor, items, rows), {})
+        return None
     return t.recorder.call(function, (tensor, index, *value), {})
 
 

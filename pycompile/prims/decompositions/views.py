@@ -22,7 +22,7 @@ from pycompile.prims.decompositions.helpers import (
 from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, ceildiv, minimum, product, total
-from pycompile.symbolic.scope import at_most, equal, less, same_shape, specialize
+from pycompile.symbolic.scope import Condition, at_most, equal, expect, less, same_shape, specialize
 
 
 def _viewed(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
@@ -145,7 +145,7 @@ def slice_(x: Value, dim: int = 0, start: Size | None = None, end: Size | None =
 @decomposes(aten.split_with_sizes, aten.unsafe_split_with_sizes, layout=as_computed)
 def split_with_sizes(x: Value, sizes: Sequence[Size], dim: int = 0) -> list[Value]:
     dim = wrap_dim(dim, x.ndim)
-    require(x.ndim and equal(total(sizes), x.shape[dim]) and all(at_most(0, size) for size in sizes))
+    require(x.ndim and expect(Condition(total(sizes) - x.shape[dim], "==")) and all(at_most(0, n) for n in sizes))
     return [ops.narrow(x, dim, total(sizes[:piece]), size, 1) for piece, size in enumerate(sizes)]
 
 
