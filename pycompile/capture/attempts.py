@@ -176,6 +176,7 @@ def _attempt(
     result = _build_break(t, builder, outcome) if is_break else builder.value(outcome)
     builder.set_grads()
     t.loops.check(t.recorder.graph)
+    t.optional_blocks.finish()
     t.grads.guard_identities()
     instance_histories.refuse_later_uses(t, builder.instances)
     t.wrappers.connect_gradients()

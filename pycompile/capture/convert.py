@@ -18,7 +18,7 @@ from pycompile.capture.dispatch.trampoline import resume
 from pycompile.capture.dispatch.variant import FrameCode, Variant, gpu_models
 from pycompile.capture.guards.accumulators import thawed
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.replay import with_thawed_inputs
+from pycompile.capture.replay import with_gated_gradients, with_thawed_inputs
 from pycompile.diagnostics import log
 from pycompile.errors import CompileError, EagerByDesign, Refused, Unsupported
 from pycompile.graph import Graph
@@ -172,6 +172,10 @@ class FrameConversion:
         failed = Deopt(graph, trace.inputs.written(graph), self.variants.cache.backend.commits_last)
         positions = trace.inputs.thawed(graph)
         run = with_thawed_inputs(compilation.run, positions) if positions else compilation.run
+        if gated := trace.optional_blocks.gated:
+            run = with_gated_gradients(
+                run, [graph.inputs.index(node) for node in gated], trace.optional_blocks.flags_at
+            )
         if trace.overrides.began_with_modes or trace.wrappers.are_in_use:
             run = WithoutOverrides(run)
         return builder.function(result, [source for source, _ in inputs], run, failed)

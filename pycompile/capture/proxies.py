@@ -71,6 +71,17 @@ class PaddedBatch:
         raise AttributeError(name)
 
 
+@dataclasses.dataclass
+class TruePositions:
+    """Stands for an iterator over the `nonzero` of a vector. Each of the vector's positions is an optional trip."""
+
+    mask: Tensor
+    is_of_rows: bool  # each item is then a vector of one element
+
+    def __next__(self) -> None:
+        """It has a handler."""
+
+
 class OverridesOff:
     """Stands for torch's `DisableTorchFunction` or `DisableTorchFunctionSubclass`. Its methods have handlers."""
 

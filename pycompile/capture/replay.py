@@ -82,6 +82,35 @@ def with_thawed_inputs(graph: GraphFunction, positions: Sequence[int]) -> GraphF
     return run
 
 
+class _Gate(torch.autograd.Function):
+    """Passes on the gradient of each input only if its flag is true. The flags arrive after the forward."""
+
+    @staticmethod
+    def forward(ctx: Any, flags: list[torch.Tensor], *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.flags = flags
+        return tuple(x.detach() for x in inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, *[grad if is_used else None for grad, is_used in zip(grads, ctx.flags[0].tolist(), strict=True)]
+
+
+@storable
+def with_gated_gradients(graph: GraphFunction, positions: Sequence[int], flags_at: int) -> GraphFunction:
+    """Runs a graph of which one output tells which of these inputs eager has used. The others get no gradient."""
+
+    def run(*inputs: object) -> Sequence[object]:
+        flags: list[object] = []
+        with torch.enable_grad():
+            gated = dict(zip(positions, _Gate.apply(flags, *[inputs[at] for at in positions]), strict=True))
+        outputs = graph(*[gated.get(at, value) for at, value in enumerate(inputs)])
+        flags.append(outputs[flags_at])
+        return outputs
+
+    return run
+
+
 def as_numpy(tensor: torch.Tensor, is_scalar: bool) -> object:
     """The array or the NumPy scalar that an output of the graph stands for."""
     with torch._C.DisableTorchFunction():

@@ -444,8 +444,7 @@ class Heap:
         if not self.is_external(target):
             if function is not list.append:
                 self.require_open(target)
-            for written in self.local_writes:
-                written.append(target)
+            self.note_local_write(target)
             return function(target, *args)
         self.module_writes += type(target) is dict and "__spec__" in target
         self._written[id(target)] = target
@@ -458,6 +457,10 @@ class Heap:
             self._pending.setdefault(id(target), []).append(Effect(function, args))
         self.effects.append(Effect(function, (target, *args)))
         return result
+
+    def note_local_write(self, target: object) -> None:
+        for written in self.local_writes:
+            written.append(target)
 
     def net_effects(self) -> list[Effect]:
         """The effects, with only the first and last of repeated stores under one name. The first may add the key."""

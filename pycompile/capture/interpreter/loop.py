@@ -7,7 +7,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from pycompile.capture.bytecode import intrinsics
@@ -42,6 +42,7 @@ from pycompile.capture.bytecode.steps import (
 )
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.branches import assumed_truth
+from pycompile.capture.interpreter.optional_blocks import DECIDERS, as_condition, run_optional
 from pycompile.capture.interpreter.rolling import roll
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue, Raised
@@ -210,11 +211,16 @@ def _store(t: Trace, frame: Frame, slot: int) -> None:
 
 
 @runs(Apply)
-def _apply(t: Trace, frame: Frame, function: Any, count: int) -> None:
+def _apply(t: Trace, frame: Frame, function: Any, count: int) -> object:
     _let_finalizers_run(t)
-    operands = frame.pop_many(count)
+    operands: Sequence[object] = frame.pop_many(count)
+    if function in DECIDERS:
+        operands = as_condition(t, frame, function, operands)
+        if run_optional(t, frame, function, operands, lambda block: run_frame(t, block).value):
+            return JUMPED
     truth = assumed_truth(t, frame, *operands) if function is operator.truth else None
     frame.stack.append(t.invoke(function, operands, {}, tail=True) if truth is None else truth)
+    return None
 
 
 def _pop_call(t: Trace, frame: Frame, count: int, names: tuple[str, ...] | None) -> PendingCall:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import types
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import torch
 
 from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.python_types import is_a
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, leaves_of
 from pycompile.graph.gradients import Gradients
@@ -48,6 +52,23 @@ def region(t: Trace, what: str) -> Iterator[list[Node]]:
         raise Unsupported(f"{what} has side effects")
     nodes += t.recorder.graph.nodes[start:]
     del t.recorder.graph.nodes[start:]
+
+
+def reaches(t: Trace, roots: list[Any], targets: Sequence[Any]) -> bool:
+    """Whether one of these objects that the trace made is in reach of the roots."""
+    wanted, seen = set(map(id, targets)), set()
+    pending: list[Any] = [*roots] if wanted else []
+    while pending:
+        value = pending.pop()
+        if id(value) in wanted:
+            return True
+        is_ours = type(value).__module__.startswith("pycompile.")
+        if id(value) in seen or is_ours or t.heap.source_of(value) or is_a(value, (type, types.ModuleType)):
+            continue
+        seen.add(id(value))
+        is_function = type(value) is types.FunctionType  # whose globals are external, yet may have no source
+        pending += (value.__closure__, value.__defaults__) if is_function else gc.get_referents(value)
+    return False
 
 
 def free_nodes(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[Node]:

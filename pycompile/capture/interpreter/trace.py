@@ -13,6 +13,7 @@ from pycompile.capture.interpreter.arrays import Arrays
 from pycompile.capture.interpreter.grads import Grads
 from pycompile.capture.interpreter.heap import DATA_METHODS, Heap
 from pycompile.capture.interpreter.inputs import Inputs
+from pycompile.capture.interpreter.optional_checks import OptionalBlocks
 from pycompile.capture.interpreter.overrides import Overrides
 from pycompile.capture.interpreter.purity import Footprint
 from pycompile.capture.interpreter.recorder import Recorder
@@ -56,6 +57,7 @@ class Trace:
         self.stack = CallStack()
         self.recorder = Recorder(self.heap, self.scope, self.stack, may_write_inputs)
         self.grads = Grads(self.heap, self.recorder.graph)
+        self.optional_blocks = OptionalBlocks(self.recorder)
         self.arrays = Arrays(self.heap)
         self.overrides = Overrides(self.heap)
         self.loops = Loops(dynamism)

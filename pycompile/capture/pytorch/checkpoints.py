@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import operator
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +12,10 @@ import torch.utils.checkpoint
 from pycompile.capture.guards.sources import SourceKind
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.recorder import TrackedCall
-from pycompile.capture.interpreter.subgraphs import tensor_writes
+from pycompile.capture.interpreter.subgraphs import reaches, tensor_writes
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue
-from pycompile.capture.python_types import is_a, is_scalar
+from pycompile.capture.python_types import is_scalar
 from pycompile.capture.registry import handler
 from pycompile.capture.stdlib.operators import items_of
 from pycompile.errors import Unsupported
@@ -62,7 +60,7 @@ def checkpoint(t: Trace, function: Any, /, *args: Any, use_reentrant: Any = None
             written = t.heap.local_writes.pop()
         older = [function, args, kwargs, *[effect.args for effect in t.heap.effects[:effects]]]
         runs_twice = is_reentrant or len(t.recorder.tracked) > tracked
-        if runs_twice and (wrote() or not _cancel_out(t, effects) or _reaches(t, older, written)):
+        if runs_twice and (wrote() or not _cancel_out(t, effects) or reaches(t, older, written)):
             raise Unsupported("a checkpointed function has side effects", REMEDY)
         if len(t.recorder.tracked) > tracked:
             call = CheckpointCall(_tensor_nodes(args), Provenance(t.stack.origin(), t.stack.break_step), modes)
@@ -95,23 +93,6 @@ def _cancel_out(t: Trace, start: int) -> bool:
         if old is not new and t.realize(old) is not t.realize(new):
             return False
     return True
-
-
-def _reaches(t: Trace, roots: list[Any], targets: Sequence[Any]) -> bool:
-    """Whether one of these objects that the trace made is in reach of the roots."""
-    wanted, seen = set(map(id, targets)), set()
-    pending: list[Any] = [*roots] if wanted else []
-    while pending:
-        value = pending.pop()
-        is_ours = type(value).__module__.startswith("pycompile.")
-        if id(value) in seen or is_ours or t.heap.source_of(value) or is_a(value, (type, types.ModuleType)):
-            continue
-        if id(value) in wanted:
-            return True
-        seen.add(id(value))
-        is_function = type(value) is types.FunctionType  # whose globals are external, yet may have no source
-        pending += (value.__closure__, value.__defaults__) if is_function else gc.get_referents(value)
-    return False
 
 
 def _reentrant(t: Trace, run: Callable[[], Any]) -> Any:

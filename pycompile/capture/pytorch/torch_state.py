@@ -18,6 +18,7 @@ from pycompile.capture.guards.sources import SourceKind, cell_contents
 from pycompile.capture.interpreter.branches import require_truth
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.numbers import constant_fold
+from pycompile.capture.interpreter.optional_blocks import true_positions
 from pycompile.capture.interpreter.recorder import MAX_NODES
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import is_a, is_library_module
@@ -27,8 +28,11 @@ from pycompile.graph import Modes, leaves
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import depends_on_data
+from pycompile.tracing.constants import known_value
 from pycompile.tracing.modes import AMBIENT, DETERMINISM, FOREIGN_MODES
 from pycompile.tracing.standin import StandIn
+
+MAX_LISTED = 64  # integers, each of which the graph reads by a call of its own
 
 C: Any = torch._C
 
@@ -189,9 +193,24 @@ handler(_C.call)(lambda t, variants, function, args, kwargs: TailCall(call_unpac
 
 @handler(torch.Tensor.__iter__)
 def iterate_tensor(t: Trace, tensor: object) -> object:
+    if depends_on_data(from_torch(t.call(len, tensor))) and (positions := true_positions(t, t.realize(tensor))):
+        return t.note_created(positions)
     if t.as_constant(t.call(len, tensor)) > MAX_NODES:
         raise Unsupported(f"iterating over a tensor of more than {MAX_NODES} rows")
     return TailCall(iter, (t.call(t.call(getattr, tensor, "unbind"), 0),))
+
+
+@handler(torch.Tensor.tolist)
+def to_list(t: Trace, value: object) -> object:
+    """The values of a known tensor, or a few integers that the graph learns, as the sizes for `split` are."""
+    tensor = t.realize(value)
+    if type(tensor) is StandIn and (known := known_value(tensor)) is not None:
+        return known.tolist()
+    is_counts = type(tensor) is StandIn and tensor.ndim == 1 and tensor.dtype in (torch.int64, torch.int32)
+    if not is_counts or type(length := tensor.shape[0]) is not int or length > MAX_LISTED:
+        raise Unsupported("tolist needs a real tensor", "Keep the values in a tensor.")
+    counts = t.recorder.call(torch.unbind, (t.recorder.call(torch.Tensor.cpu, (tensor,), {}),), {})
+    return [t.recorder.call(torch.Tensor.item, (count,), {}) for count in counts]
 
 
 @handler(torch._check)

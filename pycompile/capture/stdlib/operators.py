@@ -294,6 +294,7 @@ def make_iterator(t: Trace, value: Any) -> Any:
     if method is MISSING or method is None:
         raise Raised(TypeError(f"'{t.type_of(value).__name__}' object is not iterable"))
     if is_a(method, C_CALLABLES) and t.lookup_special(value, "__next__") is not MISSING:
+        t.heap.note_local_write(value)  # whoever asks will advance it
         return value
     return forward_special(t, "__iter__", method, value)
 
@@ -304,6 +305,7 @@ def next_item(t: Trace, iterator: Any, default: Any = MISSING, /) -> Any:
     method = t.lookup_special(iterator, "__next__")
     if method is MISSING or (is_a(method, C_CALLABLES) and t.heap.is_external(iterator)):
         raise Unsupported("an iterator that was created outside the graph", "Avoid other graph breaks in this loop.")
+    t.heap.note_local_write(iterator)
     try:
         return t.call_native(next, iterator) if is_a(method, C_CALLABLES) else t.call(method, iterator)
     except Raised as raised:
