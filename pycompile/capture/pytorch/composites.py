@@ -13,13 +13,15 @@ import torch.nn.functional as F
 
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import TailCall, handler
-from pycompile.graph import leaves
+from pycompile.graph import leaves, spellings
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
 
+SCALE_UNITS = 64  # a scale that is a multiple of its reciprocal multiplies sizes without rounding
 # By mode and number of dimensions.
 RESAMPLERS = {
     **{("nearest", rank): getattr(aten, f"upsample_nearest{rank}d").default for rank in (1, 2, 3)},
+    **{("nearest-exact", rank): getattr(aten, f"_upsample_nearest_exact{rank}d").default for rank in (1, 2, 3)},
     ("linear", 1): aten.upsample_linear1d.default,
     ("bilinear", 2): aten.upsample_bilinear2d.default,
     ("bicubic", 2): aten.upsample_bicubic2d.default,
@@ -58,15 +60,15 @@ def _resampling(
     scales = _each(scale_factor, rank)
     sizes = _each(size, rank)
     operator = RESAMPLERS.get((mode, rank))
-    is_usual = not (antialias or recompute_scale_factor or (mode == "nearest" and align_corners is not None))
+    is_usual = not (antialias or recompute_scale_factor or ("nearest" in mode and align_corners is not None))
     if not (operator and is_usual and len(scales) == len(sizes) == rank and (size is None) != (scale_factor is None)):
         return None
     if size is None:
-        if not all(type(scale) in (int, float) and scale % 1 == 0 for scale in scales):
+        if not all(type(scale) in (int, float) and scale * SCALE_UNITS % 1 == 0 for scale in scales):
             return None
-        sizes = [n * int(scale) for n, scale in zip(input.shape[2:], scales, strict=True)]
+        sizes = [n * int(scale * SCALE_UNITS) // SCALE_UNITS for n, scale in zip(input.shape[2:], scales, strict=True)]
         scales = [*map(float, scales)]
-    if mode == "nearest":
+    if "nearest" in mode:
         return operator, [input, sizes, *scales]
     return operator, [input, sizes, bool(align_corners), *scales]
 
@@ -95,6 +97,36 @@ def _rms_norm(
 
 for _norm in (torch.rms_norm, F.rms_norm):
     handler(_norm)(functools.partial(_rms_norm, _norm))
+
+
+def _respelled(
+    function: Callable[..., object],
+    spelling: Callable[..., object],
+    fixed: Sequence[object],
+    t: Trace,
+    /,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """Records another spelling of a call on symbolic sizes. `fixed` are its first arguments."""
+    tensor = t.realize(args[0]) if args else None
+    if type(tensor) is StandIn and torch.SymInt in map(type, tensor.shape) and t.recorder.may_record(function):
+        try:
+            inspect.signature(spelling).bind(*fixed, *args, **kwargs)
+        except TypeError:
+            return t.recorder.call(function, args, kwargs, must=True)
+        if (result := t.recorder.call(spelling, (*fixed, *args), kwargs, must=True)) is not NotImplemented:
+            return result
+    return t.recorder.call(function, args, kwargs, must=True)
+
+
+SPELLINGS: dict[str, tuple[Callable[..., object], tuple[object, ...]]] = {
+    **{name: (getattr(spellings, name), ()) for name in ("masked_select", "sgn", "kron", "stft")},
+    **{name: (spellings.moments, ("std" in name, "mean" in name)) for name in ("var", "std", "var_mean", "std_mean")},
+}
+for _name, _spelling in SPELLINGS.items():
+    for _original in (getattr(owner, _name) for owner in (torch, torch.Tensor) if hasattr(owner, _name)):
+        handler(_original)(functools.partial(_respelled, _original, *_spelling))
 
 
 @handler(torch.Tensor.new)
