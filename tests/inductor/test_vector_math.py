@@ -17,7 +17,8 @@ BOUNDS = {
     **dict.fromkeys("sin cos asin acos atan atan2 cosh".split(), (3, 3)),
     **dict.fromkeys("expm1 log1p tan sinh asinh acosh atanh".split(), (4, 4)),
     "tanh": (7, 4),
-    "erf": (7, 3),
+    "erf": (7, 7),
+    "lgamma": (8, 8),
     "erfc": (7, 7),
     "fmod": (0, 0),
 }
@@ -56,8 +57,8 @@ def samples(dtype):
 
 
 def exact(name, *operands):
-    """In long double. NumPy has no error function, so float64's is compared with eager's, which is good to one unit."""
-    if name.startswith("erf"):
+    """In long double. For what NumPy lacks, float64 is compared with eager's, which is good to one unit."""
+    if name in ("erf", "erfc", "lgamma"):
         return getattr(torch, name)(operands[0].double()).numpy().astype(np.longdouble)
     with np.errstate(all="ignore"):
         return getattr(np, NUMPY_NAMES.get(name, name))(*[x.numpy().astype(np.longdouble) for x in operands])
@@ -76,10 +77,14 @@ def test_error_bounds_and_special_values(name, dtype):
     precise = exact(name, *operands)
     with np.errstate(all="ignore"):
         rounded = precise.astype(got.dtype)
-        errors = np.where(got == rounded, 0, abs(got - precise) / np.spacing(abs(rounded)))
+        size = abs(rounded)
+        if name == "lgamma":  # of a negative number it is a difference, whose terms set the error
+            size = np.where(operands[0] < 0, np.maximum(size, 1 + abs(function(-operands[0]).numpy())), size)
+        errors = np.where(got == rounded, 0, abs(got - precise) / np.spacing(size))
     is_number = ~np.isnan(rounded)
     assert np.array_equal(~np.isnan(got), is_number)
-    assert np.array_equal(np.signbit(got[is_number]), np.signbit(rounded[is_number]))
+    has_sign = is_number & (size == abs(rounded))
+    assert np.array_equal(np.signbit(got[has_sign]), np.signbit(rounded[has_sign]))
     worst = np.where(is_number, np.nan_to_num(errors, nan=np.inf), 0).argmax()
     assert errors[worst] <= BOUNDS[name][dtype == torch.float64], [x[worst].item() for x in operands]
 

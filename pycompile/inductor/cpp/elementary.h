@@ -20,11 +20,18 @@ INLINE X constant(double value) {
   return splat<Lane<X>, lanes<X>>(value);
 }
 
+// A long one is summed as its even and its odd terms, which need not wait for each other.
 template <class X, class... Lower>
-INLINE X polynomial(X x, double highest, Lower... lower) {
-  X result = constant<X>(highest);
-  ((result = fma(result, x, constant<X>(lower))), ...);
-  return result;
+INLINE X polynomial(X x, double highest, double second, Lower... lower) {
+  X ahead = constant<X>(highest), behind = constant<X>(second), next;
+  if constexpr (sizeof...(lower) > 12) {
+    ((next = fma(ahead, x * x, constant<X>(lower)), ahead = behind, behind = next), ...);
+    return fma(ahead, x, behind);
+  } else {
+    next = fma(ahead, x, behind);
+    ((next = fma(next, x, constant<X>(lower))), ...);
+    return next;
+  }
 }
 
 template <class X>
@@ -59,15 +66,15 @@ INLINE X float_expm1(X x) {
   return x == 0 ? x : x > 80.f ? fma(small, first, first) * second : fma(small, scale, scale - 1.f);
 }
 
-// x = 2^n m, with m between 2/3 and 4/3.
-template <class X>
-INLINE X float_log(X x) {
+// x = 2^n m, with m between 2/3 and 4/3. Gives what `combine` makes of n and log(m), or what every logarithm of x is.
+template <class X, class Combine>
+INLINE X float_log(X x, Combine combine) {
   auto constant = splat<float, lanes<X>>;
   Mask<X> is_tiny = x < 0x1p-126f, bits = (Mask<X>)(is_tiny ? x * 0x1p23f : x), n = (bits - 0x3f2aaaab) >> 23;
   X m = (X)(bits - (n << 23)) - 1.f;
   X series = polynomial(m, -0.129489578f, 0.140047689f, -0.12167156f, 0.140011584f, -0.166823056f, 0.200107477f,
                         -0.249997175f, 0.333332084f, -0.5f);
-  X result = fma(cast<float>(n - (is_tiny & 23)), constant(0.693147182f), fma(series, m * m, m));
+  X result = combine(cast<float>(n - (is_tiny & 23)), fma(series, m * m, m));
   X special = x == 0 ? constant(-__builtin_inff()) : x < 0 ? constant(__builtin_nanf("")) : x;
   return (x > 0) & (x < __builtin_inff()) ? result : special;
 }
@@ -118,6 +125,7 @@ LIBM(libm_acos, acos);
 LIBM(libm_erfc, erfc);
 LIBM(libm_hypot, hypot);
 LIBM(libm_fmod, fmod);
+LIBM(libm_lgamma, lgamma);
 
 // `result` in the lanes that are ordinary. The others get what `library` gives, which is called only if there are any.
 template <class X, class Library>
@@ -224,16 +232,29 @@ INLINE X vector_expm1(X x) {
   }
 }
 
+// 2^f for an f from -1/2 to 1/2, in the precision of float32 or of float64.
+template <bool IsSingle, class X>
+INLINE X exp2_of_fraction(X f) {
+  if constexpr (IsSingle)
+    return polynomial(f, 0.00015453632, 0.00133908753, 0.00961808139, 0.0555035709, 0.240226508, 0.693147188, 1);
+  else
+    return polynomial(f, 4.4551040215865666e-10, 7.0725895791959226e-09, 1.017806164013529e-07, 1.3215442569768799e-06,
+                      1.5252733831400155e-05, 0.00015403530441765838, 0.0013333558146415717, 0.0096181291076068709,
+                      0.055504108664821597, 0.24022650695910097, 0.69314718055994529, 1);
+}
+
 template <class X>
 INLINE X vector_exp2(X x) {
   if constexpr (is_single<X>) {
     const X clamped = within(x, -160, 130), shifted = clamped + (0x1.8p23f + 254);
     const Mask<X> exponents = (Mask<X>)shifted, half = exponents >> 1;
-    const X fraction = clamped - (shifted - (0x1.8p23f + 254));
-    return float_exp(fraction * float(kLn2)) * (X)(half << 23) * (X)((exponents - half) << 23 & (x > -151.f));
+    const X power = exp2_of_fraction<true>(clamped - (shifted - (0x1.8p23f + 254)));
+    return power * (X)(half << 23) * (X)((exponents - half) << 23 & (x > -151.f));
   } else {
-    const Extended<X> power = Extended<X>{x, X{}} * Extended<X>{constant<X>(kLn2), constant<X>(kLn2Low)};
-    return ReducedExp(power.high, power.low).exp();
+    const X clamped = within(x, -1080, 1030), shifted = clamped + (0x1.8p52 + 2046);
+    const Unsigned<X> exponents = (Unsigned<X>)shifted, half = exponents >> 1;
+    const X power = exp2_of_fraction<false>(clamped - (shifted - (0x1.8p52 + 2046)));
+    return power * (X)(half << 52) * (x > -1076 ? (X)((exponents - half) << 52) : X{});
   }
 }
 
@@ -282,14 +303,20 @@ struct ReducedLog {
   X x, m, n;
 };
 
-template <class X>
-INLINE X vector_log(X x) {
+// As `float_log`, in either precision.
+template <class X, class Combine>
+INLINE X logarithm(X x, Combine combine) {
   if constexpr (is_single<X>) {
-    return float_log(x);
+    return float_log(x, combine);
   } else {
     const ReducedLog reduced(x);
-    return reduced.unless_special(fma(reduced.n, constant<X>(kLn2), reduced.log_of_m()));
+    return reduced.unless_special(combine(reduced.n, reduced.log_of_m()));
   }
+}
+
+template <class X>
+INLINE X vector_log(X x) {
+  return logarithm(x, [](X n, X log_of_m) ALWAYS { return fma(n, constant<X>(kLn2), log_of_m); });
 }
 
 template <class X>
@@ -301,24 +328,28 @@ INLINE X vector_log1p(X x) {
 // The next two are exact on the powers of their base.
 template <class X>
 INLINE X vector_log2(X x) {
-  if constexpr (is_single<X>) {
-    return in_double([](auto wide) ALWAYS { return vector_log2(wide); }, x);
-  } else {
-    const ReducedLog reduced(x);
-    return reduced.unless_special(fma(reduced.log_of_m(), constant<X>(kLog2E), reduced.n));
-  }
+  return logarithm(x, [](X n, X log_of_m) ALWAYS { return fma(log_of_m, constant<X>(kLog2E), n); });
 }
 
 template <class X>
 INLINE X vector_log10(X x) {
-  constexpr double log10_e = 0.4342944819032518;
-  if constexpr (is_single<X>) {
-    return in_double([](auto wide) ALWAYS { return vector_log(wide) * log10_e; }, x);
-  } else {
-    const ReducedLog reduced(x);
-    const auto result = reduced.extended_log() * Extended<X>{constant<X>(log10_e), constant<X>(1.098319650216765e-17)};
-    return reduced.unless_special(result.high + result.low);
-  }
+  return logarithm(x, [](X n, X log_of_m) ALWAYS {
+    const X rest = n * Lane<X>(is_single<X> ? -1.432098883924482e-08 : -2.8037281277851704e-18);
+    return fma(n, constant<X>(0.30102999566398120), fma(log_of_m, constant<X>(0.4342944819032518), rest));
+  });
+}
+
+// x^y in float64, for numbers that come from float32 and a positive, finite x. It is good to 27 bits.
+template <class X>
+INLINE X short_pow(X x, X y) {
+  constexpr u64 root_half = 0x3fe6a09e667f3bcd;
+  const Unsigned<X> bits = (Unsigned<X>)x + (0x3ff0000000000000 - root_half);
+  const X m = (X)((bits & 0xfffffffffffff) + root_half), n = (X)(bits >> 52 | 0x4330000000000000) - (0x1p52 + 1023);
+  const X s = (m - 1) / (m + 1);
+  const X series =
+      polynomial(s * s, 0.34075670427953, 0.41167146505896, 0.57708360228932, 0.96179667327364, 2.8853900817901);
+  const X power = within(fma(series, s, n) * y, -200, 200), shifted = power + (0x1.8p52 + 1023);
+  return exp2_of_fraction<true>(power - (shifted - (0x1.8p52 + 1023))) * (X)((Unsigned<X>)shifted << 52);
 }
 
 template <class X>
@@ -326,7 +357,7 @@ INLINE X vector_pow(X x, X y) {
   const X base = abs(x), infinity = constant<X>(kInfinity), half = y * Lane<X>(0.5);
   X result;
   if constexpr (is_single<X>) {
-    result = in_double([](auto a, auto b) ALWAYS { return vector_exp(vector_log(a) * b); }, base, y);
+    result = in_double([](auto a, auto b) ALWAYS { return short_pow(a, b); }, base, y);
   } else {
     const Extended<X> power = ReducedLog(base).extended_log() * Extended<X>{y, X{}};
     result = ReducedExp(power.high, power.low).exp();
@@ -536,12 +567,56 @@ INLINE X vector_erf(X x) {
   if constexpr (is_single<X>) {
     return float_erf(x);
   } else {
-    const X small = x * polynomial(x * x, -7.7958988269985039e-10, 1.3720064546775592e-08, -1.6208483801871181e-07,
-                                   1.6447424703317288e-06, -1.4924736907419654e-05, 0.00012055294904839707,
-                                   -0.00085483259753896918, 0.0052239776071164225, -0.02686617064323777,
-                                   0.11283791670945006, -0.37612638903183543, 1.1283791670955126);
-    return abs(x) < 1 ? small : flip_sign(1 - erfc_of_positive(abs(x)), x);
+    // erfc(a) is (1 + a P(a) / 16)^-16. Each step squares, and keeps the power less 1, scaled so that none underflows.
+    const X a = at_most(abs(x), constant<X>(6));
+    X u =
+        a * polynomial(a, -1.6524354484240058e-14, 4.3312197424647729e-13, -3.0964405284947912e-12,
+                       -3.1749017499557379e-11, 8.9051124544376681e-10, -9.662820793808885e-09, 6.6482380686517929e-08,
+                       -3.2238040323194196e-07, 1.1279084408770551e-06, -2.7200712752630428e-06, 3.4518509348262443e-06,
+                       3.6716009024171944e-06, -2.8795795922739149e-05, 5.4334352859257572e-05, 6.1900196612088332e-05,
+                       -0.00052954306009295508, 0.001697388346635559, 0.0037172040357216565, 0.0023842396319082729,
+                       0.14860473342421429, 0.67640850814061193, 1.1283791670955123);
+    u = fma(u * 0x1p-5, u, u), u = fma(u * 0x1p-4, u, u), u = fma(u * 0x1p-3, u, u), u = fma(u * 0x1p-2, u, u);
+    return flip_sign(u / (u + 1), x);
   }
+}
+
+// The logarithm of the gamma function.
+
+// Below 7.5, gamma(a + 1) = a gamma(a) leads to within 1/2 of 2. Beyond, it is Stirling's series.
+template <class X>
+INLINE X lgamma_of_positive(X a) {
+  const X n = round(a), t = a - n, inverse = 1 / a;
+  X product = n < 1 ? fma(a, a, a) : n < 2 ? a : constant<X>(1), near_two, tail;
+  _Pragma("GCC unroll 5") for (int step = 2; step < 7; ++step) product *=
+      n > Lane<X>(step) ? t + Lane<X>(step) : constant<X>(1);
+  if constexpr (is_single<X>) {
+    near_two = polynomial(t, -0.000250516214, 0.000570261381, -0.00118750515, 0.00287886489, -0.00738591811,
+                          0.0205816258, -0.0673522942, 0.322467018, 0.422784335);
+    tail = polynomial(inverse * inverse, -0.00276382961, 0.0833333024);
+  } else {
+    near_two =
+        polynomial(t, -1.3214540456969544e-07, 2.7875266055950348e-07, -4.3258173460221254e-07, 9.2004094263294182e-07,
+                   -2.0438791279926487e-06, 4.3847092595984596e-06, -9.4387212342895342e-06, 2.0505589704951016e-05,
+                   -4.4926312527951499e-05, 9.94576736870595e-05, -0.00022315475407430916, 0.00050966951540263683,
+                   -0.0011927539118396782, 0.002890510331034591, -0.0073855510286720697, 0.020580808427780376,
+                   -0.067352301053198102, 0.32246703342411326, 0.42278433509846713);
+    tail = polynomial(inverse * inverse, -0.0016209110012793478, 0.00083609078219714923, -0.00059518704947890281,
+                      0.00079365058336620541, -0.0027777777774590962, 0.083333333333333259);
+  }
+  const X log = vector_log(n < 8 ? product : a);
+  const X stirling = fma(a - Lane<X>(0.5), log - 1, fma(tail, inverse, constant<X>(0.41893853320467274)));
+  return n < 8 ? fma(near_two, t, n < 2 ? 0 - log : log) : stirling;
+}
+
+// A negative x is reflected, so near the zeros between the poles the error is that of the two terms.
+template <class X>
+INLINE X vector_lgamma(X x) {
+  const X a = abs(x), result = lgamma_of_positive(a);
+  if (across_lanes(x >= 0, [](auto a, auto b) { return a & b; })[0]) return result;
+  const X sine = abs(ReducedAngle((a - round(a)) * Lane<X>(kPi)).sine(0));
+  const X reflected = x < 0 ? -vector_log(a * sine * Lane<X>(1 / kPi)) - result : result;
+  return or_library((x >= 0) | ((a > 0x1p-40f) & (a < 0x1p40f)), reflected, [&] { return libm_lgamma(x); });
 }
 
 // Others.
@@ -618,4 +693,4 @@ ELEMENTARY(acos, false);
 ELEMENTARY(erfc, false);
 ELEMENTARY(hypot, false);
 ELEMENTARY(fmod, false);
-LIBM(lgamma, lgamma);
+ELEMENTARY(lgamma, false);
