@@ -167,6 +167,8 @@ INLINE void store_bits(void* to, X x, int count) {
     asm("vmovups %1, %0%{%2%}" : "+m"(*(X*)to) : "v"(x), "Yk"((unsigned short)((1 << count) - 1)));
   } else if constexpr (masks_halves<X>) {
     asm("vmovdqu16 %1, %0%{%2%}" : "+m"(*(X*)to) : "v"(x), "Yk"((unsigned short)((1 << count) - 1)));
+  } else if (__builtin_constant_p(count)) {
+    __builtin_memcpy(to, &x, count * sizeof x[0]);
   } else {
     EACH_LANE(count)((Lane<X>*)to)[lane] = x[lane];  // AVX2's masked store is slower than this on AMD
   }
@@ -228,6 +230,11 @@ INLINE V<float, lanes<X>> from_half(X bits) {
 // Rounds to float16, and gives its 16 bits in the low half of each lane.
 template <class X>
 INLINE Mask<X> to_half(X x) {
+  if constexpr (in_register<X> && sizeof(X) >= 32) {
+    V<unsigned short, lanes<X>> bits;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(bits) : "v"(x));
+    return widen(bits);
+  }
   Mask<X> word = (Mask<X>)x, magnitude = word & 0x7fffffff;
   Mask<X> normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
   Mask<X> tiny = (Mask<X>)((X)magnitude + 0.5f) - 0x3f000000;  // the addition does the rounding
@@ -290,6 +297,7 @@ INLINE auto gather(const T* base, int count, Address address) {
 template <int N, class T, class Address>
 INLINE auto gather_rising(const T* base, int count, Address address) {
   if (address(count - 1) - address(0) == count - 1) return load<N>(base + address(0), count);
+  if (address(count - 1) == address(0)) return Format<T>::decode(splat<Bits<T>, N>(((const Bits<T>*)base)[address(0)]));
   return Format<T>::decode([&] {
     V<Bits<T>, N> x{};
     EACH_LANE(count) x[lane] = ((const Bits<T>*)base)[address(lane)];
