@@ -17,6 +17,7 @@ constexpr i64 kMaxGemvK = 262144;
 constexpr i64 kMinGroup = 32;  // quantized elements that share a scale
 constexpr i64 kMaxQuantizedK = 65536;  // so that no sum of products of int8 overflows
 constexpr i64 kMaxDepthwiseTaps = 1024;
+constexpr i64 kMaxDirectK = 131072;  // channels times taps
 constexpr i64 kMaxWinogradInputs = 512;  // channels
 constexpr i64 kMaxWinogradOutputs = 128;  // channels in a task
 constexpr i64 kWinogradWeights = 16384;  // in a plane of a task, if there is a choice
@@ -186,6 +187,60 @@ struct Depthwise : Job {
   Operand image;
   Operand other;  // the weights with channels last, or else the result's gradient as a plain matrix
   Output output;
+};
+
+// An operand of `double_gemm`, with a row for each of m or n. Strides count elements.
+struct StridedMatrix {
+  void* data;
+  i64 batch_stride;
+  i64 stride;
+  i64 step;  // along k
+};
+
+// The arguments of `double_gemm`. Its results follow each other in the output, by split and then by batch.
+struct DoubleGemm : Job {
+  i64 m;
+  i64 n;
+  i64 k;
+  i64 batches;
+  i64 split_k;
+  StridedMatrix a;
+  StridedMatrix b;
+  Output output;
+};
+
+// One axis of a direct convolution.
+//
+// Tap t of pixel p reads position p * step + t * dilation of the image. Those that are `step` apart lie `stride`
+// apart in memory, and make up a phase. Along x that stride is 1.
+struct DirectAxis {
+  i64 pixels;
+  i64 taps;
+  i64 step;
+  i64 dilation;
+  i64 stride;
+  i64 phase_stride;
+  i64 result_stride;
+};
+
+// The arguments of `direct_convolution`, and of `direct_weight_gradient`, which writes the weights.
+struct DirectConvolution : Job {
+  i64 is_double;  // or else all is float32
+  i64 images;
+  i64 groups;
+  i64 inputs;  // channels of a group
+  i64 outputs;
+  i64 split_k;  // a gradient is summed in so many parts, each with a result of its own
+  void* image;  // it is padded
+  i64 image_stride;
+  i64 channel_stride;
+  void* weights;  // contiguous
+  void* result;  // or its gradient
+  i64 result_image_stride;
+  i64 result_channel_stride;
+  DirectAxis z;
+  DirectAxis y;
+  DirectAxis x;
 };
 
 // A tensor of attention: [batch, head, position, feature], with contiguous features. Null if it is absent.

@@ -16,6 +16,7 @@ from pycompile.inductor.lowering.contractions import suits_loops
 from pycompile.inductor.outer_products import contract_outer_products, factor_squared_norms
 from pycompile.inductor.passes.rewriter import Rewriter, replace_nodes
 from pycompile.inductor.target import Target, Targets
+from pycompile.inductor.volumes import fold_depth, fold_depth_of_gradient
 from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, integers_at
 from pycompile.prims.core import FLOATS, Prim, Value
@@ -154,10 +155,12 @@ def _without(node: Node, *prims: Prim) -> Node:
 REWRITES: dict[Prim, list[Rewrite]] = {
     ops.add: [fuse_lone_bias],
     ops.cat: [select_among_pieces],
+    ops.convolution: [fold_depth],
     ops.matmul: [contract_outer_products, pad_unaligned_matmul],
     ops.mul: [mark_variance],
     ops.put: [widen_accumulating_put],
     ops.sum: [factor_squared_norms],
+    ops.weight_gradient: [fold_depth_of_gradient],
 }
 
 

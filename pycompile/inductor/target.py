@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from pycompile.graph import Node, TensorMeta
+from pycompile.graph import Node
 from pycompile.inductor.ir.code import PrintedSteps
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Step
@@ -37,12 +37,14 @@ class Target:
     rules: Mapping[object, Rule]  # its own, for operators and kinds of primitives. They come before the shared ones
     storage: Storage
     schedule: Schedule
-    prefers_channels_last: Callable[[TensorMeta], bool]  # for the operands of convolutions
+    prefers_channels_last: Callable[[Node], bool]  # for the operands of a convolution
     accumulates: Callable[[torch.dtype], bool]  # whether its kernels can add to an element at a computed position
     # Takes a program's steps after fusion, and gives the code of those that the plan's executor is to launch itself.
     generate_code: Callable[[Sequence[Step]], PrintedSteps]
     # Whether inputs are written for good while memory is still to be allocated. Running out of it is then final.
     writes_early: bool = False
+    # Whether a three-dimensional convolution, or the gradient of its weights, is better computed in two dimensions.
+    folds_depth: Callable[[Node], bool] = lambda node: False
 
 
 Targets = Mapping[torch.device, Target]

@@ -429,8 +429,8 @@ amin = _reduction("amin", DTYPES, minimum)
 
 def identity_of(reduction: Prim, dtype: torch.dtype) -> float:
     """The number that a reduction starts from."""
-    if reduction in (sum, prod):
-        return 0 if reduction is sum else 1
+    if reduction.combine in (add, mul):
+        return 0 if reduction.combine is add else 1
     lowest, highest = _range_of(dtype)
     return lowest if reduction is amax else highest
 

@@ -21,6 +21,7 @@ from pycompile.inductor.ir.expressions import (
     Load,
     Lookup,
     Op,
+    Running,
     inputs_of,
     lookups_in,
     position_of,
@@ -185,7 +186,12 @@ class NestPrinter:
         loop = self.nest.loops[depth]
         lanes = self.lanes
         if loop != self.vector and loop != self.cut:
-            return block(self.kernel.loop_header(loop), self.body(depth + 1, count))
+            totals = [
+                f"auto {self.names[op]}_total = {scalars.identity(op.scan, op.dtype, 1)};"
+                for op in self.by_depth.get(depth + 1, ())
+                if isinstance(op, Running)
+            ]
+            return totals + block(self.kernel.loop_header(loop), self.body(depth + 1, count))
         start, stop = self.kernel.span(loop, SHARE_UNIT)
         length = extent(loop)
         index = loop.name
@@ -261,6 +267,9 @@ class NestPrinter:
         if isinstance(op, Elementwise):
             operands = [self.as_vector(x) if self.is_vector(op) else self.names[x] for x in op.inputs]
             return scalars.operation(op, operands, count)
+        if isinstance(op, Running):
+            total = f"{self.names[op]}_total"
+            return f"{total} = {scalars.combine(op.scan.combiner, op.dtype, [total, self.names[op.term]])}"
         assert isinstance(op, (Load, IndexValue)), f"C++ has no {op.name}"
         position = position_of(op)
         step = stride_along(position, self.vector) if self.vector else 0
@@ -332,9 +341,7 @@ class NestPrinter:
 
     def identity(self, store: Store) -> str:
         assert store.reduction
-        dtype = store.value.dtype
-        number = scalars.literal(ops.identity_of(store.reduction, dtype), dtype)
-        return f"splat<{lane_type(dtype)}, {self.lanes}>({number})"
+        return scalars.identity(store.reduction, store.value.dtype, self.lanes)
 
     def combined(self, store: Store, a: str, b: str) -> str:
         assert store.reduction

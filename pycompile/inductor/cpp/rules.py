@@ -9,12 +9,13 @@ import torch
 
 from pycompile.graph import Node
 from pycompile.graph.operators import Kind
-from pycompile.inductor.cpp.templates import attention, convolution, matmul
+from pycompile.inductor.cpp.templates import attention, convolution, direct, double, matmul
 from pycompile.inductor.cpp.templates.choices import Choices, is_library_faster
+from pycompile.inductor.cpp.templates.planar import Shapes
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.buffers import Buffer
-from pycompile.inductor.ir.expressions import Load
-from pycompile.inductor.ir.lazy import Lazy
+from pycompile.inductor.ir.expressions import Load, Running
+from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import Kernel, Nest, Store, new_axes, stride_along
 from pycompile.inductor.lowering import contractions
 from pycompile.inductor.lowering.context import Lowering
@@ -35,12 +36,29 @@ def _template_or_library(
     node: Node,
     first: Lazy,
     *args: object,
+    spare: Choices | None = None,
     **kwargs: object,
 ) -> object:
     found = templates(ctx, node, first, *args, **kwargs)
     call: Choices = {"library": lambda: library(ctx, node, first, *args, **kwargs)}
     prefers_library = is_library_faster(ctx.target_for(first.meta).isa, first.meta.dtype, found)
-    return contractions.choose(ctx, node, call | found if prefers_library else found | call)
+    return contractions.choose(ctx, node, (call | found if prefers_library else found | call) | (spare or {}))
+
+
+def _convolution(
+    planar: Callable[..., Choices],
+    channels_last: Callable[..., Choices],
+    library: Rule,
+    ctx: Lowering,
+    node: Node,
+    first: Lazy,
+    *args: object,
+) -> object:
+    """The templates for the layout that does not suit the shapes come last, for autotuning to try."""
+    shapes = Shapes.of(node)
+    is_planar = shapes.is_planar or (shapes.is_thin and natural_order(first)[-1] != 1)
+    suited, others = (planar, channels_last) if is_planar else (channels_last, planar)
+    return _template_or_library(suited, library, ctx, node, first, *args, spare=others(ctx, node, first, *args))
 
 
 def _as_it_is(ctx: Lowering, node: Node, *args: object, **kwargs: object) -> object:
@@ -70,14 +88,22 @@ def _quantized_or(otherwise: Rule, ctx: Lowering, node: Node, *args: object) -> 
 def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> object:
     if contractions.suits_loops(node, matmul.suits_gemv(a, b), lambda: _is_scattered(a) or _is_scattered(b)):
         return contractions.as_loops(ctx, node)
-    return _template_or_library(matmul.choices, contractions.matmul_by_library, ctx, node, a, b)
+    templates = double.choices if a.meta.dtype == torch.float64 else matmul.choices
+    return _template_or_library(templates, contractions.matmul_by_library, ctx, node, a, b)
 
 
 def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
     """Each element is combined with the result before it. As in eager, floats are accumulated in float64."""
     wide = converted(x, torch.promote_types(x.meta.dtype, torch.float64 if x.meta.dtype in INEXACT else torch.int64))
-    buffer = Buffer(wide.meta.like(ops.replaced(x.meta.shape, dim, x.meta.shape[dim] + 1)))  # the first is never used
     loops, index = new_axes(x.meta.shape, "j")
+    if loops and loops[-1].expr == index[dim] and not x.meta.dtype.is_complex:  # the total stays in a register
+        result = Buffer(node.tensor)
+        total = Running(wide.meta.dtype, prim_of(node), wide.at(index), index[dim])
+        store = Store(result, result.address(index), simplify.apply(ops.convert, x.meta.dtype, total))
+        nest = Nest(tuple(loops), 0, (store,), None, tuple(x.origins))
+        ctx.program.steps.append(Kernel(None, (nest,), loops[0] if len(loops) > 1 else None))
+        return Lazy.of(result)
+    buffer = Buffer(wide.meta.like(ops.replaced(x.meta.shape, dim, x.meta.shape[dim] + 1)))  # the first is never used
     dtype = wide.meta.dtype
     before = Lazy.of(buffer).at(index)
     place = ops.replaced(index, dim, index[dim] + 1)
@@ -91,10 +117,8 @@ def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
     return converted(viewed(Lazy.of(buffer), ops.narrow, dim, 1, x.meta.shape[dim], 1), x.meta.dtype)
 
 
-# For each operator, its templates and the call of ATen that can stand in for them.
-CONTRACTIONS: dict[object, tuple[Callable[..., Choices], Rule]] = {
-    ops.convolution: (convolution.choices, contractions.convolution_by_library),
-    ops.weight_gradient: (convolution.gradient_choices, contractions.weight_gradient_by_library),
+# For each kind of attention, its templates and the call of ATen that can stand in for them.
+ATTENTIONS: dict[object, tuple[Callable[..., Choices], Rule]] = {
     ops.flex_attention: (attention.flex_choices, contractions.flex_attention_by_library),
     aten._scaled_dot_product_flash_attention_for_cpu.default: (attention.choices, _as_it_is),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (attention.gradient_choices, _as_it_is),
@@ -102,8 +126,14 @@ CONTRACTIONS: dict[object, tuple[Callable[..., Choices], Rule]] = {
 RULES: dict[object, Rule] = {
     ops.matmul: matrix_product,
     ops.integer_matmul: contractions.integer_matmul,
+    ops.convolution: functools.partial(
+        _convolution, direct.choices, convolution.choices, contractions.convolution_by_library
+    ),
+    ops.weight_gradient: functools.partial(
+        _convolution, direct.gradient_choices, convolution.gradient_choices, contractions.weight_gradient_by_library
+    ),
     Kind.SCAN: scan,
-    **{operator: functools.partial(_template_or_library, *choices) for operator, choices in CONTRACTIONS.items()},
+    **{operator: functools.partial(_template_or_library, *choices) for operator, choices in ATTENTIONS.items()},
 }
 RULES |= {
     prim: functools.partial(_quantized_or, RULES[prim]) for prim in (ops.matmul, ops.integer_matmul, ops.convolution)

@@ -74,6 +74,11 @@ def literal(value: float, dtype: torch.dtype) -> str:
     return '__builtin_nan("")' if math.isnan(value) else "-__builtin_inf()" if value < 0 else "__builtin_inf()"
 
 
+def identity(prim: Prim, dtype: torch.dtype, lanes: int) -> str:
+    """The vector that a reduction or a scan starts from."""
+    return f"splat<{lane_type(dtype)}, {lanes}>({literal(ops.identity_of(prim, dtype), dtype)})"
+
+
 def narrowed(code: str, dtype: torch.dtype) -> str:
     return f"narrowed<{TYPES[dtype][0]}>({code})" if dtype != torch.bool and dtype.itemsize < 4 else code
 

@@ -8,7 +8,7 @@ from pycompile.inductor.cpp.codegen import generate_code
 from pycompile.inductor.cpp.rules import RULES
 from pycompile.inductor.cpp.schedule import schedule
 from pycompile.inductor.cpp.storage import STORAGE
-from pycompile.inductor.cpp.templates.choices import prefers_channels_last
+from pycompile.inductor.cpp.templates.planar import folds_depth, prefers_channels_last
 from pycompile.inductor.target import Target
 from pycompile.runtime.cpu.isa import Host
 
@@ -23,4 +23,5 @@ def cpp_target(isa: Host) -> Target:
         prefers_channels_last=functools.partial(prefers_channels_last, isa),
         accumulates=lambda dtype: True,
         generate_code=functools.partial(generate_code, isa),
+        folds_depth=functools.partial(folds_depth, isa),
     )

@@ -178,6 +178,22 @@ class Dot(Op):
         return Dot(self.dtype, op(self.left), op(self.right), self.left_depth, self.right_depth, self.tile)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+class Running(Op):
+    """A scan of `term` along the innermost loop, whose index is `position`, up to this step. Only C++ has it."""
+
+    label = "running"
+    scan: Prim
+    term: Op
+    position: Size
+
+    def parts(self) -> Sequence[Op | Size]:
+        return self.term, self.position
+
+    def updated(self, op: UpdateOp, size: UpdateSize) -> Op:
+        return Running(self.dtype, self.scan, op(self.term), size(self.position))
+
+
 def inputs_of(op: Op, prim: Prim) -> tuple[Op, ...]:
     """The expression's operands if it applies that primitive, and otherwise none."""
     return op.inputs if isinstance(op, Elementwise) and op.prim is prim else ()

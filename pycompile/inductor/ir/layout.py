@@ -15,7 +15,7 @@ from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, Symbol
 
 Order = Sequence[int]
-Preference = Callable[[TensorMeta], bool]
+Preference = Callable[[Node], bool]
 
 MATRIX_PRODUCTS = (ops.matmul, ops.integer_matmul, ops.biased_matmul, ops.padded_matmul)
 
@@ -27,7 +27,7 @@ def _order_wanted_by(
         return layouts.order_of(sizes_at(user, 1))
     if user.target in (ops.convolution, ops.weight_gradient):
         eager_channels_last = user.args[-1]
-        channels_last = eager_channels_last or prefers_channels_last(node.tensor)
+        channels_last = eager_channels_last or prefers_channels_last(user)
         return layouts.channels_last_order(node.tensor.ndim) if channels_last else range(node.tensor.ndim)
     if user.target is ops.unsqueeze and user in wanted:
         added = integer_at(user, 1)

@@ -211,7 +211,9 @@ class Address(Record):
 
 # What a template passes to its prologue and its epilogue, in this order. Columns are counted in units.
 TILE = Buffer(TensorMeta((), torch.float32, torch.device("cpu"), ()), BufferKind.INPUT)
-TILES = {torch.float32: TILE, torch.int32: Buffer(TILE.meta._replace(dtype=torch.int32), BufferKind.INPUT)}
+TILES = {torch.float32: TILE} | {
+    dtype: Buffer(TILE.meta._replace(dtype=dtype), BufferKind.INPUT) for dtype in (torch.int32, torch.float64)
+}
 TILE_PLACE = tuple(Symbol(name, hint=64) for name in ("stride", "first_row", "row_step", "rows", "first_unit", "units"))
 
 

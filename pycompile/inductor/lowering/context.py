@@ -113,7 +113,7 @@ class Lowering:
         self.positions = {node: position for position, node in enumerate((*graph.inputs, *graph.nodes))}
         self.scores = _attention_scores(graph)
         self.wanted = layout.wanted_orders(
-            graph, self.usage.users, lambda meta: settings.targets[meta.device].prefers_channels_last(meta)
+            graph, self.usage.users, lambda node: self.target_for(node.tensor).prefers_channels_last(node)
         )
         self.frozen = {graph.inputs[position] for position in settings.frozen}  # and what is computed from them alone
         self.left_to_aten: set[Node] = set()

@@ -20,7 +20,7 @@ def triton_target(isa: Host, tunes: bool) -> Target:
         RULES,
         STORAGE,
         schedule(tunes),
-        prefers_channels_last=functools.partial(is_channels_last_safe, isa),
+        prefers_channels_last=lambda node: is_channels_last_safe(isa, node.operand(0).tensor),
         accumulates=lambda dtype: dtype.itemsize >= 4,  # there are no narrower atomics on every GPU
         generate_code=lambda steps: {},  # the schedule has printed each kernel
         writes_early=True,

@@ -62,6 +62,16 @@ def dot(a: Value, b: Value) -> Value:
     return ops.sum(a.widened() * b.widened(), (0,)).to(a.dtype)
 
 
+@decomposes(aten._euclidean_dist.default)
+def distances(a: Value, b: Value) -> Value:
+    """Between the rows of two matrices, by way of their product, as in eager."""
+    require(a.ndim in (2, 3) and a.ndim == b.ndim and a.dtype in (torch.float32, torch.float64))
+    last = a.ndim - 1
+    products = ops.matmul(a, ops.permute(b, (*range(last - 1), last, last - 1)))
+    squares = reduce(ops.sum, a * a, [last]) + ops.unsqueeze(ops.sum(b * b, (last,)), last - 1)
+    return ops.sqrt(ops.maximum(squares - 2 * products, 0))
+
+
 def convolved(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     return (format_of("input", "weight") if result.ndim > 3 else contiguous)(result, arguments)
 

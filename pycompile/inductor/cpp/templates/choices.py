@@ -8,9 +8,6 @@ from typing import Generic, TypeVar
 
 import torch
 
-from pycompile.graph import TensorMeta
-from pycompile.inductor.cpp.templates.structs import FLOAT_DTYPES
-from pycompile.inductor.lowering.contractions import is_channels_last_safe
 from pycompile.runtime.cpu.isa import Host
 
 # Functions that lower one node, the most promising first. Their names are for people and for the autotuner's cache.
@@ -35,10 +32,3 @@ def is_library_faster(isa: Host, dtype: torch.dtype, choices: Choices) -> bool:
     if any(choice.is_memory_bound for choice in templates):
         return False
     return isa.prefers_library or (dtype == torch.bfloat16 and "amx_tile" in isa.features)
-
-
-def prefers_channels_last(isa: Host, meta: TensorMeta) -> bool:
-    """Whether most convolutions of such a tensor want channels last, be they templates or library calls."""
-    return is_channels_last_safe(isa, meta) or (
-        meta.dtype in FLOAT_DTYPES and not is_library_faster(isa, meta.dtype, {})
-    )

@@ -30,6 +30,7 @@ MAX_GEMV_K = WORKSPACE_FLOATS // 8
 MIN_GROUP = 32  # quantized elements that share a scale
 MAX_QUANTIZED_K = 1 << 16  # so that no sum of products of int8 overflows
 MAX_DEPTHWISE_TAPS = 1024
+MAX_DIRECT_K = 1 << 17  # channels times taps
 MAX_WINOGRAD_INPUTS = 512  # channels
 MAX_WINOGRAD_OUTPUTS = 128  # channels in a task
 WINOGRAD_WEIGHTS = 256 * 64  # in a plane of a task, if there is a choice
@@ -239,6 +240,65 @@ class Depthwise(Job, kw_only=True):
     image: Operand
     other: Operand  # the weights with channels last, or else the result's gradient as a plain matrix
     output: Output
+
+
+class StridedMatrix(Struct, kw_only=True):
+    """An operand of `double_gemm`, with a row for each of m or n. Strides count elements."""
+
+    data: Pointer
+    batch_stride: Size
+    stride: Size
+    step: Size  # along k
+
+
+class DoubleGemm(Job, kw_only=True):
+    """The arguments of `double_gemm`. Its results follow each other in the output, by split and then by batch."""
+
+    m: Size
+    n: Size
+    k: Size
+    batches: Size
+    split_k: int
+    a: StridedMatrix
+    b: StridedMatrix
+    output: Output
+
+
+class DirectAxis(Struct, kw_only=True):
+    """One axis of a direct convolution.
+
+    Tap t of pixel p reads position p * step + t * dilation of the image. Those that are `step` apart lie `stride`
+    apart in memory, and make up a phase. Along x that stride is 1.
+    """
+
+    pixels: Size = 1
+    taps: Size = 1
+    step: Size = 1
+    dilation: Size = 1
+    stride: Size = 0
+    phase_stride: Size = 0
+    result_stride: Size = 0
+
+
+class DirectConvolution(Job, kw_only=True):
+    """The arguments of `direct_convolution`, and of `direct_weight_gradient`, which writes the weights."""
+
+    is_double: bool  # or else all is float32
+    images: Size
+    groups: Size
+    inputs: Size  # channels of a group
+    outputs: Size
+    split_k: int = 1  # a gradient is summed in so many parts, each with a result of its own
+    image: Pointer  # it is padded
+    image_stride: Size
+    channel_stride: Size
+    weights: Pointer  # contiguous
+    result: Pointer  # or its gradient
+    result_image_stride: Size
+    result_channel_stride: Size
+    z: DirectAxis
+    y: DirectAxis
+    x: DirectAxis
 
 
 class Heads(Struct, kw_only=True):
