@@ -32,6 +32,7 @@ class Kind(enum.StrEnum):
     CHECK = enum.auto()  # raises or does nothing
     LAUNCH = enum.auto()  # of a user's Triton kernel, in a functional graph
     HIGHER_ORDER = enum.auto()  # runs graphs of its own: see `HigherOrderOperator`
+    REGION = enum.auto()  # runs a graph that other nodes run too: see `Region`
     # Those of primitives.
     ELEMENTWISE = enum.auto()
     SOURCE = enum.auto()  # makes a tensor from no other

@@ -20,12 +20,12 @@ def describe(meta: Meta) -> str:
 
 
 def print_graph(graph: Graph, name: str = "graph") -> str:
-    """The graph as a function. Its subgraphs come first, each named after its node and set off by an empty line."""
-    functions = [
-        print_graph(subgraph, f"{name}_v{index}_{role}")
-        for index, node in enumerate(graph.nodes)
-        for role, subgraph in node.subgraphs.items()
-    ]
+    """The graph as a function. Its subgraphs come first, each once, and named after a node that runs it."""
+    names: dict[Graph, str] = {}
+    for index, node in enumerate(graph.nodes):
+        for role, subgraph in node.subgraphs.items():
+            names.setdefault(subgraph, f"{name}_v{index}_{role}")
+    functions = [print_graph(*entry) for entry in names.items()]
     return "\n\n".join([*functions, _print_function(graph, name)])
 
 

@@ -13,7 +13,7 @@ from pycompile.graph.ir import Graph, Node, TensorMeta, leaves
 def devices_of(graph: Graph) -> set[torch.device]:
     """The devices of the tensors in a graph and in its subgraphs."""
     metas = leaves([node.meta for node in (*graph.inputs, *graph.nodes)])
-    inner = [devices_of(subgraph) for node in graph.nodes for subgraph in node.subgraphs.values()]
+    inner = map(devices_of, {subgraph for node in graph.nodes for subgraph in node.subgraphs.values()})
     return {meta.device for meta in metas if isinstance(meta, TensorMeta)}.union(*inner)
 
 

@@ -17,12 +17,13 @@ from pycompile.graph.convention import CompiledGraph, GraphFunction, InputUpdate
 from pycompile.graph.nested import with_bodies
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import devices_of, gpus_of
+from pycompile.inductor import regions  # noqa: F401  (it registers a lowering)
 from pycompile.inductor.cpp.target import cpp_target
 from pycompile.inductor.ir import checker
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.code import PrintedSteps
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Step, Strided
+from pycompile.inductor.ir.loops import Replica, Step, Strided
 from pycompile.inductor.ir.nested import repetitions_in
 from pycompile.inductor.ir.printer import print_steps
 from pycompile.inductor.lowering import autotune, launches, nested, rules, writes  # noqa: F401  (they register lowerings)
@@ -113,6 +114,11 @@ def plan_standalone(graph: Graph, isa: Host, frozen: Sequence[int]) -> tuple[Gra
     return prepare, _plan(targets, False, program), freezing.weights_read(program)
 
 
+def takes_regions(graph: Graph) -> bool:
+    """Triton's kernels are fused across layers, so its graphs stay flat."""
+    return os.environ.get("PYCOMPILE_TARGET") in (None, "", "cpp") and devices_of(graph) == {torch.device("cpu")}
+
+
 def _target_for(device: torch.device, tunes: bool) -> Target:
     for_cpu = os.environ.get("PYCOMPILE_TARGET") or "cpp"
     if for_cpu not in TARGETS:
@@ -190,7 +196,10 @@ def _scheduled(targets: Targets, program: Program) -> tuple[list[Step], PrintedS
     steps = fuse(program, lambda device: targets[device].schedule)
     _after_pass("fusion", program, steps)
 
-    printed = {step: code for target in set(targets.values()) for step, code in target.generate_code(steps).items()}
+    replicas = [step for step in steps if isinstance(step, Replica)]
+    distinct = [*steps, *{id(x.step): x.step for x in replicas}.values()]
+    printed = {step: code for target in set(targets.values()) for step, code in target.generate_code(distinct).items()}
+    printed |= {replica: printed[replica.step].for_replica(replica) for replica in replicas}
     for repetition in repetitions_in(steps):
         repetition.fused, code = _scheduled(targets, eliminate_dead_steps(repetition.program))
         printed |= code

@@ -11,11 +11,12 @@ from typing import Any, cast
 import torch
 from torch._ops import OpOverload
 
-from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes
+from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes, nodes_in
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.custom_operators import Recorded
 from pycompile.graph.ir import Argument, hashable, is_custom_operator, is_sequence
 from pycompile.graph.nested import Nested
+from pycompile.graph.regions import Region
 from pycompile.graph.strided_draw import StridedDraw
 from pycompile.prims import decompositions, ops  # noqa: F401  (importing the decompositions registers them)
 from pycompile.prims.alignment import ALIGNED_OPERANDS, with_aligned_rows
@@ -81,6 +82,12 @@ def _checks_indices(node: Node) -> bool:
     return node.may_fail and any(x.dtype in INDEX_DTYPES and 0 not in x.shape for x in operands)
 
 
+def _is_written_by_region(node: Node) -> bool:
+    """Whether the node is the new version of an input that a region has written to in place."""
+    region = node.operand(0).target if node.target is operator.getitem else None
+    return isinstance(region, Region) and region.body.output_nodes[integer_at(node, 1)].target is ops.write
+
+
 class _Decomposer:
     """The graph of primitives so far, and what each node of the ATen graph has become in it."""
 
@@ -107,7 +114,7 @@ class _Decomposer:
     def output(self, node: Node) -> object:
         """`unalias` keeps an output from being an input or another output, once copies have been optimised away."""
         value = self.values[node]
-        is_input = node.target is None or node.target is write_back
+        is_input = node.target is None or node.target is write_back or _is_written_by_region(node)
         if is_input or not isinstance(value, Value):
             return value
         return ops.unalias(ops.require_strides(value, node.tensor.strides))
@@ -119,6 +126,8 @@ class _Decomposer:
             return results[integer_at(node, 1)]
         if isinstance(node.target, Nested):
             return self._as_nested(node, node.target)
+        if isinstance(node.target, Region):
+            return self._as_region(node, node.target)
         entry = find_decomposition(node.target, tensors_in([node.meta, [x.meta for x in node.operands]]), self.more)
         if entry is not None and not (self.eager_random and node.has_effect):
             start = len(self.graph.nodes)
@@ -154,6 +163,14 @@ class _Decomposer:
         args = map_values(lambda value: value.node, map_nodes(self.values.__getitem__, node.args))
         call = self.graph.add(dataclasses.replace(op, call=run_prim), args, None, node.meta)
         return map_nodes(_as_value, self.graph.unpack(call))
+
+    def _as_region(self, node: Node, region: Region) -> object:
+        """Its body is in primitives already. A result that is only an operand handed on becomes that operand."""
+        args = map_nodes(lambda x: cast(Value, self.values[x]).node, node.args)
+        operands = dict(zip(region.body.inputs, args, strict=True))
+        picks = nodes_in(self.graph.unpack(self.graph.add(region, args, None, node.meta)))
+        results = [operands.get(output, pick) for output, pick in zip(region.body.output_nodes, picks, strict=True)]
+        return map_nodes(Value, results)
 
     def _as_aten_call(self, node: Node) -> object:
         assert node.target is not None

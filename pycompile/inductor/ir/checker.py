@@ -19,6 +19,7 @@ from pycompile.inductor.ir.loops import (
     GridLaunch,
     Kernel,
     Nest,
+    Replica,
     Step,
     Store,
     Strided,
@@ -96,6 +97,10 @@ class _Checker:
             case GridLaunch():
                 self.read(step.reads())
                 self.written.update(step.writes())
+            case Replica():
+                self.written.update(step.writes())
+                self.read(step.reads())
+                self.written.difference_update(step.scratch)
 
     def call(self, call: Call) -> None:
         self.read(call.operands)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from pycompile.inductor.ir.buffers import Buffer
-from pycompile.inductor.ir.loops import Address, Kernel, Template
+from pycompile.inductor.ir.loops import Address, Kernel, Replica, Template
 from pycompile.records import Record
-from pycompile.symbolic.expr import Size
+from pycompile.symbolic.expr import Expr, Size, substitute
 
 
 class Source(Record):
@@ -42,5 +42,22 @@ class Code(NamedTuple):
     work: Size  # roughly the number of simple instructions, if there were no vectors
     workspace: Buffer | None = None  # each thread has its own, which all steps share
 
+    def for_replica(self, replica: Replica) -> Code:
+        """The same functions, on the replica's buffers and sizes."""
 
-PrintedSteps: TypeAlias = Mapping[Kernel | Template, Code]
+        def moved(argument: Argument) -> Argument:
+            if isinstance(argument, Buffer):
+                return replica.places.get(argument, argument)
+            if isinstance(argument, Address):
+                place = replica.places.get(argument.buffer) or Address(argument.buffer)
+                return Address(place.buffer, place.offset + substitute(argument.offset, replica.sizes))
+            return substitute(argument, replica.sizes) if isinstance(argument, Expr) else argument
+
+        invocations = [
+            Invocation(function, tuple([x if type(x) is int else moved(x) for x in arguments]))
+            for function, arguments in self.invocations
+        ]
+        return self._replace(invocations=tuple(invocations), work=substitute(self.work, replica.sizes))
+
+
+PrintedSteps: TypeAlias = Mapping[Kernel | Template | Replica, Code]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping, Sequence
 
 from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.graph.regions import Region
 from pycompile.inductor.ir.buffers import BufferKind, Index
 from pycompile.inductor.ir.expressions import Op, loads_in
 from pycompile.inductor.ir.loops import typical_stride
@@ -48,7 +49,14 @@ def wanted_orders(
     """For each tensor that a consumer needs in a certain order, that order, so that its producer can write it so."""
     wanted: dict[Node, Order] = {}
     matrices: set[Node] = set()  # the operands of matrix products, which take rows or columns first
-    for node in reversed(graph.nodes):
+    of_operands: dict[Region, dict[Node, Order]] = {}
+    for node in reversed((*graph.inputs, *graph.nodes)):
+        if isinstance(region := node.target, Region):
+            if region not in of_operands:
+                of_operands[region] = wanted_orders(region.body, region.body.users(), prefers_channels_last)
+            for operand, inner in zip(node.operands, region.body.inputs[len(region.symbols) :], strict=True):
+                if inner in of_operands[region]:
+                    wanted[operand] = of_operands[region][inner]
         if node.target in MATRIX_PRODUCTS or (node.target is ops.permute and node in matrices):
             matrices.update(node.operands)
         orders = (_order_wanted_by(user, node, wanted, matrices, prefers_channels_last) for user in users[node])

@@ -279,4 +279,24 @@ class GridLaunch:
         return list(self.stored)
 
 
-Step = Kernel | Template | Call | GridLaunch
+@dataclasses.dataclass(eq=False, slots=True)
+class Replica:
+    """A kernel or template of a region, on the buffers and sizes of one call. It is printed once for all calls."""
+
+    step: Kernel | Template
+    places: Mapping[Buffer, Address]  # of the step's buffers. Those that are left out are the same at every call.
+    sizes: Mapping[Symbol, Size]
+    loaded: tuple[Buffer, ...]
+    stored: tuple[Buffer, ...]
+    scratch: tuple[Buffer, ...]
+    in_place: frozenset[tuple[Buffer, Buffer]]  # as `GridLaunch` has it
+    is_setup: bool  # whether it needs to run only once, if what it reads is frozen
+
+    def reads(self) -> list[Buffer]:
+        return list(self.loaded)
+
+    def writes(self) -> list[Buffer]:
+        return list(self.stored)
+
+
+Step = Kernel | Template | Replica | Call | GridLaunch

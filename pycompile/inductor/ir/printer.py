@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pycompile.graph import leaves
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import Constant, Load, Lookup, Op
-from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Nest, Step, Template, extent
+from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Nest, Replica, Step, Template, extent
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Expr
 
@@ -33,6 +33,7 @@ class _Printer:
     def __init__(self) -> None:
         self.buffers: dict[Buffer, str] = {}
         self.values: dict[Op, str] = {}
+        self.replicated: set[Step] = set()  # which are printed only once
 
     def step(self, step: Nest | Step) -> list[str]:
         if isinstance(step, Nest):
@@ -40,6 +41,11 @@ class _Printer:
         if isinstance(step, Kernel):
             rows = f" for {step.row.name} < {self.name(extent(step.row))}" if step.row else ""
             return [f"kernel{rows}:", *_indented(line for nest in step.nests for line in self.nest(nest))]
+        if isinstance(step, Replica):
+            call = f"{self.names(step.writes())} = replica({self.names(step.reads())})"
+            is_first = step.step not in self.replicated
+            self.replicated.add(step.step)
+            return [call, *_indented(self.step(step.step) if is_first else ())]
         if isinstance(step, GridLaunch):
             return [f"{self.names(step.writes())} = {step.kernel!r}({self.names(step.reads())})"]
         function = step.function if isinstance(step, Template) else getattr(step.function, "__name__", step.function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Container
 
@@ -9,6 +10,7 @@ from pycompile.diagnostics import log
 from pycompile.graph import Graph, Node
 from pycompile.graph.convention import Fallbacks
 from pycompile.graph.nested import all_nodes
+from pycompile.graph.regions import Region
 from pycompile.prims.core import Prim
 
 _FUSED_IN_THE_LIBRARY = (
@@ -37,9 +39,12 @@ def _fallback_name(node: Node, left_to_aten: Container[Node]) -> str | None:
 
 
 def find_fallbacks(graph: Graph, left_to_aten: Container[Node]) -> Fallbacks:
-    names = []
+    names: list[str] = []
+    of_region = functools.cache(lambda region: find_fallbacks(region.body, left_to_aten))
     for node in all_nodes(graph):
-        if name := _fallback_name(node, left_to_aten):
+        if isinstance(node.target, Region):
+            names += of_region(node.target)
+        elif name := _fallback_name(node, left_to_aten):
             names.append(name)
             log.stage("fallbacks", f"{node.origin}: {name} is left to ATen".__str__, [node.origin], name)
     return tuple(names)

@@ -6,10 +6,13 @@ them, so the result has other strides than eager's. That is accepted only for th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Container, Mapping, Sequence
 
 from pycompile.graph import Graph, Node, nodes_in
 from pycompile.graph.operators import Kind
+from pycompile.graph.regions import Region, region_of
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.passes.rewriter import Rewriter, replace_nodes
@@ -32,7 +35,48 @@ def with_appends(graph: Graph, donated: Sequence[int]) -> Graph:
     inputs = {graph.inputs[position] for position in donated}
     concatenations = [node for node in graph.nodes if node.target is ops.cat and node.operands[0] in inputs]
     outputs = {output: node for node in concatenations if _can_append(usage, node) and (output := _output(usage, node))}
-    appends = set(outputs.values())
+    variants: dict[tuple[Region, frozenset[Node]], Region] = {}
+    targets = {}
+    for call in (node for node in graph.nodes if isinstance(node.target, Region)):
+        if inner := _appends_in(call, usage, inputs, outputs):
+            if (key := (region_of(call), frozenset(inner.values()))) not in variants:
+                variants[key] = dataclasses.replace(key[0], body=_appending(key[0].body, inner))
+            targets[call] = variants[key]
+    if targets:
+        graph, old = Graph.of(graph.inputs, graph.nodes, graph.outputs), graph
+        new = dict(zip(old.nodes, graph.nodes, strict=True))
+        outputs = {new[output]: new[value] for output, value in outputs.items()}
+        for call, target in targets.items():
+            new[call].target = target
+    return _appending(graph, outputs)
+
+
+def _appends_in(call: Node, usage: Usage, donated: Container[Node], outputs: dict[Node, Node]) -> dict[Node, Node]:
+    """The outputs of a region's body that can be appends at this call, each with its concatenation.
+
+    `outputs` gains those of the graph around it that they become.
+    """
+    region = region_of(call)
+    operands = dict(zip(region.body.inputs[len(region.symbols) :], call.operands, strict=True))
+    found = {}
+    for pick in usage.users[call]:
+        result = region.body.output_nodes[integer_at(pick, 1)]
+        cat = result.operand(0) if result.target is ops.unalias else result
+        is_donated = cat.target is ops.cat and operands.get(cat.operands[0]) in donated
+        if is_donated and _can_append(_usage_of(region), cat) and (output := _output(usage, pick)):
+            found[result] = cat
+            outputs[output] = pick
+    return found
+
+
+@functools.lru_cache(maxsize=1)
+def _usage_of(region: Region) -> Usage:
+    return Usage(region.body)
+
+
+def _appending(graph: Graph, outputs: Mapping[Node, Node]) -> Graph:
+    """With each of `outputs` replaced by the tensor that it shows, and that by an append if it is a concatenation."""
+    appends = {node for node in outputs.values() if node.target is ops.cat}
 
     def replacement(rewriter: Rewriter, node: Node) -> Value | None:
         if node in appends:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import torch
 
 from pycompile.graph.failures import validates_values
-from pycompile.inductor.ir.loops import Call, GridLaunch, Nest, Step
+from pycompile.inductor.ir.loops import Call, GridLaunch, Nest, Replica, Step
 
 
 def may_fail(step: Nest | Step) -> bool:
     """On a GPU, a bad index is an assertion that nothing survives, and running out of memory does not count."""
     if isinstance(step, GridLaunch):
         return step.may_fail
+    if isinstance(step, Replica):
+        return may_fail(step.step)
     is_on_gpu = any(buffer.meta.device.type != "cpu" for buffer in (*step.writes(), *step.reads()))
     if isinstance(step, Call):
         validates = isinstance(step.function, torch._ops.OpOverload) and validates_values(step.function)

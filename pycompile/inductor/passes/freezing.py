@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Nest, Strided, extent
+from pycompile.inductor.ir.loops import Nest, Replica, Strided, extent
 from pycompile.symbolic import expr
 
 
@@ -23,7 +23,10 @@ def split_off(program: Program, frozen: Sequence[int]) -> tuple[Program, Program
     last_writer = {buffer: step for step in steps for buffer in step.writes()}
     varying: set[Buffer] = set()
     for step in steps:
-        is_constant = isinstance(step, Nest) and known.issuperset(step.reads()) and _is_static(step)
+        if isinstance(step, Replica):  # whose kernel may read what it has itself written
+            is_constant = step.is_setup and known.issuperset({*step.reads()} - {*step.writes()})
+        else:
+            is_constant = isinstance(step, Nest) and known.issuperset(step.reads()) and _is_static(step)
         for buffer in step.writes():
             if not is_constant or buffer.kind is not BufferKind.TEMPORARY:
                 varying.add(buffer)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
-from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Step
+from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Replica, Step, Template
 from pycompile.inductor.passes.failures import may_fail
 from pycompile.symbolic.expr import Size, hint, known_le
 
@@ -115,7 +115,7 @@ def in_waves(steps: Sequence[Step]) -> list[list[Step]]:
 
 
 def scratch_of(step: Step) -> Sequence[Buffer]:
-    return step.scratch if isinstance(step, Kernel) else ()
+    return step.scratch if isinstance(step, (Kernel, Replica)) else ()
 
 
 def lifetimes(waves: Sequence[Sequence[Step]]) -> dict[Buffer, tuple[int, int]]:
@@ -150,13 +150,13 @@ def find_donors(waves: Sequence[Sequence[Step]], kept: set[Buffer], owns_inputs:
         readers = Counter(buffer for step in wave for buffer in step.reads())
         for kernel in wave:
             # A kernel that is tuned runs many times over.
-            if not (isinstance(kernel, Kernel) or (isinstance(kernel, GridLaunch) and len(kernel.kernel.choices) == 1)):
+            if isinstance(kernel, (Call, Template)) or (isinstance(kernel, GridLaunch) and kernel.kernel.choices[1:]):
                 continue
             dying = [b for b in kernel.reads() if spans[b][1] == position and readers[b] == 1 and b not in kept]
             spare = list(filter(is_reusable, dying))
             for target in kernel.writes():
                 is_new = target.kind is BufferKind.FRESH and spans[target][0] == position and _is_dense(target)
-                if is_new and (donor := _overwritable(kernel, target, spare)):
+                if is_new and (donor := overwritable(kernel, target, spare)):
                     donors[target] = donor
                     spare.remove(donor)
     spent = kept.union(donors.values())
@@ -174,12 +174,12 @@ def find_precursors(waves: Sequence[Sequence[Step]], results: Container[Buffer])
     found = {}
     for position, wave in enumerate(waves):
         readers = Counter(buffer for step in wave for buffer in step.reads())
-        for kernel in (step for step in wave if isinstance(step, Kernel)):
+        for kernel in (step for step in wave if isinstance(step, (Kernel, Replica))):
             dying = [x for x in kernel.reads() if spans[x][0] < position == spans[x][1] and readers[x] == 1]
             spare = [x for x in dying if x.in_arena and _is_dense(x) and byte_count(x) >= SMALL_BYTES]
             for target in (x for x in kernel.writes() if x in results and x.kind is BufferKind.FRESH):
                 is_new = spans[target][0] == position and _is_dense(target)
-                if is_new and (precursor := _overwritable(kernel, target, spare)):
+                if is_new and (precursor := overwritable(kernel, target, spare)):
                     found[target] = precursor
                     spare.remove(precursor)
     return found
@@ -232,15 +232,15 @@ def find_overwrites(
         if target.kind is not BufferKind.FRESH or source in kept or first <= last_risk or last_read > first:
             continue
         readers = [step for step in waves[first] if source in step.reads()]
-        if all(isinstance(step, (Kernel, GridLaunch)) and _overwritable(step, target, [source]) for step in readers):
+        if all(not isinstance(step, (Call, Template)) and overwritable(step, target, [source]) for step in readers):
             found[target] = source
     return found
 
 
-def _overwritable(kernel: Kernel | GridLaunch, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:
+def overwritable(kernel: Kernel | GridLaunch | Replica, target: Buffer, candidates: Iterable[Buffer]) -> Buffer | None:
     """One of the candidates that the kernel reads only where it is about to write the target."""
     alike = [x for x in candidates if x.meta.dtype == target.meta.dtype and x.meta.numel == target.meta.numel]
-    if isinstance(kernel, GridLaunch):
+    if not isinstance(kernel, Kernel):
         return next((buffer for buffer in alike if (target, buffer) in kernel.in_place), None)
     stores = [(nest, store) for nest in kernel.nests for store in nest.stores if store.buffer is target]
     if len(stores) != 1 or stores[0][1].reduction:

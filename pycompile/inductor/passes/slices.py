@@ -5,15 +5,18 @@ A language model that reads a prompt needs only the last position of its last la
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from pycompile.graph import Graph, Node, map_nodes
+from pycompile.graph import Graph, Node, map_nodes, nodes_in
 from pycompile.graph.operators import Kind
+from pycompile.graph.regions import inline_regions, region_of
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.passes.rewriter import Rewriter, replace_nodes
 from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, integers_at, prim_of
+from pycompile.prims.checks import checks_among, keep_checks
 from pycompile.prims.core import Value
 from pycompile.symbolic.expr import Expr, Size, exact_quotient, hint, known_le, product
 from pycompile.symbolic.scope import depends_on_data
@@ -45,12 +48,16 @@ class Rows(NamedTuple):
         return ops.replaced(shape, dim, shape[dim] // self.size * self.length)
 
 
-def with_early_slices(graph: Graph) -> Graph:
+def with_early_slices(graph: Graph, is_opened: bool = False) -> Graph:
     """The pass: finds the nodes of which only some rows are read, and computes only those if that spares a product."""
     slices = {node: rows for node in graph.nodes if (rows := _rows_taken_by(node))}
     if not slices:
         return graph
-    needed = _needed_rows(graph, slices)
+    needed, asked = _needed_rows(graph, slices)
+    if calls := {x.operand(0) for x in asked if x.target is operator.getitem and x.operand(0).kind is Kind.REGION}:
+        if is_opened:  # the rows have led through a whole layer, and so will through all
+            calls = {node for node in graph.nodes if node.kind is Kind.REGION}
+        return with_early_slices(_opened(graph, calls), is_opened=True)
     spared = {rows for node, rows in needed.items() if node.target in PRODUCTS}
     parts: dict[Node, Value] = {}
 
@@ -73,6 +80,19 @@ def with_early_slices(graph: Graph) -> Graph:
     return replace_nodes(graph, replacement) if spared else graph
 
 
+def _opened(graph: Graph, calls: Collection[Node]) -> Graph:
+    """With their bodies in place of these calls of regions."""
+    outputs = set(nodes_in(graph.outputs))
+
+    def result(pick: Node, value: Node) -> Node:
+        return value.operand(0) if value.target is ops.unalias and pick not in outputs else value
+
+    # A body counts on all of its results being computed, for its checks to be made.
+    checking = {x.provenance for region in set(map(region_of, calls)) for x in checks_among(region.body.nodes)}
+    opened = inline_regions(graph, calls, result)
+    return keep_checks(opened, checks_among(x for x in opened.nodes if x.provenance in checking)).remove_dead_nodes()
+
+
 def _rows_taken_by(node: Node) -> Rows | None:
     """If it is a slice that leaves out at least half."""
     if node.target not in (ops.select, ops.narrow) or (node.target is ops.narrow and node.args[4] != 1):
@@ -85,10 +105,11 @@ def _rows_taken_by(node: Node) -> Rows | None:
     return Rows(product(shape[:dim]), shape[dim], start, length) if 2 * hint(length) <= hint(shape[dim]) else None
 
 
-def _needed_rows(graph: Graph, slices: Mapping[Node, Rows]) -> dict[Node, Rows]:
-    """The nodes that can be computed for some rows alone, where all their users ask for the same ones."""
+def _needed_rows(graph: Graph, slices: Mapping[Node, Rows]) -> tuple[dict[Node, Rows], list[Node]]:
+    """Of the nodes whose users all ask for the same rows: those that can be computed for just these, and the rest."""
     usage = Usage(graph)
     needed: dict[Node, Rows] = {}
+    others = []
     requests: dict[tuple[Node, Node], Rows] = {}  # by the user and its operand
     for node in reversed(graph.nodes):
         asked = {requests.get((user, node)) for user in usage.users[node]}
@@ -98,7 +119,9 @@ def _needed_rows(graph: Graph, slices: Mapping[Node, Rows]) -> dict[Node, Rows]:
             requests.update({(node, operand): rows for operand in operands})
         elif node in slices:
             requests[node, node.operand(0)] = slices[node]
-    return needed
+        elif rows:
+            others.append(node)
+    return needed, others
 
 
 def _sliced_operands(node: Node, rows: Rows) -> list[Node] | None:

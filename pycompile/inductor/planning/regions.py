@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
-from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Step, Template
+from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Replica, Step, Template
 from pycompile.inductor.passes.memory import byte_count
 
 FREE_THRESHOLD = 1 << 18  # bytes: a parallel region is ended so that this much can be freed
@@ -16,7 +16,7 @@ class Batch(NamedTuple):
     """A call, a Triton kernel or the waves of one parallel region, and the buffers to release afterwards."""
 
     position: int  # of its first wave
-    work: Call | GridLaunch | list[list[Kernel | Template]]
+    work: Call | GridLaunch | list[list[Kernel | Template | Replica]]
     dead: list[Buffer]
 
 
@@ -28,7 +28,7 @@ def in_batches(
     The waves from `commit` on write to inputs. On the CPU they are one region, so that all that can fail is over before
     it starts.
     """
-    region: list[list[Kernel | Template]] = []
+    region: list[list[Kernel | Template | Replica]] = []
     dead: list[Buffer] = []
     freed = 0
     for position, (wave, buffers) in enumerate(zip(waves, dying, strict=True)):
@@ -41,7 +41,7 @@ def in_batches(
         if isinstance(wave[0], (Call, GridLaunch)):  # which is alone in its wave
             yield Batch(position, wave[0], buffers)
             continue
-        region.append([step for step in wave if isinstance(step, (Kernel, Template))])
+        region.append([step for step in wave if isinstance(step, (Kernel, Template, Replica))])
         dead += buffers
         freed += sum(byte_count(buffer) for buffer in buffers if owns_inputs or buffer.kind is not BufferKind.INPUT)
     if region:

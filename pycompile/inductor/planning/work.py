@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.code import PrintedSteps
-from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Template
+from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Replica, Template
 from pycompile.inductor.ir.nested import Repetition
 from pycompile.inductor.passes import memory
 from pycompile.inductor.planning.arena import keep_arena_on_cpu, reserve_arena
@@ -15,7 +15,9 @@ from pycompile.inductor.planning.regions import in_batches
 from pycompile.runtime.plan.steps import Repeat
 
 
-def plan_work(buffers: Buffers, work: Call | GridLaunch | list[list[Kernel | Template]], printed: PrintedSteps) -> None:
+def plan_work(
+    buffers: Buffers, work: Call | GridLaunch | list[list[Kernel | Template | Replica]], printed: PrintedSteps
+) -> None:
     if isinstance(work, GridLaunch):
         plan_grid(buffers, work)
     elif not isinstance(work, Call):
