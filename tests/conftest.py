@@ -3,6 +3,7 @@ import json
 import os
 import random
 import re
+import types
 import uuid
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 
 import pycompile
 from pycompile.capture.convert import FrameConversion
+from pycompile.inductor import regions as lowered_regions
 from pycompile.inductor.ir import checker
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.gpu.triton_kernels import TritonKernel
@@ -93,6 +95,23 @@ def clean_slate(monkeypatch):
 def checked_loops(monkeypatch):
     """The back end checks its program after each pass."""
     monkeypatch.setattr(checker, "ENABLED", True)
+
+
+@pytest.fixture
+def regions(monkeypatch):
+    """How many calls of regions the back end has met, and how many bodies it has lowered for them."""
+    counts = types.SimpleNamespace(calls=0, bodies=0)
+
+    def counting(name, function):
+        def counted(*args):
+            setattr(counts, name, getattr(counts, name) + 1)
+            return function(*args)
+
+        return counted
+
+    for name, function in (("calls", "_compiled_for"), ("bodies", "_compile")):
+        monkeypatch.setattr(lowered_regions, function, counting(name, getattr(lowered_regions, function)))
+    return counts
 
 
 @pytest.fixture(autouse=True)

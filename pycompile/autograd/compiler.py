@@ -17,6 +17,7 @@ from pycompile.autograd.joint import Joint, functional_forward, partly_needed_in
 from pycompile.autograd.nested import joins_results, with_aten_bodies
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.recomputation import with_recomputation
+from pycompile.autograd.regions import with_regions
 from pycompile.autograd.reinplace import partly_written_inputs
 from pycompile.autograd.rerun import RerunBuilder
 from pycompile.autograd.results import Results, collect_results
@@ -60,6 +61,7 @@ class Compilers(NamedTuple):
     inference: ForwardCompiler | None = None
     # In place of `forward`, for one with gradients. It is given the inputs that it may store some outputs into.
     storing: Callable[[Graph, Mapping[int, int]], CompiledGraph] | None = None
+    takes_regions: Callable[[Graph], bool] | None = None  # whether the layers of a graph of torch calls may be regions
     is_stored: bool = False
     remake: Callable[[], Compilers] | None = None  # it gives these compilers again, and can be stored
 
@@ -67,10 +69,19 @@ class Compilers(NamedTuple):
 def stage_calls(graph: Graph, examples: Sequence[object], compilers: Compilers, options: Options) -> Staged:
     graph = inline_checkpoints(graph)
     autograd = [Autograd(x.requires_grad, is_leaf(x)) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
-    with tracing_state():
-        forward = trace_forward(graph, autograd)
-        forward.outer_backward.refuse_lost_paths([*forward.outputs, *[x.base for x in forward.first_tracked_write]])
-        staged = _stage_whole(graph, forward, compilers, options)
+
+    def stage(calls: Graph) -> tuple[ForwardTrace, Staged]:
+        with tracing_state():
+            forward = trace_forward(calls, autograd)
+            forward.outer_backward.refuse_lost_paths([*forward.outputs, *[x.base for x in forward.first_tracked_write]])
+            return forward, _stage_whole(calls, forward, compilers, options)
+
+    if compilers.takes_regions and options.memory_budget == 1 and compilers.takes_regions(graph):
+        pairs = zip(graph.inputs, examples, autograd, strict=True)
+        parameters = {node for node, x, flags in pairs if flags.requires_grad or isinstance(x, torch.nn.Parameter)}
+        forward, staged = with_regions(graph, parameters, functools.partial(_lowered, compilers=compilers), stage)
+    else:
+        forward, staged = stage(graph)
     draws = any(map(is_random, forward.aten.nodes)) or any(isinstance(x.target, ControlFlow) for x in graph.nodes)
 
     def finish() -> Compilation:

@@ -27,6 +27,7 @@ from pycompile.autograd.views import (
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes, nodes_in
 from pycompile.graph.ir import Argument, is_sequence
+from pycompile.graph.operators import Kind
 from pycompile.graph.triton_launch import FunctionalLaunch
 from pycompile.prims.decompositions.writes import write_back
 from pycompile.symbolic import strides as layouts
@@ -75,6 +76,9 @@ class Functionalizer:
             self._launch(node, node.target)
         else:
             self._values[node] = self.graph.unpack(self.graph.add_like(node, self.read))
+            if node.kind is Kind.REGION:  # whose first results are the new values of what it writes to
+                for target, value in zip(nodes_in(node.kwargs.get("written")), self._values[node], strict=False):
+                    self._write(target, value)
 
     def read(self, node: Node) -> Node:
         stale = []

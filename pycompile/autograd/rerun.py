@@ -18,6 +18,7 @@ from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves_of, nodes_in
 from pycompile.graph.convention import Staged
 from pycompile.graph.gradients import gradients
 from pycompile.graph.operators import Target
+from pycompile.graph.regions import inline_regions
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Symbol, as_atom
 from pycompile.symbolic.scope import Scope
@@ -48,7 +49,7 @@ class RerunBuilder(NamedTuple):
         flags = [*map(Autograd, request.tracked, are_leaves)]
         flags += [Autograd(requires_grad, is_leaf=False) for _, requires_grad in request.roots]
         with scope.entered(), tracing_state(), torch._C._DisableAutocast():
-            graph, engine = self._graph(calls, request)
+            graph, engine = self._graph(inline_regions(calls), request)
             engine.meta = describe_value(_gradients_of(graph, engine, flags))
             found = graph.unpack(engine)
             assert isinstance(found, tuple)

@@ -20,7 +20,7 @@ from pycompile.graph.ir import Meta, filled_like
 from pycompile.graph.leafness import is_leaf
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import gpus_of, preserve_rng_state
-from pycompile.inductor.compiler import compile_prims
+from pycompile.inductor.compiler import compile_prims, takes_regions
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose, run_prim
 from pycompile.runtime.updates import with_updates
@@ -125,6 +125,7 @@ def _generators(options: Options, examples: Sequence[object]) -> Compilers:
             graph, options, updates, frozen=frozen, donated=options.donated, drops=options.drops
         ),
         storing=lambda graph, stores: compile_prims(graph, options, stores=stores),
+        takes_regions=takes_regions,
         is_stored=True,
     )
 

@@ -111,12 +111,15 @@ class Tracer(DispatchMode):
         """Traces a call that gives a list or a tuple of tensors."""
         return leaves_of(StandIn, self._dispatch(op, args, {}))
 
-    def record_writes(self, op: Operator, args: Args, written: Sequence[StandIn]) -> None:
-        """Traces a call of an operator of ours, whose results are the new values of these tensors."""
-        self.had_effect = True
+    def note_writes(self, written: Sequence[StandIn]) -> None:
         for tensor in written:
             tensor._memory.writes += 1
             self.touched.append(tensor._memory)
+
+    def record_writes(self, op: Operator, args: Args, written: Sequence[StandIn]) -> None:
+        """Traces a call of an operator of ours, whose results are the new values of these tensors."""
+        self.had_effect = True
+        self.note_writes(written)
         if self.graph is not None:
             add_checks(self.graph)
             self.graph.add(op, map_leaves(node_of, args), None, [tensor._meta for tensor in written])
