@@ -17,6 +17,8 @@ class TripSymbol(Symbol):
         super().__init__(name, low=first, high=bounds(last)[1], hint=first)
         self.first = first
         self.last = last
+        self.key += f"..{getattr(last, 'key', last)}"  # or a cached expression could bring in another loop's end
+        self.symbols = frozenset([self])
 
     def __reduce__(self) -> tuple[object, ...]:
         return TripSymbol, (self.name, self.first, self.last)
