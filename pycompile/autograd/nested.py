@@ -7,6 +7,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 
+from pycompile.autograd.code_motion import move_code
 from pycompile.autograd.forward import Autograd, trace_forward
 from pycompile.autograd.functionalize import Functionalizer
 from pycompile.autograd.reinplace import partly_written_inputs
@@ -30,7 +31,7 @@ def with_aten_bodies(graph: Graph, writes_in_place: bool) -> Graph:
         is_needed = any(x.has_effect or x.may_fail for body in bodies for x in body.nodes)
         fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op)}
         node.target = dataclasses.replace(FUNCTIONAL[type(op)](**fields), bodies=bodies, is_needed=is_needed)
-    return _pruned(graph) if calls else graph
+    return _pruned(move_code(_pruned(graph))) if calls else graph
 
 
 def _functional(body: Graph, metas: Sequence[TensorMeta], writes_in_place: bool) -> Graph:

@@ -270,6 +270,27 @@ def test_second_derivatives_are_loops_too(repeats):
     assert repeats[-1] >= 1
 
 
+def test_shared_work_and_the_gradient_of_a_weight_are_computed_outside(capsys, monkeypatch):
+    def recurrent(x, w):
+        h = x[0]
+        for row in x:
+            h = (nn.functional.linear(h, w.exp()) * 0.1 + row).tanh()
+        return h
+
+    def plain(x, w):
+        h = x[0]
+        for row in x:
+            h = (nn.functional.linear(h, w) + row).tanh()
+        return h
+
+    monkeypatch.setenv("PYCOMPILE_LOG", "aten")
+    for program in (recurrent, plain):
+        check(program, leaf(STEPS, 2, 4), leaf(4, 4), backend="aot_eager")
+    bodies = [text for text in capsys.readouterr().err.split("def ") if text.partition("(")[0].endswith("_body")]
+    assert [text.count("aten.exp.") for text in bodies] == [0] * 4
+    assert [text.count("aten.mm.") for text in bodies[2:]] == [1, 1]
+
+
 def test_a_backward_in_the_graph(repeats):
     def step(x, w):
         return torch.autograd.grad(scan_along_time(x, w)[0].square().sum(), w)
