@@ -1,10 +1,11 @@
-"""Moves work out of a loop's body in a functional ATen graph: what all trips share, and products that it only adds up."""
+"""Moves work out of the loops of a functional ATen graph: what all trips share, and products that they only add up."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
 
+import torch
 from torch._ops import OpOverload
 
 from pycompile.autograd.views import is_view_call, picked_index
@@ -62,7 +63,7 @@ def _hoist(graph: Graph, call: Node, op: Scan) -> None:
     [body], tensors = op.bodies, nodes_in(call.args[-2])
     start = op.carried + op.scanned
     outside = dict(zip(body.inputs[start:], tensors[start:], strict=False))
-    varying = leaves_of(Expr, [x.meta for x in body.inputs[-1:]])
+    varying = leaves_of(Expr, [x.meta for x in body.inputs[-1 - len(op.numbers) :]])
     fixed = set(outside)
     inputs: dict[Node, Node] = {}
     for node in body.nodes:
@@ -95,29 +96,49 @@ def _summed_product(body: Graph, position: int, users: dict[Node, list[Node]]) -
     return (left, right, is_transposed) if is_whole and hint(right.tensor.shape[0]) <= MAX_DEPTH else None
 
 
+def _source(node: Node) -> Node:
+    """The first node that is known to have the same elements."""
+    while True:
+        if node.target is aten.t.default and node.operand(0).target is aten.t.default:
+            node = node.operand(0).operand(0)
+        elif node.target in (aten.clone.default, aten.detach.default) or (
+            node.target is aten.permute.default and node.args[1] == [0, 1]
+        ):
+            node = node.operand(0)
+        else:
+            return node
+
+
+def _all_rows(graph: Graph, call: Node, op: Scan, matrix: Node) -> Node:
+    """A matrix of the body as one of all trips' rows. It is stacked, unless it comes from a stack."""
+    [body], count = op.bodies, call.args[1]
+    assert isinstance(count, (int, Expr))
+    matrix = _source(matrix)
+    meta = matrix.tensor.like((count, *matrix.tensor.shape))
+    if matrix in body.inputs[op.carried :][: op.scanned]:
+        stack = nodes_in(call.args[-2])[body.inputs.index(matrix)]
+        if stack.tensor.strides != meta.strides:
+            stack = graph.add(aten.clone.default, (stack,), {"memory_format": torch.contiguous_format}, meta)
+    else:
+        if matrix not in body.outputs[op.carried :]:
+            body.outputs.append(matrix)
+            call.meta = (*leaves_of(TensorMeta, call.meta), meta)
+        stack = graph.add(operator.getitem, (call, body.outputs.index(matrix, op.carried)), None, meta)
+    return _add(graph, aten.view.default, stack, [count * meta.shape[1], meta.shape[2]])
+
+
 def _sink(graph: Graph, call: Node, op: Scan) -> dict[int, Node]:
     """A weight's gradient is one deep product of the stacked operands. It gives such totals, by their positions."""
-    [body], tensors = op.bodies, nodes_in(call.args[-2])
-    count, users = call.args[1], body.users()
-    assert isinstance(count, (int, Expr))
+    [body] = op.bodies
+    users = body.users()
     products = {at: found for at in range(op.carried) if (found := _summed_product(body, at, users))}
     totals = {}
     for at, (left, right, is_transposed) in products.items():
-        matrices = []
-        for rows in (_add(body, aten.t.default, left), right):
-            body.outputs.append(rows)
-            meta = rows.tensor.like((count, *rows.tensor.shape))
-            call.meta = (*leaves_of(TensorMeta, call.meta), meta)
-            stack = graph.add(operator.getitem, (call, len(body.outputs) - 1), None, meta)
-            matrices.append(_add(graph, aten.view.default, stack, [count * meta.shape[1], meta.shape[2]]))
+        matrices = [_all_rows(graph, call, op, x) for x in (_add(body, aten.t.default, left), right)]
         first, second = matrices[::-1] if is_transposed else matrices
-        total = _add(graph, aten.addmm.default, tensors[at], _add(graph, aten.t.default, first), second)
-        promised = leaves_of(TensorMeta, call.meta)[at]
-        blank = graph.add(
-            aten.empty_strided.default,
-            (promised.shape, promised.strides),
-            {"dtype": promised.dtype, "device": promised.device},
-            promised,
-        )
+        initial, promised = nodes_in(call.args[-2])[at], leaves_of(TensorMeta, call.meta)[at]
+        total = _add(graph, aten.addmm.default, initial, _add(graph, aten.t.default, first), second)
+        options: dict[str, Argument] = {"dtype": promised.dtype, "device": promised.device}
+        blank = graph.add(aten.empty_strided.default, (promised.shape, promised.strides), options, promised)
         totals[at] = graph.add(aten.copy.default, (blank, total), None, promised)
     return totals

@@ -15,6 +15,7 @@ import torch
 
 from pycompile.graph.interpreter import Call, Interpreter, call_target
 from pycompile.graph.ir import Graph, HigherOrderOperator, Node
+from pycompile.symbolic.real import to_bits
 
 Tensors = Sequence[torch.Tensor]
 Sizes = Sequence[int | torch.SymInt]
@@ -30,6 +31,7 @@ class Nested(HigherOrderOperator):
     carried: int = 0  # how many of the first tensors a trip replaces by its first outputs
     scanned: int = 0  # how many of the next ones a trip gets one row of
     reverse: bool = False  # whether the last row comes first
+    numbers: Sequence[Sequence[float]] = ()  # tables of floats, by a trip's index
     draws: bool = False
     is_needed: bool = True  # whether a body may fail or draw
     call: Call = call_target  # which runs a node of a body
@@ -64,7 +66,7 @@ def copy_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
 
 
 class Scan(Nested):
-    """Runs its body `count` times, at least once, and gives it the trip's index as a last size.
+    """Runs its body `count` times, at least once. Its last sizes are the bits of the trip's `numbers`, and its index.
 
     The index of the first row is `first`. The outputs that are not carried are stacked into contiguous results.
     """
@@ -79,7 +81,8 @@ class Scan(Nested):
         order = slice(None, None, -1 if self.reverse else 1)
         trips = []
         for row in range(count)[order]:
-            outputs = body(*state, *[x[row] for x in rows], *fixed, *sizes, first + row)
+            numbers = [to_bits(table[first + row]) for table in self.numbers]
+            outputs = body(*state, *[x[row] for x in rows], *fixed, *sizes, *numbers, first + row)
             state = self._laid_out(outputs)
             trips.append(outputs[self.carried :])
         return (*state, *[torch.stack(column).contiguous() for column in zip(*trips[order], strict=True)])

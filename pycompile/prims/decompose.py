@@ -27,6 +27,7 @@ from pycompile.prims.decompositions.helpers import aten, on_device
 from pycompile.prims.decompositions.indexing import INDEX_DTYPES
 from pycompile.prims.decompositions.writes import WRITE_BACK, write_back
 from pycompile.prims.registry import COMPLEX_DECOMPOSITIONS, DECOMPOSITIONS, Decomposition, Table, tensors_in
+from pycompile.prims.tables import with_lookups
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import same_shape
 
@@ -161,7 +162,7 @@ class _Decomposer:
         """The back end lays out the operands and results of a loop or a branch."""
         op = op.with_bodies(lambda body: decompose(body, self.eager_random, self.more, is_body=True))
         args = map_values(lambda value: value.node, map_nodes(self.values.__getitem__, node.args))
-        call = self.graph.add(dataclasses.replace(op, call=run_prim), args, None, node.meta)
+        call = self.graph.add(dataclasses.replace(with_lookups(op), call=run_prim), args, None, node.meta)
         return map_nodes(_as_value, self.graph.unpack(call))
 
     def _as_region(self, node: Node, region: Region) -> object:

@@ -9,6 +9,7 @@ import torch
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, less, specialize
+from pycompile.symbolic.trips import trip_in
 
 Number = bool | int | float | complex | Expr | SymbolicFloat
 MANTISSA_BITS, EXPONENTS, EXPONENT_BIAS = 52, 2048, 1023  # of a float64
@@ -28,6 +29,8 @@ def limits(dtype: torch.dtype) -> tuple[float, float]:
 
 def _is_below(number: SymbolicFloat, limit: float) -> bool:
     """In magnitude, going by the exponent alone. A number within a factor of two of the limit may be refused."""
+    if trip_in(number.bits):  # capture has seen all its values
+        return limit >= torch.finfo(torch.float16).max
     biased_exponent = number.bits // 2**MANTISSA_BITS % EXPONENTS
     return less(biased_exponent, math.frexp(limit)[1] - 1 + EXPONENT_BIAS)
 

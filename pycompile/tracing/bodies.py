@@ -15,11 +15,10 @@ from torch.utils._python_dispatch import _pop_mode_temporarily
 from pycompile.graph import Graph, Modes, Node, TensorMeta
 from pycompile.graph.gradients import gradients
 from pycompile.graph.interpreter import Interpreter, call_target
-from pycompile.graph.ir import Argument, Meta, Unpacked, is_custom_operator
+from pycompile.graph.ir import Argument, Meta
 from pycompile.graph.nested import Nested
 from pycompile.graph.operators import Target
 from pycompile.graph.randomness import is_random
-from pycompile.graph.strided_draw import StridedDraw
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.scope import current_scope
@@ -64,9 +63,11 @@ class Probe(Tracer):
             self.products.append(node)
         return self.values[node]
 
-    def _record(self, op: OpOverload | StridedDraw, args: Args, kwargs: Kwargs, meta: Meta) -> Unpacked | None:
-        self.calls.append(Node(op, args, kwargs, meta))  # type: ignore[arg-type]
-        return super()._record(op, args, kwargs, meta)
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        self.calls.append(Node(func, args, kwargs or {}, None))  # type: ignore[arg-type]
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     @property
     def draws(self) -> bool:
@@ -75,8 +76,8 @@ class Probe(Tracer):
     @property
     def is_self_contained(self) -> bool:
         """Whether the body can be a nested plan: its memory is reused, and its backward runs it again."""
-        is_foreign = any(is_custom_operator(x.target) or x.reveals_size for x in self.calls)
-        return not (is_foreign or self.met_wrapper or any(x.addressed and x.is_input for x in self.touched))
+        is_addressed = any(memory.addressed and memory.is_input for memory in self.touched)
+        return not (self.met_custom_operator or self.met_wrapper or is_addressed)
 
     def kept_products(self) -> list[Node]:
         """The calls with a product in them whose results a stack of contiguous rows can stand for."""

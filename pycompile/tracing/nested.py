@@ -317,6 +317,7 @@ class _ScanStep:
             carried=len(initial),
             scanned=len(self.rows),
             reverse=not loop.op.reverse,
+            numbers=loop.op.numbers,
             is_needed=False,
         )
         operands = [*initial, *[x.narrow(0, start, count) for x in self.rows], *self.shared]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 
 import pytest
 import torch
@@ -74,7 +75,18 @@ def state_that_the_last_trip_spoils(x, w):
     return torch.stack(ys)
 
 
+def last_trip_differs(x, w):
+    h, ys = w[0], []
+    for t in reversed(range(len(x))):
+        h = (h * w[1] + x[t]).sin()
+        if t > 0:
+            h = h + x[t - 1]
+        ys.append(h)
+    return torch.stack(ys), t
+
+
 ROLLED = [
+    last_trip_differs,
     scan_along_time,
     advantages_backwards,
     rows_in_containers,
@@ -91,6 +103,19 @@ def test_one_loop_serves_every_length(program, repeats):
         compare(program, compiled, leaf(length, 4), leaf(4, 4))
     assert_compiled()
     assert repeats[0] == 1 and repeats[-1] >= 1
+
+
+@pytest.mark.parametrize("backend", ["inductor", "eager"])
+def test_floats_that_change_are_computed_as_python_does(backend, repeats):
+    def driven(x, dt):
+        time = 0
+        for step in range(3000):
+            x = x + dt * (math.sin(step * dt) - time * x)
+            time += dt
+        return x, time
+
+    check(driven, leaf(3, dtype=torch.float64), 1e-3, backend=backend, fullgraph=True, stored=False)
+    assert repeats == [1, 1] * (backend == "inductor")
 
 
 def test_a_loop_comes_back_from_the_cache(repeats):
@@ -151,10 +176,10 @@ def leaves_early(x, h):
     return h
 
 
-def changes_a_float(x, h):
+def decides_by_a_float(x, h):
     scale = 1.0
     for t in range(STEPS):
-        h, scale = h + x[t] * scale, scale * 0.9
+        h, scale = h + x[t] * scale, scale * 0.9 if scale > 0.5 else 1.0
     return h
 
 
@@ -231,7 +256,7 @@ def writes_from_the_second_trip(x, h):
     [
         decides_by_the_index,
         leaves_early,
-        changes_a_float,
+        decides_by_a_float,
         doubles_an_integer,
         grows,
         reads_its_list,

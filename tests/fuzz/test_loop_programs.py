@@ -10,7 +10,7 @@ from pycompile.capture.interpreter import counted, rolling
 
 START = """
 def program(x, w, a):
-    n, b, k, total = len(x), w[0] * 1, 1, torch.zeros_like(a)
+    n, b, k, r, total = len(x), w[0] * 1, 1, 0.5, torch.zeros_like(a)
     out, pair, held, ys, zs = x * 0.5, (a, w[1]), {{"h": a}}, [a * 1], []
     for {header}:
 {body}
@@ -32,6 +32,7 @@ FORMULAS = [
     "({} @ w * 0.2 + {}).cos()",
     "{} * 0.5 + {}.sum() / 8",
     "({} * k + {} * t).cos()",
+    "{} * r * 0.25 + ({} + t / 8).sin()",
     "{}.detach().cos() * {}.sigmoid()",
     "torch.where({} > 0.1, {}, 0.5).softmax(0)",
 ]
@@ -52,6 +53,8 @@ REPEATING = [
     "a = {}; zs.append(a)",
     "zs.append(b); b = {}",
     "k += 2",
+    "r = r * 0.9 + t / 64",
+    "a = {} if t < n - 2 else a * 0.5",
     "b = {} if t > 1 else b",
     "with torch.no_grad(): b = {}",
     "for j in range(5): a = {}",
@@ -69,6 +72,7 @@ NEARLY = [
     "if t == 4: continue",
     "k = k * 2 % 7",
     "k = t",
+    "r = 0.25 if r > 0.4 else r * 1.5",
     "ys.append(total)",
     "zs.append(out[t])",
     "ys.insert(0, {})",
@@ -86,7 +90,7 @@ AFTER = ["pass"] * 8 + [
     "ys.append(b)",
     "x.add_(1)",
 ]
-RESULTS = "a;b;total;out;pair;held;k;t;torch.stack(ys);torch.cat(ys);ys[-1];len(zs)"
+RESULTS = "a;b;total;out;pair;held;k;r;t;torch.stack(ys);torch.cat(ys);ys[-1];len(zs)"
 
 
 def source_of(rng):

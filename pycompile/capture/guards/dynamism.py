@@ -23,6 +23,7 @@ class Dynamism:
     )  # and if each is an argument's
     nests: bool = False  # whether loops and branches may become nested plans
     peeled: dict[tuple[str, int], int] = dataclasses.field(default_factory=dict)  # see `Site.peeled`
+    last_peeled: set[tuple[str, int]] = dataclasses.field(default_factory=set)
 
     def varies(self, source: Source, value: object, dim: int = -1, rank: int = 0, from_start: bool = True) -> bool:
         key = (source.name, dim, rank)

@@ -10,12 +10,15 @@ import torch
 from pycompile.capture.interpreter.rolled import Site
 from pycompile.capture.interpreter.subgraphs import can_nest, free_nodes, size_arguments, size_inputs
 from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.trip_floats import TripFloats
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves_of
+from pycompile.graph.nested import all_nodes
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, hint, substitute
 from pycompile.symbolic.node import to_torch
+from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import less, same_shape
-from pycompile.symbolic.trips import TripSymbol, slope_along
+from pycompile.symbolic.trips import slope_along, trip_in
 from pycompile.tracing.bodies import Probe, input_metas
 from pycompile.tracing.nested import TracedScan
 from pycompile.tracing.standin import Memory, StandIn, input_stand_in
@@ -43,8 +46,8 @@ def _node(tensor: StandIn) -> Node:
 class LoopBody:
     """The calls that are recorded from now on, with the tensors that they carry from trip to trip."""
 
-    def __init__(self, t: Trace, site: Site, index: TripSymbol) -> None:
-        self.t, self.site, self.index = t, site, index
+    def __init__(self, t: Trace, site: Site, floats: TripFloats) -> None:
+        self.t, self.site, self.floats, self.index = t, site, floats, floats.index
         self.start = len(t.recorder.graph.nodes)
         self.writes = dict(t.recorder.writes)
         self.placeholders: dict[int, StandIn] = {}  # by the id of the initial value
@@ -106,7 +109,9 @@ class LoopBody:
         new = {node: graph.add_input(node.meta) for node in carried}
         row_inputs = {row: graph.add_input(None) for row in scanned}
         new |= {node: graph.add_input(node.meta) for node in (*shared, *size_inputs(self.t))}
-        graph.add_input(self.index.expr)
+        numbers = self._floats_in(calls)
+        for size in (*[number.bits for number in numbers], self.index.expr):
+            graph.add_input(size)
         graph.provenance = nodes[0].provenance
         for row in changed:
             row_inputs[row] = graph.add(torch.clone, (row_inputs[row],), None, None)
@@ -124,7 +129,15 @@ class LoopBody:
             *[self._in_trip_order(row, views[row], copies=row in changed) for row in scanned],
             *map(outside.__getitem__, shared),
         ]
-        results = self._scan(graph, operands, len(carried), len(scanned), count)
+        orders = [layouts.order_of(_dense(x._meta).strides) for x in operands[: len(carried)]]
+        op = TracedScan(
+            bodies=[graph],
+            orders=orders,
+            carried=len(carried),
+            scanned=len(scanned),
+            numbers=self.floats.tabulate(numbers),
+        )
+        results = self._scan(op, operands, count)
         self.results = dict(zip(map(id, ends), results[: len(self.initial)], strict=False))
         stacks = results[len(carried) :][: len(appended)]
         for target, value in zip(in_place, results[len(self.initial) :], strict=False):
@@ -226,11 +239,23 @@ class LoopBody:
             return self._call(torch.flip, rows, [0])
         return self._call(torch.clone, rows) if copies else rows
 
-    def _scan(
-        self, graph: Graph, operands: Sequence[StandIn], carried: int, scanned: int, count: Size
-    ) -> Sequence[StandIn]:
-        orders = [layouts.order_of(_dense(x._meta).strides) for x in operands[:carried]]
-        op = TracedScan(bodies=[graph], orders=orders, carried=carried, scanned=scanned)
+    def _floats_in(self, calls: Sequence[Node]) -> list[SymbolicFloat]:
+        """Those that change from trip to trip. Only the body's own calls can look them up."""
+
+        def of(nodes: Sequence[Node]) -> list[SymbolicFloat]:
+            numbers = leaves_of(SymbolicFloat, [(node.args, node.kwargs) for node in nodes])
+            return [number for number in dict.fromkeys(numbers) if trip_in(number.bits)]
+
+        own = self.floats.values.keys()
+        nested = [x for node in calls for body in node.subgraphs.values() for x in all_nodes(body)]
+        if not own >= {*of(calls)} or not own.isdisjoint(of(nested)):
+            self.site.unroll("a float that changes is used in a subgraph")
+        if torch.is_grad_enabled() and of([node for node in calls if "pow" in node.operator.name]):
+            self.site.unroll("the derivative of a power goes by the value of a float that changes")
+        return of(calls)
+
+    def _scan(self, op: TracedScan, operands: Sequence[StandIn], count: Size) -> Sequence[StandIn]:
+        [graph] = op.bodies
         metas = input_metas(op, [x._meta for x in operands])
         for node, meta in zip(graph.inputs, metas, strict=False):
             node.meta = meta

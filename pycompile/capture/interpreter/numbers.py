@@ -122,11 +122,21 @@ def source_for(t: Trace, value: Any) -> Any:
     )
 
 
+def _varies_by_trip(value: object) -> bool:
+    number = from_torch(value) if type(value) in SYMBOLIC else None
+    size = getattr(number, "bits", number)
+    return isinstance(size, Expr) and trip_in(size) is not None
+
+
 def derive(t: Trace, function: Any, args: Sequence[Any], is_wide: bool = False) -> Any:
     """The function's result as a source, if some of its arguments vary and the others are scalars."""
     values = [peek(t, arg) for arg in args]
     if not all(map(is_number, values)) or all(map(is_scalar, values)):
         return NOT_DERIVED
+    if t.loops.floats and any(map(_varies_by_trip, values)):
+        floats = t.loops.floats[-1]
+        t.inputs.specialize(set(getattr(floats.index.last, "symbols", ())))
+        return floats.compute(function, values)
     if any(type(value) is torch.SymFloat or depends_on_data(from_torch(value)) for value in values):
         return _in_graph(t, function, values)
     lazy_types = [t.type_of(value) for value in values if type(value) is LazyValue]

@@ -9,6 +9,7 @@ from typing import NoReturn
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.interpreter.counted import MAX_PEELED, Indices
+from pycompile.capture.interpreter.trip_floats import TripFloats
 from pycompile.capture.interpreter.values import LazyValue
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Node, TensorMeta, nodes_in
@@ -26,6 +27,7 @@ class Site:
 
     def __init__(self, dynamism: Dynamism, frame: Frame, step: int) -> None:
         self._peeled = dynamism.peeled
+        self._last_peeled = dynamism.last_peeled
         self._key = str(frame.origin), frame.index
         self.origin = frame.origin
         self.steps = range(step, step + 1)  # of the interpreter
@@ -36,6 +38,10 @@ class Site:
     def peeled(self) -> int:
         """How many trips to trace one by one, before one that stands for all the others."""
         return self._peeled.get(self._key, 1)
+
+    @property
+    def peels_last(self) -> bool:
+        return self._key in self._last_peeled
 
     @property
     def may_nest(self) -> bool:
@@ -54,6 +60,12 @@ class Site:
         if done >= MAX_PEELED:
             self.unroll(cause)
         self._peeled[self._key] = done + 1
+        raise Unrolled
+
+    def peel_last(self, cause: str) -> NoReturn:
+        if self.peels_last:
+            self.unroll(cause)
+        self._last_peeled.add(self._key)
         raise Unrolled
 
     def freeze(self, memories: Iterable[Memory]) -> None:
@@ -75,9 +87,13 @@ class Loops:
     def __init__(self, dynamism: Dynamism) -> None:
         self.dynamism = dynamism
         self.sites: list[Site] = []  # those that are in the graph
-        self.indices: list[TripSymbol] = []  # of the loops around the present call
+        self.floats: list[TripFloats] = []  # of the symbolic trips around the present call, the innermost last
         self.watched: dict[int, object] = {}  # by the id of an iterator: see `rolling.py`
         self._ranges: dict[int, tuple[LazyValue, Size, int, Size]] = {}
+
+    @property
+    def indices(self) -> list[TripSymbol]:
+        return [floats.index for floats in self.floats]
 
     def note_range(self, value: LazyValue, start: Size, step: int, count: Size) -> None:
         self._ranges[id(value)] = value, start, step, count

@@ -21,13 +21,14 @@ from pycompile.capture.interpreter.frame_state import FrameState, Path, is_same,
 from pycompile.capture.interpreter.loop_body import LoopBody
 from pycompile.capture.interpreter.rolled import Site, Stacked
 from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.trip_floats import TripFloats
 from pycompile.capture.interpreter.values import INTROSPECTION, Raised
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
-from pycompile.symbolic.expr import Size, substitute
+from pycompile.symbolic.expr import Size, substitute, symbols
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import at_most
-from pycompile.symbolic.trips import TripSymbol
+from pycompile.symbolic.trips import LastTripDiffers, TripSymbol
 from pycompile.tracing.standin import StandIn
 
 MIN_CALLS = 128  # in all its trips. A shorter loop is unrolled, so that its trips fuse
@@ -91,7 +92,9 @@ def _begin(t: Trace, frame: Frame, iterator: Iterator[object]) -> _Watch:
 def _is_worthwhile(t: Trace, watch: _Watch, left: Size) -> bool:
     calls = len(t.recorder.graph.nodes) - watch.calls
     left = t.scope.simplify(left)
-    return calls > 0 and (calls * (left + watch.done) >= MIN_CALLS if isinstance(left, int) else at_most(2, left))
+    return calls > 0 and (
+        calls * (left + watch.done) >= MIN_CALLS if isinstance(left, int) else at_most(2 + watch.site.peels_last, left)
+    )
 
 
 def _reads_new_inputs(t: Trace, watch: _Watch, left: Size) -> bool:
@@ -112,16 +115,19 @@ class _Roller:
         assert watch.state
         self.t, self.frame, self.trips = t, frame, trips
         self.watch, self.site, self.first = watch, watch.site, watch.state
-        self.index = TripSymbol(f"t{t.stack.steps}", watch.done, watch.done + trips.left - 1)
+        self.count = trips.left - self.site.peels_last
+        self.index = TripSymbol(f"t{t.stack.steps}", watch.done, watch.done + self.count - 1)
         self.passed = self.index.expr - watch.done  # trips, of those that it stands for
-        self.body = LoopBody(t, watch.site, self.index)
+        self.floats = TripFloats(self.index)
+        self.body = LoopBody(t, watch.site, self.floats)
         self.tensors: dict[Path, StandIn] = {}  # placeholders
+        self.reals: dict[Path, object] = {}
         self.integers: dict[Path, Size | None] = {}  # the next value of each that changes, unless no trip reads it
         self.lists: list[tuple[list[object], Stacked]] = []
         self.last_items: dict[int, StandIn] = {}  # placeholders, by the id of the list
 
     def roll(self, run_trip: RunTrip) -> None:
-        t, frame = self.t, self.frame
+        t = self.t
         start = self._state()
         if not (start.is_whole and self.first.is_whole):
             return
@@ -131,17 +137,17 @@ class _Roller:
         start.set(self._placeholders(start))
         start = self._state()
 
-        iterator, depth = frame.stack[-1], len(frame.stack)
-        t.loops.indices.append(self.index)
         try:
-            frame.stack.append(self.trips.item(self.passed))
-            frame.index += 1
-            if not run_trip() or len(frame.stack) != depth or frame.stack[-1] is not iterator:
-                self.site.unroll("it ends early")
-            t.loops.indices.pop()
+            t.loops.floats.append(self.floats)
+            self._run(run_trip, self.passed)
+            t.loops.floats.pop()
             end = self._state()
             self._require_repetition(start, end)
             end.set(self._results(end))
+            if self.site.peels_last:
+                self._run(run_trip, self.count)
+        except LastTripDiffers as unsupported:
+            self.site.peel_last(unsupported.cause)
         except Unsupported as unsupported:
             self.site.unroll(unsupported.cause)
         except Raised as raised:
@@ -149,6 +155,14 @@ class _Roller:
         self.trips.skip(self.trips.left)
         self.site.steps = range(self.site.steps.start, t.stack.steps + 1)
         t.loops.sites.append(self.site)
+
+    def _run(self, run_trip: RunTrip, position: Size) -> None:
+        frame = self.frame
+        iterator, depth = frame.stack[-1], len(frame.stack)
+        frame.stack.append(self.trips.item(position))
+        frame.index += 1
+        if not run_trip() or len(frame.stack) != depth or frame.stack[-1] is not iterator:
+            self.site.unroll("it ends early")
 
     def _state(self) -> FrameState:
         return FrameState(self.t, self.frame, self.watch.slots)
@@ -168,7 +182,7 @@ class _Roller:
         return self.last_items.setdefault(id(items), self.body.carry(initial))
 
     def _placeholders(self, start: FrameState) -> dict[Path, object]:
-        """For the tensors and integers that the last trip has changed. Anything else must stay as it is now."""
+        """For the tensors and numbers that the last trip has changed. Anything else must stay as it is now."""
         read = live_slots(self.frame.program, self.frame.index + 1)
         values: dict[Path, object] = {}
         for path, value in start.leaves.items():
@@ -177,6 +191,9 @@ class _Roller:
                 continue
             if type(value) is StandIn:
                 values[path] = self.tensors[path] = self.body.carry(value)
+            elif type(value) is float:
+                self.t.inputs.specialize(set(symbols(self.count)))
+                values[path] = self.reals[path] = self.floats.carry(value)
             elif (size := _as_size(value)) is not None:
                 if isinstance(path[0], int) and path[0] not in read:
                     self.integers[path] = None
@@ -194,6 +211,8 @@ class _Roller:
         for path, value in end.leaves.items():
             if path in self.tensors:
                 holds = self.body.hand_on(self.tensors[path], seen(value))
+            elif path in self.reals:
+                holds = self.floats.hand_on(self.reals[path], seen(value))
             elif path in self.integers:
                 holds = (size := _as_size(value)) is not None and self.integers[path] in (None, size)
             else:
@@ -218,14 +237,15 @@ class _Roller:
         leave = cast(LeaveIfExhausted, self.frame.instruction.steps[-1])
         later = live_slots(self.frame.program, leave.target)
         appended = [cast(StandIn, items.pop()) for items, _ in self.lists]
-        stacks = self.body.record(self.trips.left, appended)
+        stacks = self.body.record(self.count, appended)
         for (_, stacked), value, rows in zip(self.lists, appended, stacks, strict=True):
-            stacked.count, stacked.rows, stacked.like = self.trips.left, rows, value._meta._replace(offset=0)
+            stacked.count, stacked.rows, stacked.like = self.count, rows, value._meta._replace(offset=0)
             stacked.last = functools.cache(functools.partial(self.body.last_of, value, rows))
         values: dict[Path, object] = {
             path: self.body.result_for(placeholder, is_used=not isinstance(path[0], int) or path[0] in later)
             for path, placeholder in self.tensors.items()
         }
+        values |= {path: self.floats.result_for(placeholder) for path, placeholder in self.reals.items()}
         for path in self.integers:
             values[path] = to_torch(substitute(cast(Size, _as_size(end.leaves[path])), {self.index: self.index.last}))
         return values
