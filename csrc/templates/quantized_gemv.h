@@ -89,7 +89,10 @@ struct Nibbles : PackedWeights<4> {
 struct SignedBytes {
   static constexpr int bits = 8, per_lane = kMinGroup / kLanes;
   using Loaded = const u8*;
-  INLINE Loaded load(const u8* from) { return from; }
+  INLINE Loaded load(const u8* from) {
+    asm("" : "+r"(from));  // or each part's address gets a register of its own, and they spill
+    return from;
+  }
   static int element(int part, int lane) { return part * kLanes + lane; }
 
   INLINE IntVector part(const u8* weights, int at) {
@@ -196,6 +199,7 @@ class QuantizedGemv {
   using Step = typename Weights::Step;
   static constexpr i64 kPerLane = Weights::per_lane, kPerStep = kPerLane * kLanes;
   static constexpr i64 kStepBytes = kPerStep * Weights::bits / 8;
+  static constexpr bool kHasOneGroup = !Weights::is_integer && kPerStep <= kMinGroup;  // in a step
   static constexpr i64 kMaxSteps = kMaxQuantizedK / kPerStep;
   static constexpr i64 kAccStride = GemvOperands::kAccStride;
   static constexpr i64 kPrefetchDistance = 512;  // bytes
@@ -267,7 +271,8 @@ class QuantizedGemv {
   // Weights of int4 nearly always have groups, so they get no code for going without.
   void multiply(Range columns) {
     const bool is_shifted = !are_zeros(of_weights_.zero_points, batch_, columns, groups_);
-    read_numbers_as(of_weights_.scales.type == kBfloat16 && !is_shifted && groups_ > 1 ? kBfloat16 : kFloat32);
+    const bool stays_narrow = of_weights_.scales.type == kBfloat16 && !kHasOneGroup && !is_shifted && groups_ > 1;
+    read_numbers_as(stays_narrow ? kBfloat16 : kFloat32);
     if constexpr (!Weights::is_integer)
       if (is_shifted) return multiply<kZeroPoints>(columns);
     if constexpr (Weights::bits == 8 && Weights::is_integer)
@@ -316,24 +321,28 @@ class QuantizedGemv {
   inline __attribute__((always_inline)) void dot_rows(i64 first_row, const Streams& streams, i64 column, i64 apart) {
     using Total = std::conditional_t<What == kNothing, IntVector, Vector>;
     Workspace& work = work_;
-    const i64 steps = steps_;
+    const i64 steps = steps_, group_bits = of_weights_.group_bits;
     const Step* activations = work.steps + first_row * steps;
     Total totals[Rows][kStreams];
     UNROLLED for (int row = 0; row < Rows; ++row) EACH_STREAM totals[row][s] = Total{};
     if (What >= kScales) EACH_STREAM __builtin_prefetch(streams.scales[s] + kPrefetchDistance / 4);
     for (i64 at = 0; at < steps; ++at) {
-      const GroupsOfStep& groups = work.groups[at];
+      auto of_step = [&](const u8* numbers) __attribute__((always_inline)) {
+        if constexpr (kHasOneGroup)
+          return broadcast(reinterpret_cast<const float*>(numbers)[at * kPerStep >> group_bits]);
+        return work.groups[at].of(numbers);
+      };
       EACH_STREAM __builtin_prefetch(streams.weights[s] + at * kStepBytes + kPrefetchDistance);
       typename Weights::Loaded weights[kStreams];
       Vector zero_points[kStreams];
       EACH_STREAM weights[s] = Weights::load(streams.weights[s] + at * kStepBytes);
-      EACH_STREAM zero_points[s] = What == kZeroPoints ? groups.of(streams.zero_points[s]) : Vector{};
+      EACH_STREAM zero_points[s] = What == kZeroPoints ? of_step(streams.zero_points[s]) : Vector{};
       UNROLLED for (int row = 0; row < Rows; ++row) {
         const Step& step = activations[row * steps + at];
         typename Weights::Sums sums[kStreams];
         Weights::multiply(weights, step, zero_points, sums);
         Vector scales[kStreams];
-        if constexpr (What >= kScales) EACH_STREAM scales[s] = groups.of(streams.scales[s]);
+        if constexpr (What >= kScales) EACH_STREAM scales[s] = of_step(streams.scales[s]);
         EACH_STREAM {
           Total& total = totals[row][s];
           if constexpr (Weights::is_integer && What >= kActivations)
