@@ -354,6 +354,7 @@ def magnitude(size: Size) -> Size:
     return total(product(map(of_atom, atoms)) * abs(c) for atoms, c in terms(size).items())
 
 
+@functools.lru_cache(maxsize=4096)
 def known_le(a: Size, b: Size) -> bool:
     """Whether `a <= b` follows from the ranges alone."""
     gap = b - a

@@ -12,6 +12,7 @@ from pycompile.symbolic.expr import Symbol
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.program import overflows
 from pycompile.symbolic.scope import Condition, Scope, less, specialize
+from pycompile.symbolic.trips import TripSymbol, trip_in
 
 N = Symbol("n", low=2, hint=5)
 I, J = Symbol("i", limit=6), Symbol("j", limit=N.expr)  # noqa: E741
@@ -113,3 +114,8 @@ def test_a_loop_index_is_not_a_size_with_the_same_bounds():
     index, size = Symbol("j", limit=2), Symbol("j", high=2)
     assert index != size
     assert [symbol.limit for x in (index, size) for symbol in (x.expr * 3 + 1).symbols] == [2, None]
+
+
+def test_trips_that_end_at_different_sizes_are_not_confused():
+    ends = [Symbol(name, low=2, high=100).expr for name in "ab"]
+    assert [trip_in(TripSymbol("t", 0, end).expr * 2 + 1).last for end in ends] == ends
