@@ -190,7 +190,10 @@ class _LayerCall(Region):
         if key not in self.form.staged:
             self.form.staged[key] = self._stage(sizes, metas, flags)
         staged = self.form.staged[key]
-        guard_alike(staged.forward.renaming(sizes))
+        renaming = staged.forward.renaming(sizes)
+        if renaming and scope.shape_guards:  # which cannot be carried over to other symbols
+            raise _Unsuitable(self.form.key)
+        guard_alike(renaming)
         return staged, sizes
 
     def _stage(self, sizes: Sequence[Size], metas: Sequence[TensorMeta], flags: Sequence[Autograd]) -> _Staged:
