@@ -21,7 +21,7 @@ from pycompile.capture.interpreter.loop import run_frame
 from pycompile.capture.interpreter.native_code import call_custom_operator
 from pycompile.capture.interpreter.recorder import NOT_RECORDED
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import Raised, TracedArray
+from pycompile.capture.interpreter.values import LazyValue, Raised, TracedArray
 from pycompile.capture.python_types import (
     C_CALLABLES,
     is_a,
@@ -55,7 +55,7 @@ from pycompile.capture.pytorch import (
     torch_state,
     triton_kernels,  # noqa: F401
 )
-from pycompile.capture.registry import FORWARDERS, HANDLERS, NAMED_HANDLERS, TailCall
+from pycompile.capture.registry import FORWARDERS, HANDLERS, NAMED_HANDLERS, PYTHONS_OWN, TailCall
 from pycompile.capture.stdlib import (
     builtin_functions,
     cached_functions,  # noqa: F401
@@ -87,7 +87,7 @@ def _may_break_inside(function: Any) -> bool:
 def invoke(t: Trace, function: object, args: Sequence[object], kwargs: dict[str, Any], tail: bool) -> Any:
     """Traces a call, following the tail calls that handlers answer with."""
     while True:
-        result = _dispatch(t, t.realize(function), args, kwargs, tail)
+        result = _dispatch(t, t.realize(function) if type(function) is LazyValue else function, args, kwargs, tail)
         if type(result) is not TailCall:
             return result
         function = result.function
@@ -97,7 +97,7 @@ def invoke(t: Trace, function: object, args: Sequence[object], kwargs: dict[str,
 
 def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
     kind = type(function)
-    is_torchs = is_torch_call(function)
+    is_torchs = id(function) not in PYTHONS_OWN and kind is not types.MethodType and is_torch_call(function)
     if is_torchs and (is_tensor_getter(function) or torch_function.is_involved(t, args, kwargs)):
         t.heap.guard_identity(function)
         result = torch_function.call(t, function, args, kwargs)

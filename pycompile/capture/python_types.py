@@ -162,6 +162,8 @@ def is_torch_call(function: Any) -> bool:
         home = function.__globals__.get("__name__")
         is_torchs = home in PYTHON_MODULES or (home == "torch._jit_internal" and function.__module__ in PYTHON_MODULES)
         return is_torchs and function.__name__ not in INTERPRETED
+    if type(function) in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return function.__objclass__ is torch._C.TensorBase
     if is_a(function, C_CALLABLES):
         is_operator = function.__qualname__.startswith("_VariableFunctionsClass.")
         return (

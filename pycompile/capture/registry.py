@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from pycompile.capture.python_types import is_foreign, is_ours
+from pycompile.capture.python_types import is_foreign, is_ours, is_torch_call
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,6 +21,7 @@ class TailCall(NamedTuple):
 
 
 HANDLERS: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by the id of the function, which is kept alive here
+PYTHONS_OWN: set[int] = set()  # those of them that are no torch calls, so that no override has a say in them
 
 
 def _is_patch(target: object) -> bool:
@@ -33,6 +34,7 @@ def handler(*targets: object) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         HANDLERS.update({id(target): (target, function) for target in targets if not _is_patch(target)})
+        PYTHONS_OWN.update(id(target) for target in targets if id(target) in HANDLERS and not is_torch_call(target))
         return function
 
     return register

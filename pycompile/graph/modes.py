@@ -24,7 +24,8 @@ class Modes(NamedTuple):
 
     @classmethod
     def current(cls) -> Modes:
-        autocast = tuple((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in AUTOCAST_DEVICES)
+        enabled = map(torch.is_autocast_enabled, AUTOCAST_DEVICES)
+        autocast = tuple(zip(enabled, map(torch.get_autocast_dtype, AUTOCAST_DEVICES), strict=True))
         return cls(torch.is_grad_enabled(), autocast)
 
     @property

@@ -120,6 +120,13 @@ class Scope:
         return substitute(size, self.solved)
 
     def decide(self, condition: Condition) -> bool:
+        if (outcome := self.memo.get(condition)) is None:
+            outcome = self._decide(condition)
+            if all(type(symbol) is Symbol for symbol in symbols(condition.size)):  # which only guards can hold
+                self.memo[condition] = outcome
+        return bool(outcome)
+
+    def _decide(self, condition: Condition) -> bool:
         condition = Condition(self.simplify(condition.size), condition.relation)
         if (trip := trip_in(condition.size)) and not (condition.is_known() or condition.negated().is_known()):
             return holds_in_all_trips(*condition, trip, lambda size: self.decide(Condition(size, ">=")))

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch._ops import OpOverload
 from torch.autograd.function import FunctionCtx
 
 from pycompile.errors import Unsupported
-from pycompile.graph import Node, TensorMeta
+from pycompile.graph import Node, TensorMeta, map_leaves
 from pycompile.graph.ir import Meta, map_results
 from pycompile.graph.printer import describe
-from pycompile.symbolic.expr import Size, total
+from pycompile.symbolic.expr import Expr, Size, total
 from pycompile.symbolic.node import from_torch, to_torch
+from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.schemas import is_view
 
 HAS_NO_DATA = "pycompile's stand-in for a tensor has no data"
@@ -49,11 +50,7 @@ class StandIn(torch.Tensor):
 
     @staticmethod
     def __new__(cls, meta: TensorMeta, memory: Memory | None = None) -> StandIn:
-        sizes = [size if type(size) is int else to_torch(size) for size in meta.shape]
-        strides = [step if type(step) is int else to_torch(step) for step in meta.strides]
-        self: StandIn = torch.Tensor._make_wrapper_subclass(
-            cls, sizes, strides, to_torch(meta.offset), dtype=meta.dtype, device=meta.device
-        )
+        self = _new_tensor(cls, meta)
         # A composite operator may read a tensor's data without the dispatcher, as a packed RNN does for its sizes.
         torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, HAS_NO_DATA)
         self._meta = meta
@@ -84,6 +81,21 @@ class StandIn(torch.Tensor):
         with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
             self.data = StandIn(meta)
         self._meta = meta
+
+
+def _new_tensor(cls: type[StandIn], meta: TensorMeta) -> StandIn:
+    make = torch.Tensor._make_wrapper_subclass
+    shape, dtype, device, strides, offset = meta
+    if Expr not in map(type, (*shape, *strides, offset)):
+        return make(cls, shape, strides, offset, dtype=dtype, device=device)  # type: ignore[arg-type]
+    # torch works out the size of a symbolic storage by dozens of calls into Python, so it does that once for a layout.
+    memo = current_scope().memo
+    known: Any = memo.get((cls, meta))
+    sizes, steps, start, byte_count = known or (*map_leaves(to_torch, (shape, strides, offset)), None)
+    tensor = make(cls, sizes, steps, start, dtype=dtype, device=device, storage_size=byte_count)
+    if known is None:
+        memo[cls, meta] = sizes, steps, start, tensor.untyped_storage().nbytes()
+    return tensor
 
 
 def input_stand_in(meta: TensorMeta, requires_grad: bool, is_leaf: bool = True) -> StandIn:

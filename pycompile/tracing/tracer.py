@@ -61,6 +61,12 @@ class Tracer(DispatchMode):
         self.from_factory: StandIn | None = None
         self._matmuls: list[contextlib.AbstractContextManager[object]] = []
 
+    @property
+    def has_only_computed(self) -> bool:
+        """Whether the calls so far have left no trace but their results."""
+        met_others = self.met_custom_operator or self.met_attention or self.met_wrapper
+        return not (self.had_effect or self.touched or self.conjugates or met_others)
+
     def __enter__(self) -> Tracer:
         self._matmuls.append(symbolic_matmul())
         self._matmuls[-1].__enter__()
@@ -126,7 +132,7 @@ class Tracer(DispatchMode):
 
     def _dispatch(self, func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         """Most calls only give a tensor, and are like an earlier one. Those need not go through all the rules again."""
-        key = None if self.from_factory is not None else _outline(func, args, kwargs)
+        key = None if self.from_factory is not None else outline_of(func, args, kwargs)
         if key is None or (known := current_scope().memo.get(key)) is None:
             return self._dispatch_by_rules(func, args, kwargs, key)
         meta, is_view = cast(tuple[TensorMeta, bool], known)
@@ -245,20 +251,21 @@ class Tracer(DispatchMode):
         return schemas.as_returned(returned)
 
 
-def _outline(op: OpOverload, args: Args, kwargs: Kwargs) -> Hashable | None:
+def outline_of(op: Target, args: Sequence[object], kwargs: Kwargs) -> Hashable | None:
     """All that the rules go by in a call, or None if it has arguments of the rarer kinds."""
     key: list[Hashable] = [id(op), *kwargs]
     for value in (*args, *kwargs.values()):
-        if type(value) is list:
-            key.append((list, len(value)))
-        for x in value if type(value) is list else (value,):
+        items = value if isinstance(value, (list, tuple)) else (value,)
+        if items is value:
+            key.append((type(value), len(items)))
+        for x in items:
             if type(x) is StandIn and x._constant is None and not x._memory.is_absent:
                 key.append(x._meta)
             elif type(x) is int or x is None:
                 key.append(x)
             elif type(x) is torch.SymInt:
                 key.append(from_torch(x))
-            elif type(x) in (bool, float, torch.dtype, torch.memory_format):
+            elif type(x) in (bool, float, str, torch.dtype, torch.memory_format):
                 key.append(repr(x))
             else:
                 return None

@@ -265,8 +265,8 @@ class Heap:
 
     def guard_identity(self, value: Any) -> None:
         """Guards that it is this very object."""
-        if self.is_external(value):
-            self.guards.add(GuardKind.IS, self._external[id(value)][1], operand=value)
+        if known := self._external.get(id(value)):
+            self.guards.add(GuardKind.IS, known[1], operand=value)
 
     def compare_identity(self, value: Any) -> None:
         """Notes that the trace relies on this object being none of the others so noted."""
@@ -367,7 +367,8 @@ class Heap:
         return MISSING if is_kept else items.get(source.operand, MISSING)
 
     def is_untouched(self, container: Any) -> bool:
-        return self.is_external(container) and id(container) not in self._written and id(container) not in self._shadows
+        place = id(container)
+        return place in self._external and place not in self._written and place not in self._shadows
 
     def contents(self, container: Any) -> Any:
         """A container of our own with the same items: the container itself, unless it is external."""

@@ -27,6 +27,7 @@ from pycompile.capture.bytecode.steps import (
     MakeCell,
     MakeFunction,
     Pop,
+    Push,
     PushGlobals,
     RaiseCurrent,
     Reraise,
@@ -122,6 +123,12 @@ def _run(t: Trace, frame: Frame, until: int | None = None) -> Exit:
         if t.stack.steps > MAX_STEPS:
             raise TooLong(f"it runs more than {MAX_STEPS} Python instructions")
         for frame.step, step in enumerate(steps):
+            if type(step) is Push:  # these two are half of all steps, and a call would cost more than they do
+                frame.stack.append(step.value)
+                continue
+            if type(step) is Load and (value := frame.slots[step.slot]) is not NULL:
+                frame.stack.append(value)
+                continue
             traced = TRACED_STEPS.get(type(step))
             outcome = traced(t, frame, *step) if traced else MOVES[type(step)](frame, *step)
             if outcome is JUMPED:
@@ -273,10 +280,8 @@ def _unsupported(t: Trace, frame: Frame, name: str) -> None:
 
 
 @runs(Load)
-def _load(t: Trace, frame: Frame, slot: int) -> None:
-    if frame.slots[slot] is NULL:
-        raise Unsupported(f"the variable {frame.program.slots[slot]} has no value")
-    frame.stack.append(frame.slots[slot])
+def _load_unbound(t: Trace, frame: Frame, slot: int) -> None:
+    raise Unsupported(f"the variable {frame.program.slots[slot]} has no value")
 
 
 @runs(MakeCell)

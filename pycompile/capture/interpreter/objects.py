@@ -113,7 +113,7 @@ def read_field(t: Trace, instance: Any, name: str) -> Any:
 
 def _is_data_descriptor(t: Trace, attribute: Any) -> bool:
     kind = t.type_of(attribute)
-    return any(t.heap.lookup(kind, name) is not MISSING for name in ("__set__", "__delete__"))
+    return t.heap.lookup(kind, "__set__") is not MISSING or t.heap.lookup(kind, "__delete__") is not MISSING
 
 
 def _instance_dict(t: Trace, value: Any, cls: type) -> dict[str, Any] | None:
@@ -201,7 +201,7 @@ def _attribute(t: Trace, value: Any, name: str, tail: bool = False) -> Any:
 @handler(getattr)
 def get_attribute(t: Trace, value: Any, name: Any, *default: Any) -> Any:
     value = t.realize(value)
-    name = t.as_constant(name)
+    name = name if type(name) is str else t.as_constant(name)
     if len(default) > 1 or not isinstance(name, str):
         raise Unsupported("getattr is called with unusual arguments")
     try:

@@ -14,6 +14,7 @@ from torch.autograd.graph import Node as GradFn
 from pycompile.capture.guards.sources import MISSING, SourceKind
 from pycompile.capture.interpreter.conjugates import Conjugates
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS, Heap
+from pycompile.capture.interpreter.known_calls import KnownCalls
 from pycompile.capture.interpreter.purity import is_unpatched
 from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.switches import Switches
@@ -76,9 +77,8 @@ class _NotAnArgument(Exception):
 
 
 def _sizes_in(values: object) -> list[Size]:
-    metas = [describe_value(value) for value in leaves(values)]
-    sizes = leaves([(x.shape, x.strides) if isinstance(x, TensorMeta) else x for x in metas])
-    return [size for size in sizes if isinstance(size, Expr)]
+    metas = map(describe_value, leaves(values))
+    return leaves_of(Expr, [x.shape + x.strides if isinstance(x, TensorMeta) else x for x in metas])
 
 
 class TrackedCall(NamedTuple):
@@ -126,6 +126,7 @@ class Recorder:
         self.adapter: Callable[..., Any] | None = None  # while set, it rewrites each call
         self._literals: dict[object, set[Symbol]] = {}  # tensors made only of numbers, with those that vary
         self._unpatched: dict[object, int] = {}  # torch's functions, with `Heap.module_writes` when last checked
+        self._known_calls = KnownCalls()
         self._item_count = 0  # in the nested sequences that the present call is given
 
     def argument(self, value: Any) -> Any:
@@ -223,13 +224,16 @@ class Recorder:
         nodes = map_leaves(node_of, (args, kwargs))
         known = len(self.scope.data_symbols)
         sequence_number = torch.autograd._get_sequence_nr()
-        try:
-            result = self.run(tracer, function, args, kwargs)
-        finally:
-            if len(self.scope.data_symbols) > known:
-                self.fix_literals(operands)
-        revealed = {symbol for symbol, _, _ in symbols_in(describe_value(result))}
-        if not revealed.issuperset(self.scope.data_symbols[known:]):
+        key = None if self.switches.changed else self._known_calls.key_of(function, args, kwargs, wanted_grad)
+        if (result := self._known_calls.result(key)) is None:
+            try:
+                result = self.run(tracer, function, args, kwargs)
+            finally:
+                if len(self.scope.data_symbols) > known:
+                    self.fix_literals(operands)
+            self._known_calls.learn(key, function, tracer, result)
+        learnt = set(self.scope.data_symbols[known:])
+        if learnt and not learnt <= {symbol for symbol, _, _ in symbols_in(describe_value(result))}:
             raise Unsupported(
                 f"{name_of(function)} uses a number that depends on a tensor's values", "Keep it in a tensor."
             )
@@ -344,7 +348,7 @@ class Recorder:
 
     def _bound_sizes(self, name: str, result: object) -> None:
         """Makes constants of the symbols in a size whose expression has grown too large to work with."""
-        for size in _sizes_in(result):
+        for size in _sizes_in(result) if self.scope.symbols else ():
             if weight(size, of_indices=False) > MAX_SIZE_WEIGHT:
                 self.inputs.specialize(set(symbols(size)))
                 raise Unsupported(f"the size that {name} gives is too long an expression")
@@ -362,6 +366,10 @@ class Recorder:
         changed = [x for x, before in zip(operands, wanted_grad, strict=True) if x.requires_grad != before]
         if new_leaves or any(not x._is_view() and x.is_leaf for x in changed):
             raise Unsupported(f"{name} makes a tensor a new leaf of the autograd graph, or detaches it in place")
+        if tracer.touched:
+            self._check_writes(tracer, name, operands)
+
+    def _check_writes(self, tracer: Tracer, name: str, operands: list[StandIn]) -> None:
         for x in (x for x in operands if x._memory in tracer.touched and x._memory.writes):
             owner = x if x._base is None else x._base
             if (owner is not x._memory.base or self.inputs.changes_flag(owner)) and owner.grad_fn is not None:
@@ -383,7 +391,7 @@ class Recorder:
         self.graph.provenance = Provenance(self.stack.origin(), self.stack.break_step)
         node = self.graph.add(function, arguments[0], arguments[1], describe_value(result))
         node.modes = Modes.current()
-        if not isinstance(function, HigherOrderOperator):  # whose own nodes say what is switched
+        if self.switches.changed and not isinstance(function, HigherOrderOperator):  # whose own nodes say that
             node.modes = node.modes._replace(switched=self.switches.changed)
         for part, value in (
             zip(leaves(self.graph.unpack(node)), leaves(result), strict=True)

@@ -1,0 +1,49 @@
+"""Torch calls that are like an earlier one. Without gradients, they need not be run to know what they give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+
+from pycompile.graph import TensorMeta
+from pycompile.graph.operators import Operator
+from pycompile.tracing.standin import StandIn
+from pycompile.tracing.tracer import Tracer, outline_of
+
+Function = Callable[..., object]
+
+
+class KnownCalls:
+    """The results of the calls that have done nothing but give one new tensor on the CPU."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, tuple[Function, TensorMeta]] = {}  # the function is kept, as its id is in the key
+
+    @staticmethod
+    def key_of(
+        function: Function, args: Sequence[object], kwargs: dict[str, object], flags: list[bool]
+    ) -> Hashable | None:
+        """None if the call must be run: autograd and autocast keep notes of their own.
+
+        `flags` says which operands require gradients, which some composites go by in any mode.
+        """
+        if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or isinstance(function, Operator):
+            return None
+        outline = outline_of(function, args, kwargs) if flags else None
+        return outline and (outline, *flags)
+
+    def result(self, key: Hashable | None) -> StandIn | None:
+        known = self._results.get(key)
+        return StandIn(known[1]) if known else None
+
+    def learn(self, key: Hashable | None, function: Function, tracer: Tracer, result: object) -> None:
+        if key is None or type(result) is not StandIn or not tracer.has_only_computed:
+            return
+        is_new = result._node is None and result._memory.base is result and result._base is None
+        if (
+            is_new
+            and result.is_cpu
+            and not (result.requires_grad or result._memory.is_absent or result._constant is not None)
+        ):
+            self._results[key] = function, result._meta
