@@ -84,6 +84,11 @@ def test_against_freezing_and_onnx_runtime(name, precision, tmp_path):
     sizes = [path.stat().st_size / 1e6 for path in (library, weights)]
     print(f"\n{name} in {precision}: export {exporting:.1f} s, library {sizes[0]:.2f} MB, weights {sizes[1]:.0f} MB")
 
+    race(model, example, calls, wanted, TOLERANCES[precision], folder, onnx)
+    assert pycompile.stats().graphs and not pycompile.stats().eager_frames
+
+
+def race(model, example, calls, wanted, tolerance, folder, onnx):
     server, frozen = Server(folder, threads=torch.get_num_threads()), pycompile.compile(model, freezing=True)
     frozen(*example)
     starts = {"exported": lambda: start_time(server, calls[0])}
@@ -94,11 +99,10 @@ def test_against_freezing_and_onnx_runtime(name, precision, tmp_path):
     report("first result", {key: [start() for _ in range(STARTS)] for key, start in starts.items()})
     with server:
         for inputs, result in zip(calls, wanted, strict=True):
-            for run in engines.values():
-                assert (torch.as_tensor(run(*inputs)[0]) - result).norm() <= TOLERANCES[precision] * result.norm()
+            errors = [(torch.as_tensor(run(*inputs)[0]) - result).norm() / result.norm() for run in engines.values()]
+            assert max(errors[:2]) <= tolerance and max(errors) <= 2 * tolerance  # ONNX Runtime's int8 is coarser
             rounds = [[steady_time(run, inputs) for run in engines.values()] for _ in range(ROUNDS)]
             report(list(inputs[0].shape), dict(zip(engines, zip(*rounds, strict=True), strict=True)))
-    assert pycompile.stats().graphs and not pycompile.stats().eager_frames
 
 
 def report(title, times):
