@@ -51,7 +51,7 @@ def find_decomposition(target: object, tensors: list[TensorMeta], more: Table | 
     is_mixed = len({x.device for x in tensors}) > 1
     if any(x.dtype.is_complex for x in tensors):
         return None if is_mixed else COMPLEX_DECOMPOSITIONS.get(target)
-    entry = DECOMPOSITIONS.get(target) or (more or {}).get(target)
+    entry = (more or {}).get(target) or DECOMPOSITIONS.get(target)
     return entry if entry and (not is_mixed or entry.pointwise or _mixes_devices(target)) else None
 
 
@@ -196,7 +196,7 @@ class _Decomposer:
 
 
 def decompose(graph: Graph, eager_random: bool = False, more: Table | None = None, is_body: bool = False) -> Graph:
-    """The graph in primitives. With `eager_random`, random operators stay ATen calls. `more` adds to the table."""
+    """The graph in primitives. With `eager_random`, random operators stay ATen calls. `more` overrides the table."""
     decomposer = _Decomposer(eager_random, more)
     with building(decomposer.graph) as result:
         for node in graph.inputs:

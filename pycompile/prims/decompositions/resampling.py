@@ -253,6 +253,10 @@ def patches_to_columns(x: Value, *options: Sequence[Size]) -> Value:
 @decomposes_static(aten.col2im)
 def columns_to_patches(x: Value, sizes: Sequence[Size], *options: Sequence[Size]) -> Value:
     require(at_most(x.meta.numel, MAX_FOLDED))
+    return fold(x, sizes, *options)
+
+
+def fold(x: Value, sizes: Sequence[Size], *options: Sequence[Size]) -> Value:
     plan, first = _patch_plan(sizes, *options), x.ndim - 1
     (rows, height, *_), (columns, width, *_) = plan
     result = ops.reshape(x.widened(), (*x.shape[:-2], x.shape[-2] // (height * width), height, width, rows, columns))

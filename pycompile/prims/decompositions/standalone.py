@@ -19,7 +19,8 @@ from pycompile.prims.decompositions.helpers import (
     reduce,
     wrap_dim,
 )
-from pycompile.prims.registry import Table, decomposes
+from pycompile.prims.decompositions.resampling import fold
+from pycompile.prims.registry import Table, decomposes, decomposes_static
 from pycompile.symbolic.expr import Size, bounds
 from pycompile.symbolic.scope import at_most, less
 
@@ -29,6 +30,16 @@ BILINEAR, NEAREST = 0, 1
 ZEROS, BORDER = 0, 1
 
 STANDALONE: Table = {}
+
+decomposes_static(aten.col2im, table=STANDALONE)(fold)
+
+
+@decomposes_static(aten._weight_norm_interface.default, table=STANDALONE)
+def weight_norm(direction: Value, length: Value, dim: int = 0) -> tuple[Value, Value]:
+    require(is_float(direction) and length.ndim == direction.ndim)
+    wide, others = direction.widened(), [other for other in range(direction.ndim) if other != dim]
+    norms = ops.sqrt(reduce(ops.sum, wide * wide, others))
+    return (wide * (length.to(wide.dtype) / norms)).to(direction.dtype), norms
 
 
 def _picked(x: Value, dim: int, index: Value) -> tuple[Value, Value]:
