@@ -8,7 +8,8 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, NoReturn
+from types import FunctionType
+from typing import NamedTuple, NoReturn, cast
 
 import torch
 from torch.utils import _pytree as pytree
@@ -110,16 +111,23 @@ def _call(model: Callable[..., object], args: Sequence[object], kwargs: Mapping[
 def capture_whole(example: Example, shapes: Shapes, dynamic: bool | None) -> WholeGraph:
     """Raises `Unsupported` unless the call is one graph, which depends only on its inputs and changes nothing."""
     inputs, args, kwargs = example.call_with(shapes)
-    dynamism = Dynamism(dynamic)
+    dynamism = Dynamism(dynamic, nests=True, has_library=False)
     while True:
-        captured = capture(_call, Entry(), (example.model, args, kwargs), dynamism)  # type: ignore[arg-type]
+        captured = capture(cast(FunctionType, _call), Entry(), (example.model, args, kwargs), dynamism)
         if captured.reason:
             raise captured.reason
         dependence = _Dependence(captured.trace, inputs)
-        if not (unknowable := dependence.sizes_that_python_needs() - dynamism.fixed):
-            break
-        dynamism.fixed |= unknowable
+        if unknowable := dependence.sizes_that_python_needs() - dynamism.fixed:
+            dynamism.fixed |= unknowable
+            continue
+        try:
+            return _whole_graph(example, shapes, captured, dependence)
+        except Unsupported as reason:
+            if not captured.trace.loops.give_up_at(reason.break_step, reason.cause):  # and unroll them
+                raise
 
+
+def _whole_graph(example: Example, shapes: Shapes, captured: Captured, dependence: _Dependence) -> WholeGraph:
     t = captured.trace
     graph = t.recorder.graph
     graph.outputs = [node for node in graph.nodes if node.target is as_output]  # without those of side effects
@@ -139,11 +147,12 @@ def capture_whole(example: Example, shapes: Shapes, dynamic: bool | None) -> Who
         if source in dependence.inputs:
             arguments.append(InputAt(dependence.inputs[source]))
         else:
-            arguments.append(value if isinstance(value, torch.Tensor) else expr.substitute(node.meta, values))  # type: ignore[arg-type]
-    traced = {dependence.inputs.get(t.inputs.source_of(x)): x._meta.shape for x in t.inputs.tensors()}  # type: ignore[arg-type]
+            arguments.append(
+                value if isinstance(value, torch.Tensor) else expr.substitute(cast(Size, node.meta), values)
+            )
     examples = [value for _, value in captured.inputs]
     prims = _to_prims(t, examples)
-    symbolic_shapes = [traced.get(position, shape) for position, shape in enumerate(shapes)]
+    symbolic_shapes = [dependence.shapes.get(position, shape) for position, shape in enumerate(shapes)]
     return WholeGraph(prims, t, sizes, symbolic_shapes, values, arguments, examples, outputs)
 
 
@@ -186,11 +195,12 @@ class _Dependence:
     def __init__(self, t: Trace, inputs: Sequence[torch.Tensor]) -> None:
         self.trace = t
         positions = {id(x): position for position, x in enumerate(inputs)}
-        self.inputs: dict[Source, int] = {
-            source: positions[id(t.inputs.real(x))]
-            for x in t.inputs.tensors()
-            if id(t.inputs.real(x)) in positions and (source := t.inputs.source_of(x))
-        }
+        self.inputs: dict[Source, int] = {}  # the positions of those that the trace has looked at
+        self.shapes: dict[int, tuple[Size, ...]] = {}
+        for x in t.inputs.tensors():
+            if (position := positions.get(id(t.inputs.real(x)))) is not None and (source := t.inputs.source_of(x)):
+                self.inputs[source] = position
+                self.shapes[position] = x._meta.shape
 
     def _layout_number(self, source: Source) -> tuple[object, int] | None:
         """For a size or a stride of an input: the method that gives it, and the input's position."""
@@ -230,12 +240,13 @@ def _to_prims(t: Trace, examples: Sequence[object]) -> Graph:
         return CompiledGraph(lambda *inputs: (), ())
 
     def refuse(part: Graph, updates: object = None) -> NoReturn:
-        reason = Unsupported("the graph runs in several parts, as with control flow or gradients", "Leave those out.")
+        reason = Unsupported(
+            "the graph runs in several parts, as some with control flow or gradients do", "Leave those out."
+        )
         raise reason.at(next(iter(part.nodes), graph.nodes[0]).provenance)
 
-    compilers = Compilers(
-        functools.partial(decompose, more=STANDALONE), dialects.PRIMS, refuse, refuse, True, inference=keep
-    )
+    lower = functools.partial(decompose, more=STANDALONE)
+    compilers = Compilers(lower, dialects.PRIMS, refuse, refuse, True, inference=keep, takes_regions=lambda graph: True)
     with t.scope.entered(), torch._C.DisableTorchFunction():
         stage_calls(graph, examples, compilers, Options(fullgraph=True))()
     [prims] = found

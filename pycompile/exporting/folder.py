@@ -19,6 +19,7 @@ from pycompile.exporting.planning import plan_variant
 from pycompile.exporting.targets import TARGETS, Target, feature_levels
 from pycompile.exporting.variants import capture_variants
 from pycompile.exporting.weights import Weights
+from pycompile.inductor.cpp.standalone import nodes_at_any_depth
 from pycompile.prims.registry import tensors_in
 from pycompile.runtime.exported import FORMAT, MANIFEST, library_name
 from pycompile.symbolic.expr import Size
@@ -69,7 +70,7 @@ def _make_files(example: Example, graphs: Sequence[WholeGraph], targets: Sequenc
 
 
 def _compile(graphs: Sequence[WholeGraph], target: Target, weights: Weights) -> TargetCode:
-    dtypes = {meta.dtype for meta in tensors_in([node.meta for node in graphs[0].graph.nodes])}
+    dtypes = {meta.dtype for meta in tensors_in([node.meta for node in nodes_at_any_depth(graphs[0].graph)])}
     levels = [
         Level(isa.features, [plan_variant(whole, isa, weights) for whole in graphs])
         for isa in feature_levels(target, dtypes)

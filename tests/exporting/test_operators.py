@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from exports import assert_like_eager, dynamic, run_exported
+from torch import nn
 
 
 def test_products_that_no_template_takes(export):
@@ -14,6 +15,9 @@ def test_products_that_no_template_takes(export):
             F.conv3d(volume, wide.transpose(0, 1), stride=2, padding=1),
             F.conv_transpose3d(volume, wide, stride=(1, 2, 3), padding=1),
             a @ a.T,
+            a.long() @ a.T.long(),
+            torch._weight_norm(volume, volume[:1, :1, :1, :1], 4),
+            F.fold(volume.flatten().repeat(100).view(4, 20, 900), (31, 34), (2, 5)),
             torch.arange(9, -3, -2.0, dtype=torch.int64),
         )
 
@@ -53,3 +57,18 @@ def test_grid_sample_and_the_best_of_a_changing_length(export):
     folder = export(function, *inputs(6))
     for length in 2, 50_000:
         assert_like_eager(folder, function, *inputs(length))
+
+
+def test_loops_branches_and_repeated_layers(export):
+    layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
+    layers, fixed, gru = nn.TransformerEncoder(layer, 4).eval(), nn.LSTM(32, 32), nn.GRU(32, 32, batch_first=True)
+    for weight in layers.parameters():
+        nn.init.normal_(weight, std=0.2)
+
+    def function(x, y):
+        hidden = gru(layers(x))[0]
+        return torch.cond(y.sum() > 0, torch.sin, torch.cos, (hidden,)), fixed(y)
+
+    folder = export(function, dynamic(torch.randn(2, 20, 32), 1), torch.randn(5, 2, 32))
+    for length, shift in (1, 1), (20, -1), (300, 1):
+        assert_like_eager(folder, function, torch.randn(2, length, 32), torch.randn(5, 2, 32) + shift)

@@ -22,6 +22,7 @@ class Dynamism:
         default_factory=dict
     )  # and if each is an argument's
     nests: bool = False  # whether loops and branches may become nested plans
+    has_library: bool = True  # whether the code may call ATen, as an exported model's may not
     peeled: dict[tuple[str, int], int] = dataclasses.field(default_factory=dict)  # see `Site.peeled`
     last_peeled: set[tuple[str, int]] = dataclasses.field(default_factory=set)
 

@@ -31,6 +31,8 @@ def _suits_a_loop(t: Trace, name: str, x: StandIn, batch_first: bool) -> bool:
         return False
     is_static = all(isinstance(t.scope.simplify(size), int) for size in x._meta.shape)
     is_fused = name == "lstm" and x.dtype == torch.float32 and is_static
+    if is_fused and not t.loops.dynamism.has_library:
+        return 0 not in x._meta.shape
     return not is_fused and 0 not in x._meta.shape and (not is_static or is_long(x._meta.shape[int(batch_first)]))
 
 

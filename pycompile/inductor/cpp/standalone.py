@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node
 from pycompile.graph.assumptions import check_size
-from pycompile.graph.nested import all_nodes
 from pycompile.graph.randomness import draw_seed
 from pycompile.inductor.cpp.target import cpp_target
 from pycompile.inductor.ir import simplify
@@ -97,11 +96,18 @@ def standalone_target(isa: Host) -> Target:
     return dataclasses.replace(target, rules={**target.rules, **rules})
 
 
+def nodes_at_any_depth(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        for body in node.subgraphs.values():
+            yield from nodes_at_any_depth(body)
+
+
 def refuse_calls(graph: Graph, program: Program) -> None:
     for step in program.steps:
         if isinstance(step, Call) and isinstance(step.function, Repetition):
             refuse_calls(graph, step.function.program)
         elif isinstance(step, Call) and step.function not in (draw_seed, check_size, bool):
-            if node := next((x for x in all_nodes(graph) if x.target is step.function), None):
+            if node := next((x for x in nodes_at_any_depth(graph) if x.target is step.function), None):
                 raise Unsupported(f"{node.operator} needs ATen", REMEDY).at(node.provenance)
             raise Unsupported(f"{getattr(step.function, '__name__', step.function)} needs ATen", REMEDY)
