@@ -17,11 +17,17 @@ def relax(p):
     return p
 
 
+def with_a_stripe(x):
+    third = x.shape[1] // 3
+    return x.slice_scatter(x[:, :third] * 2, 1, third, 2 * third)
+
+
 PROGRAMS = {
     "walls": relax,
     "differences": lambda x: F.pad(x.diff(), (0, 1)) - F.pad(x.diff(), (1, 0)),
     "a padded column": lambda x: F.pad(x[:, :1].expand(x.shape), (3, 2, 1, 1), value=7) * 2,
     "a maximum": lambda x: F.pad(-x.abs() - 1, (2, 2), value=-0.5).amax(1),
+    "a stripe": with_a_stripe,
     "every other one": lambda x: F.pad(x, (3, 3))[:, ::2].flip(1) + 1,
 }
 
@@ -29,10 +35,10 @@ PROGRAMS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_interior_and_the_borders_are_right_at_any_size(name, dtype, monkeypatch):
-    interiors, find = [], printer.interior_of
-    monkeypatch.setattr(printer, "interior_of", lambda nest: interiors.append(find(nest)) or interiors[-1])
+    interiors, find = [], printer.interiors_of
+    monkeypatch.setattr(printer, "interiors_of", lambda nest: interiors.append(find(nest)) or interiors[-1])
     compiled = pycompile.compile(PROGRAMS[name], dynamic=dtype == torch.float32)
-    for shape in [(20, 67), *[(4, 5), (5, 12), (7, 1003)] * (dtype == torch.float32)]:
+    for shape in [(20, 67), *[(4, 7), (5, 12), (7, 1003)] * (dtype == torch.float32)]:
         compare(PROGRAMS[name], compiled, torch.randn(shape, dtype=dtype))
     assert_compiled()
     assert any(interiors)

@@ -28,7 +28,7 @@ from pycompile.inductor.ir.expressions import (
     walk,
 )
 from pycompile.inductor.ir.loops import Kernel, Nest, Store, extent, is_ragged, stride_along
-from pycompile.inductor.passes.peeling import Interior, interior_of
+from pycompile.inductor.passes.peeling import interiors_of
 from pycompile.prims import ops
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
@@ -128,8 +128,8 @@ class NestPrinter:
         self.nest = nest
         self.vector = None if nest.vector is None else nest.loops[nest.vector]
         can_peel = self.vector and self.vector is nest.loops[-1] and expr.hint(extent(self.vector)) >= MIN_PEELED_LOOP
-        self.interior = interior_of(nest) if can_peel else None
-        inside = self.interior.values if self.interior else []
+        self.interiors = interiors_of(nest) if can_peel else []
+        inside = [value for interior in self.interiors for value in interior.values]
         only_inside = [op for op in walk(inside) if op not in nest.ops()]
         self.ops = [*nest.ops(), *only_inside]
         self.names = {op: f"v{number}" for number, op in enumerate(self.ops)}
@@ -198,8 +198,8 @@ class NestPrinter:
         lines = [f"i64 {index} = {start}, {index}_end = {stop};"]
         if loop != self.vector:
             return block("", lines + self.steps(loop, 1, self.body(depth + 1, count)))
-        if self.interior and loop != self.cut:
-            return block("", lines + self.peeled(loop, self.interior))
+        if self.interiors and loop != self.cut:
+            return block("", lines + self.peeled(loop))
         if expr.bounds(length)[1] >= lanes:
             lines += self.steps(loop, lanes, self.body(depth + 1, str(lanes)))
         rest = length % lanes if not is_ragged(length) else length
@@ -208,27 +208,34 @@ class NestPrinter:
             lines += block(f"if ({index} < {index}_end)", self.body(depth + 1, left))
         return block("", lines)
 
-    def peeled(self, loop: Symbol, interior: Interior) -> list[str]:
-        """Whole vectors of the interior get code of their own. The general code takes the rest, piece by piece."""
+    def peeled(self, loop: Symbol) -> list[str]:
+        """Whole vectors of each interior get code of their own. The general code takes the rest, piece by piece."""
         index, end, lanes = loop.name, f"{loop.name}_end", self.lanes
-        first = functools.reduce("max({}, {})".format, map(self.size, interior.starts), index)
-        last = functools.reduce("min({}, {})".format, map(self.size, interior.stops), end)
-        premises = " && ".join(f"{self.size(gap)} >= 0" for gap in interior.premises) or "true"
-        whole = f"for (; {index} >= first && {index} + {lanes} <= last; {index} += {lanes})"
-        turn = [
-            *block(whole, self.innermost(interior.values, str(lanes))),
-            f"const int used = min(({index} < first ? first : {index} < last ? last : {end}) - {index}, {lanes});",
+        bounds, turn = [], []
+        used = f"min({end} - {index}, {lanes})"
+        for number, interior in enumerate(self.interiors):
+            first, last = f"first{number}", f"last{number}"
+            start = functools.reduce("max({}, {})".format, map(self.size, interior.starts), index)
+            stop = functools.reduce("min({}, {})".format, map(self.size, interior.stops), end)
+            premises = " && ".join(f"{self.size(gap)} >= 0" for gap in interior.premises) or "true"
+            bounds.append(
+                f"const i64 {first} = {premises} ? {start} : {end}, {last} = {first} < {end} ? {stop} : {end};"
+            )
+            whole = f"for (; {index} >= {first} && {index} + {lanes} <= {last}; {index} += {lanes})"
+            turn += block(whole, self.innermost(interior.values, str(lanes)))
+            used = f"min({used}, {index} < {first} ? {first} - {index} : {index} < {last} ? {last} - {index} : {lanes})"
+        turn += [
+            f"const int used = {used};",
             *block("if (used > 0)", self.body(len(self.nest.loops), "used")),
             f"{index} += used;",
         ]
-        bounds = f"const i64 first = {premises} ? min({first}, {end}) : {end}, last = {last};"
-        return [bounds, *block(f"while ({index} < {end})", turn)]
+        return [*bounds, *block(f"while ({index} < {end})", turn)]
 
     def innermost(self, values: Sequence[Op], count: str) -> list[str]:
         """The body of the last loop, in which the stores have these values."""
         stored = dict(zip(self.nest.stores, values, strict=True))
         here = self.by_depth.get(len(self.nest.loops), [])
-        if self.interior:
+        if self.interiors:
             needed = set(walk([*values, *[op for store in stored for op in lookups_in(store.address)]]))
             here = [op for op in here if op in needed]
         lines = [line for op in here for line in self.definition(op, count)]

@@ -1,4 +1,4 @@
-"""Loop peeling: finds the interior of a nest, where padding and the borders of slices need no masks and no clamping."""
+"""Loop peeling: finds the interiors of a nest, where padding and slices need no masks and no clamping."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from pycompile.prims import ops
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Size, Symbol, hint
 
-MARGIN = 4  # a condition is assumed if it fails only in the first and last of so many parts of each loop
+MARGIN = 4  # a condition is assumed if it fails only in the first and last of so many parts of each outer loop
+PROBES = (4, 0, 7, 2, 6)  # where interiors are looked for, in eighths of the innermost loop
+MAX_INTERIORS = 3  # each adds a copy of the loop's body
+MIN_INTERIOR = 8  # steps
 
 
 class Interior(NamedTuple):
@@ -24,16 +27,37 @@ class Interior(NamedTuple):
     values: list[Op]  # that the nest's stores have there
 
 
-def interior_of(nest: Nest) -> Interior | None:
-    """None if there is nothing to gain. The example's sizes choose what is assumed, and the kernel then tests it."""
+def interiors_of(nest: Nest) -> list[Interior]:
+    """In order. The example's sizes choose what is assumed in each, and the kernel then tests it."""
     if not any(map(_has_border, nest.ops())):
-        return None
+        return []
     if any(op.may_fail for op in nest.ops()):  # a check would be dropped with its branch
-        return None
+        return []
+    length = hint(extent(nest.loops[-1]))
+    found: list[tuple[range, Interior]] = []
+    for eighths in PROBES:
+        step = length * eighths // 8
+        covered = sum(len(steps) for steps, _ in found)
+        if len(found) == MAX_INTERIORS or length - covered < MIN_INTERIOR or any(step in steps for steps, _ in found):
+            continue
+        interior = _interior_around(nest, step)
+        if not (interior.starts or interior.stops):
+            return []
+        steps = range(max([0, *map(_typical, interior.starts)]), min([length, *map(_typical, interior.stops)]))
+        if len(steps) >= MIN_INTERIOR:
+            found.append((steps, interior))
+    return [interior for _, interior in sorted(found, key=lambda pair: pair[0].start)]
+
+
+def _typical(size: Size) -> int:
+    """Its value in the example, halfway through each loop."""
+    return hint(expr.substitute(size, {x: hint(extent(x)) // 2 for x in expr.symbols(size) if x.limit is not None}))
+
+
+def _interior_around(nest: Nest, step: int) -> Interior:
     loop = nest.loops[-1]
-    assumed = _Assumptions(loop)
-    values = rewritten([store.value for store in nest.stores], assumed.simplified)
-    interior = Interior([], [], [], values)
+    assumed = _Assumptions(loop, step)
+    interior = Interior([], [], [], rewritten([store.value for store in nest.stores], assumed.simplified))
     for gap, slope in assumed.slopes.items():
         rest = gap - slope * loop.expr
         if slope > 0:
@@ -42,7 +66,7 @@ def interior_of(nest: Nest) -> Interior | None:
             interior.stops.append(rest // -slope + 1)
         else:
             interior.premises.append(gap)
-    return interior if interior.starts or interior.stops else None
+    return interior
 
 
 def _compared_sizes(op: Op) -> Sequence[Size]:
@@ -70,8 +94,9 @@ def _middle(symbol: Symbol) -> Size:
 class _Assumptions:
     """Simplifies expressions, and collects the sizes that it has taken not to be negative."""
 
-    def __init__(self, loop: Symbol) -> None:
+    def __init__(self, loop: Symbol, step: int) -> None:
         self.loop = loop
+        self.step = step  # of the loop, which the interior is to hold
         self.slopes: dict[Size, int] = {}  # of each along the loop
 
     def holds(self, gap: Size) -> bool:
@@ -81,7 +106,10 @@ class _Assumptions:
         slope = stride_along(gap, self.loop)
         if not isinstance(slope, int) or lookups_in(gap) or not expr.fits(gap):
             return False
-        if expr.bounds(expr.substitute(gap, {symbol: _middle(symbol) for symbol in expr.symbols(gap)}))[0] < 0:
+        example = {symbol: _middle(symbol) for symbol in expr.symbols(gap)}
+        if sum(symbol.limit is not None for symbol in example) == 1 and slope:  # and so not the edge of a triangle
+            example[self.loop] = self.step
+        if expr.bounds(expr.substitute(gap, example))[0] < 0:
             return False
         self.slopes[gap] = slope
         return True
