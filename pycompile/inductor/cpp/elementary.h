@@ -130,8 +130,8 @@ LIBM(libm_lgamma, lgamma);
 // `result` in the lanes that are ordinary. The others get what `library` gives, which is called only if there are any.
 template <class X, class Library>
 INLINE X or_library(Integers<X> is_ordinary, X result, Library library) {
-  const bool all = across_lanes(is_ordinary, [](auto a, auto b) { return a & b; })[0];
-  return __builtin_expect(all, 1) ? result : is_ordinary ? result : library();
+  if (__builtin_expect(any_lane(~is_ordinary), 0)) return is_ordinary ? result : library();
+  return result;
 }
 
 // A function of float64, on the two halves of a vector of float32.
@@ -143,7 +143,7 @@ INLINE X in_double(Function function, X x, More... more) {
     Half halves[2];
     __builtin_memcpy(halves, &whole, sizeof whole);
     Wide wide;
-    if constexpr (sizeof(Half) < 16)
+    if constexpr (sizeof(Half) < 32)
       wide = cast<double>(halves[at]);
     else
       asm("vcvtps2pd %1, %0" : "=v"(wide) : "v"(halves[at]));  // compilers convert two lanes at a time
@@ -613,7 +613,7 @@ INLINE X lgamma_of_positive(X a) {
 template <class X>
 INLINE X vector_lgamma(X x) {
   const X a = abs(x), result = lgamma_of_positive(a);
-  if (across_lanes(x >= 0, [](auto a, auto b) { return a & b; })[0]) return result;
+  if (!any_lane(x < 0)) return result;
   const X sine = abs(ReducedAngle((a - round(a)) * Lane<X>(kPi)).sine(0));
   const X reflected = x < 0 ? -vector_log(a * sine * Lane<X>(1 / kPi)) - result : result;
   return or_library((x >= 0) | ((a > 0x1p-40f) & (a < 0x1p40f)), reflected, [&] { return libm_lgamma(x); });

@@ -88,6 +88,17 @@ INLINE i64 share(i64 length, i64 thread, i64 count, i64 unit) {
 
 template <class T, class X>
 INLINE V<T, lanes<X>> cast(X x) {
+  if constexpr (sizeof(T) == 8 && sizeof(X) == 16 && in_register<X> &&
+                (__is_same(Lane<X>, int) || (__is_same(Lane<X>, float) && is_float<T>))) {
+    V<T, 4> wide;  // compilers widen two lanes at a time
+    if constexpr (is_float<Lane<X>>)
+      asm("vcvtps2pd %1, %0" : "=x"(wide) : "x"(x));
+    else if constexpr (is_float<T>)
+      asm("vcvtdq2pd %1, %0" : "=x"(wide) : "x"(x));
+    else
+      asm("vpmovsxdq %1, %0" : "=x"(wide) : "x"(x));
+    return wide;
+  }
   return __builtin_convertvector(x, V<T, lanes<X>>);
 }
 
@@ -113,9 +124,32 @@ INLINE X where(Mask<X> mask, X a, X b) {
     return mask < 0 ? a : b;
 }
 
+// 1 or 0, for a comparison of lanes as wide as T.
+template <class T, class M>
+INLINE V<T, lanes<M>> indicator(M mask) {
+  return (V<T, lanes<M>>)(mask & (M)splat<T, lanes<M>>(1));
+}
+
 template <int N>
 INLINE V<int, N> first_lanes(int count) {
   return ramp<int, N>() < count;
+}
+
+// Of a comparison's result.
+template <class M>
+INLINE bool any_lane(M mask) {
+  if constexpr (in_register<M> && sizeof(M) <= 32) {
+    int signs;
+    asm("vmovmskps %1, %0" : "=r"(signs) : "x"(mask));
+    return signs;
+  }
+  if constexpr (lanes<M> == 1) {
+    return mask[0];
+  } else {
+    V<Lane<M>, lanes<M> / 2> halves[2];
+    __builtin_memcpy(halves, &mask, sizeof mask);
+    return any_lane(halves[0] | halves[1]);
+  }
 }
 
 template <class T, int N, class Function>
@@ -208,6 +242,11 @@ INLINE V<T, lanes<X>> low_bits(X x) {
         : "x"(x), "xm"(splat<int, 8>(0x0c080400)), "x"(V<int, 8>{0, 4}));
     return (V<T, 8>)bytes[0];
   }
+  if constexpr (sizeof(T) == 1 && sizeof(X) == 16 && sizeof(Lane<X>) == 4 && in_register<X>) {
+    V<int, 4> bytes;
+    asm("vpshufb %2, %1, %0" : "=x"(bytes) : "x"(x), "xm"(splat<int, 4>(0x0c080400)));
+    return (V<T, 4>)bytes[0];
+  }
 #endif
   return cast<T>(x);
 }
@@ -215,9 +254,12 @@ INLINE V<T, lanes<X>> low_bits(X x) {
 template <class X>
 INLINE V<float, lanes<X>> from_half(X bits) {
   using Float = V<float, lanes<X>>;
-  if constexpr (in_register<Float> && sizeof(X) >= 16) {
+  if constexpr (in_register<Float>) {
     Float wide;
-    asm("vcvtph2ps %1, %0" : "=v"(wide) : "vm"(bits));
+    if constexpr (sizeof(X) == 8)
+      asm("vcvtph2ps %1, %0" : "=x"(wide) : "x"(V<i64, 2>{(i64)bits}));
+    else
+      asm("vcvtph2ps %1, %0" : "=v"(wide) : "vm"(bits));
     return wide;
   }
   Mask<X> word = widen(bits), magnitude = (word & 0x7fff) << 13;
@@ -227,19 +269,22 @@ INLINE V<float, lanes<X>> from_half(X bits) {
   return (Float)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | (word & 0x8000) << 16);
 }
 
-// Rounds to float16, and gives its 16 bits in the low half of each lane.
+// Rounds to float16, and gives its bits.
 template <class X>
-INLINE Mask<X> to_half(X x) {
-  if constexpr (in_register<X> && sizeof(X) >= 32) {
-    V<unsigned short, lanes<X>> bits;
+INLINE V<unsigned short, lanes<X>> to_half(X x) {
+  if constexpr (in_register<X>) {
+    V<i64, (sizeof(X) < 64 ? 2 : 4)> bits;
     asm("vcvtps2ph $0, %1, %0" : "=v"(bits) : "v"(x));
-    return widen(bits);
+    if constexpr (sizeof(X) == 16)
+      return (V<unsigned short, 4>)bits[0];
+    else
+      return (V<unsigned short, lanes<X>>)bits;
   }
   Mask<X> word = (Mask<X>)x, magnitude = word & 0x7fffffff;
   Mask<X> normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
   Mask<X> tiny = (Mask<X>)((X)magnitude + 0.5f) - 0x3f000000;  // the addition does the rounding
   Mask<X> bits = magnitude < 0x38800000 ? tiny : magnitude < 0x477ff000 ? normal : splat<int, lanes<X>>(0x7c00);
-  return (x != x ? splat<int, lanes<X>>(0x7e00) : bits) | (word >> 16 & 0x8000);
+  return cast<unsigned short>((x != x ? splat<int, lanes<X>>(0x7e00) : bits) | (word >> 16 & 0x8000));
 }
 
 template <class X>
@@ -322,7 +367,7 @@ INLINE X narrowed(X x) {
   if constexpr (__is_same(T, bfloat16))
     return round_to_bfloat(x);
   else if constexpr (__is_same(T, float16))
-    return from_half(cast<unsigned short>(to_half(x)));
+    return from_half(to_half(x));
   else if constexpr (__is_same(T, u8))
     return x & 0xff;
   else
@@ -333,10 +378,7 @@ INLINE X narrowed(X x) {
 
 template <class M>
 INLINE void flag_if(M bad, int count, i64* fault) {
-  bad &= first_lanes<lanes<M>>(count);
-  int any = 0;
-  for (int lane = 0; lane < lanes<M>; ++lane) any |= bad[lane];
-  if (__builtin_expect(any, 0)) *fault = 1;
+  if (__builtin_expect(any_lane(bad & first_lanes<lanes<M>>(count)), 0)) *fault = 1;
 }
 
 template <class X>

@@ -187,7 +187,7 @@ class NestPrinter:
         lanes = self.lanes
         if loop != self.vector and loop != self.cut:
             totals = [
-                f"auto {self.names[op]}_total = {scalars.identity(op.scan, op.dtype, 1)};"
+                f"auto {self.names[op]}_total = {scalars.identity(op.scan, op.dtype, 1)}[0];"
                 for op in self.by_depth.get(depth + 1, ())
                 if isinstance(op, Running)
             ]
@@ -272,11 +272,13 @@ class NestPrinter:
         if isinstance(op, FromBits):
             return scalars.from_bits(self.names[op.bits])
         if isinstance(op, Elementwise):
+            if self.vector and (code := scalars.by_wide_mask(op, self.as_vector, self.vector)):
+                return code
             operands = [self.as_vector(x) if self.is_vector(op) else self.names[x] for x in op.inputs]
             return scalars.operation(op, operands, count)
         if isinstance(op, Running):
-            total = f"{self.names[op]}_total"
-            return f"{total} = {scalars.combine(op.scan.combiner, op.dtype, [total, self.names[op.term]])}"
+            total = f"{self.names[op]}_total"  # a scalar, since compilers keep a vector of one lane in memory
+            return f"{{{total} = {scalars.combine(op.scan.combiner, op.dtype, [total, f'{self.names[op.term]}[0]'])}}}"
         assert isinstance(op, (Load, IndexValue)), f"C++ has no {op.name}"
         position = position_of(op)
         step = stride_along(position, self.vector) if self.vector else 0

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from pycompile.inductor.ir.expressions import Constant, Elementwise, Op, inputs_of
 from pycompile.prims import ops
 from pycompile.prims.core import INTEGERS, Prim
+from pycompile.symbolic.expr import Symbol
 
 # For each dtype, its type in memory and its type in a lane.
 TYPES = {
@@ -26,6 +27,7 @@ TYPES = {
     torch.complex64: ("Complex<float>", "Complex<float>"),
     torch.complex128: ("Complex<double>", "Complex<double>"),
 }
+COMPARISONS = {ops.eq: "==", ops.ne: "!=", ops.lt: "<", ops.le: "<="}
 OPERATORS = {
     ops.add: "{0} + {1}",
     ops.sub: "{0} - {1}",
@@ -34,10 +36,7 @@ OPERATORS = {
     ops.neg: "-{0}",
     ops.real: "{0}.real",
     ops.imag: "{0}.imag",
-    ops.eq: "cast<int>({0} == {1})",
-    ops.ne: "cast<int>({0} != {1})",
-    ops.lt: "cast<int>({0} < {1})",
-    ops.le: "cast<int>({0} <= {1})",
+    **{prim: f"cast<int>({{0}} {sign} {{1}})" for prim, sign in COMPARISONS.items()},
     ops.bitwise_and: "{0} & {1}",
     ops.bitwise_or: "{0} | {1}",
     ops.bitwise_xor: "{0} ^ {1}",
@@ -57,6 +56,7 @@ BOOLEAN_OPERATORS = {
     ops.le: "~{0} | {1}",
 }
 OPERATORS_BY_DTYPE = {torch.bool: BOOLEAN_OPERATORS, **dict.fromkeys(INTEGERS, INTEGER_OPERATORS)}
+LOGIC = (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor, ops.bitwise_not)
 WITH_CONSTANT_BOUND = {ops.maximum: "at_least({0}, {1})", ops.minimum: "at_most({0}, {1})"}
 
 
@@ -125,3 +125,26 @@ def operation(op: Elementwise, operands: Sequence[str], count: str) -> str:
         return WITH_CONSTANT_BOUND[op.prim].format(*operands)
     code = combine(op.prim, last.dtype, operands, count)
     return code if op.prim.keeps_range else narrowed(code, op.dtype)
+
+
+def _wide_mask(op: Op, name: Callable[[Op], str], loop: Symbol, depth: int = 2) -> str | None:
+    """A boolean with 64 bits to a lane, if it comes from comparing such numbers by at most `depth` logical steps."""
+    if not isinstance(op, Elementwise) or loop not in op.symbols:
+        return None
+    if op.prim in COMPARISONS and op.inputs[0].dtype.itemsize == 8:
+        return f"({name(op.inputs[0])} {COMPARISONS[op.prim]} {name(op.inputs[1])})"
+    masks = [_wide_mask(x, name, loop, depth - 1) for x in op.inputs] if op.prim in LOGIC and depth else [None]
+    return f"({OPERATORS[op.prim].format(*masks)})" if all(masks) else None
+
+
+def by_wide_mask(op: Elementwise, name: Callable[[Op], str], loop: Symbol) -> str | None:
+    """Code for a choice among 64-bit lanes that spares narrowing its mask and widening it again, if there is any.
+
+    `name` gives that of an operand's vector, whose lanes run along `loop`.
+    """
+    is_choice = op.prim in (ops.where, ops.convert) and op.inputs[0].dtype == torch.bool and op.dtype.itemsize == 8
+    if not is_choice or not (mask := _wide_mask(op.inputs[0], name, loop)):
+        return None
+    if op.prim is ops.where:
+        return f"{mask} ? {name(op.inputs[1])} : {name(op.inputs[2])}"
+    return f"indicator<{lane_type(op.dtype)}>({mask})"

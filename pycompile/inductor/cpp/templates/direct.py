@@ -31,7 +31,7 @@ from pycompile.symbolic.expr import Size, hint
 
 MAX_STENCIL_TERMS = 27
 MAX_STENCIL_OUTPUTS = 2  # of a group. Each reads the image anew.
-MIN_STENCIL_WIDTH = 32  # for the borders, which are slow, not to matter
+MIN_WIDTH, MIN_PADDED_WIDTH = 4, 32  # of a stencil. Its borders are slow.
 GRADIENT_TASKS = 16
 
 
@@ -184,7 +184,9 @@ def choices(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: object) 
     if set(window.stride) != {1} or shapes.inputs * shapes.taps > MAX_STENCIL_TERMS:
         return direct
     stencil: Choices = {"stencil": TemplateChoice(functools.partial(_stencil, ctx, node, window), is_memory_bound=True)}
-    suits = shapes.outputs <= MAX_STENCIL_OUTPUTS and hint(node.tensor.shape[-1]) >= MIN_STENCIL_WIDTH
+    has_borders = window.transposed or window.padding[-1] != 0
+    width = hint(node.tensor.shape[-1])
+    suits = shapes.outputs <= MAX_STENCIL_OUTPUTS and width >= (MIN_PADDED_WIDTH if has_borders else MIN_WIDTH)
     return stencil | direct if suits else direct | stencil
 
 
