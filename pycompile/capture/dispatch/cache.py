@@ -227,6 +227,8 @@ class Variants(_C.Variants):
     def _extend(self, function: types.FunctionType, values: tuple[object, ...]) -> None:
         """Adds a variant, or gets a step nearer to one."""
         if self.guard_lists and not self.rejection:
+            if any(guards.holds_after_setup((function, *values)) for guards in self.guard_lists):
+                return
             code = function.__code__
             origin = Origin(code.co_filename, code.co_firstlineno, code.co_name)
             log.stage("recompiles", lambda: f"{self.name}: {self._describe_miss(function, values)}", [origin])
