@@ -382,7 +382,7 @@ def main():
             if verdict in LEVELS and not (options.seed or options.sizes) and is_below(verdict, recorded_level(name)):
                 verdict, note = "fallen", f"from {recorded_level(name)} to {verdict}"
             found[name] = verdict
-            print(f"{verdict:10}{name} {note}", flush=True)
+            print(f"{verdict:12}{name} {note}", flush=True)
     tally = collections.Counter(found.values())
     print(f"{len(found)} operators: " + ", ".join(f"{count} {verdict}" for verdict, count in tally.most_common()))
     if options.raise_floor:

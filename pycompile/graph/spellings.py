@@ -5,6 +5,7 @@ Each takes its original's arguments, and gives `NotImplemented` where the origin
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -29,23 +30,19 @@ def moments(
     unbiased: bool = True,
     keepdim: bool = False,
     *,
-    correction: int | None = None,
+    correction: float | None = None,
 ) -> object:
     """`var`, `std`, `var_mean` and `std_mean`. Like that of `std`, a norm's gradient is zero at zero."""
     if isinstance(dim, bool):  # as in `var(x, False)`
         return moments(is_root, with_mean, input, None, dim, keepdim, correction=correction)
-    if (
-        input.dtype not in FLOATS
-        or not (_needs_gradient(input) and input.numel())
-        or not isinstance(correction, int | None)
-    ):
+    if input.dtype not in FLOATS or not (_needs_gradient(input) and input.numel()):
         return NotImplemented
     dims = [dim] if isinstance(dim, (int, torch.SymInt)) else list(dim or range(input.ndim))
     mean = input.mean(dims, keepdim=True)
-    count = input.numel() // mean.numel() - (int(unbiased) if correction is None else correction)
-    if isinstance(count, int) or count <= 0:
+    count, lost = input.numel() // mean.numel(), int(unbiased) if correction is None else correction
+    if isinstance(count, int) or count <= math.ceil(lost):
         return NotImplemented
-    divisor = from_numbers(count, input.dtype, input.device)
+    divisor = from_numbers(count, input.dtype, input.device) - lost
     if is_root:
         spread = torch.linalg.vector_norm(input - mean, dim=dims, keepdim=keepdim) / divisor.sqrt()
     else:

@@ -19,7 +19,7 @@ CALLS = {
     "singular values": lambda x: torch.linalg.svdvals(x),
     "pairs": lambda x: F.pdist(x.detach()),
     "padding": lambda x: F.unfold(F.pad(x[None, None], (1, 2, 0, 1), "reflect"), 3, stride=2),
-    "moments": lambda x: (x.var(), x.std(0, False), *torch.var_mean(x, -1, keepdim=True), (x * 0).std(correction=2)),
+    "moments": lambda x: (x.var(), x.std(0, False), *torch.var_mean(x, -1, keepdim=True), (x * 0).std(correction=1.5)),
     "selection": lambda x: (x.masked_select(x[0] > 0), x.sgn() * x, torch.kron(x[:2], x)),
     "spectrogram": lambda x: torch.stft(x, 8, 3, 5, x.new_ones(5).cumsum(0), normalized=True, return_complex=True),
     "resampling": lambda x: F.interpolate(x[None], scale_factor=1.5, mode="nearest-exact"),
