@@ -52,7 +52,7 @@ def call(t: Trace, function: Any, args: Sequence[object], kwargs: Kwargs) -> obj
     """Traces a call of one of NumPy's functions, classes, methods or attributes. `MISSING` if it is not known here."""
     if is_a(function, C_FIELDS):
         return _attribute(t, function.__name__, t.realize(args[0]))
-    if np.lib.NumpyVersion(np.__version__) < "2.0.0":  # which promotes by values
+    if t.heap.once(getattr, [np], "__version__").startswith("1."):  # which promotes by values
         return MISSING
     t.heap.guard_identity(function)
     if hasattr(function, "__objclass__"):
