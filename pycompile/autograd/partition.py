@@ -13,10 +13,10 @@ from typing import NamedTuple
 from pycompile.autograd.dialects import Dialect
 from pycompile.autograd.joint import Joint, TracedBackward
 from pycompile.autograd.mincut import Network
-from pycompile.graph import Graph, Node, TensorMeta, map_nodes
-from pycompile.graph.assumptions import symbols_in
+from pycompile.graph import Graph, Node, TensorMeta, leaves_of, map_nodes
+from pycompile.graph.assumptions import check_size, symbols_in
 from pycompile.prims import ops
-from pycompile.symbolic.expr import DataSymbol, hint
+from pycompile.symbolic.expr import DataSymbol, Expr, hint
 
 # Beyond the bytes that eager keeps: room for each row's statistics beside the logits, which spares storing a softmax.
 SLACK = 1 / 1000
@@ -122,7 +122,18 @@ class Analysis:
         return graph
 
 
+def _check_sizes_early(graph: Graph) -> None:
+    """Gives the forward the checks of sizes that it learns. Should one fail, only a forward can run again in eager."""
+    checks = [node for node in graph.nodes if node.target is check_size and _backward_number(node)]
+    forward = (node for node in graph.nodes if checks and not _backward_number(node))
+    learnt = {revealed.symbol for node in (*graph.inputs, *forward) for revealed in symbols_in(node.meta)}
+    for check in checks:
+        if all(size.symbols <= learnt for size in leaves_of(Expr, check.args)):
+            check.provenance = check.provenance._replace(backward=0)
+
+
 def analyse(joint: Joint, dialect: Dialect) -> Analysis:
+    _check_sizes_early(joint.graph)
     analysis = Analysis(joint, dialect)
     for node in joint.graph.nodes:
         number = _backward_number(node)

@@ -46,7 +46,8 @@ def broadcast_shapes(*shapes: Shape) -> tuple[Size, ...]:
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
-            if size in (1, result[dim]):
+            are_by_data = depends_on_data(size) and depends_on_data(result[dim])  # equal ones may well be 1
+            if size in (1, result[dim]) or (are_by_data and equal(size, result[dim])):
                 continue
             if equal(result[dim], 1):
                 result[dim] = size if depends_on_data(size) or not equal(size, 1) else 1

@@ -94,17 +94,22 @@ def _masked_select(tracer: Tracing, x: StandIn, mask: StandIn) -> StandIn:
     return _index_by_masks(tracer, x, [tracer.call(aten.expand.default, mask, shape)])
 
 
-def _occasion(tracer: Tracing, mask: StandIn) -> object:
-    """A mask's positions serve while it is unchanged, in the graph that has found them."""
-    return type(tracer), tracer.graph, mask._memory.writes
+def note_nonzero(tracer: Tracing, mask: StandIn, found: StandIn) -> None:
+    """Lets later searches of the mask share this one, so that all which it selects has one size."""
+    mask._found = (type(tracer), tracer.graph, mask._memory.writes, found._meta), found
 
 
-def _has_positions(tracer: Tracing, mask: StandIn | None) -> bool:
-    return mask is not None and mask._found is not None and mask._found[0] == _occasion(tracer, mask)
+def _known_nonzero(tracer: Tracing, mask: StandIn) -> StandIn | None:
+    """The result of an earlier search in this graph, if neither it nor the mask has changed."""
+    if mask._found is None:
+        return None
+    occasion, found = mask._found
+    is_current = occasion == (type(tracer), tracer.graph, mask._memory.writes, found._meta) and not found._memory.writes
+    return found if is_current else None
 
 
 def _positions(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | None]) -> list[StandIn | None]:
-    """The indices, with positions for each mask. One mask always gives the same, so what it selects has one size."""
+    """The indices, with positions for each mask."""
     positions: list[StandIn | None] = []
     for index in indices:
         if index is None or not _is_mask(index):
@@ -112,10 +117,7 @@ def _positions(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | None]) -
             continue
         if not index.ndim or not same_shape(x._meta.shape[len(positions) :][: index.ndim], index._meta.shape):
             raise Unsupported("a mask does not fit the tensor that it selects from")
-        if index._found is None or not _has_positions(tracer, index):
-            found = tracer.call_several(aten.unbind.int, tracer.call(aten.nonzero.default, index), 1)
-            index._found = _occasion(tracer, index), found
-        positions += index._found[1]
+        positions += tracer.call_several(aten.unbind.int, tracer.call(aten.nonzero.default, index), 1)
     return positions
 
 
@@ -127,8 +129,8 @@ def _putting_at_positions(op: OpOverload) -> Rewrite:
     """Rows that are put back where a mask has selected them."""
 
     def applies(tracer: Tracing, x: StandIn, indices: Sequence[StandIn | None], values: StandIn, *rest: object) -> bool:
-        masks = [*filter(_is_mask, indices)]
-        return bool(masks) and depends_on_data(values._meta.numel) and all(_has_positions(tracer, m) for m in masks)
+        found = [_known_nonzero(tracer, index) for index in indices if index is not None and _is_mask(index)]
+        return bool(found) and all(x is not None for x in found) and depends_on_data(values._meta.numel)
 
     return Rewrite(lambda tracer, x, indices, *rest: tracer.call(op, x, _positions(tracer, x, indices), *rest), applies)
 
@@ -166,6 +168,10 @@ REWRITES: dict[OpOverload, Rewrite] = {
     aten.as_strided_copy.default: Rewrite(_as_strided_copy),
     aten.as_strided_scatter.default: Rewrite(_as_strided_scatter),
     # What selects by a mask learns its size from `nonzero` alone.
+    aten.nonzero.default: Rewrite(
+        lambda tracer, mask: tracer.call(aten.clone.default, _known_nonzero(tracer, mask)),
+        lambda tracer, mask: _known_nonzero(tracer, mask) is not None,
+    ),
     aten.masked_select.default: Rewrite(_masked_select, lambda tracer, x, mask: _is_mask(mask)),
     aten.index.Tensor: Rewrite(_index_by_masks, lambda tracer, x, indices: any(map(_is_mask, indices))),
     **{op: _putting_at_positions(op) for op in (aten.index_put.default, aten.index_put_.default)},

@@ -41,7 +41,7 @@ class StandIn(torch.Tensor):
     _memory: Memory
     _node: Node | None  # in the graph being recorded
     _constant: torch.Tensor | None = None  # its first value, if it is small and made of Python's numbers
-    _found: tuple[object, Sequence[StandIn]] | None = None  # of a mask: when it was searched, and its true positions
+    _found: tuple[object, StandIn] | None = None  # of a mask: when it was searched, and its `nonzero`
     _wrapper: torch.Tensor | None = None  # of a `torch.func` transform, if this is only its facade in capture
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

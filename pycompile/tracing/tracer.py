@@ -27,7 +27,7 @@ from pycompile.tracing import recurrent, schemas, subclasses
 from pycompile.tracing.constants import bound_for_gpu, folded, is_small
 from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.matmul import symbolic_matmul
-from pycompile.tracing.rewrites import rewrite_for
+from pycompile.tracing.rewrites import note_nonzero, rewrite_for
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
 from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn, extent
@@ -169,6 +169,8 @@ class Tracer(DispatchMode):
         result = _results(self._record(func, args, kwargs, meta), meta, viewed)
         if isinstance(result, StandIn):
             result._constant = folded(func, args, kwargs, result._meta)
+            if func is aten.nonzero.default:
+                note_nonzero(self, _tensor(args[0]), result)
             self.from_factory = result if schemas.is_factory(func) else None
             if key is not None and result._constant is None and _only_gives_a_tensor(func):
                 current_scope().memo[key] = meta, viewed is not None

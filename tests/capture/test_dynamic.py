@@ -151,3 +151,17 @@ def test_a_result_that_is_a_view_placed_by_data(view):
     for length in (2, 3):
         compare(function, compiled, torch.randn(9), torch.tensor([length, 1]))
     assert_compiled(graphs=None, breaks=None, fallbacks=None)
+
+
+def put_back(x):
+    result = x * 1
+    result[x > 0] = x[x > 0] * 3
+    return result
+
+
+@pytest.mark.parametrize("function", [lambda x: x[x > 0].cumsum(0), put_back])
+def test_a_backward_does_not_fail_on_a_size_that_its_forward_has_accepted(function):
+    compiled = pycompile.compile(function)
+    for values in ([1.0, 2, 3], [-1.0, 2, -3], [-1.0, -2, -3]):
+        compare(function, compiled, torch.tensor(values, requires_grad=True))
+    assert_compiled(graphs=None, breaks=None, fallbacks=None)

@@ -94,6 +94,8 @@ def subscript(function: Callable[..., object], t: Trace, /, tensor: object, inde
             return tensor
         index = tuple(rest) or ...
     elif value and _are_rows_by_data(given["tensor"], items, rows := t.heap.real(value[0])):
+        for mask in (item for item in items if item.dtype == torch.bool):
+            t.recorder.call(torch.nonzero, (mask,), {})  # or only the backward would learn how many it selects
         t.recorder.call(torch.Tensor.index_put_, (tensor, items, rows), {})
         return None
     return t.recorder.call(function, (tensor, index, *value), {})
