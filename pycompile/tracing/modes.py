@@ -44,13 +44,12 @@ AMBIENT = (
     torch.is_grad_enabled,
     C._is_any_autocast_enabled,
     torch.get_default_dtype,
-    torch.is_inference_mode_enabled,
     flushes_denormals,
     *DETERMINISM,
     *ATTENTION,
 )
 # The extension can tell, without calling them, that their answers are the same as last time.
-STAMPED_MODES = (*AMBIENT, *FOREIGN_MODES, C._len_torch_function_stack)
+STAMPED_MODES = (*AMBIENT, *FOREIGN_MODES, torch.is_inference_mode_enabled, C._len_torch_function_stack)
 
 
 def is_foreign_mode_active() -> bool:

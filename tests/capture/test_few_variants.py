@@ -1,5 +1,7 @@
 """Calls that differ in ways that one variant can serve."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import check_story, outcome
@@ -76,3 +78,54 @@ def test_a_changing_index_may_find_an_object_that_is_written_under_another_name(
         return [compiled(memories, index) for index in (1, 2, 0, 3, -4)]
 
     check_story(story, graphs=3)
+
+
+MODES = torch.no_grad, torch.inference_mode
+
+
+@pytest.mark.parametrize("modes", [MODES, MODES[::-1]])
+def test_inference_mode_shares_code_with_no_grad(modes):
+    def story(compile):
+        def step(x, total):
+            return total.add_(layer(x).relu()) * 2, layer.weight[0], torch.tensor([1.0, 2.0])
+
+        layer, results = torch.nn.Linear(3, 3), []
+        compiled = compile(step)
+        for mode in modes:
+            with mode():
+                outputs = compiled(torch.randn(2, 3), total := torch.ones(2, 3))
+            results.append((outputs, total, [x.is_inference() for x in outputs]))
+        return results
+
+    check_story(story, graphs=1)
+
+
+def asks(x):
+    return x * (2 if torch.is_inference_mode_enabled() else 3)
+
+
+def tracks(x):
+    with torch.enable_grad():
+        return x.sin() * WEIGHT
+
+
+def writes(x):
+    return x.add_(1) * 2
+
+
+WEIGHT = torch.ones(3, requires_grad=True)
+
+
+@pytest.mark.parametrize("modes", [MODES, MODES[::-1]])
+@pytest.mark.parametrize("function", [asks, tracks, writes])
+def test_code_that_can_tell_inference_mode_from_no_grad_is_not_shared(function, modes):
+    def story(compile):
+        compiled, results = compile(function), []
+        for made_in, mode in itertools.product(modes, modes):
+            with made_in():
+                x = torch.ones(3)
+            with mode():
+                results.append(outcome(compiled, x))
+        return results
+
+    check_story(story, breaks=None)

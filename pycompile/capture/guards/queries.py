@@ -153,6 +153,11 @@ def overlap_of(written_count: int, by_storage: bool, *tensors: torch.Tensor) -> 
     return _C.overlap(written_count, by_storage, *tensors)
 
 
+def are_writable(*tensors: torch.Tensor) -> bool:
+    """Whether the present mode allows writes to all of them."""
+    return torch.is_inference_mode_enabled() or not any(map(torch.Tensor.is_inference, tensors))
+
+
 def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
     return is_leaf(tensor) or (tensor._base is not None and tensor._base.is_leaf)
 
@@ -184,7 +189,7 @@ def tensor_field(tensor: torch.Tensor, name: str) -> object:
 # Under a function mode, these are called out of its sight.
 ABOUT_TENSORS = (
     *(torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.is_inference),
-    *(overlap_of, is_leaf_or_its_view, is_protected_view),
+    *(overlap_of, are_writable, is_leaf_or_its_view, is_protected_view),
 )
 _unpacked: dict[int, tuple[torch.Tensor | None, ...]] = {}  # by the id of the packed weights, which never change
 

@@ -54,7 +54,7 @@ class Inputs:
         self._outsides: dict[Source, StandIn] = {}
         self.derived: set[Source] = set()  # computed from numbers that vary
         self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
-        self.in_inference_mode = torch.is_inference_mode_enabled()  # the frame's, since tracing leaves that mode
+        self._in_inference_mode = torch.is_inference_mode_enabled()  # the frame's, since tracing leaves that mode
         self._size_guards: list[Condition] = []
         self._checked_early = 0, 0  # how many of these, and of the scope's conditions
 
@@ -62,6 +62,13 @@ class Inputs:
     def accepts(value: Any) -> bool:
         """Whether the value is a tensor that a graph can take as it is."""
         return is_plain_class(type(value)) and queries.is_dense(value)
+
+    @property
+    def in_inference_mode(self) -> bool:
+        """Asking guards it. A trace that never does serves both that mode and `no_grad`."""
+        source = self.guards.source(SourceKind.CALL, operand=torch.is_inference_mode_enabled)
+        self.guards.add(GuardKind.EQUALS, source, operand=self._in_inference_mode)
+        return self._in_inference_mode
 
     def source_of(self, value: object) -> Source | None:
         return self._tensors[id(value)][1] if id(value) in self._tensors else None
@@ -243,9 +250,7 @@ class Inputs:
             may_be_tracked = has_gradients and tensor.requires_grad
             if may_be_tracked and queries.is_protected_view(real):
                 raise UnwritableInputs
-            questions: list[Callable[[torch.Tensor], bool]] = (
-                [] if self.in_inference_mode else [torch.Tensor.is_inference]
-            )
+            questions: list[Callable[[torch.Tensor], bool]] = []
             if real.requires_grad:
                 questions.append(queries.is_leaf_or_its_view)
             if may_be_tracked:
@@ -254,6 +259,10 @@ class Inputs:
                 self.guards.add(
                     GuardKind.EQUALS, self.guards.source(SourceKind.CALL, source, operand=query), operand=query(real)
                 )
+        if written:
+            sources = [source for _, source, _ in written]
+            allowed = self.guards.source(SourceKind.CALL, *sources, operand=queries.are_writable)
+            self.guards.add(GuardKind.EQUALS, allowed, operand=True)
         if written and len(ranked) > 1:
             if _C.overlap(len(written), has_gradients, *[real for _, _, real in ranked]):
                 raise UnwritableInputs
@@ -276,7 +285,7 @@ class Inputs:
         """Whether eager allows a write to this input, as far as its stand-in cannot tell."""
         real = self.real(base)
         if real.is_inference():
-            return self.in_inference_mode
+            return self._in_inference_mode  # which `_check_writes` guards
         is_view_of_leaf = not is_leaf(real) and queries.is_leaf_or_its_view(real)
         return not (torch.is_grad_enabled() and is_view_of_leaf)
 

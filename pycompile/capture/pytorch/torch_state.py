@@ -116,6 +116,7 @@ def guard_ambient_state(t: Trace) -> bool:
     """Guards what every torch call depends on. False if the frame must run in eager."""
     for function in AMBIENT:
         t.realize(t.heap.guard_call(function))
+    t.heap.guard_call(torch.is_inference_mode_enabled)  # read before tracing leaves that mode, and guarded only if used
     if C._is_any_autocast_enabled():
         _guard_autocast(t)
     t.overrides.read_modes()
@@ -258,7 +259,8 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
 
 @handler(torch.profiler.record_function.__enter__)
 def enter_label(t: Trace, label: Any) -> Any:
-    if t.realize(t.heap.guard_call(C._autograd._profiler_enabled)):
+    profiler = t.heap.instance_dict(t.heap.track_external(torch.autograd.profiler))
+    if t.realize(t.heap.entry(profiler, "_is_profiler_enabled")):  # which `explain` leaves off
         raise UnsupportedUse("a profiler label while the profiler is on", "This lasts only while it is.")
     return label
 
