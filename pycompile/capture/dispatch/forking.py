@@ -10,6 +10,7 @@ import os
 import pickle
 import signal
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
@@ -26,7 +27,9 @@ def in_child(work: Callable[[], T]) -> Callable[[], T | None]:
     """Starts the work. What it gives waits for the result, which is None after any failure."""
     reader, writer = os.pipe()
     try:
-        child = os.fork()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # of a deadlock, which the child's alarm ends
+            child = os.fork()
         if not child:
             _run(work, writer)
     except OSError:
