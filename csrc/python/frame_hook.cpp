@@ -2,12 +2,14 @@
 //
 // While a hook is installed, every Python call in the process uses the C stack. So `call` installs it for just one
 // frame: the hook takes the arguments that CPython has bound, removes itself, and runs compiled code in their place.
-// `watch` keeps it on for the length of a call, to find the modules that are called in there.
+// `watch` keeps it on for the length of a call, to find the modules that are called in there. So does an observer.
 #include <pthread.h>
 
+#include <optional>
 #include <utility>
 
 #include "guards.h"
+#include "label.h"
 
 #define Py_BUILD_CORE
 #if PY_VERSION_HEX >= 0x030E0000
@@ -124,7 +126,7 @@ void set_hook(PyThreadState* thread, _PyFrameEvalFunction function) {
 // What is to be installed while no request is waiting. Another's hook, such as a debugger's, stays.
 _PyFrameEvalFunction resting_hook(_PyFrameEvalFunction present) {
   if (present != hook && present != _PyEval_EvalFrameDefault) return present;
-  return watching_threads > 0 && !deep_threads ? hook : _PyEval_EvalFrameDefault;
+  return (watching_threads > 0 || Label::is_observed()) && !deep_threads ? hook : _PyEval_EvalFrameDefault;
 }
 
 void update_hook(PyThreadState* thread) {
@@ -159,6 +161,27 @@ PyObject* within(PyThreadState* thread, Scope scope, Body body) {
   return result;
 }
 
+// The first argument of a frame that may be a module's call, or null.
+PyObject* called_module(_PyInterpreterFrame* frame) {
+  auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function_of(frame)));
+  const bool is_named_so = code->co_name == forward_name || code->co_name == module_call_name;
+  const bool suspends = code->co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR);
+  return is_named_so && code->co_argcount && !suspends ? object_in(frame->localsplus[0]) : nullptr;
+}
+
+// Tells the observer, if there is one, that `body` runs the subject: a frame's variants, or a module.
+template <class Body>
+PyObject* observed(PyObject* subject, std::span<PyObject* const> arguments, Body body) {
+  if (!subject || !Label::is_observed()) return body();
+  std::optional<Label> label;
+  try {
+    label.emplace(subject, arguments);
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable("pycompile's observer");
+  }
+  return body();
+}
+
 // Runs compiled code in the frame's place, or else hands the frame to `evaluate`.
 PyObject* replace(PyThreadState* thread, _PyInterpreterFrame* frame, py::handle variants,
                   _PyFrameEvalFunction evaluate) {
@@ -166,17 +189,18 @@ PyObject* replace(PyThreadState* thread, _PyInterpreterFrame* frame, py::handle 
   auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function));
   size_t count = code->co_argcount + code->co_kwonlyargcount + !!(code->co_flags & CO_VARARGS) +
                  !!(code->co_flags & CO_VARKEYWORDS);
-  PyObject* result = for_python([&] {
+  Scratch<PyObject*, 8> arguments(count);
+  for (size_t slot = 0; slot < count; ++slot) arguments[slot] = object_in(frame->localsplus[slot]);
+  auto run = [&] {
     // pybind11's own cast would look the class up each time.
     auto* table = reinterpret_cast<py::detail::instance*>(variants.ptr())->get_value_and_holder().value_ptr<Variants>();
-    Scratch<PyObject*, 8> arguments(count);
-    for (size_t slot = 0; slot < count; ++slot) arguments[slot] = object_in(frame->localsplus[slot]);
     py::object outcome = table->dispatch(function, arguments.begin(), count);
     if (outcome) return outcome;
     py::tuple values(count);
     for (size_t slot = 0; slot < count; ++slot) values[slot] = py::handle(arguments[slot]);
     return variants.attr("missed")(py::handle(function), values);
-  });
+  };
+  PyObject* result = observed(variants.ptr(), {arguments.begin(), count}, [&] { return for_python(run); });
   if (result == run_in_eager) {
     Py_DECREF(result);
     return evaluate(thread, frame, 0);
@@ -189,18 +213,11 @@ PyObject* replace(PyThreadState* thread, _PyInterpreterFrame* frame, py::handle 
 PyObject* pass_on(PyThreadState* thread, _PyInterpreterFrame* frame, int throwing) {
   const bool is_deep = ++watched_depth == kMaxWatchedDepth;
   if (is_deep) ++deep_threads, update_hook(thread);
-  PyObject* result = _PyEval_EvalFrameDefault(thread, frame, throwing);
+  PyObject* result = observed(throwing ? nullptr : called_module(frame), {},
+                              [&] { return _PyEval_EvalFrameDefault(thread, frame, throwing); });
   if (is_deep) --deep_threads, update_hook(thread);
   --watched_depth;
   return result;
-}
-
-// The first argument of a frame that may be a module's call, or null.
-PyObject* called_module(_PyInterpreterFrame* frame) {
-  auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(function_of(frame)));
-  const bool is_named_so = code->co_name == forward_name || code->co_name == module_call_name;
-  const bool suspends = code->co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR);
-  return is_named_so && code->co_argcount && !suspends ? object_in(frame->localsplus[0]) : nullptr;
 }
 
 // Runs a frame in a watch. For a module's call, the watcher gives the variants, or None to leave it as it is.
@@ -295,6 +312,10 @@ void bind_frame_hook(py::module_& module) {
   module.def(
       "innermost", [] { return py::reinterpret_borrow<py::object>(innermost.owner ? innermost.owner : Py_None); },
       "The variants or the watcher of this thread's innermost `call` or `watch`, or None.");
+  module.def(
+      "observe", [](py::object observer) { Label::observe(observer), update_hook(PyThreadState_Get()); },
+      "Sets a function, or None. From a label, a frame's variants or a module, and any arguments, it gives a "
+      "context manager to run that in.");
   module.def("force_eager", [](bool enabled) { forced_eager = enabled; });
   py::class_<Variants>(module, "Variants")
       .def(py::init<>())

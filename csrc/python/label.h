@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "python.h"
 
 namespace pycompile {
@@ -7,9 +9,12 @@ namespace pycompile {
 // A named range, for an observer if there is one, or else for torch's profiler if that is running.
 class Label {
  public:
-  explicit Label(py::handle name) {
+  // An observer is also given the arguments.
+  explicit Label(py::handle name, std::span<PyObject* const> arguments = {}) {
     if (!is_wanted()) return;
-    range_ = observer ? py::handle(observer)(name)
+    py::list values;
+    for (PyObject* value : arguments) values.append(value);
+    range_ = observer ? py::handle(observer)(name, values)
                       : py::module_::import("torch._C._profiler").attr("_RecordFunctionFast")(name);
     range_.attr("__enter__")();
   }
@@ -20,6 +25,7 @@ class Label {
     Py_XDECREF(PyObject_CallMethod(range_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None));
   }
 
+  static bool is_observed() { return observer; }
   static bool is_wanted() { return observer || PyDict_GetItem(profiler_globals, flag_name) == Py_True; }
 
   // Must be called before the first label is made.

@@ -26,7 +26,7 @@ struct LoadedPlan {
   // With `owner`, a list that holds the arguments, each argument is freed as soon as the plan is past it.
   py::object run(PyObject* const* arguments, size_t count, PyObject* owner) const {
     if (count != plan.parameter_count) throw std::invalid_argument("a plan was given the wrong number of inputs");
-    Label range(label);
+    Label range(label, {arguments, count});
     PythonHost host(plan.value_count, constants, host_functions);
     for (size_t index = 0; index < count; ++index) host.set(index, arguments[index]);
     if (owner) PyList_SetSlice(owner, 0, count, nullptr);
@@ -92,8 +92,6 @@ void bind_plans(py::module_& module) {
              "Supplies what steps need from Python.");
   module.def("load_plan", load_plan,
              "A function that runs the plan. A consuming one takes its inputs in a list, which it empties.");
-  module.def("observe", Label::observe,
-             "Sets a function from the label of a plan or a launch to a context manager to run it in, or None.");
   module.def("release_arena", [] { arenas.clear(); });
 }
 

@@ -1,5 +1,6 @@
 """The public surface."""
 
+from pycompile.api.bundling import load_cache, save_cache
 from pycompile.api.compiling import compile, install, reset, stats
 from pycompile.api.exporting import export
 from pycompile.api.functions import set_stance
@@ -14,4 +15,3 @@ from pycompile.api.markers import (
 )
 from pycompile.api.quantizing import quantize
 from pycompile.driver.backends import aot_backend, list_backends, register_backend
-from pycompile.runtime.cache.bundles import load_cache, save_cache

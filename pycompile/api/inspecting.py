@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, overload
 
 from pycompile.api.functions import compile_apart
 from pycompile.capture.dispatch.cache import Backend
 from pycompile.driver.backends import BUILT_IN
 from pycompile.options import Options, parse_options
-from pycompile.runtime.timing import kernel_times
 
 if TYPE_CHECKING:
     from pycompile.diagnostics.explanation import Explanation
@@ -23,16 +23,24 @@ def _checked(model: Any, mode: Any = None, dynamic: Any = None, options: Any = N
     return parse_options(mode, dynamic, False, options, more)
 
 
-def explain(model: Any, **settings: Any) -> Callable[..., Explanation]:
-    """`explain(model)(*args)` compiles anew, makes the call once, and reports what the compiler did.
+@overload
+def explain() -> AbstractContextManager[Explanation]: ...
+@overload
+def explain(model: Any, **settings: Any) -> Callable[..., Explanation]: ...
+def explain(model: Any = None, **settings: Any) -> Any:
+    """Reports where the time goes, and what the compiler did.
 
-    Further calls of the same explainer add to the report, which is how recompiles show. `settings` are `compile`'s
-    `mode`, `dynamic` and options.
+    `with explain() as report:` watches whatever runs in the block, with the program's own compiled code.
+
+    `explain(model)(*args)` compiles anew, and makes the call once. Further calls of the same explainer add to the
+    report, which is how recompiles show. `settings` are `compile`'s `mode`, `dynamic` and options.
     """
-    from pycompile.diagnostics.explanation import Explainer
+    from pycompile.driver.explaining import Explainer, explaining
 
+    if model is None and not settings:
+        return explaining([])
     unstored = BUILT_IN["inductor"]._replace(generates_code=False)
-    return Explainer(compile_apart(model, unstored, _checked(model, **settings)), kernel_times)
+    return Explainer(compile_apart(model, unstored, _checked(model, **settings)))
 
 
 def verify(model: Any, **settings: Any) -> Callable[..., Verdict]:

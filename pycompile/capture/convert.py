@@ -14,6 +14,7 @@ from pycompile.capture.appends import with_donations
 from pycompile.capture.attempts import Captured, capture
 from pycompile.capture.dispatch.cache import Cache, Variants
 from pycompile.capture.dispatch.deopt import Deopt
+from pycompile.capture.dispatch.staging import Example, Staging
 from pycompile.capture.dispatch.trampoline import resume
 from pycompile.capture.dispatch.variant import FrameCode, Variant, gpu_models
 from pycompile.capture.guards.accumulators import thawed
@@ -21,7 +22,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.replay import with_gated_gradients, with_thawed_inputs
 from pycompile.diagnostics import log
 from pycompile.errors import CompileError, EagerByDesign, Refused, Unsupported
-from pycompile.graph import Graph
+from pycompile.graph import Graph, Modes
 from pycompile.graph.assumptions import check_size, check_truth, symbols_in
 from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import Compilation, Staged
@@ -52,7 +53,7 @@ def convert_frame(variants: Variants, function: types.FunctionType, values: Sequ
     trace = captured.trace
     try:
         with _refusing(trace), torch._C.DisableTorchFunction():
-            staged = _stage(captured, cache)
+            staged, staging = _stage(captured, cache)
     except BaseException:
         trace.heap.release()
         raise
@@ -60,6 +61,7 @@ def convert_frame(variants: Variants, function: types.FunctionType, values: Sequ
         variants,
         captured,
         staged,
+        staging,
         is_storable=trace.guards.is_storable,
         has_graph=bool(trace.recorder.graph.nodes),
     )
@@ -85,11 +87,11 @@ def _refusing(trace: Trace) -> Iterator[None]:
         raise Refused from unsupported
 
 
-def _stage(captured: Captured, cache: Cache) -> Staged | None:
+def _stage(captured: Captured, cache: Cache) -> tuple[Staged, Staging] | tuple[None, None]:
     recorder = captured.trace.recorder
     graph = recorder.graph
     if captured.result is None or not graph.nodes:
-        return None
+        return None, None
     if not cache.backend.commits_last and not cache.options.fullgraph and any(captured.trace.inputs.written(graph)):
         _refuse_assumptions(graph)
     if recorder.checkpoints:
@@ -102,7 +104,10 @@ def _stage(captured: Captured, cache: Cache) -> Staged | None:
     examples = [value for _, value in captured.inputs]
     frozen = [cast(torch.Tensor, examples[at]) for at in captured.trace.inputs.thawed(recorder.graph)]
     with captured.trace.scope.entered(), thawed(frozen):
-        return cache.backend.stage(graph, examples, options)
+        kept = [Example.of(x) if isinstance(x, torch.Tensor) else x for x in examples]
+        own_graph = None if graph is recorder.graph else graph
+        staging = Staging(own_graph, kept, options, captured.trace.scope, Modes.current())
+        return cache.backend.stage(graph, examples, options), staging
 
 
 def _refuse_assumptions(graph: Graph) -> None:
@@ -123,6 +128,7 @@ class FrameConversion:
     variants: Variants
     captured: Captured
     staged: Staged | None  # None if there is no graph to run
+    staging: Staging | None
     is_storable: bool
     has_graph: bool
 
@@ -135,13 +141,17 @@ class FrameConversion:
                 with trace.scope.entered():
                     compilation = self.staged() if self.staged else None
                 code = self._code(compilation)
+                if compilation and self.variants.cache.backend.generates_code:
+                    code = code._replace(run=compilation.run, staging=Deferred(self.staging))
                 trace.inputs.finish()
                 guards = trace.guards.finish(self.captured.builder.parameters)
         finally:
             trace.heap.release()
-        breaks = reason is not None and self.captured.is_break
-        if reason and breaks:
-            log.stage("breaks", lambda: _describe_break(reason, self.variants.cache), [reason.origin])
+        graph_break = None
+        if reason and self.captured.is_break:
+            origins = [reason.origin] if reason.origin else []
+            graph_break = log.Event("breaks", _describe_break(reason, self.variants.cache), origins)
+            log.stage("breaks", graph_break.text.__str__, origins)
         log.stage("frames", lambda: code.source)
         log.stage("guards", guards.describe)
         return Variant(
@@ -151,7 +161,7 @@ class FrameConversion:
             self.variants.dynamism,
             is_for_error=bool(reason and reason.eager_raises),
             has_graph=self.has_graph,
-            breaks=breaks,
+            graph_break=graph_break,
             notice=_describe_break(reason, self.variants.cache) if isinstance(reason, EagerByDesign) else "",
             fallbacks=compilation.fallbacks if compilation else (),
             gpus=gpu_models(gpus_of(trace.recorder.graph)),

@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 from pycompile.errors import CompileWarning
@@ -29,7 +29,7 @@ class Event(NamedTuple):
 
 
 _warned: set[str] = set()
-_listeners: list[Callable[[Event], None]] = []
+_listeners: list[tuple[Callable[[Event], None], Container[str]]] = []  # each with the stages that it wants
 
 
 def wanted_stages() -> set[str]:
@@ -42,17 +42,18 @@ def wanted_stages() -> set[str]:
 def stage(name: str, text: Callable[[], str], origins: Sequence[Origin | None] = (), title: str = "") -> None:
     if name in wanted_stages():
         print(f"[pycompile {name}] {title}\n{text()}\n", file=sys.stderr)
-    for listener in _listeners:
-        listener(Event(name, text(), [origin for origin in origins if origin], title))
+    for listener, stages in _listeners:
+        if name in stages:
+            listener(Event(name, text(), [origin for origin in origins if origin], title))
 
 
 @contextlib.contextmanager
-def listening(listener: Callable[[Event], None]) -> Iterator[None]:
-    _listeners.append(listener)
+def listening(listener: Callable[[Event], None], stages: Container[str] = STAGES) -> Iterator[None]:
+    _listeners.append((listener, stages))
     try:
         yield
     finally:
-        _listeners.remove(listener)
+        _listeners.remove((listener, stages))
 
 
 def warn_once(cause: str, message: str) -> None:

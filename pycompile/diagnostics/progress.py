@@ -7,13 +7,27 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 DELAY_SECONDS = 3.0
+# Gives the context in which code is compiled or loaded. `explain` sets it, to time that apart.
+on_compiling: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    with on_compiling():
+        yield
 
 
 @contextlib.contextmanager
 def progress(name: str) -> Iterator[None]:
+    with compiling(), _shown(name):
+        yield
+
+
+@contextlib.contextmanager
+def _shown(name: str) -> Iterator[None]:
     terminal = sys.stderr
     done = threading.Event()
     start = time.monotonic()

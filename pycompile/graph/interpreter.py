@@ -41,7 +41,7 @@ def call_from(
     origin: Origin, scope: dict[str, object], function: Target, args: Sequence[object], kwargs: dict[str, object]
 ) -> object:
     """Calls from the user's own line, as tracebacks, warnings and logging expect."""
-    return types.FunctionType(_located(*origin), scope)(function, args, kwargs)
+    return types.FunctionType(_located(origin.file, origin.line, origin.function), scope)(function, args, kwargs)
 
 
 def call_from_origin(node: Node, args: Sequence[object], kwargs: dict[str, object]) -> object:

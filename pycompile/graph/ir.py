@@ -75,6 +75,7 @@ class Origin(NamedTuple):
     file: str
     line: int
     function: str
+    module: str = ""  # the innermost that is running
 
     @property
     def source(self) -> str:

@@ -1,40 +1,19 @@
-"""Benchmarks of the candidates in autotuning, and the timing of kernels."""
+"""Benchmarks of the candidates in autotuning."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
 from pycompile.diagnostics import log
 from pycompile.runtime.cpu.isa import host
-from pycompile.runtime.extension import _C
 
 ROUNDS = 5
 MARGIN = 0.97  # a challenger must be clearly faster than the heuristic's choice
 GPU_REPEATS = 10
-
-
-@contextlib.contextmanager
-def kernel_times() -> Iterator[Mapping[str, float]]:
-    """The seconds that each label's plans or kernels take on the CPU meanwhile."""
-    totals: dict[str, float] = defaultdict(float)
-
-    @contextlib.contextmanager
-    def timed(label: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        totals[label] += time.perf_counter() - start
-
-    _C.observe(timed)
-    try:
-        yield totals
-    finally:
-        _C.observe(None)
 
 
 def machine(device: torch.device) -> object:

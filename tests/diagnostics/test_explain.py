@@ -1,8 +1,10 @@
 import runpy
 from html.parser import HTMLParser
 
+import pytest
 import torch
 from helpers import assert_compiled, assert_same, leaf
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -81,3 +83,64 @@ def test_the_page_shows_the_calls_inside_a_checkpoint():
     text = Page(explanation._repr_html_()).text
     assert "return x.tanh() * 2" in text and "Tensor.tanh(" in text
     assert_compiled()
+
+
+class Speaker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Sequential(nn.Linear(64, 96), nn.Tanh(), nn.Linear(96, 64)) for _ in range(2)])
+        self.head = nn.Linear(64, 40, dtype=torch.complex64)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        print(end="")
+        return torch.linalg.inv(x.T @ x + torch.eye(64))
+
+    def speak(self, x):
+        return pycompile.disable(self.head.__call__)(self(x).to(torch.complex64))
+
+
+@torch.no_grad()
+def test_a_block_is_watched_with_the_programs_own_code():
+    plain, x = Speaker(), torch.randn(50, 64)
+    model = pycompile.compile(plain, dynamic=True)
+    model.speak(x[:20])
+    pycompile.reset()
+    model.speak(x[:20])  # from the cache, so the report has no log to go by
+    with pycompile.explain() as report:
+        results = [model.speak(x[:30]), model.speak(x)]
+    assert_same(results, [plain.speak(x[:30]), plain.speak(x)])
+    assert pycompile.stats().traces == 0
+    assert_compiled(graphs=2, breaks=1, fallbacks=None)
+    assert [part for part, seconds in report.time.items() if seconds] == [
+        "compiled code",
+        "torch calls in eager",
+        "Python",
+    ]
+    assert ("Speaker.head (Linear)", "aten.linear", 2) in [(x.module, x.name, x.calls) for x in report.eager_calls]
+    assert any("linalg_inv" in x.name and x.shapes == "[64, 64]" and x.calls == 2 for x in report.aten_calls)
+    products = [x for x in report.kernels if x.module == "Speaker.layers.*.* (Linear)" and "@" in x.shapes]
+    assert sum(x.operations for x in products) == 4 * 80 * 64 * 96 and all("30..50" in x.shapes for x in products)
+    assert "print" in report.breaks[0].text and report.graphs_run == 2
+    assert str(report).startswith("Where the time went") and "GFLOP/s" in str(report)
+    assert "Speaker.head (Linear)" in Page(report._repr_html_()).text
+
+
+def test_watching_a_training_step_compiles_nothing_anew():
+    layer = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    model, step = pycompile.compile(layer), pycompile.compile(lambda: optimizer.step())
+
+    def train():
+        model(torch.ones(2, 4)).sum().backward()
+        step()
+
+    train()
+    with pytest.raises(KeyError), pycompile.explain() as report:
+        train()
+        with pytest.raises(RuntimeError, match="already"), pycompile.explain():
+            pass
+        raise KeyError
+    assert report.graphs_run == 3 and not report.time["compiling"]
+    assert_compiled(graphs=2)

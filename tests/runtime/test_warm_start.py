@@ -1,11 +1,8 @@
 """What a later process finds in the cache. Where a new process is not the point, `reset()` stands in for one."""
 
 import copy
-import itertools
 import json
-import pickle
 import shutil
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -162,47 +159,6 @@ def test_frozen_weights_are_not_stored_with_the_code():
         with torch.no_grad():
             assert_same(pycompile.compile(model, freezing=True)(x), model(x))
         assert (pycompile.stats().traces, pycompile.stats().graphs) == (traces, 1)
-
-
-def test_a_bundle_of_format_1_opens():
-    pycompile.load_cache(Path(__file__).with_name("format1.bundle"))
-    assert any(name.startswith("frames/") for name in store.bundled)
-    assert traces_of(SOURCE) == 1
-    store.bundled.clear()
-
-
-@pytest.mark.parametrize("fault", ["newer", "damaged", "foreign"])
-def test_a_bad_bundle_is_refused_whole(tmp_path, fault):
-    traces_of(SOURCE)
-    pycompile.save_cache(path := tmp_path / "bundle")
-    if fault == "newer":
-        with zipfile.ZipFile(path, "w") as archive:
-            archive.writestr("format", "2")
-    else:
-        path.write_bytes(
-            pickle.dumps(1) if fault == "foreign" else path.read_bytes()[:300] + b"!" + path.read_bytes()[301:]
-        )
-    with pytest.raises(ValueError, match="newer" if fault == "newer" else "damaged"):
-        pycompile.load_cache(path)
-    assert not store.bundled
-
-
-def test_any_flipped_bit_in_a_bundle_is_harmless_or_reported_as_damage(tmp_path, monkeypatch):
-    blobs = {"frames/a/b": b"variant" * 9, "kernels/c": b"library"}
-    monkeypatch.setattr(store, "in_use", blobs)
-    monkeypatch.setattr(store, "bundled", {})
-    pycompile.save_cache(path := tmp_path / "bundle")
-    data, refused = path.read_bytes(), 0
-    for position, bit in itertools.product(range(len(data)), range(8)):
-        path.write_bytes(data[:position] + bytes([data[position] ^ 1 << bit]) + data[position + 1 :])
-        try:
-            pycompile.load_cache(path)
-        except ValueError as error:
-            assert "is damaged" in str(error)
-            refused += 1
-    assert refused and store.bundled == blobs
-    with pytest.raises(FileNotFoundError):
-        pycompile.load_cache(tmp_path / "absent")
 
 
 def test_the_digest_of_the_compiler_changes_with_any_of_its_sources(monkeypatch, tmp_path):

@@ -32,6 +32,10 @@ class Workers:
     def are_busy(self) -> bool:
         return self.latest is not None and not self.latest.done()
 
+    def wait(self) -> None:
+        if self.latest:
+            self.latest.exception()
+
     def start(self, work: Callable[[], T]) -> Future[T]:
         modes = Modes.current()
         is_inference = torch.is_inference_mode_enabled()

@@ -21,8 +21,9 @@ from pycompile.capture.dispatch.storage import Key, Stored
 from pycompile.capture.dispatch.variant import Variant
 from pycompile.capture.guards.checks import GuardList
 from pycompile.capture.guards.dynamism import Dynamism
+from pycompile.capture.python_types import is_ours
 from pycompile.diagnostics import log
-from pycompile.diagnostics.progress import progress
+from pycompile.diagnostics.progress import compiling, progress
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import CompileError, Refused, ToolchainError, TooLong, Unsupported
 from pycompile.graph import Graph, Origin
@@ -93,11 +94,13 @@ class Cache:
         self.entry = Variants(self, Entry(), self.name)
         self.submodules: dict[str, Variants] = {}  # that a module's other methods call, by their kind
         self.continuations: dict[tuple[types.CodeType, Entry], Variants] = {}
+        self.findings: list[log.Event] = []  # its breaks and what it leaves to eager, for a later `explain`
 
     def clear(self) -> None:
         self.entry.forget()
         self.submodules.clear()
         self.continuations.clear()
+        self.findings.clear()
 
     def continue_frame(self, function: types.FunctionType, entry: Entry, values: tuple[object, ...]) -> object:
         key = (function.__code__, entry)
@@ -179,7 +182,7 @@ class Variants(_C.Variants):
     def _giving_up_on_failure(self) -> Iterator[None]:
         try:
             _thread.compiling = True
-            with collector_paused():
+            with collector_paused(), compiling():
                 yield
         except Refused as refused:
             assert isinstance(refused.__cause__, Unsupported)
@@ -195,7 +198,9 @@ class Variants(_C.Variants):
             self.gave_up = True
             counters.eager_frames += 1
             subject = "toolchain" if isinstance(error, ToolchainError) else self.name
-            log.warn_once(subject, f"pycompile runs {self.name} in eager: {cause}")
+            message = f"pycompile runs {self.name} in eager: {cause}"
+            self.cache.findings.append(log.Event("eager", message))
+            log.warn_once(subject, message)
         finally:
             _thread.compiling = False
 
@@ -230,7 +235,7 @@ class Variants(_C.Variants):
             if any(guards.holds_after_setup((function, *values)) for guards in self.guard_lists):
                 return
             code = function.__code__
-            origin = Origin(code.co_filename, code.co_firstlineno, code.co_name)
+            origin = None if is_ours(function) else Origin(code.co_filename, code.co_firstlineno, code.co_name)
             log.stage("recompiles", lambda: f"{self.name}: {self._describe_miss(function, values)}", [origin])
         unused = len(self.waiting.keys() - self.bundled_names)
         if max(len(self.guard_lists), unused) >= self.cache.options.recompile_limit and not self.rejection:
@@ -304,8 +309,11 @@ class Variants(_C.Variants):
             self.dynamism.learn_from(variant.dynamism)
         self.guard_lists.append(variant.guards)
         if variant.notice:
+            self.cache.findings.append(log.Event("eager", variant.notice))
             log.tell_once(variant.notice)
-        counters.graph_breaks += variant.breaks
+        if variant.graph_break:
+            self.cache.findings.append(variant.graph_break)
+            counters.graph_breaks += 1
         counters.fallbacks.update(variant.fallbacks)
         counters.graphs += variant.has_graph
         counters.recompiles += variant.has_graph and self.has_graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +26,8 @@ def describe_miss(guard_lists: Sequence[GuardList], roots: Sequence[object], dyn
     failures = [(x.first_failure(roots), x) for x in reversed(guard_lists) if len(x.roots) == len(roots)]
     if not failures:  # a function shares its cache with all that wrap it
         return "it no longer holds that the function is called through the same decorators"
-    position, guards = max(failures, key=lambda failure: failure[0])
+    position = max(position for position, _ in failures)
+    guards = max((x for at, x in failures if at == position), key=lambda x: _next_failure(x, position, roots))
     step = guards.steps[position]
     if position < 0:
         return "tracing has changed what its guards check"
@@ -35,6 +37,14 @@ def describe_miss(guard_lists: Sequence[GuardList], roots: Sequence[object], dyn
         values = [_value(source, roots) for source in step.inputs]
         text = WithoutOverrides(ADVICE.get(step.kind, _on_aliasing))(step, values, dynamism)
     return "it no longer holds that " + AS_ATTRIBUTE.sub(lambda match: f".{match[1] or match[2]}", text)
+
+
+def _next_failure(guards: GuardList, position: int, roots: Sequence[object]) -> float:
+    """How far the guards get without the one that fails. One on a tensor's metadata protects no later step."""
+    if guards.steps[position].kind is not GuardKind.TENSOR:
+        return position
+    rest = guards._replace(steps=[*guards.steps[:position], *guards.steps[position + 1 :]])
+    return failure if (failure := rest.first_failure(roots)) >= 0 else math.inf
 
 
 def _value(source: Source, roots: Sequence[object]) -> object:

@@ -4,10 +4,24 @@ from __future__ import annotations
 
 import itertools
 import re
+from typing import TypeGuard
+
+import torch
 
 from pycompile.capture.bytecode.frames import Frame
-from pycompile.capture.python_types import is_library, is_ours
+from pycompile.capture.interpreter.values import LazyValue
+from pycompile.capture.python_types import is_a, is_library, is_ours
+from pycompile.diagnostics.labels import module_names
 from pycompile.graph import Origin
+
+
+def _first_argument(frame: Frame) -> object:
+    value = frame.slots[0] if frame.slots else None
+    return value.value if type(value) is LazyValue else value
+
+
+def _is_module(value: object) -> TypeGuard[torch.nn.Module]:
+    return is_a(value, torch.nn.Module)
 
 
 class CallStack:
@@ -20,15 +34,27 @@ class CallStack:
         self.frames: list[Frame] = []
         self.steps = 0
         self.break_step = 0  # the last step at which a graph break was possible
+        self._module_names: dict[int, str] = {}  # by id
 
     def origin(self, skip: int = 0) -> Origin | None:
         """The innermost line that is the user's, not counting so many of the innermost frames."""
         outer = self.frames[: len(self.frames) - skip]
         for frame in reversed(outer):
             if not is_library(frame.function) and not is_ours(frame.function):
-                return frame.origin
+                return frame.origin._replace(module=self._module())
         frames = [frame for frame in outer if not is_ours(frame.function)] or outer
-        return frames[-1].origin if frames else None
+        return frames[-1].origin._replace(module=self._module()) if frames else None
+
+    def _module(self) -> str:
+        """The name of the innermost module that a frame has as its first argument, within the outermost."""
+        innermost = next(filter(_is_module, map(_first_argument, reversed(self.frames))), None)
+        if innermost is None:
+            return ""
+        if id(innermost) not in self._module_names:
+            for module in filter(_is_module, map(_first_argument, self.frames)):
+                if id(module) not in self._module_names:
+                    self._module_names = module_names(module) | self._module_names
+        return self._module_names[id(innermost)]
 
     def library_call(self) -> str | None:
         """The public function of torch or the standard library that the user's innermost frame is calling."""

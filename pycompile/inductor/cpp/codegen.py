@@ -8,6 +8,7 @@ import torch
 
 from pycompile.diagnostics import log
 from pycompile.graph import TensorMeta
+from pycompile.inductor.cpp.labels import kernel_label
 from pycompile.inductor.cpp.printer import print_kernel
 from pycompile.inductor.cpp.templates.epilogue import streams
 from pycompile.inductor.cpp.templates.structs import QUEUES, WORKSPACE_FLOATS, flattened
@@ -30,9 +31,11 @@ def _code(isa: Host, step: Kernel | Template) -> Code:
     printer = _StepPrinter(isa)
     if isinstance(step, Template):
         invocations = printer.template(step)
-        return Code(invocations, _log_and_label(step, step.function, printer.sources), step.work, WORKSPACE)
+        label = kernel_label(_log_and_label(step, step.function, printer.sources), step, step.work)
+        return Code(invocations, label, step.work, WORKSPACE)
     invocation = Invocation(*printer.function("kernel", step))
-    return Code((invocation,), _log_and_label(step, "kernel", printer.sources), _work(step))
+    work = _work(step)
+    return Code((invocation,), kernel_label(_log_and_label(step, "kernel", printer.sources), step, work), work)
 
 
 def _work(kernel: Kernel) -> Size:

@@ -13,6 +13,7 @@ import operator
 import pickle
 import sys
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -61,9 +62,13 @@ def _misnamed() -> dict[int, tuple[str, str]]:
 
 
 class _Pickler(pickle.Pickler):
+    replacements: Mapping[int, object]
+
     def reducer_override(self, value: object) -> Any:
         if not callable(value) and not isinstance(value, SPECIAL_DATA):  # as most are, by the ten thousand
             return NotImplemented
+        if id(value) in self.replacements:
+            return operator.getitem, ([self.replacements[id(value)]], 0)
         if isinstance(value, Deferred):
             return Deferred, (dumps(value.get()), True)
         if isinstance(value, types.CodeType):
@@ -87,9 +92,11 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def dumps(value: object) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+def dumps(value: object, replacements: Mapping[int, object] | None = None) -> bytes:
+    """`replacements` gives, by the id of a callable, another to store in its place."""
+    pickler = _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.replacements = replacements or {}
+    pickler.dump(value)
     return file.getvalue()
 
 
