@@ -33,11 +33,16 @@ def test_example(name, monkeypatch):
     assert pycompile.stats().graphs <= graphs
 
 
-@pytest.mark.parametrize("page", ["../README.md", "api.md", "precision.md", "troubleshooting.md", "extending.md"])
+@pytest.mark.parametrize(
+    "page", ["../README.md", "api.md", "precision.md", "serving.md", "troubleshooting.md", "extending.md"]
+)
 def test_the_code_on_a_page_runs(page, monkeypatch, tmp_path):
     """Its blocks are one program. Those that are only fragments are marked `py`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("pycompile.driver.backends._registered", {})
+    monkeypatch.setattr("pycompile.runtime.cache.store.bundled", {})
+    if page == "serving.md":
+        pytest.importorskip("transformers")
     blocks = re.findall(r"```python\n(.*?)```", (FOLDER.parent / page).read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
     runpy.run_path("page.py")
