@@ -14,7 +14,7 @@ from pycompile.graph.operators import Kind
 from pycompile.graph.regions import Region, Renaming, guard_alike, region_of, renamed
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
-from pycompile.inductor.ir.lazy import LOAD_COST, Lazy, Program, UndoLog, UndoRecord
+from pycompile.inductor.ir.lazy import Lazy, Program, UndoLog, UndoRecord
 from pycompile.inductor.ir.loops import Address, Call, Kernel, Replica, Step, Strided, Template
 from pycompile.inductor.lowering.context import Lowering, Operand, Pinned, lower, lowers
 from pycompile.inductor.lowering.rules import require_strides
@@ -66,16 +66,12 @@ def call_region(ctx: Lowering, node: Node, *_: object) -> list[Lazy]:
         else:
             site.add_call(ctx.program, step)
     results = [Pinned(site.view(output)) for output in compiled.outputs]
-    return [x if _is_given(x.view) else _unpinned(x) for x in results]
+    return [x if _is_given(x.view) else x.unpinned() for x in results]
 
 
 def _is_given(view: Strided) -> bool:
     """Whether it is a whole tensor that is handed to the program: the new version of an input, or an append."""
     return view.buffer.kind in (BufferKind.INPUT, BufferKind.RESULT) and view.meta == view.buffer.meta
-
-
-def _unpinned(value: Lazy) -> Lazy:
-    return Lazy(value.meta, value.at, cost=LOAD_COST)
 
 
 def _compiled_for(ctx: Lowering, node: Node, renaming: Renaming) -> tuple[_Compiled, list[Strided]]:
@@ -106,7 +102,7 @@ def _in_memory(ctx: Lowering, operand: Node, taken: set[Symbol]) -> Strided:
         view = found
     else:
         if 0 in operand.tensor.strides:
-            value = _unpinned(require_strides(ctx, operand, value, operand.tensor.strides))
+            value = require_strides(ctx, operand, value, operand.tensor.strides).unpinned()
         ctx.values[operand] = value = ctx.program.realize(value, ctx.wanted.get(operand))
         view = ctx.strided(value)
     if taken and any(not taken.isdisjoint(size.symbols) for size in leaves_of(Expr, view.meta.strides)):

@@ -35,10 +35,20 @@ class Lazy:
         self.depth: int = 1 + max((part.depth for part in parts), default=0)
         self.remappings: int = max((part.remappings for part in parts), default=0)  # in a row, that divide or bound
         self.origins: dict[Origin, None] = {origin: None for part in parts for origin in part.origins}
+        self.shown: Strided | None = None  # the memory that it is, where that is known without looking at an element
 
-    @classmethod
-    def of(cls, buffer: Buffer) -> Lazy:
-        return cls(buffer.meta, lambda index: Load.of(buffer, buffer.address(index)), cost=LOAD_COST)
+    @staticmethod
+    def of(buffer: Buffer) -> Lazy:
+        value = Lazy(buffer.meta, lambda index: Load.of(buffer, buffer.address(index)), cost=LOAD_COST)
+        value.shown = Strided(buffer, buffer.meta._replace(offset=0))
+        return value
+
+    def unpinned(self) -> Lazy:
+        """The same elements, in a tensor that is bound to no strides."""
+        value = Lazy(self.meta, self.at, cost=self.cost)
+        value.length, value.depth, value.remappings = self.length, self.depth, self.remappings
+        value.origins, value.shown = dict(self.origins), self.shown
+        return value
 
     def at(self, index: Index) -> Op:
         key = tuple(index)
@@ -54,6 +64,10 @@ class Lazy:
         """The view of a buffer that this tensor is, if it is one."""
         if 0 in self.meta.shape:
             return None
+        if self.shown:
+            buffer, meta = self.shown
+            given = [None if size == 1 else step for size, step in zip(meta.shape, meta.strides, strict=True)]
+            return Strided(buffer, meta._replace(strides=layout.with_unit_dimensions(meta.shape, given)))
         loops, index = new_axes(self.meta.shape, "i")
         op = self.at(index)
         if not isinstance(op, Load) or next(op.operands(), None):

@@ -173,7 +173,7 @@ class Lowering:
         storage = self.target_for(value.meta).storage
         if storage.is_too_long(node, value) or _has_heavy_index(node, value):
             view = self.strided(self.program.realize(value, self.wanted.get(node)))
-            return Lazy(view.meta, Pinned(view).at, cost=LOAD_COST)
+            return Pinned(view).unpinned()
         if storage.is_shared(self.usage, node, value) or self.is_running_total(node):
             return self.program.realize(value, self.wanted.get(node))
         return value
@@ -211,7 +211,7 @@ class Lowering:
 
     def in_order(self, value: Lazy, order: Sequence[int]) -> Strided:
         """The tensor in memory, dense and with its dimensions in this order."""
-        return self.strided(Lazy(value.meta, value.at, [value]), layouts.dense(value.meta.shape, order))
+        return self.strided(value.unpinned(), layouts.dense(value.meta.shape, order))
 
     def with_unit_stride(self, value: Lazy, dims: Sequence[int], order: Sequence[int]) -> Strided:
         """The tensor where it lies if it is contiguous along one of `dims`, and otherwise a copy in this order."""
@@ -304,7 +304,7 @@ class Pinned(Lazy):
             return Load(meta.dtype, buffer, expr.recombine(address))
 
         super().__init__(meta, load, cost=LOAD_COST)
-        self.view = view
+        self.view = self.shown = view
 
 
 def _has_heavy_index(node: Node, value: Lazy) -> bool:

@@ -138,7 +138,7 @@ def _matching_groups(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[sli
 
 @lowers(ops.require_strides)
 def require_strides(ctx: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
-    plain = Lazy(x.meta, x.at, [x])
+    plain = x.unpinned()
     repeated = [dim for dim, step in enumerate(strides) if step == 0 and x.meta.shape[dim] != 1]
     if not repeated or 0 in x.meta.shape or plain.in_memory():
         return Pinned(ctx.strided(plain, strides))

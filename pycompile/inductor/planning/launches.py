@@ -43,6 +43,8 @@ def plan_region(buffers: Buffers, waves: Sequence[Sequence[Code]]) -> None:
 def _register(buffers: Buffers, argument: Argument) -> Int:
     builder = buffers.builder
     match argument:
+        case int():  # as most of a template's are
+            return builder.size(argument)
         case Buffer():
             return buffers.address(argument)
         case Address(buffer, offset):
