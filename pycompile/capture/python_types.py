@@ -115,7 +115,11 @@ def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
 
 def container_kind(value: object) -> Any:
     """The builtin container type that the value is an instance of, or None."""
-    return next((kind for kind in CONTAINERS if is_a(value, kind)), None)
+    cls = type(value)
+    for kind in CONTAINERS if issubclass(cls, CONTAINERS) else ():
+        if issubclass(cls, kind):
+            return kind
+    return None
 
 
 def name_of(function: Any) -> str:

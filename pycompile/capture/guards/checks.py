@@ -221,6 +221,13 @@ class GuardList(NamedTuple):
     steps: Sequence[Source | Guard]
     results: Sequence[Source]
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """As rows of plain values, which are stored and loaded several times faster than so many objects."""
+        every = [*self.roots, *self.steps]
+        place = {step: at for at, step in enumerate(every) if type(step) is Source}.__getitem__
+        rows = [(step.kind, step.operand, *map(place, step.inputs)) for step in every]
+        return _from_rows, (rows, len(self.roots), [*map(place, self.results)])
+
     def first_failure(self, roots: Sequence[object], is_first: bool = False) -> int:
         """The position of the first step that fails, or -1."""
         values = dict(zip(self.roots, roots, strict=True))
@@ -284,6 +291,14 @@ class GuardList(NamedTuple):
             # A `ONCE` keeps its place, so that both checkers number their steps alike.
             operations.append(ALWAYS_HOLDS if name == "once" else (name, [*map(register_of, step.inputs)], operand))
         return _C.Guards(len(self.roots), operations, [registers[source] for source in self.results], MISSING)
+
+
+def _from_rows(rows: Sequence[tuple[Any, ...]], root_count: int, results: Sequence[int]) -> GuardList:
+    every: list[Any] = []
+    for kind, operand, *inputs in rows:
+        make = Source if type(kind) is SourceKind else Guard
+        every.append(make(kind, tuple(map(every.__getitem__, inputs)), operand))
+    return GuardList(every[:root_count], every[root_count:], [every[at] for at in results])
 
 
 # What the extension runs: the name of a fetch or a check, the registers of its inputs, and its operand.

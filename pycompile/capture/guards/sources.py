@@ -180,9 +180,6 @@ class Source:
         if kind is SourceKind.CALL and any(source.kind is SourceKind.CALL for source in inputs):
             self.name = self._name()  # at once, since a chain of arithmetic may be too long for recursion
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.kind, self.inputs, self.operand)
-
     @functools.cached_property
     def name(self) -> str:
         return self._name()

@@ -109,18 +109,19 @@ def run_frame(t: Trace, frame: Frame, thrown: BaseException | None = None) -> Ex
 def _run(t: Trace, frame: Frame, until: int | None = None) -> Exit:
     """`until` is the head of a loop, at which it gives `END_OF_TRIP`."""
     program = frame.program.instructions
+    calls = t.stack
     while True:
         steps = program[frame.index].steps
         if steps and type(steps[-1]) is LeaveIfExhausted:
             if frame.index == until:
                 return END_OF_TRIP
             roll(t, frame, functools.partial(_run_trip, t, frame, frame.index))
-        t.stack.steps += 1
+        calls.steps = count = calls.steps + 1
         if frame.resumable and not frame.handling:
-            t.stack.break_step = t.stack.steps
-            if t.stack.steps == t.stop_at:
+            calls.break_step = count
+            if count == t.stop_at:
                 _stop(t, frame)
-        if t.stack.steps > MAX_STEPS:
+        if count > MAX_STEPS:
             raise TooLong(f"it runs more than {MAX_STEPS} Python instructions")
         for frame.step, step in enumerate(steps):
             if type(step) is Push:  # these two are half of all steps, and a call would cost more than they do
