@@ -14,7 +14,7 @@ from pycompile.autograd.dialects import Dialect
 from pycompile.autograd.footprint import idle_inputs, with_footprints
 from pycompile.autograd.forward import Autograd, ForwardTrace, trace_forward
 from pycompile.autograd.joint import Joint, functional_forward, partly_needed_inputs, trace_joint
-from pycompile.autograd.nested import joins_results, with_aten_bodies
+from pycompile.autograd.nested import with_aten_bodies
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.recomputation import with_recomputation
 from pycompile.autograd.regions import with_regions
@@ -177,9 +177,7 @@ def _compile_training(
 ) -> Compilation:
     # A custom operator may draw without a tag that says so.
     draws = any(is_random(node) or is_custom_operator(node.target) for node in forward.aten.nodes)
-    is_linear = not any(isinstance(node.target, CustomFunction) for node in all_nodes(calls)) and not joins_results(
-        calls
-    )
+    is_linear = not any(isinstance(node.target, CustomFunction) for node in all_nodes(calls))
     written = [update.position for update in results.updates]
     halves = partition(joint, compilers.dialect, options.memory_budget, written)
     input_position = {node: at for at, node in enumerate(halves.forward.inputs)}
@@ -220,6 +218,7 @@ def _compile_training(
             checked_results=sorted(traced.kept_results),
             depends_on=[position for position in half.depends_on if position not in changed],
             needed_by=partly_needed_inputs(joint, group.roots) if is_linear else {},
+            ties=traced.ties,
             kept_inputs=[passed_on[position] for position in half.kept],
             runs_once=group.saves_tensors or bool(half.kept),
         )

@@ -22,6 +22,7 @@ from pycompile.graph.nested import Scan
 from pycompile.graph.wrappers import is_wrapper
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
+from pycompile.tracing.nested import ties_among
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
 
@@ -36,6 +37,7 @@ class TracedBackward(NamedTuple):
     kept_inputs: frozenset[int]
     kept_results: frozenset[int]
     kept_bytes: int
+    ties: list[tuple[list[int], list[int]]]  # see `Backward`
 
 
 class Joint(NamedTuple):
@@ -131,7 +133,8 @@ def trace_joint(forward: ForwardTrace, results: Sequence[Result]) -> Joint:
         kept_results = frozenset(position for position, base in bases.items() if base in saved)
         held = [node.tensor for node in kept if node.target or node not in saved]
         kept_bytes = sum(hint(meta.numel) * meta.dtype.itemsize for meta in held)
-        backwards.append(TracedBackward(group, kept_inputs, kept_results, kept_bytes))
+        ties = ties_among([results[at].tensor for at in group.roots]) if loops else []
+        backwards.append(TracedBackward(group, kept_inputs, kept_results, kept_bytes, ties))
     return Joint(graph.remove_dead_nodes(), len(inputs), len(results), backwards)
 
 

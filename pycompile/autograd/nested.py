@@ -12,8 +12,8 @@ from pycompile.autograd.forward import Autograd, trace_forward
 from pycompile.autograd.functionalize import Functionalizer
 from pycompile.autograd.reinplace import partly_written_inputs
 from pycompile.autograd.views import picked_index
-from pycompile.graph import Graph, Node, TensorMeta, leaves, leaves_of, nodes_in
-from pycompile.graph.nested import Branch, Nested, Scan, While, all_nodes
+from pycompile.graph import Graph, Node, TensorMeta, leaves_of, nodes_in
+from pycompile.graph.nested import Branch, Nested, Scan, While
 from pycompile.tracing.bodies import input_metas
 from pycompile.tracing.nested import TracedBranch, TracedScan, TracedWhile
 
@@ -93,8 +93,3 @@ def _narrow(node: Node, op: Nested, picks: Sequence[Node]) -> None:
 def _used_inputs(body: Graph) -> list[int]:
     used = {*nodes_in(body.outputs), *[operand for node in body.nodes for operand in node.operands]}
     return [at for at, node in enumerate(body.inputs) if node in used]
-
-
-def joins_results(calls: Graph) -> bool:
-    """Whether a loop gives several tensors. Its backward cannot be pruned to those that get a gradient."""
-    return any(isinstance(node.target, Scan) and len([*leaves(node.meta)]) > 1 for node in all_nodes(calls))

@@ -22,6 +22,7 @@ from pycompile.graph.randomness import is_random
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.scope import current_scope
+from pycompile.tracing.saved_tensors import history_of
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn, input_stand_in
 from pycompile.tracing.tracer import Args, Kwargs, Tracer
@@ -78,6 +79,11 @@ class Probe(Tracer):
         """Whether the body can be a nested plan: its memory is reused, and its backward runs it again."""
         is_addressed = any(memory.addressed and memory.is_input for memory in self.touched)
         return not (self.met_custom_operator or self.met_wrapper or is_addressed)
+
+    def covered_by(self, positions: Sequence[int]) -> set[int]:
+        """The outputs that get a gradient from these others, so that zeros do no harm in place of one of their own."""
+        reached = history_of([self.outputs[at] for at in positions])
+        return {at for at, output in enumerate(self.outputs) if output.grad_fn in reached}
 
     def kept_products(self) -> list[Node]:
         """The calls with a product in them whose results a stack of contiguous rows can stand for."""

@@ -6,6 +6,7 @@ A backward's body computes the forward's again from what it was given, and so is
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, cast
 
@@ -59,6 +60,7 @@ class _Context(Protocol):
     """The `ctx` that autograd hands to `_Differentiated`."""
 
     differentiate: Callable[[Tensors, Gradients], Gradients]
+    covers: Sequence[set[int]]
     saved_tensors: Tensors
     save_for_backward: Callable[..., None]
     mark_non_differentiable: Callable[..., None]
@@ -72,13 +74,14 @@ class _Call(NamedTuple):
     flags: Sequence[bool]  # whether each result requires gradients
     saved: Callable[[Tensors], Tensors]  # given the results
     differentiate: Callable[[Tensors, Gradients], Gradients]  # given what was saved, and the results' gradients
+    covers: Sequence[set[int]] = ()  # for each result of a loop: see `Probe.covered_by`
 
 
 class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, call: _Call, *operands: torch.Tensor) -> Tensors:
         results = call.run()
-        ctx.differentiate = call.differentiate
+        ctx.differentiate, ctx.covers = call.differentiate, call.covers
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[x for x, flag in zip(results, call.flags, strict=True) if not flag])
         ctx.save_for_backward(*call.saved(results))
@@ -87,6 +90,27 @@ class _Differentiated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: _Context, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, *ctx.differentiate(ctx.saved_tensors, list(grads))
+
+
+def ties_among(roots: Tensors) -> list[tuple[list[int], list[int]]]:
+    """For each result of a loop that the roots lead to: those that lead to that loop, and those that cover the result."""
+    reached: defaultdict[object, defaultdict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for place, root in enumerate(roots if len(roots) > 1 else ()):
+        for node, result in (
+            (root.grad_fn, root.output_nr),
+            *[x for y in history_of([root]) for x in y.next_functions],
+        ):
+            if getattr(node, "_forward_cls", None) is _Differentiated and cast(_Context, node).covers:
+                reached[node][result].add(place)
+    ties = []
+    for node, places in reached.items():
+        users = {place for found in places.values() for place in found}
+        for result in places:
+            covering = {
+                x for other, found in places.items() if result in cast(_Context, node).covers[other] for x in found
+            }
+            ties += [(sorted(users), sorted(covering))] if covering != users else []
+    return ties
 
 
 class TracedWhile(While):
@@ -170,6 +194,7 @@ class TracedScan(Scan):
             flags=[x.requires_grad and at < given + self.carried for at, x in enumerate(probe.outputs)],
             saved=lambda results: [*results[given:], *tensors[self.carried :]],
             differentiate=backward.gradients,
+            covers=[probe.covered_by([at]) | {at} for at in range(len(probe.outputs))],
         )
         return cast(Tensors, _Differentiated.apply(call, *tensors))[:given]
 
@@ -243,9 +268,7 @@ class _ScanBackward(NamedTuple):
         op, probe = self.op, self.probe
         stacked = {op.carried + at: x for at, x in enumerate(seeds) if x is not None}
         present = {at for at, x in enumerate(state) if x is not None}
-        # Zeros do no harm as the gradient of what gets a real one from another output too.
-        reached = history_of([probe.outputs[at] for at in (*present, *stacked)])
-        harmless = {at for at in range(op.carried) if probe.outputs[at].grad_fn in reached}
+        harmless = probe.covered_by([*present, *stacked])
         step = _ScanStep(self, saved, present, stacked)
         if present < step.reached <= present | harmless:
             step = _ScanStep(self, saved, step.reached, stacked)

@@ -340,6 +340,16 @@ def test_what_only_an_unused_result_needs_gets_no_gradient(repeats):
     assert repeats[0] == 1
 
 
+def test_unused_last_states_do_not_make_the_forward_run_again(repeats):
+    def story(compile):
+        torch.manual_seed(0)
+        layer = nn.GRU(3, 4)
+        return gradients(compile(layer)(torch.randn(STEPS, 2, 3))[0], list(layer.parameters()))
+
+    check_story(story)
+    assert repeats == [1, 1]
+
+
 def test_an_input_that_eager_does_not_save_may_change_before_the_backward(repeats):
     def story(compile):
         x, w = torch.randn(STEPS, 4), leaf(4, 4)

@@ -60,11 +60,17 @@ class Backward:
     # The inputs that only some of the roots are computed from, with the places of those in `roots`. Such an input
     # may change before a backward of the other roots, as the weights of one head do before the backward of another.
     needed_by: dict[int, list[int]]
+    # A loop's backward takes zeros for absent gradients. Where it runs for any of the first roots of such a pair, that
+    # is harmless only if one of the second has a gradient too. Both are places in `roots`.
+    ties: list[tuple[list[int], list[int]]]
     kept_inputs: list[int | None]  # the input that each of `kept` is, if any
     runs_once: bool  # unless the graph is retained. One that saves nothing can always run again.
     code: dict[tuple[bool, ...], GraphFunction | None] = dataclasses.field(default_factory=dict)
     name: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)  # of its code on disk
     is_replayed: bool = False  # whether it has been counted among the frames that ran in eager
+
+    def can_be_pruned(self, absent: Sequence[bool]) -> bool:
+        return all(all(absent[x] for x in users) or not all(absent[x] for x in covers) for users, covers in self.ties)
 
     def watch(self, witnesses: Mapping[int, set[int]]) -> None:
         """Checks the version of each witness wherever that of one of its inner tensors is checked."""
@@ -201,7 +207,7 @@ class Training:
 
     def code_for(self, backward: Backward, absent: tuple[bool, ...], snapshot: Snapshot | None) -> GraphFunction | None:
         """The backward's code, which is built when it is first needed, or None if the forward must run again."""
-        if any(absent) and not self.is_linear:
+        if any(absent) and not (self.is_linear and backward.can_be_pruned(absent)):
             return None
         if absent not in backward.code:
             counters.fallbacks.update(self.prepare(backward, absent, self.settings_of(snapshot)))
