@@ -16,9 +16,10 @@ from pycompile.graph import Graph, Modes, Node, TensorMeta
 from pycompile.graph.gradients import gradients
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.ir import Argument, Meta
-from pycompile.graph.nested import Nested
+from pycompile.graph.nested import Nested, copy_in_order
 from pycompile.graph.operators import Target
 from pycompile.graph.randomness import is_random
+from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.scope import current_scope
@@ -50,6 +51,7 @@ class Probe(Tracer):
         self.calls: list[Node] = []  # of ATen's operators
         self.values: dict[Node, object] = {}
         self.products: list[Node] = []
+        self.draws: list[Node] = []
         simplify = current_scope().simplify
         sizes = [to_torch(simplify(x.meta)) if isinstance(x.meta, Expr) else x.meta for x in body.inputs[len(metas) :]]
         with _pop_mode_temporarily() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext():
@@ -62,6 +64,8 @@ class Probe(Tracer):
         self.values[node] = call_target(node, args, kwargs)
         if any(getattr(x.target, "overloadpacket", None) in PRODUCTS for x in self.calls[start:]):
             self.products.append(node)
+        if any(map(is_random, [node, *self.calls[start:]])):
+            self.draws.append(node)
         return self.values[node]
 
     def __torch_dispatch__(
@@ -71,14 +75,23 @@ class Probe(Tracer):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     @property
-    def draws(self) -> bool:
-        return any(map(is_random, [*self.calls, *self.values]))
-
-    @property
     def is_self_contained(self) -> bool:
         """Whether the body can be a nested plan: its memory is reused, and its backward runs it again."""
         is_addressed = any(memory.addressed and memory.is_input for memory in self.touched)
-        return not (self.met_custom_operator or self.met_wrapper or is_addressed)
+        is_conjugated = any(x._memory is copy for x in self.outputs for copy, _ in self.conjugates)  # in eager, lazily
+        return not (self.met_custom_operator or self.met_wrapper or is_addressed or is_conjugated)
+
+    def can_keep_draws(self) -> bool:
+        """Whether each random call gives one tensor without gradients: a new one, or by its name its first operand."""
+        for node in self.draws:
+            value = self.values[node]
+            if not isinstance(value, StandIn) or value.requires_grad or not isinstance(node.meta, TensorMeta):
+                return False
+            operands = [self.values.get(x) for x in node.operands]
+            writes = node.operator.name.endswith("_")
+            if node.subgraphs or writes != any(x is value for x in operands) or value._memory.is_input:
+                return False
+        return True
 
     def covered_by(self, positions: Sequence[int]) -> set[int]:
         """The outputs that get a gradient from these others, so that zeros do no harm in place of one of their own."""
@@ -112,6 +125,16 @@ def known(computed: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return cast(torch.Tensor, _Known.apply(computed, value))
 
 
+def drawn(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks the result of a random call, which a backward takes from memory."""
+    return tensor.clone()
+
+
+def redrawn(kept: torch.Tensor, order: Sequence[int], target: torch.Tensor | None) -> torch.Tensor:
+    """Stands for a random call, which may have written to a target."""
+    return copy_in_order(kept, order) if target is None else target.copy_(kept)
+
+
 def differentiable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.requires_grad else tensor.detach().requires_grad_()
 
@@ -143,7 +166,12 @@ class Derivative:
         self.graph.provenance = body.nodes[-1].provenance._replace(backward=1) if body.nodes else self.graph.provenance
         inputs = [self.add(differentiable, x) if at in wanted else x for at, x in enumerate(inputs)]
         new = dict(zip(body.inputs, inputs, strict=True))
+        marks = {node.operand(0): node for node in kept if node.target is drawn}
         for node in body.nodes:
+            if node in marks:
+                target = new[node.operand(0)] if node.operator.name.endswith("_") else None
+                new[node] = self.add(redrawn, kept[marks[node]], layouts.order_of(node.tensor.strides), target)
+                continue
             new[node] = self.graph.add_like(node, new.__getitem__)
             new[node].provenance = node.provenance._replace(backward=1)  # the forward has made its checks
             if node in kept:

@@ -19,7 +19,7 @@ from pycompile.graph.assumptions import add_checks
 from pycompile.graph.nested import Branch, Nested, Scan, Sizes, Tensors, While, copy_in_order
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.node import from_torch
-from pycompile.tracing.bodies import Derivative, Probe, input_metas, row_of
+from pycompile.tracing.bodies import Derivative, Probe, drawn, input_metas, row_of
 from pycompile.tracing.saved_tensors import history_of
 from pycompile.tracing.standin import StandIn, meta_of
 from pycompile.tracing.tracer import Tracer, node_of
@@ -93,7 +93,7 @@ class _Differentiated(torch.autograd.Function):
 
 
 def ties_among(roots: Tensors) -> list[tuple[list[int], list[int]]]:
-    """For each result of a loop that the roots lead to: those that lead to that loop, and those that cover the result."""
+    """For each result of a loop that the roots lead to: those that lead to the loop, and those that cover it."""
     reached: defaultdict[object, defaultdict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     for place, root in enumerate(roots if len(roots) > 1 else ()):
         for node, result in (
@@ -138,7 +138,7 @@ class TracedBranch(Branch):
         def differentiate(saved: Tensors, grads: Gradients) -> Gradients:
             return self._backward(probes, saved[0], saved[1:], sizes, grads)
 
-        flags = [any(_flags(tensors)) and x.dtype.is_floating_point for x in results]
+        flags = [any(_flags(tensors)) and (x.dtype.is_floating_point or x.dtype.is_complex) for x in results]
         call = _Call(run, flags, lambda _: [predicate, *tensors], differentiate)
         return cast(Tensors, _Differentiated.apply(call, *tensors)) if any(flags) else run()
 
@@ -146,8 +146,8 @@ class TracedBranch(Branch):
     def _with_all_gradients(results: Tensors, operands: Tensors) -> Tensors:
         """The results, plus the empty sum of each operand that requires gradients."""
         for operand in (x for x, flag in zip(operands, _flags(operands), strict=True) if flag):
-            nothing = operand.reshape(-1)[:0].sum()
-            results = tuple(x - nothing.to(x) if x.is_floating_point() else x for x in results)
+            nothing = operand.reshape(-1)[:0].sum().real
+            results = tuple(x - nothing.to(x) if x.is_floating_point() or x.is_complex() else x for x in results)
         return results
 
     def _backward(
@@ -175,7 +175,7 @@ class TracedBranch(Branch):
 
 
 class TracedScan(Scan):
-    """With gradients, it also stacks what each trip was carried, and the results of its products."""
+    """With gradients, it also stacks what each trip was carried, and the results of its products and draws."""
 
     def __call__(self, first: int, count: int, tensors: Tensors, sizes: Sizes) -> Tensors:
         if not _is_traced():
@@ -183,10 +183,10 @@ class TracedScan(Scan):
         probe = self._probe(tensors)
         if not any(x.requires_grad for x in probe.outputs):
             return self._run(probe, first, count, tensors, sizes)
-        if probe.draws:
-            raise Unsupported("a loop with gradients draws random numbers")
+        if not probe.can_keep_draws():
+            raise Unsupported("gradients flow through a random call in a loop")
         given = len(probe.outputs)
-        noting = self._noting(probe.kept_products())
+        noting = self._noting(probe.kept_products(), probe.draws)
         probe = noting._probe(tensors)
         backward = _ScanBackward(noting, probe, first, count, sizes, given)
         call = _Call(
@@ -214,18 +214,20 @@ class TracedScan(Scan):
             self, (first, count, tensors, sizes), [*[x._meta for x in probe.inputs[: self.carried]], *stacks]
         )
 
-    def _noting(self, products: Sequence[Node]) -> TracedScan:
-        """The same loop, whose body also gives the carried tensors as it found them, and then the products."""
+    def _noting(self, products: Sequence[Node], draws: Sequence[Node]) -> TracedScan:
+        """The same loop, whose body also gives the carried tensors as it found them, the products and the draws."""
         [body] = self.bodies
         noting = Derivative()
         noting.graph.provenance = body.nodes[0].provenance
         inputs = noting.inputs([x.meta for x in body.inputs])
         copies = [noting.add(torch.clone, x) for x in inputs[: self.carried]]  # which the body may write to
         new = dict(zip(body.inputs, [*copies, *inputs[self.carried :]], strict=True))
+        marks = []
         for node in body.nodes:
             new[node] = noting.graph.add_like(node, new.__getitem__)
+            marks += [noting.add(drawn, new[node])] if node in draws else []
         noting.graph.outputs = [*map(new.__getitem__, body.output_nodes), *inputs[: self.carried]]
-        noting.graph.outputs += map(new.__getitem__, products)
+        noting.graph.outputs += [*[new[node] for node in products if node not in draws], *marks]
         return dataclasses.replace(self, bodies=[noting.graph])
 
 

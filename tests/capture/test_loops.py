@@ -384,6 +384,32 @@ def test_each_trip_draws_numbers_of_its_own(repeats):
     assert repeats == [1, 1]
 
 
+def test_a_backward_goes_by_the_numbers_that_the_forward_drew(repeats):
+    def noisy(x, w):
+        h = x[0]
+        for row in x:
+            h = nn.functional.dropout((h * w + row).sin(), 0.25) + torch.empty(4).normal_() * torch.rand(4) * w
+        return h
+
+    def story(compile):
+        x, w = leaf(STEPS, 4), leaf(4)
+        result = compile(noisy)(x, w)
+        return result, gradients(result, [x, w]), torch.rand(2)
+
+    check_story(story, eager_random=True, fallbacks=None)
+    assert repeats == [1, 1]
+
+
+def test_a_loop_over_complex_tensors(repeats):
+    def split_step(wave, potential):
+        for _ in range(STEPS):
+            wave = torch.fft.ifft(torch.fft.fft(wave * (1j * potential).exp()) * 0.9j)
+        return wave
+
+    check(split_step, leaf(8, dtype=torch.complex128), leaf(8, dtype=torch.float64), fallbacks=None, stored=False)
+    assert repeats == [1, 1]
+
+
 @pytest.mark.parametrize(
     "layer",
     [

@@ -23,6 +23,7 @@ from pycompile.tracing.bodies import Probe, input_metas
 from pycompile.tracing.nested import TracedScan
 from pycompile.tracing.standin import Memory, StandIn, input_stand_in
 
+DROPOUTS = (torch.nn.functional.dropout, torch.dropout)
 MAX_UNTOUCHED = 4  # a tensor that is written is copied whole, so it may be only so many times what the trips can touch
 
 
@@ -41,6 +42,19 @@ def _dense(meta: TensorMeta) -> TensorMeta:
 def _node(tensor: StandIn) -> Node:
     assert tensor._node is not None
     return tensor._node
+
+
+def _with_mask_apart(graph: Graph, call: Node) -> Node:
+    """Makes the graph's last call, if it is a dropout with gradients, a product with a mask that can be kept."""
+    is_in_place = (*call.args[3:], call.kwargs.get("inplace"))[0]
+    if call.target not in DROPOUTS or not call.args or is_in_place or not (call.modes and call.modes.grad):
+        return call
+    graph.provenance = graph.nodes.pop().provenance
+    ones = graph.add(torch.ones_like, call.args[:1], None, call.meta)
+    mask = graph.add(call.target, (ones, *call.args[1:]), call.kwargs, call.meta)
+    product = graph.add(torch.mul, (call.args[0], mask), None, call.meta)
+    ones.modes = mask.modes = product.modes = call.modes
+    return product
 
 
 class LoopBody:
@@ -119,6 +133,7 @@ class LoopBody:
         new |= {node: row_inputs[row] for node, row in rows.items()}
         for node in calls:
             new[node] = graph.add_like(node, new.__getitem__)
+            new[node] = _with_mask_apart(graph, new[node])
         nexts, stacked = [*map(_node, ends[: len(self.initial)]), *in_place], [*map(_node, appended)]
         graph.outputs = [*map(new.__getitem__, (*nexts, *stacked)), *map(row_inputs.__getitem__, changed)]
 
@@ -264,7 +279,7 @@ class LoopBody:
         probe = Probe(graph, metas, [x.requires_grad for x in operands])
         if not probe.is_self_contained:
             self.site.unroll("it calls a custom operator, or uses a subclass or a tensor's storage")
-        op.draws = probe.draws
+        op.draws = bool(probe.draws)
         return cast("Sequence[StandIn]", self._call(op, self.index.first, count, operands, size_arguments(self.t)))
 
     def _freeze(self, appended: Sequence[StandIn]) -> None:

@@ -23,6 +23,8 @@ from pycompile.tracing.control_flow import ControlFlow
 from pycompile.tracing.standin import StandIn
 from pycompile.tracing.triton_launch import TracedLaunch
 
+MOVABLE = DTYPES | {torch.complex64, torch.complex128}  # by kernels
+
 
 def tensor_writes(t: Trace) -> Callable[[], bool]:
     """Gives a test of whether a tensor that exists now has been written to since."""
@@ -98,4 +100,4 @@ def can_nest(t: Trace, body: Graph, recorded: Collection[Node]) -> bool:
     values = [*leaves([(x.args, x.kwargs, x.meta) for x in nodes])]
     metas = [x for x in values if isinstance(x, TensorMeta)]
     sizes = [*[getattr(x, "bits", x) for x in values], *[size for x in metas for size in x.shape]]
-    return not any(map(depends_on_data, sizes)) and all(x.dtype in DTYPES and 0 not in x.shape for x in metas)
+    return not any(map(depends_on_data, sizes)) and all(x.dtype in MOVABLE and 0 not in x.shape for x in metas)
