@@ -91,7 +91,7 @@ def _kept(
     analysis = analyse(Joint(part, len(part.inputs), len(results), []), dialect)
     analysis.late.update(backward)
     traced = TracedBackward(
-        Group([], {}, True), frozenset(range(len(part.inputs))), frozenset(range(len(results))), limit
+        Group([], {}, True), frozenset(range(len(part.inputs))), frozenset(range(len(results))), limit, []
     )
     originals: Mapping[Node, Node] = dict(zip(part.nodes, nodes, strict=True))
     return [originals[node] for node in Partitioner(analysis, traced, backward).choose(budget) if node.target]

@@ -94,21 +94,19 @@ class _Differentiated(torch.autograd.Function):
 
 def ties_among(roots: Tensors) -> list[tuple[list[int], list[int]]]:
     """For each result of a loop that the roots lead to: those that lead to the loop, and those that cover it."""
-    reached: defaultdict[object, defaultdict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
+    reached: defaultdict[_Context, defaultdict[int, set[int]]] = defaultdict(lambda: defaultdict(set))
     for place, root in enumerate(roots if len(roots) > 1 else ()):
         for node, result in (
             (root.grad_fn, root.output_nr),
             *[x for y in history_of([root]) for x in y.next_functions],
         ):
             if getattr(node, "_forward_cls", None) is _Differentiated and cast(_Context, node).covers:
-                reached[node][result].add(place)
+                reached[cast(_Context, node)][result].add(place)
     ties = []
-    for node, places in reached.items():
+    for loop, places in reached.items():
         users = {place for found in places.values() for place in found}
         for result in places:
-            covering = {
-                x for other, found in places.items() if result in cast(_Context, node).covers[other] for x in found
-            }
+            covering = {x for other, found in places.items() if result in loop.covers[other] for x in found}
             ties += [(sorted(users), sorted(covering))] if covering != users else []
     return ties
 

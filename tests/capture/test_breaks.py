@@ -174,7 +174,8 @@ def test_fullgraph_names_the_line_the_cause_and_a_remedy():
 
 def test_a_graph_past_the_limit_runs_in_eager(monkeypatch):
     def function(x):
-        for _ in range(100_000):
+        steps = 0
+        while (steps := steps + 1) <= 100_000:
             x = x + 1
         return x
 

@@ -1,5 +1,7 @@
 """Eager's own `cond` and `while_loop` start `torch.compile`, so plain Python stands in for them as the reference."""
 
+import signal
+
 import pytest
 import torch
 from helpers import assert_compiled, assert_same, gradients, leaf
@@ -100,3 +102,18 @@ def test_scans_of_any_length(repeats):
         torch.testing.assert_close((got, gradients(got, x)), (want, gradients(want, x)), atol=1e-3, rtol=1e-4)
     assert_compiled()
     assert repeats[0] == 2
+
+
+def test_an_endless_loop_can_be_interrupted(repeats):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    count_down = pycompile.compile(lambda n: torch.while_loop(lambda n: n != 0, lambda n: (n - 2,), (n,))[0])
+    assert count_down(torch.tensor(40)) == 0 and repeats == [1]
+    before = signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+        with pytest.raises(KeyboardInterrupt):
+            count_down(torch.tensor(41))
+    finally:
+        signal.signal(signal.SIGVTALRM, before)

@@ -9,6 +9,12 @@ import pycompile
 from pycompile.inductor.ir.simplify import MAX_INDEX_WEIGHT
 from pycompile.symbolic.expr import Apply
 
+
+@pytest.fixture(autouse=True)
+def unrolled(monkeypatch):
+    monkeypatch.setattr("pycompile.capture.interpreter.rolling.MIN_CALLS", 10**9)
+
+
 ORDER = torch.arange(58 * 7) * 3 % (58 * 7)
 LINKS = {
     "channel shuffle": (lambda x: x.view(-1, 2, 29, 7).transpose(1, 2).reshape(-1, 58, 7).relu(), 24),

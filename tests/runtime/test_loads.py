@@ -216,9 +216,10 @@ def test_more_than_two_billion_elements():
     assert_compiled()
 
 
-def test_a_very_long_loop_runs_in_eager():
+def test_a_very_long_loop_that_is_not_rolled_runs_in_eager():
     def program(x):
-        for _ in range(100_000):
+        steps = 0
+        while (steps := steps + 1) <= 100_000:
             x = x + 1
         return x
 

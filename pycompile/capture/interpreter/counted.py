@@ -8,7 +8,9 @@ from typing import NamedTuple, cast
 
 import torch
 
-from pycompile.capture.interpreter.recorder import Recorder
+from pycompile.capture.interpreter.recorder import MAX_NODES, Recorder
+from pycompile.capture.interpreter.values import CannotRebuild
+from pycompile.errors import Unsupported
 from pycompile.graph import Modes
 from pycompile.symbolic.expr import Size, hint
 from pycompile.symbolic.node import from_torch, to_torch
@@ -53,7 +55,10 @@ class Counted:
         return self.items()[cast(int, position)] if is_unrolled else self.item(position)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return iter, (self.items()[specialize(self.position) :],)
+        try:
+            return iter, (self.items()[specialize(self.position) :],)
+        except Unsupported:
+            raise CannotRebuild(self) from None
 
 
 class Indices(Counted):
@@ -81,17 +86,27 @@ class Rows(Counted):
 
     def __init__(self, recorder: Recorder, tensor: StandIn, dim: int, modes: Modes) -> None:
         super().__init__(from_torch(tensor.shape[dim]))
-        self._take = functools.partial(_called, recorder, modes, tensor, dim)
-        self.items = functools.cache(functools.partial(self._take, torch.unbind))  # type: ignore[method-assign,assignment]
+        self.recorder, self.tensor, self.dim, self.modes = recorder, tensor, dim, modes
+        self._rows: Sequence[object] | None = None
+
+    def _call(self, function: object, *args: object) -> object:
+        with Modes.restored():
+            self.modes.apply()
+            return self.recorder.call(function, (self.tensor, self.dim, *args), {})
 
     def item(self, position: Size) -> object:
-        return self._take(torch.select, to_torch(position))
+        return self._call(torch.select, to_torch(position))
+
+    def items(self) -> Sequence[object]:
+        if self._rows is None:
+            require_few_rows(self.count)
+            self._rows = cast("Sequence[object]", self._call(torch.unbind))
+        return self._rows
 
 
-def _called(recorder: Recorder, modes: Modes, tensor: StandIn, dim: int, function: object, *args: object) -> object:
-    with Modes.restored():
-        modes.apply()
-        return recorder.call(function, (tensor, dim, *args), {})
+def require_few_rows(count: Size) -> None:
+    if hint(count) > MAX_NODES:
+        raise Unsupported(f"iterating over a tensor of more than {MAX_NODES} rows")
 
 
 class Trips(NamedTuple):

@@ -16,10 +16,10 @@ from pycompile.capture.guards import queries
 from pycompile.capture.guards.checks import GuardKind
 from pycompile.capture.guards.sources import SourceKind, cell_contents
 from pycompile.capture.interpreter.branches import require_truth
+from pycompile.capture.interpreter.counted import Rows, is_long, require_few_rows
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.optional_blocks import true_positions
-from pycompile.capture.interpreter.recorder import MAX_NODES
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import is_a, is_library_module
 from pycompile.capture.registry import TailCall, handler, named_handler
@@ -196,8 +196,11 @@ handler(_C.call)(lambda t, variants, function, args, kwargs: TailCall(call_unpac
 def iterate_tensor(t: Trace, tensor: object) -> object:
     if depends_on_data(from_torch(t.call(len, tensor))) and (positions := true_positions(t, t.realize(tensor))):
         return t.note_created(positions)
-    if t.as_constant(t.call(len, tensor)) > MAX_NODES:
-        raise Unsupported(f"iterating over a tensor of more than {MAX_NODES} rows")
+    tensor = t.realize(tensor)
+    is_plain = t.loops.dynamism.nests and not (t.overrides.has_mode or t.recorder.transforms.are_active)
+    if is_plain and type(tensor) is StandIn and is_long(tensor._meta.shape[0]):
+        return t.note_created(Rows(t.recorder, tensor, 0, Modes.current()))
+    require_few_rows(t.as_constant(t.call(len, tensor)))
     return TailCall(iter, (t.call(t.call(getattr, tensor, "unbind"), 0),))
 
 

@@ -19,7 +19,6 @@ from pycompile.capture.guards.queries import packed, stored_length
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import stacked_lists
 from pycompile.capture.interpreter.branches import guarded_truth
-from pycompile.capture.interpreter.counted import Rows, is_long
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.numbers import constant_fold, is_number, on_integers, peek
 from pycompile.capture.interpreter.trace import Trace
@@ -37,7 +36,6 @@ from pycompile.capture.python_types import (
 )
 from pycompile.capture.registry import TailCall, handler
 from pycompile.errors import Unsupported
-from pycompile.graph import Modes
 from pycompile.symbolic.node import to_torch
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.standin import StandIn
@@ -56,7 +54,6 @@ RESULT_TYPES = {
     "__bool__": bool,
     "__float__": float,
 }
-TENSOR_ITERATOR = torch.Tensor.__iter__
 ON_SIZES = {"add", "sub", "mul", "floordiv", "mod", *MIRRORED}
 
 
@@ -276,19 +273,12 @@ def contains(t: Trace, container: Any, item: Any) -> bool:
     return truth(t, t.call(polyfills.contains if method is MISSING else method, container, item))
 
 
-def _has_many_rows(t: Trace, tensor: object) -> bool:
-    is_plain = t.loops.dynamism.nests and not (t.overrides.has_mode or t.recorder.transforms.are_active)
-    return is_plain and type(tensor) is StandIn and tensor.ndim > 0 and is_long(tensor._meta.shape[0])
-
-
 @handler(iter)
 def make_iterator(t: Trace, value: Any) -> Any:
     if indices := t.loops.indices_of(value):
         return t.note_created(indices)
     value = t.realize(value)
     method = t.lookup_special(value, "__iter__")
-    if method is TENSOR_ITERATOR and _has_many_rows(t, value):
-        return t.note_created(Rows(t.recorder, value, 0, Modes.current()))
     if method is MISSING and t.lookup_special(value, "__getitem__") is not MISSING:
         return TailCall(polyfills.iterate_by_index, (value,))
     if method is MISSING or method is None:
