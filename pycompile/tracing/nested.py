@@ -216,7 +216,7 @@ class TracedScan(Scan):
         """The same loop, whose body also gives the carried tensors as it found them, the products and the draws."""
         [body] = self.bodies
         noting = Derivative()
-        noting.graph.provenance = body.nodes[0].provenance
+        noting.graph.provenance = body.provenance
         inputs = noting.inputs([x.meta for x in body.inputs])
         copies = [noting.add(torch.clone, x) for x in inputs[: self.carried]]  # which the body may write to
         new = dict(zip(body.inputs, [*copies, *inputs[self.carried :]], strict=True))

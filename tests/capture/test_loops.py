@@ -63,7 +63,7 @@ def last_of_a_list(x, w):
     path = [w[0]]
     for t in range(len(x)):
         path.append(path[-1] * 0.5 + x[t] / len(path))
-    return torch.cat(path), path[-1]
+    return torch.cat(path[::-1]), path[-1], sum(path)
 
 
 def state_that_the_last_trip_spoils(x, w):
@@ -242,6 +242,13 @@ def asks_for_identity(x, h):
     return h
 
 
+def asks_for_the_identity_of_a_row(x, h):
+    rows = x.unbind()
+    for row in rows:
+        h = h + row * (5 if row is rows[-1] else 1)
+    return h
+
+
 def writes_from_the_second_trip(x, h):
     log = {"count": 0}
     for t in range(STEPS):
@@ -265,12 +272,33 @@ def writes_from_the_second_trip(x, h):
         leaves_a_view,
         advances_an_iterator,
         asks_for_identity,
+        asks_for_the_identity_of_a_row,
         writes_from_the_second_trip,
     ],
 )
 def test_what_does_not_repeat_is_unrolled(program, repeats):
     check(program, torch.randn(STEPS, 4), torch.randn(4), fullgraph=True, stored=False)
     assert not any(repeats)
+
+
+def test_a_state_in_attributes(repeats):
+    class Neuron(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.potential, self.steps = torch.zeros(4), 0
+
+        def forward(self, x):
+            self.potential = 0.9 * self.potential + x
+            self.steps += 1
+            return self.potential.sigmoid()
+
+    def story(compile):
+        neuron = Neuron()
+        run = compile(lambda x: torch.stack([neuron(row) for row in x]))
+        return [(run(torch.randn(STEPS, 4)), neuron.potential, neuron.steps) for _ in range(2)]
+
+    check_story(story)
+    assert set(repeats) == {1}
 
 
 def test_a_break_in_a_loop_of_symbolic_length():

@@ -1,6 +1,7 @@
 """Random loops over tensors, which repeat or nearly do. Rolled or unrolled, each agrees with eager."""
 
 import random
+import types
 
 import torch
 from helpers import assert_compiled, assert_same, fresh_copy, gradients
@@ -9,9 +10,10 @@ import pycompile
 from pycompile.capture.interpreter import counted, rolling
 
 START = """
-def program(x, w, a):
+def program(x, w, a, box):
     n, b, k, r, total = len(x), w[0] * 1, 1, 0.5, torch.zeros_like(a)
     out, pair, held, ys, zs = x * 0.5, (a, w[1]), {{"h": a}}, [a * 1], []
+    box.h = b
     for {header}:
 {body}
 {after}
@@ -25,7 +27,7 @@ HEADERS = [
     "t, row in enumerate(x[2:], 1)",
     "row, t in zip(x, range(1, n - 1))",
 ]
-VALUES = "a b a b total pair[0] pair[1] held['h'] ys[-1] x[t] x[t-1] x[-t] x[n-1-t] w[2] x.t()[:,t] out[t]".split()
+VALUES = "a b a b total pair[0] pair[1] box.h box.count+b held['h'] ys[-1] x[t] x[t-1] x[-t] x[n-1-t] w[2] x.t()[:,t] out[t]".split()
 FORMULAS = [
     "({} * 0.5 + {}).tanh()",
     "{}.sin() - {} * 0.25",
@@ -53,6 +55,8 @@ REPEATING = [
     "a = {}; zs.append(a)",
     "zs.append(b); b = {}",
     "k += 2",
+    "box.h = {}",
+    "box.count += 1",
     "r = r * 0.9 + t / 64",
     "a = {} if t < n - 2 else a * 0.5",
     "b = {} if t > 1 else b",
@@ -72,6 +76,8 @@ NEARLY = [
     "if t == 4: continue",
     "k = k * 2 % 7",
     "k = t",
+    "box.log.append(t)",
+    "box.seen = box.count > 3; box.count += 1",
     "r = 0.25 if r > 0.4 else r * 1.5",
     "ys.append(total)",
     "zs.append(out[t])",
@@ -90,12 +96,12 @@ AFTER = ["pass"] * 8 + [
     "ys.append(b)",
     "x.add_(1)",
 ]
-RESULTS = "a;b;total;out;pair;held;k;r;t;torch.stack(ys);torch.cat(ys);ys[-1];len(zs)"
+RESULTS = "a;b;total;out;pair;held;k;r;t;torch.stack(ys);torch.cat(ys[::-1]);sum(ys);ys[-1];len(zs)"
 
 
 def source_of(rng):
     def filled(statement):
-        return statement.format(rng.choice(FORMULAS).format(rng.choice(VALUES), rng.choice(VALUES)))
+        return statement.format(rng.choice(FORMULAS).format(*[f"({x})" for x in rng.choices(VALUES, k=2)]))
 
     statements = rng.choices(REPEATING, k=rng.randint(1, 4)) + rng.sample(NEARLY, rng.choice([0, 0, 1]))
     rng.shuffle(statements)
@@ -109,7 +115,8 @@ def source_of(rng):
 
 def observed(program, inputs):
     arguments = fresh_copy(inputs)
-    result = program(*arguments)
+    box = types.SimpleNamespace(count=0, log=[])
+    result = program(*arguments, box), vars(box)
     return result, arguments, gradients(result, arguments)
 
 

@@ -154,6 +154,8 @@ def _as_rows(recorder: Recorder, pieces: Sequence[object]) -> Rows | None:
     )
     if not picks or len(picks) < len(pieces):
         return None
+    if not {id(x) for effect in recorder.heap.effects for x in effect.args}.isdisjoint(map(id, pieces)):
+        return None  # one may have a hook
     call = next(iter(picks[0].operands), None)
     if call is None or call.target not in (torch.unbind, torch.Tensor.unbind) or not call.modes or not call.args:
         return None

@@ -13,6 +13,7 @@ import torch
 
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.guards.sources import MISSING, cell_contents
+from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import SYMBOLIC, LazyValue
 from pycompile.capture.python_types import SINGULAR, container_kind, is_a, is_bound_builtin, is_scalar
@@ -47,6 +48,11 @@ def is_same(a: object, b: object) -> bool:
     return is_scalar(a) and repr(a) == repr(b)
 
 
+def is_store(effect: Effect) -> bool:
+    """Whether it sets an attribute, a global or another named entry of an external object."""
+    return effect.function is dict.__setitem__ and type(effect.args[1]) is str
+
+
 def _is_tuple(value: object) -> bool:
     """Whether it is nothing but its items, so that a changed copy can take its place."""
     return type(value) is tuple or (
@@ -79,7 +85,7 @@ def _parts(value: object) -> Iterator[Part]:
 
 
 class FrameState:
-    """The objects behind some slots, the stack and the side effects. External ones change only by side effects."""
+    """The objects behind some slots, the stack and the side effects, by which alone external ones change."""
 
     def __init__(self, t: Trace, frame: Frame, slots: Collection[int]) -> None:
         self.heap = t.heap
@@ -96,8 +102,14 @@ class FrameState:
         for at, value in enumerate(frame.stack):
             if not hasattr(type(value), "__next__"):  # those of loops, which no other code can reach from there
                 self._visit(("stack", at), Part(value, functools.partial(frame.stack.__setitem__, at)))
-        others = [effect.args for effect in t.heap.effects if effect.args], t.context_changes, t.cached_calls
-        self._visit(("others",), Part((tuple(others[0]), *others[1:])))
+        stores = {(id(x.args[0]), x.args[1]): x.args for x in t.heap.effects if is_store(x)}
+        for (table, name), (target, _, value) in stores.items():
+            self._visit((f"{table}.{name}",), Part(value, functools.partial(self._store, target, name)))
+        others = tuple([effect.args for effect in t.heap.effects if not is_store(effect)])
+        self._visit(("others",), Part((others, t.context_changes, t.cached_calls)))
+
+    def _store(self, target: object, name: str, value: object) -> None:
+        self.heap.write(target, dict.__setitem__, name, value, key=name, value=value)
 
     def _is_leaf(self, value: object) -> bool:
         if type(value) in (StandIn, LazyValue, Trace, *SYMBOLIC) or is_scalar(value):

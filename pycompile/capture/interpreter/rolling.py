@@ -17,14 +17,14 @@ from pycompile.capture.bytecode.decode import live_slots
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.bytecode.steps import LeaveIfExhausted
 from pycompile.capture.interpreter.counted import COUNTABLE, MAX_PEELED, Trips, is_long, trips_of
-from pycompile.capture.interpreter.frame_state import FrameState, Path, is_same, seen
+from pycompile.capture.interpreter.frame_state import FrameState, Path, is_same, is_store, seen
 from pycompile.capture.interpreter.loop_body import LoopBody
 from pycompile.capture.interpreter.rolled import Site, Stacked
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.trip_floats import TripFloats
 from pycompile.capture.interpreter.values import INTROSPECTION, Raised
 from pycompile.errors import Unsupported
-from pycompile.graph import Modes
+from pycompile.graph import Modes, leaves_of
 from pycompile.symbolic.expr import Size, substitute, symbols
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import at_most
@@ -40,7 +40,8 @@ RunTrip = Callable[[], bool]  # interprets the frame, and tells whether it has c
 def _ambient(t: Trace) -> Hashable:
     """What a trip must leave as it is, beside the program's objects."""
     recorder = t.recorder
-    return len(t.heap.effects), Modes.current(), recorder.switches.changed, recorder.autocast_depth, id(t.handled)
+    effects = len(t.heap.effects) - sum(map(is_store, t.heap.effects))
+    return effects, Modes.current(), recorder.switches.changed, recorder.autocast_depth, id(t.handled)
 
 
 @dataclasses.dataclass
@@ -60,7 +61,7 @@ class _Watch:
 def roll(t: Trace, frame: Frame, run_trip: RunTrip) -> None:
     """At the head of a loop. If it is rolled, the frame is left as after the last trip."""
     iterator = cast("Iterator[object]", frame.stack[-1])
-    if type(iterator) not in COUNTABLE or not t.loops.dynamism.nests:
+    if type(iterator) not in COUNTABLE:
         return
     watch = cast("_Watch | None", t.loops.watched.get(id(iterator)))
     if watch is None:
@@ -81,8 +82,7 @@ def roll(t: Trace, frame: Frame, run_trip: RunTrip) -> None:
 def _begin(t: Trace, frame: Frame, iterator: Iterator[object]) -> _Watch:
     watch = _Watch(iterator, Site(t.loops.dynamism, frame, t.stack.break_step), set())
     code = frame.function.__code__
-    is_plain = not (t.recorder.transforms.are_active or t.recorder.adapter or t.overrides.has_mode)
-    trips = trips_of(t.recorder, iterator) if is_plain and watch.site.may_nest else None
+    trips = trips_of(t.recorder, iterator) if t.may_roll and watch.site.may_nest else None
     if trips and is_long(trips.left) and INTROSPECTION.isdisjoint(code.co_names):
         watch.slots = live_slots(frame.program, frame.index) | ({0} if "__class__" in code.co_freevars else set())
         watch.state, watch.ambient = FrameState(t, frame, watch.slots), _ambient(t)
@@ -92,9 +92,9 @@ def _begin(t: Trace, frame: Frame, iterator: Iterator[object]) -> _Watch:
 def _is_worthwhile(t: Trace, watch: _Watch, left: Size) -> bool:
     calls = len(t.recorder.graph.nodes) - watch.calls
     left = t.scope.simplify(left)
-    return calls > 0 and (
-        calls * (left + watch.done) >= MIN_CALLS if isinstance(left, int) else at_most(2 + watch.site.peels_last, left)
-    )
+    if isinstance(left, int) and calls * (left + watch.done) < MIN_CALLS:
+        return False
+    return calls > 0 and at_most(2 + watch.site.peels_last, left)
 
 
 def _reads_new_inputs(t: Trace, watch: _Watch, left: Size) -> bool:
@@ -133,7 +133,7 @@ class _Roller:
             return
         for items in self._grown_lists(start):
             self._seal(items)
-        start = self._state()
+        start, effects = self._state(), len(t.heap.effects)
         start.set(self._placeholders(start))
         start = self._state()
 
@@ -143,6 +143,7 @@ class _Roller:
             t.loops.floats.pop()
             end = self._state()
             self._require_repetition(start, end)
+            del t.heap.effects[effects:]  # they are stores, and those that change anything are made again
             end.set(self._results(end))
             if self.site.peels_last:
                 self._run(run_trip, self.count)
@@ -160,6 +161,8 @@ class _Roller:
         frame = self.frame
         iterator, depth = frame.stack[-1], len(frame.stack)
         frame.stack.append(self.trips.item(position))
+        for row in leaves_of(StandIn, frame.stack[-1]):  # which is not the very piece that `unbind` has made
+            self.t.heap.seal(row, functools.partial(self.site.unroll, "the identity of a row matters"))
         frame.index += 1
         if not run_trip() or len(frame.stack) != depth or frame.stack[-1] is not iterator:
             self.site.unroll("it ends early")

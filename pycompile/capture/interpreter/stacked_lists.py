@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -22,9 +23,34 @@ def length(items: Sequence[object]) -> Size:
     return total(x.count if type(x) is Stacked else 1 for x in items)
 
 
+def summands(t: Trace, items: Sequence[object]) -> list[object]:
+    """For `sum`: the items, with the sum of a loop's in their place."""
+    found = []
+    for x in items:
+        if type(x) is Stacked:
+            is_plain = x.like and x.like.dtype in (torch.float32, torch.float64) and x.like == x.like.like(x.like.shape)
+            x = t.recorder.call(torch.sum, (x.rows, 0), {}) if is_plain else t.heap.refuse_sealed(items)
+        found.append(x)
+    return found
+
+
+def _backwards(t: Trace, items: Sequence[object]) -> list[object]:
+    refuse = functools.partial(t.heap.refuse_sealed, items)
+    found = []
+    for x in reversed(items):
+        if type(x) is Stacked:
+            rows = refuse() if x.rows is None else t.recorder.call(torch.flip, (x.rows, [0]), {})
+            x = dataclasses.replace(x, rows=rows, last=refuse)
+        found.append(x)
+    t.heap.seal(found, refuse)
+    return found
+
+
 def item(t: Trace, items: Sequence[object], index: object) -> object:
-    """One that stands for itself, or the last of a loop's."""
+    """One that stands for itself, the last of a loop's, or all in reverse."""
     index = t.realize(index)
+    if type(index) is slice and t.as_constant(index) == slice(None, None, -1):
+        return _backwards(t, items)
     if type(index) in (int, torch.SymInt):
         position = from_torch(cast(int, index))
         for end, found in enumerate(items, 1):

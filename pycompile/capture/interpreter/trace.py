@@ -80,6 +80,12 @@ class Trace:
         self.handled: BaseException | None = None
         self.raised_at: Origin | None = None
 
+    @property
+    def may_roll(self) -> bool:
+        """Whether the backend takes loops, and nothing needs to see each of their calls."""
+        is_watched = self.recorder.transforms.are_active or self.recorder.adapter or self.overrides.has_mode
+        return self.loops.dynamism.nests and not is_watched
+
     def invoke(self, function: object, args: Sequence[object], kwargs: dict[str, Any], tail: bool = False) -> Any:
         """Traces a call. With `tail`, the current instruction only pushes the result, so a break may stop inside."""
         return self._invoke(self, function, args, kwargs, tail)

@@ -27,7 +27,7 @@ def _suits_cudnn(x: StandIn) -> bool:
 
 def _suits_a_loop(t: Trace, name: str, x: StandIn, batch_first: bool) -> bool:
     """ATen unrolls the steps, except that oneDNN has an LSTM of its own, whose sizes cannot be symbolic."""
-    if not x.is_cpu or Modes.current().casts or t.overrides.has_mode or t.recorder.transforms.are_active:
+    if not x.is_cpu or Modes.current().casts:
         return False
     is_static = all(isinstance(t.scope.simplify(size), int) for size in x._meta.shape)
     is_fused = name == "lstm" and x.dtype == torch.float32 and is_static
@@ -43,7 +43,7 @@ def _layers(name: str, t: Trace, /, *args: object, **kwargs: object) -> object:
     if is_padded and x.is_cuda and t.call(torch._C._get_cudnn_enabled) and _suits_cudnn(x):
         tensors, options = [given[key] for key in ARGUMENTS[:3]], [given[key] for key in ARGUMENTS[4:]]
         return t.recorder.call(recurrent.layers, (name, *tensors, *t.as_constant(options)), {}, must=True)
-    if is_padded and t.loops.dynamism.nests and _suits_a_loop(t, name, x, t.as_constant(given["batch_first"])):
+    if is_padded and t.may_roll and _suits_a_loop(t, name, x, t.as_constant(given["batch_first"])):
         return TailCall(scans.recurrent_layers, (scans.CELLS[name], *[given[key] for key in ARGUMENTS]))
     return t.recorder.call(getattr(torch, name), args, kwargs, must=True)
 

@@ -197,8 +197,7 @@ def iterate_tensor(t: Trace, tensor: object) -> object:
     if depends_on_data(from_torch(t.call(len, tensor))) and (positions := true_positions(t, t.realize(tensor))):
         return t.note_created(positions)
     tensor = t.realize(tensor)
-    is_plain = t.loops.dynamism.nests and not (t.overrides.has_mode or t.recorder.transforms.are_active)
-    if is_plain and type(tensor) is StandIn and is_long(tensor._meta.shape[0]):
+    if t.may_roll and type(tensor) is StandIn and is_long(tensor._meta.shape[0]):
         return t.note_created(Rows(t.recorder, tensor, 0, Modes.current()))
     require_few_rows(t.as_constant(t.call(len, tensor)))
     return TailCall(iter, (t.call(t.call(getattr, tensor, "unbind"), 0),))

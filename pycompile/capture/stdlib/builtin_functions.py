@@ -11,14 +11,14 @@ import sys
 import types
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
-from pycompile.capture.interpreter import objects
+from pycompile.capture.interpreter import objects, stacked_lists
 from pycompile.capture.interpreter.numbers import constant_fold, extreme_of, is_number, peek, range_of
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import SCALARS, is_scalar, name_of
@@ -100,7 +100,13 @@ def _total(function: Any, combine: Any, neutral: int, t: Trace, items: Any, /, s
     return functools.reduce(functools.partial(t.call, combine), rest, total)
 
 
-handler(sum)(functools.partial(_total, sum, operator.add, 0))
+@handler(sum)
+def add_up(t: Trace, items: object, /, *args: object, **kwargs: object) -> object:
+    is_filled_by_a_loop = type(items) is list and id(items) in t.heap.sealed
+    items = stacked_lists.summands(t, cast("list[object]", items)) if is_filled_by_a_loop else items
+    return _total(sum, operator.add, 0, t, items, *args, **kwargs)
+
+
 handler(math.prod)(functools.partial(_total, math.prod, operator.mul, 1))
 
 

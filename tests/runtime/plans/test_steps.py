@@ -36,6 +36,7 @@ from pycompile.runtime.plan.steps import (
     ReadSize,
     Relation,
     Release,
+    Repeat,
     ReserveArena,
     Run,
     SizeFunction,
@@ -184,6 +185,8 @@ INVALID = {
     "reserves the arena a second time": [ReserveArena(A, FOUR), ReserveArena(B, FOUR)],
     "may replace v0, whose address has been read": [ReadAddress(A, X), Expect(X, torch.float32, VECTOR)],
     "has more keywords than arguments": [CallTorch(Y, Constant(torch.neg), (), ("input",))],
+    "releases or keeps v0 in a trip": [Repeat(A, FOUR, (Release((X,)),), ONE)],
+    "uses i6, which is not defined before it": [Repeat(A, ONE, (ReserveArena(B, FOUR),), ONE), launching(B)],
     "is of no known kind": [print],
 }
 
