@@ -27,7 +27,8 @@ HEADERS = [
     "t, row in enumerate(x[2:], 1)",
     "row, t in zip(x, range(1, n - 1))",
 ]
-VALUES = "a b a b total pair[0] pair[1] box.h box.count+b held['h'] ys[-1] x[t] x[t-1] x[-t] x[n-1-t] w[2] x.t()[:,t] out[t]".split()
+VALUES = "a b a b total pair[0] pair[1] box.h box.count+b held['h'] ys[-1]".split()
+VALUES += "x[t] x[t-1] x[-t] x[n-1-t] w[2] x.t()[:,t] out[t]".split()
 FORMULAS = [
     "({} * 0.5 + {}).tanh()",
     "{}.sin() - {} * 0.25",
