@@ -17,3 +17,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def long_lived() -> Iterator[None]:
+    """What is made meanwhile goes straight to the oldest generation, and so brings no full collection nearer."""
+    with collector_paused():
+        if gc.get_freeze_count():  # the program's, which thawing would undo
+            yield
+            return
+        gc.collect(1)  # the program's young garbage must not go along
+        yield
+        gc.freeze()
+        gc.unfreeze()

@@ -110,6 +110,24 @@ def test_a_changed_program_is_a_miss(change):
     assert [traces_of(SOURCE), traces_of(SOURCE.replace(*CHANGES[change]))] == [1, change != "nothing"]
 
 
+def test_a_miss_reads_again_only_the_variants_that_may_fit_new_objects(monkeypatch):
+    def program(x, thing):
+        return thing.scale(x)
+
+    def new_thing():
+        exec(SOURCE, scope := {"__name__": "edited"})
+        return scope["Thing"]()
+
+    compiled, thing, read = pycompile.compile(program), new_thing(), []
+    unpickled = storage.unpickled
+    monkeypatch.setattr(storage, "unpickled", lambda key, names: read.extend(names) or unpickled(key, names))
+    for x in (torch.randn(5), torch.randn(1)):
+        assert_same(compiled(x, thing), program(x, thing))
+    assert not read
+    assert_same(compiled(x, new_thing()), program(x, thing))
+    assert read and pycompile.stats().traces == 2
+
+
 def test_a_stored_graph_break_ends_with_its_cause():
     def apply(function, x):
         return function(x.sin()).cos()

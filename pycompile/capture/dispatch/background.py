@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -14,6 +15,9 @@ from pycompile.graph import Modes
 from pycompile.tracing.modes import flushes_denormals
 
 T = TypeVar("T")
+NOTICEABLE_SECONDS = 0.02
+REST_FACTOR = 10
+MAX_REST_SECONDS = 1.0
 
 
 class Workers:
@@ -35,6 +39,11 @@ class Workers:
     def wait(self) -> None:
         if self.latest:
             self.latest.exception()
+
+    def rest_after(self, seconds: float) -> None:
+        """After a caller has been held up for so long, puts off the next job, which would hold up the same request."""
+        if seconds >= NOTICEABLE_SECONDS and not self.are_busy:
+            self.latest = self.pool.submit(time.sleep, min(REST_FACTOR * seconds, MAX_REST_SECONDS))
 
     def start(self, work: Callable[[], T]) -> Future[T]:
         modes = Modes.current()

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import os
 import threading
+import time
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +31,7 @@ from pycompile.graph import Graph, Origin
 from pycompile.graph.convention import Staged
 from pycompile.options import Options
 from pycompile.runtime.cache import store
-from pycompile.runtime.collector import collector_paused
+from pycompile.runtime.collector import collector_paused, long_lived
 from pycompile.runtime.extension import _C
 from pycompile.tracing.saved_tensors import may_run_twice
 
@@ -123,6 +124,7 @@ class Variants(_C.Variants):
     def forget(self) -> None:
         self.clear()
         self.guard_lists: list[GuardList] = []
+        self.stored: dict[str, GuardList] = {}  # those among them that are also in the cache, by name
         self.dynamism = Dynamism(self.cache.options.dynamic)
         self.has_graph = self.gave_up = False
         self.rejection: Unsupported | None = None  # the call that the next trace must leave out
@@ -171,6 +173,7 @@ class Variants(_C.Variants):
             self.dynamism.trusts_data = False
             self.clear()
             self.guard_lists = []
+            self.stored = {}
 
     def _describe_miss(self, function: types.FunctionType, values: tuple[object, ...]) -> str:
         from pycompile.capture.dispatch.recompiles import describe_miss  # late, to shorten the warm start
@@ -217,12 +220,17 @@ class Variants(_C.Variants):
                 self.waiting[result.name] = result
                 self.dynamism.learn_from(result.variant.dynamism)
         if is_barred and store.bundled and (key := self._key(function, values)):
-            names = [name for name in key.names() if name in store.bundled and name not in self.bundled_names]
+            seen = self.bundled_names | self.stored.keys()
+            names = [name for name in key.names() if name in store.bundled and name not in seen]
             self.bundled_names.update(names)
             self.waiting |= {stored.name: stored for stored in storage.unpickled(key, names)}
+        start = time.perf_counter()
         for stored in self.waiting.values():
             if storage.bind(stored, (function, *values), self.dynamism.trusts_data):
-                return self._adopt(self.waiting.pop(stored.name).variant)
+                self._adopt(self.waiting.pop(stored.name).variant, stored.name)
+                if self._may_defer():
+                    workers.rest_after(time.perf_counter() - start)
+                return
 
     def _key(self, function: types.FunctionType, values: tuple[object, ...]) -> Key | None:
         options = self.cache.options
@@ -246,18 +254,18 @@ class Variants(_C.Variants):
         key = self._key(function, values)
         forks = key and self._may_defer() and self._can_fork()
         if key and (not forks or _is_quick_to_load(key)) and (stored := self._load(key, function, values)):
-            return self._adopt(stored.variant)
+            return self._adopt(stored.variant, stored.name)
         if key and forks and self._fork(key, function, values):
             return
         with progress(self.name):
             conversion = self._trace(function, values)
             if not (key and self._may_defer() and conversion.has_graph):
-                return self._adopt(_finish(conversion, key)[0])
+                return self._adopt(*_finish(conversion, key))
         self.pending = os.getpid(), workers.start(lambda: _finish(conversion, key)[0])
 
     def _load(self, key: Key, function: types.FunctionType, values: tuple[object, ...]) -> Stored | None:
         wants_log = log.wanted_stages() - {"cache"}  # a stored variant would print nothing
-        return None if wants_log else storage.load(key, (function, *values), self.dynamism.trusts_data)
+        return None if wants_log else storage.load(key, (function, *values), self.dynamism.trusts_data, self.stored)
 
     def _trace(self, function: types.FunctionType, values: tuple[object, ...]) -> Conversion:
         counters.traces += not self.rejection
@@ -293,7 +301,8 @@ class Variants(_C.Variants):
             store.in_use.update(blobs)
             storage.in_use[name] = key
             counters.traces += traces
-            return next(storage.unpickled(key, [name]), None)
+            with long_lived():
+                return next(storage.unpickled(key, [name]), None)
 
         try:
             result = in_child(work)
@@ -302,12 +311,14 @@ class Variants(_C.Variants):
         self.pending = os.getpid(), workers.start(receive)
         return True
 
-    def _adopt(self, variant: Variant) -> None:
+    def _adopt(self, variant: Variant, name: str | None = None) -> None:
         with torch._C.DisableTorchFunction():
             self.add(variant.guards.compiled(), variant.code.get().function(self), variant.is_for_error)
         if variant.dynamism is not self.dynamism:
             self.dynamism.learn_from(variant.dynamism)
         self.guard_lists.append(variant.guards)
+        if name:
+            self.stored[name] = variant.guards
         if variant.notice:
             self.cache.findings.append(log.Event("eager", variant.notice))
             log.tell_once(variant.notice)

@@ -8,13 +8,14 @@ import sys
 import time
 import traceback
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import torch
 
 from pycompile.capture.dispatch.variant import Variant
-from pycompile.capture.guards.sources import describe
+from pycompile.capture.guards.checks import GuardList
+from pycompile.capture.guards.sources import Identity, describe
 from pycompile.capture.python_types import is_a
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
@@ -107,5 +108,15 @@ def bind(stored: Stored, roots: Sequence[object], trusts_data: bool) -> bool:
     return True
 
 
-def load(key: Key, roots: Sequence[object], trusts_data: bool) -> Stored | None:
-    return next((stored for stored in unpickled(key, key.names()) if bind(stored, roots, trusts_data)), None)
+def load(key: Key, roots: Sequence[object], trusts_data: bool, known: Mapping[str, GuardList]) -> Stored | None:
+    """`known` has the guards of the variants that this process holds already, which need not be read again."""
+    names = [name for name in key.names() if name not in known or _may_fit_other_objects(known[name], roots)]
+    return next((stored for stored in unpickled(key, names) if bind(stored, roots, trusts_data)), None)
+
+
+def _may_fit_other_objects(guards: GuardList, roots: Sequence[object]) -> bool:
+    """Whether a fresh copy might fit, as when a function has been defined again with the same code."""
+    if len(guards.roots) != len(roots):
+        return False
+    position = guards.first_failure(roots)
+    return position < 0 or type(guards.steps[position].operand) is Identity
