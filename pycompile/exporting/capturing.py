@@ -25,13 +25,13 @@ from pycompile.capture.guards.sources import MISSING, Source, SourceKind
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import forwarder, handler
 from pycompile.errors import CompileError, ToolchainError, TooLong, Unsupported
+from pycompile.exporting.decompositions import STANDALONE
 from pycompile.exporting.examples import Example, Shapes, complaint_about, name_for
 from pycompile.graph import Graph, Origin, TensorMeta
 from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import CompiledGraph, InputUpdate
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose
-from pycompile.prims.decompositions.standalone import STANDALONE
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, Symbol

@@ -35,7 +35,8 @@ class Weights:
         self._numbers: dict[bytes, int] = {}
 
     def add(self, tensor: torch.Tensor) -> int:
-        stored = _in_whole_lines(tensor.detach())
+        tensor = tensor.detach()
+        stored = _in_whole_lines(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
         digest = hashlib.sha256(_as_bytes(stored).data).digest()
         if digest not in self._numbers:
             is_part = stored.nbytes < stored.untyped_storage().nbytes()  # safetensors refuses tensors that overlap

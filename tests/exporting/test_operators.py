@@ -7,6 +7,8 @@ from torch import nn
 
 
 def test_products_that_no_template_takes(export):
+    turns = torch.randn(3, dtype=torch.complex128)
+
     def function(x, volume, a):
         narrow, wide = x[0, :, :3, :2, None].repeat(1, 1, 1, 3), volume.transpose(0, 1)[..., :2, :3, :2]
         return (
@@ -14,7 +16,8 @@ def test_products_that_no_template_takes(export):
             F.conv_transpose2d(x, narrow, stride=(3, 2), padding=1, output_padding=1, dilation=2, groups=2),
             F.conv3d(volume, wide.transpose(0, 1), stride=2, padding=1),
             F.conv_transpose3d(volume, wide, stride=(1, 2, 3), padding=1),
-            a @ a.T,
+            torch._int_mm(torch.ones(2, 200, dtype=torch.int8), a.to(torch.int8).repeat(5, 20)),
+            torch.view_as_real(a[:4, :3] * turns),
             a.long() @ a.T.long(),
             torch._weight_norm(volume, volume[:1, :1, :1, :1], 4),
             F.fold(volume.flatten().repeat(100).view(4, 20, 900), (31, 34), (2, 5)),
@@ -57,6 +60,20 @@ def test_grid_sample_and_the_best_of_a_changing_length(export):
     folder = export(function, *inputs(6))
     for length in 2, 50_000:
         assert_like_eager(folder, function, *inputs(length))
+
+
+def test_attention_with_heads_of_any_width(export):
+    def function(query, key, mask):
+        attend = F.scaled_dot_product_attention
+        return attend(query, key, key, mask, enable_gqa=True), attend(key, key, key, is_causal=True, scale=0.1)
+
+    def inputs(width):
+        mask = torch.rand(5, 7) < torch.linspace(0, 1, 5)[:, None]
+        return dynamic(torch.randn(2, 4, 5, width), 3), dynamic(torch.randn(2, 2, 7, width), 3), mask
+
+    folder = export(function, *inputs(16))
+    for width in 16, 700:
+        assert_like_eager(folder, function, *inputs(width))
 
 
 def test_loops_branches_and_repeated_layers(export):

@@ -13,6 +13,7 @@ from pycompile.graph import Graph, Node
 from pycompile.graph.assumptions import check_size
 from pycompile.graph.randomness import draw_seed
 from pycompile.inductor.cpp.target import cpp_target
+from pycompile.inductor.cpp.templates import quantized
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Op
@@ -39,7 +40,7 @@ def choose_without_library(ctx: Lowering, node: Node, names: Sequence[str]) -> s
     for name in names:
         if name != "library":
             return name
-    raise _NeedsLibrary(f"this {node.operator.name} needs ATen", REMEDY).at(node.provenance)
+    raise _NeedsLibrary(f"{node.operator.name} needs ATen", REMEDY).at(node.provenance)
 
 
 def _or_else(rule: Rule, loops: Rule, ctx: Lowering, node: Node, *args: object) -> object:
@@ -83,6 +84,10 @@ def _convolution_as_loops(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *opt
     return reduce(ctx, node, ops.sum, terms, range(rank, terms.meta.ndim))
 
 
+def _integer_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
+    return quantized.matrix_product(ctx, node, a, b) or as_loops(ctx, node)
+
+
 LOOPS: dict[object, Rule] = {
     ops.matmul: lambda ctx, node, a, b: as_loops(ctx, node),
     ops.convolution: _convolution_as_loops,
@@ -93,7 +98,7 @@ def standalone_target(isa: Host) -> Target:
     """Lower with `choose_without_library`."""
     target = cpp_target(isa)
     rules = {prim: functools.partial(_or_else, target.rules[prim], loops) for prim, loops in LOOPS.items()}
-    return dataclasses.replace(target, rules={**target.rules, **rules})
+    return dataclasses.replace(target, rules={**target.rules, **rules, ops.integer_matmul: _integer_product})
 
 
 def nodes_at_any_depth(graph: Graph) -> Iterator[Node]:

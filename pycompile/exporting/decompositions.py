@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 
 import torch
 
+from pycompile.inductor.cpp.templates.structs import FLOAT_DTYPES, MAX_HEAD_WIDTH
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import (
@@ -40,6 +42,40 @@ def weight_norm(direction: Value, length: Value, dim: int = 0) -> tuple[Value, V
     wide, others = direction.widened(), [other for other in range(direction.ndim) if other != dim]
     norms = ops.sqrt(reduce(ops.sum, wide * wide, others))
     return (wide * (length.to(wide.dtype) / norms)).to(direction.dtype), norms
+
+
+@decomposes(aten._scaled_dot_product_flash_attention_for_cpu.default, table=STANDALONE)
+def attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value, Value]:
+    """For heads that no template takes. It holds all the scores."""
+    batch, heads, queries, width = query.shape
+    require(not (isinstance(width, int) and width <= MAX_HEAD_WIDTH and query.dtype in FLOAT_DTYPES))
+    require(not dropout_p and all(less(0, size) for size in (*query.shape, *key.shape)))
+    count, keys = batch * key.shape[1], key.shape[2]  # the heads that share a key head are rows of one matrix
+    rows = heads // key.shape[1] * queries
+
+    def product(a: Value, b: Value, depth: Size, columns: Size) -> Value:
+        result = ops.matmul(ops.reshape(a, (count, rows, depth)), ops.reshape(b.widened(), (count, depth, columns)))
+        return ops.reshape(result, (batch, heads, queries, columns))
+
+    scores = product(query.widened(), ops.permute(key, (0, 1, 3, 2)), width, keys)
+    scores = scores / ops.sqrt(filled(scores, width, ())) if scale is None else scores * scale
+    scores = scores if attn_mask is None else scores + attn_mask.to(scores.dtype)
+    scores = ops.where(positions(scores, 3) <= positions(scores, 2), scores, -math.inf) if is_causal else scores
+    peak = reduce(ops.amax, scores, (3,))
+    is_blind = ops.eq(peak, -math.inf)  # a query that sees no key gives zeros
+    peak = ops.where(is_blind, 0, peak)
+    weights = ops.exp(scores - peak)
+    total = ops.where(is_blind, 1, reduce(ops.sum, weights, (3,)))
+    result = product(weights, value, keys, value.shape[3]) / total
+    return result.to(query.dtype), ops.select(ops.log(total) + peak, 3, 0)
 
 
 def _picked(x: Value, dim: int, index: Value) -> tuple[Value, Value]:
