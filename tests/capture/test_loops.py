@@ -32,7 +32,7 @@ def scan_along_time(x, w):
     for t in range(len(x)):
         h = (h @ w + x[t]).tanh()
         ys.append(h * 2)
-    return torch.stack(ys, dim=1), h
+    return torch.stack(ys, dim=1), h * 1
 
 
 def advantages_backwards(x, w):
@@ -48,7 +48,7 @@ def rows_in_containers(x, w):
         state = State(state.position + state.velocity * row, state.velocity * 0.5 + other * t)
         box.value, box.count = box.value.sin() + window[0], box.count + 2
         window.append(state.position.cos() * box.count)
-    return state.position, box.value, box.count, t
+    return state.position * 1, box.value * 1, box.count, t
 
 
 def written_in_place(x, w):
@@ -63,7 +63,7 @@ def last_of_a_list(x, w):
     path = [w[0]]
     for t in range(len(x)):
         path.append(path[-1] * 0.5 + x[t] / len(path))
-    return torch.cat(path[::-1]), path[-1], sum(path)
+    return torch.cat(path[::-1]), path[-1] * 1, sum(path)
 
 
 def state_that_the_last_trip_spoils(x, w):
@@ -358,7 +358,7 @@ def test_what_only_an_unused_result_needs_gets_no_gradient(repeats):
         for row in x:
             h = h.sin() + row
             ys.append(h * w)
-        return h, torch.stack(ys)
+        return h * 1, torch.stack(ys)
 
     def story(compile):
         x, w = leaf(STEPS, 4), leaf(4)
@@ -366,6 +366,22 @@ def test_what_only_an_unused_result_needs_gets_no_gradient(repeats):
 
     check_story(story)
     assert repeats[0] == 1
+
+
+def test_a_last_state_that_is_returned_has_its_whole_gradient(repeats):
+    def both(x):
+        h, ys = x[0], []
+        for row in x:
+            h = h.sin() + row
+            ys.append(h * 2)
+        return h, torch.stack(ys)
+
+    def story(compile):
+        h, ys = compile(both)(x := leaf(STEPS, 4))
+        return torch.autograd.grad(ys.square().sum(), [h, x])
+
+    check_story(story)
+    assert sum(repeats) >= 2
 
 
 def test_unused_last_states_do_not_make_the_forward_run_again(repeats):

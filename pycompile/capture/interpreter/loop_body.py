@@ -160,6 +160,9 @@ class LoopBody:
         for row, value in zip(changed, results[len(carried) + len(appended) :], strict=True):
             self._call(torch.Tensor.copy_, views[row], self._in_trip_order(row, value, copies=False))
         self._freeze(appended)
+        inner = {*[operand for node in nodes for operand in node.operands], *stacked}
+        feeding = [x for x in self.following.values() if x.requires_grad and x._node in inner]
+        self.site.feeding = {_node(self.results[id(x)]) for x in feeding}
         return stacks
 
     def _call(self, function: object, *args: object) -> StandIn:
@@ -320,4 +323,5 @@ class LoopBody:
             torch.set_grad_enabled(True)
             last = self._call(torch.clone, self._call(torch.select, rows, 0, -1))
         self.site.freeze([last._memory])
+        self.site.feeding |= {_node(last)} if last.requires_grad else set()
         return last

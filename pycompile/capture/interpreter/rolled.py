@@ -13,6 +13,7 @@ from pycompile.capture.interpreter.trip_floats import TripFloats
 from pycompile.capture.interpreter.values import LazyValue
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Node, TensorMeta, nodes_in
+from pycompile.graph.gradients import gradients
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.trips import TripSymbol
 from pycompile.tracing.standin import Memory, StandIn
@@ -32,6 +33,7 @@ class Site:
         self.origin = frame.origin
         self.steps = range(step, step + 1)  # of the interpreter
         self.hidden: set[Node] = set()  # its body's nodes, which nothing outside it may use
+        self.feeding: set[Node] = set()  # results that the last trip computes others from, as a hook on one would see
         self.frozen: dict[Memory, int] = {}  # what eager would share with a copy of ours, and its count of writes
 
     @property
@@ -107,10 +109,18 @@ class Loops:
 
     def check(self, graph: Graph) -> None:
         """At the end of a trace, that what came after each loop could not tell that it was rolled."""
-        used = {*nodes_in(graph.outputs), *[x for node in graph.nodes for x in node.operands]} if self.sites else set()
+        if not self.sites:
+            return
+        used = {*nodes_in(graph.outputs), *[x for node in graph.nodes for x in node.operands]}
+        exposed = {
+            *nodes_in(graph.outputs),
+            *[x for node in graph.nodes if node.target is gradients for x in nodes_in(node.args[2:])],
+        }
         for site in self.sites:
             if not site.hidden.isdisjoint(used):
                 site.unroll("a tensor of one of its trips outlives it")
+            if not site.feeding.isdisjoint(exposed):
+                site.peel_last("the gradient of one of its results may be looked at")
             if any(memory.writes != writes for memory, writes in site.frozen.items()):
                 site.unroll("a tensor that it has appended to a list is written to")
 
