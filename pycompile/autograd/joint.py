@@ -22,7 +22,7 @@ from pycompile.graph.nested import Scan
 from pycompile.graph.wrappers import is_wrapper
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
-from pycompile.tracing.nested import ties_among
+from pycompile.tracing.scan import ties_among
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
 

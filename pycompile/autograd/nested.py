@@ -15,7 +15,8 @@ from pycompile.autograd.views import picked_index
 from pycompile.graph import Graph, Node, TensorMeta, leaves_of, nodes_in
 from pycompile.graph.nested import Branch, Nested, Scan, While
 from pycompile.tracing.bodies import input_metas
-from pycompile.tracing.nested import TracedBranch, TracedScan, TracedWhile
+from pycompile.tracing.nested import TracedBranch, TracedWhile
+from pycompile.tracing.scan import TracedScan
 
 FUNCTIONAL: dict[type, type[Nested]] = {TracedScan: Scan, TracedWhile: While, TracedBranch: Branch}
 

@@ -20,7 +20,7 @@ from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import less, same_shape
 from pycompile.symbolic.trips import slope_along, trip_in
 from pycompile.tracing.bodies import Probe, input_metas
-from pycompile.tracing.nested import TracedScan
+from pycompile.tracing.scan import TracedScan
 from pycompile.tracing.standin import Memory, StandIn, input_stand_in
 
 DROPOUTS = (torch.nn.functional.dropout, torch.dropout)
@@ -33,6 +33,16 @@ class Row(NamedTuple):
     tensor: Node
     dim: int
     position: Size
+
+
+class Roles(NamedTuple):
+    """How a loop takes the tensors from outside that its body uses."""
+
+    in_place: list[Node]  # written, and carried whole
+    selects: dict[Node, Row]
+    scanned: list[Row]
+    changed: list[Row]  # those among them that are written, and so stacked
+    shared: list[Node]
 
 
 def _dense(meta: TensorMeta) -> TensorMeta:
@@ -106,64 +116,66 @@ class LoopBody:
         targets = self._write_targets(outside, written & older, ends)
         self._require_uniform(nodes)
 
-        rows = self._rows(nodes, outside, targets)
-        in_rows = {x for x in targets if self._is_written_by_rows(x, nodes, rows)}
-        rows = {node: row for node, row in rows.items() if row.tensor not in targets or row.tensor in in_rows}
-        in_place = [x for x in targets if x not in in_rows]
-        for target in in_place:
+        roles = self._roles(nodes, outside, targets, ends)
+        for target in roles.in_place:
             self._require_cheap_to_carry(outside[target], nodes, count)
-        scanned = list(dict.fromkeys(rows.values()))
-        changed = [row for row in scanned if row.tensor in in_rows]
-        carried = [*self.initial, *in_place]
-        calls = [node for node in nodes if node not in rows]
-        used = free_nodes(calls, [*map(_node, ends)])
-        shared = [x for x in used if x not in rows and x not in carried]
 
-        graph = Graph()
-        new = {node: graph.add_input(node.meta) for node in carried}
-        row_inputs = {row: graph.add_input(None) for row in scanned}
-        new |= {node: graph.add_input(node.meta) for node in (*shared, *size_inputs(self.t))}
-        numbers = self._floats_in(calls)
-        for size in (*[number.bits for number in numbers], self.index.expr):
-            graph.add_input(size)
-        graph.provenance = nodes[0].provenance
-        for row in changed:
-            row_inputs[row] = graph.add(torch.clone, (row_inputs[row],), None, None)
-            row_inputs[row].modes = Modes.current()
-        new |= {node: row_inputs[row] for node, row in rows.items()}
-        for node in calls:
-            new[node] = graph.add_like(node, new.__getitem__)
-            new[node] = _with_mask_apart(graph, new[node])
-        nexts, stacked = [*map(_node, ends[: len(self.initial)]), *in_place], [*map(_node, appended)]
-        graph.outputs = [*map(new.__getitem__, (*nexts, *stacked)), *map(row_inputs.__getitem__, changed)]
-
-        views = {row: self._all_rows(row, count) for row in scanned}
-        operands = [
-            *self.initial.values(),
-            *map(outside.__getitem__, in_place),
-            *[self._in_trip_order(row, views[row], copies=row in changed) for row in scanned],
-            *map(outside.__getitem__, shared),
-        ]
-        orders = [layouts.order_of(_dense(x._meta).strides) for x in operands[: len(carried)]]
+        views = {row: self._all_rows(row, count) for row in roles.scanned}
+        carried = [*self.initial.values(), *map(outside.__getitem__, roles.in_place)]
+        rows = [self._in_trip_order(row, view, copies=row in roles.changed) for row, view in views.items()]
+        numbers = self._floats_in(nodes)
         op = TracedScan(
-            bodies=[graph],
-            orders=orders,
+            bodies=[self._graph(nodes, roles, numbers, appended)],
+            orders=[layouts.order_of(_dense(x._meta).strides) for x in carried],
             carried=len(carried),
-            scanned=len(scanned),
+            scanned=len(rows),
             numbers=self.floats.tabulate(numbers),
         )
-        results = self._scan(op, operands, count)
-        self.results = dict(zip(map(id, ends), results[: len(self.initial)], strict=False))
-        stacks = results[len(carried) :][: len(appended)]
-        for target, value in zip(in_place, results[len(self.initial) :], strict=False):
-            self._call(torch.Tensor.copy_, outside[target], value)
-        for row, value in zip(changed, results[len(carried) + len(appended) :], strict=True):
-            self._call(torch.Tensor.copy_, views[row], self._in_trip_order(row, value, copies=False))
+        results = iter(self._scan(op, [*carried, *rows, *map(outside.__getitem__, roles.shared)], count))
+        self.results = {id(self.following[node]): next(results) for node in self.initial}
+        for target in roles.in_place:
+            self._call(torch.Tensor.copy_, outside[target], next(results))
+        stacks = [next(results) for _ in appended]
+        for row in roles.changed:
+            self._call(torch.Tensor.copy_, views[row], self._in_trip_order(row, next(results), copies=False))
         self._freeze(appended)
-        inner = {*[operand for node in nodes for operand in node.operands], *stacked}
+        inner = {*[operand for node in nodes for operand in node.operands], *map(_node, appended)}
         feeding = [x for x in self.following.values() if x.requires_grad and x._node in inner]
         self.site.feeding = {_node(self.results[id(x)]) for x in feeding}
         return stacks
+
+    def _roles(
+        self, nodes: Sequence[Node], outside: dict[Node, StandIn], targets: Sequence[Node], ends: Sequence[StandIn]
+    ) -> Roles:
+        rows = self._rows(nodes, outside, targets)
+        in_place = [x for x in targets if not self._is_written_by_rows(x, nodes, rows)]
+        rows = {node: row for node, row in rows.items() if row.tensor not in in_place}
+        scanned = list(dict.fromkeys(rows.values()))
+        used = free_nodes([node for node in nodes if node not in rows], [*map(_node, ends)])
+        shared = [x for x in used if x not in rows and x not in self.initial and x not in in_place]
+        return Roles(in_place, rows, scanned, [row for row in scanned if row.tensor in targets], shared)
+
+    def _graph(
+        self, nodes: Sequence[Node], roles: Roles, numbers: Sequence[SymbolicFloat], appended: Sequence[StandIn]
+    ) -> Graph:
+        graph = Graph()
+        new = {node: graph.add_input(node.meta) for node in (*self.initial, *roles.in_place)}
+        rows = {row: graph.add_input(None) for row in roles.scanned}
+        new |= {node: graph.add_input(node.meta) for node in (*roles.shared, *size_inputs(self.t))}
+        for size in (*[number.bits for number in numbers], self.index.expr):
+            graph.add_input(size)
+        graph.provenance = nodes[0].provenance
+        for row in roles.changed:
+            rows[row] = graph.add(torch.clone, (rows[row],), None, None)
+            rows[row].modes = Modes.current()
+        for node in nodes:
+            if node in roles.selects:
+                new[node] = rows[roles.selects[node]]
+            else:
+                new[node] = _with_mask_apart(graph, graph.add_like(node, new.__getitem__))
+        ends = [*[_node(self.following[node]) for node in self.initial], *roles.in_place, *map(_node, appended)]
+        graph.outputs = [*map(new.__getitem__, ends), *map(rows.__getitem__, roles.changed)]
+        return graph
 
     def _call(self, function: object, *args: object) -> StandIn:
         return cast(StandIn, self.t.recorder.call(function, [*map(to_torch, args)], {}))
