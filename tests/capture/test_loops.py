@@ -276,9 +276,11 @@ def writes_from_the_second_trip(x, h):
         writes_from_the_second_trip,
     ],
 )
-def test_what_does_not_repeat_is_unrolled(program, repeats):
-    check(program, torch.randn(STEPS, 4), torch.randn(4), fullgraph=True, stored=False)
-    assert not any(repeats)
+def test_what_does_not_repeat_is_unrolled(program, capsys, monkeypatch):
+    monkeypatch.setenv("PYCOMPILE_LOG", "aten")
+    check(program, torch.randn(STEPS, 4), torch.randn(4), fullgraph=True, backend="aot_eager")
+    log = capsys.readouterr().err
+    assert "aten." in log and " = scan(" not in log
 
 
 def test_a_state_in_attributes(repeats):

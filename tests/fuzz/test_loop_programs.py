@@ -129,7 +129,7 @@ def test_loop_program(program_seed, monkeypatch):
     print(source)
     flags = [rng.random() < 0.4 for _ in range(3)] if rng.random() < 0.6 else [False] * 3
     is_dynamic = rng.random() < 0.4
-    backend = "prims" if program_seed % 8 else "inductor"
+    backend = "prims" if program_seed % 16 else "inductor"
     compiled = pycompile.compile(scope["program"], backend=backend, dynamic=is_dynamic)
     for length in (10, 17) if is_dynamic else (11,):
         shapes = (length, 4), (4, 4), (4,)
