@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import pycompile
 from pycompile.diagnostics import log
 from pycompile.inductor import compiler
+from pycompile.inductor.cpp.templates.structs import WORKSPACE_FLOATS
 
 pytestmark = pytest.mark.skipif(os.environ.get("PYCOMPILE_TARGET") == "triton", reason="Triton's graphs stay flat")
 
@@ -250,3 +251,13 @@ def test_layers_that_share_their_weights_stay_flat(regions):
     check(nn.Sequential(*[Block()] * DEPTH), leaf(2, 24, WIDTH))
     assert_compiled()
     assert regions.calls == 0
+
+
+@torch.no_grad()
+def test_each_thread_has_a_workspace_where_only_replicas_need_one():
+    model, x, events = nn.Sequential(*[Block() for _ in range(DEPTH)]), torch.randn(2, 40, WIDTH), []
+    with log.listening(events.append, ["plan"]):
+        result = pycompile.compile(model)(x)
+    assert f"sizes=[{WORKSPACE_FLOATS}]" not in events[-1].text and f"mul({4 * WORKSPACE_FLOATS}, " in events[-1].text
+    assert_same(result, model(x))
+    assert_compiled()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.code import PrintedSteps
-from pycompile.inductor.ir.loops import Kernel, Step, Template
+from pycompile.inductor.ir.loops import Kernel, Replica, Step, Template
 from pycompile.inductor.passes.memory import Block, scratch_of, stack_blocks
 from pycompile.inductor.planning.builder import PlanBuilder
 from pycompile.runtime.plan.steps import THREAD_COUNT, Int, ReserveArena, SizeFunction
@@ -33,7 +33,7 @@ def reserve_arena(
     for every thread. Only one kernel's scratch is live at a time.
     """
     lifetimes = {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.in_arena}
-    codes = [printed[step] for step in steps if isinstance(step, (Kernel, Template))]
+    codes = [printed[step] for step in steps if isinstance(step, (Kernel, Template, Replica))]
     workspaces = list(dict.fromkeys(code.workspace for code in codes if code.workspace))
     if not lifetimes and not workspaces:
         return {}
