@@ -17,7 +17,6 @@ from pycompile.autograd.joint import Joint, functional_forward, partly_needed_in
 from pycompile.autograd.nested import with_aten_bodies
 from pycompile.autograd.partition import partition, pruned
 from pycompile.autograd.recomputation import with_recomputation
-from pycompile.autograd.regions import with_regions
 from pycompile.autograd.reinplace import partly_written_inputs
 from pycompile.autograd.rerun import RerunBuilder
 from pycompile.autograd.results import Results, collect_results
@@ -77,6 +76,8 @@ def stage_calls(graph: Graph, examples: Sequence[object], compilers: Compilers, 
             return forward, _stage_whole(calls, forward, compilers, options)
 
     if compilers.takes_regions and options.memory_budget == 1 and compilers.takes_regions(graph):
+        from pycompile.autograd.regions import with_regions  # late, to shorten the cold start of small graphs
+
         pairs = zip(graph.inputs, examples, autograd, strict=True)
         parameters = {node for node, x, flags in pairs if flags.requires_grad or isinstance(x, torch.nn.Parameter)}
         forward, staged = with_regions(graph, parameters, functools.partial(_lowered, compilers=compilers), stage)

@@ -17,10 +17,10 @@ import torch
 from pycompile.graph import Graph, Node, TensorMeta, nodes_in
 from pycompile.graph.assumptions import check_truth
 from pycompile.graph.operators import Kind
+from pycompile.graph.regions import MIN_CALLS
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
 
-MIN_CALLS = 8  # of a layer. Nothing fuses across its edges.
 MAX_PERIODS = 12  # that are tried at one place
 PRODUCTS = frozenset(
     "linear matmul __matmul__ mm bmm addmm baddbmm einsum _int_mm conv1d conv2d conv3d conv_transpose1d "

@@ -15,6 +15,8 @@ from pycompile.symbolic.expr import Expr, Size, Symbol, as_atom, substitute, sym
 from pycompile.symbolic.real import SymbolicFloat, from_bits
 from pycompile.symbolic.scope import Condition, current_scope, decide
 
+MIN_CALLS = 8  # of torch's, in a layer that is worth a region. Nothing fuses across its edges.
+
 T = TypeVar("T")
 Renaming = Mapping[Symbol, Size]
 

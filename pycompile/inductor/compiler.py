@@ -15,9 +15,10 @@ from pycompile.errors import ToolchainError, Unsupported
 from pycompile.graph import Graph
 from pycompile.graph.convention import CompiledGraph, GraphFunction, InputUpdate
 from pycompile.graph.nested import with_bodies
+from pycompile.graph.operators import Kind
 from pycompile.graph.printer import print_graph
 from pycompile.graph.randomness import devices_of, gpus_of
-from pycompile.inductor import regions  # noqa: F401  (it registers a lowering)
+from pycompile.graph.regions import MIN_CALLS
 from pycompile.inductor.cpp.target import cpp_target
 from pycompile.inductor.ir import checker
 from pycompile.inductor.ir.buffers import Buffer
@@ -73,6 +74,8 @@ def compile_prims(
     function may store such an output there itself, and then gives the input. It may append to `donated` inputs,
     and free old gradients at `drops`.
     """
+    if any(node.kind is Kind.REGION for node in graph.nodes):
+        from pycompile.inductor import regions  # noqa: F401  (late, for the cold start. It registers a lowering.)
     tunes = options.mode.startswith("max-autotune")
     targets = {device: _target_for(device, tunes) for device in devices_of(graph)}
     updated = {update.position for update in updates}
@@ -116,7 +119,8 @@ def plan_standalone(graph: Graph, isa: Host, frozen: Sequence[int]) -> tuple[Gra
 
 def takes_regions(graph: Graph) -> bool:
     """Triton's kernels are fused across layers, so its graphs stay flat."""
-    return os.environ.get("PYCOMPILE_TARGET") in (None, "", "cpp") and devices_of(graph) == {torch.device("cpu")}
+    is_for_cpp = os.environ.get("PYCOMPILE_TARGET") in (None, "", "cpp")
+    return is_for_cpp and len(graph.nodes) >= 2 * MIN_CALLS and devices_of(graph) == {torch.device("cpu")}
 
 
 def _target_for(device: torch.device, tunes: bool) -> Target:
