@@ -261,3 +261,14 @@ def test_each_thread_has_a_workspace_where_only_replicas_need_one():
     assert f"sizes=[{WORKSPACE_FLOATS}]" not in events[-1].text and f"mul({4 * WORKSPACE_FLOATS}, " in events[-1].text
     assert_same(result, model(x))
     assert_compiled()
+
+
+def test_a_graph_is_cut_between_layers_whose_results_it_gives(regions):
+    def story(compile):
+        model, seen = blocks(), []
+        states = compile(lambda x: [x := block(x) for block in model])(leaf(2, 24, WIDTH))
+        states[1].register_hook(seen.append)
+        return torch.autograd.grad(states[-1].square().mean(), [*model.parameters()]), seen
+
+    check_story(story)
+    assert regions.calls == 2 * DEPTH
