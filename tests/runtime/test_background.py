@@ -107,6 +107,17 @@ def test_what_cannot_be_stored_is_traced_by_the_caller():
     assert_compiled()
 
 
+def test_code_that_asks_for_the_number_of_threads_is_traced_by_the_caller():
+    before, x = torch.get_num_threads(), torch.randn(3)
+    torch.set_num_threads(2)
+    try:
+        assert_same(until_compiled(pycompile.compile(lambda x: x * torch.get_num_threads(), background=True), x), x * 2)
+    finally:
+        torch.set_num_threads(before)
+    assert pycompile.stats().traces == 1
+    assert_compiled()
+
+
 def test_a_failure_in_the_child_is_reported_by_the_parent(monkeypatch, tmp_path):
     monkeypatch.setenv("PYCOMPILE_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", "false")

@@ -285,14 +285,16 @@ class Variants(_C.Variants):
         def work() -> tuple[str | None, dict[str, bytes], int]:
             store.in_use.clear()
             counters.traces = 0
-            name = (stored := self._load(key, function, values)) and stored.name
-            while not name:
+            stored = self._load(key, function, values)
+            variant, name = (stored.variant, stored.name) if stored else (None, None)
+            while not variant:
                 try:
-                    name = _finish(self._trace(function, values), key)[1]
-                    break
+                    variant, name = _finish(self._trace(function, values), key)
                 except Refused as refused:
                     self.rejection = cast(Unsupported, refused.__cause__)
-            return name, store.in_use, counters.traces
+            # A child has one thread, so code that goes by their number would not fit the parent.
+            counts_threads = any(step.operand is torch.get_num_threads for step in variant.guards.steps)
+            return None if counts_threads else name, store.in_use, counters.traces
 
         def receive() -> Stored | None:
             name, blobs, traces = result() or (None, {}, 0)
