@@ -95,6 +95,17 @@ def test_a_random_program_on_any_dtypes_and_layouts(program_seed):
     assert not pycompile.stats().eager_frames
 
 
+def test_special_values_and_a_scalar_that_just_fits():
+    def function(a, b, c):
+        with_nan = [np.searchsorted(a, a, side) for side in ("left", "right")]
+        return a**-0.5, with_nan, stored(b.astype(np.int8), 0, -c.sum())
+
+    special = np.array([-np.inf, -1, -0.0, 0, 2, np.inf, np.nan, np.nan])
+    compiled = pycompile.compile(function, fullgraph=True, backend="prims")
+    compare(function, compiled, lambda: (special.copy(), np.ones(2), np.full(2, 64.25)))
+    assert_compiled(fallbacks=None)
+
+
 def test_promotion_is_numpys_for_every_pair_of_dtypes():
     def function(arrays):
         scalars = [1, 2.5, True, *[array[1] for array in arrays]]
@@ -152,7 +163,16 @@ def trapping(a, b):
         return (a + 1) / zeros
 
 
+def stored(target, index, value):
+    target[index] = value
+    return target
+
+
 LEFT_TO_NUMPY = {
+    "scalar out of range": lambda a, b: stored(b.astype(np.int8), 0, a.sum() * 100),
+    "list too deep": lambda a, b: stored(a + b, slice(2), [[1, 2]]),
+    "narrow bounds": lambda a, b: ((a + b).sum(), np.linspace(np.float32(0.1), 1, 4)),
+    "long padding": lambda a, b: np.pad(a.astype(int), 1, constant_values=2**53 + 1),
     "reversed then written": reversed_then_written,
     "written through reversed": written_through_reversed,
     "reversed result": lambda a, b: ((a + b).sum(), a[::-1]),

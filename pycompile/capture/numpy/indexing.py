@@ -161,6 +161,8 @@ def set_item(t: Trace, array: object, index: object, value: object) -> None:
     has_only_integers = all(type(item) is Operand and item.is_scalar for item in items)
     if has_only_integers and not view.ndim and source.tensor(t).ndim:
         raise Unsupported("an element of an array is set to a sequence")
+    if not picks and t.type_of(value) in (list, tuple) and source.tensor(t).ndim > view.ndim:
+        raise Unsupported("a list is nested more deeply than the array that it is assigned to")
     if picks:
         values = copied(t, source.tensor(t, view.dtype), view.dtype)
         own = [pick if pick is None else copied(t, pick) for pick in picks]  # an index may be a part of the array

@@ -132,9 +132,19 @@ def traced(tensor: StandIn, is_scalar: bool = False) -> TracedArray:
 def assign(t: Trace, target: StandIn, value: Operand) -> None:
     """`target[...] = value`. As in NumPy, the value is read whole before any of it is written."""
     source = copied(t, value.tensor(t, target.dtype), target.dtype)
+    if value.is_scalar and type(value.value) is StandIn:
+        _require_in_range(t, value.value, source)
     while source.ndim > target.ndim and source.shape[0] == 1:
         source = t.recorder.call(torch.select, (source, 0, 0), {})
     t.recorder.call(torch.Tensor.copy_, (target, source), {})
+
+
+def _require_in_range(t: Trace, scalar: StandIn, cast: StandIn) -> None:
+    """NumPy raises if a scalar does not fit the signed integers that it is stored in, though an array would wrap."""
+    wanted = NUMPY_DTYPES[cast.dtype]
+    if wanted.kind == "i" and not np.can_cast(NUMPY_DTYPES[scalar.dtype], wanted):
+        whole = t.recorder.call(torch.trunc, (scalar,), {}) if scalar.is_floating_point() else scalar
+        t.call(torch._assert, t.recorder.call(torch.eq, (cast, whole), {}), "")
 
 
 def copied(t: Trace, tensor: StandIn, dtype: torch.dtype | None = None) -> StandIn:

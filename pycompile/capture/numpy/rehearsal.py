@@ -61,6 +61,8 @@ def _argument(t: Trace, name: str, value: object, is_variadic: bool = False) -> 
         return operand_of(t, value)
     if name in SEQUENCES:
         return [operand_of(t, item) for item in items_of(t, value)]
+    if name in SIZES and t.type_of(value) in (np.float32, np.float16):
+        raise Unsupported("a range has bounds of a narrow float, in which NumPy then computes")
     if name in SIZES and (given := t.recorder.arguments({name: value})) and not leaves_of(StandIn, given):
         return given[name]
     return constant_of(t, value)

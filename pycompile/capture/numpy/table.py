@@ -88,6 +88,8 @@ def _power(x1: Tensor, exponent: Tensor | Real, /) -> Tensor:
     """A constant exponent stays a number, since squares and roots are much cheaper than the general power."""
     is_natural = type(exponent) is int and exponent >= 0
     _require(x1.is_floating_point() or x1.is_complex() or is_natural, "a power of integers that may be negative")
+    if type(exponent) is float and exponent == -0.5 and not x1.is_complex():  # for torch it is `rsqrt`
+        x1 = torch.where(x1.isinf() | (x1 == 0), x1.abs(), x1)
     return torch.pow(x1, exponent)
 
 
@@ -214,6 +216,15 @@ def _argsort(a: Tensor, axis: int | None = -1, kind: str | None = None, *, stabl
     return a.argsort(dim=axis, stable=True)
 
 
+def _search(a: Tensor, v: Tensor, side: str = "left") -> Tensor:
+    """To NumPy a NaN is above all numbers, while torch's search loses its way at one."""
+    if not a.is_floating_point():
+        return torch.searchsorted(a, v.contiguous(), side=side)
+    numbers = (~a.isnan()).sum()
+    places = torch.searchsorted(a.masked_fill(a.isnan(), torch.inf), v.contiguous(), side=side).minimum(numbers)
+    return torch.where(v.isnan(), numbers if side == "left" else a.shape[0], places)
+
+
 def _trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     return a.diagonal(offset, axis1, axis2).sum(-1)
 
@@ -254,7 +265,7 @@ _add(
         "linalg.norm": _norm,
     },
 )
-_add(Operands.COMMON, {"searchsorted": lambda a, v, side="left": torch.searchsorted(a, v.contiguous(), side=side)})
+_add(Operands.COMMON, {"searchsorted": _search})
 
 
 # Products, linear algebra and Fourier transforms.
@@ -324,6 +335,7 @@ def _filled(value: int) -> Function:
 
 def _pad(array: Tensor, pad_width: Shape, mode: str = "constant", *, constant_values: float = 0) -> Tensor:
     _require(mode == "constant" and type(constant_values) in (int, float), "padding with anything but one number")
+    _require(type(constant_values) is float or abs(constant_values) <= 2**53, "padding with too long an integer")
     widths = _each(pad_width)
     pairs = [_each(width) for width in widths] if isinstance(widths[0], Sequence) else [widths]
     ends = [(pair[0], pair[-1]) for pair in pairs * (array.ndim // len(pairs))]
