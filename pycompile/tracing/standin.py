@@ -30,6 +30,7 @@ class Memory:
     layout: TensorMeta  # as first created
     is_input: bool = False
     writes: int = 0
+    restrides: int = 0  # changes of a tensor's own shape or strides, as by `t_`
     is_absent: bool = False  # whether it is one of torch's zero tensors, which stand for absent derivatives
     addressed: bool = False  # whether a result has depended on where in its storage the base starts
 
@@ -81,6 +82,7 @@ class StandIn(torch.Tensor):
         with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
             self.data = StandIn(meta)
         self._meta = meta
+        self._memory.restrides += 1
 
 
 def _new_tensor(cls: type[StandIn], meta: TensorMeta) -> StandIn:

@@ -118,6 +118,17 @@ def test_floats_that_change_are_computed_as_python_does(backend, repeats):
     assert repeats == [1, 1] * (backend == "inductor")
 
 
+def test_a_list_may_begin_with_an_argument(repeats):
+    def trajectory(x):
+        path = [x]
+        for _ in range(STEPS):
+            path.append(path[-1].sin())
+        return torch.stack(path)
+
+    check(trajectory, torch.randn(4), stored=False)
+    assert repeats == [1]
+
+
 def test_a_loop_comes_back_from_the_cache(repeats):
     check(scan_along_time, leaf(STEPS, 4), leaf(4, 4))
     assert repeats == [1, 1]
@@ -258,6 +269,22 @@ def writes_from_the_second_trip(x, h):
     return h, len(log)
 
 
+def transposes_in_place(x, h):
+    m = x[:4] * 1
+    for _ in range(STEPS):
+        h = (h @ m.t_()).tanh()
+    return h
+
+
+def transposes_what_it_has_listed(x, h):
+    m, ys = x[:4], []
+    for row in x:
+        m = m + row
+        ys.append(m)
+    m.t_()
+    return torch.stack(ys)
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -274,6 +301,8 @@ def writes_from_the_second_trip(x, h):
         asks_for_identity,
         asks_for_the_identity_of_a_row,
         writes_from_the_second_trip,
+        transposes_in_place,
+        transposes_what_it_has_listed,
     ],
 )
 def test_what_does_not_repeat_is_unrolled(program, capsys, monkeypatch):
@@ -301,6 +330,29 @@ def test_a_state_in_attributes(repeats):
 
     check_story(story)
     assert set(repeats) == {1}
+
+
+def test_a_new_container_in_an_attribute():
+    def stepping(box, x):
+        for t in range(STEPS):
+            x, box.value = x + 1, [t]
+        return x
+
+    check(stepping, Box(None), torch.ones(4), backend="aot_eager")
+
+
+def test_a_late_write_shows_in_a_conjugate():
+    def fading(x):
+        z = torch.complex(x, x).add_(1)
+        view, total = z.conj(), z * 0
+        for t in range(STEPS):
+            total = total + view
+            if t:
+                z *= 0.5
+        return total
+
+    compare(fading, pycompile.compile(fading, backend="aot_eager"), torch.ones(4))
+    assert_compiled(graphs=None, breaks=None, fallbacks=None)
 
 
 def test_a_break_in_a_loop_of_symbolic_length():

@@ -53,7 +53,7 @@ def is_store(effect: Effect) -> bool:
     return effect.function is dict.__setitem__ and type(effect.args[1]) is str
 
 
-def _is_tuple(value: object) -> bool:
+def is_tuple(value: object) -> bool:
     """Whether it is nothing but its items, so that a changed copy can take its place."""
     return type(value) is tuple or (
         isinstance(value, tuple) and hasattr(value, "_fields") and not hasattr(value, "__dict__")
@@ -127,7 +127,7 @@ class FrameState:
             self.leaves[path] = value
         elif hasattr(type(value), "__next__") or len(self._setters) > MAX_PLACES or len(path) > MAX_DEPTH:
             self.is_whole = False
-        elif not _is_tuple(value) and self._first_paths.setdefault(id(value), path) != path:
+        elif not is_tuple(value) and self._first_paths.setdefault(id(value), path) != path:
             self.forms[path] = self._first_paths[id(value)]
         else:
             parts = list(_parts(value))
@@ -137,7 +137,7 @@ class FrameState:
                 self._visit((*path, position), inner)
 
     def can_set(self, path: Path) -> bool:
-        return self._setters[path] is not None or (_is_tuple(self.holders.get(path[:-1])) and self.can_set(path[:-1]))
+        return self._setters[path] is not None or (is_tuple(self.holders.get(path[:-1])) and self.can_set(path[:-1]))
 
     def set(self, values: Mapping[Path, object]) -> None:
         """Changes the program's objects. Tuples are replaced."""

@@ -34,7 +34,7 @@ class Site:
         self.steps = range(step, step + 1)  # of the interpreter
         self.hidden: set[Node] = set()  # its body's nodes, which nothing outside it may use
         self.feeding: set[Node] = set()  # results that the last trip computes others from, as a hook on one would see
-        self.frozen: dict[Memory, int] = {}  # what eager would share with a copy of ours, and its count of writes
+        self.frozen: dict[Memory, int] = {}  # what eager would share with a copy of ours, and its count of changes
 
     @property
     def peeled(self) -> int:
@@ -71,7 +71,7 @@ class Site:
         raise Unrolled
 
     def freeze(self, memories: Iterable[Memory]) -> None:
-        self.frozen |= {memory: memory.writes for memory in memories}
+        self.frozen |= {memory: memory.writes + memory.restrides for memory in memories}
 
 
 @dataclasses.dataclass(eq=False)
@@ -121,8 +121,8 @@ class Loops:
                 site.unroll("a tensor of one of its trips outlives it")
             if not site.feeding.isdisjoint(exposed):
                 site.peel_last("the gradient of one of its results may be looked at")
-            if any(memory.writes != writes for memory, writes in site.frozen.items()):
-                site.unroll("a tensor that it has appended to a list is written to")
+            if any(memory.writes + memory.restrides != count for memory, count in site.frozen.items()):
+                site.unroll("a tensor that it has appended to a list is changed")
 
     def give_up_at(self, break_step: int, cause: str) -> bool:
         """Whether a later stage's refusal may be of a nested graph, which the next trace then does without."""

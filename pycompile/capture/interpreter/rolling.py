@@ -17,19 +17,20 @@ from pycompile.capture.bytecode.decode import live_slots
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.bytecode.steps import LeaveIfExhausted
 from pycompile.capture.interpreter.counted import COUNTABLE, MAX_PEELED, Trips, is_long, trips_of
-from pycompile.capture.interpreter.frame_state import FrameState, Path, is_same, is_store, seen
+from pycompile.capture.interpreter.frame_state import FrameState, Path, is_same, is_store, is_tuple, seen
 from pycompile.capture.interpreter.loop_body import LoopBody
 from pycompile.capture.interpreter.rolled import Site, Stacked
+from pycompile.capture.interpreter.subgraphs import reaches, restrides_older
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.trip_floats import TripFloats
-from pycompile.capture.interpreter.values import INTROSPECTION, Raised
+from pycompile.capture.interpreter.values import INTROSPECTION, LazyValue, Raised
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes, leaves_of
 from pycompile.symbolic.expr import Size, substitute, symbols
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import at_most
 from pycompile.symbolic.trips import LastTripDiffers, TripSymbol
-from pycompile.tracing.standin import StandIn
+from pycompile.tracing.standin import Memory, StandIn
 
 MIN_CALLS = 128  # in all its trips. A shorter loop is unrolled, so that its trips fuse
 MAX_LAYERS = 128  # trips, up to which a loop that reads new inputs may well be one over layers
@@ -56,6 +57,7 @@ class _Watch:
     ambient: Hashable = None
     calls: int = 0
     inputs: int = 0
+    writes: dict[Memory, int] = dataclasses.field(default_factory=dict)
 
 
 def roll(t: Trace, frame: Frame, run_trip: RunTrip) -> None:
@@ -76,7 +78,9 @@ def roll(t: Trace, frame: Frame, run_trip: RunTrip) -> None:
             watch.state = None
         if watch.state:
             watch.state = FrameState(t, frame, watch.slots) if watch.done < MAX_PEELED else None
-    watch.calls, watch.inputs = len(t.recorder.graph.nodes), len(t.inputs.tensors()) if watch.state else 0
+    if watch.state:
+        watch.calls, watch.inputs = len(t.recorder.graph.nodes), len(t.inputs.tensors())
+        watch.writes = dict(t.recorder.writes)
 
 
 def _begin(t: Trace, frame: Frame, iterator: Iterator[object]) -> _Watch:
@@ -142,6 +146,7 @@ class _Roller:
             self._run(run_trip, self.passed)
             t.loops.floats.pop()
             end = self._state()
+            self._require_no_side_effects(start, end, effects)
             self._require_repetition(start, end)
             del t.heap.effects[effects:]  # they are stores, and those that change anything are made again
             end.set(self._results(end))
@@ -173,7 +178,7 @@ class _Roller:
     def _grown_lists(self, now: FrameState) -> list[list[object]]:
         """The lists of tensors that the last trip has made longer by one."""
         lists = [x for key, x in now.lists.items() if self.first.lengths.get(key) == len(x) - 1]
-        return [x for x in lists if type(x[-1]) is StandIn and {*map(type, x)} <= {StandIn, Stacked}]
+        return [x for x in lists if type(x[-1]) is StandIn and {*map(type, x)} <= {StandIn, Stacked, LazyValue}]
 
     def _seal(self, items: list[object]) -> None:
         last = functools.partial(self._last_item, items, cast(StandIn, items[-1]))
@@ -205,10 +210,20 @@ class _Roller:
                     self.integers[path] = size + (size - old_size) * (self.passed + 1)
         return values
 
+    def _require_no_side_effects(self, start: FrameState, end: FrameState, effects: int) -> None:
+        """`effects` counts those before the symbolic trip."""
+        t = self.t
+        if _ambient(t) != self.watch.ambient or restrides_older(t, self.body.start):
+            self.site.unroll("it has side effects")
+        replaced = [x for path, x in start.holders.items() if end.holders.get(path) is not x and not is_tuple(x)]
+        if reaches(t, [effect.args for effect in t.heap.effects[:effects]], replaced):
+            self.site.unroll("it stores a new container in each trip")
+
     def _require_repetition(self, start: FrameState, end: FrameState) -> None:
         peel = functools.partial(self.site.peel, self.watch.done)
-        if _ambient(self.t) != self.watch.ambient:
-            self.site.unroll("it has side effects")
+        before = self.body.writes
+        if any(self.watch.writes.get(x) == count != self.t.recorder.writes[x] for x, count in before.items()):
+            peel("it writes to a tensor in some trips only")  # which a copy in place of a view would not notice
         if not end.has_form_of(start, self.first):
             peel("it changes the structure of its variables")
         for path, value in end.leaves.items():

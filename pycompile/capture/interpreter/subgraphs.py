@@ -39,6 +39,13 @@ def tensor_writes(t: Trace) -> Callable[[], bool]:
     return happened
 
 
+def restrides_older(t: Trace, start: int) -> bool:
+    """Whether a call from this position on has changed the shape or strides of an older tensor, as `t_` does."""
+    stand_ins = t.recorder.stand_ins
+    older = free_nodes(t.recorder.graph.nodes[start:], ())
+    return any(node in stand_ins and stand_ins[node]._node is not node for node in older)
+
+
 @contextlib.contextmanager
 def region(t: Trace, what: str) -> Iterator[list[Node]]:
     """Moves the nodes that are recorded inside the block to the list that it yields. A side effect is a break."""
@@ -50,7 +57,8 @@ def region(t: Trace, what: str) -> Iterator[list[Node]]:
     switched = t.recorder.switches.changed
     with Modes.restored():
         yield nodes
-    if len(t.heap.effects) != effects or wrote() or t.recorder.switches.changed != switched:
+    has_changed_tensors = wrote() or restrides_older(t, start)
+    if len(t.heap.effects) != effects or has_changed_tensors or t.recorder.switches.changed != switched:
         raise Unsupported(f"{what} has side effects")
     nodes += t.recorder.graph.nodes[start:]
     del t.recorder.graph.nodes[start:]
