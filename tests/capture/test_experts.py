@@ -143,7 +143,18 @@ def differentiable(x, out, rows, log):
         out[rows] = (x * 2)[rows]
 
 
-@pytest.mark.parametrize("block", [counting, advancing, assigning, writing_more, unrelated, differentiable])
+def transposing(x, out, rows, log):
+    m = torch.arange(4).view(2, 2)
+    if len(rows):
+        out[rows] = 1
+        m.t_()
+    return m * 1
+
+
+BLOCKS = [counting, advancing, assigning, writing_more, unrelated, differentiable, transposing]
+
+
+@pytest.mark.parametrize("block", BLOCKS)
 def test_a_block_that_leaves_other_traces_is_skipped_as_in_eager(block):
     def story(compile):
         def function(x):
@@ -154,3 +165,28 @@ def test_a_block_that_leaves_other_traces_is_skipped_as_in_eager(block):
         return [compiled(torch.tensor(x, requires_grad=True)) for x in ([1.0, 2, 3], [-1.0, -1, -1], [1.0, -5, 1])]
 
     check_story(story, breaks=None, fallbacks=None)
+
+
+def averaging(x, w, chosen):
+    out = torch.zeros_like(x)
+    for number in range(EXPERTS):
+        mask = chosen == number
+        if mask.any():
+            out[mask] = x[mask] * (w[number] / mask.sum())
+    return out
+
+
+def in_pairs(x, w, chosen):
+    out = torch.zeros_like(x)
+    for pair in (w[0] < 100).nonzero().view(-1, 2):
+        [rows] = torch.where(chosen == pair[0])
+        out.index_add_(0, rows, x[rows])
+    return out
+
+
+@pytest.mark.parametrize("function", [averaging, in_pairs])
+def test_an_expert_that_eager_skips_adds_nothing(function):
+    compiled = pycompile.compile(function, backend="aot_eager")
+    for chosen in ([0, 1, 2, 2], [0, 0, 2, 2]):
+        compare(function, compiled, leaf(4, 4), leaf(EXPERTS, 4), torch.tensor(chosen))
+    assert_compiled(graphs=None, breaks=None, fallbacks=None)

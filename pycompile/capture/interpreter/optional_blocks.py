@@ -17,13 +17,13 @@ from pycompile.capture.bytecode.decode import TRUTH, Program, live_slots
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.bytecode.steps import Apply, Jump, JumpIf, LeaveIfExhausted, Push, Return, Send, Unknown, Yield
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS
-from pycompile.capture.interpreter.subgraphs import free_nodes, reaches
+from pycompile.capture.interpreter.subgraphs import free_nodes, reaches, restrides_older
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.proxies import TruePositions
 from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
-from pycompile.graph import Modes, Node, nodes_in
+from pycompile.graph import Modes, Node, TensorMeta, leaves_of, nodes_in
 from pycompile.graph.gradients import gradients
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import depends_on_data
@@ -36,6 +36,7 @@ TESTS = (operator.truth, operator.eq, operator.ne, operator.lt, operator.le, ope
 DECIDERS = frozenset({next, *TESTS})  # the functions of the steps that may decide about a block
 # The methods that write nothing if their index is empty, with its place among the arguments.
 SCATTERS = {"index_add_": 2, "index_copy_": 2, "scatter_add_": 2, "index_put_": 1, "__setitem__": 1}
+MOVES = frozenset("__getitem__ chunk split unbind to type_as float contiguous".split())  # which compute nothing
 MAX_CANDIDATES = 512  # trips of a loop over the positions where a mask is true
 JOINED = object()
 REMEDY = "Use torch.where, or move the branch out of the compiled code."
@@ -52,7 +53,8 @@ def true_positions(t: Trace, tensor: StandIn) -> TruePositions | None:
     for node in reversed(t.recorder.graph.nodes):
         if node.target in finders and len(node.operands) == 1 and _gives(t, node, tensor):
             mask = t.recorder.stand_ins[node.operands[0]]
-            length, is_whole = mask._meta.numel, tensor._meta.numel == tensor._memory.layout.numel
+            length = mask._meta.numel
+            is_whole = tensor._meta.shape[0] == tensor._meta.numel == tensor._memory.layout.numel
             is_vector = mask.ndim == 1 and isinstance(length, int) and length <= MAX_CANDIDATES and mask.is_cpu
             if is_vector and is_whole and tensor.ndim <= 2 and not (mask._memory.writes or tensor._memory.writes):
                 return TruePositions(t.recorder.call(torch.ne, (mask, 0), {}), tensor.ndim == 2)
@@ -199,7 +201,7 @@ def _run_block(
     memories = {tensor._memory for tensor in older}
     scatters = [x for x in nodes if _name(x) in SCATTERS and recorder.stand_ins[x.operand(0)]._memory in memories]
     changed = Counter({x: count for x, count in (Counter(recorder.writes) - writes).items() if x in memories})
-    if changed != Counter(recorder.stand_ins[node.operand(0)]._memory for node in scatters):
+    if changed != Counter(recorder.stand_ins[x.operand(0)]._memory for x in scatters) or restrides_older(t, first):
         raise refusal
     if reaches(t, [(x.slots, x.stack) for x in t.stack.frames], written) or any(x.target is gradients for x in nodes):
         raise refusal
@@ -208,7 +210,22 @@ def _run_block(
             raise refusal
         t.optional_blocks.checks.append(recorder.call(torch.ge, (flag, has_rows), {}))
     if torch.is_grad_enabled():
-        t.optional_blocks.note_gradients([tensor for tensor in older if tensor.requires_grad], flag, nodes)
+        tensors = [tensor for tensor in older if tensor.requires_grad]
+        t.optional_blocks.note_gradients(tensors, flag, nodes, _at_risk(t, [x for x in nodes if x not in scatters]))
+
+
+def _at_risk(t: Trace, nodes: Sequence[Node]) -> set[Node]:
+    """What may get NaN for a gradient from a block without rows, as zeros go back through `w / count` as 0 / 0."""
+    stand_ins = t.recorder.stand_ins
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        operands = [stand_ins[x] for x in node.operands if x in stand_ins]
+        metas = leaves_of(TensorMeta, node.meta)
+        is_view = node in stand_ins and any(x._memory is stand_ins[node]._memory for x in operands)
+        is_harmless = is_view or _name(node) in MOVES or any(depends_on_data(x.numel) for x in metas)
+        if node in found or (not is_harmless and any(x.requires_grad for x in operands)):
+            found.update(node.operands)
+    return found
 
 
 def _name(node: Node) -> str:

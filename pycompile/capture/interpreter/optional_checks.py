@@ -26,12 +26,16 @@ class OptionalBlocks:
     checks: list[StandIn] = dataclasses.field(default_factory=list)  # each must be true
     users: dict[Node | None, list[StandIn]] = dataclasses.field(default_factory=dict)  # as the flags of blocks
     nodes: set[Node] = dataclasses.field(default_factory=set)
+    at_risk: set[Node | None] = dataclasses.field(default_factory=set)  # of a gradient that is not zeros but NaN
     gated: list[Node] = dataclasses.field(default_factory=list)  # inputs
     flags_at: int = 0  # the output that tells which of those eager has used
 
-    def note_gradients(self, tensors: Sequence[StandIn], flag: StandIn, nodes: Sequence[Node]) -> None:
+    def note_gradients(
+        self, tensors: Sequence[StandIn], flag: StandIn, nodes: Sequence[Node], at_risk: set[Node]
+    ) -> None:
         """Notes the older tensors to which a block gives gradients."""
         self.nodes.update(nodes)
+        self.at_risk.update(at_risk)
         for tensor in tensors:
             self.users.setdefault(tensor._node, []).append(flag)
 
@@ -39,7 +43,7 @@ class OptionalBlocks:
         """A block without rows gives gradients of zeros, where eager may give none.
 
         An input that only one block uses, such as an expert's weight, loses them again behind the graph. For any other
-        tensor, the graph checks that eager has run one of the blocks that use it.
+        tensor, the graph checks that eager has run one of the blocks that use it, or all if it is at risk.
         """
         graph, call = self.recorder.graph, functools.partial(self.recorder.call, kwargs={})
         if not (self.checks or self.users):
@@ -55,7 +59,7 @@ class OptionalBlocks:
                 self.gated.append(node)
                 flags.append(users[0])
             else:
-                self.checks.append(call(torch.any, (self._stacked(users),)))
+                self.checks.append(call(torch.all if node in self.at_risk else torch.any, (self._stacked(users),)))
         if self.checks:
             failures = call(torch.sum, (call(torch.logical_not, (self._stacked(self.checks),)),))
             self.recorder.scope.assume(Condition(from_torch(call(torch.Tensor.item, (failures,))), "=="))
