@@ -125,7 +125,7 @@ def test_the_callers_modes():
             results.append((y, y.is_inference()))
         return results
 
-    check_story(story, graphs=4, breaks=0)
+    check_story(story, graphs=3, breaks=0)  # inference mode shares the code of no_grad
 
 
 def test_sizes_and_integers_become_symbolic_once_they_change():
