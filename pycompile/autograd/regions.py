@@ -210,13 +210,14 @@ class _LayerCall(Region):
         results = collected.results
         if not _is_like_an_operator(forward, results):
             raise _Unsuitable(self.form.key)
-        draws = any(map(is_random, forward.aten.nodes))
+        nodes = forward.aten.nodes
+        effects = any(map(is_random, nodes)), any(node.may_fail for node in nodes)
         metas = tuple(result.tensor._meta for result in results)
         if any(result.differentiable for result in results):
-            return self._with_backward(forward, results, metas, draws)
+            return self._with_backward(forward, results, metas, effects)
         body = self._lowered(functional_forward(forward, results).graph.remove_dead_nodes())
         return _Staged(
-            Region(_with_free_layouts(body, len(results)), draws),
+            Region(_with_free_layouts(body, len(results)), *effects),
             metas,
             len(forward.outputs),
             updates=[update._replace(position=update.position - len(sizes)) for update in collected.updates],
@@ -230,7 +231,7 @@ class _LayerCall(Region):
         return body
 
     def _with_backward(
-        self, forward: ForwardTrace, results: Sequence[Result], metas: tuple[TensorMeta, ...], draws: bool
+        self, forward: ForwardTrace, results: Sequence[Result], metas: tuple[TensorMeta, ...], effects: tuple[bool, ...]
     ) -> _Staged:
         joint = trace_joint(forward, results)
         [traced] = joint.backwards
@@ -258,7 +259,7 @@ class _LayerCall(Region):
             checked=sorted({*checked} - {*kept}),
         )
         extra = tuple(node.tensor.like(node.tensor.shape) for node in body.output_nodes[len(results) :])
-        return _Staged(Region(_with_free_layouts(body, len(results)), draws), metas + extra, len(results), backward)
+        return _Staged(Region(_with_free_layouts(body, len(results)), *effects), metas + extra, len(results), backward)
 
 
 def _is_like_an_operator(forward: ForwardTrace, results: Sequence[Result]) -> bool:

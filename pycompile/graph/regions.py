@@ -30,6 +30,7 @@ class Region(HigherOrderOperator):
 
     body: Graph
     draws: bool = False  # whether it draws random numbers
+    checks: bool = False  # whether it checks values, for which eager raises even if nothing uses the results
 
     @property
     def subgraphs(self) -> Mapping[str, Graph]:
@@ -37,7 +38,7 @@ class Region(HigherOrderOperator):
 
     @functools.cached_property
     def has_effect(self) -> bool:
-        return any(node.has_effect or node.may_fail for node in self.body.nodes)
+        return self.checks or any(node.has_effect or node.may_fail for node in self.body.nodes)
 
     @functools.cached_property
     def symbols(self) -> list[Symbol]:

@@ -247,6 +247,22 @@ def test_a_bad_index_in_any_layer_raises(regions):
     assert regions.calls == DEPTH
 
 
+@pytest.mark.parametrize("ending", [lambda x, weights: weights[0] + 1, lambda x, weights: x[:0] + 1])
+def test_a_bad_index_raises_in_layers_whose_results_are_not_read(ending, regions):
+    def run(x, weights, indices):
+        for weight, index in zip(weights, indices, strict=True):
+            x = (F.linear(x, weight).tanh() + weight[index].sum(0) * 2 - x).sin().abs()
+        return ending(x, weights)
+
+    weights = [torch.randn(WIDTH, WIDTH) / 8 for _ in range(DEPTH)]
+    indices = [torch.arange(3) for _ in weights]
+    compiled = check(run, x := torch.randn(6, WIDTH), weights, indices)
+    indices[-1][2] = WIDTH
+    with pytest.raises(IndexError):
+        compiled(x, weights, indices)
+    assert regions.calls == DEPTH
+
+
 def test_layers_that_share_their_weights_stay_flat(regions):
     check(nn.Sequential(*[Block()] * DEPTH), leaf(2, 24, WIDTH))
     assert_compiled()
