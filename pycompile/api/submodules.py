@@ -103,6 +103,17 @@ def _resumed_watching(
             resume, given = generator.throw, error
 
 
+def _in_place_of(function: Callable[..., object], watching: Callable[..., object]) -> Callable[..., object]:
+    """`watching` with the function's name and sort. Servers ask `inspect` whether to iterate or await a result."""
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        return function  # none of it runs during the call
+
+    def generator(*args: object, **kwargs: object) -> Generator[object, object, object]:
+        return (yield from cast(Generator[object, object, object], watching(*args, **kwargs)))
+
+    return functools.wraps(function)(generator if inspect.isgeneratorfunction(function) else watching)
+
+
 class WatchingMethod:
     """A method of a compiled module. On the class it is the model's own function, so that it looks not overridden."""
 
@@ -113,7 +124,7 @@ class WatchingMethod:
 
         self.cls = cls
         self.name = name
-        self.method = functools.wraps(getattr(cls, name))(method)
+        self.method = _in_place_of(getattr(cls, name), method)
 
     def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> object:
         return getattr(self.cls, self.name) if module is None else types.MethodType(self.method, module)
@@ -129,7 +140,7 @@ def watching_methods(cls: type[torch.nn.Module], cache: Cache) -> dict[str, obje
         if is_compiling() or not isinstance(found, types.MethodType):
             return found
         watching = functools.partial(call_watching, cache, module, found.__func__)
-        return types.MethodType(functools.wraps(found.__func__)(watching), found.__self__)
+        return types.MethodType(_in_place_of(found.__func__, watching), found.__self__)
 
     attributes = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
     methods: dict[str, object] = {

@@ -40,6 +40,12 @@ class Model(nn.Module):
             x = yield self.encoder(x)
         return "done"
 
+    async def answer(self, x):
+        return self.encoder(x)
+
+    async def answers(self, x):
+        yield self.encoder(x)
+
 
 class Adapter(nn.Module):
     def __init__(self):
@@ -119,6 +125,22 @@ def test_a_generator_is_watched_only_while_it_runs():
     with pytest.raises(StopIteration, match="done"):
         next(stream)
     assert_compiled()
+
+
+@pytest.mark.parametrize("kind", [Model, Adapter])
+@pytest.mark.parametrize("name", ["encode", "stream", "answer", "answers"])
+def test_inspect_tells_generators_and_coroutines_as_on_the_model(kind, name):
+    questions = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.signature
+    ours, theirs = getattr(pycompile.compile(kind()), name), getattr(kind(), name)
+    assert [ask(ours) for ask in questions] == [ask(theirs) for ask in questions]
+
+
+def test_a_generator_method_is_traced_through():
+    def story(compile):
+        model = compile(Model())
+        return compile(lambda x: next(model.stream(x)) + 1, fullgraph=True)(X)
+
+    check_story(story, graphs=1, backend="eager")
 
 
 def test_a_method_that_an_adapter_borrows():
