@@ -129,3 +129,30 @@ def test_code_that_can_tell_inference_mode_from_no_grad_is_not_shared(function, 
         return results
 
     check_story(story, breaks=None)
+
+
+@pytest.mark.parametrize(
+    "mode, question",
+    [
+        (torch.inference_mode, torch._C._is_fwd_grad_enabled),
+        (lambda: torch.autograd.set_detect_anomaly(True), torch.is_anomaly_enabled),
+    ],
+)
+def test_a_mode_that_tracing_leaves_is_seen_as_the_frame_has_it(mode, question):
+    def story(compile):
+        compiled = compile(lambda x: x * (2 if question() else 3))
+        with mode():
+            inside = compiled(torch.ones(3))
+        return inside, compiled(torch.ones(3))
+
+    check_story(story, graphs=2, backend="eager")
+
+
+def test_a_backward_under_anomaly_detection_is_one_break():
+    def story(compile):
+        weight = torch.ones(3, requires_grad=True)
+        with torch.autograd.set_detect_anomaly(True):
+            compile(lambda x: (x * weight).sum().backward())(torch.randn(3))
+        return weight.grad
+
+    check_story(story, graphs=1, breaks=1, backend="eager")

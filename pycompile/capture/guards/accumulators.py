@@ -11,9 +11,8 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import Node as GradFn
 
 
-def is_watched() -> bool:
-    """Whether anomaly detection or hooks on saved tensors expect to see a backward."""
-    return torch.is_anomaly_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def has_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 @contextlib.contextmanager

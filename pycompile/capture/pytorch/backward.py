@@ -94,7 +94,8 @@ def _unique(tensors: Iterable[StandIn]) -> list[StandIn]:
 
 def _check_place(t: Trace) -> None:
     require_one_history(t)
-    if t.realize(t.heap.guard_call(accumulators.is_watched)):
+    watchers = torch.is_anomaly_enabled, accumulators.has_saved_tensors_hooks
+    if any(t.realize(t.heap.guard_call(is_on)) for is_on in watchers):
         raise UnsupportedUse("anomaly detection or hooks on saved tensors are on", "This lasts only while they are.")
     site = tuple((frame.function.__code__, frame.index) for frame in t.stack.frames)
     is_repeated = site in t.grads.backward_sites

@@ -41,13 +41,15 @@ MODE_QUERIES = (
     *(torch.get_autocast_gpu_dtype, torch.get_autocast_cpu_dtype, torch.is_autocast_cpu_enabled),
 )
 MODE_SWITCHES = (torch.set_autocast_enabled, torch.set_autocast_dtype, torch.set_autocast_cache_enabled)
+# Tracing runs outside these modes.
+SUSPENDED = (torch.is_inference_mode_enabled, C._is_fwd_grad_enabled, torch.is_anomaly_enabled)
 # Asked again by the guards on every call.
 OBSERVED = (
     *FOREIGN_MODES,
     *DETERMINISM,
-    *(torch.get_default_dtype, torch.is_inference_mode_enabled, torch.get_num_threads),
+    *SUSPENDED,
+    *(torch.get_default_dtype, torch.get_num_threads, torch.distributed.is_initialized),
     *(C._get_cudnn_enabled, C._get_mkldnn_enabled, C._get_float32_matmul_precision),
-    *(C._is_fwd_grad_enabled, torch.is_anomaly_enabled, torch.distributed.is_initialized),
 )
 # They do not change while a process runs.
 FIXED = (
@@ -116,7 +118,8 @@ def guard_ambient_state(t: Trace) -> bool:
     """Guards what every torch call depends on. False if the frame must run in eager."""
     for function in AMBIENT:
         t.realize(t.heap.guard_call(function))
-    t.heap.guard_call(torch.is_inference_mode_enabled)  # read before tracing leaves that mode, and guarded only if used
+    for function in SUSPENDED:  # read while they still have the frame's answers, and guarded only if used
+        t.heap.guard_call(function)
     if C._is_any_autocast_enabled():
         _guard_autocast(t)
     t.overrides.read_modes()
