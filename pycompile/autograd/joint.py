@@ -17,6 +17,7 @@ from pycompile.autograd.runtime.wrappers import ResultKind
 from pycompile.autograd.views import base_of
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, Origin, Provenance, TensorMeta
+from pycompile.graph.gradients import run_engine
 from pycompile.graph.ir import Argument
 from pycompile.graph.nested import Scan
 from pycompile.graph.wrappers import is_wrapper
@@ -174,18 +175,9 @@ def _run_backward(
     forward: ForwardTrace, targets: Sequence[torch.Tensor], roots: Sequence[StandIn], tangents: Sequence[StandIn]
 ) -> Sequence[torch.Tensor | None]:
     """A gradient or None for each target."""
-    with forward.tracer, torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
-        # `torch.autograd.grad` would import sympy to check the shapes.
+    with forward.tracer, torch._C._DisableAutocast():
         try:
-            return torch.autograd.Variable._execution_engine.run_backward(
-                tuple(roots),
-                tuple(tangents),
-                keep_graph=True,
-                create_graph=False,
-                inputs=tuple(targets),
-                allow_unreachable=True,
-                accumulate_grad=False,
-            )
+            return run_engine(roots, tangents, targets)
         except (RuntimeError, Unsupported) as error:  # eager would fail too, but only if this backward is ever run
             raise Unsupported(f"its backward fails: {error}").at(forward.aten.provenance) from error
 
