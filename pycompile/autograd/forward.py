@@ -100,8 +100,8 @@ class ForwardTrace:
         self.values[node] = result = call_target(node, args, kwargs)
         self.tracer.from_factory = None
         add_checks(self.aten)
-        if node.target is getattr and args[1] == "data":
-            assert isinstance(result, StandIn) and result._node
+        if node.target is getattr and args[1] == "data" and isinstance(result, StandIn):  # a wrapper's is `detach`
+            assert result._node
             self.data_aliases.add(result._node)
         self.last_write.update(dict.fromkeys(self.tracer.touched, node))
         for memory in self.tracer.touched:

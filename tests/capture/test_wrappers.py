@@ -247,3 +247,17 @@ def test_adam_steps_on_wrappers_in_one_graph():
         return parts(weight.detach())
 
     check_story(story, graphs=1)
+
+
+def test_a_write_through_data_leaves_the_version():
+    def update(weight, step):
+        weight.data.sub_(step.data * 2)
+        return weight.data + 1
+
+    def story(compile):
+        weight = pair(3).requires_grad_()
+        earlier = weight * weight
+        result = compile(update, fullgraph=True)(weight, pair(3))
+        return parts((result, weight)), weight._version, gradient_or_refusal(earlier, weight)
+
+    check_story(story, graphs=1)

@@ -68,6 +68,7 @@ class Wrappers:
         self._uses: dict[int, Use] = {}  # likewise
         self._uses_by_memory: defaultdict[Memory, list[Use]] = defaultdict(list)  # of their inner tensors
         self._first_fields: dict[int, dict[str, object]] = {}  # by the wrapper's id
+        self._versions: dict[int, int] = {}  # likewise: that of each use, after the last write that was noted
         self._tracked: list[Node] = []  # the calls that give new tensors with gradients
         self._outputs: list[Tensor] = []
         self._memories: set[Memory] = set()  # which a wrapper's code has had
@@ -105,6 +106,7 @@ class Wrappers:
         node = self._add(Wrap(flat.structure), map_leaves(node_of, ((flat.geometry, flat.tensors), {})), wrapper)
         self._recorder.stand_ins |= {x._node: x for x in leaves_of(StandIn, flat.tensors)}
         self._uses[id(wrapper)] = use = Use(instance, wrapper, node, flat)
+        self._versions[id(wrapper)] = wrapper._version
         for tensor in leaves_of(StandIn, flat.tensors):
             self._uses_by_memory[tensor._memory].append(use)
         return wrapper
@@ -200,10 +202,16 @@ class Wrappers:
         return [use for x in leaves_of(StandIn, flat.tensors) for use in self._uses_by_memory[x._memory]]
 
     def _note_write(self, written: Flat) -> None:
-        """Moves the version of the instance that a wrapper is or views, and of its other uses: eager has only one."""
+        """Moves the version of the instance that a wrapper is or views, and of its other uses: eager has only one.
+
+        A write through `.data` shares its memory, but not its version.
+        """
         uses = self._uses_sharing(written)
-        increment_version([use.wrapper for use in uses])
-        for instance in {id(use.instance): use.instance for use in uses}.values():
+        moved = {id(x.instance): x.instance for x in uses if x.wrapper._version != self._versions[id(x.wrapper)]}
+        wrappers = [use.wrapper for use in uses if id(use.instance) in moved]
+        increment_version(wrappers)
+        self._versions |= {id(wrapper): wrapper._version for wrapper in wrappers}
+        for instance in moved.values():
             self._recorder.heap.effects.append(Effect(increment_version, (instance,)))
 
     def note_result(self, instance: Tensor) -> None:
