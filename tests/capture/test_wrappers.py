@@ -62,7 +62,7 @@ def test_writes_views_and_identity():
     def function(x, y):
         same = x.mul_(2)
         x[0] = y[1]
-        return same, x.t(), x.first + 1, (x * y).second
+        return same, (x + y).t(), x.first + 1, (x * y).second
 
     def story(compile):
         x = pair(3, 3)
@@ -216,6 +216,18 @@ def test_a_write_to_what_the_backward_needs_is_refused_inside_and_to_a_result(fu
         result, other = compile(function)(x, pair(3, 3))
         other.mul_(2)
         assert gradient_or_refusal(result, x) == "refused"
+
+    check_story(story, breaks=None)
+
+
+@pytest.mark.parametrize("view", [lambda y: y[0], lambda y: y.t(), lambda y: y.detach()])
+def test_a_write_through_a_result_that_views_an_input_is_noticed(view):
+    def story(compile):
+        x, y = pair(3, 3).requires_grad_(), pair(3, 3)
+        result = compile(lambda x, y: x * y)(x, y)
+        compile(view)(y).mul_(2)
+        assert gradient_or_refusal(result, x) == "refused"
+        return parts(y)
 
     check_story(story, breaks=None)
 

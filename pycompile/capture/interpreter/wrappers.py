@@ -222,6 +222,7 @@ class Wrappers:
         """For a wrapper that outlives the graph: what puts it together again, and from which outputs."""
         flat = flatten(wrapper)
         self._require_constant(flat.structure)
+        self._refuse_view_of_input(wrapper, flat)
         gradient = None
         if wrapper.requires_grad:
             expected = wrapper.detach
@@ -238,6 +239,15 @@ class Wrappers:
             tensors = self._run(Tracer(), Unwrap(gradient), (wrapper,), {})
             self._add(Unwrap(gradient), ((self._node_of(wrapper),), {}), tensors)
         return Rewrap(flat.structure, gradient), flat._replace(tensors=tensors)
+
+    def _refuse_view_of_input(self, output: Tensor, flat: Flat) -> None:
+        """An output is put together with a new version counter, so a write through it would not move the input's."""
+        inputs = [use.wrapper for use in self._uses_sharing(flat) if self._recorder.heap.source_of(use.instance)]
+        versions = [x._version for x in inputs]
+        with torch.autograd._unsafe_preserve_version_counter(output):
+            increment_version([output])
+            if versions != [x._version for x in inputs]:
+                raise self._refusal(f"a result is a view of an input that is a {type(output).__name__}")
 
     def _refuse_later_uses(self, output: Tensor) -> None:
         """A hook on an output sees the gradients of the calls that use it only if those are in a later graph."""
