@@ -13,7 +13,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig, _RecordFunctionFast
@@ -24,11 +24,20 @@ from pycompile.diagnostics.labels import KernelLabel, PlanLabel, module_names
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.expr import Symbol
 
-AUTOGRAD: Any = torch.autograd
+AUTOGRAD: Any = torch.autograd  # its stubs lack the legacy profiler
 IN_PLAN, IN_MODULE = "pycompile plan", "pycompile module "  # the names of our ranges in the profile
 OPERATOR = re.compile(r"\w+::\w+")
 MEMORY_CALLS = ("aten::empty_strided", "aten::as_strided", "aten::empty")  # a plan's own, which compute nothing
 NOTHING = contextlib.nullcontext()
+
+
+class ProfilerEvent(Protocol):
+    """The start or the end of a range."""
+
+    def kind(self) -> str: ...
+    def name(self) -> str: ...
+    def shapes(self) -> Sequence[Sequence[int]]: ...
+    def cpu_elapsed_us(self, end: ProfilerEvent) -> int: ...
 
 
 @dataclasses.dataclass(slots=True)
@@ -126,8 +135,8 @@ class Observation:
         return NOTHING
 
     @contextlib.contextmanager
-    def _plan(self, label: PlanLabel, sizes: Mapping[Symbol, Any]) -> Iterator[None]:
-        sizes = {symbol: size for symbol, size in sizes.items() if type(size) is int}
+    def _plan(self, label: PlanLabel, arguments: Mapping[Symbol, object]) -> Iterator[None]:
+        sizes = {symbol: size for symbol, size in arguments.items() if type(size) is int}
         running = self._state.plans
         running.append(self.plans.setdefault((id(label), *sizes.values()), PlanRuns(label, sizes)))
         start = time.perf_counter()
@@ -161,9 +170,10 @@ class Observation:
             self._state.is_compiling = False
             self.compiling_seconds += time.perf_counter() - start
 
-    def _read_profile(self, events: Sequence[Any]) -> None:
+    def _read_profile(self, events: Sequence[ProfilerEvent]) -> None:
         """Adds up one thread's outermost operators, under the plan or the module that called each."""
-        open_ranges: list[tuple[Any, str, str | None]] = []  # each with its name, and its place unless in an operator
+        # Each with its name, and its place unless it is inside an operator.
+        open_ranges: list[tuple[ProfilerEvent, str, str | None]] = []
         place: str | None
         for event in events:
             if (kind := event.kind()) == "push":
@@ -179,7 +189,7 @@ class Observation:
                 if place is not None and OPERATOR.fullmatch(name):
                     self._add_call(name, place, first, first.cpu_elapsed_us(event))
 
-    def _add_call(self, name: str, place: str, event: Any, microseconds: int) -> None:
+    def _add_call(self, name: str, place: str, event: ProfilerEvent, microseconds: int) -> None:
         operator = name.replace("::", ".")
         if place != IN_PLAN:
             module = place.removeprefix(IN_MODULE)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -53,8 +52,9 @@ def _value(source: Source, roots: Sequence[object]) -> object:
     return FETCHES[source.kind](*[_value(base, roots) for base in source.inputs], source.operand)
 
 
-def _on_tensor(guard: Guard, values: Sequence[Any], dynamism: Dynamism) -> str:
+def _on_tensor(guard: Guard, values: Sequence[object], dynamism: Dynamism) -> str:
     name, tensor = guard.inputs[0].name, values[0]
+    assert isinstance(tensor, torch.Tensor)
     pattern: TensorPattern = guard.operand
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg() or tensor.is_conj():
         return f"{name} is a plain, dense tensor. Convert it before the call."
@@ -70,18 +70,18 @@ def _on_tensor(guard: Guard, values: Sequence[Any], dynamism: Dynamism) -> str:
     return f"{name} has the strides that it had: they are {tensor.stride()}. Call contiguous() on it first."
 
 
-def _on_number(before: float, now: float, dynamism: Dynamism, what: str, otherwise: str) -> str:
+def _on_number(before: object, now: object, dynamism: Dynamism, what: str, otherwise: str) -> str:
     if dynamism.setting is False:
         return NOT_DYNAMIC.format(what)
     return ALWAYS_SPECIALIZED if before in (0, 1) or now in (0, 1) else f"It is symbolic from now on; {otherwise}"
 
 
-def _on_sizes(guard: Guard, values: Sequence[Any], dynamism: Dynamism) -> str:
+def _on_sizes(guard: Guard, values: Sequence[object], dynamism: Dynamism) -> str:
     sizes: SizeConditions = guard.operand
     failing = next(
         (x for x in sizes.conditions if not CHECKS[GuardKind.SIZES](*values, sizes._replace(conditions=(x,)))), None
     )
-    entries = {str(symbol): pair for symbol, *pair in zip(sizes.symbols, guard.inputs, values, strict=True)}
+    entries = dict(zip(map(str, sizes.symbols), zip(guard.inputs, values, strict=True), strict=True))
     used = [entries[name] for name in dict.fromkeys(re.findall(r"\bs\d+\b", str(failing)))]
     condition = re.sub(r"\bs\d+\b", lambda match: entries[match[0]][0].name, str(failing))
     remedy = "The code branches on it, or needs its value. Pad to a few sizes, or pass a number as a tensor."
@@ -89,7 +89,7 @@ def _on_sizes(guard: Guard, values: Sequence[Any], dynamism: Dynamism) -> str:
     return f"{condition}, with {' and '.join(str(value) for _, value in used)}. {remedy}"
 
 
-def _on_constant(guard: Guard, values: Sequence[Any], dynamism: Dynamism) -> str:
+def _on_constant(guard: Guard, values: Sequence[object], dynamism: Dynamism) -> str:
     source, before, now = guard.inputs[0], guard.operand, values[0]
     if source.kind is SourceKind.CALL and not source.inputs:
         return f"{guard}. {EACH.format('setting of torch')}"
@@ -102,11 +102,11 @@ def _on_constant(guard: Guard, values: Sequence[Any], dynamism: Dynamism) -> str
     return f"{guard}: it is {now}. {_on_number(before, now, dynamism, 'number', 'passing a tensor saves a graph.')}"
 
 
-def _on_aliasing(guard: Guard, values: Sequence[Any], dynamism: Dynamism) -> str:
+def _on_aliasing(guard: Guard, values: Sequence[object], dynamism: Dynamism) -> str:
     return f"{guard}. {EACH.format('way of sharing objects')}"
 
 
-Advice = Callable[[Guard, Sequence[Any], Dynamism], str]
+Advice = Callable[[Guard, Sequence[object], Dynamism], str]
 ADVICE: dict[GuardKind, Advice] = {
     GuardKind.TENSOR: _on_tensor,
     GuardKind.SIZES: _on_sizes,
