@@ -31,7 +31,7 @@ def test_generate_with_a_growing_cache(device):
             model.generate(run.randint(VOCABULARY, 2, 9), attention_mask=mask, **settings)
         return logits
 
-    check(story, device, torch.bfloat16, graphs=3)
+    check(story, device, torch.bfloat16, graphs=2)
 
 
 @pytest.mark.parametrize("rows", [1, 4])

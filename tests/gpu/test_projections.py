@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from gpu.stories import check, with_strides
 
-from pycompile.inductor import planning
+from pycompile.inductor.planning import work
 
 
 def attend(projection):
@@ -21,7 +21,7 @@ def test_a_projection_with_its_bias_needs_no_kernel(device):
         x, weight, bias = run.randn(2, 48, 256), run.randn(256, 768) / 16, run.randn(768)
         return with_strides(run.compile(lambda x: attend(x @ weight + bias))(x))
 
-    with mock.patch.object(planning, "plan_grid", wraps=planning.plan_grid) as launches:
+    with mock.patch.object(work, "plan_grid", wraps=work.plan_grid) as launches:
         check(story, device, torch.bfloat16)
     assert launches.call_count == 0
 

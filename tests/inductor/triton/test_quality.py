@@ -13,8 +13,8 @@ from helpers import assert_compiled, check, compare, gradients, leaf
 from torch import nn
 
 import pycompile
-from pycompile.inductor import planning
 from pycompile.inductor.passes.memory import byte_count
+from pycompile.inductor.planning import work
 from pycompile.runtime.gpu.launchers import InterpretingLauncher
 
 
@@ -52,14 +52,14 @@ BOUNDS = {
 @pytest.fixture
 def launches(monkeypatch):
     """The bytes of each launch that is planned. The kernels do not run, so realistic sizes take no time."""
-    sizes, plan_grid = [], planning.plan_grid
+    sizes, plan_grid = [], work.plan_grid
 
     def count(buffers, launch):
         sizes.append(sum(map(byte_count, launch.buffers)))
         plan_grid(buffers, launch)
 
     def start():
-        monkeypatch.setattr(planning, "plan_grid", count)
+        monkeypatch.setattr(work, "plan_grid", count)
         monkeypatch.setattr(InterpretingLauncher, "launch", lambda *_: None)
         pycompile.reset()
         return sizes
