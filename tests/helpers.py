@@ -54,7 +54,7 @@ def assert_compiled(graphs=1, breaks=0, kernels=None, fallbacks=0, eager_frames=
 
 def unexcused_fallbacks():
     """Tests expect the fallbacks of the C++ target, also when they run under Triton."""
-    excused = TRITON_FALLBACKS if os.environ.get("PYCOMPILE_TARGET") == "triton" else ()
+    excused = TRITON_FALLBACKS if os.environ.get("PYCOMPILE_TARGET") == "triton" or torch.cuda.is_initialized() else ()
     return {name: count for name, count in pycompile.stats().fallbacks.items() if name not in excused}
 
 
@@ -125,6 +125,14 @@ def run_python(*arguments, status=0, cwd=None, **environment):
     done = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr * bool(status)
+
+
+def exit_if_broken(device):
+    """Ends this process, for its parent to replace, if CUDA or its generator no longer works."""
+    try:
+        torch.rand(1, device=device).item()
+    except RuntimeError:
+        os._exit(1)
 
 
 def outcome(function, *args):

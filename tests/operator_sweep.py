@@ -12,6 +12,8 @@ the inputs afterwards. Its `error_inputs` must raise what eager raises. The oper
 
 With `--sizes`, the sweep instead tells whether one graph of an operator serves several sizes (symbolic) or not
 (specialized). Only those that the floor lists may be specialized.
+
+With `--device cuda`, the samples are on the GPU, every dtype goes through generated code, and the floor does not apply.
 """
 
 import argparse
@@ -33,7 +35,7 @@ from pathlib import Path
 
 import torch
 from accuracy import assert_accurate, widened
-from helpers import assert_same, forget_stored_variants, gradients, significant_strides
+from helpers import assert_same, exit_if_broken, forget_stored_variants, gradients, significant_strides
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import pycompile
@@ -48,6 +50,7 @@ MAX_ELEMENTS = 100_000
 MAX_ERROR_INPUTS = 20
 DTYPES_PER_OPERATOR = 3  # of the other ones
 SECONDS_PER_OPERATOR = 300
+RANDOM_STATE = {"cpu": torch.get_rng_state, "cuda": torch.cuda.get_rng_state}
 
 
 @functools.cache
@@ -88,11 +91,18 @@ def dense(observed):
     return tree_map_only(torch.Tensor, lambda x: x if x.layout == torch.strided else x.detach().to_dense(), observed)
 
 
+def has_drawn(device):
+    """Whether a random number has been drawn since `observe` seeded the generator."""
+    state = RANDOM_STATE[device]()
+    torch.manual_seed(0)
+    return not torch.equal(state, RANDOM_STATE[device]())
+
+
 def references(function, arguments):
     """What eager gives, and gives in float64. None if it refuses the arguments, or does not repeat itself."""
     try:
         eager = dense(observe(function, arguments))
-        is_random = not torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state())
+        is_random = has_drawn("cuda" if any(x.is_cuda for x in tensors_in(eager)) else "cpu")
         assert_accurate(dense(observe(function, arguments)), eager, widened(eager))
     except Exception:
         return None
@@ -148,13 +158,13 @@ def trial(name, arguments):
         raise AssertionError(f"{name} on {brief}: {type(error).__name__}: {error}") from error
 
 
-def usable_samples(op, dtype, chance, change=lambda sample: sample):
+def usable_samples(op, dtype, chance, change, device):
     """The arguments and references of the samples that eager accepts, in a seeded order."""
-    if dtype not in op.supported_dtypes("cpu"):
+    if dtype not in op.supported_dtypes(device):
         return
     is_inexact = dtype.is_floating_point or dtype.is_complex
-    differentiable = is_inexact and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=differentiable))
+    differentiable = is_inexact and op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+    samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable))
     chance.shuffle(samples)
     # A sample that has a matrix comes first, as it exercises more than one with a single element or none.
     samples.sort(key=lambda sample: not any(x.ndim > 1 and x.numel() > 1 for x in tensors_in(arguments_of(sample))))
@@ -171,7 +181,7 @@ def resized(arguments, old, new):
     def resize(x):
         result = x.detach()
         for dim in (dim for dim, size in enumerate(x.shape) if size == old):
-            result = result.index_select(dim, torch.arange(new) * old // new)
+            result = result.index_select(dim, torch.arange(new, device=x.device) * old // new)
         return result.requires_grad_(x.requires_grad)
 
     return tree_map_only(torch.Tensor, resize, arguments)
@@ -198,8 +208,14 @@ def far_sizes(arguments):
     yield from (resized(arguments, old, new) for new in (2 * old + 1, largest, 2, 1) if new != old)
 
 
-def first_sample(op, dtype, chance, change=lambda sample: sample):
-    return next(usable_samples(op, dtype, chance, change), None)
+def first_sample(op, dtype, chance, change=lambda sample: sample, device="cpu"):
+    return next(usable_samples(op, dtype, chance, change, device), None)
+
+
+def is_safe(function, arguments):
+    """Whether made-up arguments may be tried. On a GPU, a bad index or probability would end the process."""
+    on_host = tree_map_only(torch.Tensor, lambda x: x.detach().cpu().clone(), arguments)
+    return not any(x.is_cuda for x in tensors_in(arguments)) or not outcome_type(function, on_host)
 
 
 def check_sample(name, op, sample, **options):
@@ -214,18 +230,18 @@ def check_symbolic(op, sample, backend):
     compiled = check_sample("symbolic", op, sample, dynamic=True, backend=backend)
     graphs = pycompile.stats().graphs
     for arguments in far_sizes(sample[0]):
-        found = pycompile.stats().graphs == graphs and references(op.op, arguments)
+        found = pycompile.stats().graphs == graphs and is_safe(op.op, arguments) and references(op.op, arguments)
         if found and (is_finite(found[0]) or not is_finite(sample[1])):  # resizing may make a matrix singular
             with trial("resized", arguments):
                 compare(compiled, arguments, *found)
 
 
-def check_magnitudes(op, arguments):
+def check_magnitudes(op, arguments, backend):
     """Where eager accumulates in a wider type and so keeps huge or tiny values, compiled code must too."""
-    compiled = compiled_afresh(op.op, backend="prims")
+    compiled = compiled_afresh(op.op, backend=backend)
     for magnitude in MAGNITUDES:
         scaled = tree_map_only(torch.Tensor, functools.partial(_scaled, magnitude), arguments)
-        found = references(op.op, scaled)
+        found = is_safe(op.op, scaled) and references(op.op, scaled)
         if found and is_finite(found[0]):
             with trial(f"times {magnitude}", scaled):
                 compare(compiled, scaled, *found)
@@ -260,29 +276,33 @@ def check_errors(op, chance):
                     assert got is wanted, f"it raises {got}, and eager {wanted}"
 
 
-def judge(name, seed=0):
-    """The operator's level. A difference from eager raises. Only the first two samples go through generated code."""
+def judge(name, seed=0, device="cpu"):
+    """The operator's level. A difference from eager raises.
+
+    On the CPU only the first two samples go through generated code, as the C++ compiler would take most of the time.
+    """
     op, chance = operators()[name], random.Random(f"{name} {seed}")
     torch.manual_seed(seed)
-    dtypes = [dtype for dtype in (torch.float32, *OTHER_DTYPES) if dtype in op.supported_dtypes("cpu")] or [
-        torch.complex64
-    ]
+    dtypes = [x for x in (torch.float32, *OTHER_DTYPES) if x in op.supported_dtypes(device)] or [torch.complex64]
+    draw = functools.partial(first_sample, op, chance=chance, device=device)
+    backend = "prims" if device == "cpu" else "inductor"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", CompileWarning)
-        check_errors(op, chance)
-        if not (sample := first_sample(op, dtypes[0], chance)):
+        if device == "cpu":
+            check_errors(op, chance)
+        if not (sample := draw(dtypes[0])):
             return "skipped"
         check_sample("static", op, sample)
         level = level_reached()
-        if with_gaps := first_sample(op, dtypes[0], chance, lambda sample: sample.noncontiguous()):
-            check_symbolic(op, with_gaps, "inductor" if level == "generated" else "prims")
+        if with_gaps := draw(dtypes[0], change=lambda sample: sample.noncontiguous()):
+            check_symbolic(op, with_gaps, "inductor" if level == "generated" else backend)
         if level == "generated":  # ATen's kernels need no judging
-            check_magnitudes(op, sample[0])
+            check_magnitudes(op, sample[0], backend)
             for dtype in chance.sample(dtypes[1:], min(len(dtypes) - 1, DTYPES_PER_OPERATOR)):
-                if other := first_sample(op, dtype, chance):
-                    check_sample("primitives", op, other, backend="prims")
-            if other := first_sample(op, torch.complex64, chance, lambda sample: sample.noncontiguous()):
+                if other := draw(dtype):
+                    check_sample("primitives", op, other, backend=backend)
+            if other := draw(torch.complex64, change=lambda sample: sample.noncontiguous()):
                 check_sample("complex", op, other)
     return level
 
@@ -339,19 +359,29 @@ def verdict_of(name, seed, judge=judge):
         return "wrong", " ".join(str(error).split())[:1000]
     finally:
         faulthandler.cancel_dump_traceback_later()
+        if torch.cuda.is_initialized():
+            exit_if_broken("cuda")
 
 
-def verdicts(names, seed, verdict_of=verdict_of):
-    """Each name with its verdict and note. They come from a child process, which is replaced if it dies."""
-    pending = collections.deque(names)
-    while pending:
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            try:
-                while pending:
-                    name = pending.popleft()
-                    yield name, *child.submit(verdict_of, name, seed).result()
-            except concurrent.futures.BrokenExecutor:
-                yield name, "crash", "the process died or hung"
+def verdicts(names, seed, verdict_of=verdict_of, jobs=1):
+    """Each name with its verdict and note, in order. They come from child processes, which are replaced if they die."""
+    new_child = functools.partial(concurrent.futures.ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    idle = [new_child() for _ in range(jobs)]
+
+    def ask(name):
+        child = idle.pop()
+        try:
+            return name, *child.submit(verdict_of, name, seed).result()
+        except concurrent.futures.BrokenExecutor:
+            child = new_child()
+            return name, "crash", "the process died or hung"
+        finally:
+            idle.append(child)
+
+    with concurrent.futures.ThreadPoolExecutor(jobs) as threads:
+        yield from threads.map(ask, names)
+    for child in idle:
+        child.shutdown()
 
 
 def raise_floor(levels):
@@ -367,19 +397,25 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="picks other samples; the floor is for seed 0")
     parser.add_argument("--raise-floor", action="store_true", help="record the levels that have risen")
     parser.add_argument("--sizes", action="store_true", help="report the operators that specialize a size")
+    parser.add_argument("--device", choices=RANDOM_STATE, default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="processes at work at once")
     options = parser.parse_args()
+    has_floor = not options.seed and options.device == "cpu"
     if unknown := set(options.names) - operators().keys():
         parser.error(f"the database has no {', '.join(sorted(unknown))}")
-    if options.raise_floor and options.seed:
-        parser.error("the floor is for seed 0")
+    if options.raise_floor and not has_floor:
+        parser.error("the floor is for seed 0 on the CPU")
+    if options.sizes and options.device != "cpu":
+        parser.error("--sizes is for the CPU")
     found = {}
     with tempfile.TemporaryDirectory() as cache:
         os.environ.setdefault("PYCOMPILE_CACHE_DIR", cache)
-        judged = functools.partial(verdict_of, judge=judge_sizes if options.sizes else judge)
-        for name, verdict, note in verdicts(options.names or operators(), options.seed, judged):
-            if verdict == "specialized" and not options.seed and not may_specialize(name):
+        chosen = judge_sizes if options.sizes else functools.partial(judge, device=options.device)
+        judged = functools.partial(verdict_of, judge=chosen)
+        for name, verdict, note in verdicts(options.names or operators(), options.seed, judged, options.jobs):
+            if verdict == "specialized" and has_floor and not may_specialize(name):
                 verdict, note = "fallen", "from symbolic to specialized"
-            if verdict in LEVELS and not (options.seed or options.sizes) and is_below(verdict, recorded_level(name)):
+            if verdict in LEVELS and has_floor and not options.sizes and is_below(verdict, recorded_level(name)):
                 verdict, note = "fallen", f"from {recorded_level(name)} to {verdict}"
             found[name] = verdict
             print(f"{verdict:12}{name} {note}", flush=True)

@@ -34,6 +34,7 @@ class Call(NamedTuple):
     count: int
     gain: float
     seed: int  # of the values
+    device: str = "cpu"
 
 
 class Arguments(NamedTuple):
@@ -56,7 +57,7 @@ def build_arguments(inputs, call, is_wide=False):
 
     def build(spec, shape):
         halves = torch.randint(-6 * spec.dtype.is_signed, 7, [shape[dim] for dim in spec.order], generator=generator)
-        x = (halves / 2).to(torch.float64 if is_wide and spec.dtype.is_floating_point else spec.dtype)
+        x = (halves / 2).to(call.device, torch.float64 if is_wide and spec.dtype.is_floating_point else spec.dtype)
         x = x.permute([spec.order.index(dim) for dim in range(len(shape))]).detach()
         if spec.requires_grad:
             leaves.append(x.requires_grad_())
@@ -67,4 +68,5 @@ def build_arguments(inputs, call, is_wide=False):
         length, *rest = shapes[0]
         tensors += SHARING[call.sharing](build(inputs[0], [2 * length, *rest]), length)
     tensors += [build(inputs[n], shapes[n]) for n in range(len(tensors), len(inputs))]
-    return Arguments(tensors, leaves, {"count": call.count, "gain": call.gain, "runs": torch.zeros((), dtype=int)})
+    runs = torch.zeros((), dtype=int, device=call.device)
+    return Arguments(tensors, leaves, {"count": call.count, "gain": call.gain, "runs": runs})

@@ -76,7 +76,7 @@ class Run:
 
 def tangents(roots):
     generator = torch.Generator().manual_seed(0)
-    return [torch.randint(-2, 5, x.shape, generator=generator).to(x.dtype) / 2 for x in roots]
+    return [torch.randint(-2, 5, x.shape, generator=generator).to(x) / 2 for x in roots]
 
 
 def nodes_behind(tensor):

@@ -77,19 +77,19 @@ MOVES = steps("""
     ({a} + 1).sum() - ({b} + 1).sum()
     F.pad({a}, ({n}, 1))
     F.pad({a}, (1, {n}), value=count)
-    {a}.index_select({d}, torch.tensor([0, 0]))
+    {a}.index_select({d}, torch.tensor([0, 0], device={a}.device))
 """)
 # Integer arithmetic on positions, which the compiler folds into indices. It must wrap as the dtype does.
 POSITIONS = steps("""
-    {a}.index_select({d}, torch.arange({a}.shape[{d}]) * {m} % {a}.shape[{d}])
-    {a}.index_select({d}, (torch.arange({a}.shape[{d}]) * {n} + count) % {a}.shape[{d}])
+    {a}.index_select({d}, torch.arange({a}.shape[{d}], device={a}.device) * {m} % {a}.shape[{d}])
+    {a}.index_select({d}, (torch.arange({a}.shape[{d}], device={a}.device) * {n} + count) % {a}.shape[{d}])
     {a}[torch.arange(len({a})) // {n} - 1]
-    {a} + torch.arange({a}.shape[-1]) * {m} % 7
-    {a} + (torch.arange({a}.shape[-1]) - {n}) * {m} // {m} % 5
-    {a} + (torch.arange({a}.shape[-1], dtype=torch.int32) * 1103515245 + count) % 7
-    {a} + (torch.arange({a}.shape[-1]) * 50).to(torch.int8) // 16
-    {a} * (torch.arange({a}.shape[-1]) * {m} > 0)
-    {a} * (torch.arange({a}.shape[-1]) - count).fmod({n} + 1)
+    {a} + torch.arange({a}.shape[-1], device={a}.device) * {m} % 7
+    {a} + (torch.arange({a}.shape[-1], device={a}.device) - {n}) * {m} // {m} % 5
+    {a} + (torch.arange({a}.shape[-1], dtype=torch.int32, device={a}.device) * 1103515245 + count) % 7
+    {a} + (torch.arange({a}.shape[-1], device={a}.device) * 50).to(torch.int8) // 16
+    {a} * (torch.arange({a}.shape[-1], device={a}.device) * {m} > 0)
+    {a} * (torch.arange({a}.shape[-1], device={a}.device) - count).fmod({n} + 1)
 """)
 KINKS = steps(
     """
@@ -149,11 +149,11 @@ WRITES = [
         {a}[-1].copy_({a}[0] + {n})
         {a}[..., 1::3].mul_({n})
         {a}[count % len({a})].sub_({b}.sum())
-        {a}.index_fill_({d}, torch.tensor([1, -1]), {n})
-        {a}.index_copy_({d}, torch.tensor([1, 0]), {a}.narrow({d}, 0, 2) * 2)
-        {a}.index_add_({d}, torch.tensor([1, 1]), {a}.narrow({d}, 0, 2).clone())
+        {a}.index_fill_({d}, torch.tensor([1, -1], device={a}.device), {n})
+        {a}.index_copy_({d}, torch.tensor([1, 0], device={a}.device), {a}.narrow({d}, 0, 2) * 2)
+        {a}.index_add_({d}, torch.tensor([1, 1], device={a}.device), {a}.narrow({d}, 0, 2).clone())
         {a}[0].index_put_((torch.tensor([count]),), {a}.sum().to({a}.dtype), True)
-        {a}.scatter_({d}, torch.ones([1] * {a}.ndim, dtype=torch.int64), {n})
+        {a}.scatter_({d}, torch.ones([1] * {a}.ndim, dtype=torch.int64, device={a}.device), {n})
         """,
         writes=True,
     ),

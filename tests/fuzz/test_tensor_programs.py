@@ -31,8 +31,8 @@ SPOILT_BACKWARD = "its backward fails"  # as a later write changes what the line
 class Trial:
     """One compiled program, and the calls that it has to get right."""
 
-    def __init__(self, program, usage, **options):
-        self.program, self.usage = program, usage
+    def __init__(self, program, usage, device, **options):
+        self.program, self.usage, self.device = program, usage, device
         self.eager, self.wide = program.function(), program.function(is_wide=True)
         self.compiled = pycompile.compile(self.eager, **options)
 
@@ -43,7 +43,9 @@ class Trial:
         except Unfit:
             return None
         except REFUSALS as error:
-            return self._check_refusal(call, error)
+            # On a GPU, a bad index ends the process, in eager too.
+            return self._check_refusal(call, error) if self.device == "cpu" else None
+        call = call._replace(device=self.device)
         usage = self._possible_usage(call, rehearsal)
         try:
             eager, independent_roots = self._run_eager(call, usage)
@@ -151,16 +153,16 @@ def later_calls(rng, program, example, dynamic):
     return calls
 
 
-def check_program(seed):
+def check_program(seed, device="cpu", backends=BACKENDS):
     rng = random.Random(seed)
-    options = {"backend": rng.choice(BACKENDS), "dynamic": rng.choice([True, True, True, True, None, False, False])}
+    options = {"backend": rng.choice(backends), "dynamic": rng.choice([True, True, True, True, None, False, False])}
     program, example = tensor_programs.random_program(rng, MAX_LINES[options["backend"]], seed % 5 == 4)
     if options["backend"] == "aot_eager" and "checkpoint(" in program.source() and seed % 2:
         options["backend"] = "eager"  # the only one that runs a checkpoint as it is
     usage = Usage(rng.choice(BACKWARDS), rng.choice([*[None] * 8, "reentrant", "non-reentrant", "non-reentrant"]))
     calls = [example, *later_calls(rng, program, example, options["dynamic"])]
     print(program.source(), *program.inputs, options, sep="\n")
-    trial = Trial(program, usage, **options)
+    trial = Trial(program, usage, device, **options)
     started = filter(None, map(trial.start, calls))
     for finish in list(started) if rng.random() < 0.3 else started:  # at times, all forwards precede all backwards
         finish()
@@ -175,8 +177,12 @@ def frozen_heap():
     gc.unfreeze()
 
 
-def test_tensor_programs(program_seed):
+def check_quietly(seed, *arguments):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="torch|<string>|fuzz")
         warnings.filterwarnings("ignore", "There is a performance drop")  # of vmap, which tracing gives too
-        run_named(f"tensor program {program_seed}", check_program, program_seed)
+        run_named(f"tensor program {seed}", check_program, seed, *arguments)
+
+
+def test_tensor_programs(program_seed):
+    check_quietly(program_seed)

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from helpers import exit_if_broken
 
 pytest.register_assert_rewrite("gpu.stories")
 
@@ -15,14 +16,6 @@ def device(request):
         yield device
     if "PYTEST_XDIST_WORKER" in os.environ:
         exit_if_broken(device)
-
-
-def exit_if_broken(device):
-    """Has xdist replace this process if CUDA or its generator no longer works, which would fail every later test."""
-    try:
-        torch.rand(1, device=device).item()
-    except RuntimeError:
-        os._exit(1)
 
 
 @pytest.fixture

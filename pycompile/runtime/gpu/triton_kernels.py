@@ -76,7 +76,7 @@ def function_of(kernel: TritonKernel) -> JITFunction:
     scope = {"__name__": repr(kernel)}
     linecache.cache[file] = len(kernel.source), None, kernel.source.splitlines(keepends=True), file
     exec(compile(kernel.source, file, "exec"), scope)
-    return scope["kernel"]
+    return import_triton().jit(scope["kernel"].fn, repr=lambda _: repr(kernel))  # the name that profilers show
 
 
 def constants_for(blocks: Blocks, variant: Variant) -> tuple[object, ...]:
