@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -160,6 +160,16 @@ class FromBits(Op):
         return FromBits(self.dtype, op(self.bits))
 
 
+class Tile(NamedTuple):
+    """The part of a product that one program computes, the depth that it adds in each step, and how it runs."""
+
+    height: int
+    width: int
+    depth: int
+    warps: int
+    stages: int = 3
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Dot(Op):
     """The sum of `left * right` over a depth, which each side counts with an index of its own. Only Triton has it."""
@@ -169,7 +179,7 @@ class Dot(Op):
     right: Op
     left_depth: Symbol
     right_depth: Symbol
-    tile: str  # a key of `PRODUCT_TILES`
+    tile: Tile
 
     def parts(self) -> Sequence[Op | Size]:
         return self.left, self.right

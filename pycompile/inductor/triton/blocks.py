@@ -10,15 +10,6 @@ from pycompile.symbolic.expr import hint
 MIN_PROGRAMS = 256  # about two for each multiprocessor
 MAX_PERSISTENT_LENGTH = 8192
 MAX_VECTOR_LENGTH = 8  # a thread seldom takes more elements
-# Rows, columns and depth of a product's tile, and its warps.
-PRODUCT_TILES = {
-    "128x128": (128, 128, 32, 8),
-    "128x64": (128, 64, 32, 4),
-    "64x64": (64, 64, 32, 4),
-    "32x64": (32, 64, 64, 4),
-    "16x32": (16, 32, 128, 2),
-    "shallow 16x32": (16, 32, 32, 4),  # leaves registers for computing an operand's elements
-}
 
 
 def _power_of_two(at_least: int) -> int:
@@ -41,8 +32,7 @@ def candidates(grid: Grid) -> list[Blocks]:
     rows = hint(extent(grid.x))
     length = hint(points([grid.r]))
     if dot := dot_in(grid.as_nest()):
-        height, width, _, warps = PRODUCT_TILES[dot.tile]
-        return [Blocks(height, width, warps)]
+        return [Blocks(dot.tile.height, dot.tile.width, dot.tile.warps, dot.tile.stages)]
     if grid.is_tiled:
         return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))]
     # Sizes that are symbolic may well grow, so their example does not make a block small.

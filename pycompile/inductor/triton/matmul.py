@@ -9,11 +9,13 @@ import torch
 
 from pycompile.graph import Node
 from pycompile.inductor.ir.buffers import Index
-from pycompile.inductor.ir.expressions import Dot, Op
+from pycompile.inductor.ir.expressions import Dot, Op, Tile
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.lowering.context import Lowering
-from pycompile.inductor.triton.blocks import PRODUCT_TILES
 from pycompile.symbolic.expr import Symbol, hint
+
+# For 16-bit operands. Wider ones take as many bytes in a step.
+TILES = (Tile(128, 128, 64, 8), Tile(128, 64, 64, 4), Tile(64, 64, 64, 4), Tile(32, 64, 128, 4), Tile(16, 32, 256, 4))
 
 
 def can_tile(node: Node) -> bool:
@@ -26,7 +28,7 @@ def operands(ctx: Lowering, node: Node, inlined: int | None) -> list[Lazy]:
     return [ctx.tensor(node.operand(at)) if at == inlined else ctx.for_rereading(node, at) for at in range(2)]
 
 
-def in_tiles(ctx: Lowering, node: Node, tile: str, inlined: int | None = None) -> Lazy:
+def in_tiles(ctx: Lowering, node: Node, tile: Tile, inlined: int | None = None) -> Lazy:
     left, right = (_varying(ctx, x) for x in operands(ctx, node, inlined))
     across, down = (Symbol(name, limit=left.meta.shape[1]) for name in ("k", "l"))
 
@@ -42,8 +44,9 @@ def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], 
     """The kernels that can compute a matrix product, one for each size of tile."""
     if not can_tile(node):
         return {}
-    tiles = [name for name, (height, *_) in PRODUCT_TILES.items() if height < max(2 * hint(a.meta.shape[0]), 32)]
-    return {f"tiles of {name}": functools.partial(in_tiles, ctx, node, name) for name in tiles}
+    tiles = [tile._replace(depth=2 * tile.depth // a.meta.dtype.itemsize) for tile in TILES]
+    tiles = [tile for tile in tiles if tile.height < max(2 * hint(a.meta.shape[0]), 32)]
+    return {f"tiles of {tile.height}x{tile.width}": functools.partial(in_tiles, ctx, node, tile) for tile in tiles}
 
 
 def _varying(ctx: Lowering, x: Lazy) -> Lazy:

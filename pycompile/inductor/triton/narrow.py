@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pycompile.graph import Node
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.buffers import Index
-from pycompile.inductor.ir.expressions import Op
+from pycompile.inductor.ir.expressions import Op, Tile
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.contractions import SMALL_MATRIX
@@ -23,6 +23,7 @@ from pycompile.symbolic.expr import hint
 
 FEW_ROWS = 32  # with many more, the library's faster arithmetic repays a widened copy
 MOST_PACKED = 8  # elements that come from one in memory
+SHALLOW_TILE = Tile(16, 32, 32, 4)  # leaves registers for computing an operand's elements
 
 
 def _packing(matrix: Lazy) -> int | None:
@@ -65,5 +66,5 @@ def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], 
         if rows == 1:
             return {"narrow sums": functools.partial(_as_sums, ctx, node, position, packing)}
         if matmul.can_tile(node):
-            return {"narrow tiles": functools.partial(matmul.in_tiles, ctx, node, "shallow 16x32", inlined=position)}
+            return {"narrow tiles": functools.partial(matmul.in_tiles, ctx, node, SHALLOW_TILE, inlined=position)}
     return {}

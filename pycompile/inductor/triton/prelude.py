@@ -91,7 +91,7 @@ def as_bfloat16(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if INTERPRETED:
-        result = tl.dot(a, b, total)
+        result = tl.dot(a.to(tl.float32), b.to(tl.float32), total)
     else:
         result = tl.dot(a.to(dtype), b.to(dtype), total, input_precision="ieee")
     return result

@@ -242,19 +242,22 @@ class Printer:
         left, right = dot.left, dot.right
         across, down = dot.left_depth, dot.right_depth
         depth = self.size(extent(across))
-        _, _, step, _ = blocks.PRODUCT_TILES[dot.tile]
+        step = dot.tile.depth
         total = self.define("tl.zeros([HEIGHT, WIDTH], tl.float32)")
         outside = self.open_loop(f"range(0, {depth}, {step})", [left, right], {across.name, down.name})
         for axis, shape in ((across.name, "[None, :]"), (down.name, "[:, None]")):
             self.emit(f"{axis} = first + tl.arange(0, {step}){shape}.to(INDEX)")
             self.emit(f"{axis}_mask = {axis} < {depth}")
-        sides = [
-            self.value(side) if isinstance(side, Load) else f"tl.where({self.mask(axes)}, {self.value(side)}, 0)"
-            for side, axes in ((left, frozenset({"x", across.name})), (right, frozenset({"r", down.name})))
-        ]
+        sides = self.factor(left, frozenset({"x", across.name})), self.factor(right, frozenset({"r", down.name}))
         self.emit(f"{total} = add_product({total}, {', '.join(sides)}, {scalars.stored_type(left.dtype)})")
         self.close_loop(outside)
         return total
+
+    def factor(self, side: Op, axes: frozenset[str]) -> str:
+        """A tile of an operand. Triton pipelines a load only if it reaches the product as it is in memory."""
+        if isinstance(side, Load):
+            return self.define(f"tl.load({self.pointer(side.buffer, side.address, axes)}, {self.mask(axes)}, 0)")
+        return f"tl.where({self.mask(axes)}, {self.value(side)}, 0)"
 
     def open_loop(self, steps: str, needed: Sequence[Op], axes: set[str]) -> dict[Op, str]:
         """Computes beforehand what does not vary along `axes`. Gives the names that hold after the loop."""

@@ -24,6 +24,8 @@ OPTIONS = {"debug": True, "sanitize_overflow": False, "enable_fp_fusion": False,
 NARROW_INDICES = 2**31 - 2**16  # below this, 32 bits hold every index, also in the masked part of the last block
 MAX_ARGUMENTS = 508  # addresses and sizes: with the few that Triton adds, they fit CUDA's 4 KB
 WARP_SIZE = 32
+# The kilobytes of shared memory that a program may have, by architecture. All others have 99.
+SHARED_MEMORY = {70: 96, 75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 
 
 class Blocks(NamedTuple):
@@ -32,6 +34,7 @@ class Blocks(NamedTuple):
     height: int
     width: int
     warps: int
+    stages: int = 3  # of the pipeline that loads a product's operands, if shared memory holds so many
 
 
 class Variant(NamedTuple):
@@ -100,4 +103,8 @@ def compile_kernel(
     hints = {(at,): [["tt.divisibility", multiple]] for at, multiple in enumerate(multiples) if multiple > 1}
     source = triton.compiler.ASTSource(function, dict(zip(names, types, strict=True)), constants, hints)
     target = triton.backends.compiler.GPUTarget("cuda", architecture, WARP_SIZE)
-    return triton.compile(source, target, {"num_warps": blocks.warps, **OPTIONS})
+    for stages in range(blocks.stages, 0, -1):
+        compiled = triton.compile(source, target, {"num_warps": blocks.warps, "num_stages": stages, **OPTIONS})
+        if compiled.metadata.shared <= 1024 * SHARED_MEMORY.get(architecture, 99):
+            break
+    return compiled
