@@ -11,7 +11,7 @@ import torch
 
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Call, Nest, Replica, Step, Template, points
+from pycompile.inductor.ir.loops import Call, GridLaunch, Nest, Replica, Step, Template, points
 from pycompile.inductor.passes.horizontal import Form, Member, side_by_side
 from pycompile.inductor.passes.memory import byte_count
 from pycompile.symbolic.expr import hint
@@ -25,7 +25,7 @@ class Group:
     """Nests that will become one kernel, or a step and the nests that will become its epilogue."""
 
     position: int
-    schedule: Schedule | None  # None for a call or a replica
+    schedule: Schedule | None  # None for a step that is already complete, such as a call
     whole: Step | None = None  # a step that was not a nest
     nests: list[Nest] = dataclasses.field(default_factory=list)
     arrangement: object = None  # the schedule's own notes
@@ -123,7 +123,7 @@ def _normalised_steps(
     program: Program, schedule_for: Callable[[torch.device], Schedule]
 ) -> Iterator[tuple[Nest | Step, Schedule | None]]:
     for step in program.steps:
-        schedule = None if isinstance(step, (Call, Replica)) else schedule_for(step.writes()[0].meta.device)
+        schedule = None if isinstance(step, (Call, Replica, GridLaunch)) else schedule_for(step.writes()[0].meta.device)
         for part in schedule.normalised(step) if schedule and isinstance(step, Nest) else [step]:
             yield part, schedule
 

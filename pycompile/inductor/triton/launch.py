@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pycompile.graph import TensorMeta
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
-from pycompile.inductor.ir.expressions import Load, loads_in, lookups_in
+from pycompile.inductor.ir.expressions import Load, Op, loads_in, lookups_in
 from pycompile.inductor.ir.loops import GridLaunch, Store, extent, points
 from pycompile.inductor.triton import blocks
 from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
@@ -28,18 +28,38 @@ def grid_launch(
     printed: Printed, grids: Sequence[Grid], choices: Sequence[Blocks], programs: Callable[[Blocks], Size]
 ) -> GridLaunch:
     """The launch of a kernel that computes the grids side by side. `programs` gives their number for any blocks."""
+    coarser = tuple(_coarser(choices[0])) if printed.buffers[0].meta.device.type == "cpu" else ()
+    areas = [points([grid.x]) * points([grid.r]) for grid in grids]
+    return kernel_launch(
+        printed._replace(magnitudes=[*areas, *printed.magnitudes]),
+        choices,
+        counts=tuple(map(programs, (*choices, *coarser))),
+        ops=[op for grid in grids for op in grid.as_nest().ops()],
+        stores=[store for grid in grids for store in grid.stores],
+        coarser=coarser,
+        pairs=[pair for grid in grids for pair in _in_place_pairs(grid, choices)],
+    )
+
+
+def kernel_launch(
+    printed: Printed,
+    choices: Sequence[Blocks],
+    counts: tuple[Size, ...],
+    ops: Sequence[Op],
+    stores: Sequence[Store],
+    coarser: tuple[Blocks, ...] = (),
+    pairs: Sequence[tuple[Buffer, Buffer]] = (),
+) -> GridLaunch:
+    """The launch of a kernel that evaluates those expressions and stores, with a count of programs for each block."""
     buffers = tuple(printed.buffers)
     assert len(buffers) + len(printed.sizes) <= MAX_ARGUMENTS
     for buffer in buffers:
         if buffer.kind is BufferKind.TEMPORARY:
             buffer.kind = BufferKind.FRESH  # torch's allocator knows about streams
     reaches = [layout.last_offset(x.meta) * (2 if x.meta.dtype.is_complex else 1) for x in buffers]
-    areas = [points([grid.x]) * points([grid.r]) for grid in grids]
-    largest_index = functools.reduce(expr.maximum, [*reaches, *areas, *printed.magnitudes])
+    largest_index = functools.reduce(expr.maximum, [*reaches, *printed.magnitudes])
 
     [device] = {buffer.meta.device for buffer in buffers}  # the driver would not notice an address on another
-    coarser = tuple(_coarser(choices[0])) if device.type == "cpu" else ()
-    counts = tuple(map(programs, (*choices, *coarser)))
     multiples = _size_multiples(buffers, printed.sizes)
     is_aligned = all(size.hint % multiple == 0 for size, multiple in multiples.items())
     kernel = TritonKernel(
@@ -53,11 +73,8 @@ def grid_launch(
         coarser=coarser,
     )
 
-    ops = [op for grid in grids for op in grid.as_nest().ops()]
-    stores = [store for grid in grids for store in grid.stores]
     loads = [op for op in ops if isinstance(op, Load)]
     accesses = Counter([load.buffer for load in loads] + [store.buffer for store in stores])
-    pairs = [pair for grid in grids for pair in _in_place_pairs(grid, choices)]
     return GridLaunch(
         kernel,
         buffers,

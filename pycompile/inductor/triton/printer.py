@@ -113,6 +113,9 @@ class Printer:
         for store in self.grid.stores:
             if not self.is_looped or not self.varies(store):
                 self.store(store)
+        return self.finished(programs)
+
+    def finished(self, programs: str) -> Body:
         casts = [f"{name} = {self.argument(size)}.to(INDEX)" for size, name in self.addressing.items()]
         magnitudes = [expr.maximum(size.expr, -size.expr) for size in self.addressing]
         return Body(self.grid, (*casts, *self.lines), programs, self.fields, [*magnitudes, *self.magnitudes])
