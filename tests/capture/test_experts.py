@@ -176,6 +176,15 @@ def averaging(x, w, chosen):
     return out
 
 
+def against_the_others(x, w, chosen):
+    out = torch.zeros_like(x)
+    for number in range(EXPERTS):
+        mask = chosen == number
+        if mask.any():
+            out[mask] = (x[~mask] / mask.sum())[chosen[mask] * 0]
+    return out
+
+
 def in_pairs(x, w, chosen):
     out = torch.zeros_like(x)
     for pair in (w[0] < 100).nonzero().view(-1, 2):
@@ -184,7 +193,7 @@ def in_pairs(x, w, chosen):
     return out
 
 
-@pytest.mark.parametrize("function", [averaging, in_pairs])
+@pytest.mark.parametrize("function", [averaging, against_the_others, in_pairs])
 def test_an_expert_that_eager_skips_adds_nothing(function):
     compiled = pycompile.compile(function, backend="aot_eager")
     for chosen in ([0, 1, 2, 2], [0, 0, 2, 2]):

@@ -19,6 +19,7 @@ OPENINGS = (
     "if x[k, 0] > 0:",
 )
 VALUES = ("x[{}] @ weights[k]", "x[{}].sin() * shared", "(x * weights[k][0])[{}]", "x[{}].softmax(-1) + out[{}]")
+DIVISION = "(x[~mask] / mask.sum())[labels[{}] * 0]"  # without rows, its gradient is NaN
 SCATTERS = ("out.index_add_(0, rows, {})", "out[rows] += {}", "out[mask] = {}", "out.index_put_((rows,), {}, True)")
 TRACES = ("log.append(k)", "scale += 1", "out *= 2", "out[0] = k", "shared = shared * 2", "next(numbers)", "break")
 
@@ -27,7 +28,7 @@ def program(chance):
     body = []
     for _ in range(chance.randint(1, 2)):
         index = chance.choice(("rows", "mask"))
-        body.append(chance.choice(SCATTERS).format(chance.choice(VALUES).format(index, index)))
+        body.append(chance.choice(SCATTERS).format(chance.choice((*VALUES, DIVISION)).format(index, index)))
     if leaves_traces := chance.random() < 0.4:
         body.append(chance.choice(TRACES))
     opening = chance.choice(OPENINGS)
@@ -41,7 +42,7 @@ def function(x, labels, weights, shared):
 {textwrap.indent(block, " " * 8)}
     return out * scale, log, next(numbers), shared.sum()
 """
-    return source, not leaves_traces and opening is not OPENINGS[-1]
+    return source, not leaves_traces and opening is not OPENINGS[-1] and "~mask" not in source
 
 
 def test_a_random_block(program_seed):

@@ -6,10 +6,12 @@ So the graph always runs it, and checks that it had none where eager would have 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
@@ -25,6 +27,7 @@ from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes, Node, TensorMeta, leaves_of, nodes_in
 from pycompile.graph.gradients import gradients
+from pycompile.symbolic.expr import Size, exact_quotient, product
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import depends_on_data
 from pycompile.tracing.constants import known_value
@@ -205,24 +208,26 @@ def _run_block(
         raise refusal
     if reaches(t, [(x.slots, x.stack) for x in t.stack.frames], written) or any(x.target is gradients for x in nodes):
         raise refusal
-    for node in scatters:
-        if (has_rows := _has_rows(t, node)) is None:
-            raise refusal
-        t.optional_blocks.checks.append(recorder.call(torch.ge, (flag, has_rows), {}))
+    indices = [index for node in scatters if (index := _row_index(t, node)) is not None]
+    if len(indices) < len(scatters):
+        raise refusal
+    t.optional_blocks.checks += [recorder.call(torch.ge, (flag, _has_rows(t, index)), {}) for index in indices]
     if torch.is_grad_enabled():
         tensors = [tensor for tensor in older if tensor.requires_grad]
-        t.optional_blocks.note_gradients(tensors, flag, nodes, _at_risk(t, [x for x in nodes if x not in scatters]))
+        at_risk = _at_risk(t, [x for x in nodes if x not in scatters], _zero_sizes(t, indices))
+        t.optional_blocks.note_gradients(tensors, flag, nodes, at_risk)
 
 
-def _at_risk(t: Trace, nodes: Sequence[Node]) -> set[Node]:
+def _at_risk(t: Trace, nodes: Sequence[Node], zero_sizes: Sequence[Size]) -> set[Node]:
     """What may get NaN for a gradient from a block without rows, as zeros go back through `w / count` as 0 / 0."""
     stand_ins = t.recorder.stand_ins
     found: set[Node] = set()
     for node in reversed(nodes):
         operands = [stand_ins[x] for x in node.operands if x in stand_ins]
-        metas = leaves_of(TensorMeta, node.meta)
+        sizes = [t.scope.simplify(x.numel) for x in leaves_of(TensorMeta, node.meta)]
+        is_empty = any(exact_quotient(size, zero) is not None for size in sizes for zero in zero_sizes)
         is_view = node in stand_ins and any(x._memory is stand_ins[node]._memory for x in operands)
-        is_harmless = is_view or _name(node) in MOVES or any(depends_on_data(x.numel) for x in metas)
+        is_harmless = is_view or _name(node) in MOVES or is_empty
         if node in found or (not is_harmless and any(x.requires_grad for x in operands)):
             found.update(node.operands)
     return found
@@ -233,15 +238,25 @@ def _name(node: Node) -> str:
     return getattr(node.target, "__name__", "") if is_method else ""
 
 
-def _has_rows(t: Trace, scatter: Node) -> StandIn | None:
-    """Whether the call writes anything, as a tensor. None unless that depends on data."""
-    for index in nodes_in(scatter.args[SCATTERS[_name(scatter)] :][:1]):
-        meta = index.tensor
-        if meta.dtype == torch.bool and not t.recorder.stand_ins[index]._memory.writes:
-            any_true: StandIn = t.recorder.call(torch.any, (t.recorder.stand_ins[index],), {})
-            return any_true
-        if meta.dtype != torch.bool and depends_on_data(meta.numel):
-            count = t.recorder.call(torch.scalar_tensor, (to_torch(meta.numel),), {"dtype": torch.int64})
-            is_positive: StandIn = t.recorder.call(torch.gt, (count, 0), {})
-            return is_positive
+def _row_index(t: Trace, scatter: Node) -> StandIn | None:
+    """The index whose data decide how much the call writes."""
+    for node in nodes_in(scatter.args[SCATTERS[_name(scatter)] :][:1]):
+        index = t.recorder.stand_ins[node]
+        if not index._memory.writes if index.dtype == torch.bool else depends_on_data(index._meta.numel):
+            return index
     return None
+
+
+def _has_rows(t: Trace, index: StandIn) -> StandIn:
+    call = functools.partial(t.recorder.call, kwargs={})
+    if index.dtype == torch.bool:
+        return cast(StandIn, call(torch.any, (index,)))
+    count = call(torch.scalar_tensor, (to_torch(index._meta.numel),), kwargs={"dtype": torch.int64})
+    return cast(StandIn, call(torch.gt, (count, 0)))
+
+
+def _zero_sizes(t: Trace, indices: Sequence[StandIn]) -> list[Size]:
+    """Sizes that are 0 where none of these has rows. That of a mask is known only if it has selected something."""
+    positions = [x._found[1] if x._found else None for x in indices if x.dtype == torch.bool]
+    metas = [x._meta for x in (*indices, *positions) if x is not None and x.dtype != torch.bool]
+    return [t.scope.simplify(product(filter(depends_on_data, x.shape))) for x in metas if depends_on_data(x.numel)]
