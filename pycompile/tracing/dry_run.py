@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar, cast
 
@@ -13,7 +14,7 @@ from pycompile.graph import TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.ir import Meta, filled_like, map_results
 from pycompile.symbolic.expr import Expr, Size, Symbol, evaluate
 from pycompile.symbolic.scope import specialize
-from pycompile.tracing.schemas import OnCopies, is_view
+from pycompile.tracing.schemas import OnCopies, is_view, named_arguments, underlying
 
 T = TypeVar("T")
 Point = dict[Symbol, int]  # a value for each symbol
@@ -34,12 +35,13 @@ def infer_by_running(
     device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
     assert isinstance(device, torch.device)
 
-    def example(leaf: object) -> object:
+    def example(name: str, leaf: object) -> object:
         if isinstance(leaf, torch.Generator):
             return None if on_meta else torch.Generator(leaf.device)
         if not isinstance(leaf, TensorMeta):
             return fix(leaf) if isinstance(leaf, Expr) else leaf
-        return filled_like(leaf._replace(device=torch.device("meta")) if on_meta else leaf, 0, fix)
+        value = 1 if name.endswith("pivots") else 0  # they count from one, and LAPACK does not check them
+        return filled_like(leaf._replace(device=torch.device("meta")) if on_meta else leaf, value, fix)
 
     def describe(result: object) -> Meta:
         if result is None or (type(result) is int and fix is not specialize):
@@ -51,6 +53,8 @@ def infer_by_running(
         offset: Size = 0
         if not isinstance(op, OnCopies) and is_view(op):
             viewed = tensors[0]
+            if fix(viewed.offset * viewed.dtype.itemsize % result.itemsize):  # the example began at 0
+                raise Unsupported(f"{op} is given a tensor that starts inside one of the result's elements")
             offset = int(result.storage_offset()) + viewed.offset * viewed.dtype.itemsize // result.itemsize
         elif "unsafe" not in str(op) and result.untyped_storage()._cdata in storages:
             # The unsafe views hide their aliasing by design, where nothing can notice it.
@@ -59,8 +63,10 @@ def infer_by_running(
             tuple(result.shape), result.dtype, device if on_meta else result.device, result.stride(), offset
         )
 
-    options = map_leaves(example, kwargs) | ({"device": "meta"} if on_meta and "device" in kwargs else {})
-    examples = map_leaves(example, args)
+    named = named_arguments(underlying(op), args, kwargs)
+    options = {name: map_leaves(functools.partial(example, name), value) for name, value in named.items()}
+    examples = [options.pop(name) for name in list(options)[: len(args)]]
+    options |= {"device": "meta"} if on_meta and "device" in kwargs else {}
     storages = [] if on_meta else [x.untyped_storage()._cdata for x in leaves_of(torch.Tensor, examples)]
     return map_results(describe, op(*examples, **options))
 

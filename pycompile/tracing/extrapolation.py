@@ -1,14 +1,18 @@
 """Symbolic shapes for an operator that has no rule: formulas are fitted to dry runs at sizes near the example's.
 
 A formula is only a guess. So it comes with a `ShapeGuard`, which tries each new size before compiled code runs at it.
+
+ATen's inner kernels trust their callers, and crash on sizes that do not fit. So a probe is only ever a call that eager
+would make if the program had inputs of other sizes: all that the calls before it check must hold there too.
 """
 
 from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import torch
 from torch._ops import OpOverload
 
 from pycompile.graph import TensorMeta, leaves_of
@@ -18,7 +22,7 @@ from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, Symbol, evaluate, hint, product, symbols, total
 from pycompile.symbolic.scope import RELATIONS, current_scope, depends_on_data
 from pycompile.tracing.dry_run import REFUSALS, DryRun, Point, ShapeGuard, agree, infer_by_running, map_sizes
-from pycompile.tracing.schemas import OnCopies, is_view
+from pycompile.tracing.schemas import OnCopies, is_view, underlying
 
 PROBE_COUNT = 4  # each symbol takes as many consecutive values, which tells how a division by up to that rounds
 STEPS = (1, 2, 3, 4, 8, 9, 16)  # tried in turn, for sizes that must be multiples of something
@@ -38,7 +42,8 @@ def infer_symbolically(
     """
     numbers = [(*x.shape, *x.strides, x.offset) for x in leaves_of(TensorMeta, (args, kwargs))]
     given = leaves_of(Expr, (args, kwargs, numbers))
-    if given and (scope := current_scope()).shape_guards is not None and not any(map(depends_on_data, given)):
+    may_probe = given and not any(map(depends_on_data, given)) and not _is_unchecked(op)
+    if may_probe and (scope := current_scope()).shape_guards is not None:
         run = DryRun(op, *map_sizes(scope.simplify, (tuple(args), kwargs)), on_meta)
         if used := sorted({symbol for size in given for symbol in symbols(scope.simplify(size))}):
             try:
@@ -50,6 +55,31 @@ def infer_symbolically(
     return infer_by_running(op, args, kwargs, on_meta)
 
 
+def _is_unchecked(op: OpOverload | OnCopies) -> bool:
+    """Whether it is the kernel of a backward, which relies on its forward's checks, and autograd is not the caller."""
+    return "backward" in underlying(op).name() and torch._C._current_graph_task_id() < 0
+
+
+def _sizes_of(run: DryRun) -> list[Expr]:
+    shapes = [x.shape for x in leaves_of(TensorMeta, (run.args, run.kwargs))]
+    return list(dict.fromkeys(leaves_of(Expr, (shapes, run.args, run.kwargs))))
+
+
+def _linked_guards(used: Iterable[Symbol]) -> list[ShapeGuard]:
+    """Those so far that share a symbol with these, or with another such guard, in the order of their calls."""
+    guards, reached = leaves_of(ShapeGuard, current_scope().shape_guards), set(used)
+    while new := {x for guard in guards if not reached.isdisjoint(guard.symbols) for x in guard.symbols} - reached:
+        reached |= new
+    return [guard for guard in guards if not reached.isdisjoint(guard.symbols)]
+
+
+def _keeps_order(run: DryRun, point: Point) -> bool:
+    """Whether the sizes of a call's tensors compare as in the example, in case the call does not check that."""
+    tensors = leaves_of(TensorMeta, (run.args, run.kwargs))
+    pairs = sorted({(hint(size), evaluate(size, point)) for x in tensors for size in x.shape if len(tensors) > 1})
+    return all(a < b and new_a < new_b for (a, new_a), (b, new_b) in itertools.pairwise(pairs))
+
+
 class _Extrapolation:
     """The results of one call at several points, the example first."""
 
@@ -57,7 +87,9 @@ class _Extrapolation:
         self.run = run
         self.symbols = used
         self.tensors = leaves_of(TensorMeta, (run.args, run.kwargs))
-        self.sizes = list(dict.fromkeys(leaves_of(Expr, ([x.shape for x in self.tensors], run.args, run.kwargs))))
+        self.sizes = _sizes_of(run)
+        self.earlier = _linked_guards(used)  # a probe runs their calls too, so their symbols move with these
+        self.runs = [*[guard.run for guard in self.earlier], run]
         self.example = {symbol: symbol.hint for symbol in current_scope().symbols}
         self.points: list[Point] = [self.example]
         self.results = [run.at(self.example)]
@@ -74,7 +106,7 @@ class _Extrapolation:
 
     def _explore(self) -> None:
         """Changes all symbols at once. If the call refuses that, it first finds out which may change, and how."""
-        values = sorted({symbol.hint for size in self.sizes for symbol in size.symbols})
+        values = sorted({symbol.hint for run in self.runs for size in _sizes_of(run) for symbol in size.symbols})
         points = self._scattered(dict.fromkeys(values, 1))
         if not self._probe(next(points)):
             allowed = (((x, n) for n in STEPS if x % n == 0 and self._probe(self._moved({x: x + n}))) for x in values)
@@ -93,22 +125,17 @@ class _Extrapolation:
             yield self._moved(moved)
 
     def _moved(self, values: dict[int, int]) -> Point:
-        point = self.example | {symbol: values.get(symbol.hint, symbol.hint) for symbol in self.symbols}
+        moving = [*self.symbols, *[symbol for guard in self.earlier for symbol in guard.symbols]]
+        point = self.example | {symbol: values.get(symbol.hint, symbol.hint) for symbol in moving}
         return point | {x: evaluate(size, point) for x, size in current_scope().solved.items() if x in point}
 
     def _is_safe(self, point: Point) -> bool:
-        """Whether the program could come to these sizes. ATen's inner kernels check little, and crash at others.
-
-        So equal sizes stay equal, those of different tensors keep their order, and all guards so far must hold.
-        """
-        scope = current_scope()
-        sizes = {size for x in self.tensors for size in x.shape if len(self.tensors) > 1}
-        pairs = sorted({(hint(size), evaluate(size, point)) for size in sizes})
-        if not all(a < b and new_a < new_b for (a, new_a), (b, new_b) in itertools.pairwise(pairs)):
-            return False
-        if not all(RELATIONS[x.relation](evaluate(x.size, point), 0) for x in scope.conditions):
-            return False
-        return all(x(*[point[symbol] for symbol in x.symbols]) for x in leaves_of(ShapeGuard, scope.shape_guards))
+        """Whether the program could come to this call at these sizes. Each test makes it safe to run the next."""
+        return (
+            all(RELATIONS[x.relation](evaluate(x.size, point), 0) for x in current_scope().conditions)
+            and all(_keeps_order(run, point) for run in self.runs)
+            and all(guard(*[point[symbol] for symbol in guard.symbols]) for guard in self.earlier)
+        )
 
     def _probe(self, point: Point) -> bool:
         """Runs the call at a point, and says whether that worked."""

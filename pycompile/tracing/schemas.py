@@ -109,6 +109,10 @@ class OnCopies(Wrapper):
         return as_returned([next(new) if name is None else arguments[name] for name in returned_arguments(self.op)])
 
 
+def underlying(op: OpOverload | OnCopies) -> OpOverload:
+    return op.op if isinstance(op, OnCopies) else op
+
+
 class ForTraining(Wrapper):
     """Runs an operator of `NOTICE_GRAD_MODE` with gradients on, which compiled code otherwise has off."""
 

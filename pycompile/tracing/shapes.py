@@ -34,6 +34,7 @@ from pycompile.tracing.schemas import (
     aten,
     is_view,
     named_arguments,
+    underlying,
     with_defaults,
 )
 
@@ -59,7 +60,7 @@ def infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, o
         return _infer(op, args, kwargs)
     sizes = (n for x in arguments for n in ((*x.shape, *x.strides, x.offset) if isinstance(x, TensorMeta) else (x,)))
     is_static = (
-        not any(isinstance(size, (Expr, SymbolicFloat)) for size in sizes) and _underlying(op).namespace == "aten"
+        not any(isinstance(size, (Expr, SymbolicFloat)) for size in sizes) and underlying(op).namespace == "aten"
     )
     memo = _static_memo if is_static else current_scope().memo
     if key not in memo:
@@ -73,10 +74,6 @@ def _refuses_nondeterminism() -> bool:
     return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
 
 
-def _underlying(op: OpOverload | OnCopies) -> OpOverload:
-    return op.op if isinstance(op, OnCopies) else op
-
-
 def _infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, object]) -> Meta:
     entry = find_decomposition(op, tensors_in((args, kwargs)))
     with contextlib.suppress(Declined):
@@ -86,7 +83,7 @@ def _infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, 
     with contextlib.suppress(Declined):
         if op in RULES:
             return RULES[op](*args, **kwargs)
-    source = _underlying(op)
+    source = underlying(op)
     masks = [x for x in tensors_in((args[1:], kwargs)) if x.dtype in (torch.bool, torch.uint8)]
     depends = bool(masks) if op is aten.index.Tensor else any(tag in source.tags for tag in DATA_DEPENDENT)
     if depends or source.overloadpacket in UNTAGGED_DATA_DEPENDENT or _takes_sizes(source, args, kwargs):

@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from helpers import assert_compiled, assert_same, compare, leaf, outcome
 
 import pycompile
+from pycompile.graph import TensorMeta, leaves_of
+from pycompile.symbolic.expr import evaluate
+from pycompile.tracing.dry_run import DryRun, infer_by_running
 
 
 def definite(x):
@@ -49,6 +52,50 @@ def test_a_wrong_formula_costs_a_graph_and_a_bad_size_raises():
         assert_compiled(graphs=2, fallbacks=None)
     assert pycompile.stats().traces == 0
     assert_same(outcome(compiled, torch.ones(9, 3)), outcome(function, torch.ones(9, 3)))
+
+
+@pytest.fixture
+def dry_runs(monkeypatch):
+    """The name and the tensors' shapes of each that is made at a point."""
+    seen, at = [], DryRun.at
+
+    def noting(run, point):
+        tensors = leaves_of(TensorMeta, (run.args, run.kwargs))
+        seen.append((str(run.op), [[evaluate(size, point) for size in x.shape] for x in tensors]))
+        return at(run, point)
+
+    monkeypatch.setattr(DryRun, "at", noting)
+    return seen
+
+
+def test_the_equal_sizes_of_an_earlier_call_stay_equal_in_the_probes_of_a_later_one(dry_runs):
+    def function(a, b):
+        return torch.linalg.solve_triangular(a, b, upper=True), torch.fft.fft(b.T).real * 1
+
+    compiled = pycompile.compile(function, dynamic=True, backend="prims")
+    for n, k in ((5, 6), (31, 9)):
+        compare(function, compiled, torch.eye(n) * 2, torch.randn(n, k))
+    assert_compiled(fallbacks=None)
+    solved = [shapes for name, shapes in dry_runs if "solve" in name]
+    assert len(solved) > 2 and all(a[0] == a[1] == b[0] for a, b in solved)
+
+
+def test_a_backward_kernel_is_probed_only_behind_its_forward(dry_runs):
+    def direct(x, distances):
+        return torch.ops.aten._pdist_backward(distances, x, 2.0, distances)
+
+    compare(direct, pycompile.compile(direct, dynamic=True, backend="prims"), torch.randn(4, 9), torch.ones(6))
+    assert not dry_runs
+    compare(F.pdist, pycompile.compile(lambda x: F.pdist(x), dynamic=True, backend="prims"), leaf(4, 9))
+    assert_compiled(graphs=2, fallbacks=None)
+    probes = [shapes for name, shapes in dry_runs if "backward" in name]
+    assert len(probes) > 1 and all([rows * (rows - 1) // 2] == pairs for pairs, (rows, _), _ in probes)
+
+
+def test_a_dry_run_has_valid_pivots():
+    square = TensorMeta((4, 4), torch.float64, torch.device("cpu"), (4, 1))
+    results = infer_by_running(torch.ops.aten.lu_unpack.default, (square, square.like((4,), torch.int32)), {}, False)
+    assert [x.shape for x in results] == [(4, 4)] * 3
 
 
 def test_the_sweep_tells_which_operators_specialize():
