@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import widened
-from helpers import assert_compiled, check, check_story, compare, leaf
+from helpers import assert_compiled, assert_same, check, check_story, compare, leaf, outcome
 
 import pycompile
 
@@ -112,6 +112,19 @@ def test_a_rotary_embedding_by_complex_numbers_is_one_kernel():
 
     check(rotate, torch.randn(3, 7, 38), torch.randn(7, 19, dtype=torch.cfloat), kernels=1)
     check(rotate, leaf(3, 7, 38), leaf(7, 19, dtype=torch.cfloat))
+
+
+@pytest.mark.parametrize("widen", [torch.view_as_complex, lambda x: x.view(torch.float64)])
+@pytest.mark.parametrize("inner", [0, 1])
+def test_a_view_of_wider_elements_must_start_at_one(widen, inner):
+    def function(x):
+        return widen(x[inner:][:8].view(4, 2)) * 2
+
+    compiled, memory = pycompile.compile(function, backend="prims"), torch.randn(12)
+    for start in (0, 2, 1):
+        x = memory[start : start + 9]
+        assert_same(outcome(compiled, x), outcome(function, x))
+    assert_compiled(graphs=None, breaks=None, fallbacks=None)
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 5), (1, 70, 90), (40, 50, 60)])

@@ -158,6 +158,11 @@ def are_writable(*tensors: torch.Tensor) -> bool:
     return torch.is_inference_mode_enabled() or not any(map(torch.Tensor.is_inference, tensors))
 
 
+def is_aligned(tensor: torch.Tensor, itemsize: int) -> bool:
+    """Whether it starts at a multiple of so many bytes in its storage."""
+    return int(tensor.storage_offset()) * tensor.itemsize % itemsize == 0
+
+
 def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
     return is_leaf(tensor) or (tensor._base is not None and tensor._base.is_leaf)
 
@@ -189,7 +194,7 @@ def tensor_field(tensor: torch.Tensor, name: str) -> object:
 # Under a function mode, these are called out of its sight.
 ABOUT_TENSORS = (
     *(torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.is_inference),
-    *(overlap_of, are_writable, is_leaf_or_its_view, is_protected_view),
+    *(overlap_of, are_writable, is_aligned, is_leaf_or_its_view, is_protected_view),
 )
 _unpacked: dict[int, tuple[torch.Tensor | None, ...]] = {}  # by the id of the packed weights, which never change
 

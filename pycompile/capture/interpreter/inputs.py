@@ -226,6 +226,15 @@ class Inputs:
         if offset:
             raise Unsupported("as_strided on an input that does not start at the beginning of its storage")
 
+    def check_aligned(self, base: StandIn, itemsize: int) -> None:
+        """Guards that an input can be viewed as elements of this size, as its stand-in can."""
+        size = self.guards.source(SourceKind.CONSTANT, operand=itemsize)
+        source = self.guards.source(SourceKind.CALL, self._tensors[id(base)][1], size, operand=queries.is_aligned)
+        is_aligned = queries.is_aligned(self.real(base), itemsize)
+        self.guards.add(GuardKind.EQUALS, source, operand=is_aligned)
+        if not is_aligned:
+            raise Unsupported("an input that starts inside an element of the wider dtype that it is viewed as")
+
     def connect(self, graph: Graph, has_gradients: bool) -> list[tuple[Source, object]]:
         """Gives the graph its inputs, and returns where each comes from, with its present value."""
         if not graph.nodes:

@@ -362,6 +362,9 @@ class Recorder:
             if any(x._memory is copy for x in results) and any(x._memory is source for x in operands):
                 self.conjugates.add(copy, source, Provenance(self.stack.origin(), self.stack.break_step))
         self.conjugates.note_call(name, operands)
+        for x in results:
+            if x._memory.is_input and x._meta.dtype.itemsize > x._memory.layout.dtype.itemsize:
+                self.inputs.check_aligned(x._memory.base, x._meta.dtype.itemsize)
         new_leaves = [x for x in results if x._node is None and x.requires_grad and not x._is_view() and x.is_leaf]
         changed = [x for x, before in zip(operands, wanted_grad, strict=True) if x.requires_grad != before]
         if new_leaves or any(not x._is_view() and x.is_leaf for x in changed):
