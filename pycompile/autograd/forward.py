@@ -9,11 +9,13 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from pycompile.autograd.histories import Histories, watch_freeing
+from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, Provenance, TensorMeta, leaves, leaves_of
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.gradients import gradients
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.ir import Meta
+from pycompile.graph.leafness import is_stale_piece
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.real import SymbolicFloat
@@ -44,8 +46,18 @@ def trace_forward(graph: Graph, autograd: Sequence[Autograd]) -> ForwardTrace:
     forward = ForwardTrace(graph, autograd)
     with forward.tracer:
         forward.outputs = cast("list[StandIn]", Interpreter(graph, forward.call)(*forward.inputs))
+    _refuse_stale_pieces(graph, forward)
     forward.outer_backward = Histories(graph, forward.values, forward.results, forward.freed)
     return forward
+
+
+def _refuse_stale_pieces(graph: Graph, forward: ForwardTrace) -> None:
+    """Outputs that are views are taken last, so autograd would not know that a write has spoilt one."""
+    for node, output in zip(graph.outputs, forward.outputs, strict=True):
+        if isinstance(node, Node) and isinstance(output, StandIn) and is_stale_piece(output):
+            later = graph.nodes[graph.nodes.index(node) :]
+            write = next((x for x in forward.writes[output._memory] if x in later), later[0])
+            raise Unsupported("a tensor with gradients is written while its pieces are in use").at(write.provenance)
 
 
 class ForwardTrace:

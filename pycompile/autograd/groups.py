@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch.autograd.graph import Node as GradFn
 
+from pycompile.graph.leafness import is_leaf
 from pycompile.tracing.saved_tensors import following, saves_tensors
 
 
@@ -36,7 +37,7 @@ def reaching_roots(roots: Sequence[torch.Tensor]) -> dict[GradFn, int]:
     """For each node, a bit mask of the roots that lead to it. A node comes before those that it leads to."""
     masks: dict[GradFn, int] = {}
     for position, root in enumerate(roots):
-        if root.grad_fn is not None:
+        if not is_leaf(root) and root.grad_fn is not None:
             masks[root.grad_fn] = masks.get(root.grad_fn, 0) | 1 << position
     edges = dict[GradFn, list[GradFn]]()
     pending = list(masks)

@@ -16,7 +16,7 @@ from pycompile.graph import Graph, Node, leaves
 from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.convention import GraphFunction, InputUpdate, Tracking
 from pycompile.graph.interpreter import Interpreter
-from pycompile.graph.leafness import is_leaf
+from pycompile.graph.leafness import as_piece, is_leaf, is_piece
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.scope import depends_on_data
@@ -108,7 +108,7 @@ class Results:
             # An output that requires gradients shows whether its view was taken with them on.
             function = with_grad(view.op, not is_leaf(output)) if is_live else view.op
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
-        return handle
+        return self.epilogue.add(as_piece, (handle,), None, None) if is_piece(output) else handle
 
     def _restore_gaps(self, base: Node, requires_grad: bool) -> None:
         """A graph's results are dense, which a new tensor need not be, as one of `empty_strided` shows."""

@@ -1,8 +1,10 @@
-"""Whether a tensor is a leaf of the autograd graph, also where torch refuses to say."""
+"""What autograd makes of a tensor, also where torch refuses to say: the views that it protects."""
 
 from __future__ import annotations
 
 import torch
+from torch._C import _autograd
+from torch._C._autograd import CreationMeta
 
 
 def is_leaf(tensor: torch.Tensor) -> bool:
@@ -13,6 +15,25 @@ def is_leaf(tensor: torch.Tensor) -> bool:
     try:
         return tensor.is_leaf
     except RuntimeError:
-        autograd = torch._C._autograd
-        untracked = autograd.CreationMeta.NO_GRAD_MODE, autograd.CreationMeta.INFERENCE_MODE
-        return autograd._get_creation_meta(tensor) in untracked
+        return _autograd._get_creation_meta(tensor) in (CreationMeta.NO_GRAD_MODE, CreationMeta.INFERENCE_MODE)
+
+
+def is_piece(tensor: torch.Tensor) -> bool:
+    """Whether it is one of several views that a call has made, as `unbind` does, or a view of such a one."""
+    return tensor._is_view() and _autograd._get_creation_meta(tensor) == CreationMeta.MULTI_OUTPUT_NODE
+
+
+def as_piece(view: torch.Tensor) -> torch.Tensor:
+    """Has autograd protect a new view as it does one of several."""
+    if view._is_view():
+        _autograd._set_creation_meta(view, CreationMeta.MULTI_OUTPUT_NODE)
+    return view
+
+
+def is_stale_piece(tensor: torch.Tensor) -> bool:
+    """Whether it is a piece of a tensor that has since been written, so that any use of it with gradients raises."""
+    try:
+        tensor.grad_fn  # noqa: B018
+    except RuntimeError:
+        return is_piece(tensor)
+    return False

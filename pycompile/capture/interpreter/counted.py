@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, NoReturn, cast
 
 import torch
 
@@ -12,6 +12,7 @@ from pycompile.capture.interpreter.recorder import MAX_NODES, Recorder
 from pycompile.capture.interpreter.values import CannotRebuild
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
+from pycompile.graph.leafness import as_piece, is_stale_piece
 from pycompile.symbolic.expr import Size, hint
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import at_most, current_scope, depends_on_data, less, specialize
@@ -20,6 +21,8 @@ from pycompile.tracing.standin import StandIn
 MIN_TRIPS = 16  # of a loop that is rolled, unless their number is symbolic
 MIN_SYMBOLIC_TRIPS = 4
 MAX_PEELED = 3  # first trips, which are traced one by one
+
+GiveUp = Callable[[str], NoReturn]  # it is told the cause
 
 RANGE_ITERATOR, TUPLE_ITERATOR = type(iter(range(0))), type(iter(()))
 
@@ -80,22 +83,29 @@ class Indices(Counted):
 
 
 class Rows(Counted):
-    """Iterates over a tensor, whose rows eager takes at once and so under the modes of this moment."""
+    """Iterates over a tensor, whose rows eager takes at once and so under the modes of this moment.
+
+    A write to a tensor with gradients spoils eager's rows for autograd. Taking one after that calls `give_up`.
+    """
 
     stands_for = TUPLE_ITERATOR
 
-    def __init__(self, recorder: Recorder, tensor: StandIn, dim: int, modes: Modes) -> None:
+    def __init__(self, recorder: Recorder, tensor: StandIn, dim: int, modes: Modes, give_up: GiveUp) -> None:
         super().__init__(from_torch(tensor.shape[dim]))
         self.recorder, self.tensor, self.dim, self.modes = recorder, tensor, dim, modes
+        self._give_up, self._version = give_up, tensor._version
         self._rows: Sequence[object] | None = None
 
     def _call(self, function: object, *args: object) -> object:
+        if self.modes.grad and self.tensor.requires_grad and self.tensor._version != self._version:
+            self._give_up("it writes to the tensor whose rows it takes")
         with Modes.restored():
             self.modes.apply()
             return self.recorder.call(function, (self.tensor, self.dim, *args), {})
 
     def item(self, position: Size) -> object:
-        return self._call(torch.select, to_torch(position))
+        row = cast(StandIn, self._call(torch.select, to_torch(position)))
+        return as_piece(row) if self.modes.grad else row
 
     def items(self) -> Sequence[object]:
         if self._rows is None:
@@ -162,7 +172,13 @@ def _as_rows(recorder: Recorder, pieces: Sequence[object]) -> Rows | None:
     tensor, dim = recorder.stand_ins[call.operand(0)], (*call.args[1:], call.kwargs.get("dim", 0))[0]
     if not isinstance(dim, int) or tensor._node is not call.args[0] or tensor._meta.shape[dim] != len(pieces):
         return None
-    return Rows(recorder, tensor, dim, call.modes) if all(x.args == (call, at) for at, x in enumerate(picks)) else None
+    if is_stale_piece(cast(StandIn, pieces[0])) or any(x.args != (call, at) for at, x in enumerate(picks)):
+        return None
+    return Rows(recorder, tensor, dim, call.modes, _refuse)
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise Unsupported(cause)
 
 
 def _zipped(parts: Sequence[Trips]) -> Trips:

@@ -20,6 +20,7 @@ from pycompile.capture.interpreter.counted import Rows, is_long, require_few_row
 from pycompile.capture.interpreter.heap import Effect
 from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.optional_blocks import true_positions
+from pycompile.capture.interpreter.rolled import Site
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import is_a, is_library_module
 from pycompile.capture.registry import TailCall, handler, named_handler
@@ -201,7 +202,9 @@ def iterate_tensor(t: Trace, tensor: object) -> object:
         return t.note_created(positions)
     tensor = t.realize(tensor)
     if t.may_roll and type(tensor) is StandIn and is_long(tensor._meta.shape[0]):
-        return t.note_created(Rows(t.recorder, tensor, 0, Modes.current()))
+        site = Site(t.loops.dynamism, t.stack.frames[-1], t.stack.break_step)
+        if site.may_nest:
+            return t.note_created(Rows(t.recorder, tensor, 0, Modes.current(), site.unroll))
     require_few_rows(t.as_constant(t.call(len, tensor)))
     return TailCall(iter, (t.call(t.call(getattr, tensor, "unbind"), 0),))
 
