@@ -22,7 +22,7 @@ from pycompile.prims.registry import in_format, is_channels_last, tensors_in
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, bounds, ceildiv, hint
 from pycompile.symbolic.real import SymbolicFloat
-from pycompile.symbolic.scope import at_most, current_scope, less, same_shape, specialize
+from pycompile.symbolic.scope import at_most, current_scope, equal, less, same_shape, specialize
 from pycompile.tracing import recurrent
 from pycompile.tracing.dry_run import infer_by_running
 from pycompile.tracing.schemas import aten, named_arguments
@@ -77,6 +77,7 @@ def _attention_on_gpu(
     result, log_sums, *rest = results
     assert isinstance(result, TensorMeta)
     batch, heads, length = query.shape[:3]
+    require(equal(key.shape[2], value.shape[2]))  # which a kernel in the library's place counts on
 
     def with_sizes(meta: TensorMeta, *leading: Size) -> TensorMeta:
         require(tuple(map(hint, leading)) == meta.shape[: len(leading)])

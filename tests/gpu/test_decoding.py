@@ -94,3 +94,26 @@ def test_writing_a_token_does_not_copy_the_cache(mode, device):
         function(*arguments)
     assert_compiled(fallbacks=None)
     assert torch.cuda.max_memory_allocated() - before < keys.nbytes / 2
+
+
+@pytest.mark.parametrize(
+    "batch, heads, key_heads, queries, keys, width, dtype",
+    [
+        (1, 32, 4, 1, 1024, 64, torch.bfloat16),
+        (8, 12, 12, 1, 1024, 64, torch.bfloat16),
+        (1, 8, 2, 5, 3001, 128, torch.float16),
+        (2, 4, 4, 3, 77, 40, torch.float32),
+    ],
+)
+def test_a_few_queries_read_the_cache_in_place(batch, heads, key_heads, queries, keys, width, dtype, device):
+    def attend(q, k, v, lengths):
+        k, v = (x[:, :, None].expand(-1, -1, heads // key_heads, -1, -1).flatten(1, 2) for x in (k, v))
+        ends = lengths[:, None, None, None] + torch.arange(queries, device=device)[:, None]
+        return F.scaled_dot_product_attention(q * 2, k, v, torch.arange(keys, device=device) <= ends)
+
+    def story(run):
+        function, cache = run.compile(attend), [run.randn(batch, key_heads, keys, width) for _ in "kv"]
+        lengths = [run.randint(end, batch) for end in (1, 30, keys)] + [torch.full([batch], keys, device=device)]
+        return [function(run.randn(batch, heads, queries, width), *cache, x) for x in lengths]
+
+    check(story, device, dtype)

@@ -16,7 +16,7 @@ from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.contractions import call_library, for_blas
 from pycompile.inductor.lowering.rules import converted, elementwise, viewed
 from pycompile.inductor.target import Rule
-from pycompile.inductor.triton import matmul, narrow
+from pycompile.inductor.triton import decoding, matmul, narrow
 from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
@@ -83,3 +83,4 @@ RULES: dict[object, Rule] = {
     Kind.SCAN: scan,
     **dict.fromkeys(PROJECTIONS, attention),
 }
+RULES |= {op: functools.partial(decoding.few_queries_or, RULES.get(op)) for op in decoding.ATTENTIONS}

@@ -1,0 +1,100 @@
+"""The kernels for a few rows and a few queries, run by Triton's interpreter."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import assert_accurate, widened
+from helpers import assert_compiled, check, compare, leaf
+
+import pycompile
+
+
+def attend(q, k, v, mask=None, **options):
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options)
+
+
+def operands(batch, heads, key_heads, queries, keys, width, dtype=torch.float32):
+    shapes = [(batch, heads, queries, width), *[(batch, key_heads, keys, width)] * 2]
+    return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+def has_own_attention(kernels):
+    return any("decay" in kernel for kernel in kernels)
+
+
+MASKS = {
+    "none": lambda q, k: None,
+    "boolean": lambda q, k: torch.rand(q.size(0), 1, q.size(2), k.size(2)) < 0.5,
+    "bias": lambda q, k: torch.randn(q.size(1), 1, k.size(2))[None].to(q.dtype),
+    "window": lambda q, k: (torch.arange(k.size(2)) - torch.randint(k.size(2), (q.size(2), 1))).abs() < 70,
+}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_of_few_queries(seed, listed_kernels):
+    choose = random.Random(seed).choice
+    key_heads, dtype = choose([1, 2]), choose([torch.float32, torch.bfloat16, torch.float16])
+    sizes = choose([1, 2]), key_heads * choose([1, 3]), key_heads, choose([1, 1, 7]), choose([2, 37, 600])
+    inputs = operands(*sizes, choose([8, 40, 64]), dtype)
+    inputs.append(list(MASKS.values())[seed % len(MASKS)](*inputs[:2]))
+    scale = choose([None, 0.3])
+    got = pycompile.compile(attend)(*inputs, scale=scale)
+    want = attend(*inputs, scale=scale)
+    assert_accurate(got, want, attend(*widened(inputs), scale=scale))
+    assert got.stride() == want.stride()
+    assert_compiled()
+    assert has_own_attention(listed_kernels)
+
+
+def test_a_cache_of_any_length(listed_kernels):
+    def step(q, cache, position):
+        return attend(q, *cache, (torch.arange(cache.size(3)) <= position)[None])
+
+    compiled = pycompile.compile(step, dynamic=False)
+    for keys in (5, 900):
+        inputs = torch.randn(1, 2, 1, 16), torch.randn(2, 1, 1, keys, 16), torch.tensor(keys - 2)
+        pycompile.mark_dynamic(inputs[1], 3)
+        torch.testing.assert_close(compiled(*inputs), step(*inputs))
+    assert_compiled()
+    assert has_own_attention(listed_kernels) and len(listed_kernels) == 3
+
+
+@pytest.mark.parametrize("keys", [40, 700])
+def test_rows_that_see_nothing_and_values_that_are_not_numbers(keys):
+    q, k, v = operands(1, 1, 1, 5, keys, 16)
+    mask = torch.zeros(5, keys)
+    mask[0], mask[1], mask[2, :-1] = -torch.inf, torch.finfo().min, -torch.inf
+    mask[3, 3] = v[0, 0, 7, 2] = torch.nan
+    check(attend, q, k, v.nan_to_num(), mask)
+    check(attend, q[:, :, 1:], k, v, mask[1:])
+
+
+@pytest.mark.parametrize("hidden", [-torch.inf, torch.finfo().min, -65504.0])
+def test_the_unused_ends_of_a_cache_are_not_read(hidden):
+    q, k, v = operands(1, 2, 1, 1, 700, 16)
+    mask = torch.full((1, 700), hidden)
+    mask[:, 100:450] = 0
+    want = attend(q, k, v, mask)
+    k[:, :, :100] = v[:, :, 450:] = torch.nan
+    torch.testing.assert_close(pycompile.compile(attend)(q, k, v, mask), want)
+    assert_compiled()
+
+
+def test_repeated_heads_are_read_once_from_the_cache_that_was_just_written(listed_kernels):
+    def step(q, keys, values, position):
+        keys.index_copy_(2, position, q[:, ::4] * 2)
+        repeated = [x[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2) for x in (keys, values)]
+        result = attend(q.sin(), *repeated, (torch.arange(50) <= position)[None])
+        values.index_copy_(2, position, q[:, ::4])
+        return result
+
+    check(step, *operands(1, 8, 2, 1, 50, 16), torch.tensor([20]))
+    assert any("decay" in kernel and "tile // 2 " in kernel for kernel in listed_kernels)
+
+
+def test_attention_with_gradients_is_the_librarys(listed_kernels):
+    compare(attend, pycompile.compile(attend), *[leaf(1, 2, length, 16) for length in (1, 30, 30)])
+    assert_compiled()
+    assert not has_own_attention(listed_kernels)
