@@ -18,7 +18,7 @@ def attend(projection):
 @pytest.mark.usefixtures("cuda_only")
 def test_a_projection_with_its_bias_needs_no_kernel(device):
     def story(run):
-        x, weight, bias = run.randn(2, 48, 256), run.randn(256, 768) / 16, run.randn(768)
+        x, weight, bias = run.randn(128, 48, 256), run.randn(256, 768) / 16, run.randn(768)
         return with_strides(run.compile(lambda x: attend(x @ weight + bias))(x))
 
     with mock.patch.object(work, "plan_grid", wraps=work.plan_grid) as launches:

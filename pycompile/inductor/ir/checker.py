@@ -133,7 +133,7 @@ class _Checker:
         for op in nest.ops():
             self.op(op)
             if isinstance(op, Dot):
-                bound += [op.left_depth, op.right_depth]
+                bound += filter(None, (op.left_depth, op.right_depth, op.tap))
         for store in nest.stores:
             self.use(store.value.symbols, bound)
             self.store(store, nest, outer)

@@ -180,12 +180,16 @@ class Dot(Op):
     left_depth: Symbol
     right_depth: Symbol
     tile: Tile
+    # A convolution also sums over the taps of its window. Where it is not inside its image, `left` is not read.
+    tap: Symbol | None
+    is_inside: Op | None
 
     def parts(self) -> Sequence[Op | Size]:
-        return self.left, self.right
+        return (self.left, self.right, self.is_inside) if self.is_inside else (self.left, self.right)
 
     def updated(self, op: UpdateOp, size: UpdateSize) -> Op:
-        return Dot(self.dtype, op(self.left), op(self.right), self.left_depth, self.right_depth, self.tile)
+        loop = self.left_depth, self.right_depth, self.tile, self.tap
+        return Dot(self.dtype, op(self.left), op(self.right), *loop, self.is_inside and op(self.is_inside))
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import torch
 
-from pycompile.graph import Node
+from pycompile.graph import Node, TensorMeta
 from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Dot, Op, Tile
-from pycompile.inductor.ir.lazy import Lazy
+from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.lowering.context import Lowering
-from pycompile.symbolic.expr import Symbol, hint
-
-# For 16-bit operands. Wider ones take as many bytes in a step.
-TILES = (Tile(128, 128, 64, 8), Tile(128, 64, 64, 4), Tile(64, 64, 64, 4), Tile(32, 64, 128, 4), Tile(16, 32, 256, 4))
+from pycompile.inductor.triton import tiles
+from pycompile.symbolic.expr import Symbol
 
 
 def can_tile(node: Node) -> bool:
@@ -34,19 +31,36 @@ def in_tiles(ctx: Lowering, node: Node, tile: Tile, inlined: int | None = None) 
 
     def element(index: Index) -> Op:
         row, column = index
-        return Dot(torch.float32, left.at((row, across.expr)), right.at((down.expr, column)), across, down, tile)
+        return Dot(
+            torch.float32, left.at((row, across.expr)), right.at((down.expr, column)), across, down, tile, None, None
+        )
 
-    product = Lazy(node.tensor, element, [left, right])
-    return Lazy.of(ctx.program.store(product, node.tensor.strides))
+    return tiles.stored(ctx, node, Lazy(node.tensor, element, [left, right]), range(2))
 
 
-def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], Lazy]]:
-    """The kernels that can compute a matrix product, one for each size of tile."""
+def ways(
+    ctx: Lowering, node: Node, library: tiles.Build, finish: Callable[[Lazy], Lazy] = lambda x: x
+) -> dict[str, tiles.Build]:
+    """The ways to compute a matrix product, the rule's choice first. A kernel's result goes through `finish`."""
     if not can_tile(node):
-        return {}
-    tiles = [tile._replace(depth=2 * tile.depth // a.meta.dtype.itemsize) for tile in TILES]
-    tiles = [tile for tile in tiles if tile.height < max(2 * hint(a.meta.shape[0]), 32)]
-    return {f"tiles of {tile.height}x{tile.width}": functools.partial(in_tiles, ctx, node, tile) for tile in tiles}
+        return {"library": library}
+    rows, columns = node.tensor.shape
+    problem = tiles.Problem(rows, columns, node.operand(0).tensor.shape[1])
+    is_aligned = all(tiles.is_aligned(_laid_out(ctx.tensor(node.operand(at)))) for at in range(2))
+    is_better = is_aligned and tiles.beats_library(ctx, node, problem)
+
+    def build(tile: Tile) -> Lazy:
+        for operand in node.operands[:2] if is_better else ():
+            ctx.values[operand] = ctx.program.realize(ctx.tensor(operand))
+        return finish(in_tiles(ctx, node, tile))
+
+    # Timing the product alone would not show what the library loses.
+    return {**({} if is_better else {"library": library}), **tiles.ways(node, problem, build)}
+
+
+def _laid_out(x: Lazy) -> TensorMeta:
+    view = x.in_memory()
+    return view.meta if view else x.meta.like(x.meta.shape, order=natural_order(x))
 
 
 def _varying(ctx: Lowering, x: Lazy) -> Lazy:

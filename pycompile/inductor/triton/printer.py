@@ -242,25 +242,31 @@ class Printer:
         self.emit(f'tl.atomic_add({arguments}, sem="relaxed")' if store.accumulates else f"tl.store({arguments})")
 
     def product(self, dot: Dot) -> str:
-        left, right = dot.left, dot.right
-        across, down = dot.left_depth, dot.right_depth
-        depth = self.size(extent(across))
-        step = dot.tile.depth
+        """One loop walks the taps and the depth, so that Triton pipelines it as a whole."""
+        across, down = dot.left_depth.name, dot.right_depth.name
+        depth, step = extent(dot.left_depth), dot.tile.depth
+        taps = extent(dot.tap) if dot.tap else 1
+        steps = expr.ceildiv(depth, step)
         total = self.define("tl.zeros([HEIGHT, WIDTH], tl.float32)")
-        outside = self.open_loop(f"range(0, {depth}, {step})", [left, right], {across.name, down.name})
-        for axis, shape in ((across.name, "[None, :]"), (down.name, "[:, None]")):
-            self.emit(f"{axis} = first + tl.arange(0, {step}){shape}.to(INDEX)")
-            self.emit(f"{axis}_mask = {axis} < {depth}")
-        sides = self.factor(left, frozenset({"x", across.name})), self.factor(right, frozenset({"r", down.name}))
-        self.emit(f"{total} = add_product({total}, {', '.join(sides)}, {scalars.stored_type(left.dtype)})")
+        outside = self.open_loop(f"range({self.size(taps * steps)})", list(dot.operands()), {across, down, "tap"})
+        start = "first" if taps == 1 else f"first % {self.size(steps)}"
+        if taps != 1:
+            self.emit(f"tap = tl.cast(first // {self.size(steps)}, INDEX)")
+        for axis, shape in ((across, "[None, :]"), (down, "[:, None]")):
+            self.emit(f"{axis} = {start} * {step} + tl.arange(0, {step}){shape}.to(INDEX)")
+            self.emit(f"{axis}_mask = {axis} < {self.size(depth)}")
+        left = self.factor(dot.left, frozenset({"x", across}), dot.is_inside)
+        right = self.factor(dot.right, frozenset({"r", down}))
+        self.emit(f"{total} = add_product({total}, {left}, {right}, {scalars.stored_type(dot.left.dtype)})")
         self.close_loop(outside)
         return total
 
-    def factor(self, side: Op, axes: frozenset[str]) -> str:
+    def factor(self, side: Op, axes: frozenset[str], condition: Op | None = None) -> str:
         """A tile of an operand. Triton pipelines a load only if it reaches the product as it is in memory."""
+        mask = f"{self.mask(axes)} & {self.value(condition)}" if condition else self.mask(axes)
         if isinstance(side, Load):
-            return self.define(f"tl.load({self.pointer(side.buffer, side.address, axes)}, {self.mask(axes)}, 0)")
-        return f"tl.where({self.mask(axes)}, {self.value(side)}, 0)"
+            return self.define(f"tl.load({self.pointer(side.buffer, side.address, axes)}, {mask}, 0)")
+        return f"tl.where({mask}, {self.value(side)}, 0)"
 
     def open_loop(self, steps: str, needed: Sequence[Op], axes: set[str]) -> dict[Op, str]:
         """Computes beforehand what does not vary along `axes`. Gives the names that hold after the loop."""

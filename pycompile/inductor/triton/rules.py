@@ -18,6 +18,7 @@ from pycompile.inductor.lowering.rules import converted, elementwise, viewed
 from pycompile.inductor.target import Rule
 from pycompile.inductor.triton import decoding, matmul, narrow
 from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
+from pycompile.inductor.triton.convolution import convolution
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
 from pycompile.symbolic.expr import Size
@@ -27,7 +28,7 @@ def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     if contractions.suits_loops(node, can_stream=True):
         return contractions.as_loops(ctx, node)
     library: Callable[[], Lazy] = functools.partial(contractions.matmul_by_library, ctx, node, a, b)
-    choices = narrow.ways(ctx, node, a, b) or {"library": library, **matmul.ways(ctx, node, a, b)}
+    choices = narrow.ways(ctx, node, a, b) or matmul.ways(ctx, node, library)
     return contractions.choose(ctx, node, choices)
 
 
@@ -36,19 +37,17 @@ def biased_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> L
         operands = Pinned(ctx.strided(bias)), for_blas(ctx, a), for_blas(ctx, b)
         return call_library(ctx, node.tensor, torch.addmm, None, *operands)
 
-    def with_bias(build: Callable[[], Lazy]) -> Lazy:
-        product = build()
+    def with_bias(product: Lazy) -> Lazy:
         dtype = product.meta.dtype
         row = converted(bias, dtype)
-        return Lazy(
+        total = Lazy(
             product.meta, lambda i: simplify.apply(ops.add, dtype, product.at(i), row.at(i[1:])), [product, row]
         )
+        return converted(ctx.program.realize(converted(total, a.meta.dtype)), dtype)  # as the library leaves it
 
-    streamed = narrow.ways(ctx, node, a, b)
-    choices: dict[str, Callable[[], Lazy]] = {} if streamed else {"library": library}
-    for name, build in (streamed or matmul.ways(ctx, node, a, b)).items():
-        choices[name] = functools.partial(with_bias, build)
-    return contractions.choose(ctx, node, choices)
+    if streamed := narrow.ways(ctx, node, a, b):
+        return with_bias(contractions.choose(ctx, node, streamed))
+    return contractions.choose(ctx, node, matmul.ways(ctx, node, library, with_bias))
 
 
 def padded_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, columns: Size) -> Lazy:
@@ -62,7 +61,7 @@ def padded_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, columns: Size) -
         product = call_library(ctx, whole, torch.mm, None, for_blas(ctx, a), for_blas(ctx, b))
         return viewed(product, ops.narrow, 1, 0, columns, 1)
 
-    return contractions.choose(ctx, node, {"library": library, **matmul.ways(ctx, node, a, b)})
+    return contractions.choose(ctx, node, matmul.ways(ctx, node, library))
 
 
 def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
@@ -75,7 +74,7 @@ RULES: dict[object, Rule] = {
     ops.matmul: matrix_product,
     ops.biased_matmul: biased_product,
     ops.padded_matmul: padded_product,
-    ops.convolution: contractions.convolution_by_library,
+    ops.convolution: convolution,
     ops.weight_gradient: contractions.weight_gradient_by_library,
     ops.flex_attention: contractions.flex_attention_by_library,
     ops.require_strides: operand_of_call,

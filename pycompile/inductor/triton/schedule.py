@@ -56,7 +56,7 @@ def _body(group: Group) -> Body:
 
 def _form(group: Group) -> Form | None:
     """A scatter keeps its place, since an undo log counts on the order of writes."""
-    if group.whole or any(map(dot_in, group.nests)):
+    if group.whole:
         return None
     body = _body(group)
     kinds = [(x.meta.dtype, x.meta.device) if isinstance(x, Buffer) else type(x) is int for x in body.fields]
@@ -66,7 +66,8 @@ def _form(group: Group) -> Form | None:
     # Many short rows would mostly idle in the blocks of long ones.
     has_many_rows = extent(body.grid.r) != 1 and hint(extent(body.grid.x)) > blocks.MIN_PROGRAMS
     width = blocks.candidates(body.grid)[0].width if has_many_rows else None
-    code = (body.lines, *kinds, body.grid.reads_along_x, is_even, width)
+    dot = dot_in(body.grid.as_nest())
+    code = (body.lines, *kinds, body.grid.reads_along_x, is_even, width, dot and dot.tile)
     return Form(code, min(MAX_SIDE_BY_SIDE, MAX_ARGUMENTS // arguments))
 
 

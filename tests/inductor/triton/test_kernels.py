@@ -184,6 +184,7 @@ def test_the_deviations_of_no_elements_add_up_to_zero():
 
 
 def test_the_library_adds_a_lone_bias_and_gets_aligned_rows(monkeypatch, capsys):
+    monkeypatch.setattr("pycompile.inductor.triton.tiles.MAX_SMALL_WORK", 0)
     monkeypatch.setenv("PYCOMPILE_LOG", "plan")
     check(F.linear, *[x.bfloat16() for x in (torch.randn(4, 40, 32), torch.randn(64, 32), torch.randn(64))], kernels=0)
     assert "addmm" in capsys.readouterr().err

@@ -1,0 +1,143 @@
+"""When a product is faster as a kernel of ours than as a call of the library, and in which tiles.
+
+The library's arithmetic is faster. A kernel of ours saves a pass over the result if elementwise operators follow, and
+most of the host's time.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from pycompile.graph import Node, TensorMeta
+from pycompile.graph.operators import Kind
+from pycompile.inductor.ir.expressions import Tile
+from pycompile.inductor.ir.lazy import Lazy
+from pycompile.inductor.ir.usage import Usage
+from pycompile.inductor.lowering.context import Lowering
+from pycompile.inductor.lowering.rules import converted
+from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
+from pycompile.inductor.triton.storage import REARRANGEMENTS
+from pycompile.prims import ops
+from pycompile.runtime.gpu import cuda
+from pycompile.symbolic import expr
+from pycompile.symbolic.expr import Size, hint
+
+# For 16-bit operands, from the largest down. Wider ones take as many bytes in a step.
+TILES = (
+    Tile(128, 128, 64, 8),
+    Tile(64, 128, 64, 4),
+    Tile(64, 64, 64, 4, stages=4),
+    Tile(64, 32, 128, 4, stages=4),
+    Tile(32, 32, 128, 4, stages=4),
+    Tile(16, 32, 256, 4),
+)
+SMALL_TILE = (
+    8192  # elements, for four warps. Several such programs share a multiprocessor, and hide each other's waits.
+)
+MIN_SIDE = 16  # that tensor cores take
+MIN_PROGRAMS = 96  # for most multiprocessors to have one
+MAX_FUSED_DEPTH = 512  # beyond this, the library's arithmetic saves more time than a pass over the result takes
+# Multiplications, and their depth, that take the GPU less time than a call of the library takes the host.
+MAX_SMALL_WORK = 1 << 30
+MAX_SMALL_DEPTH = 5120
+# Turing's tensor cores are out of Triton's reach, and those of Blackwell's largest chips out of a plain loop's.
+LIBRARY_ARCHITECTURES = (75, *range(100, 120))
+
+Build = Callable[[], Lazy]
+
+
+class Problem(NamedTuple):
+    """The sizes of a matrix product. A convolution is a sum of one for each tap of its window."""
+
+    rows: Size
+    columns: Size
+    depth: Size
+    taps: int = 1
+
+
+def is_aligned(meta: TensorMeta) -> bool:
+    """Whether it consists of whole vectors, as it must for its loads to be pipelined."""
+    steps = [meta.offset, *[size if step == 1 else step for size, step in zip(meta.shape, meta.strides, strict=True)]]
+    return 1 in meta.strides and all(expr.exact_quotient(step, MAX_VECTOR_LENGTH) is not None for step in steps)
+
+
+def _is_reduced(usage: Usage, node: Node) -> bool:
+    users = usage.users[node]
+    shown = [user for user in users if user.kind is Kind.VIEW or user.target is ops.convert]
+    return any(user.kind is Kind.REDUCTION for user in users) or any(_is_reduced(usage, user) for user in shown)
+
+
+def has_epilogue(usage: Usage, product: Node) -> bool:
+    """Whether the product leads only to elementwise operators, which would otherwise be a kernel of their own."""
+    pending, seen = [(product, False)], set()
+    while pending:
+        node, is_computed = visit = pending.pop()
+        if visit in seen:
+            continue
+        seen.add(visit)
+        if usage.ends_up_stored(node):
+            if not is_computed or _is_reduced(usage, node):
+                return False
+            continue
+        for user in usage.users[node]:
+            if user.kind is not Kind.ELEMENTWISE and user.target not in REARRANGEMENTS:
+                return False
+            pending.append((user, is_computed or user.target not in (ops.convert, *REARRANGEMENTS)))
+    return True
+
+
+def beats_library(ctx: Lowering, node: Node, problem: Problem) -> bool:
+    """If the operands are aligned."""
+    device, dtype = node.tensor.device, node.operand(0).tensor.dtype
+    if dtype.itemsize != 2 or (device.type == "cuda" and cuda.architecture(device) in LIBRARY_ARCHITECTURES):
+        return False
+    rows, columns, depth, taps = problem
+    if not isinstance(depth, int) or not isinstance(columns, int) or columns % MAX_VECTOR_LENGTH:
+        return False
+    depth *= taps
+    is_small = isinstance(rows, int) and rows * columns * depth <= MAX_SMALL_WORK and depth <= MAX_SMALL_DEPTH
+    return is_small or (depth <= MAX_FUSED_DEPTH and has_epilogue(ctx.usage, node))
+
+
+def _shortened(side: int, size: Size) -> int:
+    """The side of a tile, halved for as long as that saves enough padding."""
+    sides = [side >> halvings for halvings in range((side // MIN_SIDE).bit_length())]
+    return min(sides, key=lambda side: -(-size // side) * (side + MIN_SIDE)) if isinstance(size, int) else side
+
+
+def _fitted(tile: Tile, problem: Problem, dtype: torch.dtype) -> Tile:
+    width, depth = _shortened(tile.width, problem.columns), _shortened(2 * tile.depth // dtype.itemsize, problem.depth)
+    return tile._replace(width=width, depth=depth, warps=tile.warps if tile.height * width > SMALL_TILE else 4)
+
+
+def _merit(problem: Problem, tile: Tile) -> tuple[int, bool]:
+    """A tile should leave no multiprocessor idle. With few steps there is no pipeline, so it should also be small."""
+    rows, columns, depth, taps = map(hint, problem)
+    programs = -(-rows // tile.height) * -(-columns // tile.width) if isinstance(problem.rows, int) else MIN_PROGRAMS
+    return min(programs, MIN_PROGRAMS), depth * taps > 2 * tile.depth or tile.height * tile.width <= SMALL_TILE
+
+
+def ways(node: Node, problem: Problem, in_tiles: Callable[[Tile], Lazy]) -> dict[str, Build]:
+    """A kernel for each size of tile. The first is the rule's choice, and the others are worth timing."""
+    names: dict[Tile, str] = {}
+    for tile in TILES:
+        if not expr.known_le(problem.rows, tile.height // 2) or tile is TILES[-1]:
+            names.setdefault(
+                _fitted(tile, problem, node.operand(0).tensor.dtype), f"tiles of {tile.height}x{tile.width}"
+            )
+    ranked = sorted(names, key=functools.partial(_merit, problem), reverse=True)
+    return {names[tile]: functools.partial(in_tiles, tile) for tile in ranked}
+
+
+def stored(ctx: Lowering, node: Node, product: Lazy, order: Sequence[int]) -> Lazy:
+    """The product in memory, where it stays only if its users cannot join its kernel. It is rounded if they do that."""
+    users, narrow = ctx.usage.users[node], node.operand(0).tensor.dtype
+    is_rounded = all(user.target is ops.convert and user.tensor.dtype == narrow for user in users)
+    if is_rounded and node not in ctx.usage.outputs and node.target is not ops.biased_matmul:
+        product = converted(product, narrow)
+    strides = product.meta.like(product.meta.shape, order=order).strides
+    return converted(Lazy.of(ctx.program.store(product, strides)), node.tensor.dtype)

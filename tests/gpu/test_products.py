@@ -1,0 +1,55 @@
+"""Products and convolutions in kernels of ours, and the library's in other forms than eager's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gpu.stories import check, with_strides
+from torch import nn
+
+from pycompile.inductor.triton import tiles
+from pycompile.runtime.gpu import cuda
+
+pytestmark = pytest.mark.usefixtures("cuda_only")
+
+
+def assert_tiled(listed_kernels, device, least):
+    count = sum("add_product" in kernel for kernel in listed_kernels)
+    assert count >= least or cuda.architecture(device) in tiles.LIBRARY_ARCHITECTURES
+
+
+@pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (48, False), (3, True)])
+@torch.no_grad()
+def test_a_residual_block(batch, dynamic, device, listed_kernels):
+    def story(run):
+        convolutions = nn.Conv2d(256, 48, 1), nn.Conv2d(48, 48, 3, 2, 1), nn.Conv2d(48, 256, 1)
+        layers = [x for conv in convolutions for x in (conv, nn.BatchNorm2d(conv.out_channels), nn.ReLU())]
+        branch = run.place(nn.Sequential(*layers)).to(memory_format=torch.channels_last).eval()
+        block = run.compile(lambda x: (branch(x) + x[:, :, ::2, ::2]).relu(), dynamic=dynamic)
+        shapes = [(batch, 29, 27), (20, 41, 15)][: 1 + dynamic]
+        return with_strides(*[block(run.randn(*shape, 256).movedim(3, 1)) for shape in shapes])
+
+    check(story, device, torch.bfloat16)
+    assert_tiled(listed_kernels, device, 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_small_layers_and_their_gradients(dtype, device, listed_kernels):
+    def layers(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate / 16)) * F.linear(x, up / 16), down / 16)
+
+    def story(run):
+        inputs = run.leaf(136, 264), run.leaf(520, 264), run.leaf(520, 264), run.leaf(264, 520)
+        output = run.compile(layers)(*inputs)
+        return with_strides(output, *run.gradients([output], inputs))
+
+    check(story, device, dtype)
+    assert_tiled(listed_kernels, device, 4)
+
+
+def test_an_operand_may_start_anywhere(device, listed_kernels):
+    def story(run):
+        function, weight = run.compile(lambda x, w: F.gelu(x @ w)), run.randn(96, 384) / 8
+        return [function(run.randn(start + 50_000 * 96)[start:].view(-1, 96), weight) for start in (0, 3)]
+
+    check(story, device, torch.bfloat16, graphs=None)
+    assert_tiled(listed_kernels, device, 1)

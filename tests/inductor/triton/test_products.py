@@ -1,0 +1,96 @@
+"""Which products and convolutions are kernels of ours by default, and their values."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_compiled, check, compare, leaf
+from torch import nn
+
+from pycompile.inductor.triton import tiles
+
+
+def half(*shape, scale=1.0):
+    return (torch.randn(shape) * scale).bfloat16()
+
+
+def products_in(listed_kernels):
+    return sum("add_product" in kernel for kernel in listed_kernels)
+
+
+@pytest.fixture
+def nothing_is_small(monkeypatch):
+    monkeypatch.setattr(tiles, "MAX_SMALL_WORK", 0)
+
+
+# What follows a product, and whether a kernel of ours saves a pass with it.
+EPILOGUES = {
+    "activation": (F.gelu, True),
+    "transposed residual": (lambda y: (y.view(2, 35, 48).transpose(1, 2) + torch.ones(48, 1)).relu(), True),
+    "nothing": (lambda y: y, False),
+    "reduction": (lambda y: F.layer_norm(y + 1, (48,)), False),
+    "stored and reduced": (lambda y: (y.relu(), y.relu().sum(0)), False),
+    "slices": (lambda y: y[:, :24] * y[:, 24:], False),
+}
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_a_shallow_product_takes_its_epilogue(name, listed_kernels):
+    epilogue, is_fused = EPILOGUES[name]
+    check(lambda x, w, b: epilogue(F.linear(x, w, b)), half(70, 72), half(48, 72, scale=0.1), half(48))
+    assert products_in(listed_kernels) == is_fused
+    assert not is_fused or len(listed_kernels) == 1
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "dtype"), [(36, 48, torch.bfloat16), (40, 44, torch.bfloat16), (40, 48, torch.float32)]
+)
+def test_the_library_keeps_unaligned_and_wide_operands(depth, columns, dtype, listed_kernels):
+    check(lambda x, w: F.linear(x, w).relu(), torch.randn(70, depth).to(dtype), torch.randn(columns, depth).to(dtype))
+    assert not products_in(listed_kernels)
+
+
+def test_small_products_of_one_form_share_a_launch(listed_kernels):
+    weights = [half(columns, 40, scale=0.1) for columns in (64, 64, 32)]
+    check(lambda x, weights: [F.linear(x, w) for w in weights], half(40, 40), weights, kernels=1)
+    assert products_in(listed_kernels) == 1
+
+
+def test_small_products_have_gradients():
+    x, w, b = (leaf(*shape, dtype=torch.bfloat16) for shape in ((48, 40), (56, 40), (56,)))
+    check(lambda x, w, b: F.linear(x, w / 8, b).tanh(), x, w, b)
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "options"),
+    [
+        ((2, 24, 7, 5), 1, {}),
+        ((3, 16, 1, 1), 1, {}),
+        ((2, 16, 7, 6), 1, {"stride": 2, "padding": 1}),
+        ((2, 80, 6, 5), 3, {"padding": 1}),
+        ((1, 8, 9, 11), (2, 3), {"stride": (2, 1), "padding": (0, 3), "dilation": (3, 2)}),
+        ((2, 8, 20), 5, {"padding": 2}),
+        ((1, 8, 3, 4, 5), 2, {"padding": 1}),
+    ],
+)
+@torch.no_grad()
+def test_a_convolution_is_an_implicit_product(shape, kernel, options, listed_kernels):
+    convolution = getattr(nn, f"Conv{len(shape) - 2}d")(shape[1], 40, kernel, **options)
+    x = half(*shape)
+    x[0, 0].view(-1)[0] = torch.inf  # which padding must not spread
+    check(nn.Sequential(convolution, nn.ReLU()).bfloat16(), x)
+    assert products_in(listed_kernels) == 1
+
+
+@torch.no_grad()
+def test_a_residual_block_of_any_size_is_its_convolutions_alone(listed_kernels):
+    layers = [nn.Conv2d(16, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 1), nn.BatchNorm2d(16)]
+    branch = nn.Sequential(*layers).to(torch.bfloat16, memory_format=torch.channels_last).eval()
+
+    def block(x):
+        return (branch(x) + x).relu()
+
+    compiled = check(block, half(2, 5, 7, 16).movedim(3, 1), dynamic=True)
+    compare(block, compiled, half(3, 23, 12, 16).movedim(3, 1))
+    assert_compiled()
+    assert products_in(listed_kernels) == 2 and len(listed_kernels) <= 3  # one more for the norms' factors
