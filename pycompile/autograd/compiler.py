@@ -26,6 +26,7 @@ from pycompile.autograd.runtime.wrappers import keeping_random_state, without_au
 from pycompile.autograd.segments import Stage, all_fallbacks, find_cuts, stage_segments
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves, leaves_of, map_nodes
+from pycompile.graph.attention import with_math_attention
 from pycompile.graph.checker import check_graph
 from pycompile.graph.checkpoint import inline_checkpoints
 from pycompile.graph.convention import Compilation, CompiledGraph, InputUpdate, Staged
@@ -67,6 +68,8 @@ class Compilers(NamedTuple):
 
 def stage_calls(graph: Graph, examples: Sequence[object], compilers: Compilers, options: Options) -> Staged:
     graph = inline_checkpoints(graph)
+    if options.eager_random:
+        graph = with_math_attention(graph, even_with_dropout=True)
     autograd = [Autograd(x.requires_grad, is_leaf(x)) if isinstance(x, torch.Tensor) else Autograd() for x in examples]
 
     def stage(calls: Graph) -> tuple[ForwardTrace, Staged]:

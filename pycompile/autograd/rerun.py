@@ -15,6 +15,7 @@ from pycompile.autograd.runtime.rerun_variants import Request, Rerun
 from pycompile.autograd.runtime.wrappers import ResultKind, base_or_self
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves_of, nodes_in
+from pycompile.graph.attention import with_math_attention
 from pycompile.graph.convention import Staged
 from pycompile.graph.gradients import gradients
 from pycompile.graph.operators import Target
@@ -49,7 +50,7 @@ class RerunBuilder(NamedTuple):
         flags = [*map(Autograd, request.tracked, are_leaves)]
         flags += [Autograd(requires_grad, is_leaf=False) for _, requires_grad in request.roots]
         with scope.entered(), tracing_state(), torch._C._DisableAutocast():
-            graph, engine = self._graph(inline_regions(calls), request)
+            graph, engine = self._graph(with_math_attention(inline_regions(calls)), request)
             engine.meta = describe_value(_gradients_of(graph, engine, flags))
             found = graph.unpack(engine)
             assert isinstance(found, tuple)

@@ -11,6 +11,7 @@ import torch
 from pycompile.autograd.runtime.wrappers import ResultKind, base_or_self, requiring_grad
 from pycompile.graph import Graph, TensorMeta, leaves, map_leaves
 from pycompile.graph.assumptions import symbols_in
+from pycompile.graph.attention import with_math_attention
 from pycompile.graph.interpreter import Interpreter, call_from_origin
 from pycompile.graph.ir import filled_like
 from pycompile.graph.modes import DispatchMode
@@ -69,7 +70,7 @@ def run_again(
     with torch.enable_grad(), requiring_grad(inputs, requires_grad):
         aliases: list[Any] = list(map(_alias, inputs, requires_grad))
         arguments = [x.clone() if position in written else x for position, x in enumerate(aliases)]
-        outputs = cast("list[torch.Tensor]", Interpreter(graph, call_from_origin)(*arguments))
+        outputs = cast("list[torch.Tensor]", Interpreter(with_math_attention(graph), call_from_origin)(*arguments))
     found = [(arguments if kind is ResultKind.INPUT else outputs)[position] for kind, position in places]
     pairs = zip(found, places, strict=True)
     return aliases, [base_or_self(x) if kind is ResultKind.BASE else x for x, (kind, _) in pairs]

@@ -14,9 +14,12 @@ import torch.nn.functional as F
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import TailCall, handler
 from pycompile.graph import leaves, spellings
+from pycompile.graph.attention import with_dense_mask
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
 
+ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+ATTENTION_OPTIONS = {"scale": None, "enable_gqa": False}
 SCALE_UNITS = 64  # a scale that is a multiple of its reciprocal multiplies sizes without rounding
 # By mode and number of dimensions.
 RESAMPLERS = {
@@ -127,6 +130,22 @@ SPELLINGS: dict[str, tuple[Callable[..., object], tuple[object, ...]]] = {
 for _name, _spelling in SPELLINGS.items():
     for _original in (getattr(owner, _name) for owner in (torch, torch.Tensor) if hasattr(owner, _name)):
         handler(_original)(functools.partial(_respelled, _original, *_spelling))
+
+
+@handler(F.scaled_dot_product_attention)
+def attention(t: Trace, /, *args: object, **kwargs: object) -> object:
+    """Records attention so that the strides of its mask do not keep it from a GPU's fused kernels."""
+    given = dict(zip(ATTENTION_ARGUMENTS, args, strict=False)) | kwargs
+    query, key, value, mask = tensors = [t.realize(given.get(name)) for name in ATTENTION_ARGUMENTS[:4]]
+    is_on_gpu = all(type(x) is StandIn and x.is_cuda and x.ndim for x in tensors)
+    is_well_formed = len(given.keys() & {*ATTENTION_ARGUMENTS, *ATTENTION_OPTIONS}) == len(args) + len(kwargs)
+    is_plain = is_on_gpu and is_well_formed and not t.recorder.transforms.cover(tensors)
+    if is_plain and mask.stride(-1) != 1 and t.as_constant(given.get("is_causal", False)) is False:
+        options = {name: given.get(name, default) for name, default in ATTENTION_OPTIONS.items()}
+        operands = query, key, value, mask, given.get("dropout_p", 0.0)
+        if (result := t.recorder.call(with_dense_mask, operands, options, must=True)) is not NotImplemented:
+            return result
+    return t.recorder.call(F.scaled_dot_product_attention, args, kwargs, must=True)
 
 
 @handler(torch.Tensor.new)
