@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from pycompile.graph import Node
+from pycompile.graph import Node, TensorMeta, leaves_of
 from pycompile.inductor.ir.buffers import BufferKind
 from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Strided
@@ -24,6 +24,11 @@ PROJECTIONS: dict[object, slice] = {
     for kind in ("flash", "efficient", "cudnn")
     for suffix, first in (("", 0), ("_backward", 1))
 }
+# The backwards whose gradients are laid out like their operands.
+PRESERVE_LAYOUTS = (
+    aten._scaled_dot_product_flash_attention_backward.default,
+    aten._scaled_dot_product_cudnn_attention_backward.default,
+)
 
 
 def operand_of_call(ctx: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
@@ -31,7 +36,8 @@ def operand_of_call(ctx: Lowering, node: Node, x: Lazy, strides: Sequence[Size])
     users = ctx.usage.users[node]
     is_projection = node not in ctx.usage.outputs and all(_is_projection(node, user) for user in users)
     view = x.in_memory() if is_projection else None
-    if view and _suits_attention(view, strides):
+    is_query = view and any(node is user.args[PROJECTIONS[user.target].start] for user in users)
+    if view and _has_aligned_rows(view.meta) and (not is_query or _has_order(view.meta, strides)):
         steps = [
             eager if size == 1 else step
             for size, step, eager in zip(x.meta.shape, view.meta.strides, strides, strict=True)
@@ -44,14 +50,17 @@ def attention(ctx: Lowering, node: Node, *args: object, **kwargs: object) -> obj
     """The call. Only at run time can it be known whether a slice of an input is aligned."""
     assert node.target is not None
     place = PROJECTIONS[node.target]
-    slices = [
-        x.view.buffer
-        for x, operand in zip(args[place], node.args[place], strict=True)
-        if isinstance(x, Pinned) and isinstance(operand, Node) and x.view.meta.strides != operand.tensor.strides
-    ]
-    needs_check = any(buffer.kind is BufferKind.INPUT for buffer in slices)
+    views = [x.view for x in leaves_of(Pinned, args[place])]
+    needs_check = any(map(_may_be_misaligned, views))
     function = functools.partial(call_aligned, node.target, place) if needs_check else node.target
-    return ctx.call(function, args, kwargs, node.meta, may_keep=False)
+    meta = node.meta
+    if node.target in PRESERVE_LAYOUTS:
+        meta = tuple(x._replace(strides=layouts.preserved(x.shape, x.strides)) for _, x in views)
+    return ctx.call(function, args, kwargs, meta, may_keep=False)
+
+
+def _may_be_misaligned(view: Strided) -> bool:
+    return view.buffer.kind is BufferKind.INPUT or expr.exact_quotient(view.meta.offset, ROW_MULTIPLE) is None
 
 
 def _is_projection(node: Node, user: Node) -> bool:
@@ -59,11 +68,14 @@ def _is_projection(node: Node, user: Node) -> bool:
     return place is not None and not any(x is node for x in (*user.args[: place.start], *user.args[place.stop :]))
 
 
-def _suits_attention(view: Strided, eager: Sequence[Size]) -> bool:
-    """The dimensions must be in eager's order, which the results follow."""
-    meta = view.meta
+def _has_order(meta: TensorMeta, eager: Sequence[Size]) -> bool:
+    """Whether the dimensions are in eager's order. The result follows the query's."""
     kept = [dim for dim, size in enumerate(meta.shape) if size != 1]
     ours, theirs = (layouts.order_of([strides[dim] for dim in kept]) for strides in (meta.strides, eager))
-    steps = [meta.offset, *[meta.strides[dim] for dim in kept[:-1]]]
-    is_aligned = all(expr.exact_quotient(step, ROW_MULTIPLE) is not None for step in steps)
-    return list(ours) == list(theirs) and meta.strides[-1] == 1 and 0 not in steps[1:] and is_aligned
+    return ours == theirs
+
+
+def _has_aligned_rows(meta: TensorMeta) -> bool:
+    steps = [step for size, step in zip(meta.shape[:-1], meta.strides, strict=False) if size != 1]
+    is_aligned = all(expr.exact_quotient(step, ROW_MULTIPLE) is not None for step in (meta.offset, *steps))
+    return meta.strides[-1] == 1 and 0 not in steps and is_aligned
