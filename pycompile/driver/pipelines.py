@@ -27,9 +27,14 @@ from pycompile.runtime.updates import with_updates
 from pycompile.symbolic.expr import Expr, hint
 from pycompile.symbolic.node import to_torch
 from pycompile.tracing.standin import StandIn
+from pycompile.tracing.tracer import ATTENTION
 
 FxCompiler = Callable[[torch.fx.GraphModule, list[object]], GraphFunction]
 Pipeline = Callable[[Graph, Sequence[object], Options], Staged]
+
+
+def _has_attention(graph: Graph) -> bool:
+    return any(node.target in ATTENTION or any(map(_has_attention, node.subgraphs.values())) for node in graph.nodes)
 
 
 def _to_prims(options: Options, graph: Graph) -> Graph:
@@ -37,6 +42,10 @@ def _to_prims(options: Options, graph: Graph) -> Graph:
     for node in prims.nodes:  # a meta tensor that was only asked for its shape is dead by now
         if isinstance(node.meta, TensorMeta) and node.meta.device.type == "meta":
             raise EagerByDesign("a meta tensor").at(node.provenance)
+    if _has_attention(prims):
+        from pycompile.inductor.attention import simplify_attention  # late, to shorten other graphs' cold start
+
+        prims = simplify_attention(prims)
     log.stage("prims", lambda: print_graph(prims))
     return prims
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pycompile.graph import TensorMeta
+from pycompile.graph import Node, TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value
 from pycompile.prims.decompositions.helpers import aten
@@ -28,3 +28,8 @@ def with_aligned_rows(x: Value, eager: TensorMeta) -> Value:
     strides = layouts.dense(x.shape)
     steps = [0 if dim in repeated else step for dim, step in enumerate(strides)]
     return ops.as_strided(ops.require_strides(x, strides), eager.shape, steps, 0)
+
+
+def before_alignment(op: object, mask: Node) -> Node:
+    """What has the elements of the operator's mask at the same positions, and broadcasts to it."""
+    return mask.operand(0) if op in ALIGNED_OPERANDS else mask

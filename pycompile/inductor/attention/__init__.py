@@ -1,0 +1,65 @@
+"""The pass that gives the library's attention less to do. It runs before a graph is cut into forward and backward."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from pycompile.graph import Graph
+from pycompile.graph.regions import Region, region_of
+from pycompile.inductor.attention.calls import AttentionCall, calls_in
+from pycompile.inductor.attention.heads import group_heads
+from pycompile.inductor.attention.masks import Elements, Pattern, pattern_of
+from pycompile.prims.alignment import before_alignment
+from pycompile.prims.checks import checks_among, keep_checks
+
+Patterns = tuple[Pattern | None, ...]  # one for each call in a graph
+
+
+def simplify_attention(graph: Graph) -> Graph:
+    """Changes the graph of primitives in place."""
+    elements = Elements()
+    layers = [(node, inner) for node in graph.nodes if (inner := elements.inside(node))]
+    specialized = functools.cache(_specialized)
+    for node, patterns in [(node, _patterns(region_of(node).body, inner)) for node, inner in layers]:
+        if any(patterns):
+            node.target = specialized(region_of(node), patterns)
+    _use_patterns(graph, _patterns(graph, elements))
+    group_heads(graph)
+    return graph
+
+
+def _patterns(graph: Graph, elements: Elements) -> Patterns:
+    """A mask that is given a gradient stays as it is."""
+    calls = calls_in(graph)
+    learned = {call.mask for call in calls if call.differentiates_mask}
+
+    def of_call(call: AttentionCall) -> Pattern | None:
+        if call.mask is None or call.mask in learned or call.is_causal:
+            return None
+        scores = (*call.operand("query").tensor.shape[:3], call.operand("key").tensor.shape[2])
+        return pattern_of(elements, before_alignment(call.op, call.mask), scores)
+
+    return tuple(map(of_call, calls))
+
+
+def _specialized(region: Region, patterns: Patterns) -> Region:
+    body = Graph.of(region.body.inputs, region.body.nodes, region.body.outputs)
+    _use_patterns(body, patterns)
+    return dataclasses.replace(region, body=body)
+
+
+def _use_patterns(graph: Graph, patterns: Patterns) -> None:
+    if not any(patterns):
+        return
+    for call, pattern in zip(calls_in(graph), patterns, strict=True):
+        if pattern in (Pattern.ALL, Pattern.CAUSAL):
+            call.assign(call.mask_name, None)
+        if pattern in (Pattern.CAUSAL, Pattern.WITHIN_CAUSAL):
+            call.assign("is_causal", True)
+    # The indices that a dropped mask was computed with are still checked.
+    nodes = graph.nodes
+    live = set(graph.remove_dead_nodes().nodes)
+    graph.nodes = nodes
+    lost = checks_among(node for node in nodes if node not in live and not node.provenance.backward)
+    keep_checks(graph, lost).remove_dead_nodes()
