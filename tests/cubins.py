@@ -34,6 +34,7 @@ def report(job):
         return {"failure": f"sm_{architecture}: {error}\n{error.__cause__}"}
     found = {
         "loads": re.findall(r"ld\.global\S*", code["ptx"]),
+        "first access": re.search(r"griddepcontrol\.wait|\w+\.global|cp\.async|$", code["ptx"])[0],
         "asserts": "__assertfail" in code["ptx"],
         "tensor cores": "mma" in code["ptx"],
         "bytes": len(code["cubin"]),

@@ -14,10 +14,27 @@ namespace {
 constexpr size_t kHiddenArguments = 4;
 constexpr uint32_t kDefaultSharedBytes = 48 << 10;  // a function has to opt in to more
 constexpr int kMaxDynamicSharedBytes = 8;           // a `CUfunction_attribute`
+constexpr int kProgrammaticSerialization = 6;       // a `CUlaunchAttributeID`
+constexpr int kFirstToRecordEarlyStarts = 12030;    // the driver's version
 
 // As `cuda.h` of the toolkit declares them. Every handle is a pointer, and a device is an `int`.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 struct Driver {
   int (*cuInit)(unsigned flags);
+  int (*cuDriverGetVersion)(int* version);
   int (*cuGetErrorString)(int status, const char** text);
   int (*cuDeviceGet)(int* device, int ordinal);
   int (*cuDevicePrimaryCtxRetain)(void** context, int device);
@@ -27,9 +44,7 @@ struct Driver {
   int (*cuModuleLoadData)(void** module, const void* image);
   int (*cuModuleGetFunction)(void** function, void* module, const char* name);
   int (*cuFuncSetAttribute)(void* function, int attribute, int value);
-  int (*cuLaunchKernel)(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments,
-                        void** extra);
+  int (*cuLaunchKernelEx)(const LaunchConfig* config, void* function, void** arguments, void** extra);
 };
 
 Driver find_driver() {
@@ -40,6 +55,7 @@ Driver find_driver() {
   if (!(found.name = reinterpret_cast<decltype(found.name)>(dlsym(library, #name)))) \
   throw std::runtime_error("the CUDA driver lacks " #name)
   FIND(cuInit);
+  FIND(cuDriverGetVersion);
   FIND(cuGetErrorString);
   FIND(cuDeviceGet);
   FIND(cuDevicePrimaryCtxRetain);
@@ -49,7 +65,7 @@ Driver find_driver() {
   FIND(cuModuleLoadData);
   FIND(cuModuleGetFunction);
   FIND(cuFuncSetAttribute);
-  FIND(cuLaunchKernel);
+  FIND(cuLaunchKernelEx);
 #undef FIND
   return found;
 }
@@ -98,9 +114,12 @@ class OnDevice {
 }  // namespace
 
 CudaFunction::CudaFunction(int32_t device, const std::string& cubin, const std::string& entry, uint32_t threads,
-                           uint32_t shared_bytes)
+                           uint32_t shared_bytes, bool waits)
     : device_(device), threads_(threads), shared_bytes_(shared_bytes) {
   check(driver().cuInit(0), "starting the driver");
+  int version;
+  check(driver().cuDriverGetVersion(&version), "starting the driver");
+  starts_early_ = waits && version >= kFirstToRecordEarlyStarts;
   check(driver().cuDevicePrimaryCtxRetain(&context_, device_handle(device)), "creating a context");
   OnDevice scope(device_, context_);
   void* module;
@@ -117,9 +136,11 @@ void CudaFunction::launch(int64_t programs, std::span<const int64_t> arguments, 
   const int64_t** next = pointers.begin();
   for (const int64_t& argument : arguments) *next++ = &argument;
   std::fill(next, pointers.end(), &null);
+  static constexpr LaunchAttribute early{kProgrammaticSerialization, {1}};
+  const LaunchConfig config{{unsigned(programs), 1, 1}, {threads_, 1, 1}, shared_bytes_, stream, &early, starts_early_};
   OnDevice scope(device_, context_);
-  check(driver().cuLaunchKernel(handle_, programs, 1, 1, threads_, 1, 1, shared_bytes_, stream,
-                                reinterpret_cast<void**>(const_cast<int64_t**>(pointers.begin())), nullptr),
+  check(driver().cuLaunchKernelEx(&config, handle_, reinterpret_cast<void**>(const_cast<int64_t**>(pointers.begin())),
+                                  nullptr),
         "launching a kernel");
 }
 

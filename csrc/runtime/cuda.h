@@ -13,8 +13,9 @@ namespace pycompile {
 class CudaFunction {
  public:
   CudaFunction() = default;
+  // Code that `waits` for the kernels before it by itself is started while they still run.
   CudaFunction(int32_t device, const std::string& cubin, const std::string& entry, uint32_t threads,
-               uint32_t shared_bytes);
+               uint32_t shared_bytes, bool waits);
 
   explicit operator bool() const { return handle_ != nullptr; }
   int32_t device() const { return device_; }
@@ -28,6 +29,7 @@ class CudaFunction {
   int32_t device_ = 0;
   uint32_t threads_ = 0;
   uint32_t shared_bytes_ = 0;
+  bool starts_early_ = false;
 };
 
 // The variants of a kernel's machine code, as `pycompile.runtime.gpu.triton_kernels` describes them.

@@ -202,3 +202,20 @@ def test_an_empty_intermediate_stays_on_its_device(device):
     distances = pycompile.compile(lambda x: torch.cdist(x[:0] * 2, x), fullgraph=True)(x)
     assert (distances.shape, distances.device) == ((0, 5), x.device)
     assert_compiled(fallbacks=1)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_kernels_that_start_early_see_all_that_came_before(mode, device):
+    """Each kernel reads what other programs of the last one wrote, and overwrites what that one read."""
+
+    def chain(x):
+        for step in range(12):
+            x = (x.flip(0) + x.amax(0)) % 1009
+            x = x.cumsum(1) if step % 4 == 3 else x - x.amin(1, keepdim=True).flip(0)
+        return x
+
+    compiled = pycompile.compile(chain, mode=mode)
+    for _ in range(5):
+        x = torch.randint(1009, (4096, 256), device=device)
+        assert_value(torch.equal(compiled(x), chain(x)))
+    assert_compiled(fallbacks=None)

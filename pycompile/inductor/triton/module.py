@@ -46,7 +46,7 @@ def print_module(members: Sequence[Body]) -> Printed:
         for at, (member, text) in enumerate(zip(members[:-1], texts, strict=False)):
             lines.append(f"start{at + 1} = (start{at} + {member.programs.format(*text)}).to(INDEX)")
         lines += _search(range(len(members)), variables)
-    lines += [line.format(*filled) for line in members[0].lines]
+    lines += ["wait_for_earlier_kernels()", *[line.format(*filled) for line in members[0].lines]]
     header = f"def kernel({', '.join([*parameters.values(), 'fault', *CONSTANTS])}):"
     source = f"{IMPORTS}\n\n@triton.jit\n" + "\n    ".join([header, *lines]) + "\n"
     return Printed(source, buffers, sizes, [size for member in members for size in member.magnitudes])

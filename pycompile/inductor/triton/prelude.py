@@ -10,7 +10,9 @@ from collections.abc import Callable
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 from triton.language.extra import libdevice as library
+from triton.language.semantic import TritonSemantic
 
 if triton.knobs.runtime.interpret:
     import numpy as np
@@ -36,6 +38,23 @@ if triton.knobs.runtime.interpret:
     library = types.SimpleNamespace(**{name: _stand_in(function) for name, function in _FUNCTIONS.items()})
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@tl.core.builtin
+def _starts_early(_semantic: TritonSemantic) -> tl.constexpr:
+    """Triton's own test of the target asks the current device, which may not be the one that is compiled for."""
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 90)
+
+
+@triton.jit
+def wait_for_earlier_kernels() -> None:
+    """Programmatic dependent launch: a kernel is started early, and calls this before it touches any memory.
+
+    It returns when the kernel before has ended, and so all before that. The next one may then be started in its turn.
+    """
+    if not INTERPRETED and _starts_early():
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
 
 
 @triton.jit

@@ -34,6 +34,7 @@ class Cubin(NamedTuple):
     entry: str
     threads: int
     shared_bytes: int
+    waits: bool  # for the kernels before it, so that it may be started early
 
 
 class Build(NamedTuple):
@@ -88,4 +89,5 @@ def _cubin_of(compiled: CompiledKernel) -> Cubin:
     for field, plain in PLAIN_LAUNCH.items():
         if (value := getattr(metadata, field)) not in (plain, None):
             raise ToolchainError(f"Triton made a kernel with {field}={value}, which pycompile cannot launch")
-    return Cubin(compiled.asm["cubin"], metadata.name, metadata.num_warps * WARP_SIZE, metadata.shared)
+    waits = "griddepcontrol.wait" in compiled.asm["ptx"]
+    return Cubin(compiled.asm["cubin"], metadata.name, metadata.num_warps * WARP_SIZE, metadata.shared, waits)

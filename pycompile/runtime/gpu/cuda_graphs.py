@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Hashable, Sequence
-from typing import cast
 
 import torch
 
 from pycompile.diagnostics import log
 from pycompile.errors import FinalFailure
 from pycompile.graph.convention import GraphFunction
+from pycompile.runtime.extension import _C
 from pycompile.runtime.gpu import cuda
 from pycompile.runtime.gpu.recordings import Call, Loan, Pool, Recording, fill_gaps, lock, open_pools, tensors_among
 
@@ -105,7 +105,7 @@ class Replayed(_Recorded):
         self.written = written
         self.host_outputs = host_outputs
         self.numbers: list[int] = []  # positions among the inputs,
-        self.pinned: list[int] = []  # and of those that are never copied: weights, and what is written in place
+        self.pinned: tuple[int, ...] = ()  # and of those that are never copied: weights, and what is written in place
         self.seen: dict[Hashable, Whereabouts] = {}  # the inputs that have never changed
 
     def __call__(self, *inputs: object) -> Sequence[object]:
@@ -122,10 +122,10 @@ class Replayed(_Recorded):
     def _recording_for(self, inputs: Sequence[object], to_lend: Sequence[int] | None) -> Recording | None:
         if not self.seen:
             self.numbers = [at for at, x in enumerate(inputs) if not isinstance(x, torch.Tensor)]
-            self.pinned = [at for at, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter) or at in self.written]
-        tensors = cast(Sequence[torch.Tensor], inputs)
+            weights = [at for at, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)]
+            self.pinned = tuple({*weights, *self.written})
         sizes = tuple([inputs[at] for at in self.numbers])
-        key = cuda.stream(self.device), cuda.library_settings(), sizes, *[tensors[at].data_ptr() for at in self.pinned]
+        key = cuda.stream(self.device), cuda.library_settings(), sizes, _C.addresses(inputs, self.pinned)
         if recording := self._find(key, inputs):
             return recording
         unchanged = self._observe(key, inputs)

@@ -18,6 +18,7 @@ from typing import NamedTuple, cast
 
 import torch
 
+from pycompile.runtime.extension import _C
 from pycompile.runtime.gpu import cuda
 from pycompile.runtime.gpu.copies import Copier, allocate_like, copies_of
 
@@ -109,8 +110,9 @@ class Recording:
         self.number = next(_numbers)
         self.lends = call.to_lend is not None
         tensors = tensors_among(call.inputs)
-        self.fixed = sorted(call.fixed)
-        self.addresses = [tensors[at].data_ptr() for at in self.fixed]
+        self.fixed = tuple(sorted(call.fixed))
+        self.addresses = {tensors[at].data_ptr() for at in self.fixed}
+        self.whereabouts = _C.addresses(call.inputs, self.fixed)
         self.moving = [at for at in tensors if at not in call.fixed]
 
         self._allocated: list[torch.Tensor] | None  # for the first loan
@@ -168,8 +170,7 @@ class Recording:
 
     def reads(self, inputs: Sequence[object]) -> bool:
         """Whether the inputs that it reads in place are still there."""
-        tensors = cast(Sequence[torch.Tensor], inputs)
-        return [tensors[at].data_ptr() for at in self.fixed] == self.addresses
+        return bool(_C.addresses(inputs, self.fixed) == self.whereabouts)
 
     def replay(self, inputs: Sequence[object]) -> tuple[list[object], Loan | None]:
         """The outputs, with None for each of those that make up the loan."""

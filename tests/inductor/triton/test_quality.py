@@ -165,6 +165,12 @@ def test_an_aligned_row_of_odd_length_loads_whole_vectors(listed_kernels, tmp_pa
     assert any(".v4.b32" in load for load in kernel["loads"])
 
 
+def test_a_kernel_that_is_started_early_waits_before_it_touches_memory(listed_kernels, tmp_path):
+    check(lambda x, y: x + y.sum(), torch.randn(64), torch.randn(()))
+    older, *newer = [kernel["first access"] for kernel in cubins(listed_kernels, tmp_path, "89", "90", "120")]
+    assert older == "ld.global" and newer == ["griddepcontrol.wait"] * 2
+
+
 def test_an_index_is_checked_on_the_device(listed_kernels, tmp_path):
     check(lambda table, index: table[index] * 2, torch.randn(9, 16), torch.tensor([1, 8, -2]))
     assert any(kernel["asserts"] for kernel in cubins(listed_kernels, tmp_path, "80"))
