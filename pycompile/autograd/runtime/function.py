@@ -37,6 +37,7 @@ from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.collector import collector_paused
 from pycompile.runtime.gpu.cuda_graphs import Replayed, run_on_loan
 from pycompile.runtime.gpu.recordings import Loan
+from pycompile.runtime.headroom import with_headroom
 from pycompile.tracing.modes import is_foreign_mode_active
 from pycompile.tracing.saved_tensors import checkpoint_hook, has_hooks, new_token
 
@@ -229,7 +230,7 @@ class Training:
         if self.is_stored and (data := store.read(name)):
             return pickle.loads(data)
         with progress("a backward"):
-            code, _, fallbacks = backward.build.get()(absent)
+            code, _, fallbacks = with_headroom(backward.build.get(), absent)
         if self.is_stored:
             pickling.save(name, (code, fallbacks))
         return code, fallbacks

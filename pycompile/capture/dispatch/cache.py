@@ -33,6 +33,7 @@ from pycompile.options import Options
 from pycompile.runtime.cache import store
 from pycompile.runtime.collector import collector_paused, long_lived
 from pycompile.runtime.extension import _C
+from pycompile.runtime.headroom import with_headroom
 from pycompile.tracing.saved_tensors import may_run_twice
 
 QUICK_LOAD_BYTES = 200_000  # of stored variants. With `background`, a child process looks through more than that.
@@ -174,6 +175,7 @@ class Variants(_C.Variants):
             self.clear()
             self.guard_lists = []
             self.stored = {}
+            self.with_setup = []
 
     def _describe_miss(self, function: types.FunctionType, values: tuple[object, ...]) -> str:
         from pycompile.capture.dispatch.recompiles import describe_miss  # late, to shorten the warm start
