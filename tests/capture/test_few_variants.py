@@ -4,7 +4,9 @@ import itertools
 
 import pytest
 import torch
-from helpers import check_story, outcome
+from helpers import assert_compiled, check_story, compare, outcome
+
+import pycompile
 
 
 class Memory:
@@ -156,3 +158,19 @@ def test_a_backward_under_anomaly_detection_is_one_break():
         return weight.grad
 
     check_story(story, graphs=1, breaks=1, backend="eager")
+
+
+def test_the_tensors_of_a_long_list_share_their_sizes_until_those_differ():
+    def join(pasts, new):
+        return [torch.cat([past, new]).softmax(0) for past in pasts]
+
+    def call(lengths):
+        compare(join, compiled, [torch.randn(length, 3) for length in lengths], torch.randn(1, 3))
+        return pycompile.stats().graphs
+
+    compiled = pycompile.compile(join)
+    assert [call([length] * 7) for length in (4, 5, 300)] == [1, 2, 2]
+    assert call([9, 8, 7, 6, 6, 6, 6]) == 2
+    assert call([6, 6, 6, 6, 6, 6, 7]) == 3
+    assert call([2, 3, 4, 5, 6, 700, 8]) == 3
+    assert_compiled(graphs=3)

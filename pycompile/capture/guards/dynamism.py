@@ -17,6 +17,7 @@ class Dynamism:
     seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
     fixed: set[str] = dataclasses.field(default_factory=set)  # sources whose values some operator must know
     appended: set[str] = dataclasses.field(default_factory=set)  # tensors whose strides may come to hold spare room
+    uneven: set[str] = dataclasses.field(default_factory=set)  # sizes that differ among the tensors of a list
     changed_sizes: set[object] = dataclasses.field(default_factory=set)  # the values that changing sizes have had
     new_sizes: dict[tuple[str, int, int], bool] = dataclasses.field(
         default_factory=dict
@@ -59,4 +60,5 @@ class Dynamism:
         self.seen |= {key: value if self.seen.get(key, value) == value else None for key, value in other.seen.items()}
         self.fixed |= other.fixed
         self.appended |= other.appended
+        self.uneven |= other.uneven
         self.changed_sizes |= other.changed_sizes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
@@ -28,6 +29,8 @@ from pycompile.tracing.dry_run import ShapeGuard
 from pycompile.tracing.standin import StandIn, input_stand_in
 
 MAX_SYMBOL = 2**62
+UNSHARED = 4  # sizes that may well be equal by chance: see `_shared`
+INDEX = re.compile(r"\[\d+\]")
 MODULE_TABLES = ("._buffers", "['_buffers']", "._parameters", "['_parameters']")  # as the names of sources show them
 
 
@@ -36,7 +39,7 @@ class UnwritableInputs(Exception):
 
 
 class NewlyFixed(Exception):
-    """Some numbers that were symbolic no longer are."""
+    """The frame must be traced again: some numbers are no longer symbolic, or no longer share a symbol."""
 
 
 class Inputs:
@@ -52,6 +55,7 @@ class Inputs:
         self._stand_ins: dict[int, StandIn] = {}  # by the real tensor's id
         self._forms: dict[int, dict[bool, Node | None]] = {}  # by the stand-in's id: see `set_requires_grad`
         self._outsides: dict[Source, StandIn] = {}
+        self._families: dict[str, list[Size]] = {}  # see `_shared`
         self.derived: set[Source] = set()  # computed from numbers that vary
         self.wide: set[Source] = set()  # derived integers that may pass 64 bits, so Python does their arithmetic
         self._in_inference_mode = torch.is_inference_mode_enabled()  # the frame's, since tracing leaves that mode
@@ -75,6 +79,9 @@ class Inputs:
 
     def real(self, tensor: StandIn) -> torch.Tensor:
         return self._tensors[id(tensor)][2]
+
+    def class_of(self, tensor: StandIn) -> type:
+        return type(self._tensors[id(tensor)][2]) if id(tensor) in self._tensors else torch.Tensor
 
     def tensors(self) -> list[StandIn]:
         return [tensor for tensor, _, _ in self._tensors.values()]
@@ -202,7 +209,8 @@ class Inputs:
         for dim, size in enumerate(real.shape):
             varies = self.dynamism.varies(source, size, dim, real.ndim, from_start=not is_state) or dim in marked
             if varies and size > 1 and not isinstance(real, torch.nn.Parameter):
-                shape[dim] = self._symbol(part(torch.Tensor.size, dim), size)
+                own = self._symbol(part(torch.Tensor.size, dim), size)
+                shape[dim] = own if marked else self._shared(source, f"size {dim}", own)
         strides: list[Size] = list(real.stride())
         if shape != list(real.shape):
             products: dict[int, Size] = {0: 0, 1: 1}
@@ -211,12 +219,31 @@ class Inputs:
                 if step is None or not isinstance(step, int):
                     actual = self._symbol(part(torch.Tensor.stride, dim), real.stride(dim))
                     if step is None or source.name in self.dynamism.appended:
-                        step = actual
+                        step = actual if marked else self._shared(source, f"stride {dim}", actual)
                     else:
                         self._size_guards.append(Condition(actual - step, "=="))
                 strides[dim] = step
                 products[hint(step * shape[dim])] = step * shape[dim]
         return TensorMeta(tuple(shape), real.dtype, real.device, tuple(strides))
+
+    def _shared(self, tensor: Source, part: str, own: Size) -> Size:
+        """The symbol to trace with. Tensors at like places in a long list, such as the KV caches of layers, share one.
+
+        Their calls are then alike, and only the first is worked out. If their sizes ever differ, they stop sharing.
+        """
+        family = f"{INDEX.sub('[]', tensor.name)} {part}"
+        if isinstance(own, int) or self.dynamism.setting is not None or family in self.dynamism.uneven:
+            return own
+        members = self._families.setdefault(family, [])
+        members.append(own)
+        if hint(own) != hint(members[0]):
+            self.dynamism.uneven.add(family)
+            if len(members) > UNSHARED + 1:
+                raise NewlyFixed
+        elif len(members) > UNSHARED:
+            self._size_guards.append(Condition(own - members[UNSHARED - 1], "=="))
+            return members[UNSHARED - 1]
+        return own
 
     def check_addressed(self, base: StandIn) -> None:
         """Guards that an input starts at offset 0 of its storage, as its stand-in does."""
