@@ -26,12 +26,12 @@ from pycompile.capture.python_types import (
     C_CALLABLES,
     is_a,
     is_bound_builtin,
-    is_library,
+    is_library_module,
     is_numpy_call,
-    is_ours,
     is_tensor_getter,
     is_torch_call,
     name_of,
+    package_of,
 )
 from pycompile.capture.pytorch import (
     backward,  # noqa: F401
@@ -72,6 +72,7 @@ from pycompile.errors import Unsupported
 from pycompile.graph.ir import is_custom_operator
 
 ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
+VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 MARKERS = ("_torchdynamo_disable", "_dynamo_marked_constant", "_pycompile_in_graph")
 
 TORCH_CALLERS = ("torch.nn.modules", "torch.nn.parallel", "torch.optim", "torch.utils._contextlib", "torch.amp")
@@ -79,7 +80,7 @@ TORCH_CALLERS = ("torch.nn.modules", "torch.nn.parallel", "torch.optim", "torch.
 
 def _may_break_inside(function: Any) -> bool:
     """Whether a graph break may stop inside the function. In a library's code it may only on the way to the user's."""
-    if not (is_ours(function) or is_library(function) or is_numpy_call(function)):
+    if (package := package_of(function)) not in ("pycompile", "numpy") and not is_library_module(package):
         return True
     return function.__code__ in FORWARDERS or function.__globals__["__name__"].startswith(TORCH_CALLERS)
 
@@ -97,6 +98,10 @@ def invoke(t: Trace, function: object, args: Sequence[object], kwargs: dict[str,
 
 def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], tail: bool) -> Any:
     kind = type(function)
+    if kind is types.MethodType and not (id(function) in HANDLERS or t.heap.is_external(function)):
+        return _dispatch(t, t.realize(function.__func__), (function.__self__, *args), kwargs, tail)
+    if id(function) in t.interpreted:
+        return _interpret(t, function, args, kwargs, tail)
     is_torchs = id(function) not in PYTHONS_OWN and kind is not types.MethodType and is_torch_call(function)
     if is_torchs and (is_tensor_getter(function) or torch_function.is_involved(t, args, kwargs)):
         t.heap.guard_identity(function)
@@ -124,8 +129,9 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
     if kind is types.FunctionType:
         if any(map(vars(function).get, MARKERS)):
             return _marked(t, function, args, kwargs)
-        result = module_calls.shortcut(t, function, args, kwargs)
-        return inline(t, function, args, kwargs, tail) if result is MISSING else result
+        if not is_torchs and not is_numpy_call(function):  # for which it would depend on the arguments
+            t.interpreted[id(function)] = function
+        return _interpret(t, function, args, kwargs, tail)
     if is_bound_builtin(function):
         owner, name = (t.realize(t.heap.field(function, field)) for field in ("__self__", "__name__"))
         method = next(
@@ -139,6 +145,13 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
     if method is MISSING:
         raise Raised(TypeError(f"'{t.type_of(function).__name__}' object is not callable"))
     return TailCall(objects.bind(t, method, function, t.type_of(function)), args, kwargs)
+
+
+def _interpret(
+    t: Trace, function: types.FunctionType, args: Sequence[object], kwargs: dict[str, object], tail: bool
+) -> object:
+    result = module_calls.shortcut(t, function, args, kwargs)
+    return inline(t, function, args, kwargs, tail) if result is MISSING else result
 
 
 def _named_handler(function: Any) -> Any:
@@ -199,6 +212,8 @@ def _bind(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
     code = function.__code__
     positional = code.co_argcount
     named = code.co_argcount + code.co_kwonlyargcount
+    if len(args) == positional == named and not kwargs and not code.co_flags & VARIADIC:
+        return list(args)
     values = [*args[:positional], *[NULL] * (named - min(len(args), positional))]
     extra = {}
     for name, value in kwargs.items():

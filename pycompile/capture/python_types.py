@@ -42,9 +42,11 @@ def is_scalar(value: object) -> bool:
     kind = type(value)
     if kind in SCALARS:
         return True
-    if kind.__module__ == "torch.distributed.tensor.placement_types":
+    if kind is types.MethodWrapperType:
+        return is_tensor_getter(value)
+    if (module := kind.__module__) == "torch.distributed.tensor.placement_types":
         return kind.__name__ in PLACEMENTS
-    return is_numpy_scalar(kind) or is_tensor_getter(value)
+    return module == "numpy" and is_numpy_scalar(kind)
 
 
 def is_numpy_scalar(kind: type) -> bool:

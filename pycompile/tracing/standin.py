@@ -137,7 +137,7 @@ def meta_of(tensor: torch.Tensor) -> TensorMeta:
 
 def describe_value(value: object) -> Meta:
     """What a node's `meta` holds for this result, or for several."""
-    return map_results(_describe_one, value)
+    return value._meta if type(value) is StandIn else map_results(_describe_one, value)
 
 
 def _describe_one(value: object) -> Meta:

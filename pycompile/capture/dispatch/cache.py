@@ -126,6 +126,7 @@ class Variants(_C.Variants):
         self.clear()
         self.guard_lists: list[GuardList] = []
         self.stored: dict[str, GuardList] = {}  # those among them that are also in the cache, by name
+        self.with_setup: list[GuardList] = []  # and those that have a setup
         self.dynamism = Dynamism(self.cache.options.dynamic)
         self.has_graph = self.gave_up = False
         self.rejection: Unsupported | None = None  # the call that the next trace must leave out
@@ -160,7 +161,7 @@ class Variants(_C.Variants):
                     return _C.RUN_IN_EAGER
                 with self._giving_up_on_failure():
                     if not self.pending:
-                        self._extend(function, values)
+                        with_headroom(self._extend, function, values)
         # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
         return self.dispatch(function, values, self.missed)
 
@@ -242,7 +243,7 @@ class Variants(_C.Variants):
     def _extend(self, function: types.FunctionType, values: tuple[object, ...]) -> None:
         """Adds a variant, or gets a step nearer to one."""
         if self.guard_lists and not self.rejection:
-            if any(guards.holds_after_setup((function, *values)) for guards in self.guard_lists):
+            if any(guards.holds_after_setup((function, *values)) for guards in self.with_setup):
                 return
             code = function.__code__
             origin = None if is_ours(function) else Origin(code.co_filename, code.co_firstlineno, code.co_name)
@@ -321,6 +322,8 @@ class Variants(_C.Variants):
         if variant.dynamism is not self.dynamism:
             self.dynamism.learn_from(variant.dynamism)
         self.guard_lists.append(variant.guards)
+        if variant.guards.has_setup():
+            self.with_setup.append(variant.guards)
         if name:
             self.stored[name] = variant.guards
         if variant.notice:

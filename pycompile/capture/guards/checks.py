@@ -39,6 +39,10 @@ class GuardKind(enum.StrEnum):
     ONCE = enum.auto()  # see `Once`
 
 
+ON_IDENTITIES = frozenset({GuardKind.IS, GuardKind.HAS_TYPE})
+IMPLY_PRESENCE = ON_IDENTITIES | {GuardKind.EQUALS, GuardKind.SAME}
+
+
 class TensorPattern(NamedTuple):
     """The metadata that a tensor must have."""
 
@@ -171,44 +175,40 @@ class GuardSet:
         self.guards.setdefault((conditions, inputs), Guard(GuardKind.SIZES, inputs, conditions))
 
     def source(self, kind: SourceKind, *inputs: Source, operand: object = None) -> Source:
-        if kind is SourceKind.CALL and torch._C._len_torch_function_stack() and operand in ABOUT_TENSORS:
-            operand = WithoutOverrides(operand)
-        is_plain = operand is None or type(operand) in (str, int)
-        key = (kind, inputs, type(operand), operand if is_plain else exact_key(operand))
+        if operand is None or type(operand) in (str, int):
+            key: tuple[object, ...] = kind, inputs, operand
+        else:
+            if kind is SourceKind.CALL and torch._C._len_torch_function_stack() and operand in ABOUT_TENSORS:
+                operand = WithoutOverrides(operand)
+            key = kind, inputs, type(operand), exact_key(operand)
         if (source := self._sources.get(key)) is None:
             source = self._sources[key] = Source(kind, inputs, operand)
         return source
 
     def add(self, kind: GuardKind, *inputs: Source, operand: object = None) -> None:
-        if (kind, inputs) not in self.guards:
-            self.guards[kind, inputs] = Guard(
-                kind, inputs, self.identity(operand) if kind in (GuardKind.IS, GuardKind.HAS_TYPE) else operand
-            )
+        if (key := (kind, inputs)) not in self.guards:
+            self.guards[key] = Guard(kind, inputs, self.identity(operand) if kind in ON_IDENTITIES else operand)
 
     def finish(self, results: Iterable[Source]) -> GuardList:
         steps: list[Source | Guard] = []
         fetched = set(self.roots)
 
-        def fetch(source: Source) -> Source:
-            if source not in fetched:
-                for base in source.inputs:
-                    fetch(base)
-                fetched.add(source)
-                steps.append(source)
-            return source
+        def fetch(sources: Iterable[Source]) -> None:
+            for source in sources:
+                if source not in fetched:
+                    if not fetched.issuperset(source.inputs):
+                        fetch(source.inputs)
+                    fetched.add(source)
+                    steps.append(source)
 
-        checked = {
-            guard.inputs[0]
-            for guard in self.guards.values()
-            if guard.kind in (GuardKind.IS, GuardKind.HAS_TYPE, GuardKind.EQUALS, GuardKind.SAME)
-        }
+        present = GuardKind.PRESENT
+        checked = {inputs[0] for kind, inputs, _ in self.guards.values() if kind in IMPLY_PRESENCE}
         for guard in self.guards.values():
-            if guard.kind is GuardKind.PRESENT and guard.inputs[0] in checked:
-                continue
-            for source in guard.inputs:
-                fetch(source)
-            steps.append(guard)
-        guard_list = GuardList(self.roots, steps, [fetch(source) for source in results])
+            if guard.kind is not present or guard.inputs[0] not in checked:
+                fetch(guard.inputs)
+                steps.append(guard)
+        fetch(results := list(results))
+        guard_list = GuardList(self.roots, steps, results)
         for identity, bases in guard_list.ancestry().items():
             identity.bases = bases
         return guard_list
@@ -243,13 +243,16 @@ class GuardList(NamedTuple):
                 return position
         return -1
 
+    def has_setup(self) -> bool:
+        """Whether loading the guards makes a call that each new object needs, as for an optimizer's state."""
+        return any(step.operand.function in SETUPS for step in self.steps if type(step.operand) is Once)
+
     def holds_after_setup(self, roots: Sequence[object]) -> bool:
-        """Whether the guards fail, and hold after the calls that loading them makes, as for a new optimizer's state."""
-        sets_up = any(step.kind is GuardKind.ONCE and step.operand.function in SETUPS for step in self.steps)
-        return sets_up and self.first_failure(roots) >= 0 and self.first_failure(roots, is_first=True) < 0
+        """Whether the guards fail, and hold after the calls that loading them makes."""
+        return self.first_failure(roots) >= 0 and self.first_failure(roots, is_first=True) < 0
 
     def identities(self) -> list[Identity]:
-        return list(dict.fromkeys(step.operand for step in self.steps if type(step.operand) is Identity))
+        return list({step.operand: None for step in self.steps if type(step.operand) is Identity})
 
     def ancestry(self) -> dict[Identity, dict[int, Identity]]:
         """How the classes among the identities descend from each other, which `isinstance` has relied on."""

@@ -51,7 +51,10 @@ def stored_values(mapping: object) -> tuple[Any, ...]:
 def stored_length(value: object) -> int:
     """A builtin container's length, ignoring any `__len__` of a subclass. For anything else it is -1."""
     bases: tuple[Any, ...] = (dict, list, tuple, set, frozenset)
-    return next((base.__len__(value) for base in bases if isinstance(value, base)), -1)
+    for base in bases:
+        if isinstance(value, base):
+            return base.__len__(value)
+    return -1
 
 
 def underlying_mapping(view: object) -> object:

@@ -35,7 +35,7 @@ class Conjugates:
 
     def note_call(self, name: str, operands: Sequence[StandIn]) -> None:
         """Takes a call that has just been traced."""
-        for copy in self._among(operands):
+        for copy in self._among(operands) if self._copies else ():
             if name in REVEALING or any(memory.writes != count for memory, count in copy.writes.items()):
                 self._noticed.append(copy.place)
 

@@ -86,8 +86,10 @@ class Heap:
         self._overlay: dict[int, dict[Any, Any]] = {}  # entries, fields or contents that have been written
         self._shadows: dict[int, Any] = {}  # copies of the containers that have been read whole
         self._pending: dict[int, list[Effect]] = {}  # writes that a later shadow must take in
+        self._classes: dict[int, type] = {}  # by the id of a value's real class, where that is all `type_of` goes by
         self._lookups: dict[tuple[int, str], Any] = {}
         self._reads: dict[tuple[int, object], Any] = {}  # the entries and fields that have been fetched and guarded
+        self._pinned: set[int] = set()  # the external objects whose identities are guarded
         self._written: dict[int, Any] = {}
         self._compared: dict[Source, None] = {}
 
@@ -113,7 +115,7 @@ class Heap:
 
     def track_external(self, value: Any) -> Any:
         """Makes a class or module external that the trace came by without a source."""
-        if not self.is_external(value):
+        if id(value) not in self._external:
             self._external[id(value)] = (
                 value,
                 self.guards.source(SourceKind.REFERENT, operand=self.guards.identity(value)),
@@ -161,10 +163,12 @@ class Heap:
         return self._lazy.setdefault(source, LazyValue(source, value))
 
     def type_of_lazy(self, lazy: LazyValue) -> type:
-        self.guards.add(GuardKind.HAS_TYPE, lazy.source, operand=type(lazy.value))
         cls = type(lazy.value)
-        if not cls.__flags__ & IMMUTABLE_TYPE_FLAG and not self.is_external(cls):
-            self._external[id(cls)] = cls, self.guards.source(SourceKind.TYPE, lazy.source)
+        if not lazy.has_type_guard:
+            lazy.has_type_guard = True
+            self.guards.add(GuardKind.HAS_TYPE, lazy.source, operand=cls)
+            if not cls.__flags__ & IMMUTABLE_TYPE_FLAG and id(cls) not in self._external:
+                self._external[id(cls)] = cls, self.guards.source(SourceKind.TYPE, lazy.source)
         return cls
 
     def realize(self, value: Any) -> Any:
@@ -194,10 +198,11 @@ class Heap:
             self.guards.add(GuardKind.IS, source, operand=value)
         else:
             self.type_of_lazy(lazy)
-        if self.inputs.accepts(value):
-            return self.inputs.tensor(source, value)
-        if issubclass(kind, torch.Tensor) and not is_dense(value):  # left to eager, which its class does not tell
-            self.require_equal(self.guard_call(is_dense, lazy))
+        if issubclass(kind, torch.Tensor):
+            if self.inputs.accepts(value):
+                return self.inputs.tensor(source, value)
+            if not is_dense(value):  # left to eager, which its class does not tell
+                self.require_equal(self.guard_call(is_dense, lazy))
         if kind in (tuple, torch.Size):
             self.guards.add(GuardKind.LENGTH, source, operand=len(value))
             items = tuple(
@@ -223,23 +228,26 @@ class Heap:
 
     def type_of(self, value: Any) -> type:
         """The guarded class that the traced program sees: `int` for a symbol, `Tensor` for a stand-in."""
-        if type(value) is LazyValue:
+        real = cls = type(value)
+        if (known := self._classes.get(id(real))) is not None:
+            return known
+        if real is LazyValue:
             return self.type_of_lazy(value)
-        cls = type(value)
-        if cls.__flags__ & IMMUTABLE_TYPE_FLAG:
-            return cls
-        if cls is TracedArray:
+        if real is StandIn:
+            return self.track_external(self.inputs.class_of(value))
+        if real is TracedArray:
             return value.kind
-        if cls is Unbuilt:
+        if real is Unbuilt:
             raise CannotRebuild(value)
-        if cls is StandIn:
-            cls = type(self.inputs.real(value)) if self.inputs.source_of(value) else torch.Tensor
-        elif (disguise := vars(cls).get("stands_for")) is not None and cls.__module__.startswith("pycompile."):
+        if (disguise := vars(real).get("stands_for")) is not None and real.__module__.startswith("pycompile."):
             cls = disguise
         cls = NUMBER_CLASSES.get(cls, cls)
-        if cls is type(value):
-            return self.class_of(value)
-        return cls if cls.__flags__ & IMMUTABLE_TYPE_FLAG else self.track_external(cls)
+        if cls is real:
+            self.class_of(value)
+        elif not cls.__flags__ & IMMUTABLE_TYPE_FLAG:
+            self.track_external(cls)
+        self._classes[id(real)] = cls
+        return cls
 
     def require_builtin_methods(self, value: object, names: Sequence[str]) -> None:
         """Guards that these special methods of an enum member, a class or a module are not the user's."""
@@ -265,7 +273,8 @@ class Heap:
 
     def guard_identity(self, value: Any) -> None:
         """Guards that it is this very object."""
-        if known := self._external.get(id(value)):
+        if id(value) not in self._pinned and (known := self._external.get(id(value))):
+            self._pinned.add(id(value))
             self.guards.add(GuardKind.IS, known[1], operand=value)
 
     def compare_identity(self, value: Any) -> None:
@@ -276,13 +285,18 @@ class Heap:
 
     def lookup(self, cls: type, name: str) -> Any:
         """A class attribute, from the first base that has it."""
-        key = (id(cls), name)
-        if key not in self._lookups:
-            if cls.__flags__ & IMMUTABLE_TYPE_FLAG:
-                self._lookups[key] = class_lookup(cls, name)
-            else:
-                self._lookups[key] = self.fetch(SourceKind.CLASS_LOOKUP, cls, operand=name)
-        return self._lookups[key]
+        try:
+            return self._lookups[id(cls), name]
+        except KeyError:
+            is_fixed = cls.__flags__ & IMMUTABLE_TYPE_FLAG
+        found = class_lookup(cls, name) if is_fixed else self.fetch(SourceKind.CLASS_LOOKUP, cls, operand=name)
+        self._lookups[id(cls), name] = found
+        return found
+
+    def lookup_special(self, value: object, name: str) -> Any:
+        """A special method, unbound."""
+        found = self.lookup(self.type_of(value), name)
+        return self.realize(found) if type(found) is LazyValue else found
 
     def _read(self, base: Any, key: Any, fetch: Callable[[], Any]) -> Any:
         written = self._overlay.get(id(base))
@@ -295,12 +309,16 @@ class Heap:
 
     def _read_by_name(self, base: Any, key: str | tuple[str], kind: SourceKind, name: str) -> Any:
         """The commonest read of an external object. One that is repeated is a single lookup."""
-        place = id(base), key
-        if place not in self._reads or id(base) in self._overlay:
-            if key in self._overlay.get(id(base), ()):
-                return self._overlay[id(base)][key]
-            self._reads[place] = self._read(base, key, lambda: self.fetch(kind, base, operand=name))
-        return self._reads[place]
+        address = id(base)
+        if address in self._overlay and key in self._overlay[address]:
+            return self._overlay[address][key]
+        if (lazy := self._reads.get((address, key))) is None:
+            source = self.guards.source(kind, self._external[address][1], operand=name)
+            if (lazy := self._lazy.get(source)) is None:
+                lazy = self._lazy[source] = LazyValue(source, FETCHES[kind](base, name))
+            self.guards.add(GuardKind.PRESENT, source, operand=lazy.value is not MISSING)
+            lazy = self._reads[address, key] = MISSING if lazy.value is MISSING else lazy
+        return lazy
 
     def field(self, base: Any, name: str) -> Any:
         """An attribute that a C descriptor provides, such as a slot."""
@@ -309,8 +327,8 @@ class Heap:
         return self._read_by_name(base, (name,), SourceKind.ATTRIBUTE, name)
 
     def instance_dict(self, base: Any) -> dict[str, Any]:
-        if (id(base), None) in self._reads:
-            return self._reads[id(base), None]
+        if (fields := self._reads.get((id(base), None))) is not None:
+            return fields
         if not self.source_of(base):
             return instance_dict(base)
         fields = self.realize(self.fetch(SourceKind.INSTANCE_DICT, base))
@@ -324,6 +342,8 @@ class Heap:
         return self._read(cell, None, lambda: self.fetch(SourceKind.CONTENTS, cell))
 
     def entry(self, mapping: dict[Any, Any], key: Any) -> Any:
+        if type(key) is str and id(mapping) in self._external and id(mapping) not in self._shadows:
+            return self._read_by_name(mapping, key, SourceKind.ENTRY, key)
         if type(key) is ObjectId and self.is_untouched(mapping) and self.source_of(key.target):
             return self._read(
                 mapping, key, lambda: self.fetch(SourceKind.ENTRY, mapping, self.guard_call(id, key.target))
@@ -332,8 +352,6 @@ class Heap:
             raise Unsupported("the id of an object is looked up among numbers")
         if id(mapping) not in self._external or id(mapping) in self._shadows:
             return dict.get(self._shadows.get(id(mapping), mapping), key, MISSING)
-        if type(key) is str:
-            return self._read_by_name(mapping, key, SourceKind.ENTRY, key)
         if is_scalar(key):
             return self._read(mapping, key, lambda: self.fetch(SourceKind.ENTRY, mapping, operand=key))
         if self.source_of(key) or is_a(key, type):
@@ -482,7 +500,7 @@ class Heap:
         """Lets go of the program's objects now. The trace is full of cycles, so it is itself freed only later."""
         for lazy in self._lazy.values():
             lazy.value = lazy.traced = None
-        for table in (self._external, self._proxies, self._shadows, self._written, self._reads):
+        for table in (self._external, self._proxies, self._shadows, self._written, self._reads, self._classes):
             table.clear()
         self.inputs.release()
 

@@ -48,7 +48,7 @@ from pycompile.capture.interpreter.rolling import roll
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue, Raised
 from pycompile.capture.python_types import is_a
-from pycompile.capture.registry import handler
+from pycompile.capture.registry import HANDLERS, PYTHONS_OWN, TailCall, handler
 from pycompile.capture.replay import set_cell
 from pycompile.errors import TooLong, Unsupported
 
@@ -130,8 +130,12 @@ def _run(t: Trace, frame: Frame, until: int | None = None) -> Exit:
             if type(step) is Load and (value := frame.slots[step.slot]) is not NULL:
                 frame.stack.append(value)
                 continue
-            traced = TRACED_STEPS.get(type(step))
-            outcome = traced(t, frame, *step) if traced else MOVES[type(step)](frame, *step)
+            if type(step) is Apply:  # and these are half of the rest
+                outcome = _apply(t, frame, step.function, step.arity)
+            elif traced := TRACED_STEPS.get(type(step)):
+                outcome = traced(t, frame, *step)
+            else:
+                outcome = MOVES[type(step)](frame, *step)
             if outcome is JUMPED:
                 break
             if outcome is not None:
@@ -201,7 +205,8 @@ def runs(kind: type[Step]) -> Callable[[StepRunner], StepRunner]:
 def _drop(t: Trace, value: Any) -> None:
     """Notes that a reference is dropped. If that may run a finalizer, a graph break must come next."""
     real = value.value if type(value) is LazyValue else value
-    t.awaits_finalizer |= hasattr(type(real), "__del__") and t.heap.source_of(value) is not None
+    if real is not NULL and hasattr(type(real), "__del__") and t.heap.source_of(value) is not None:
+        t.awaits_finalizer = True
 
 
 def _let_finalizers_run(t: Trace) -> None:
@@ -215,19 +220,26 @@ runs(Pop)(lambda t, frame: _drop(t, frame.stack.pop()))
 @runs(Store)
 def _store(t: Trace, frame: Frame, slot: int) -> None:
     _drop(t, frame.slots[slot])
-    MOVES[Store](frame, slot)
+    frame.slots[slot] = frame.stack.pop()
 
 
-@runs(Apply)
 def _apply(t: Trace, frame: Frame, function: Any, count: int) -> object:
     _let_finalizers_run(t)
+    if function is operator.truth and type(frame.stack[-1]) is bool:
+        return None
     operands: Sequence[object] = frame.pop_many(count)
     if function in DECIDERS:
         operands = as_condition(t, frame, function, operands)
         if run_optional(t, frame, function, operands, lambda block: run_frame(t, block).value):
             return JUMPED
-    truth = assumed_truth(t, frame, *operands) if function is operator.truth else None
-    frame.stack.append(t.invoke(function, operands, {}, tail=True) if truth is None else truth)
+    result: object = assumed_truth(t, frame, *operands) if function is operator.truth else None
+    if result is None:
+        # An instruction's own function needs no guard, and always gets the arguments that its handler takes.
+        is_handled = id(function) in PYTHONS_OWN
+        result = HANDLERS[id(function)][1](t, *operands) if is_handled else TailCall(function, operands)
+    if type(result) is TailCall:
+        result = t.invoke(result.function, result.args, result.kwargs or {}, tail=True)
+    frame.stack.append(result)
     return None
 
 

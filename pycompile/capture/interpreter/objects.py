@@ -62,6 +62,8 @@ def _no_attribute(t: Trace, value: Any, name: str) -> Raised:
 def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
     """The descriptor protocol. `instance` is `MISSING` for a lookup on the class."""
     kind = t.type_of(attribute)
+    if kind in (types.FunctionType, types.MethodDescriptorType) and instance is not MISSING:  # the commonest, first
+        return types.MethodType(t.realize(attribute), instance)
     if t.heap.lookup(kind, "__get__") is MISSING:
         return attribute
     attribute = t.realize(attribute)
@@ -112,7 +114,8 @@ def read_field(t: Trace, instance: Any, name: str) -> Any:
 
 
 def _is_data_descriptor(t: Trace, attribute: Any) -> bool:
-    kind = t.type_of(attribute)
+    if (kind := t.type_of(attribute)) is types.FunctionType:
+        return False
     return t.heap.lookup(kind, "__set__") is not MISSING or t.heap.lookup(kind, "__delete__") is not MISSING
 
 
@@ -141,11 +144,14 @@ def _lazily(t: Trace, value: Any, name: str) -> Any:
 
     A `__getattr__` that only loads things lazily really runs. Any other is interpreted.
     """
+    if (id(value), name) in t.loaded_attributes and (found := _generic(t, value, name)) is not MISSING:
+        return found
     hook = vars(value).get("__getattr__")
     if type(hook) is types.FunctionType and not (is_library(hook) or purity.may_import(hook)):
         found = _generic(t, t.heap.track_external(value), name)
         return t.call(_generic(t, value, "__getattr__"), name) if found is MISSING else found
     t.heap.once(queries.load_lazy_attribute, [t.heap.track_external(value)], name)
+    t.loaded_attributes.add((id(value), name))
     found = _generic(t, value, name)
     is_computed = found is MISSING and ("__getattr__" in vars(value) or hasattr(type(value), "__getattr__"))
     return t.heap.guard_call(queries.attribute_or_missing, value, name) if is_computed else found
@@ -166,6 +172,8 @@ def _of_super(t: Trace, proxy: Any, name: str) -> Any:
 
 def _find(t: Trace, value: Any, name: str) -> Any:
     lookup = t.lookup_special(value, "__getattribute__")
+    if lookup is object.__getattribute__ and not is_a(value, (*NAMESPACES, *READ_BY_GUARDS)):  # the commonest, first
+        return _generic(t, value, name)
     if type(lookup) is not types.WrapperDescriptorType:
         return t.call(lookup, value, name)
     owner = lookup.__objclass__

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,7 @@ MAX_NODES = 20_000
 # Divisions in a size, which may combine several numbers. Splitting a tensor and joining its parts doubles them.
 MAX_SIZE_WEIGHT = 4 * MAX_SYMBOLIC_WEIGHT
 NOT_RECORDED = object()
+PLAIN_ARGUMENTS = (StandIn, int, torch.SymInt, torch.SymFloat, torch.Size)
 REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
 
 # They would go for a stand-in's data. `is_shared` would then throw a C++ exception through the interpreter.
@@ -131,12 +132,14 @@ class Recorder:
 
     def argument(self, value: Any) -> Any:
         """The value as a torch function would be given it."""
+        if type(value) in PLAIN_ARGUMENTS:
+            return value
         if type(value) is LazyValue and is_numpy_scalar(type(value.value)) and self.inputs.varies(value):
             value = self._as_builtin(value)
         if type(value) is LazyValue and type(value.value) is float and self.inputs.varies(value):
             return self.inputs.real_number(value)
         value = self.heap.realize(value)
-        if type(value) in (StandIn, torch.SymInt, torch.SymFloat, torch.Size):
+        if type(value) in PLAIN_ARGUMENTS:
             return value
         if type(value) is TracedArray and issubclass(value.kind, numbers.Real):
             return self.call(torch.Tensor.item, (value.tensor,), {})
@@ -215,40 +218,61 @@ class Recorder:
             return tensor
         if self.adapter:
             function, args = self.adapter(function, args)
-        tracer = Tracer()
-        operands = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is StandIn]
+        operands = leaves_of(StandIn, (args, kwargs))
         if self.transforms.cover(operands):
             return self._call_flat(function, args, kwargs, must)
         self.stand_ins |= {operand._node: operand for operand in operands}
         wanted_grad = [operand.requires_grad for operand in operands]
+        key = None if self.switches.changed else self._known_calls.key_of(function, args, kwargs, wanted_grad)
+        if (result := self._known_calls.result(key)) is None:
+            return self._call_anew(function, args, kwargs, operands, wanted_grad, key, must)
+        self.conjugates.note_call(name, operands)
+        self.add(function, map_leaves(node_of, (args, kwargs)), result)
+        self._note_literals([result], operands)
+        add_checks(self.graph)
+        return result
+
+    def _call_anew(
+        self,
+        function: Callable[..., object],
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        operands: list[StandIn],
+        wanted_grad: list[bool],
+        key: Hashable | None,
+        must: bool,
+    ) -> object:
+        """A call that is like no earlier one. `key` is what a later one will know it by."""
+        name = getattr(function, "__name__", "")
         nodes = map_leaves(node_of, (args, kwargs))
         known = len(self.scope.data_symbols)
         sequence_number = torch.autograd._get_sequence_nr()
-        key = None if self.switches.changed else self._known_calls.key_of(function, args, kwargs, wanted_grad)
-        if (result := self._known_calls.result(key)) is None:
-            try:
-                result = self.run(tracer, function, args, kwargs)
-            finally:
-                if len(self.scope.data_symbols) > known:
-                    self.fix_literals(operands)
-            self._known_calls.learn(key, function, tracer, result)
+        try:
+            result = self.run(tracer := Tracer(), function, args, kwargs)
+        finally:
+            if len(self.scope.data_symbols) > known:
+                self.fix_literals(operands)
         learnt = set(self.scope.data_symbols[known:])
         if learnt and not learnt <= {symbol for symbol, _, _ in symbols_in(describe_value(result))}:
             raise Unsupported(
                 f"{name_of(function)} uses a number that depends on a tensor's values", "Keep it in a tensor."
             )
-        tensors = [leaf for leaf in leaves(result) if isinstance(leaf, torch.Tensor)]
+        tensors = leaves_of(torch.Tensor, result)
         self.admit(tracer, name, tensors, result, operands, wanted_grad)
+        self._known_calls.learn(key, function, tracer, result)
         if tracer.had_effect or function is gradients or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self.add(function, nodes, result)
             self.track(tensors or operands[:1], sequence_number)
-            if self._literals and all(x._node in self._literals or known_value(x) is not None for x in operands):
-                varying = {symbol for x in operands for symbol in self._literals.get(x._node, ())}
-                self._literals |= {node_of(tensor): varying for tensor in tensors if varying}
+            self._note_literals(tensors, operands)
         elif not tensors and name not in QUERIES and result is not NotImplemented:
             return left_out(function, must)
         add_checks(self.graph)
         return result if tensors else with_simplest_numbers(result)
+
+    def _note_literals(self, results: Sequence[torch.Tensor], operands: Sequence[StandIn]) -> None:
+        if self._literals and all(x._node in self._literals or known_value(x) is not None for x in operands):
+            varying = {symbol for x in operands for symbol in self._literals.get(x._node, ())}
+            self._literals |= {node_of(tensor): varying for tensor in results if varying}
 
     def literal(self, function: Callable[..., object], *args: object) -> StandIn:
         """Records a call that makes a tensor of numbers, some of which vary."""

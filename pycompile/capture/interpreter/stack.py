@@ -10,7 +10,7 @@ import torch
 
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.interpreter.values import LazyValue
-from pycompile.capture.python_types import is_a, is_library, is_ours
+from pycompile.capture.python_types import is_a, is_library, is_library_module, is_ours, package_of
 from pycompile.diagnostics.labels import module_names
 from pycompile.graph import Origin
 
@@ -40,10 +40,14 @@ class CallStack:
         """The innermost line that is the user's, not counting so many of the innermost frames."""
         outer = self.frames[: len(self.frames) - skip]
         for frame in reversed(outer):
-            if not is_library(frame.function) and not is_ours(frame.function):
-                return frame.origin._replace(module=self._module())
+            if (package := package_of(frame.function)) != "pycompile" and not is_library_module(package):
+                return self._origin_in(frame)
         frames = [frame for frame in outer if not is_ours(frame.function)] or outer
-        return frames[-1].origin._replace(module=self._module()) if frames else None
+        return self._origin_in(frames[-1]) if frames else None
+
+    def _origin_in(self, frame: Frame) -> Origin:
+        code = frame.function.__code__
+        return Origin(code.co_filename, frame.instruction.line, code.co_name, self._module())
 
     def _module(self) -> str:
         """The name of the innermost module that a frame has as its first argument, within the outermost."""

@@ -22,7 +22,7 @@ class Switches:
 
     @property
     def changed(self) -> Switched:
-        return tuple(sorted(self._changed.items()))
+        return tuple(sorted(self._changed.items())) if self._changed else ()
 
     def read(self, switch: Switch) -> object:
         if switch not in self._initial:

@@ -64,6 +64,9 @@ class Trace:
         self.wrappers = Wrappers(self.recorder)
         self.realize = self.heap.realize
         self.type_of = self.heap.type_of
+        self.lookup_special = self.heap.lookup_special
+        self.interpreted: dict[int, object] = {}  # by id: the functions in Python that have no other treatment
+        self.loaded_attributes: set[tuple[int, str]] = set()  # by the id of a module that may load them lazily
         self.innermost_call = 0  # at a break: the step at which to leave its whole frame out instead
         self.stop_at = stop_at
         self.created_at: dict[int, tuple[Any, int]] = {}  # for objects that cannot be rebuilt, the break step of each
@@ -112,10 +115,6 @@ class Trace:
             if not isinstance(unsupported, UnsupportedUse):  # the user cannot change the library's line
                 unsupported.remedy = f"Call {called} outside the compiled code."
         unsupported.origin = unsupported.origin or self.stack.origin()
-
-    def lookup_special(self, value: object, name: str) -> Any:
-        """A special method, unbound."""
-        return self.realize(self.heap.lookup(self.type_of(value), name))
 
     def as_constant(self, value: object) -> Any:
         """Real data, which C code can work on without meeting anything of ours or running any of the user's code."""

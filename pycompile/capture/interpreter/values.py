@@ -25,12 +25,13 @@ INTROSPECTION = frozenset("locals vars dir eval exec breakpoint _getframe curren
 class LazyValue:
     """A value from outside that the trace has not looked at. Until it does, the value needs no guard."""
 
-    __slots__ = ("source", "traced", "value")
+    __slots__ = ("has_type_guard", "source", "traced", "value")
 
     def __init__(self, source: Source, value: Any) -> None:
         self.source = source
         self.value = value
         self.traced = MISSING
+        self.has_type_guard = False
 
 
 class TracedArray:

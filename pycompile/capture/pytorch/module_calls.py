@@ -76,7 +76,7 @@ def _without_hooks(
 
 def _is_empty(t: Trace, table: object) -> bool:
     hooks = t.realize(table)
-    return type(hooks) is OrderedDict and not OrderedDict.__len__(hooks) and not containers.length(t, hooks)
+    return type(hooks) is OrderedDict and not hooks and not containers.length(t, hooks)
 
 
 SHORTCUTS: dict[str, Callable[[Trace, types.FunctionType, object, Sequence[object], Kwargs], object]] = {

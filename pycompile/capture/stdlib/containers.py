@@ -183,8 +183,9 @@ handler(deque.extendleft)(functools.partial(_extend, deque.extendleft, deque.app
 def length(t: Trace, container: Any) -> Any:
     container = t.realize(container)
     if t.heap.is_untouched(container):
-        t.guards.add(GuardKind.LENGTH, t.heap.source_of(container), operand=stored_length(container))  # type: ignore[arg-type]
-        return stored_length(container)
+        count = stored_length(container)
+        t.guards.add(GuardKind.LENGTH, t.heap.source_of(container), operand=count)  # type: ignore[arg-type]
+        return count
     return stored_length(t.heap.contents(container))
 
 

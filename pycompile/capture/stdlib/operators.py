@@ -97,7 +97,7 @@ def _declines(t: Trace, receiver: object, operand: object) -> bool:
 
 def _binary(name: str, function: Any, in_place: bool, t: Trace, a: Any, b: Any) -> Any:
     a, b = peek(t, a), peek(t, b)
-    if is_number(a) and is_number(b):
+    if type(a) is not StandIn and is_number(a) and is_number(b):
         return _on_numbers(t, name, function, a, b)
     if (type(a) is ObjectId) != (type(b) is ObjectId) and a is not None and b is not None:
         raise Unsupported("the id of an object is used as a number")
