@@ -16,35 +16,14 @@ from pycompile.inductor.lowering.contractions import suits_loops
 from pycompile.inductor.outer_products import contract_outer_products, factor_squared_norms
 from pycompile.inductor.passes.rewriter import Rewriter, replace_nodes
 from pycompile.inductor.target import Target, Targets
+from pycompile.inductor.tensor_cores import align_operands, skip_rounding_of_gradient
 from pycompile.inductor.volumes import fold_depth, fold_depth_of_gradient
 from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, integers_at
 from pycompile.prims.core import FLOATS, Prim, Value
 from pycompile.prims.decompositions.helpers import along
-from pycompile.symbolic.expr import hint
 
 Rewrite = Callable[[Rewriter, Target, Node], Value | None]
-
-ALIGNMENT = 8  # 16-bit elements. Tensor cores are several times faster on rows of whole 16 bytes.
-PAD_THRESHOLD = 256  # rows, columns and depth
-
-
-def pad_unaligned_matmul(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
-    """Pads the depth and the columns of a large product of 16-bit matrices with zeros, to whole aligned rows."""
-    if ops.padded_matmul not in target.rules or node.tensor.ndim != 2:
-        return None
-    a, b = map(rewriter.value, node.operands)
-    rows = a.shape[0]
-    depth, columns = b.shape
-    if a.dtype.itemsize != 2 or not isinstance(depth, int) or not isinstance(columns, int):
-        return None
-    deeper = -depth % ALIGNMENT
-    wider = -columns % ALIGNMENT
-    if not (deeper or wider) or min(hint(rows), depth, columns) < PAD_THRESHOLD:
-        return None
-    if deeper:
-        a = ops.pad(a, ((0, 0), (0, deeper)), 0)
-    return ops.padded_matmul(a, ops.pad(b, ((0, deeper), (0, wider)), 0), columns)
 
 
 def fuse_lone_bias(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
@@ -59,7 +38,7 @@ def fuse_lone_bias(rewriter: Rewriter, target: Target, node: Node) -> Value | No
         return None
     if product.tensor.ndim != 2 or suits_loops(product, can_stream=True):
         return None
-    a, b = map(rewriter.value, product.operands)
+    a, b = map(Value, rewriter.counterpart(product).operands)
     bias = rows.operand(0)
     if bias.target is ops.convert:
         bias = bias.operand(0)
@@ -155,8 +134,9 @@ def _without(node: Node, *prims: Prim) -> Node:
 REWRITES: dict[Prim, list[Rewrite]] = {
     ops.add: [fuse_lone_bias],
     ops.cat: [select_among_pieces],
+    ops.convert: [skip_rounding_of_gradient],
     ops.convolution: [fold_depth],
-    ops.matmul: [contract_outer_products, pad_unaligned_matmul],
+    ops.matmul: [contract_outer_products, align_operands],
     ops.mul: [mark_variance],
     ops.put: [widen_accumulating_put],
     ops.sum: [factor_squared_norms],

@@ -43,6 +43,7 @@ class Target:
     generate_code: Callable[[Sequence[Step]], PrintedSteps]
     # Whether inputs are written for good while memory is still to be allocated. Running out of it is then final.
     writes_early: bool = False
+    has_tensor_cores: bool = False  # whether the rewrites of `tensor_cores.py` pay
     # Whether a three-dimensional convolution, or the gradient of its weights, is better computed in two dimensions.
     folds_depth: Callable[[Node], bool] = lambda node: False
 

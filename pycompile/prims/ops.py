@@ -574,14 +574,8 @@ def _biased_matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torc
     return torch.addmm(bias.to(wide), a.to(wide), b.to(wide))
 
 
-def _padded_meta(a: TensorMeta, b: TensorMeta, columns: Size) -> TensorMeta:
-    return a.like((a.shape[0], columns), compute_dtype(a.dtype))
-
-
-# Only `inductor/rewrites.py` makes these two products of matrices, for a target that has rules for them.
-# The first adds a vector to each row. The second leaves out the last columns, which come from padding.
+# It adds a vector to each row. Only `inductor/rewrites.py` makes it, for a target that has a rule for it.
 biased_matmul = Prim("biased_matmul", Kind.PRODUCT, _biased_meta, _biased_matmul)
-padded_matmul = Prim("padded_matmul", Kind.PRODUCT, _padded_meta, lambda a, b, columns: matmul.impl(a, b[:, :columns]))
 
 
 def dense_flex_attention(

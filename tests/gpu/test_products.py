@@ -53,3 +53,18 @@ def test_an_operand_may_start_anywhere(device, listed_kernels):
 
     check(story, device, torch.bfloat16, graphs=None)
     assert_tiled(listed_kernels, device, 1)
+
+
+@pytest.mark.parametrize(("depth", "words"), [(256, 9001), (264, 9002), (1032, 4099)])
+def test_a_vocabulary_of_odd_size_under_autocast(depth, words, device):
+    def head(x, hidden, weight, bias):
+        return F.linear(F.linear(x, hidden).tanh(), weight, bias)
+
+    def story(run):
+        weights = [(run.randn(*shape) / 16).requires_grad_() for shape in ((depth, 2048), (words, depth), (words,))]
+        inputs = run.leaf(3, 700, 2048), *weights
+        with run.autocast():
+            output = run.compile(head)(*inputs)
+        return with_strides(output, *run.gradients([output], inputs))
+
+    check(story, device, autocast=torch.bfloat16)

@@ -56,17 +56,28 @@ def both_product_and_sum(x, weight, bias):
         (lambda x, w, b: (x @ w.t()).view(80, 32) + b[:32], layer(40, 32, 64), ops.matmul),
         (lambda x, w, b: (x @ w.t()).half().float() + b, layer(40, 32, 64, torch.float32), ops.matmul),
         (F.linear, layer(2, 3, 4), ops.matmul),
-        (F.linear, layer(256, 257, 259), ops.padded_matmul),
-        (F.linear, layer(256, 256, 259), ops.padded_matmul),
-        (F.linear, layer(256, 257, 256), ops.padded_matmul),
-        (F.linear, layer(256, 264, 256), ops.biased_matmul),
-        (F.linear, layer(255, 257, 259), ops.biased_matmul),
-        (F.linear, layer(256, 257, 259, torch.float32), ops.biased_matmul),
+        (F.linear, layer(256, 257, 259), ops.biased_matmul),
     ],
 )
 def test_products(monkeypatch, function, inputs, product):
-    products = {ops.matmul, ops.biased_matmul, ops.padded_matmul}
+    products = {ops.matmul, ops.biased_matmul}
     assert products & set(rewritten_prims(monkeypatch, triton_target(host(), False), function, *inputs)) == {product}
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "copies"),
+    [
+        (F.linear, layer(256, 257, 256), 2),
+        (F.linear, layer(257, 264, 259), 0),
+        (F.linear, layer(255, 257, 256), 0),
+        (F.linear, layer(256, 257, 256, torch.float32), 0),
+        (lambda x, w, b: x.t() @ w, layer(257, 256, 257), 0),
+        (lambda x, w, b: w.t() @ x[:, :256], layer(256, 259, 256), 1),
+        (lambda x, w: (x @ w, x.t() @ w[:256]), [layer(256, 523, 1)[0], layer(1, 256, 523)[1]], 1),
+    ],
+)
+def test_operands_are_padded_where_they_are_contiguous(monkeypatch, function, inputs, copies):
+    assert rewritten_prims(monkeypatch, triton_target(host(), False), function, *inputs).count(ops.pad) == copies
 
 
 def test_a_target_gets_no_primitive_that_it_cannot_lower(monkeypatch):

@@ -168,6 +168,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int = 3
+    band: int = 1  # the rows of tiles that programs walk together, column by column, to share them in the cache
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from pycompile.graph import Graph, Node, map_nodes
 from pycompile.graph.checker import check_graph
@@ -18,6 +18,7 @@ class Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.changed: dict[Node, Node] = {}  # the two graphs share all other nodes
+        self.made: dict[Hashable, Value] = {}  # what a rule has made for one node, and may use for another
 
     @functools.cached_property
     def usage(self) -> Usage:

@@ -30,7 +30,7 @@ from pycompile.inductor.ir.simplify import apply
 from pycompile.inductor.passes.tiling import main_read
 from pycompile.inductor.triton import blocks, scalars
 from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
-from pycompile.inductor.triton.grid import Grid, Reduce
+from pycompile.inductor.triton.grid import Grid, Reduce, dot_in
 from pycompile.prims import ops
 from pycompile.prims.core import compute_dtype
 from pycompile.runtime.gpu.triton_kernels import NARROW_INDICES
@@ -139,13 +139,21 @@ class Printer:
 
     def place(self) -> None:
         grid = self.grid
-        if grid.is_tiled:
-            self.emit(f"across = ({self.size(extent(grid.r))} + WIDTH - 1) // WIDTH")
-        block = "program // across" if grid.is_tiled else "program"
+        block, column = self.tile_position() if grid.is_tiled else ("program", None)
         self.emit(f"x = {block} * HEIGHT + tl.arange(0, HEIGHT){'' if self.is_flat else '[:, None]'}")
         self.emit(f"x_mask = x < {self.size(extent(grid.x))}")
         if not self.is_flat and not self.is_looped:
-            self.columns("program % across * WIDTH + " if grid.is_tiled else "", self.size(extent(grid.r)))
+            self.columns(f"{column} * WIDTH + " if column else "", self.size(extent(grid.r)))
+
+    def tile_position(self) -> tuple[str, str]:
+        """The row and the column of the program's tile."""
+        self.emit(f"across = ({self.size(extent(self.grid.r))} + WIDTH - 1) // WIDTH")
+        dot = dot_in(self.grid.as_nest())
+        if dot is None or (band := dot.tile.band) == 1:
+            return "program // across", "program % across"
+        self.emit(f"top = program // ({band} * across) * {band}")
+        self.emit(f"band = tl.minimum(({self.size(extent(self.grid.x))} + HEIGHT - 1) // HEIGHT - top, {band})")
+        return "(top + (program - top * across) % band)", "(program - top * across) // band"
 
     def columns(self, start: str, limit: str) -> None:
         self.emit(f"r = {start}tl.arange(0, WIDTH)[None, :].to(INDEX)")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import torch
 
@@ -14,26 +13,43 @@ from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.lowering import contractions
 from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.contractions import call_library, for_blas
-from pycompile.inductor.lowering.rules import converted, elementwise, viewed
+from pycompile.inductor.lowering.rules import converted, elementwise, padded, viewed
 from pycompile.inductor.target import Rule
+from pycompile.inductor.tensor_cores import padding
 from pycompile.inductor.triton import decoding, matmul, narrow
 from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
 from pycompile.inductor.triton.convolution import convolution
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
-from pycompile.symbolic.expr import Size
+from pycompile.runtime.gpu import cuda
+
+OLDEST_BFLOAT16 = 80  # the architecture
+
+
+def _by_library(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
+    meta, columns = node.tensor, node.tensor.shape[-1]
+    if extra := padding(node, columns):
+        operands = for_blas(ctx, a), for_blas(ctx, padded(b, ((0, 0), (0, extra)), 0))
+        whole = call_library(ctx, meta.like((meta.shape[0], columns + extra)), torch.mm, None, *operands)
+        return viewed(whole, ops.narrow, 1, 0, columns, 1)
+    can_widen = meta.ndim == 2 and meta.device.type == "cuda" and cuda.architecture(meta.device) >= OLDEST_BFLOAT16
+    if can_widen and a.meta.dtype != meta.dtype and ctx.usage.ends_up_stored(node):
+        return ctx.call_for_tensor(torch.mm, (for_blas(ctx, a), for_blas(ctx, b), meta.dtype), meta.like(meta.shape))
+    return contractions.matmul_by_library(ctx, node, a, b)
 
 
 def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     if contractions.suits_loops(node, can_stream=True):
         return contractions.as_loops(ctx, node)
-    library: Callable[[], Lazy] = functools.partial(contractions.matmul_by_library, ctx, node, a, b)
+    library = functools.partial(_by_library, ctx, node, a, b)
     choices = narrow.ways(ctx, node, a, b) or matmul.ways(ctx, node, library)
     return contractions.choose(ctx, node, choices)
 
 
 def biased_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> Lazy:
     def library() -> Lazy:
+        if padding(node, b.meta.shape[1]):
+            return with_bias(_by_library(ctx, node, a, b))
         operands = Pinned(ctx.strided(bias)), for_blas(ctx, a), for_blas(ctx, b)
         return call_library(ctx, node.tensor, torch.addmm, None, *operands)
 
@@ -50,20 +66,6 @@ def biased_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> L
     return contractions.choose(ctx, node, matmul.ways(ctx, node, library, with_bias))
 
 
-def padded_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, columns: Size) -> Lazy:
-    # Each operand is stored in the orientation that it is read in, since a product takes either.
-    for operand in node.operands:
-        ctx.values[operand] = ctx.program.realize(ctx.tensor(operand))
-    a, b = map(ctx.tensor, node.operands)
-
-    def library() -> Lazy:
-        whole = node.tensor.like((a.meta.shape[0], b.meta.shape[1]))
-        product = call_library(ctx, whole, torch.mm, None, for_blas(ctx, a), for_blas(ctx, b))
-        return viewed(product, ops.narrow, 1, 0, columns, 1)
-
-    return contractions.choose(ctx, node, matmul.ways(ctx, node, library))
-
-
 def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
     ctx.left_to_aten.add(node)
     operand = Pinned(ctx.in_order(x, range(x.meta.ndim)))
@@ -73,7 +75,6 @@ def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
 RULES: dict[object, Rule] = {
     ops.matmul: matrix_product,
     ops.biased_matmul: biased_product,
-    ops.padded_matmul: padded_product,
     ops.convolution: convolution,
     ops.weight_gradient: contractions.weight_gradient_by_library,
     ops.flex_attention: contractions.flex_attention_by_library,

@@ -24,4 +24,5 @@ def triton_target(isa: Host, tunes: bool) -> Target:
         accumulates=lambda dtype: dtype.itemsize >= 4,  # there are no narrower atomics on every GPU
         generate_code=lambda steps: {},  # the schedule has printed each kernel
         writes_early=True,
+        has_tensor_cores=True,
     )

@@ -38,6 +38,8 @@ TILES = (
 SMALL_TILE = (
     8192  # elements, for four warps. Several such programs share a multiprocessor, and hide each other's waits.
 )
+CACHED_BYTES = 4 << 20  # of the right operand, that stay in the L2 cache while the left one passes through
+BAND = 16
 MIN_SIDE = 16  # that tensor cores take
 MIN_PROGRAMS = 96  # for most multiprocessors to have one
 MAX_FUSED_DEPTH = 512  # beyond this, the library's arithmetic saves more time than a pass over the result takes
@@ -71,9 +73,12 @@ def _is_reduced(usage: Usage, node: Node) -> bool:
     return any(user.kind is Kind.REDUCTION for user in users) or any(_is_reduced(usage, user) for user in shown)
 
 
-def has_epilogue(usage: Usage, product: Node) -> bool:
-    """Whether the product leads only to elementwise operators, which would otherwise be a kernel of their own."""
-    pending, seen = [(product, False)], set()
+def saves_a_pass(usage: Usage, product: Node, is_padded: bool) -> bool:
+    """Whether the product leads only to elementwise operators, which would otherwise be a kernel of their own.
+
+    If the library's result `is_padded`, it takes such a kernel just to store it.
+    """
+    pending, seen = [(product, is_padded)], set()
     while pending:
         node, is_computed = visit = pending.pop()
         if visit in seen:
@@ -96,11 +101,12 @@ def beats_library(ctx: Lowering, node: Node, problem: Problem) -> bool:
     if dtype.itemsize != 2 or (device.type == "cuda" and cuda.architecture(device) in LIBRARY_ARCHITECTURES):
         return False
     rows, columns, depth, taps = problem
-    if not isinstance(depth, int) or not isinstance(columns, int) or columns % MAX_VECTOR_LENGTH:
+    if not isinstance(depth, int) or not isinstance(columns, int):
         return False
     depth *= taps
     is_small = isinstance(rows, int) and rows * columns * depth <= MAX_SMALL_WORK and depth <= MAX_SMALL_DEPTH
-    return is_small or (depth <= MAX_FUSED_DEPTH and has_epilogue(ctx.usage, node))
+    is_padded = columns % MAX_VECTOR_LENGTH != 0
+    return is_small or (depth <= MAX_FUSED_DEPTH * (1 + is_padded) and saves_a_pass(ctx.usage, node, is_padded))
 
 
 def _shortened(side: int, size: Size) -> int:
@@ -111,7 +117,9 @@ def _shortened(side: int, size: Size) -> int:
 
 def _fitted(tile: Tile, problem: Problem, dtype: torch.dtype) -> Tile:
     width, depth = _shortened(tile.width, problem.columns), _shortened(2 * tile.depth // dtype.itemsize, problem.depth)
-    return tile._replace(width=width, depth=depth, warps=tile.warps if tile.height * width > SMALL_TILE else 4)
+    is_cached = hint(problem.columns * problem.depth) * problem.taps * dtype.itemsize <= CACHED_BYTES
+    warps = tile.warps if tile.height * width > SMALL_TILE else 4
+    return tile._replace(width=width, depth=depth, warps=warps, band=1 if is_cached else BAND)
 
 
 def _merit(problem: Problem, tile: Tile) -> tuple[int, bool]:

@@ -184,7 +184,7 @@ def test_the_deviations_of_no_elements_add_up_to_zero():
 
 
 def test_the_library_adds_a_lone_bias_and_gets_aligned_rows(monkeypatch, capsys):
-    monkeypatch.setattr("pycompile.inductor.triton.tiles.MAX_SMALL_WORK", 0)
+    monkeypatch.setattr("pycompile.inductor.triton.tiles.beats_library", lambda *_: False)
     monkeypatch.setenv("PYCOMPILE_LOG", "plan")
     check(F.linear, *[x.bfloat16() for x in (torch.randn(4, 40, 32), torch.randn(64, 32), torch.randn(64))], kernels=0)
     assert "addmm" in capsys.readouterr().err
@@ -211,12 +211,12 @@ def test_tiles_can_compute_a_rewritten_product(monkeypatch, rows, depth, columns
 
     def choose_tiles(compile, ctx, node, names):
         chosen.append(node.target.name)
-        return names[1]
+        return names[-1]
 
     monkeypatch.setattr("pycompile.inductor.lowering.autotune.choose", choose_tiles)
     inputs = torch.randn(rows, depth), torch.randn(columns, depth) / 16, torch.randn(columns)
     check(F.linear, *[x.bfloat16() for x in inputs], mode="max-autotune")
-    assert chosen == ["biased_matmul" if rows == 40 else "padded_matmul"]
+    assert chosen == ["biased_matmul"]
 
 
 def test_without_triton_there_is_one_warning(monkeypatch):

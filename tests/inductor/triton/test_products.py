@@ -6,7 +6,10 @@ import torch.nn.functional as F
 from helpers import assert_compiled, check, compare, leaf
 from torch import nn
 
+import pycompile
+from pycompile.inductor import tensor_cores
 from pycompile.inductor.triton import tiles
+from pycompile.runtime.gpu import launchers
 
 
 def half(*shape, scale=1.0):
@@ -42,12 +45,47 @@ def test_a_shallow_product_takes_its_epilogue(name, listed_kernels):
     assert not is_fused or len(listed_kernels) == 1
 
 
-@pytest.mark.parametrize(
-    ("depth", "columns", "dtype"), [(36, 48, torch.bfloat16), (40, 44, torch.bfloat16), (40, 48, torch.float32)]
-)
-def test_the_library_keeps_unaligned_and_wide_operands(depth, columns, dtype, listed_kernels):
-    check(lambda x, w: F.linear(x, w).relu(), torch.randn(70, depth).to(dtype), torch.randn(columns, depth).to(dtype))
+@pytest.mark.parametrize(("depth", "dtype"), [(36, torch.bfloat16), (40, torch.float32)])
+def test_the_library_keeps_unaligned_and_wide_operands(depth, dtype, listed_kernels):
+    check(lambda x, w: F.linear(x, w).relu(), torch.randn(70, depth).to(dtype), torch.randn(48, depth).to(dtype))
     assert not products_in(listed_kernels)
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+def test_unaligned_rows_are_stored_by_their_product_in_bands_of_tiles(monkeypatch, listed_kernels):
+    monkeypatch.setattr(tiles, "CACHED_BYTES", 0)
+    monkeypatch.setattr(tiles, "BAND", 2)
+    monkeypatch.setattr(launchers, "FEW_PROGRAMS", 1000)
+    check(F.linear, half(2, 35, 24), half(61, 24, scale=0.2), half(61))
+    assert len(listed_kernels) == products_in(listed_kernels) == 1 and "band" in listed_kernels[0]
+
+
+def test_the_library_gets_aligned_rows_in_both_passes(monkeypatch):
+    def aligned_product(a, b):
+        calls.append(all(step == 1 or step % 8 == 0 for step in (*a.stride(), *b.stride(), b.shape[1])))
+        return mm(a, b)
+
+    calls, mm = [], torch.mm
+    monkeypatch.setattr(torch, "mm", aligned_product)
+    monkeypatch.setattr(tiles, "beats_library", lambda *_: False)
+    monkeypatch.setattr(tensor_cores, "PAD_THRESHOLD", 16)
+    check(F.linear, *[leaf(*shape, dtype=torch.float16) for shape in ((20, 24), (75, 24), (75,))])
+    assert calls == [True] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_rounded_weight_gets_its_gradient_from_the_product(dtype):
+    def gradient(function, x):
+        weight = torch.ones(16, 24, requires_grad=True)
+        with torch.autocast("cpu", dtype):
+            function(x, weight).backward(torch.ones(40, 16, dtype=dtype))
+        return weight.grad
+
+    x = torch.full((40, 24), 2056.0).to(dtype).float()
+    x[0] = 1
+    got = gradient(pycompile.compile(F.linear), x)
+    assert_compiled()
+    assert torch.equal(got, x.sum(0).expand(16, 24) if dtype == torch.bfloat16 else gradient(F.linear, x))
 
 
 def test_small_products_of_one_form_share_a_launch(listed_kernels):
