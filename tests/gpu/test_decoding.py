@@ -117,3 +117,18 @@ def test_a_few_queries_read_the_cache_in_place(batch, heads, key_heads, queries,
         return [function(run.randn(batch, heads, queries, width), *cache, x) for x in lengths]
 
     check(story, device, dtype)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("rows, dtype", [(1, torch.float32), (1, torch.bfloat16), (8, torch.bfloat16)])
+def test_a_few_rows_through_a_gated_layer(rows, dtype, is_transposed, device):
+    def layer(x, gate, up, down, bias):
+        h = F.rms_norm(x, [1024])
+        return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down, bias)
+
+    def story(run):
+        shapes = (2816, 1024), (2816, 1024), (1024, 2816)
+        weights = [run.randn(*shape[::-1]).t() / 32 if is_transposed else run.randn(*shape) / 32 for shape in shapes]
+        return run.compile(layer)(run.randn(rows, 1024), *weights, run.randn(1024))
+
+    check(story, device, dtype)

@@ -46,6 +46,8 @@ class Schedule(NamedTuple):
     # The step that runs complete groups. There are several only if their forms are equal.
     finish: Callable[[Sequence[Group]], Step]
     form: Callable[[Group], Form | None] = lambda group: None
+    # Whether a nest should join the kernel that computes another operand of its consumer.
+    seeks_partner: Callable[[Nest], bool] = lambda nest: False
 
 
 def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> list[Step]:
@@ -54,7 +56,8 @@ def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> 
     last_reader: dict[Buffer, Group] = {}  # of most of each buffer
     readers: dict[Buffer, set[Group]] = {}
     barrier = -1  # nothing may run before a call that reveals or checks a size that it could depend on
-    for position, (step, schedule) in enumerate(_normalised_steps(program, schedule_for)):
+    steps = list(_normalised_steps(program, schedule_for))
+    for position, (step, schedule) in enumerate(steps):
         reads, writes = step.reads(), step.writes()
         producers = {
             group: None
@@ -67,6 +70,10 @@ def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> 
             siblings = [last_reader[b] for b in large if b in last_reader] + writers.get(writes[0], [])
             if hint(points(step.loops)) <= SMALL_NEST:
                 siblings += [producer.last_consumer for producer in producers if producer.last_consumer]
+            if schedule and schedule.seeks_partner(step):
+                following = [later.reads() for later, _ in steps[position + 1 : position + 1 + MAX_NESTS]]
+                partners = next((operands for operands in following if writes[0] in operands), [])
+                siblings += [group for buffer in partners for group in writers.get(buffer, ())]
             candidates = [g for g in {*producers, *siblings} if g.position > barrier and g.schedule is schedule]
             saved: Counter[Group] = Counter()  # the bytes that the nest would not read again in each
             for buffer in large:

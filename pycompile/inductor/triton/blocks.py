@@ -5,10 +5,12 @@ from __future__ import annotations
 from pycompile.inductor.ir.loops import extent, is_ragged, points
 from pycompile.inductor.triton.grid import Grid, dot_in
 from pycompile.runtime.gpu.triton_kernels import Blocks
+from pycompile.symbolic import expr
 from pycompile.symbolic.expr import hint
 
 MIN_PROGRAMS = 256  # about two for each multiprocessor
 MAX_PERSISTENT_LENGTH = 8192
+MIN_VECTOR_ROW = 512  # in a matrix-vector product. Shorter ones share a block anyway.
 MAX_VECTOR_LENGTH = 8  # a thread seldom takes more elements
 
 
@@ -20,6 +22,21 @@ def is_persistent(grid: Grid) -> bool:
     """Whether a whole row stays in registers, so that each element is read once."""
     length = extent(grid.r)
     return isinstance(length, int) and length <= (64 if grid.reads_along_x else MAX_PERSISTENT_LENGTH)
+
+
+def is_matrix_vector(grid: Grid) -> bool:
+    """Whether it reduces long rows to one result each, and every row needs the same vector for that."""
+    if grid.is_tiled or grid.reads_along_x or extent(grid.x) == 1 or hint(points([grid.r])) < MIN_VECTOR_ROW:
+        return False
+    uses = [expr.symbols(address) for _, address in grid.as_nest().loads()]
+    has_vector = any(grid.r in used and grid.x not in used for used in uses)
+    return has_vector and not any(grid.r in expr.symbols(store.address) for store in grid.stores)
+
+
+def _for_matrix_vector(rows: int, width: int) -> Blocks:
+    """Up to four rows share each load of the vector, and each thread has several loads under way."""
+    height = max(min(8192 // width, 4, _power_of_two(rows // MIN_PROGRAMS)), 1)
+    return Blocks(height, width, min(max(width // 256, 1), 8))
 
 
 def _with_warps(height: int, width: int) -> Blocks:
@@ -44,6 +61,6 @@ def candidates(grid: Grid) -> list[Blocks]:
     else:
         width = _power_of_two(length) if is_persistent(grid) else min(_power_of_two(length), 2048)
         height = max(min(1024 // width, max(_power_of_two(rows // MIN_PROGRAMS), 256 // width), _power_of_two(rows)), 1)
-    first = _with_warps(height, width)
+    first = _for_matrix_vector(rows, width) if is_matrix_vector(grid) else _with_warps(height, width)
     others = [_with_warps(height * 2, width), _with_warps(max(height // 2, 1), width)]
     return list(dict.fromkeys([first, *others, first._replace(warps=min(first.warps * 2, 16))]))

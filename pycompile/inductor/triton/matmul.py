@@ -46,8 +46,7 @@ def ways(
         return {"library": library}
     rows, columns = node.tensor.shape
     problem = tiles.Problem(rows, columns, node.operand(0).tensor.shape[1])
-    is_aligned = all(tiles.is_aligned(_laid_out(ctx.tensor(node.operand(at)))) for at in range(2))
-    is_better = is_aligned and tiles.beats_library(ctx, node, problem)
+    is_better = is_aligned(ctx, node) and tiles.beats_library(ctx, node, problem)
 
     def build(tile: Tile) -> Lazy:
         for operand in node.operands[:2] if is_better else ():
@@ -56,6 +55,10 @@ def ways(
 
     # Timing the product alone would not show what the library loses.
     return {**({} if is_better else {"library": library}), **tiles.ways(node, problem, build)}
+
+
+def is_aligned(ctx: Lowering, node: Node) -> bool:
+    return all(tiles.is_aligned(_laid_out(ctx.tensor(node.operand(at)))) for at in range(2))
 
 
 def _laid_out(x: Lazy) -> TensorMeta:

@@ -1,6 +1,7 @@
-"""Products of a few rows with a large matrix that is computed from narrower memory, such as quantized weights.
+"""Products of a few rows with a matrix, as in decoding. Their time goes into reading that matrix.
 
-Their time goes into reading that matrix, so the kernel computes its elements as it reads, and it is never stored.
+So a kernel of ours keeps up with the library, and takes the operators that follow. A matrix that is computed from
+narrower memory, as quantized weights are, is computed as it is read, and never stored.
 """
 
 from __future__ import annotations
@@ -19,11 +20,14 @@ from pycompile.inductor.lowering.rules import converted, reduce, viewed
 from pycompile.inductor.triton import matmul
 from pycompile.inductor.triton.storage import elements_read
 from pycompile.prims import ops
+from pycompile.runtime.gpu import cuda
+from pycompile.symbolic import expr
 from pycompile.symbolic.expr import hint
 
 FEW_ROWS = 32  # with many more, the library's faster arithmetic repays a widened copy
 MOST_PACKED = 8  # elements that come from one in memory
-SHALLOW_TILE = Tile(16, 32, 32, 4)  # leaves registers for computing an operand's elements
+MANY_COLUMNS = 2048  # enough for the narrowest tiles to occupy every multiprocessor
+MAX_IDLE_DEPTH = 4096  # with fewer columns. Beyond it the library is faster, which splits the depth among programs.
 
 
 def _packing(matrix: Lazy) -> int | None:
@@ -37,10 +41,17 @@ def _packing(matrix: Lazy) -> int | None:
     return packing if main.meta.dtype.itemsize < matrix.meta.dtype.itemsize and packing <= MOST_PACKED else None
 
 
+def _store_rows(ctx: Lowering, node: Node, position: int) -> None:
+    """Every program reads all of the operand that is not at that position."""
+    rows = node.operand(1 - position)
+    ctx.values[rows] = ctx.program.realize(ctx.tensor(rows))
+
+
 def _as_sums(ctx: Lowering, node: Node, position: int, packing: int) -> Lazy:
     """For a single row. A term takes all the elements that are packed together, so their loads are consecutive."""
     dtype = node.tensor.dtype
-    a, b = (converted(x, dtype) for x in matmul.operands(ctx, node, inlined=position))
+    _store_rows(ctx, node, position)
+    a, b = (converted(ctx.tensor(node.operand(at)), dtype) for at in range(2))
     b = viewed(b, ops.permute, (1, 0))
     depth = a.meta.shape[1]
     packing = packing if depth % packing == 0 else 1
@@ -55,16 +66,48 @@ def _as_sums(ctx: Lowering, node: Node, position: int, packing: int) -> Lazy:
     return reduce(ctx, node, ops.sum, terms, [2])
 
 
+def _in_tiles(ctx: Lowering, node: Node, position: int, tile: Tile) -> Lazy:
+    _store_rows(ctx, node, position)
+    return matmul.in_tiles(ctx, node, tile, inlined=position)
+
+
+def _tiles(node: Node, position: int, is_computed: bool) -> list[Tile]:
+    """The rule's choice, and others that are worth timing. Deep steps keep many bytes on their way."""
+    rows, columns = (hint(node.tensor.shape[dim]) for dim in (1 - position, position))
+    first = 16 if columns < 4 * MANY_COLUMNS else 32
+    depth = min(128 if is_computed else 256, max(1 << (hint(node.operand(0).tensor.shape[1]) - 1).bit_length(), 16))
+    sides = [(16 if rows <= 16 else 32, width) for width in dict.fromkeys((first, 16, 32, 64))]
+    depth = 2 * depth // node.operand(0).tensor.dtype.itemsize
+    return [Tile(*(pair if position else pair[::-1]), max(depth, 16), warps=4, stages=4) for pair in sides]
+
+
+def _suits_tiles(ctx: Lowering, node: Node) -> bool:
+    """For a matrix that is not narrow. Rows of a symbolic number may become many, and are left to the library."""
+    (rows, columns), depth = node.tensor.shape, node.operand(0).tensor.shape[1]
+    if not expr.known_le(rows, FEW_ROWS) or node.operand(0).tensor.dtype.itemsize != 2:
+        return False
+    device = node.tensor.device
+    return (
+        (device.type == "cpu" or cuda.architecture(device) >= 80)  # whose tensor cores Triton can use
+        and (expr.known_le(MANY_COLUMNS, columns) or expr.known_le(depth, MAX_IDLE_DEPTH))
+        and matmul.is_aligned(ctx, node)
+    )
+
+
 def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], Lazy]]:
-    """The kernel for such a product, if this is one. The few rows may also be columns on the right."""
-    if node.tensor.ndim != 2 or 0 in node.tensor.shape:
+    """The kernels for such a product, if this is one. The few rows may also be columns on the right."""
+    if node.tensor.ndim != 2 or 0 in (*a.meta.shape, *b.meta.shape) or node.tensor.dtype.is_complex:
         return {}
     for position, matrix in ((1, b), (0, a)):
         rows = node.tensor.shape[1 - position]
-        if hint(rows) > FEW_ROWS or not (packing := _packing(matrix)):
+        if hint(rows) > FEW_ROWS:
             continue
+        packing = _packing(matrix)
         if rows == 1:
-            return {"narrow sums": functools.partial(_as_sums, ctx, node, position, packing)}
-        if matmul.can_tile(node):
-            return {"narrow tiles": functools.partial(matmul.in_tiles, ctx, node, SHALLOW_TILE, inlined=position)}
+            return {"sums": functools.partial(_as_sums, ctx, node, position, packing or 1)}
+        if matmul.can_tile(node) and (packing or (position == 1 and _suits_tiles(ctx, node))):
+            return {
+                f"tiles of {tile.height}x{tile.width}": functools.partial(_in_tiles, ctx, node, position, tile)
+                for tile in _tiles(node, position, is_computed=bool(packing))
+            }
     return {}

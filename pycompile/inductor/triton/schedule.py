@@ -40,6 +40,12 @@ def _join(group: Group, nest: Nest) -> Nest | None:
     return nest
 
 
+def _seeks_partner(nest: Nest) -> bool:
+    """The two matrix-vector products of a gated unit share a kernel, which then also applies the gate."""
+    grid = arranged([nest]) if nest.reduced else None
+    return grid is not None and blocks.is_matrix_vector(grid)
+
+
 def _body(group: Group) -> Body:
     """The code of a complete group, which is printed once."""
     if isinstance(group.arrangement, Body):
@@ -65,7 +71,7 @@ def _form(group: Group) -> Form | None:
     is_even = all(x <= MAX_VECTOR_LENGTH or x % MAX_VECTOR_LENGTH == 0 for x in body.fields if isinstance(x, int))
     # Many short rows would mostly idle in the blocks of long ones.
     has_many_rows = extent(body.grid.r) != 1 and hint(extent(body.grid.x)) > blocks.MIN_PROGRAMS
-    width = blocks.candidates(body.grid)[0].width if has_many_rows else None
+    width = blocks.candidates(body.grid)[0].width if has_many_rows or blocks.is_matrix_vector(body.grid) else None
     dot = dot_in(body.grid.as_nest())
     code = (body.lines, *kinds, body.grid.reads_along_x, is_even, width, dot and dot.tile)
     return Form(code, min(MAX_SIDE_BY_SIDE, MAX_ARGUMENTS // arguments))
@@ -92,4 +98,4 @@ def _finish(tunes: bool, groups: Sequence[Group]) -> GridLaunch:
 
 
 def schedule(tunes: bool) -> Schedule:
-    return Schedule(_normalised, _join, functools.partial(_finish, tunes), _form)
+    return Schedule(_normalised, _join, functools.partial(_finish, tunes), _form, _seeks_partner)

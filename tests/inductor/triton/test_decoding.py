@@ -98,3 +98,35 @@ def test_attention_with_gradients_is_the_librarys(listed_kernels):
     compare(attend, pycompile.compile(attend), *[leaf(1, 2, length, 16) for length in (1, 30, 30)])
     assert_compiled()
     assert not has_own_attention(listed_kernels)
+
+
+def gated(x, gate, up, bias):
+    return F.silu(F.linear(x, gate)) * F.linear(x, up, bias)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    "rows, dtype", [(1, torch.float32), (1, torch.bfloat16), (5, torch.bfloat16), (20, torch.half)]
+)
+def test_products_of_few_rows(rows, dtype, is_transposed, listed_kernels):
+    weights = [torch.randn(520, 40).t() if is_transposed else torch.randn(40, 520) for _ in range(2)]
+    inputs = [x.to(dtype) for x in (torch.randn(rows, 520) / 20, *weights, torch.randn(40))]
+    assert_accurate(pycompile.compile(gated)(*inputs), gated(*inputs), gated(*widened(inputs)))
+    assert_compiled()
+    assert any("add_product" in kernel or "tl.sum" in kernel for kernel in listed_kernels)
+    assert len(listed_kernels) == 1 or rows > 1 or is_transposed
+
+
+def test_a_matrix_times_a_vector_of_any_length():
+    def function(matrix, vector):
+        return (matrix @ vector).relu(), matrix.sum(1) @ matrix
+
+    compiled = check(function, leaf(33, 600) / 30, leaf(600), dynamic=True)
+    compare(function, compiled, leaf(3, 9001) / 100, leaf(9001))
+    assert_compiled()
+
+
+def test_products_of_one_row_share_a_launch(listed_kernels):
+    weights = [torch.randn(columns, 512) / 20 for columns in (600, 40, 40)]
+    check(lambda x, weights: [F.linear(x, weight) for weight in weights], torch.randn(1, 512), weights)
+    assert len(listed_kernels) == 1
