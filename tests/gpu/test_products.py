@@ -68,3 +68,15 @@ def test_a_vocabulary_of_odd_size_under_autocast(depth, words, device):
         return with_strides(output, *run.gradients([output], inputs))
 
     check(story, device, autocast=torch.bfloat16)
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(7, 2, 3), (16, 16, 0), (3, 1, 1)])
+def test_a_stem_of_three_channels(kernel, stride, padding, device, listed_kernels):
+    def story(run):
+        stem = run.place(nn.Conv2d(3, 96, kernel, stride, padding))
+        with run.autocast():
+            output = run.compile(stem)(run.randn(6, 3, 97, 130))
+        return with_strides(output, *run.gradients([output], list(stem.parameters())))
+
+    check(story, device, autocast=torch.bfloat16)
+    assert_tiled(listed_kernels, device, 1)

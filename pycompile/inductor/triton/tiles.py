@@ -95,13 +95,18 @@ def saves_a_pass(usage: Usage, product: Node, is_padded: bool) -> bool:
     return True
 
 
+def reaches_tensor_cores(product: Node) -> bool:
+    """Whether a kernel of ours would compute it at nearly the library's rate."""
+    x = product.operand(0).tensor
+    return x.dtype in (torch.float16, torch.bfloat16) and (
+        x.device.type != "cuda" or cuda.architecture(x.device) not in LIBRARY_ARCHITECTURES
+    )
+
+
 def beats_library(ctx: Lowering, node: Node, problem: Problem) -> bool:
     """If the operands are aligned."""
-    device, dtype = node.tensor.device, node.operand(0).tensor.dtype
-    if dtype.itemsize != 2 or (device.type == "cuda" and cuda.architecture(device) in LIBRARY_ARCHITECTURES):
-        return False
     rows, columns, depth, taps = problem
-    if not isinstance(depth, int) or not isinstance(columns, int):
+    if not reaches_tensor_cores(node) or not isinstance(depth, int) or not isinstance(columns, int):
         return False
     depth *= taps
     is_small = isinstance(rows, int) and rows * columns * depth <= MAX_SMALL_WORK and depth <= MAX_SMALL_DEPTH

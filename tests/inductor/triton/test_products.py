@@ -107,6 +107,9 @@ def test_small_products_have_gradients():
         ((2, 16, 7, 6), 1, {"stride": 2, "padding": 1}),
         ((2, 80, 6, 5), 3, {"padding": 1}),
         ((1, 8, 9, 11), (2, 3), {"stride": (2, 1), "padding": (0, 3), "dilation": (3, 2)}),
+        ((2, 3, 13, 12), 7, {"stride": 2, "padding": 3}),
+        ((2, 4, 9, 14), 4, {"stride": 4}),
+        ((1, 1, 30), 3, {"padding": 1}),
         ((2, 8, 20), 5, {"padding": 2}),
         ((1, 8, 3, 4, 5), 2, {"padding": 1}),
     ],
@@ -115,7 +118,7 @@ def test_small_products_have_gradients():
 def test_a_convolution_is_an_implicit_product(shape, kernel, options, listed_kernels):
     convolution = getattr(nn, f"Conv{len(shape) - 2}d")(shape[1], 40, kernel, **options)
     x = half(*shape)
-    x[0, 0].view(-1)[0] = torch.inf  # which padding must not spread
+    x[0, 0].view(-1)[x[0, 0].numel() // 2] = torch.inf  # which padding must not spread
     check(nn.Sequential(convolution, nn.ReLU()).bfloat16(), x)
     assert products_in(listed_kernels) == 1
 
