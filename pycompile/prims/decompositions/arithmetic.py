@@ -109,7 +109,12 @@ def _for_division(dtype: torch.dtype, args: Sequence[Any]) -> Any:
     return promoted(dtype, args)
 
 
-pointwise(aten.div.Tensor, aten.div.Scalar)(ops.div)
+@pointwise(aten.div.Tensor, aten.div.Scalar)
+def divide(a: Value | Number, b: Value | Number) -> Value:
+    """On a GPU, eager multiplies by the reciprocal of a number. That is faster, and may round another way."""
+    if isinstance(a, Value) and a.device.type == "cuda" and isinstance(b, (int, float)) and b != 0:
+        return a * (1 / b)
+    return ops.div(a, b)
 
 
 @pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode, convert=_for_division)
