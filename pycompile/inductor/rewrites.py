@@ -79,6 +79,21 @@ def widen_accumulating_put(rewriter: Rewriter, target: Target, node: Node) -> Va
     return ops.put(x.to(wide), picks, values.to(wide), True).to(x.dtype)
 
 
+def scatter_into_addend(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
+    """Scatters into the other term of a sum, and not into zeros. The gradient of a tied embedding is such a sum."""
+    if node.tensor.dtype not in FLOATS or not target.accumulates(node.tensor.dtype):
+        return None
+    for scatter, other in ((node.operand(1), node.operand(0)), (node.operand(0), node.operand(1))):
+        if scatter.target is not ops.put or not scatter.args[3] or scatter is other:
+            continue
+        zeros, usage = scatter.operand(0), rewriter.usage
+        is_private = len(usage.users[scatter]) == 1 and scatter not in usage.outputs
+        if is_private and zeros.target is ops.full and zeros.args[1] == 0:
+            start = rewriter.value(other) + rewriter.value(zeros)  # which clears the sign of a zero
+            return ops.put(start, map_nodes(rewriter.value, scatter.args[1]), rewriter.value(scatter.operand(2)), True)
+    return None
+
+
 def select_among_pieces(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
     """Turns a concatenation of a few equal pieces, as in rotary embeddings, into a choice that its consumers inline.
 
@@ -132,7 +147,7 @@ def _without(node: Node, *prims: Prim) -> Node:
 
 # For each primitive, the rules that are tried on its nodes, in order.
 REWRITES: dict[Prim, list[Rewrite]] = {
-    ops.add: [fuse_lone_bias],
+    ops.add: [fuse_lone_bias, scatter_into_addend],
     ops.cat: [select_among_pieces],
     ops.convert: [skip_rounding_of_gradient],
     ops.convolution: [fold_depth],

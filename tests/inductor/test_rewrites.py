@@ -172,3 +172,14 @@ def test_the_norms_of_outer_products_come_from_their_factors(monkeypatch, reduce
     b[3] *= 1e-25
     found = rewritten_prims(monkeypatch, cpp_target(host()), lambda a, b: reduced(a @ b), a, b)
     assert found.count(ops.matmul) == products
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_sum_with_a_scatter_into_zeros_scatters_into_the_other_term(monkeypatch, is_shared):
+    def function(x, index, values):
+        scattered = torch.zeros_like(x).index_add(0, index, values)
+        return (x + scattered, scattered) if is_shared else (x + scattered).signbit() * (x + 1)
+
+    x = torch.randn(9, 4).where(torch.rand(9, 4) < 0.5, -0.0)
+    found = rewritten_prims(monkeypatch, cpp_target(host()), function, x, torch.tensor([1, 1, 7]), torch.randn(3, 4))
+    assert (found.index(ops.add) > found.index(ops.put)) == is_shared
