@@ -99,6 +99,18 @@ def _axes(nests: Sequence[Nest]) -> tuple[Nest, Sequence[Symbol], Sequence[Symbo
     return nests[0], nests[0].loops, ()
 
 
+def _reads_along_x(nest: Nest) -> bool:
+    read = main_read(nest)
+    fastest = _order_along(nest, read)[-1] if nest.reduced else None
+    return fastest is not None and fastest in nest.parallel and bool(typical_stride(read, fastest))
+
+
+def _are_crosswise(a: Nest, b: Nest) -> bool:
+    """Whether one reduces a matrix's rows and the other a matrix's columns. In one kernel, one would not coalesce."""
+    read_matrices = all(expr.symbols(main_read(nest)).issuperset(nest.loops) for nest in (a, b))
+    return read_matrices and _reads_along_x(a) != _reads_along_x(b)
+
+
 def _accesses(nest: Nest) -> dict[Buffer, Size]:
     """The buffers that have an element for each of the nest's points, with an address of each."""
     accesses = [*nest.loads(), *[(store.buffer, store.address) for store in nest.stores]]
@@ -135,8 +147,7 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
     is_tiled = bool(along) and not leader.reduced
     r = Symbol("r", limit=expr.substitute(extent(along[0]), lead) if is_split else points(along))
     lead |= {along[0]: r.expr} if is_split else _values(along, _position(r))
-    read = main_read(leader)
-    in_memory = _order_along(leader, read)
+    in_memory = _order_along(leader, main_read(leader))
     chosen = {leader: lead} if is_split else _placed_for_consumers(nests, leader, lead)
 
     def placements(nest: Nest) -> Iterator[Placement]:
@@ -148,7 +159,8 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
         elif nest is leader or is_split or dot_in(nest) or any(is_ragged(extent(loop)) for loop in reduced):
             return
         elif reduced and (points(nest.parallel), points(reduced)) == (extent(x), extent(r)):
-            yield _values(nest.parallel, _position(x)) | _values(reduced, _position(r))
+            if not _are_crosswise(nest, leader):
+                yield _values(nest.parallel, _position(x)) | _values(reduced, _position(r))
         elif not reduced and count == extent(x) * extent(r):
             for other, values in chosen.items():
                 yield from _in_step(nest, other, values, is_tiled)
@@ -172,8 +184,7 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
         [value] = with_loads_replaced([store.value], lambda *place: known.get(place))
         known[store.buffer, store.address] = Reduce(value.dtype, store.reduction, value) if store.reduction else value
     stores = tuple(Store(buffer, address, value) for (buffer, address), value in known.items())
-    reads_along_x = bool(leader.reduced and across and in_memory[-1] in across and typical_stride(read, in_memory[-1]))
-    return Grid(x, r, stores, is_tiled, reads_along_x)
+    return Grid(x, r, stores, is_tiled, _reads_along_x(leader))
 
 
 def scattering(nest: Nest) -> Grid:

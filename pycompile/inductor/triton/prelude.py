@@ -134,12 +134,16 @@ def add_exponentials(peak: tl.tensor, total: tl.tensor, x: tl.tensor, mask: tl.t
 
 @triton.jit
 def add_deviations(
-    count: tl.tensor, mean: tl.tensor, total: tl.tensor, x: tl.tensor, mask: tl.tensor
+    count: tl.tensor, mean: tl.tensor, total: tl.tensor, x: tl.tensor, mask: tl.tensor, step: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Welford's update of the sum of squared deviations in each lane."""
-    moved = mean + (x - mean) / (count + 1)
+    """Welford's update of the sum of squared deviations in each lane.
+
+    A lane that is not masked has had a term in each step so far, so all share one division.
+    """
+    terms = tl.full([1, 1], step + 1, count.dtype)
+    moved = mean + (x - mean) * (1 / terms)
     more = total + (x - mean) * (x - moved)
-    return tl.where(mask, count + 1, count), tl.where(mask, moved, mean), tl.where(mask, more, total)
+    return tl.where(mask, terms, count), tl.where(mask, moved, mean), tl.where(mask, more, total)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from pycompile.inductor.ir.expressions import (
     Lookup,
     Op,
     inputs_of,
+    lookups_in,
 )
 from pycompile.inductor.ir.loops import Store, extent, is_ragged, longest
 from pycompile.inductor.ir.simplify import apply
@@ -66,6 +67,16 @@ class OnlineSum(NamedTuple):
     shift: Op
 
 
+class Stretch(NamedTuple):
+    """A loop over part of a row, as code."""
+
+    start: str
+    stop: str
+    limit: str  # of its mask
+    position: str = ""  # in the row, in terms of `lanes`, if the row is rotated
+    offsets: Mapping[Size, str] = {}  # for some addresses, a spelling from which Triton can tell that they are aligned
+
+
 Field = Buffer | Symbol | int
 
 
@@ -96,6 +107,7 @@ class Printer:
         self.argument = functools.cache(self.field)
         self.addressing: dict[Symbol, str] = {}  # the names of sizes that are cast to the type of indices
         self.magnitudes: dict[Size, None] = {}
+        self.offsets: Mapping[Size, str] = {}  # those of the present stretch
         self.count = 0
         self.is_flat = extent(grid.r) == 1
         self.is_looped = not grid.is_tiled and not blocks.is_persistent(grid)
@@ -201,7 +213,7 @@ class Printer:
 
     def pointer(self, buffer: Buffer, address: Size, axes: frozenset[str]) -> str:
         """The pointers to a buffer's elements, with a lane for each place along `axes`."""
-        offset = self.size(address)
+        offset = self.offsets.get(address) or self.size(address)
         named = {atom.name for atom in _indices(address) if isinstance(atom, Symbol)}
         spread = [f"0 * {axis}" for axis in sorted(axes - named)] if axes else [f"tl.zeros({self.one}, tl.int32)"]
         return f"{self.argument(buffer)} + ({' + '.join([offset, *spread])})"
@@ -323,35 +335,51 @@ class Printer:
     def loops(self) -> None:
         reductions = [op for op in self.grid.as_nest().ops() if isinstance(op, Reduce)]
         stores = [store for store in self.grid.stores if self.varies(store)]
+        stretches = self.stretches()
         for stage in sorted({self.stage(op) for op in (*map(self.term, reductions), *[s.value for s in stores])}):
             here = [op for op in reductions if self.stage(self.term(op)) == stage]
             written = [store for store in stores if self.stage(store.value) == stage]
             for op in here:
                 self.start(op)
             needed = [*map(self.term, here), *[store.value for store in written]]
-            for start, stop, limit in self.stretches():
-                outside = self.open_loop(f"range({start}, {stop}, WIDTH)", needed, {"r"})
-                self.columns("first + ", limit)
+            for stretch in stretches:
+                outside = self.open_loop(f"range({stretch.start}, {stretch.stop}, WIDTH)", needed, {"r"})
+                self.columns("first + ", stretch.limit)
+                if stretch.position:
+                    self.emit("lanes = r")
+                    self.emit(f"r = {stretch.position}")
+                self.offsets = stretch.offsets
                 for op in here:
                     self.accumulate(op)
                 for store in written:
                     self.store(store)
                 self.close_loop(outside)
 
-    def stretches(self) -> list[tuple[str, str, str]]:
-        """Where each loop over a row starts and stops, and its mask's limit.
+    def stretches(self) -> list[Stretch]:
+        """The loops over a row.
 
-        A mask that ends within a vector makes every load scalar, so an aligned row of odd length has its tail peeled.
+        A mask that ends within a vector makes every load scalar, so a row of odd length has its tail peeled. So does a
+        start within a vector. Such a row is rotated: it is walked from its first whole vector, and its head comes last.
         """
         grid = self.grid
         length = extent(grid.r)
         stop, limit = self.size(longest(grid.r)), self.size(length)
-        is_odd = isinstance(length, int) and length % MAX_VECTOR_LENGTH != 0 and not grid.reads_along_x
         row_start = main_read(grid.as_nest()) - grid.r.expr
-        if not is_odd or expr.exact_quotient(row_start, MAX_VECTOR_LENGTH) is None:
-            return [("0", stop, limit)]
-        whole = f"{limit} // WIDTH * WIDTH"
-        return [("0", whole, whole), (whole, stop, limit)]
+        is_odd = isinstance(length, int) and length % MAX_VECTOR_LENGTH != 0 and not grid.reads_along_x
+        if not is_odd or grid.r in expr.symbols(row_start) or lookups_in(row_start):
+            return [Stretch("0", stop, limit)]
+        if expr.exact_quotient(row_start, MAX_VECTOR_LENGTH) is not None:
+            whole = f"{limit} // WIDTH * WIDTH"
+            return [Stretch("0", whole, whole), Stretch(whole, stop, limit)]
+        start = self.define(self.size(row_start))
+        bits = MAX_VECTOR_LENGTH.bit_length() - 1
+        aligned = self.define(f"({start} + {MAX_VECTOR_LENGTH - 1}) >> {bits} << {bits}")
+        whole = f"({limit} - {MAX_VECTOR_LENGTH}) // WIDTH * WIDTH"
+        rotated = f"lanes + ({aligned} - {start})"
+        return [
+            Stretch("0", whole, whole, rotated, {row_start + grid.r.expr: f"{aligned} + lanes"}),
+            Stretch(whole, stop, limit, f"({rotated}) % {limit}"),
+        ]
 
     def accumulators(self, op: Reduce) -> dict[str, float]:
         """The names of a reduction's accumulators, and what they start from. The total comes last.
@@ -377,7 +405,8 @@ class Printer:
         names = ", ".join(self.accumulators(op))
         term = f"{self.value(self.term(op))}.to({scalars.computed_type(_wide(op))})"
         if online := self.online(op):
-            self.emit(f"{names} = add_{online.kind}({names}, {term}, r_mask)")
+            count = ", first // WIDTH" if online.kind is Online.DEVIATIONS else ""
+            self.emit(f"{names} = add_{online.kind}({names}, {term}, r_mask{count})")
         else:
             step = scalars.OPERATORS[op.prim.combiner].format(names, term)
             self.emit(f"{names} = tl.where(r_mask, {step}, {names})")

@@ -17,6 +17,7 @@ from pycompile.symbolic import expr
 from pycompile.symbolic.expr import hint
 
 INSTRUCTIONS_PER_BYTE = 10
+COSTS = {ops.div.name: 12, ops.sqrt.name: 12}  # where a GPU's differ from a CPU's: it rounds these in software
 # Instructions that are not worth a launch, however often an element is read: with loads among them, and without.
 HOIST_THRESHOLD = 10
 INDEX_HOIST_THRESHOLD = 30
@@ -32,7 +33,7 @@ def _ops(value: Lazy) -> list[Op]:
 
 def _instructions(value: Lazy) -> int:
     """For one element. Unlike `Lazy.cost`, it counts a common subexpression once."""
-    return sum(op.cost for op in _ops(value) if op.symbols)
+    return sum(COSTS.get(op.name, op.cost) for op in _ops(value) if op.symbols)
 
 
 def elements_read(value: Lazy) -> dict[Buffer, int]:

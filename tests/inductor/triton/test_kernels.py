@@ -48,11 +48,23 @@ def sources(listed_kernels):
 
 @pytest.mark.parametrize("name, shortcut", [("softmax", "add_exponentials"), ("layer norm", "add_deviations")])
 def test_long_rows_are_walked_twice_and_no_more(name, shortcut, listed_kernels):
-    x = torch.randn(3, 9001) * 3 + 50
+    x = torch.randn(3, 9000) * 3 + 50
     x[1, :5000] = -torch.inf if name == "softmax" else 40
-    check(FUNCTIONS[name], x, torch.randn(9001))
+    check(FUNCTIONS[name], x, torch.randn(9000))
     [kernel] = listed_kernels
     assert shortcut in kernel and kernel.count("for first in") == 2
+
+
+@pytest.mark.parametrize("length", [8199, 20_481])
+@pytest.mark.parametrize("name", ["softmax", "layer norm", "reductions"])
+def test_long_rows_of_odd_length_are_rotated(name, length, listed_kernels):
+    check(lambda x, w: FUNCTIONS[name](x.flip(0), w), leaf(9, length), leaf(length))
+    assert "r = lanes + " in sources(listed_kernels)
+
+
+def test_the_rows_and_the_columns_of_a_square_are_summed_apart(listed_kernels):
+    check(lambda x: (x.sum(0), x.sum(1)), torch.randn(64, 64))
+    assert len(listed_kernels) == 2
 
 
 def test_a_long_softmax_keeps_infinities_and_nan_apart():

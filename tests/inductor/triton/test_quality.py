@@ -159,8 +159,9 @@ def test_common_kernels_load_16_bytes_at_a_time_and_spill_nothing(launches, list
     assert pycompile.stats().eager_frames == 0
 
 
-def test_an_aligned_row_of_odd_length_loads_whole_vectors(listed_kernels, tmp_path):
-    check(lambda x: x[:, :9001].softmax(1), torch.randn(3, 9008))
+@pytest.mark.parametrize("pitch", [9008, 9001])
+def test_a_row_of_odd_length_loads_whole_vectors(pitch, listed_kernels, tmp_path):
+    check(lambda x: x[:, :9001].softmax(1), torch.randn(3, pitch))
     [kernel] = cubins(listed_kernels, tmp_path, "90")
     assert any(".v4.b32" in load for load in kernel["loads"])
 
