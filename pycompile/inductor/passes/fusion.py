@@ -11,7 +11,7 @@ import torch
 
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.lazy import Program
-from pycompile.inductor.ir.loops import Call, GridLaunch, Nest, Replica, Step, Template, points
+from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Nest, Replica, Step, Template, points
 from pycompile.inductor.passes.horizontal import Form, Member, side_by_side
 from pycompile.inductor.passes.memory import byte_count
 from pycompile.symbolic.expr import hint
@@ -48,6 +48,8 @@ class Schedule(NamedTuple):
     form: Callable[[Group], Form | None] = lambda group: None
     # Whether a nest should join the kernel that computes another operand of its consumer.
     seeks_partner: Callable[[Nest], bool] = lambda nest: False
+    # Whether two scatters that follow each other, and share no buffer that either writes, can be one kernel.
+    scatters_together: Callable[[Kernel, Kernel], bool] = lambda first, second: False
 
 
 def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> list[Step]:
@@ -126,10 +128,27 @@ def _finish(groups: Sequence[Group]) -> Step:
     return first.whole
 
 
+def _with_scatters_merged(
+    steps: Sequence[Nest | Step], schedule_for: Callable[[torch.device], Schedule]
+) -> list[Nest | Step]:
+    """Such as the writes of a key and of a value to their caches."""
+    merged: list[Nest | Step] = []
+    for step in steps:
+        if merged and isinstance(last := merged[-1], Kernel) and isinstance(step, Kernel):
+            shared = {*last.reads(), *last.writes()} & {*step.reads(), *step.writes()}
+            [device, *others] = {buffer.meta.device for buffer in (*last.writes(), *step.writes())}
+            is_independent = not others and shared.isdisjoint((*last.writes(), *step.writes()))
+            if is_independent and len(last.nests) < MAX_NESTS and schedule_for(device).scatters_together(last, step):
+                merged[-1] = last._replace(nests=(*last.nests, *step.nests))
+                continue
+        merged.append(step)
+    return merged
+
+
 def _normalised_steps(
     program: Program, schedule_for: Callable[[torch.device], Schedule]
 ) -> Iterator[tuple[Nest | Step, Schedule | None]]:
-    for step in program.steps:
+    for step in _with_scatters_merged(program.steps, schedule_for):
         schedule = None if isinstance(step, (Call, Replica, GridLaunch)) else schedule_for(step.writes()[0].meta.device)
         for part in schedule.normalised(step) if schedule and isinstance(step, Nest) else [step]:
             yield part, schedule

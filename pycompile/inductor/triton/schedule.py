@@ -46,12 +46,17 @@ def _seeks_partner(nest: Nest) -> bool:
     return grid is not None and blocks.is_matrix_vector(grid)
 
 
+def _scatters_together(first: Kernel, second: Kernel) -> bool:
+    return points(first.nests[0].loops) == points(second.nests[0].loops)
+
+
 def _body(group: Group) -> Body:
     """The code of a complete group, which is printed once."""
     if isinstance(group.arrangement, Body):
         return group.arrangement
     if isinstance(group.whole, Kernel):
-        grid = scattering(group.whole.nests[0])
+        grids = [scattering(nest) for nest in group.whole.nests]
+        grid = grids[0]._replace(stores=tuple(store for each in grids for store in each.stores))
     else:
         whole = group.arrangement or arranged(group.nests)
         assert isinstance(whole, Grid)
@@ -98,4 +103,4 @@ def _finish(tunes: bool, groups: Sequence[Group]) -> GridLaunch:
 
 
 def schedule(tunes: bool) -> Schedule:
-    return Schedule(_normalised, _join, functools.partial(_finish, tunes), _form, _seeks_partner)
+    return Schedule(_normalised, _join, functools.partial(_finish, tunes), _form, _seeks_partner, _scatters_together)

@@ -130,3 +130,31 @@ def test_products_of_one_row_share_a_launch(listed_kernels):
     weights = [torch.randn(columns, 512) / 20 for columns in (600, 40, 40)]
     check(lambda x, weights: [F.linear(x, weight) for weight in weights], torch.randn(1, 512), weights)
     assert len(listed_kernels) == 1
+
+
+def test_neighbouring_writes_keep_their_order_and_can_be_undone():
+    def write(keys, values, new, position):
+        keys[:, position] = new.sin()
+        values[:, position] = new * 2
+        keys[:, position + 1] = values[:, :1] + 1  # which must see the write before it
+
+    caches = torch.randn(3, 9, 40), torch.randn(3, 9, 40)
+    compiled = check(write, *caches, torch.randn(3, 1, 40), torch.tensor([0]))
+    before = [cache.clone() for cache in caches]
+    with pytest.raises(IndexError):
+        compiled(*caches, torch.randn(3, 1, 40), torch.tensor([9]))
+    assert all(map(torch.equal, caches, before))
+
+
+def test_the_launches_of_a_decoders_layer(listed_kernels):
+    def layer(x, keys, values, position, weights):
+        h = F.rms_norm(x, [512])
+        q, k, v = (F.linear(h, weight).view(1, -1, 1, 64) for weight in weights[:3])
+        keys.index_copy_(2, position, k)
+        values.index_copy_(2, position, v)
+        x = x + F.linear(attend(q, keys, values, (torch.arange(30) <= position)[None]).flatten(1), weights[3])
+        return x + F.linear(gated(F.rms_norm(x, [512]), *weights[4:6], None), weights[6])
+
+    weights = [torch.randn(columns, 512) / 30 for columns in (512, 128, 128, 512, 512, 512, 512)]
+    check(layer, torch.randn(1, 512), *torch.randn(2, 1, 2, 30, 64), torch.tensor([4]), weights)
+    assert len(listed_kernels) <= 9  # of which the mask's is shared by all layers
