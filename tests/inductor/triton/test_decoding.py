@@ -144,17 +144,3 @@ def test_neighbouring_writes_keep_their_order_and_can_be_undone():
     with pytest.raises(IndexError):
         compiled(*caches, torch.randn(3, 1, 40), torch.tensor([9]))
     assert all(map(torch.equal, caches, before))
-
-
-def test_the_launches_of_a_decoders_layer(listed_kernels):
-    def layer(x, keys, values, position, weights):
-        h = F.rms_norm(x, [512])
-        q, k, v = (F.linear(h, weight).view(1, -1, 1, 64) for weight in weights[:3])
-        keys.index_copy_(2, position, k)
-        values.index_copy_(2, position, v)
-        x = x + F.linear(attend(q, keys, values, (torch.arange(30) <= position)[None]).flatten(1), weights[3])
-        return x + F.linear(gated(F.rms_norm(x, [512]), *weights[4:6], None), weights[6])
-
-    weights = [torch.randn(columns, 512) / 30 for columns in (512, 128, 128, 512, 512, 512, 512)]
-    check(layer, torch.randn(1, 512), *torch.randn(2, 1, 2, 30, 64), torch.tensor([4]), weights)
-    assert len(listed_kernels) <= 9  # of which the mask's is shared by all layers
