@@ -586,8 +586,9 @@ def dense_flex_attention(
 
 
 def _flex_attention_meta(
-    scores: TensorMeta, products: object, query: object, key: object, value: TensorMeta, visible: object
+    scores: TensorMeta, products: object, query: object, key: TensorMeta, value: TensorMeta, visible: object
 ) -> TensorMeta:
+    require(same_shape(key.shape[:3], value.shape[:3]))
     return value.like((*scores.shape[:3], value.shape[3]))
 
 

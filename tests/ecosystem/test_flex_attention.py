@@ -1,21 +1,12 @@
 import pytest
 import torch
+from flex_functions import masks_on, scores_on
 from helpers import assert_compiled, assert_same
 from torch.nn.attention import flex_attention as flex
 
 import pycompile
 
-SLOPES, TABLE, DOCUMENTS = torch.rand(4), torch.randn(4, 300), torch.arange(300) // 70
-SCORES = {
-    "none": None,
-    "alibi": lambda score, b, h, q, k: score - SLOPES[h] * (q - k).abs(),
-    "capped table": lambda score, b, h, q, k: 5 * torch.tanh(score / 5) + TABLE[h][k] * b,
-}
-MASKS = {
-    "none": None,
-    "window": lambda b, h, q, k: (k <= q) & (q - k < 24),
-    "documents, some unseen": flex.and_masks(lambda b, h, q, k: DOCUMENTS[q] == DOCUMENTS[k], lambda b, h, q, k: q > h),
-}
+SCORES, MASKS = scores_on("cpu"), masks_on("cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +54,9 @@ def test_symbolic_lengths_and_log_sums():
 def test_a_function_that_reduces_is_not_mistaken_for_an_elementwise_one():
     with pytest.raises(RuntimeError, match="flex_attention calls"):
         pycompile.compile(flex.flex_attention, fullgraph=True)(*inputs(), lambda s, *_: s.sum(), enable_gqa=True)
+
+
+def test_fewer_values_than_keys_are_refused():
+    query, key, value = inputs()
+    with pytest.raises(RuntimeError, match="size"):
+        pycompile.compile(flex.flex_attention)(query, key, value[:, :, :100].clone(), enable_gqa=True)

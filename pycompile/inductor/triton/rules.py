@@ -19,6 +19,7 @@ from pycompile.inductor.tensor_cores import padding
 from pycompile.inductor.triton import decoding, matmul, narrow
 from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
 from pycompile.inductor.triton.convolution import convolution
+from pycompile.inductor.triton.flex import flex_attention
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
 from pycompile.runtime.gpu import cuda
@@ -77,7 +78,7 @@ RULES: dict[object, Rule] = {
     ops.biased_matmul: biased_product,
     ops.convolution: convolution,
     ops.weight_gradient: contractions.weight_gradient_by_library,
-    ops.flex_attention: contractions.flex_attention_by_library,
+    ops.flex_attention: flex_attention,
     ops.require_strides: operand_of_call,
     ops.squared_deviation: elementwise,
     Kind.SCAN: scan,

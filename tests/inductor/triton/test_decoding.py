@@ -91,7 +91,7 @@ def test_repeated_heads_are_read_once_from_the_cache_that_was_just_written(liste
         return result
 
     check(step, *operands(1, 8, 2, 1, 50, 16), torch.tensor([20]))
-    assert any("decay" in kernel and "tile // 2 " in kernel for kernel in listed_kernels)
+    assert any("decay" in kernel and "tile // (tiles * 2) " in kernel for kernel in listed_kernels)
 
 
 def test_attention_with_gradients_is_the_librarys(listed_kernels):
