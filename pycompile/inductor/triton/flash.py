@@ -32,6 +32,7 @@ from pycompile.inductor.triton.module import print_module
 from pycompile.inductor.triton.printer import Body, Printer
 from pycompile.prims import ops
 from pycompile.prims.core import FLOATS
+from pycompile.runtime.gpu import cuda
 from pycompile.runtime.gpu.triton_kernels import Blocks
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
@@ -42,10 +43,11 @@ TILE_SIDE = 16  # the least that tensor cores take
 TILE_BYTES = 16 << 10  # of the keys of one step, or of their values
 LONG_CACHE = 4096  # keys that a symbolic length is expected to reach
 STATISTICS = 4  # columns behind a piece's weighted sums: its highest score, the sum of its weights, and padding
-# For many queries, by the bytes of an element and the most features. Each fits the least shared memory, 64 KB.
+TENSOR_CORES = 80  # the first architecture whose products Triton does not widen to float32
+# For many queries, by the bytes of a factor and the most features.
 TALL_TILES = {
     2: {64: Blocks(128, 64, 4), 128: Blocks(128, 64, 8), 256: Blocks(64, 32, 4)},
-    4: {64: Blocks(64, 32, 4), 128: Blocks(32, 32, 4)},
+    4: {64: Blocks(64, 32, 4), 128: Blocks(32, 32, 4), 256: Blocks(16, 16, 4)},
 }
 
 apply = simplify.apply
@@ -131,7 +133,9 @@ def _tiling(operands: Operands) -> _Tiling:
     _, _, keys, width = operands.value.meta.shape
     side = max(_side(query.shape[3]), _side(width))
     if not has_few_queries(query):
-        return _Tiling(1, 1, next(x for most, x in TALL_TILES[query.dtype.itemsize].items() if side <= most))
+        is_widened = query.device.type == "cuda" and cuda.architecture(query.device) < TENSOR_CORES
+        tiles = TALL_TILES[4 if is_widened else query.dtype.itemsize]
+        return _Tiling(1, 1, next(blocks for most, blocks in tiles.items() if side <= most))
     group = _group_size(operands)
     expected = keys if isinstance(keys, int) else max(hint(keys), LONG_CACHE)
     step = min(TILE_BYTES // (side * query.dtype.itemsize), 128, _side(expected))
