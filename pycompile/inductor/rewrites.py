@@ -84,11 +84,12 @@ def scatter_into_addend(rewriter: Rewriter, target: Target, node: Node) -> Value
     if node.tensor.dtype not in FLOATS or not target.accumulates(node.tensor.dtype):
         return None
     for scatter, other in ((node.operand(1), node.operand(0)), (node.operand(0), node.operand(1))):
-        if scatter.target is not ops.put or not scatter.args[3] or scatter is other:
+        accumulates = scatter.target is ops.put and scatter.args[3]
+        if not accumulates or scatter is other:
             continue
         zeros, usage = scatter.operand(0), rewriter.usage
-        is_private = len(usage.users[scatter]) == 1 and scatter not in usage.outputs
-        if is_private and zeros.target is ops.full and zeros.args[1] == 0:
+        is_zero = zeros.target is ops.full and zeros.args[1] == 0
+        if is_zero and len(usage.users[scatter]) == 1 and scatter not in usage.outputs:
             start = rewriter.value(other) + rewriter.value(zeros)  # which clears the sign of a zero
             return ops.put(start, map_nodes(rewriter.value, scatter.args[1]), rewriter.value(scatter.operand(2)), True)
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import linecache
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 
@@ -76,10 +76,11 @@ def function_of(kernel: TritonKernel) -> JITFunction:
     """The function that the source defines. Triton asks `inspect` for its text, which looks among the cached lines."""
     import_triton()
     file = f"/pycompile/{kernel!r}.py"
-    scope = {"__name__": repr(kernel)}
+    scope: dict[str, object] = {"__name__": repr(kernel)}
     linecache.cache[file] = len(kernel.source), None, kernel.source.splitlines(keepends=True), file
     exec(compile(kernel.source, file, "exec"), scope)
-    return import_triton().jit(scope["kernel"].fn, repr=lambda _: repr(kernel))  # the name that profilers show
+    function = cast("JITFunction", scope["kernel"])
+    return import_triton().jit(function.fn, repr=lambda _: repr(kernel))  # the name that profilers show
 
 
 def constants_for(blocks: Blocks, variant: Variant) -> tuple[object, ...]:
