@@ -1,4 +1,4 @@
-"""Other spellings of torch's functions whose C++ asks for concrete sizes, often only for the gradient.
+"""Other spellings of torch's functions whose C++ compiles badly, or asks for concrete sizes, often for the gradient.
 
 Each takes its original's arguments, and gives `NotImplemented` where the original must serve.
 """
@@ -67,6 +67,20 @@ def kron(input: Tensor, other: Tensor) -> object:
     blocks, within = (slice(None), None) * input.ndim, (None, slice(None)) * input.ndim
     shape = [a * b for a, b in zip(input.shape, other.shape, strict=True)]
     return (input[blocks] * other[within]).contiguous().view(shape)
+
+
+def circular_pad(input: Tensor, pad: Sequence[int]) -> object:
+    """Eager assigns one slice after another, and each would be a pass over the whole."""
+    ends = list(zip(pad[::2], pad[1::2], strict=False))
+    if len(pad) not in (2, 4, 6) or input.ndim - len(ends) not in (1, 2) or not input.numel():
+        return NotImplemented
+    if not all(0 <= amount <= input.shape[-1 - at] for at, pair in enumerate(ends) for amount in pair):
+        return NotImplemented
+    for dim, (before, after) in enumerate(reversed(ends), input.ndim - len(ends)):
+        tail = input.narrow(dim, input.shape[dim] - before, before)
+        with torch._C._DisableAutocast():  # which has a rule for `cat`
+            input = torch.cat([tail, input, input.narrow(dim, 0, after)], dim)
+    return input.contiguous()
 
 
 def stft(

@@ -148,6 +148,16 @@ def attention(t: Trace, /, *args: object, **kwargs: object) -> object:
     return t.recorder.call(F.scaled_dot_product_attention, args, kwargs, must=True)
 
 
+@handler(F.pad)
+def pad(t: Trace, /, input: object, pad: object, mode: object = "constant", value: object = None) -> object:
+    """Records circular padding as concatenations."""
+    is_circular = t.as_constant(mode) == "circular" and t.realize(value) is None and t.recorder.may_record(F.pad)
+    result = t.recorder.call(spellings.circular_pad, (input, pad), {}, must=True) if is_circular else NotImplemented
+    if result is not NotImplemented:
+        return result
+    return t.recorder.call(F.pad, (input, pad, mode, value), {}, must=True)
+
+
 @handler(torch.Tensor.new)
 def new(t: Trace, tensor: object, /, *args: object, **kwargs: object) -> object:
     """Records `Tensor.new`, to which a `torch.Size` is a shape and a tuple is data. A graph holds both as tuples."""
