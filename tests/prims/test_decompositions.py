@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from decomposition_cases import CASES, FORWARD_ONLY, LAYOUTS, inputs
-from helpers import check
+from helpers import assert_compiled, check, leaf
 
+import pycompile
 from pycompile.prims.core import PRIMS
 
 
@@ -49,6 +50,26 @@ def test_integers_wrap_and_divide_as_in_eager(dtype):
 @pytest.mark.parametrize("grad", [False, True])
 def test_one_dimensional_max_pool_has_eagers_strides(grad):
     check(lambda x: F.max_pool1d(x, 2), torch.randn(2, 6, 4).mT.requires_grad_(grad))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_large_windows_pick_the_first_maximum_and_the_last_nan(dtype):
+    x = torch.tensor([-torch.inf] * 6 + [0, 1, 1, torch.nan], dtype=dtype)[torch.randint(0, 10, (3, 5, 6, 21))]
+    x[1], x[2] = x[1].nan_to_num(neginf=-torch.inf), -torch.inf
+    check(lambda x: (*F.max_pool3d(x, 3, 2, 1, 1, False, True), *F.adaptive_max_pool3d(x, (2, 6, 2), True)), x)
+
+
+def test_a_long_diagonal_is_scattered():
+    check(lambda x: (x.diag_embed(-2, 2, 0), x.diag_embed(1).diagonal(1, 1, 2) * x), leaf(2, 70))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_narrowing_conversions(dtype):
+    x = torch.cat([torch.tensor([torch.nan, torch.inf, -0.0, 1e-7, 65520, 1 + 2**-8, 3.4e38]), torch.randn(30) * 99])
+    narrowed = pycompile.compile(lambda x: (x.half(), x.bfloat16(), x.flip(0).bool(), x[:20].float()))
+    for got, want in zip(narrowed(x.to(dtype)), (x.half(), x.bfloat16(), x.flip(0).bool(), x[:20]), strict=True):
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    assert_compiled()
 
 
 def test_positions_of_nonzeros_have_eagers_strides():

@@ -8,8 +8,10 @@ from pycompile.graph import Node
 from pycompile.graph.operators import Kind
 from pycompile.inductor.ir.lazy import LOAD_COST, Lazy
 from pycompile.inductor.ir.usage import Usage, is_widening
+from pycompile.inductor.lowering.rules import MAX_UNROLLED
 from pycompile.inductor.target import Storage
 from pycompile.prims import ops
+from pycompile.symbolic.expr import Size, hint
 
 # Costs are in simple vector instructions.
 SHARE_THRESHOLD = 5  # a tensor that costs this much is stored, if it has several users
@@ -49,8 +51,16 @@ def _is_kept_narrow(usage: Usage, node: Node, value: Lazy) -> bool:
     return value.cost + ops.convert.cost >= SHARE_THRESHOLD and _has_shared_widening(usage, node)
 
 
+def _window_size(usage: Usage, node: Node) -> Size:
+    """The number of elements in each of the windows that slide over a tensor, in all dimensions."""
+    windows = next((user for user in usage.users[node] if user.target is ops.windows), None)
+    return windows.tensor.shape[-1] * _window_size(usage, windows) if windows else 1
+
+
 def _is_shared(usage: Usage, node: Node, value: Lazy) -> bool:
     if _is_kept_narrow(usage, node, value):
+        return True
+    if node.target is ops.pad and hint(_window_size(usage, node)) > MAX_UNROLLED:  # no peeling reaches such a loop
         return True
     is_reused = node.kind is not Kind.VIEW and usage.uses[node] > 1
     return is_reused and (value.cost >= SHARE_THRESHOLD or usage.ends_up_stored(node))

@@ -22,6 +22,7 @@ from pycompile.symbolic.expr import bounds, hint
 from pycompile.symbolic.strides import channels_last_order
 
 SMALL_PRODUCT = 8192  # multiplications for each matrix, which take less time than setting up anything else
+COMPLEX_WORK = 8  # as loops, a complex product takes two passes that shuffle their operands
 SMALL_MATRIX = 1 << 14  # elements
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def suits_loops(node: Node, can_stream: bool, is_scattered: Callable[[], bool] =
     """
     rows, columns = node.tensor.shape[-2:]
     depth = node.operand(0).tensor.shape[-1]
-    work = rows * columns * depth
+    work = rows * columns * depth * (COMPLEX_WORK if node.tensor.dtype.is_complex else 1)
     is_small = isinstance(work, int) and work <= SMALL_PRODUCT and not is_scattered()
     streams = can_stream and hint(work) >= SMALL_MATRIX
     return depth == 1 or is_small or (1 in (rows, columns) and not streams)

@@ -40,7 +40,19 @@ def elementwise(ctx: Lowering, node: Node, *args: Lazy | Size | torch.dtype) -> 
         return simplify.apply(prim, meta.dtype, *[arg.at(index) if isinstance(arg, Lazy) else arg for arg in args])
 
     parts = dict.fromkeys(arg for arg in args if isinstance(arg, Lazy))
-    return Lazy(meta, element, list(parts), prim.cost * (COMPLEX_COST if meta.dtype.is_complex else 1))
+    value = Lazy(meta, element, list(parts), prim.cost * (COMPLEX_COST if meta.dtype.is_complex else 1))
+    if _is_plain_index(value):  # stored, it would turn the loads that it addresses into gathers
+        value.cost, value.length = 0, 1
+    return value
+
+
+def _is_plain_index(value: Lazy) -> bool:
+    """Whether it is arithmetic on positions, which divides only by constants."""
+    if value.meta.dtype not in simplify.INDEX_BITS or 0 in value.meta.shape:
+        return False
+    size = simplify.as_size(value.any_element())
+    atoms = [x for x in expr.atoms_in(size or 0) if isinstance(x, expr.Apply)]
+    return size is not None and all(x.function in ("min", "max") or isinstance(x.right, int) for x in atoms)
 
 
 @lowers(ops.evaluate)

@@ -91,10 +91,11 @@ def _with_vector_loop(nest: Nest) -> Nest:
     """The innermost parallel loop or the innermost reduced one, whichever reads more nearly in sequence."""
     read, last = main_read(nest), len(nest.loops) - 1
 
-    def awkwardness(position: int) -> tuple[bool, int, float]:
+    def awkwardness(position: int) -> tuple[bool, int, float, bool]:
         loop = nest.loops[position]
         gathers = sum(typical_stride(address, loop) > 1 for _, address in nest.loads())
-        return hint(extent(loop)) < 4, gathers, typical_stride(read, loop) or float("inf")
+        length = hint(extent(loop))
+        return length < 4, gathers, typical_stride(read, loop) or float("inf"), length < MIN_VECTOR_LOOP
 
     candidates = [position for position in (last, len(nest.parallel) - 1) if position >= 0]
     vector = min(candidates, key=awkwardness, default=None)

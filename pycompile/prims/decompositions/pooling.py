@@ -90,7 +90,7 @@ def _peaks(windows: Value, places: Value, dims: Sequence[int]) -> tuple[Value, V
     peak = ops.amax(windows, dims)
     ranks = ops.where(isnan(windows), ~places, ops.where(ops.eq(windows, keep_dims(peak, dims)), places, NOWHERE))
     best = ops.amin(ranks, dims)
-    return peak, ops.where(best < 0, ~best, best).to(torch.int64)
+    return peak, ops.where(best < 0, ~best, best)
 
 
 def _max_pool(rank: int) -> Any:
@@ -99,7 +99,8 @@ def _max_pool(rank: int) -> Any:
     ) -> tuple[Value, Value]:
         plan = sweeps(x, rank, size, step, padding, dilation, ceil)
         windows, dims = _windows(x, plan, lowest(x.dtype))
-        return _peaks(windows, _windows(_flat_positions(x, rank), plan, NOWHERE)[0], dims)
+        peak, places = _peaks(windows, _windows(_flat_positions(x, rank), plan, NOWHERE)[0], dims)
+        return peak, places.to(torch.int64)
 
     return pool
 
@@ -233,15 +234,14 @@ def adaptive_average_backward(grad: Value, x: Value) -> Value:
 
 @decomposes_static(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max_pool(x: Value, sizes: Sizes) -> tuple[Value, Value]:
+    """One dimension at a time. All but the last then read whole rows."""
     require(is_float(x) and 0 not in (*x.shape, *sizes))
-    first, windows, places = x.ndim - len(sizes), x, _flat_positions(x, len(sizes))
-    for axis in reversed(range(len(sizes))):
-        taps = resampling.adaptive(x.widened(), x.shape[first + axis], sizes[axis]).places
-        windows, places = (
-            take_along(windows, {first + axis: taps}, first + axis),
-            take_along(places, {axis: taps}, axis),
-        )
-    return _peaks(windows, places, tuple(range(first + 1, windows.ndim, 2)))
+    places = ops.broadcast_to(_flat_positions(x, len(sizes)), x.shape)
+    for dim, size in enumerate(sizes, x.ndim - len(sizes)):
+        if not equal(size, x.shape[dim]):
+            taps = {dim: resampling.adaptive(x.widened(), x.shape[dim], size).places}
+            x, places = _peaks(take_along(x, taps, dim), take_along(places, taps, dim), (dim + 1,))
+    return x, places.to(torch.int64)
 
 
 def _unpooled(values: Value, indices: Value, sizes: Sizes, accumulate: bool = False) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +22,10 @@ from pycompile.prims.decompositions.helpers import (
 )
 from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Expr, Size, ceildiv, minimum, product, total
+from pycompile.symbolic.expr import Expr, Size, ceildiv, hint, minimum, product, total
 from pycompile.symbolic.scope import Condition, at_most, equal, expect, less, same_shape, specialize
+
+MIN_SCATTERED_DIAGONAL = 64  # elements, from which filling and scattering is faster than a choice for each element
 
 
 def _viewed(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
@@ -264,8 +267,14 @@ def diagonal_scatter(base: Value, piece: Value, offset: int = 0, first: int = 0,
 
 
 @decomposes_static(aten.diagonal_backward)
-def diagonal_backward(grad: Value, shape: Sequence[Size], *place: int) -> Value:
-    return diagonal_scatter(filled(grad, 0, shape), grad, *place)
+def diagonal_backward(grad: Value, shape: Sequence[Size], offset: int, first: int, second: int) -> Value:
+    zeros = filled(grad, 0, shape)
+    if grad.device.type != "cpu" or hint(grad.shape[-1]) < MIN_SCATTERED_DIAGONAL or 0 in grad.shape:
+        return diagonal_scatter(zeros, grad, offset, first, second)
+    steps, others = ops.broadcast_to(positions(grad, grad.ndim - 1), grad.shape), itertools.count()
+    starts = {wrap_dim(first, len(shape)): max(-offset, 0), wrap_dim(second, len(shape)): max(offset, 0)}
+    picks = [steps + starts[dim] if dim in starts else next(others) for dim in range(len(shape))]
+    return ops.put(zeros, picks, grad, False)
 
 
 @decomposes_static(aten.diag_embed)
