@@ -77,6 +77,8 @@ MOVES = steps("""
     ({a} + 1).sum() - ({b} + 1).sum()
     F.pad({a}, ({n}, 1))
     F.pad({a}, (1, {n}), value=count)
+    F.pad({a}[None], ({n}, 1), "circular")[0]
+    F.pad({a}, ({n}, 9))[..., ::2]
     {a}.index_select({d}, torch.tensor([0, 0], device={a}.device))
 """)
 # Integer arithmetic on positions, which the compiler folds into indices. It must wrap as the dtype does.
@@ -84,6 +86,7 @@ POSITIONS = steps("""
     {a}.index_select({d}, torch.arange({a}.shape[{d}], device={a}.device) * {m} % {a}.shape[{d}])
     {a}.index_select({d}, (torch.arange({a}.shape[{d}], device={a}.device) * {n} + count) % {a}.shape[{d}])
     {a}[torch.arange(len({a})) // {n} - 1]
+    {a}[..., (torch.arange(19, device={a}.device) * {n} - 3).clamp(0, {a}.shape[-1] - 1)]
     {a} + torch.arange({a}.shape[-1], device={a}.device) * {m} % 7
     {a} + (torch.arange({a}.shape[-1], device={a}.device) - {n}) * {m} // {m} % 5
     {a} + (torch.arange({a}.shape[-1], dtype=torch.int32, device={a}.device) * 1103515245 + count) % 7
@@ -113,6 +116,8 @@ KINKS = steps(
     {a}.any({d})
     {a}.min({d}).values
     F.max_pool1d({a}, 2)
+    F.max_pool2d({a}, 5, 2, 2)
+    F.adaptive_max_pool2d({a}, (2, 3))
     """,
     needs_exact=True,
 )

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from accuracy import assert_accurate
-from helpers import assert_compiled, assert_same
+from helpers import assert_compiled, assert_same, compare
 
 import pycompile
+from pycompile.inductor.cpp.printer import NestPrinter
 
 SUMS = {
     "columns": (lambda x: x.sum(0), lambda n: (n, 16)),
@@ -28,6 +29,19 @@ def test_accuracy_does_not_depend_on_the_example(name, first):
         assert_accurate(compiled(x), function(x), function(x.double()), scale=10)
     assert_compiled(graphs=None)
     assert pycompile.stats().graphs <= 3
+
+
+def test_several_vectors_of_columns_are_reduced_at_once(monkeypatch):
+    def reduce(x, w):
+        return (x * w).sum(0), x.amax(0), x[:40].double().sum(0)
+
+    counts, jammed = [], NestPrinter.jammed
+    monkeypatch.setattr(NestPrinter, "jammed", lambda self, count: counts.append(count) or jammed(self, count))
+    compiled = pycompile.compile(reduce, dynamic=True)
+    for rows, columns in ((150, 2011), (1001, 75), (41, 3)):
+        compare(reduce, compiled, torch.randn(rows, columns), torch.randn(columns))
+    assert_compiled()
+    assert counts
 
 
 def test_columns_that_do_not_fill_a_vector():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_compiled, compare
+from helpers import assert_compiled, check, compare
 
 import pycompile
 from pycompile.inductor.cpp import printer
@@ -42,3 +42,22 @@ def test_the_interior_and_the_borders_are_right_at_any_size(name, dtype, monkeyp
         compare(PROGRAMS[name], compiled, torch.randn(shape, dtype=dtype))
     assert_compiled()
     assert any(interiors)
+
+
+def borders(x):
+    padded = [F.pad(x, (2, 1, 0, 1), mode) for mode in ("constant", "circular")]
+    return *padded, F.pad(x, (11, 10))[..., 1::2], x[..., torch.arange(-3, 40).clamp(0, x.shape[-1] - 1)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8, torch.complex64])
+def test_vectors_that_cross_a_border(dtype):
+    compiled = pycompile.compile(borders, dynamic=dtype in (torch.float32, torch.uint8))
+    for length in (19, *[3, 8, 14, 203] * (dtype in (torch.float32, torch.uint8))):
+        compare(borders, compiled, torch.randint(1, 99, (2, 5, length)).to(dtype))
+    assert_compiled(graphs=None, fallbacks=None if dtype.is_complex else 0)
+
+
+def test_circular_padding_has_eagers_layout_and_gradient():
+    x = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last).requires_grad_()
+    check(lambda x: F.pad(x, (5, 0, 1, 2), "circular") * 2, x)
+    check(lambda x: F.pad(x, (-1, 2, 1, 0), "circular"), x)

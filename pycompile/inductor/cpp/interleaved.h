@@ -1,4 +1,5 @@
-// Elements that lie in pairs: every other one of a run, and complex numbers. It follows prelude.h.
+// Loads and stores that shuffle: of every other element, at the edges of padding, and of complex numbers.
+// It follows prelude.h.
 
 // The lanes that `picks` names, counting on from those of `a` to those of `b`.
 template <class X, class Picks>
@@ -9,7 +10,7 @@ INLINE X shuffled(X a, X b, Picks picks) {
       (picks[lane] < lanes<X> ? a : b)[picks[lane] % lanes<X>];
   return result;
 #else
-  return __builtin_shuffle(a, b, cast<Lane<decltype(a < b)>>(picks));
+  return __builtin_shuffle(a, b, __builtin_convertvector(picks, decltype(a < b)));  // unlike `cast`, it folds
 #endif
 }
 
@@ -22,6 +23,24 @@ INLINE auto load_every_other(const T* from, int count) {
       return shuffled(load<N>(from, N), load<N>(from + N - 1, N), twice - (twice >= N));
     }
   return gather<N>(from, count, [](int lane) { return 2 * lane; });
+}
+
+// How far each lane's position is from the first's, where positions rise by `Step` from `start` and are then clamped.
+template <int N, int Step, class Position>
+INLINE V<int, N> clamped_offsets(i64 start, int count, Position position) {
+  const i64 first = position(0);
+  const V<int, N> last = splat<int, N>(position(count - 1) - first);
+  const V<int, N> offsets = ramp<int, N>() * Step + int(max(min(start - first, 0), -Step * N));
+  const V<int, N> above = offsets < 0 ? V<int, N>{} : offsets;
+  return above < last ? above : last;
+}
+
+template <int N, int Step, class T, class Address>
+INLINE auto load_clamped(const T* base, i64 start, int count, Address address) {
+  const T* from = base + address(0);
+  const int span = address(count - 1) - address(0) + 1;
+  const auto low = load<N>(from, min(span, N)), high = Step > 1 ? load<N>(from + N, max(span - N, 0)) : low;
+  return shuffled(low, high, clamped_offsets<N, Step>(start, count, address));
 }
 
 // Stores a[0], b[0], a[1], b[1] and so on.
@@ -74,10 +93,9 @@ INLINE V<Complex<T>, N> gather(const Complex<T>* base, int count, Address addres
           by_lane<T, N>(count, [&](int lane) { return base[address(lane)].imag; })};
 }
 
-template <int N, class T, class Address>
-INLINE V<Complex<T>, N> gather_rising(const Complex<T>* base, int count, Address address) {
-  if (address(count - 1) - address(0) == count - 1) return load<N>(base + address(0), count);
-  return gather<N>(base, count, address);
+template <class X, class Picks>
+INLINE Complex<X> shuffled(Complex<X> z, Complex<X> w, Picks picks) {
+  return {shuffled(z.real, w.real, picks), shuffled(z.imag, w.imag, picks)};
 }
 
 template <class T, class X>

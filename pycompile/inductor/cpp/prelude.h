@@ -39,7 +39,7 @@ constexpr bool is_float = T(0.5) != T(0);
 // Whether X fills a whole x86 register, so that the instructions below apply.
 #if defined(__AVX512F__)
 template <class X>
-constexpr bool in_register = sizeof(X) >= 16;
+constexpr bool in_register = sizeof(X) >= 16 && sizeof(X) <= 64;
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 template <class X>
 constexpr bool in_register = sizeof(X) == 16 || sizeof(X) == 32;
@@ -98,6 +98,12 @@ INLINE V<T, lanes<X>> cast(X x) {
     else
       asm("vpmovsxdq %1, %0" : "=x"(wide) : "x"(x));
     return wide;
+  }
+  if constexpr (sizeof(T) == 4 && !is_float<T> && sizeof(X) == 32 && sizeof(Lane<X>) == 8 && !is_float<Lane<X>> &&
+                in_register<X>) {
+    V<T, 4> narrow;  // compilers take five shuffles
+    asm("vextractf128 $1, %1, %0; vshufps $0x88, %0, %x1, %0" : "=&x"(narrow) : "x"(x));
+    return narrow;
   }
   return __builtin_convertvector(x, V<T, lanes<X>>);
 }
@@ -192,6 +198,18 @@ INLINE X load_bits(const void* from, int count) {
   return x;
 }
 
+// Fewer than all lanes, half by half. AVX2's masked store is slower than this on AMD.
+template <class X>
+INLINE void store_first(Lane<X>* to, X x, int count) {
+  if constexpr (constexpr int half = lanes<X> / 2; half > 0) {
+    V<Lane<X>, half> halves[2];
+    __builtin_memcpy(halves, &x, sizeof x);
+    auto rest = halves[0];
+    if (count & half) __builtin_memcpy(to, &rest, sizeof rest), to += half, rest = halves[1];
+    store_first(to, rest, count);
+  }
+}
+
 template <class X>
 INLINE void store_bits(void* to, X x, int count) {
   if (count == lanes<X>) {
@@ -204,7 +222,7 @@ INLINE void store_bits(void* to, X x, int count) {
   } else if (__builtin_constant_p(count)) {
     __builtin_memcpy(to, &x, count * sizeof x[0]);
   } else {
-    EACH_LANE(count)((Lane<X>*)to)[lane] = x[lane];  // AVX2's masked store is slower than this on AMD
+    store_first((Lane<X>*)to, x, count);
   }
 }
 
@@ -251,6 +269,19 @@ INLINE V<T, lanes<X>> low_bits(X x) {
   return cast<T>(x);
 }
 
+// The upper 16 bits of each lane.
+template <class X>
+INLINE V<unsigned short, lanes<X>> high_halves(X x) {
+#if !defined(__AVX512F__)
+  if constexpr (sizeof(X) == 32 && in_register<X>) {
+    V<unsigned short, 8> halves;
+    asm("vpshufb %2, %1, %t0; vpermq $8, %t0, %t0" : "=x"(halves) : "x"(x), "xm"(splat<i64, 4>(0x0f0e0b0a07060302)));
+    return halves;
+  }
+#endif
+  return cast<unsigned short>((V<unsigned, lanes<X>>)x >> 16);
+}
+
 template <class X>
 INLINE V<float, lanes<X>> from_half(X bits) {
   using Float = V<float, lanes<X>>;
@@ -287,10 +318,11 @@ INLINE V<unsigned short, lanes<X>> to_half(X x) {
   return cast<unsigned short>((x != x ? splat<int, lanes<X>>(0x7e00) : bits) | (word >> 16 & 0x8000));
 }
 
+// Leaves the nearest bfloat16 in the upper half of each lane.
 template <class X>
-INLINE X round_to_bfloat(X x) {
+INLINE X round_upper_half(X x) {
   V<unsigned, lanes<X>> word = (V<unsigned, lanes<X>>)x;
-  return (X)((x != x ? splat<unsigned, lanes<X>>(0x7fc00000) : word + 0x7fff + (word >> 16 & 1)) & 0xffff0000);
+  return (X)(x != x ? splat<unsigned, lanes<X>>(0x7fc00000) : word + 0x7fff + (word >> 16 & 1));
 }
 
 // How each element type lies in memory (`Bits`), and how it gets into lanes and out again.
@@ -323,7 +355,7 @@ struct Format {
     }                                       \
   };
 FORMAT(boolean, u8, widen(x) > 0, x & 1)
-FORMAT(bfloat16, unsigned short, (V<float, lanes<X>>)(widen(x) << 16), (V<unsigned, lanes<X>>)x >> 16)
+FORMAT(bfloat16, unsigned short, (V<float, lanes<X>>)(widen(x) << 16), high_halves(x))
 FORMAT(float16, unsigned short, from_half(x), to_half(x))
 template <class T>
 using Bits = typename Format<T>::Bits;
@@ -336,18 +368,6 @@ INLINE auto load(const T* from, int count) {
 template <int N, class T, class Address>
 INLINE auto gather(const T* base, int count, Address address) {
   return Format<T>::decode(by_lane<Bits<T>, N>(count, [&](int lane) { return ((const Bits<T>*)base)[address(lane)]; }));
-}
-
-// For addresses that never rise by more than one from lane to lane, as at the edges of padding.
-template <int N, class T, class Address>
-INLINE auto gather_rising(const T* base, int count, Address address) {
-  if (address(count - 1) - address(0) == count - 1) return load<N>(base + address(0), count);
-  if (address(count - 1) == address(0)) return Format<T>::decode(splat<Bits<T>, N>(((const Bits<T>*)base)[address(0)]));
-  return Format<T>::decode([&] {
-    V<Bits<T>, N> x{};
-    EACH_LANE(count) x[lane] = ((const Bits<T>*)base)[address(lane)];
-    return x;
-  }());
 }
 
 template <class T, class X>
@@ -365,7 +385,7 @@ INLINE void scatter(T* base, X x, int count, Address address) {
 template <class T, class X>
 INLINE X narrowed(X x) {
   if constexpr (__is_same(T, bfloat16))
-    return round_to_bfloat(x);
+    return (X)((V<unsigned, lanes<X>>)round_upper_half(x) & 0xffff0000);
   else if constexpr (__is_same(T, float16))
     return from_half(to_half(x));
   else if constexpr (__is_same(T, u8))

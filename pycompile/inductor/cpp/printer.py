@@ -1,8 +1,4 @@
-"""Prints a kernel as a C++ function.
-
-Each value is computed in the outermost loop that it can be. Values that depend on the vector loop fill the host's
-vector width; the others have one lane, and are spread when a vector needs them.
-"""
+"""Prints a kernel as a C++ function. Each value is computed in the outermost loop that it can be."""
 
 from __future__ import annotations
 
@@ -11,33 +7,28 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pycompile.inductor.cpp import scalars
-from pycompile.inductor.cpp.scalars import TYPES, lane_type
+from pycompile.inductor.cpp.values import KernelPrinter, ValuePrinter
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import (
-    Constant,
-    Elementwise,
-    FromBits,
-    IndexValue,
-    Load,
-    Lookup,
     Op,
     Running,
     inputs_of,
     lookups_in,
-    position_of,
     walk,
 )
-from pycompile.inductor.ir.loops import Kernel, Nest, Store, extent, is_ragged, stride_along
-from pycompile.inductor.passes.peeling import interiors_of
+from pycompile.inductor.ir.loops import Kernel, Nest, Store, extent, is_ragged, points, stride_along
+from pycompile.inductor.passes.peeling import Interior, interiors_of
 from pycompile.prims import ops
 from pycompile.symbolic import expr
-from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
+from pycompile.symbolic.expr import Symbol
 
 SHARE_UNIT = 64  # threads split a vector loop at multiples of this, which keeps them off each other's cache lines
 ACCUMULATORS = 4  # used in turn, to hide the latency of the combining instruction
 # Steps of a floating-point sum before it is carried, so that its error does not grow with its length.
 MAX_RUN_LENGTH = 256
 MIN_PEELED_LOOP = 16
+MIN_JAMMED_POINTS, MAX_JAMMED_OPS = 1 << 16, 8  # a reduction so large and so light waits for memory
+MAX_UNROLLED = 256  # operations in all vectors of a row with borders, which the C++ compiler then works out itself
 
 
 class Printed(NamedTuple):
@@ -71,83 +62,33 @@ def block(header: str, lines: Sequence[str]) -> list[str]:
     return [f"{header} {{".lstrip(), *indented(lines), "}"]
 
 
-class KernelPrinter:
-    """Names things by their order of appearance, so that equal kernels have equal text."""
-
-    def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
-        self.kernel = kernel
-        self.vector_bytes = vector_bytes
-        self.written = set(kernel.writes())
-        self.names: dict[Buffer | Symbol, str] = {}
-
-    def name(self, thing: Buffer | Symbol) -> str:
-        if isinstance(thing, Symbol) and thing.limit is not None:
-            return thing.name
-        prefix = "size" if isinstance(thing, Symbol) else "out" if thing in self.written else "in"
-        return self.names.setdefault(thing, f"{'scratch' if thing in self.kernel.scratch else prefix}{len(self.names)}")
-
-    def declaration(self, buffer: Buffer) -> str:
-        pointer = f"{'' if buffer in self.written else 'const '}{TYPES[buffer.meta.dtype][0]}*"
-        address = f"arguments[{list(self.names).index(buffer) + 1}]"
-        if buffer in self.kernel.scratch:
-            address = f"({address} + thread * ({self.size(buffer.padded_bytes)}))"
-        return f"{pointer} {self.name(buffer)} = ({pointer}){address};"
-
-    def size(self, size: Size, special: dict[Atom, str] | None = None) -> str:
-        def show(atom: Atom) -> str:
-            if special and atom in special:
-                return special[atom]
-            if isinstance(atom, Symbol):
-                return self.name(atom)
-            assert isinstance(atom, Apply)
-            is_division = atom.function in ("floordiv", "mod")
-            unsigned = is_division and expr.bounds(atom.left)[0] >= 0 and expr.bounds(atom.right)[0] > 0
-            operands = ", ".join(self.size(side, special) for side in (atom.left, atom.right))
-            return f"{'unsigned_' if unsigned else ''}{atom.function}({operands})"
-
-        return expr.as_code(size, show)
-
-    def span(self, loop: Symbol, unit: int) -> tuple[str, str]:
-        length = self.size(extent(loop))
-        if loop != self.kernel.shared:
-            return "0", length
-        return f"share({length}, thread, count, {unit})", f"share({length}, thread + 1, count, {unit})"
-
-    def loop_header(self, loop: Symbol) -> str:
-        start, stop = self.span(loop, 1)
-        return (
-            f"for (i64 {loop.name} = {start}, {loop.name}_end = {stop}; {loop.name} < {loop.name}_end; ++{loop.name})"
-        )
+def _interiors(nest: Nest) -> list[Interior]:
+    can_peel = nest.vector == len(nest.loops) - 1 and expr.hint(extent(nest.loops[-1])) >= MIN_PEELED_LOOP
+    return interiors_of(nest) if can_peel else []
 
 
-class NestPrinter:
+def _has_short_rows(kernel: KernelPrinter, nest: Nest) -> bool:
+    """Whether the last loop is of constant length, and so short that all its vectors can be written out."""
+    length = extent(nest.loops[-1])
+    lanes = kernel.vector_bytes // max(4, *[op.dtype.itemsize for op in nest.ops()])
+    is_whole = nest.loops[-1] != kernel.kernel.shared
+    return is_whole and isinstance(length, int) and length * len(nest.ops()) <= MAX_UNROLLED * lanes
+
+
+class NestPrinter(ValuePrinter):
     """Prints the loops of one nest of a kernel."""
 
     def __init__(self, kernel: KernelPrinter, nest: Nest) -> None:
-        self.kernel = kernel
-        self.nest = nest
-        self.vector = None if nest.vector is None else nest.loops[nest.vector]
-        can_peel = self.vector and self.vector is nest.loops[-1] and expr.hint(extent(self.vector)) >= MIN_PEELED_LOOP
-        self.interiors = interiors_of(nest) if can_peel else []
-        inside = [value for interior in self.interiors for value in interior.values]
-        only_inside = [op for op in walk(inside) if op not in nest.ops()]
-        self.ops = [*nest.ops(), *only_inside]
-        self.names = {op: f"v{number}" for number, op in enumerate(self.ops)}
+        interiors = _interiors(nest)
+        self.unrolls = bool(interiors) and _has_short_rows(kernel, nest)
+        self.interiors = [] if self.unrolls else interiors
+        super().__init__(kernel, nest, [value for interior in self.interiors for value in interior.values])
         self.reductions = {store: f"total{n}" for n, store in enumerate(s for s in nest.stores if s.reduction)}
-        # Scalars that a vector operation or a store uses, and that therefore need a spread copy.
-        users = [arg for op in self.ops if self.is_vector(op) for arg in op.parts() if isinstance(arg, Op)]
-        stored = [*[store.value for store in nest.stores if self.vector], *inside]
-        self.spread = {op for op in (*users, *stored) if not self.is_vector(op)}
-        in_lanes = [op.dtype.to_real() for op in self.ops if self.is_vector(op) or op in self.spread]
-        widest = max((dtype.itemsize for dtype in in_lanes), default=4)
-        self.lanes = kernel.vector_bytes // max(widest, 4) if self.vector else 1
-        while self.vector and self.lanes > 4 and expr.bounds(extent(self.vector))[1] <= self.lanes // 2:
-            self.lanes //= 2
         self.by_depth: dict[int, list[Op]] = {}
         for op in nest.ops():
             depth = max((depth for depth, loop in enumerate(nest.loops, 1) if loop in op.symbols), default=0)
             self.by_depth.setdefault(depth, []).append(op)
-        self.by_depth.setdefault(len(nest.loops), []).extend(only_inside)  # outside, an address may be out of range
+        self.by_depth.setdefault(len(nest.loops), []).extend(self.only_inside)  # outside, an address may be invalid
         sums = [
             store for store in self.reductions if store.reduction is ops.sum and store.value.dtype.is_floating_point
         ]
@@ -160,12 +101,6 @@ class NestPrinter:
         plain = [x for x in self.nest.stores if not (x.reduction or x.accumulates or x.value.dtype.is_complex)]
         apart = {(x.buffer, x.address): x for x in plain if self.vector and stride_along(x.address, self.vector) == 2}
         return {x: apart[x.buffer, x.address + 1] for x in apart.values() if (x.buffer, x.address + 1) in apart}
-
-    def is_vector(self, op: Op) -> bool:
-        return self.vector in op.symbols
-
-    def as_vector(self, op: Op) -> str:
-        return f"{self.names[op]}s" if op in self.spread else self.names[op]
 
     def lines(self) -> list[str]:
         return block("", self.body(0, "1"))
@@ -200,7 +135,10 @@ class NestPrinter:
             return block("", lines + self.steps(loop, 1, self.body(depth + 1, count)))
         if self.interiors and loop != self.cut:
             return block("", lines + self.peeled(loop))
+        if count_at_once := self.jammed_vectors():
+            lines += self.steps(loop, count_at_once * lanes, self.jammed(count_at_once))
         if expr.bounds(length)[1] >= lanes:
+            lines += [f"#pragma GCC unroll {length // lanes}"] if self.unrolls and loop != self.cut else []
             lines += self.steps(loop, lanes, self.body(depth + 1, str(lanes)))
         rest = length % lanes if not is_ragged(length) else length
         if rest != 0:
@@ -209,27 +147,21 @@ class NestPrinter:
         return block("", lines)
 
     def peeled(self, loop: Symbol) -> list[str]:
-        """Whole vectors of each interior get code of their own. The general code takes the rest, piece by piece."""
+        """The vectors that lie within an interior get code of their own. The general code takes the others."""
         index, end, lanes = loop.name, f"{loop.name}_end", self.lanes
         bounds, turn = [], []
-        used = f"min({end} - {index}, {lanes})"
         for number, interior in enumerate(self.interiors):
             first, last = f"first{number}", f"last{number}"
             start = functools.reduce("max({}, {})".format, map(self.size, interior.starts), index)
             stop = functools.reduce("min({}, {})".format, map(self.size, interior.stops), end)
             premises = " && ".join(f"{self.size(gap)} >= 0" for gap in interior.premises) or "true"
-            bounds.append(
-                f"const i64 {first} = {premises} ? {start} : {end}, {last} = {first} < {end} ? {stop} : {end};"
-            )
-            whole = f"for (; {index} >= {first} && {index} + {lanes} <= {last}; {index} += {lanes})"
-            turn += block(whole, self.innermost(interior.values, str(lanes)))
-            used = f"min({used}, {index} < {first} ? {first} - {index} : {index} < {last} ? {last} - {index} : {lanes})"
-        turn += [
-            f"const int used = {used};",
-            *block("if (used > 0)", self.body(len(self.nest.loops), "used")),
-            f"{index} += used;",
-        ]
-        return [*bounds, *block(f"while ({index} < {end})", turn)]
+            bounds.append(f"const i64 {first} = {premises} ? {start} : {end}, {last} = {stop};")
+            whole = f"for (; {index} + {lanes} <= {last}; {index} += {lanes})"
+            turn += block(f"if ({index} >= {first})", block(whole, self.innermost(interior.values, str(lanes))))
+        length = extent(loop)
+        used = str(lanes) if not is_ragged(length) and length % lanes == 0 else f"int(min({end} - {index}, {lanes}))"
+        turn += block(f"if ({index} < {end})", self.body(len(self.nest.loops), used))
+        return [*bounds, *block(f"for (; {index} < {end}; {index} += {lanes})", turn)]
 
     def innermost(self, values: Sequence[Op], count: str) -> list[str]:
         """The body of the last loop, in which the stores have these values."""
@@ -255,77 +187,6 @@ class NestPrinter:
             *block(f"if (uncarried >= {run})", [*carries, "uncarried = 0;"]),
         ]
         return ["do {", *indented(lines), f"}} while ({index} + {step} <= {end});"]
-
-    def definition(self, op: Op, count: str) -> list[str]:
-        lanes = self.lanes if self.is_vector(op) else 1
-        name = self.names[op]
-        kind = lane_type(op.dtype)
-        lines = [f"const V<{kind}, {lanes}> {name} = {self.value(op, lanes, count if self.is_vector(op) else '1')};"]
-        if op in self.spread:
-            lines.append(f"const V<{kind}, {self.lanes}> {name}s = splat<{kind}, {self.lanes}>({name}[0]);")
-        return lines
-
-    def value(self, op: Op, lanes: int, count: str) -> str:
-        kind = lane_type(op.dtype)
-        if isinstance(op, Constant):
-            return f"splat<{kind}, 1>({scalars.literal(op.value, op.dtype)})"
-        if isinstance(op, FromBits):
-            return scalars.from_bits(self.names[op.bits])
-        if isinstance(op, Elementwise):
-            if self.vector and (code := scalars.by_wide_mask(op, self.as_vector, self.vector)):
-                return code
-            operands = [self.as_vector(x) if self.is_vector(op) else self.names[x] for x in op.inputs]
-            return scalars.operation(op, operands, count)
-        if isinstance(op, Running):
-            total = f"{self.names[op]}_total"  # a scalar, since compilers keep a vector of one lane in memory
-            return f"{{{total} = {scalars.combine(op.scan.combiner, op.dtype, [total, f'{self.names[op.term]}[0]'])}}}"
-        assert isinstance(op, (Load, IndexValue)), f"C++ has no {op.name}"
-        position = position_of(op)
-        step = stride_along(position, self.vector) if self.vector else 0
-        if isinstance(op, IndexValue):
-            if step is None:
-                return f"by_lane<{kind}, {lanes}>({count}, {self.by_lane(position)})"
-            start = f"splat<{kind}, {lanes}>({self.size(position)})"
-            return f"{start} + ramp<{kind}, {lanes}>() * {kind}({self.size(step)})" if step != 0 else start
-        base = self.kernel.name(op.buffer)
-        if step in (0, 1):
-            return f"load<{lanes}>({base} + ({self.size(position)}), {count})"
-        if step == 2 and not op.dtype.is_complex:
-            return f"load_every_other<{lanes}>({base} + ({self.size(position)}), {count})"
-        gather = "gather_rising" if self.rises_slowly(position) else "gather"
-        return f"{gather}<{lanes}>({base}, {count}, {self.by_lane(position)})"
-
-    def rises_slowly(self, position: Size) -> bool:
-        """Whether each step of the vector loop raises the position by at most one."""
-        parts = expr.split(position, lambda atom: self.vector in atom.symbols)
-        match [(atoms, factor) for atoms, factor in parts.items() if atoms]:
-            case [((Apply() as atom,), 1)]:
-                is_bound = atom.function != "floordiv" and self.vector not in expr.symbols(atom.right)
-                return is_bound and self.rises_slowly(atom.left)
-            case [((atom,), 1)]:
-                return atom == self.vector
-        return False
-
-    def size(self, size: Size, lane: bool = False) -> str:
-        lookups = [atom for atom in expr.atoms_in(size) if isinstance(atom, Lookup)]
-        special: dict[Atom, str] = {
-            atom: f"i64({self.names[atom.value]}[{'lane' if self.is_vector(atom.value) else 0}])" for atom in lookups
-        }
-        if lane and self.vector:
-            special[self.vector] = f"({self.vector.name} + lane)"
-        return self.kernel.size(size, special)
-
-    def by_lane(self, position: Size) -> str:
-        return f"[&](int lane) {{ return {self.size(position, lane=True)}; }}"
-
-    def write(self, store: Store, value: str, count: str) -> str:
-        base = self.kernel.name(store.buffer)
-        if store.accumulates:
-            old = f"load<{self.lanes}>({base} + ({self.size(store.address)}), {count})"
-            value = scalars.narrowed(scalars.combine(ops.add, store.value.dtype, [old, value]), store.value.dtype)
-        if self.vector is None or stride_along(store.address, self.vector) in (0, 1):
-            return f"store({base} + ({self.size(store.address)}), {value}, {count});"
-        return f"scatter({base}, {value}, {count}, {self.by_lane(store.address)});"
 
     # Reductions.
 
@@ -369,6 +230,8 @@ class NestPrinter:
             return [f"store_interleaved({place}, {value}, {self.as_vector(stored[following])}, {count});"]
         if store in self.interleaved.values():
             return []
+        if not (store.reduction or store.accumulates) and self.is_vector(stored[store]):
+            value = scalars.to_be_stored(stored[store], self.as_vector)
         if not store.reduction:
             return [self.write(store, value, count)]
         names = self.accumulators(store)
@@ -382,8 +245,44 @@ class NestPrinter:
             update = f"accumulate({names[0]}, {', '.join(map(self.as_vector, factors))})"
         else:
             update = self.combined(store, names[0], value)
+        return [self.rotation(store, update)]
+
+    def rotation(self, store: Store, last: str) -> str:
+        """Gives the next accumulator its turn."""
+        names = self.accumulators(store)
         turn = " ".join(f"{name} = {following};" for name, following in zip(names, [*names[1:], "next"], strict=True))
-        return [f"{{ auto next = {update}; {turn} }}"]
+        return f"{{ auto next = {last}; {turn} }}"
+
+    def jammed_vectors(self) -> int:
+        """How many vectors of columns to reduce at once, or 0. One alone would use a part of each cache line."""
+        nest, loop = self.nest, self.vector
+        if not loop or loop not in nest.parallel or self.cut or not 0 < len(self.reductions) == len(nest.stores) <= 2:
+            return 0
+        count = len(self.accumulators(nest.stores[0]))
+        reads = [address for buffer, address in nest.loads() if buffer not in self.kernel.written]
+        walks_columns = any(stride_along(x, loop) == 1 and nest.loops[-1] in expr.symbols(x) for x in reads)
+        rows = expr.hint(extent(self.kernel.kernel.row)) if self.kernel.kernel.row else 1
+        is_large = rows * expr.hint(points(nest.loops)) >= MIN_JAMMED_POINTS
+        is_wide = expr.hint(extent(loop)) >= count * self.lanes
+        return count if walks_columns and is_large and is_wide and len(self.ops) <= MAX_JAMMED_OPS else 0
+
+    def jammed(self, count: int) -> list[str]:
+        """Unroll and jam: the vector loop's body for so many vectors, each of which has one of the accumulators."""
+        assert self.vector
+        index, lanes, depth = self.vector.name, str(self.lanes), len(self.nest.parallel)
+
+        def for_each(lines: list[str]) -> list[str]:
+            header = f"for (i64 start = {index}, part = 0; part < {count}; ++part)"
+            return [f"#pragma GCC unroll {count}", *block(header, [f"i64 {index} = start + part * {lanes};", *lines])]
+
+        outer = [op for at in range(depth, len(self.nest.loops)) for op in self.by_depth.get(at, ())]
+        definitions = [line for op in outer for line in self.definition(op, lanes)]
+        lines = for_each(definitions + self.body(len(self.nest.loops), lanes))
+        for loop in reversed(self.nest.loops[depth:]):
+            lines = block(self.kernel.loop_header(loop), lines)
+        totals = {store: self.accumulators(store)[0] for store in self.reductions}
+        ends = [line for x, total in totals.items() for line in (self.write(x, total, lanes), self.rotation(x, total))]
+        return [*[line for store in self.reductions for line in self.start(store)], *lines, *for_each(ends)]
 
     def finish(self, store: Store, count: str) -> str:
         totals = self.accumulators(store)

@@ -57,6 +57,8 @@ BOOLEAN_OPERATORS = {
 }
 OPERATORS_BY_DTYPE = {torch.bool: BOOLEAN_OPERATORS, **dict.fromkeys(INTEGERS, INTEGER_OPERATORS)}
 LOGIC = (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor, ops.bitwise_not)
+WIDE_FLOATS = (torch.float32, torch.float64)
+BEFORE_STORE = {torch.float16: "{}", torch.bfloat16: "round_upper_half({})"}
 WITH_CONSTANT_BOUND = {ops.maximum: "at_least({0}, {1})", ops.minimum: "at_most({0}, {1})"}
 
 
@@ -99,6 +101,14 @@ def _fits_bfloat16(op: Op) -> bool:
     if isinstance(op, Elementwise) and op.prim in (ops.maximum, ops.minimum, ops.where):
         return all(map(_fits_bfloat16, op.inputs[-2:]))
     return False
+
+
+def to_be_stored(op: Op, name: Callable[[Op], str]) -> str:
+    """Code for a value that is only stored. A conversion to a 16-bit float leaves out what the store does anyway."""
+    sources = inputs_of(op, ops.convert)
+    if op.dtype not in BEFORE_STORE or not sources or sources[0].dtype not in WIDE_FLOATS or _fits_bfloat16(sources[0]):
+        return name(op)
+    return BEFORE_STORE[op.dtype].format(f"cast<float>({name(sources[0])})")
 
 
 def from_bits(code: str) -> str:

@@ -49,6 +49,28 @@ def interiors_of(nest: Nest) -> list[Interior]:
     return [interior for _, interior in sorted(found, key=lambda pair: pair[0].start)]
 
 
+class Clamped(NamedTuple):
+    """A position, `fixed + moving`, of which the second part follows a loop between fixed bounds."""
+
+    fixed: Size
+    moving: Size
+    start: Size  # what `moving` would be without the bounds
+    step: Size
+
+
+def as_clamped(position: Size, loop: Symbol) -> Clamped | None:
+    parts = expr.split(position, lambda atom: loop in atom.symbols)
+    fixed = parts.pop((), 0)
+    match list(parts.items()):
+        case [((Apply(function="min" | "max") as atom,), 1)]:
+            sides = [side for side in (atom.left, atom.right) if loop in expr.symbols(side)]
+            inner = as_clamped(sides[0], loop) if len(sides) == 1 else None
+            return inner and Clamped(fixed, atom.expr, inner.fixed + inner.start, inner.step)
+        case [((atom,), step)] if atom == loop:
+            return Clamped(fixed, position - fixed, position - fixed, step)
+    return None
+
+
 def _typical(size: Size) -> int:
     """Its value in the example, halfway through each loop."""
     return hint(expr.substitute(size, {x: hint(extent(x)) // 2 for x in expr.symbols(size) if x.limit is not None}))
