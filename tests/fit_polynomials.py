@@ -1,4 +1,4 @@
-"""Prints the polynomials of pycompile/inductor/cpp/elementary.h, highest coefficient first, with their errors."""
+"""Prints the polynomials of the headers in pycompile/inductor/cpp, highest coefficient first, with their errors."""
 
 import mpmath as mp
 

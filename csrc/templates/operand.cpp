@@ -90,7 +90,7 @@ Block Reader::unpaired_rows(i64 first, i64 count, float* stage) const {
     staging_->stage(operand_, batch_, {first, count}, {first_column_, columns_}, stage, stride);
     return {stage, stride};
   }
-  if (operand_.type == kFloat32 && is_matrix())
+  if (needs_no_stage())
     return {static_cast<const float*>(operand_.data) + runs_[0].offset + skipped, operand_.image_stride};
   if (operand_.type == kComputed) {
     if (run_count_) (*prologue_)(stage, stride, {first, count}, 1, {runs_[0].offset, columns_});

@@ -72,7 +72,7 @@ class Reader {
   void select(i64 first_column, i64 columns);
 
   // Whether `rows` copies nothing, for the selected columns.
-  bool is_in_place() const { return operand_.type == kFloat32 && !staging_ && !paired_k_ && is_matrix(); }
+  bool is_in_place() const { return !paired_k_ && needs_no_stage(); }
 
   // Some rows of the selected columns: in place if the operand allows that, and otherwise copied to `stage`.
   Block rows(i64 first, i64 count, float* stage) const;
@@ -88,6 +88,7 @@ class Reader {
   };
   Range in_elements(Range range, bool is_k) const;
   bool is_matrix() const { return operand_.channel_stride == 1 && run_count_ == 1 && is_plain(operand_); }
+  bool needs_no_stage() const { return operand_.type == kFloat32 && !staging_ && is_matrix(); }
   Block unpaired_rows(i64 first, i64 count, float* stage) const;
   template <class T>
   void im2col(const T* data, i64 first, i64 count, float* stage, i64 stride) const;

@@ -3,9 +3,13 @@
 // This folder is built once for each instruction set, with VECTOR_BYTES set to its width.
 #pragma once
 
+// clang-format off: each needs those before it
 #include "../../pycompile/inductor/cpp/prelude.h"
-// The next one needs the prelude before it.
+#include "../../pycompile/inductor/cpp/approximation.h"
+#include "../../pycompile/inductor/cpp/exponential.h"
+#include "../../pycompile/inductor/cpp/trigonometric.h"
 #include "../../pycompile/inductor/cpp/elementary.h"
+// clang-format on
 #include "structs.h"
 
 #define UNROLLED _Pragma("GCC unroll 16")

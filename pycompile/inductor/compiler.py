@@ -51,7 +51,7 @@ from pycompile.runtime.plan import load_plan
 from pycompile.runtime.plan.program import Plan
 from pycompile.runtime.updates import with_updates
 
-HEADERS = ("prelude.h", "elementary.h", "interleaved.h")
+HEADERS = ("prelude.h", "approximation.h", "exponential.h", "trigonometric.h", "elementary.h", "interleaved.h")
 PRELUDE = "".join((Path(__file__).parent / "cpp" / name).read_text("utf-8") for name in HEADERS)
 TARGETS = ("cpp", "triton")
 
