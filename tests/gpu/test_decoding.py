@@ -132,3 +132,24 @@ def test_a_few_rows_through_a_gated_layer(rows, dtype, is_transposed, device):
         return run.compile(layer)(run.randn(rows, 1024), *weights, run.randn(1024))
 
     check(story, device, dtype)
+
+
+@pytest.mark.usefixtures("cuda_only")
+def test_the_launches_of_a_decoders_layer(device, listed_kernels):
+    def layer(x, keys, values, position, weights):
+        *projections, out, gate, up, down = weights
+        h = F.rms_norm(x, [512])
+        q, k, v = (F.linear(h, weight).view(1, -1, 1, 64) for weight in projections)
+        keys.index_copy_(2, position, k)
+        values.index_copy_(2, position, v)
+        seen = torch.arange(30, device=device) <= position
+        x = x + F.linear(F.scaled_dot_product_attention(q, keys, values, seen[None]).flatten(1), out)
+        h = F.rms_norm(x, [512])
+        return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
+
+    def story(run):
+        caches, weights = [run.randn(1, 8, 30, 64) for _ in "kv"], [run.randn(512, 512) / 30 for _ in range(7)]
+        return run.compile(layer)(run.randn(1, 512), *caches, torch.tensor([4], device=device), weights), caches
+
+    check(story, device, torch.bfloat16)
+    assert len(listed_kernels) <= 9  # of which the mask's would be shared by all layers

@@ -73,7 +73,7 @@ def fuse(program: Program, schedule_for: Callable[[torch.device], Schedule]) -> 
             if hint(points(step.loops)) <= SMALL_NEST:
                 siblings += [producer.last_consumer for producer in producers if producer.last_consumer]
             if schedule and schedule.seeks_partner(step):
-                following = [later.reads() for later, _ in steps[position + 1 : position + 1 + MAX_NESTS]]
+                following = [x.reads() for x, _ in steps[position + 1 : position + MAX_NESTS] if isinstance(x, Nest)]
                 partners = next((operands for operands in following if writes[0] in operands), [])
                 siblings += [group for buffer in partners for group in writers.get(buffer, ())]
             candidates = [g for g in {*producers, *siblings} if g.position > barrier and g.schedule is schedule]
