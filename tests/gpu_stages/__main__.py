@@ -27,6 +27,7 @@ def parse_arguments():
     add("--seconds", type=float, default=480, help="the limit of each stage; default: 480")
     add("--patience", type=float, default=200, metavar="SECONDS", help="the limit of a test or a compile; default: 200")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes at work at once; default: the cores")
+    add("--threads", type=int, action="append", default=[], metavar="N", help="for cpu; default: 1, 4 and 16")
     add("--small", action="store_true", help="shrink the workloads, for a rehearsal")
     arguments = parser.parse_args()
     if unknown := set(arguments.stages) - set(STAGES):
@@ -47,6 +48,7 @@ def stage_command(stage, arguments, records):
         return [*command, "-p", "gpu_stages.pytest_records", f"--records={records}"]
     command = [sys.executable, ROOT / "tests/benchmarks/tables/batch.py", "gpu" if stage == "speed" else "cpu"]
     command += [*arguments.only, f"--jobs={arguments.jobs}", f"--patience={arguments.patience}", f"--records={records}"]
+    command += [f"--threads={count}" for count in arguments.threads]
     return [*command, "--small"] if arguments.small else command
 
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import race
 import torch
+from autocast import AUTOCAST
 from gpu_workloads import gpu_workloads
 from workloads import WORKLOADS, Workload
 
@@ -52,13 +53,13 @@ def gpu_races(words, is_small):
     ]
 
 
-def cpu_races(words, is_small):
+def cpu_races(words, is_small, thread_counts):
     words = words or (SMALL_CPU_CHOICE if is_small else CPU_CHOICE)
     return [
         Race(f"{title}, {threads} threads", f"{threads} threads", workload, CPU_PAIRS, threads)
-        for title, workload in WORKLOADS.items()
+        for title, workload in (WORKLOADS | AUTOCAST).items()
         if any(word in title or word in workload.group for word in words)
-        for threads in THREAD_COUNTS
+        for threads in thread_counts
     ]
 
 
@@ -174,8 +175,12 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many processes compile at once")
     parser.add_argument("--patience", type=float, metavar="SECONDS", help="after which a silent process is killed")
     parser.add_argument("--small", action="store_true", help="shrink the workloads, for a rehearsal")
+    parser.add_argument("--threads", type=int, action="append", help=f"on the CPU; by default {THREAD_COUNTS}")
     arguments = parser.parse_args()
-    races = (gpu_races if arguments.device == "gpu" else cpu_races)(arguments.words, arguments.small)
+    if arguments.device == "gpu":
+        races = gpu_races(arguments.words, arguments.small)
+    else:
+        races = cpu_races(arguments.words, arguments.small, arguments.threads or THREAD_COUNTS)
     if not races:
         parser.error("no workload matches")
     has_failed = False
