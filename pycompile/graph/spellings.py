@@ -76,11 +76,13 @@ def circular_pad(input: Tensor, pad: Sequence[int]) -> object:
         return NotImplemented
     if not all(0 <= amount <= input.shape[-1 - at] for at, pair in enumerate(ends) for amount in pair):
         return NotImplemented
-    for dim, (before, after) in enumerate(reversed(ends), input.ndim - len(ends)):
-        tail = input.narrow(dim, input.shape[dim] - before, before)
-        with torch._C._DisableAutocast():  # which has a rule for `cat`
-            input = torch.cat([tail, input, input.narrow(dim, 0, after)], dim)
-    return input.contiguous()
+    (before, after), length = ends[0], input.shape[-1]
+    for at, (above, below) in enumerate(ends[1:], 2):
+        count = input.shape[-at]
+        positions = torch.arange(count - above, 2 * count + below, device=input.device)
+        input = input.index_select(-at, positions.fmod(count))
+    with torch._C._DisableAutocast():  # which has a rule for `cat`
+        return torch.cat([input[..., length - before :], input, input[..., :after]], -1).contiguous()
 
 
 def stft(

@@ -150,7 +150,7 @@ def attention(t: Trace, /, *args: object, **kwargs: object) -> object:
 
 @handler(F.pad)
 def pad(t: Trace, /, input: object, pad: object, mode: object = "constant", value: object = None) -> object:
-    """Records circular padding as concatenations."""
+    """Records circular padding as one concatenation."""
     is_circular = t.as_constant(mode) == "circular" and t.realize(value) is None and t.recorder.may_record(F.pad)
     result = t.recorder.call(spellings.circular_pad, (input, pad), {}, must=True) if is_circular else NotImplemented
     if result is not NotImplemented:

@@ -51,11 +51,14 @@ def put(ctx: Lowering, node: Node, x: Lazy, picks: Picks, values: Lazy, accumula
     loops, index = new_axes(values.meta.shape, "j")
     order = ctx.wanted.get(node)
     fastest = [axis for axis in natural_order(values) if index[axis] != 0][-1:]
-    if fastest and fastest[0] in [pick for pick in picks if isinstance(pick, int)]:  # it can run in lanes
+    position = picked(picks, index, x.meta.shape)
+    along = {x for axis in fastest for x in expr.symbols(index[axis])}
+    moved = [pick for pick, at in zip(picks, position, strict=True) if along & expr.symbols(at)]
+    if fastest and moved == fastest:  # it moves along one axis of the target alone, and so can run in lanes
         loops.sort(key=lambda loop: loop.expr == index[fastest[0]])
         order = order or sorted(range(x.meta.ndim), key=lambda dim: picks[dim] == fastest[0])
     buffer = ctx.program.store(x, layouts.dense(x.meta.shape, order))
-    scatter = Scatter(loops, _loops_apart(loops, index, picks), buffer.address(picked(picks, index, x.meta.shape)))
+    scatter = Scatter(loops, _loops_apart(loops, index, picks), buffer.address(position))
     store = Store(buffer, scatter.address, values.at(index), accumulates=accumulate)
     ctx.program.steps.append(scatter.kernel(store, values))
     return Lazy.of(buffer)
