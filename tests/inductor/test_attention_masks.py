@@ -1,13 +1,18 @@
 """Masks that are computed from positions are dropped, or let attention skip the keys that they hide."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from attention_masks import MASKS, attend_with, causal, found_patterns, mask_data
-from helpers import assert_compiled, check, compare, forget_stored_variants, leaf
+from helpers import assert_compiled, assert_same, check, compare, forget_stored_variants, gradients, leaf
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pycompile
+from pycompile.graph.attention import with_dense_mask
+from pycompile.inductor.attention import calls, heads
 from pycompile.inductor.attention.masks import Pattern
 
 
@@ -63,3 +68,29 @@ def test_layers_that_are_compiled_once_keep_their_own_masks(trains):
     with found_patterns() as found:
         check(model, torch.randn(2, 50, 32, requires_grad=trains))
     assert found == {Pattern.CAUSAL, None}
+
+
+@pytest.mark.parametrize("is_shared", [False, True], ids=["apart", "keys as values"])
+def test_grouped_heads_keep_their_gradients(is_shared, monkeypatch):
+    """The rewrite is for a GPU's operators. The CPU's take grouped heads alike, and so can show its values."""
+    monkeypatch.setattr(heads, "TAKE_GROUPED_HEADS", calls.OPERATORS)
+
+    def attend(query, key, value):
+        repeated = [x.repeat_interleave(3, 1) for x in (key * 2, value)]
+        return F.scaled_dot_product_attention(query, repeated[is_shared], repeated[1], is_causal=True)
+
+    with mock.patch.object(heads, "_rebuild", wraps=heads._rebuild) as rebuild:
+        check(attend, leaf(2, 6, 20, 16), leaf(2, 2, 20, 16), leaf(2, 2, 20, 16), stored=False)
+    assert rebuild.called != is_shared
+
+
+@pytest.mark.parametrize("fill", [None, -torch.inf, torch.finfo().min, -5.0])
+def test_a_dense_mask_gives_what_the_math_path_gives(fill):
+    query, key, value = leaf(2, 20, 3, 16).transpose(1, 2), torch.randn(2, 3, 20, 16), leaf(2, 3, 20, 16)
+    visible = torch.ones(20, 20, dtype=torch.bool).triu(4)  # of which the first columns are empty
+    mask = (visible if fill is None else torch.where(visible, torch.randn(20, 20), fill)).t()
+    with sdpa_kernel(SDPBackend.MATH):
+        want = F.scaled_dot_product_attention(query, key, value, mask)
+    got = with_dense_mask(query, key, value, mask, 0.0, scale=None, enable_gqa=False)
+    assert_same(got, want)
+    assert_same(gradients(got, (query, value)), gradients(want, (query, value)), strides=False)
