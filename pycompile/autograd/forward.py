@@ -105,7 +105,8 @@ class ForwardTrace:
         return bisect.bisect(self.first_sequence_numbers, function._sequence_nr()) - 1
 
     def call(self, node: Node, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        self.aten.provenance = node.provenance
+        is_switched = node.modes and node.modes.switched
+        self.aten.provenance = node.provenance._replace(is_switched=True) if is_switched else node.provenance
         self.first_sequence_numbers.append(torch.autograd._get_sequence_nr())
         if node.target is gradients and not node.args[3]:
             watch_freeing(leaves_of(StandIn, args[0]), self.freed)

@@ -92,6 +92,7 @@ class Provenance(NamedTuple):
     break_step: int = 0  # where capture must stop to leave this call out of the graph
     checkpoint: int = 0  # numbers the `Checkpoint` whose body it was inlined from, if any
     backward: int = 0  # numbers the backward that it is part of, if any
+    is_switched: bool = False  # whether it is an ATen call that was made under switches that the frame has changed
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)

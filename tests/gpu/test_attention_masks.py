@@ -52,6 +52,33 @@ def test_masks_from_positions(name, dtype, device):
     assert found == {pattern}
 
 
+FLASH_FIRST = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@pytest.mark.parametrize(("inside", "kernel"), [(None, "flash"), (SDPBackend.EFFICIENT_ATTENTION, "efficient")])
+def test_without_its_mask_a_call_may_take_a_faster_kernel(inside, kernel, device):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs flash attention")
+
+    def layer(x):
+        query, *others = map(heads_of, x.split([512, 128, 128], 2))
+        mask = causal(torch.arange(x.shape[1], device=device))
+        with sdpa_kernel(inside) if inside and x.dtype != torch.float64 else contextlib.nullcontext():
+            return attend(query, *map(REPETITIONS["expanded"], others), mask)
+
+    def story(run):
+        function, results = run.compile(layer), []
+        for length in (128, 77, 300):
+            with sdpa_kernel(FLASH_FIRST):
+                output = function(x := run.leaf(2, length, 768))
+            results.append((with_strides(output), run.gradients([output], [x])))
+        return results
+
+    with library_calls() as calls:
+        check(story, device, torch.bfloat16, graphs=None)
+    assert {str(call.op).split("_")[4] for call in calls} == {kernel}
+
+
 def heads_of(x):
     return x.unflatten(2, (-1, 64)).transpose(1, 2)
 

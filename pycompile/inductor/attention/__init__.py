@@ -7,6 +7,7 @@ import functools
 
 from pycompile.graph import Graph
 from pycompile.graph.regions import Region, region_of
+from pycompile.inductor.attention.backends import prefer_flash
 from pycompile.inductor.attention.calls import AttentionCall, calls_in
 from pycompile.inductor.attention.heads import group_heads
 from pycompile.inductor.attention.masks import Elements, Pattern, pattern_of
@@ -24,7 +25,9 @@ def simplify_attention(graph: Graph) -> Graph:
     for node, patterns in [(node, _patterns(region_of(node).body, inner)) for node, inner in layers]:
         if any(patterns):
             node.target = specialized(region_of(node), patterns)
+    masked = [call for call in calls_in(graph) if call.mask]
     _use_patterns(graph, _patterns(graph, elements))
+    prefer_flash(graph, [call for call in masked if not call.mask])
     group_heads(graph)
     return graph
 
