@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import depends_on_data
 
 Kwargs = dict[str, object]
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 NAMESPACES = {"": np, "linalg.": np.linalg, "fft.": np.fft}
 # By the name of the special method.
@@ -48,7 +48,7 @@ METHODS = frozenset(
 TOTALS = frozenset("sum prod mean max min amax amin argmax argmin std var median all any".split())
 
 
-def call(t: Trace, function: Any, args: Sequence[object], kwargs: Kwargs) -> object:
+def call(t: Trace, function: Function, args: Sequence[object], kwargs: Kwargs) -> object:
     """Traces a call of one of NumPy's functions, classes, methods or attributes. `MISSING` if it is not known here."""
     if is_a(function, C_FIELDS):
         return _attribute(t, function.__name__, t.realize(args[0]))
@@ -59,8 +59,8 @@ def call(t: Trace, function: Any, args: Sequence[object], kwargs: Kwargs) -> obj
         return _method(t, function, args, kwargs) if args else MISSING
     if function is np.dtype:
         return t.heap.guard_call(np.dtype, t.call_native(np.dtype, *[constant_of(t, x) for x in args]).str)
-    if is_a(function, type) and issubclass(function, (np.number, np.bool_)):
-        return _scalar(t, function, *args) if len(args) == 1 and not kwargs else MISSING
+    if is_a(function, type) and issubclass(kind := cast(type, function), (np.number, np.bool_)):
+        return _scalar(t, kind, *args) if len(args) == 1 and not kwargs else MISSING
     name = getattr(function, "__name__", "")
     key = next((prefix + name for prefix, space in NAMESPACES.items() if vars(space).get(name) is function), "")
     if key and type(function) is np.ufunc and not kwargs and len(args) == function.nin and _are_known(t, args):
