@@ -17,7 +17,12 @@ from pycompile.inductor.outer_products import contract_outer_products, factor_sq
 from pycompile.inductor.passes.rewriter import Rewriter, replace_nodes
 from pycompile.inductor.target import Target, Targets
 from pycompile.inductor.tensor_cores import align_operands, skip_rounding_of_gradient
-from pycompile.inductor.volumes import fold_depth, fold_depth_of_gradient
+from pycompile.inductor.volumes import (
+    fold_depth,
+    fold_depth_of_gradient,
+    multiply_patches,
+    multiply_patches_for_gradient,
+)
 from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, integers_at
 from pycompile.prims.core import FLOATS, Prim, Value
@@ -151,12 +156,12 @@ REWRITES: dict[Prim, list[Rewrite]] = {
     ops.add: [fuse_lone_bias, scatter_into_addend],
     ops.cat: [select_among_pieces],
     ops.convert: [skip_rounding_of_gradient],
-    ops.convolution: [fold_depth],
+    ops.convolution: [multiply_patches, fold_depth],
     ops.matmul: [contract_outer_products, align_operands],
     ops.mul: [mark_variance],
     ops.put: [widen_accumulating_put],
     ops.sum: [factor_squared_norms],
-    ops.weight_gradient: [fold_depth_of_gradient],
+    ops.weight_gradient: [multiply_patches_for_gradient, fold_depth_of_gradient],
 }
 
 

@@ -69,6 +69,15 @@ def test_a_volume_of_many_channels_is_convolved_as_images(options, lowered):
     assert lowered == {"Gemm in float32"}
 
 
+def test_windows_that_tile_a_volume_are_rows_of_a_product(lowered):
+    layer = torch.nn.Conv3d(3, 20, (2, 4, 5), (2, 4, 5))
+    compiled = pycompile.compile(layer, dynamic=True)
+    for shape in ((2, 3, 5, 17, 23), (5, 3, 8, 64, 41)):
+        compare(layer, compiled, torch.randn(shape) / 8)
+    assert_compiled()
+    assert lowered == {"Gemm in float32"}
+
+
 @pytest.mark.parametrize("way", [0, 1])
 @pytest.mark.parametrize("sizes", [(101, 530, 77), (7, 3001, 5), (800, 9, 260)])
 def test_float64_products_with_an_epilogue(each_host, way, sizes):
