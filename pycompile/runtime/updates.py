@@ -40,8 +40,10 @@ def _commit_with_history(writes: Sequence[Write]) -> None:
 
 
 def _commit_with_version(writes: Sequence[Write]) -> None:
-    _copy([(target, value) for target, value in writes if value is not target])
-    if in_place := [target for target, value in writes if value is target]:
+    in_place = [target for target, value in writes if value is target]
+    if len(in_place) < len(writes):
+        _copy([(target, value) for target, value in writes if value is not target])
+    if in_place:
         torch.autograd.graph.increment_version(in_place)
 
 

@@ -152,4 +152,4 @@ def test_the_launches_of_a_decoders_layer(device, listed_kernels):
         return run.compile(layer)(run.randn(1, 512), *caches, torch.tensor([4], device=device), weights), caches
 
     check(story, device, torch.bfloat16)
-    assert len(listed_kernels) <= 9  # of which the mask's would be shared by all layers
+    assert len(listed_kernels) <= 8

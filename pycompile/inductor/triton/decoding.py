@@ -20,7 +20,7 @@ from pycompile.inductor.target import Rule
 from pycompile.inductor.triton import flash
 from pycompile.prims import ops
 from pycompile.prims.decompositions.helpers import aten
-from pycompile.symbolic.expr import Symbol, hint
+from pycompile.symbolic.expr import Symbol, hint, known_le
 from pycompile.tracing.schemas import named_arguments
 
 ATTENTIONS = (
@@ -29,6 +29,7 @@ ATTENTIONS = (
 )
 # A mask hides a key that it puts this far below its row's highest. torch gives cuDNN this number for a boolean mask.
 HIDDEN = -65504.0
+SHORT_CACHE = 128  # keys, which take less time to read than a launch that finds the visible ones
 
 apply = simplify.apply
 
@@ -45,7 +46,7 @@ def few_queries_or(otherwise: Rule | None, ctx: Lowering, node: Node, *args: obj
     if isinstance(bias := given.get("attn_bias") or given.get("attn_mask"), Node):
         mask = _broadcast(converted(_unstored(ctx, bias), torch.float32))
         checks_indices = any(op.may_fail for op in walk([key.any_element(), value.any_element()]))
-        if mask.meta.shape[3] != 1 and not checks_indices:
+        if not known_le(mask.meta.shape[3], SHORT_CACHE) and not checks_indices:
             reach = ctx.reaches[bias] = ctx.reaches.get(bias) or _reach(ctx, bias, mask)
     scale = cast("simplify.Scalar | None", kwargs.get("scale"))
     scale = 1 / math.sqrt(hint(query.meta.shape[3])) if scale is None else scale

@@ -10,6 +10,7 @@ from pycompile.graph import Node, TensorMeta
 from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Dot, Op, Tile
 from pycompile.inductor.ir.lazy import Lazy, natural_order
+from pycompile.inductor.ir.loops import new_axes
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.triton import tiles
 from pycompile.symbolic.expr import Symbol
@@ -68,6 +69,6 @@ def _laid_out(x: Lazy) -> TensorMeta:
 
 def _varying(ctx: Lowering, x: Lazy) -> Lazy:
     """The operand, stored if it does not vary along both its axes, as a tile must."""
-    index = [Symbol(f"i{dim}", limit=size) for dim, size in enumerate(x.meta.shape)]
-    is_plain = x.at([symbol.expr for symbol in index]).symbols.issuperset(index)
+    loops, index = new_axes(x.meta.shape, "i")
+    is_plain = x.at(index).symbols.issuperset(loops)
     return x if is_plain else Lazy.of(ctx.program.store(x, x.meta.like(x.meta.shape).strides))

@@ -13,7 +13,7 @@ from pycompile.graph import Node
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Op, Tile
-from pycompile.inductor.ir.lazy import Lazy
+from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.contractions import SMALL_MATRIX
 from pycompile.inductor.lowering.rules import converted, reduce, viewed
@@ -26,6 +26,7 @@ from pycompile.symbolic.expr import hint
 
 FEW_ROWS = 32  # with many more, the library's faster arithmetic repays a widened copy
 MOST_PACKED = 8  # elements that come from one in memory
+STEP_BYTES = 512  # of each row and column of a tile
 MANY_COLUMNS = 2048  # enough for the narrowest tiles to occupy every multiprocessor
 MAX_IDLE_DEPTH = 4096  # with fewer columns. Beyond it the library is faster, which splits the depth among programs.
 
@@ -75,16 +76,18 @@ def _tiles(node: Node, position: int, is_computed: bool) -> list[Tile]:
     """The rule's choice, and others that are worth timing. Deep steps keep many bytes on their way."""
     rows, columns = (hint(node.tensor.shape[dim]) for dim in (1 - position, position))
     first = 16 if columns < 4 * MANY_COLUMNS else 32
-    depth = min(128 if is_computed else 256, max(1 << (hint(node.operand(0).tensor.shape[1]) - 1).bit_length(), 16))
     sides = [(16 if rows <= 16 else 32, width) for width in dict.fromkeys((first, 16, 32, 64))]
-    depth = 2 * depth // node.operand(0).tensor.dtype.itemsize
-    return [Tile(*(pair if position else pair[::-1]), max(depth, 16), warps=4, stages=4) for pair in sides]
+    left = node.operand(0).tensor
+    depth = STEP_BYTES // left.dtype.itemsize // (2 if is_computed else 1)  # computing a matrix takes registers
+    while depth > 16 and expr.known_le(left.shape[1], depth // 2):
+        depth //= 2
+    return [Tile(*(pair if position else pair[::-1]), depth, warps=4, stages=4) for pair in sides]
 
 
 def _suits_tiles(ctx: Lowering, node: Node) -> bool:
     """For a matrix that is not narrow. Rows of a symbolic number may become many, and are left to the library."""
     (rows, columns), depth = node.tensor.shape, node.operand(0).tensor.shape[1]
-    if not expr.known_le(rows, FEW_ROWS) or node.operand(0).tensor.dtype.itemsize != 2:
+    if 1 in (columns, depth) or not expr.known_le(rows, FEW_ROWS) or node.operand(0).tensor.dtype.itemsize != 2:
         return False
     device = node.tensor.device
     return (
@@ -103,9 +106,11 @@ def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], 
         if hint(rows) > FEW_ROWS:
             continue
         packing = _packing(matrix)
-        if rows == 1:
+        is_plain = not packing and position == 1 and _suits_tiles(ctx, node)
+        # Sums down the columns of a matrix would be split, and take a second launch.
+        if rows == 1 and not (is_plain and natural_order(matrix)[-1] == 1):
             return {"sums": functools.partial(_as_sums, ctx, node, position, packing or 1)}
-        if matmul.can_tile(node) and (packing or (position == 1 and _suits_tiles(ctx, node))):
+        if is_plain or (packing and matmul.can_tile(node)):
             return {
                 f"tiles of {tile.height}x{tile.width}": functools.partial(_in_tiles, ctx, node, position, tile)
                 for tile in _tiles(node, position, is_computed=bool(packing))

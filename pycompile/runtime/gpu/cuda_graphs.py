@@ -132,7 +132,8 @@ class Replayed(_Recorded):
         if unchanged is None:
             return None
         fixed = {*unchanged, *self.pinned}
-        return self._record(key, sizes, Call(lambda x: self.run(*x), inputs, fixed, to_lend, self.host_outputs))
+        call = Call(lambda x: self.run(*x), inputs, fixed, to_lend, self.host_outputs, pinned=self.pinned)
+        return self._record(key, sizes, call)
 
     def _observe(self, key: Hashable, inputs: Sequence[object]) -> Whereabouts | None:
         """The inputs that all such calls have had in common, or None for the first.

@@ -100,6 +100,7 @@ class Call(NamedTuple):
     host_outputs: Collection[int] = ()  # those that are on the CPU, except in a recording, as attention's seed is
     loan: Loan | None = None  # for a backward
     uses_up: bool = False
+    pinned: Collection[int] = ()  # the fixed inputs by whose addresses the recording is looked up
 
 
 class Recording:
@@ -110,9 +111,10 @@ class Recording:
         self.number = next(_numbers)
         self.lends = call.to_lend is not None
         tensors = tensors_among(call.inputs)
-        self.fixed = tuple(sorted(call.fixed))
+        self.fixed = sorted(call.fixed)
         self.addresses = {tensors[at].data_ptr() for at in self.fixed}
-        self.whereabouts = _C.addresses(call.inputs, self.fixed)
+        self.checked = tuple({*call.fixed} - {*call.pinned})
+        self.whereabouts = _C.addresses(call.inputs, self.checked)
         self.moving = [at for at in tensors if at not in call.fixed]
 
         self._allocated: list[torch.Tensor] | None  # for the first loan
@@ -170,7 +172,7 @@ class Recording:
 
     def reads(self, inputs: Sequence[object]) -> bool:
         """Whether the inputs that it reads in place are still there."""
-        return bool(_C.addresses(inputs, self.fixed) == self.whereabouts)
+        return bool(_C.addresses(inputs, self.checked) == self.whereabouts)
 
     def replay(self, inputs: Sequence[object]) -> tuple[list[object], Loan | None]:
         """The outputs, with None for each of those that make up the loan."""
