@@ -132,13 +132,13 @@ def _tiling(operands: Operands) -> _Tiling:
     query = operands.query.meta
     _, _, keys, width = operands.value.meta.shape
     side = max(_side(query.shape[3]), _side(width))
+    is_widened = query.device.type == "cuda" and cuda.architecture(query.device) < TENSOR_CORES
     if not has_few_queries(query):
-        is_widened = query.device.type == "cuda" and cuda.architecture(query.device) < TENSOR_CORES
         tiles = TALL_TILES[4 if is_widened else query.dtype.itemsize]
         return _Tiling(1, 1, next(blocks for most, blocks in tiles.items() if side <= most))
     group = _group_size(operands)
     expected = keys if isinstance(keys, int) else max(hint(keys), LONG_CACHE)
-    step = min(TILE_BYTES // (side * query.dtype.itemsize), 128, _side(expected))
+    step = min(TILE_BYTES // (side * query.dtype.itemsize), 32 if is_widened else 128, _side(expected))
     pieces = _piece_count(max(hint(_tile_count(query, group, TILE_SIDE)), 1), -(-expected // step))
     return _Tiling(group, pieces, Blocks(TILE_SIDE, step, 4))
 

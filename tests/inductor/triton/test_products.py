@@ -69,7 +69,7 @@ def test_the_library_gets_aligned_rows_in_both_passes(monkeypatch):
     monkeypatch.setattr(torch, "mm", aligned_product)
     monkeypatch.setattr(tiles, "beats_library", lambda *_: False)
     monkeypatch.setattr(tensor_cores, "PAD_THRESHOLD", 16)
-    check(F.linear, *[leaf(*shape, dtype=torch.float16) for shape in ((20, 24), (75, 24), (75,))])
+    check(F.linear, *[leaf(*shape, dtype=torch.float16) for shape in ((36, 40), (75, 40), (75,))])
     assert calls == [True] * 3
 
 
