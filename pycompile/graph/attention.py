@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pycompile.graph.ir import Graph, Node
 
-ABSORBING = -(2.0**40)  # a bias so far below zero leaves nothing of the score that it is added to, in float32
+ABSORBING = -(2.0**29)  # a bias below this leaves nothing of a usual score that it is added to, in float32
 
 
 def with_dense_mask(

@@ -108,6 +108,18 @@ def test_repeated_heads(name, key_heads, device):
     assert [call.operand("key").tensor.shape[1] for call in calls] == [key_heads] * 4
 
 
+def test_one_repeated_head_that_starts_anywhere(device):
+    def layer(query, memory):
+        return attend(query, *map(REPETITIONS["interleaved"], memory.view(2, 1, 1, 70, 64)))
+
+    def story(run):
+        query, memory = run.leaf(1, 4, 70, 64), run.leaf(3 + 2 * 70 * 64)
+        output = run.compile(layer)(query, memory[3:])
+        return with_strides(output), run.gradients([output], [query, memory])
+
+    check(story, device, torch.bfloat16)
+
+
 def test_repeated_heads_whose_gradient_has_another_term(device):
     def layer(query, key):
         repeated = REPETITIONS["expanded"](key)

@@ -84,7 +84,7 @@ def test_grouped_heads_keep_their_gradients(is_shared, monkeypatch):
     assert rebuild.called != is_shared
 
 
-@pytest.mark.parametrize("fill", [None, -torch.inf, torch.finfo().min, -5.0])
+@pytest.mark.parametrize("fill", [None, -torch.inf, torch.finfo().min, -1e9, -5.0])
 def test_a_dense_mask_gives_what_the_math_path_gives(fill):
     query, key, value = leaf(2, 20, 3, 16).transpose(1, 2), torch.randn(2, 3, 20, 16), leaf(2, 3, 20, 16)
     visible = torch.ones(20, 20, dtype=torch.bool).triu(4)  # of which the first columns are empty
