@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -38,10 +40,10 @@ def __getattr__(name: str) -> Any:
     """Importing this package loads neither torch nor the compiler; the first use of it does."""
     if name not in __all__:
         raise AttributeError(f"module 'pycompile' has no attribute {name!r}")
-    from pycompile.runtime.collector import collector_paused
+    from pycompile.runtime.collector import long_lived
 
     module = "pycompile.runtime.exported" if name == "load_exported" else "pycompile.api"  # the first needs no torch
-    with collector_paused():
+    with contextlib.nullcontext() if module in sys.modules else long_lived():
         return globals().setdefault(name, getattr(importlib.import_module(module), name))
 
 

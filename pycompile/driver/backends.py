@@ -14,7 +14,7 @@ from pycompile.capture.dispatch.cache import Backend, Cache, Conversion, Variant
 from pycompile.graph import Graph
 from pycompile.graph.convention import Staged
 from pycompile.options import Options, unknown
-from pycompile.runtime.collector import collector_paused
+from pycompile.runtime.collector import long_lived
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -23,15 +23,16 @@ ENTRY_POINT_GROUPS = ("pycompile_backends", "torch_dynamo_backends")
 
 
 def _convert_frame(variants: Variants, function: types.FunctionType, values: Sequence[object]) -> Conversion:
-    with torch._C.DisableTorchFunction():
-        from pycompile.capture.convert import convert_frame
+    import_compiler()
+    from pycompile.capture.convert import convert_frame
 
     return convert_frame(variants, function, values)
 
 
+@functools.cache
 def import_compiler() -> None:
-    """For `background`, ahead of the first call. Each child process would otherwise import it again."""
-    with collector_paused(), torch._C.DisableTorchFunction():
+    """`background` does so ahead of the first call. Each child process would otherwise import it again."""
+    with long_lived(), torch._C.DisableTorchFunction():
         for name in ("capture.convert", "capture.dispatch.forking", "driver.pipelines"):
             importlib.import_module(f"pycompile.{name}")
 
