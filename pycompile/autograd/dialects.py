@@ -1,14 +1,15 @@
-"""What partitioning and pruning need to know about a graph's operators, for ATen and for primitives."""
+"""What this stage knows of the later ones: their compilers, and their operators, be they ATen's or primitives."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from pycompile.autograd.views import is_view_call
 from pycompile.graph import Graph, Node, TensorMeta
+from pycompile.graph.convention import CompiledGraph, InputUpdate
 from pycompile.graph.operators import Kind, Target
 from pycompile.prims import ops
 from pycompile.prims.registry import DECOMPOSITIONS
@@ -54,3 +55,23 @@ ATEN: Dialect = Dialect(
     ),
     writes_in_place=False,
 )
+
+
+ForwardCompiler = Callable[[Graph, Sequence[InputUpdate]], CompiledGraph]
+
+
+class Compilers(NamedTuple):
+    """What the later stages do with functional graphs."""
+
+    lower: Callable[[Graph], Graph]  # from ATen to the dialect
+    dialect: Dialect
+    forward: ForwardCompiler
+    backward: Callable[[Graph], CompiledGraph]  # its function takes one list, and may empty it
+    kernel_randomness: bool = False
+    # In place of `forward`, for a whole graph without gradients.
+    inference: ForwardCompiler | None = None
+    # In place of `forward`, for one with gradients. It is given the inputs that it may store some outputs into.
+    storing: Callable[[Graph, Mapping[int, int]], CompiledGraph] | None = None
+    takes_regions: Callable[[Graph], bool] | None = None  # whether the layers of a graph of torch calls may be regions
+    is_stored: bool = False
+    remake: Callable[[], Compilers] | None = None  # it gives these compilers again, and can be stored

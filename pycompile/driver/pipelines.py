@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from pycompile.autograd import dialects
-from pycompile.autograd.compiler import Compilers, ForwardCompiler, stage_calls
+from pycompile.autograd.compiler import stage_calls
+from pycompile.autograd.dialects import Compilers, ForwardCompiler
 from pycompile.autograd.runtime.wrappers import keeping_random_state
 from pycompile.diagnostics import log
 from pycompile.errors import EagerByDesign

@@ -15,7 +15,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from pycompile.autograd import dialects
-from pycompile.autograd.compiler import Compilers, stage_calls
+from pycompile.autograd.compiler import stage_calls
+from pycompile.autograd.dialects import Compilers
 from pycompile.capture.attempts import Captured, capture
 from pycompile.capture.bytecode.entry import Entry
 from pycompile.capture.guards import queries

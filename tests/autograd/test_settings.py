@@ -10,7 +10,7 @@ from helpers import assert_compiled, assert_same, check_story, forget_stored_var
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pycompile
-from pycompile.autograd import compiler
+from pycompile.autograd import training
 from pycompile.capture.dispatch.background import workers
 from pycompile.tracing.modes import flushes_denormals
 
@@ -81,14 +81,14 @@ def test_the_background_flushes_denormals_as_its_caller_does():
 
 
 def test_a_backward_is_built_under_the_settings_of_its_forward(monkeypatch):
-    seen, prune = [], compiler.pruned
+    seen, prune = [], training.pruned
 
     def spy(*args):
         seen.append((flushes_denormals(), torch.get_default_dtype()))
         return prune(*args)
 
     forget_stored_variants()
-    monkeypatch.setattr(compiler, "pruned", spy)
+    monkeypatch.setattr(training, "pruned", spy)
     x = leaf(4)
     with flushing_denormals(), doubles_by_default():
         y = pycompile.compile(lambda x: x.sin().sum())(x)

@@ -8,7 +8,7 @@ import torch
 from helpers import assert_compiled
 
 import pycompile
-from pycompile.inductor.cpp import rules
+from pycompile.inductor.cpp import products
 from pycompile.runtime.cpu import isa, toolchain
 
 # The largest error in units of the last place, in float32 and in float64.
@@ -152,7 +152,7 @@ def test_small_halves_survive_flush_denormal(capability, monkeypatch):
 
     if capability == "portable":
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
-        monkeypatch.setattr(rules, "is_library_faster", lambda *args: False)
+        monkeypatch.setattr(products, "is_library_faster", lambda *args: False)
     inputs = torch.arange(1, 2049).short().view(torch.float16), torch.ones(64, 20, dtype=torch.float16)
     wanted = convert(*inputs)
     torch.set_flush_denormal(True)

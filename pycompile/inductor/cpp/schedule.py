@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pycompile.inductor.cpp.templates import epilogue
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import Load, Op, with_loads_replaced
 from pycompile.inductor.ir.loops import Epilogue, Kernel, Nest, Step, Store, Template, extent, points
@@ -38,9 +37,13 @@ def _rows_of(group: Group) -> Rows | None:
 
 
 def _join(isa: Host, group: Group, nest: Nest) -> Nest | None:
-    if group.whole:
-        cut = isinstance(group.whole, Template) and epilogue.as_matrix(isa, nest, group.whole, group.nests)
+    if isinstance(group.whole, Template):
+        from pycompile.inductor.cpp.templates import epilogue  # late, like all of the templates
+
+        cut = epilogue.as_matrix(isa, nest, group.whole, group.nests)
         return cut[0] if cut else None
+    if group.whole:
+        return None
     cut_so_far = _rows_of(group)
     if cut_so_far is None and _can_merge(group.nests, nest):
         return nest
@@ -60,6 +63,8 @@ def _finish(isa: Host, groups: Sequence[Group]) -> Step:
     private = group.private
     if not isinstance(group.whole, Template) or not group.nests:
         return group.whole or _kernel(group, private)
+    from pycompile.inductor.cpp.templates import epilogue
+
     nests, unit = epilogue.on_tile(isa, group.nests, group.whole)
     kernel = Kernel(None, _merged(nests, private), None)
     return group.whole._replace(epilogue=Epilogue(kernel, unit, group.whole.results[0] in private))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 
+from pycompile.graph import Node
 from pycompile.inductor.cpp.codegen import generate_code
 from pycompile.inductor.cpp.rules import RULES
 from pycompile.inductor.cpp.schedule import schedule
 from pycompile.inductor.cpp.storage import STORAGE
-from pycompile.inductor.cpp.templates.planar import folds_depth, prefers_channels_last
 from pycompile.inductor.target import Target
 from pycompile.runtime.cpu.isa import Host
 
@@ -20,8 +20,20 @@ def cpp_target(isa: Host) -> Target:
         RULES,
         STORAGE,
         schedule(isa),
-        prefers_channels_last=functools.partial(prefers_channels_last, isa),
+        prefers_channels_last=functools.partial(_prefers_channels_last, isa),
         accumulates=lambda dtype: True,
         generate_code=functools.partial(generate_code, isa),
-        folds_depth=functools.partial(folds_depth, isa),
+        folds_depth=functools.partial(_folds_depth, isa),
     )
+
+
+def _prefers_channels_last(isa: Host, node: Node) -> bool:
+    from pycompile.inductor.cpp.templates import planar  # late, like all of the templates
+
+    return planar.prefers_channels_last(isa, node)
+
+
+def _folds_depth(isa: Host, node: Node) -> bool:
+    from pycompile.inductor.cpp.templates import planar
+
+    return planar.folds_depth(isa, node)
