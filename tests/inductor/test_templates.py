@@ -1,5 +1,7 @@
 """Products, convolutions and attention: every way of computing each, on every instruction set."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pycompile
-from pycompile.inductor.cpp import codegen
+from pycompile.inductor.cpp import invocations
 from pycompile.inductor.cpp.templates import epilogue
 
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
@@ -187,7 +189,7 @@ def test_depthwise_windows_slide_along_lines_of_any_length(each_host, dtype):
 
 def test_templates_are_told_what_their_epilogues_stream(monkeypatch):
     found = []
-    monkeypatch.setattr(codegen, "streams", lambda template: found.append(epilogue.streams(template)) or found[-1])
+    monkeypatch.setattr(invocations, "streams", lambda template: found.append(epilogue.streams(template)) or found[-1])
     check(
         lambda x, weight, bias, residual: (x @ weight + bias + residual[3:, 5:]).bfloat16(),
         *[torch.randint(4, shape).float() for shape in [(64, 40), (40, 48), (48,), (67, 53)]],
@@ -352,3 +354,14 @@ def test_the_result_does_not_depend_on_the_number_of_threads():
     torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
     torch.testing.assert_close(first[0], function(*inputs), rtol=1e-4, atol=1e-3)
     assert_compiled()
+
+
+def test_layers_of_any_width_share_the_kernel_of_their_epilogue():
+    def layers(x, *weights):
+        for weight in weights:
+            x = (x @ weight).tanh()
+        return x
+
+    widths = 64, 96, 160, 48
+    weights = [torch.randn(a, b) / 8 for a, b in itertools.pairwise(widths)]
+    check(layers, torch.randn(40, 64), *weights, kernels=1)

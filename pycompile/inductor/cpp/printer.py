@@ -33,14 +33,12 @@ MAX_UNROLLED = 256  # operations in all vectors of a row with borders, which the
 
 class Printed(NamedTuple):
     body: str  # of `void (const i64* arguments, i64 thread, i64 count)`
-    arguments: list[Buffer | Symbol]  # after the first, which is the address of the fault flag
+    arguments: list[Buffer | Symbol | int]  # after the first, which is the address of the fault flag
 
 
 def print_kernel(kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | Symbol] = ()) -> Printed:
     """The body of a kernel's function, and its arguments, which begin with `leading`."""
-    printer = KernelPrinter(kernel, vector_bytes)
-    for argument in leading:
-        printer.name(argument)
+    printer = KernelPrinter(kernel, vector_bytes, leading)
     body = [line for nest in kernel.nests for line in NestPrinter(printer, nest).lines()]
     if kernel.row:
         body = block(printer.loop_header(kernel.row), body)
@@ -49,7 +47,9 @@ def print_kernel(kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | S
     declarations = [printer.declaration(buffer) for buffer in list(printer.names) if isinstance(buffer, Buffer)]
     arguments = list(printer.names)
     sizes = [
-        f"const i64 {printer.names[x]} = arguments[{at}];" for at, x in enumerate(arguments, 1) if isinstance(x, Symbol)
+        f"const i64 {printer.names[x]} = arguments[{at}];"
+        for at, x in enumerate(arguments, 1)
+        if not isinstance(x, Buffer)
     ]
     return Printed("\n".join(indented(["i64* fault = (i64*)arguments[0];", *sizes, *declarations, *body])), arguments)
 

@@ -33,16 +33,20 @@ from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
 
 MIN_SHUFFLED_LANES = 4  # for each vector that is loaded. Fewer are gathered as fast.
+MAX_PASSED_STRIDES = 16
 
 
 class KernelPrinter:
     """Names things by their order of appearance, so that equal kernels have equal text."""
 
-    def __init__(self, kernel: Kernel, vector_bytes: int) -> None:
+    def __init__(self, kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | Symbol]) -> None:
         self.kernel = kernel
         self.vector_bytes = vector_bytes
         self.written = set(kernel.writes())
-        self.names: dict[Buffer | Symbol, str] = {}
+        self.place = {x for x in leading if isinstance(x, Symbol)}  # of the tile that a template calls it on
+        self.names: dict[Buffer | Symbol | int, str] = {}
+        for argument in leading:
+            self.name(argument)
 
     def name(self, thing: Buffer | Symbol) -> str:
         if isinstance(thing, Symbol) and thing.limit is not None:
@@ -69,7 +73,19 @@ class KernelPrinter:
             operands = ", ".join(self.size(side, special) for side in (atom.left, atom.right))
             return f"{'unsigned_' if unsigned else ''}{atom.function}({operands})"
 
-        return expr.as_code(size, show)
+        parts = []
+        for atoms, c in expr.terms(size).items() if self.place else ():
+            if not self.place.isdisjoint(atoms) and (stride := self.passed_stride(c)):
+                parts.append(" * ".join([stride, *map(show, atoms)]))
+                size -= c * expr.product(atom.expr for atom in atoms)
+        return " + ".join(parts if parts and size == 0 else [*parts, expr.as_code(size, show)])
+
+    def passed_stride(self, stride: int) -> str | None:
+        """The argument for a step from tile to tile, so that layers of any width share their epilogue."""
+        has_room = stride in self.names or sum(type(x) is int for x in self.names) < MAX_PASSED_STRIDES
+        if stride <= self.vector_bytes // 4 or not has_room:
+            return None
+        return self.names.setdefault(expr.checked_constant(stride), f"stride{len(self.names)}")
 
     def span(self, loop: Symbol, unit: int) -> tuple[str, str]:
         length = self.size(extent(loop))
