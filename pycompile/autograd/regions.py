@@ -11,9 +11,10 @@ import dataclasses
 import operator
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from pycompile.autograd.dialects import PRIMS
 from pycompile.autograd.forward import Autograd, ForwardTrace, trace_forward
@@ -311,11 +312,18 @@ class _Call(NamedTuple):
         return self.record(self.staged.forward, self.staged.outputs, operands, written=written)[len(updates) :]
 
 
+class _Context(FunctionCtx):
+    """The fields of a `_Node`'s context, for the type checker."""
+
+    call: _Call
+    saved_tensors: tuple[StandIn, ...]
+
+
 class _Node(torch.autograd.Function):
     """A layer's node in the autograd graph of the whole."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, operands: Sequence[StandIn], *leaves: StandIn) -> tuple[StandIn, ...]:
+    def forward(ctx: _Context, call: _Call, operands: Sequence[StandIn], *leaves: StandIn) -> tuple[StandIn, ...]:
         backward = call.staged.backward
         assert backward is not None
         outputs = call.forward(operands)
@@ -328,8 +336,8 @@ class _Node(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *tangents: StandIn | None) -> tuple[StandIn | None, ...]:
-        call: _Call = ctx.call
+    def backward(ctx: _Context, *tangents: StandIn | None) -> tuple[StandIn | None, ...]:
+        call = ctx.call
         backward = call.staged.backward
         assert backward is not None
         if (tangent := tangents[backward.root]) is None:

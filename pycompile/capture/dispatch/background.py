@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -20,6 +20,13 @@ REST_FACTOR = 10
 MAX_REST_SECONDS = 1.0
 
 
+class Job(Protocol):
+    """A `Future`, whatever it gives."""
+
+    def done(self) -> bool: ...
+    def exception(self) -> BaseException | None: ...
+
+
 class Workers:
     """The compile lock and the background thread of this process."""
 
@@ -30,7 +37,7 @@ class Workers:
     def renew(self) -> None:
         self.lock = threading.RLock()
         self.pool = ThreadPoolExecutor(1, "pycompile")
-        self.latest: Future[Any] | None = None
+        self.latest: Job | None = None
 
     @property
     def are_busy(self) -> bool:
@@ -56,8 +63,8 @@ class Workers:
                 modes.apply()
                 return work()
 
-        self.latest = self.pool.submit(in_callers_modes)
-        return self.latest
+        self.latest = future = self.pool.submit(in_callers_modes)
+        return future
 
 
 workers = Workers()
