@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from pycompile.graph import Origin
-from pycompile.symbolic.expr import Size, Symbol
+from pycompile.symbolic.expr import Size, Symbol, substitute
 
 
 class PlanLabel(str):
@@ -24,6 +24,17 @@ class KernelLabel(str):
     sizes: Sequence[Size]
     operations: Size  # multiply-adds, or instructions of about their cost, if there were no vectors
     traffic: Sequence[tuple[Size, Size]]  # for each buffer: its bytes, and those that the loops would touch
+
+    def with_sizes(self, values: Mapping[Symbol, Size]) -> KernelLabel:
+        """That of another layer's replica, in which these sizes take the place of symbols."""
+        sizes = [substitute(size, values) for size in self.sizes]
+        operations = substitute(self.operations, values)
+        traffic = [(substitute(whole, values), substitute(touched, values)) for whole, touched in self.traffic]
+        if (sizes, operations, traffic) == (self.sizes, self.operations, self.traffic):
+            return self
+        label = KernelLabel(self)
+        vars(label).update(vars(self), sizes=sizes, operations=operations, traffic=traffic)
+        return label
 
 
 def module_names(root: torch.nn.Module) -> dict[int, str]:

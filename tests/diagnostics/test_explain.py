@@ -144,3 +144,19 @@ def test_watching_a_training_step_compiles_nothing_anew():
         raise KeyError
     assert report.graphs_run == 3 and not report.time["compiling"]
     assert_compiled(graphs=2)
+
+
+def test_each_layer_of_a_region_counts_with_its_own_sizes():
+    layers = nn.ModuleList(nn.Linear(64, 64, bias=False) for _ in range(2))
+
+    def run(xs):
+        return [layer(x).tanh().sin().cos().exp().neg().abs().sqrt() for layer, x in zip(layers, xs, strict=True)]
+
+    compiled, xs = pycompile.compile(run, dynamic=True), [torch.randn(30, 64), torch.randn(500, 64)]
+    with torch.no_grad():
+        compiled([torch.randn(30, 64), torch.randn(30, 64)])
+        with pycompile.explain() as report:
+            assert_same(compiled(xs), run(xs))
+    [product] = [x for x in report.kernels if "@" in x.shapes]
+    assert product.operations == 530 * 64 * 64 and "30..500" in product.shapes
+    assert_compiled()

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
+from pycompile.diagnostics.labels import KernelLabel
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.loops import Address, Kernel, Replica, Template
 from pycompile.records import Record
@@ -38,7 +39,7 @@ class Code(NamedTuple):
     """What runs one kernel or template."""
 
     invocations: tuple[Invocation, ...]  # none waits for another
-    label: str  # for profiles
+    label: KernelLabel
     work: Size  # roughly the number of simple instructions, if there were no vectors
     workspace: Buffer | None = None  # each thread has its own, which all steps share
 
@@ -57,7 +58,8 @@ class Code(NamedTuple):
             Invocation(function, tuple([x if type(x) is int else moved(x) for x in arguments]))
             for function, arguments in self.invocations
         ]
-        return self._replace(invocations=tuple(invocations), work=substitute(self.work, replica.sizes))
+        label = self.label.with_sizes(replica.sizes) if replica.sizes else self.label
+        return Code(tuple(invocations), label, substitute(self.work, replica.sizes), self.workspace)
 
 
 PrintedSteps: TypeAlias = Mapping[Kernel | Template | Replica, Code]
