@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -30,7 +31,7 @@ from pycompile.capture.interpreter.loop import MAX_FRAMES, Stop, run_frame
 from pycompile.capture.interpreter.rolled import Unrolled
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import INTROSPECTION, CannotRebuild, LazyValue, Raised, Unbuilt
-from pycompile.capture.python_types import is_a
+from pycompile.capture.python_types import is_a, is_library, is_ours
 from pycompile.capture.pytorch import distributed, instance_histories, torch_state
 from pycompile.capture.pytorch.checkpoints import place_early_stop
 from pycompile.errors import EagerByDesign, Unsupported
@@ -143,7 +144,7 @@ def _attempt(
     if not torch_state.guard_ambient_state(t):
         reason = EagerByDesign("a call under a dispatch mode, a torch.func transform or forward-mode autograd")
         reason.remedy = "Outside that, the function is compiled."
-        reason.origin = Origin(function.__code__.co_filename, function.__code__.co_firstlineno, function.__name__)
+        reason.origin = _first_line(function, values)
         return Captured(t, builder, None, reason=reason)
     roots = [t.heap.root(source, value) for source, value in zip(t.guards.roots, (function, *values), strict=True)]
     modes = Modes.current()
@@ -186,6 +187,18 @@ def _attempt(
     bucket_bytes = torch_state.gradient_bucket_bytes(t) if trains else 0
     t.heap.guard_aliasing()
     return Captured(t, builder, result, inputs, is_break, bucket_bytes)
+
+
+def _first_line(function: types.FunctionType, values: Sequence[object]) -> Origin | None:
+    """That of the user's function. The call of a module begins in our code or torch's, and stands for its `forward`."""
+    candidates: list[object] = [function]
+    if values and is_a(values[0], torch.nn.Module):
+        candidates.append(inspect.unwrap(inspect.getattr_static(type(values[0]), "forward")))
+    for candidate in candidates:
+        if isinstance(candidate, types.FunctionType) and not (is_ours(candidate) or is_library(candidate)):
+            code = candidate.__code__
+            return Origin(code.co_filename, code.co_firstlineno, code.co_name)
+    return None
 
 
 def _first_frame(t: Trace, function: types.FunctionType, entry: Entry, values: list[LazyValue]) -> Frame:

@@ -273,3 +273,17 @@ def test_the_code_around_a_meta_tensor_is_compiled():
             return compile(function)(x)
 
     check_story(story, graphs=2, breaks=1)
+
+
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return x * 2
+
+
+@pytest.mark.parametrize("name", ["__call__", "forward"])
+def test_a_module_that_is_left_to_eager_is_named_by_its_own_line(name, caplog):
+    x = torch.randn(3)
+    with FlopCounterMode(display=False):
+        torch.testing.assert_close(getattr(pycompile.compile(Doubling()), name)(x), x * 2)
+    [message] = caplog.messages
+    assert f"{__file__}:{Doubling.forward.__code__.co_firstlineno} in forward" in message and "by design" in message
