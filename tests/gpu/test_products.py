@@ -46,6 +46,18 @@ def test_small_layers_and_their_gradients(dtype, device, listed_kernels):
     assert_tiled(listed_kernels, device, 4)
 
 
+@pytest.mark.parametrize(("channels", "columns"), [(24, 16), (144, 40), (480, 112), (128, 512)])
+@torch.no_grad()
+def test_a_convolution_computes_its_operand(channels, columns, device, listed_kernels):
+    def story(run):
+        x, gate, weight = run.randn(40, 23, 21, channels), run.randn(channels), run.randn(columns, channels) / 16
+        project = run.compile(lambda x: F.conv2d(x.relu() * gate[..., None, None], weight[..., None, None]).tanh())
+        return with_strides(project(x.movedim(3, 1)))
+
+    check(story, device, torch.bfloat16)
+    assert_tiled(listed_kernels, device, len(listed_kernels))
+
+
 def test_an_operand_may_start_anywhere(device, listed_kernels):
     def story(run):
         function, weight = run.compile(lambda x, w: F.gelu(x @ w)), run.randn(96, 384) / 8

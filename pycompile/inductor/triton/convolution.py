@@ -47,26 +47,28 @@ def convolution(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, *options: obje
 
 def _by_pixels(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window, tile: Tile) -> Lazy:
     order = channels_last_order(node.tensor.ndim)
-    return _in_tiles(ctx, node, ctx.in_order(x, order), ctx.in_order(weight, order), window, tile)
+    is_pointwise = set(weight.meta.shape[2:]) == {1} and set(window.padding) == {0}
+    if not (is_pointwise and tiles.is_prologue(x, weight.meta.shape[0], tile)):
+        x = Pinned(ctx.in_order(x, order))
+    return _in_tiles(ctx, node, x, Pinned(ctx.in_order(weight, order)), window, tile)
 
 
 def _by_lines(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window, tile: Tile) -> Lazy:
     """A whole line of the window is one tap, whose pixels stand side by side in a padded copy of the image."""
 
-    def in_lines(value: Lazy, margins: Sequence[Size], count: Size) -> Strided:
+    def in_lines(value: Lazy, margins: Sequence[Size], count: Size) -> Lazy:
         spare = (0, FEW_CHANNELS - value.meta.shape[1])
         value = padded(value, [(0, 0), spare, *[(margin, margin) for margin in margins]], 0)
         buffer, meta = ctx.in_order(value, channels_last_order(value.meta.ndim))
         shape = meta.shape[0], weight.meta.shape[-1] * FEW_CHANNELS, *meta.shape[2:-1], count
-        return Strided(buffer, meta._replace(shape=shape))
+        return Pinned(Strided(buffer, meta._replace(shape=shape)))
 
     none = (0,) * len(window.padding)
     operands = in_lines(x, window.padding, x.meta.shape[-1]), in_lines(weight, none, 1)
     return _in_tiles(ctx, node, *operands, window._replace(padding=none), tile)
 
 
-def _in_tiles(ctx: Lowering, node: Node, images: Strided, kernels: Strided, window: Window, tile: Tile) -> Lazy:
-    x, weight = Pinned(images), Pinned(kernels)
+def _in_tiles(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window, tile: Tile) -> Lazy:
     _, channels, *sides = weight.meta.shape
     across, down = (Symbol(name, limit=channels) for name in ("k", "l"))
     tap = Symbol("tap", limit=expr.product(sides))

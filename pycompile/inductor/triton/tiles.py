@@ -7,6 +7,7 @@ most of the host's time.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,13 +15,14 @@ import torch
 
 from pycompile.graph import Node, TensorMeta
 from pycompile.graph.operators import Kind
+from pycompile.inductor.ir.buffers import BufferKind
 from pycompile.inductor.ir.expressions import Tile
-from pycompile.inductor.ir.lazy import Lazy
+from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted
 from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
-from pycompile.inductor.triton.storage import REARRANGEMENTS
+from pycompile.inductor.triton.storage import REARRANGEMENTS, STORAGE, elements_read
 from pycompile.prims import ops
 from pycompile.runtime.gpu import cuda
 from pycompile.symbolic import expr
@@ -35,11 +37,10 @@ TILES = (
     Tile(32, 32, 128, 4, stages=4),
     Tile(16, 32, 256, 4),
 )
-SMALL_TILE = (
-    8192  # elements, for four warps. Several such programs share a multiprocessor, and hide each other's waits.
-)
+SMALL_TILE = 8192  # elements, for four warps. Such programs share a multiprocessor, and hide each other's waits.
 CACHED_BYTES = 4 << 20  # of the right operand, that stay in the L2 cache while the left one passes through
-BAND = 16
+BAND = 16  # rows of tiles, for a right operand that does not
+MOST_READINGS = 4  # of an operand that is computed as it is read
 MIN_SIDE = 16  # that tensor cores take
 MIN_PROGRAMS = 96  # for most multiprocessors to have one
 MAX_FUSED_DEPTH = 512  # beyond this, the library's arithmetic saves more time than a pass over the result takes
@@ -139,11 +140,24 @@ def ways(node: Node, problem: Problem, in_tiles: Callable[[Tile], Lazy]) -> dict
     names: dict[Tile, str] = {}
     for tile in TILES:
         if not expr.known_le(problem.rows, tile.height // 2) or tile is TILES[-1]:
-            names.setdefault(
-                _fitted(tile, problem, node.operand(0).tensor.dtype), f"tiles of {tile.height}x{tile.width}"
-            )
+            fitted = _fitted(tile, problem, node.operand(0).tensor.dtype)
+            names.setdefault(fitted, f"tiles of {tile.height}x{tile.width}")
     ranked = sorted(names, key=functools.partial(_merit, problem), reverse=True)
     return {names[tile]: functools.partial(in_tiles, tile) for tile in ranked}
+
+
+def is_prologue(x: Lazy, columns: Size, tile: Tile) -> bool:
+    """Whether the left operand is better computed as it is read, which each column of tiles does anew.
+
+    That saves a pass if it is cheaply made from vectors and one tensor, which no kernel of ours has stored.
+    """
+    large = [buffer for buffer, elements in elements_read(x).items() if elements > hint(x.meta.shape[1])]
+    if len(large) != 1 or large[0].kind not in (BufferKind.RESULT, BufferKind.INPUT) or natural_order(x)[-1] != 1:
+        return False
+    source = large[0].meta
+    is_plain = (source.numel, source.dtype) == (x.meta.numel, x.meta.dtype) and is_aligned(source)
+    is_cheap = hint(columns) <= MOST_READINGS * tile.width and not STORAGE.is_hoisted(x, math.inf)
+    return is_plain and is_cheap and not x.in_memory()
 
 
 def stored(ctx: Lowering, node: Node, product: Lazy, order: Sequence[int]) -> Lazy:

@@ -41,6 +41,7 @@ def integers(random, dtype, *shape):
 def judge(random, product, calls):
     """Each call is a list of inputs. With several, the sizes that differ are symbolic."""
     consumer = random.choice(CONSUMERS)
+    producer = random.choice((lambda x: x, lambda x: (x * 2 - 1).relu() - x))
 
     def observed(function, inputs):
         results = function(*inputs)
@@ -49,8 +50,8 @@ def judge(random, product, calls):
         seeds = [(torch.rand(x.shape, generator=generator) < 0.1).to(x.dtype) for x in results]
         return results, torch.autograd.grad(results, inputs, seeds)
 
-    def function(*inputs):
-        return consumer(product(*inputs))
+    def function(x, *weights):
+        return consumer(product(producer(x), *weights))
 
     for first, *others in zip(*calls, strict=True):
         for dim in range(first.ndim):
