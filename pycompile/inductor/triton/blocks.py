@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from pycompile.inductor.ir.loops import extent, is_ragged, points
 from pycompile.inductor.triton.grid import Grid, dot_in
-from pycompile.runtime.gpu.triton_kernels import Blocks
+from pycompile.runtime.gpu.triton_kernels import WARP_SIZE, Blocks
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import hint
 
 MIN_PROGRAMS = 256  # about two for each multiprocessor
 MAX_PERSISTENT_LENGTH = 8192
+MAX_TINY_SIZE = 16384  # elements, of a kernel that takes as long as one of its threads. So each gets only one.
 MIN_VECTOR_ROW = 512  # in a matrix-vector product. Shorter ones share a block anyway.
 MAX_VECTOR_LENGTH = 8  # a thread seldom takes more elements
 
@@ -52,6 +53,9 @@ def candidates(grid: Grid) -> list[Blocks]:
         return [Blocks(dot.tile.height, dot.tile.width, dot.tile.warps, dot.tile.stages)]
     if grid.is_tiled:
         return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))]
+    if extent(grid.r) == 1 and expr.known_le(extent(grid.x), MAX_TINY_SIZE):
+        height = min(_power_of_two(rows), 4 * WARP_SIZE)
+        return [Blocks(height, 1, max(height // WARP_SIZE, 1))]
     # Sizes that are symbolic may well grow, so their example does not make a block small.
     rows = rows if isinstance(extent(grid.x), int) else max(rows, MIN_PROGRAMS)
     length = length if isinstance(extent(grid.r), int) or is_ragged(extent(grid.r)) else max(length, 128)

@@ -38,6 +38,7 @@ if triton.knobs.runtime.interpret:
     library = types.SimpleNamespace(**{name: _stand_in(function) for name, function in _FUNCTIONS.items()})
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+FEW_PROGRAMS = tl.constexpr(200)  # leave room on every multiprocessor
 
 
 @tl.core.builtin
@@ -50,11 +51,13 @@ def _starts_early(_semantic: TritonSemantic) -> tl.constexpr:
 def wait_for_earlier_kernels() -> None:
     """Programmatic dependent launch: a kernel is started early, and calls this before it touches any memory.
 
-    It returns when the kernel before has ended, and so all before that. The next one may then be started in its turn.
+    It returns when the kernel before has ended, and so all before that. The next one may then be started in its turn,
+    unless this one fills the GPU: its programs would crowd onto the multiprocessors that are the first to have room.
     """
     if not INTERPRETED and _starts_early():
         cuda.gdc_wait()
-        cuda.gdc_launch_dependents()
+        if tl.num_programs(0) <= FEW_PROGRAMS:
+            cuda.gdc_launch_dependents()
 
 
 @triton.jit
