@@ -10,10 +10,10 @@ from pycompile.inductor.target import Target
 from pycompile.prims import ops
 from pycompile.prims.arguments import integers_at, prim_of
 from pycompile.prims.core import Value
+from pycompile.runtime.gpu.interleaved import ALIGNMENT
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
 
-ALIGNMENT = 8  # elements. Tensor cores are several times faster on rows of whole 16 bytes.
 PAD_THRESHOLD = 256  # rows, columns and depth
 TRANSPOSE = (1, 0)
 

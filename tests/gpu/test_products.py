@@ -67,19 +67,25 @@ def test_an_operand_may_start_anywhere(device, listed_kernels):
     assert_tiled(listed_kernels, device, 1)
 
 
-@pytest.mark.parametrize(("depth", "words"), [(256, 9001), (264, 9002), (1032, 4099)])
-def test_a_vocabulary_of_odd_size_under_autocast(depth, words, device):
+@pytest.mark.parametrize(
+    ("depth", "words", "length", "mode"),
+    [(256, 9001, 700, None), (1032, 4099, 700, None), (264, 9002, 1101, None), (256, 4097, 2101, "reduce-overhead")],
+)
+def test_a_vocabulary_of_odd_size_under_autocast(depth, words, length, mode, device):
     def head(x, hidden, weight, bias):
         return F.linear(F.linear(x, hidden).tanh(), weight, bias)
 
     def story(run):
         weights = [(run.randn(*shape) / 16).requires_grad_() for shape in ((depth, 2048), (words, depth), (words,))]
-        inputs = run.leaf(3, 700, 2048), *weights
-        with run.autocast():
-            output = run.compile(head)(*inputs)
-        return with_strides(output, *run.gradients([output], inputs))
+        inputs = run.leaf(3, length, 2048), *weights
+        compiled, results = run.compile(head), []
+        for _ in range(3 if mode else 1):
+            with run.autocast():
+                output = compiled(*inputs)
+            results = with_strides(output, *run.gradients([output], inputs))
+        return results
 
-    check(story, device, autocast=torch.bfloat16)
+    check(story, device, autocast=torch.bfloat16, mode=mode, replays=2 * bool(mode))
 
 
 @pytest.mark.parametrize(("kernel", "stride", "padding"), [(7, 2, 3), (16, 16, 0), (3, 1, 1)])

@@ -184,7 +184,7 @@ def _shifted(dim: int, start: Size, index: Index) -> Index:
 def cat(ctx: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
     largest = max(pieces, key=lambda piece: expr.hint(piece.meta.numel))
     buffer = Buffer(node.tensor.like(node.tensor.shape, order=ctx.wanted.get(node) or natural_order(largest)))
-    _write_pieces(ctx, pieces, buffer, dim, 0)
+    write_pieces(ctx, pieces, buffer, dim, 0)
     return Lazy.of(buffer)
 
 
@@ -200,11 +200,11 @@ def append(ctx: Lowering, node: Node, pieces: Sequence[Lazy], dim: int) -> Lazy:
     call = ctx.program.steps.pop()
     ctx.program.steps.insert(0, call)  # where it ends no parallel region
     [buffer] = call.writes()
-    _write_pieces(ctx, pieces[1:], buffer, dim, old.meta.shape[dim])
+    write_pieces(ctx, pieces[1:], buffer, dim, old.meta.shape[dim])
     return Pinned(Strided(buffer, meta))
 
 
-def _write_pieces(ctx: Lowering, pieces: Sequence[Lazy], buffer: Buffer, dim: int, start: Size) -> None:
+def write_pieces(ctx: Lowering, pieces: Sequence[Lazy], buffer: Buffer, dim: int, start: Size) -> None:
     for piece in pieces:
         ctx.program.write(piece, buffer, functools.partial(_shifted, dim, start))
         start = start + piece.meta.shape[dim]

@@ -13,44 +13,30 @@ from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.lowering import contractions
 from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.contractions import call_library, for_blas
-from pycompile.inductor.lowering.rules import converted, elementwise, padded, viewed
+from pycompile.inductor.lowering.rules import converted, elementwise
 from pycompile.inductor.target import Rule
 from pycompile.inductor.tensor_cores import padding
-from pycompile.inductor.triton import decoding, matmul, narrow
+from pycompile.inductor.triton import decoding, library, matmul, narrow
 from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
 from pycompile.inductor.triton.convolution import convolution
 from pycompile.inductor.triton.flex import flex_attention
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
-from pycompile.runtime.gpu import cuda
-
-OLDEST_BFLOAT16 = 80  # the architecture
-
-
-def _by_library(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
-    meta, columns = node.tensor, node.tensor.shape[-1]
-    if extra := padding(node, columns):
-        operands = for_blas(ctx, a), for_blas(ctx, padded(b, ((0, 0), (0, extra)), 0))
-        whole = call_library(ctx, meta.like((meta.shape[0], columns + extra)), torch.mm, None, *operands)
-        return viewed(whole, ops.narrow, 1, 0, columns, 1)
-    can_widen = meta.ndim == 2 and meta.device.type == "cuda" and cuda.architecture(meta.device) >= OLDEST_BFLOAT16
-    if can_widen and a.meta.dtype != meta.dtype and ctx.usage.ends_up_stored(node):
-        return ctx.call_for_tensor(torch.mm, (for_blas(ctx, a), for_blas(ctx, b), meta.dtype), meta.like(meta.shape))
-    return contractions.matmul_by_library(ctx, node, a, b)
 
 
 def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     if contractions.suits_loops(node, can_stream=True):
         return contractions.as_loops(ctx, node)
-    library = functools.partial(_by_library, ctx, node, a, b)
-    choices = narrow.ways(ctx, node, a, b) or matmul.ways(ctx, node, library)
+    if library.suits_interleaving(ctx, node):
+        return library.interleaved_product(ctx, node, a, b)
+    choices = narrow.ways(ctx, node, a, b) or matmul.ways(ctx, node, lambda: library.product(ctx, node, a, b))
     return contractions.choose(ctx, node, choices)
 
 
 def biased_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> Lazy:
-    def library() -> Lazy:
+    def by_library() -> Lazy:
         if padding(node, b.meta.shape[1]):
-            return with_bias(_by_library(ctx, node, a, b))
+            return with_bias(library.product(ctx, node, a, b))
         operands = Pinned(ctx.strided(bias)), for_blas(ctx, a), for_blas(ctx, b)
         return call_library(ctx, node.tensor, torch.addmm, None, *operands)
 
@@ -62,9 +48,11 @@ def biased_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> L
         )
         return converted(ctx.program.realize(converted(total, a.meta.dtype)), dtype)  # as the library leaves it
 
+    if library.suits_interleaving(ctx, node):
+        return library.interleaved_product(ctx, node, a, b, bias)
     if streamed := narrow.ways(ctx, node, a, b):
         return with_bias(contractions.choose(ctx, node, streamed))
-    return contractions.choose(ctx, node, matmul.ways(ctx, node, library, with_bias))
+    return contractions.choose(ctx, node, matmul.ways(ctx, node, by_library, with_bias))
 
 
 def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:

@@ -9,7 +9,7 @@ from torch import nn
 import pycompile
 from pycompile.inductor import tensor_cores
 from pycompile.inductor.triton import tiles
-from pycompile.runtime.gpu import launchers
+from pycompile.runtime.gpu import interleaved, launchers
 
 
 def half(*shape, scale=1.0):
@@ -58,6 +58,26 @@ def test_unaligned_rows_are_stored_by_their_product_in_bands_of_tiles(monkeypatc
     monkeypatch.setattr(launchers, "FEW_PROGRAMS", 1000)
     check(F.linear, half(2, 35, 24), half(61, 24, scale=0.2), half(61))
     assert len(listed_kernels) == products_in(listed_kernels) == 1 and "band" in listed_kernels[0]
+
+
+@pytest.mark.parametrize(("columns", "has_bias"), [(73, False), (74, True), (76, False), (79, True)])
+def test_unaligned_rows_are_interleaved_sets_of_aligned_ones(columns, has_bias, monkeypatch, listed_kernels):
+    def aligned_products(a, b, out):
+        calls.append(all(x.data_ptr() % 16 == 0 and {step % 8 for step in x.stride()} == {0, 1} for x in (a, b, out)))
+        return bmm(a, b, out=out)
+
+    calls, bmm = [], torch.bmm
+    monkeypatch.setattr(torch, "bmm", aligned_products)
+    monkeypatch.setattr(interleaved, "MIN_ROWS", 2)
+    monkeypatch.setattr(tensor_cores, "PAD_THRESHOLD", 16)
+    weights = [half(columns, 24, scale=0.2), half(columns)][: 1 + has_bias]
+    first = half(3, 25, 24)
+    pycompile.mark_dynamic(first, 1)
+    compiled = pycompile.compile(F.linear)
+    for x in (first, half(3, 400, 24), half(3, 2, 24)):
+        torch.testing.assert_close(compiled(x, *weights), F.linear(x, *weights), atol=0.02, rtol=0.02)
+    assert_compiled()
+    assert len(calls) >= 2 and all(calls) and (has_bias or not listed_kernels)
 
 
 def test_the_library_gets_aligned_rows_in_both_passes(monkeypatch):
