@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
@@ -83,8 +83,23 @@ def _stage_whole(graph: Graph, forward: ForwardTrace, compilers: Compilers, opti
         return stage_piece(segment, trace_forward(segment, autograd), plain)
 
     if cuts := find_cuts(graph, forward, options):
-        return stage_segments(graph, forward, cuts, stage_segment)
+        shares = len(cuts) > 1 and compilers.takes_regions and compilers.takes_regions(graph)
+        return stage_segments(graph, forward, cuts, _once_for_equal(stage_segment) if shares else stage_segment)
     return stage_piece(graph, forward, compilers)
+
+
+def _once_for_equal(stage: Stage) -> Stage:
+    """Has equal segments share their code, as those of layers that fill a KV cache in training do."""
+    from pycompile.autograd.repeats import form_of  # late, to shorten the cold start of small graphs
+
+    known: dict[Hashable, Staged] = {}
+
+    def stage_once(segment: Graph, autograd: Sequence[Autograd]) -> Staged:
+        if (key := (form_of(segment), *autograd)) not in known:
+            known[key] = functools.cache(stage(segment, autograd))
+        return known[key]
+
+    return stage_once
 
 
 def _stage_apart(

@@ -16,6 +16,7 @@ import torch
 
 from pycompile.graph import Graph, Node, TensorMeta, nodes_in
 from pycompile.graph.assumptions import check_truth
+from pycompile.graph.ir import hashable
 from pycompile.graph.operators import Kind
 from pycompile.graph.regions import MIN_CALLS
 from pycompile.symbolic.expr import Expr
@@ -63,6 +64,16 @@ def find_layers(graph: Graph, parameters: Container[Node]) -> list[Layer]:
             end = starts[-1] + period
     counts = Counter(layer.form for layer in layers)
     return [layer for layer in layers if counts[layer.form] > 1]
+
+
+def form_of(graph: Graph) -> Hashable:
+    """A key that only graphs which make the same calls on like inputs have in common."""
+    if not all(map(_is_pure, graph.nodes)):
+        return graph
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    layer = _layer(graph.nodes, [position[node] for node in graph.output_nodes])
+    places = [*map(graph.inputs.index, layer.operands)]
+    return layer.form, hashable([layer.sizes, places, [x.meta for x in graph.inputs]])
 
 
 def _name(node: Node) -> str:
@@ -177,7 +188,7 @@ class _Form(tuple[Hashable, ...]):
     """A long key, whose hash is that of a few of its parts."""
 
     def __hash__(self) -> int:
-        return hash(self[:: len(self) // 4])
+        return hash(self[:: len(self) // 4 + 1])
 
 
 def _passes_only_tensors(layer: Layer) -> bool:

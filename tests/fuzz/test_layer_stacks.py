@@ -5,6 +5,7 @@ Layers that are equal share their code, so one that is wrongly taken as equal co
 
 import os
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import pycompile
+from pycompile.autograd import training
 from pycompile.autograd.repeats import find_layers
 from pycompile.driver.pipelines import PIPELINES
 
@@ -124,6 +126,15 @@ def observed(stack, trains, *arguments):
     return tree_leaves([results, arguments, gradients(results, arguments)])
 
 
+def assert_agree(compiled, stack, trains, arguments):
+    got, want = (observed(function, trains, *fresh_copy(arguments)) for function in (compiled, stack))
+    for ours, theirs in zip(got, want, strict=True):
+        assert (ours is None) == (theirs is None)
+        if theirs is not None:  # a deep stack amplifies rounding, and another function is off by far more
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * max(theirs.abs().max().item(), 1))
+            assert ours.requires_grad == theirs.requires_grad
+
+
 def test_layer_stack(slow_seed, regions):
     rng = random.Random(slow_seed)
     torch.manual_seed(slow_seed)
@@ -137,12 +148,7 @@ def test_layer_stack(slow_seed, regions):
         state = [torch.randn(batch, 3 + k * (length > 5), WIDTH) for k in range(depth)]
         counts = [torch.randn(4) for _ in range(depth)]
         arguments = x, weights, torch.randn(length, WIDTH), torch.randperm(WIDTH), state, counts
-        got, want = (observed(function, trains, *fresh_copy(arguments)) for function in (compiled, stack))
-        for ours, theirs in zip(got, want, strict=True):
-            assert (ours is None) == (theirs is None)
-            if theirs is not None:  # a deep stack amplifies rounding, and another function is off by far more
-                torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * max(theirs.abs().max().item(), 1))
-                assert ours.requires_grad == theirs.requires_grad
+        assert_agree(compiled, stack, trains, arguments)
     assert_compiled(graphs=None, breaks=None, fallbacks=None)
     assert not is_regular or regions.calls >= depth - 1 or os.environ.get("PYCOMPILE_TARGET") == "triton"
 
@@ -161,3 +167,23 @@ def test_a_layer_that_differs_in_one_way_shares_nothing(name, odd, monkeypatch):
     own = [node.operand(1) for node in graph.nodes if node.target is F.linear]
     layers = find_layers(graph, ())
     assert [k for k, weight in enumerate(own) if any(weight in layer.operands for layer in layers)] == [0, 1, 3, 4]
+
+
+def test_layer_stack_that_is_cut_in_each_layer(slow_seed):
+    """An output that feeds later calls ends a segment, and equal segments share their code."""
+    rng = random.Random(slow_seed)
+    torch.manual_seed(slow_seed)
+    lines = [*rng.sample([line for line in LINES if "'" in line], 2), "seen.append(h)"]
+    used = [name for name in SETTINGS if f"'{name}'" in "".join(lines)]
+    settings = [{name: SETTINGS[name][0] for name in used} for _ in range(6)]
+    name = rng.choice(used)
+    settings[rng.randrange(6)][name] = rng.choice(SETTINGS[name])
+    stack = stack_of(lines, settings, "h")
+    arguments = torch.randn(2, 5, WIDTH), random_weights(rng, 6, True), torch.randn(5, WIDTH), *[None] * 3
+    with mock.patch.object(training, "partition", wraps=training.partition) as partition:
+        assert_agree(pycompile.compile(stack, eager_random=True), stack, True, arguments)
+    assert_compiled(graphs=None, breaks=None, fallbacks=None)
+    is_regular = (
+        len(set(map(repr, settings))) == 1 and len({(w.stride(), w.requires_grad) for w, _ in arguments[1]}) == 1
+    )
+    assert not is_regular or partition.call_count <= 4 or os.environ.get("PYCOMPILE_TARGET") == "triton"
