@@ -11,7 +11,7 @@ from torch import nn
 
 import pycompile
 from pycompile.capture.convert import FrameConversion
-from pycompile.capture.dispatch import cache
+from pycompile.capture.dispatch import cache, forking
 from pycompile.capture.dispatch.background import workers
 from pycompile.errors import CompileWarning
 from pycompile.runtime.cpu import toolchain
@@ -149,3 +149,19 @@ def test_code_that_no_call_fits_counts_towards_the_limit():
         compiled(torch.ones(4))
     assert_same(compiled(torch.ones(2)), torch.ones(2).sin())
     assert_compiled(eager_frames=1)
+
+
+def policy():
+    return os.sched_getscheduler(0)
+
+
+def test_a_child_works_in_idle_time_unless_it_starves(monkeypatch):
+    def starving():
+        while policy() == os.SCHED_IDLE:
+            time.sleep(1)
+        return policy()
+
+    monkeypatch.setattr(forking, "CHECK_SECONDS", 0.05)
+    assert forking.in_child(starving)() == policy()
+    monkeypatch.setattr(forking, "MIN_SHARE", 0)
+    assert forking.in_child(policy)() == os.SCHED_IDLE
