@@ -40,7 +40,10 @@ class Copier:
 
     def __call__(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
         for group in self.groups:
-            torch._foreach_copy_([targets[at] for at in group], [sources[at] for at in group])
+            if len(group) == 1:  # a plain copy takes the GPU a quarter of the time
+                targets[group[0]].copy_(sources[group[0]])
+            else:
+                torch._foreach_copy_([targets[at] for at in group], [sources[at] for at in group])
         for at, part in self.irregular.items():
             targets[at][part].copy_(sources[at][part])
 
