@@ -124,7 +124,7 @@ def test_a_few_queries_read_the_cache_in_place(batch, heads, key_heads, queries,
 def test_a_few_rows_through_a_gated_layer(rows, dtype, is_transposed, device):
     def layer(x, gate, up, down, bias):
         h = F.rms_norm(x, [1024])
-        return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down, bias)
+        return F.layer_norm(x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down, bias), [1024])
 
     def story(run):
         shapes = (2816, 1024), (2816, 1024), (1024, 2816)

@@ -17,7 +17,7 @@ from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.contractions import SMALL_MATRIX
 from pycompile.inductor.lowering.rules import converted, reduce, viewed
-from pycompile.inductor.triton import matmul
+from pycompile.inductor.triton import matmul, split_k
 from pycompile.inductor.triton.storage import elements_read
 from pycompile.prims import ops
 from pycompile.runtime.gpu import cuda
@@ -26,7 +26,9 @@ from pycompile.symbolic.expr import hint
 
 FEW_ROWS = 32  # with many more, the library's faster arithmetic repays a widened copy
 MOST_PACKED = 8  # elements that come from one in memory
-STEP_BYTES = 512  # of each row and column of a tile
+# For 16-bit operands. The widest is the fastest, if there are enough. Deep steps keep many bytes on their way.
+TILES = (Tile(16, 64, 128, 4, stages=4), Tile(16, 32, 256, 4, stages=4), Tile(16, 16, 256, 4, stages=4))
+MIN_TILES = 72
 MANY_COLUMNS = 2048  # enough for the narrowest tiles to occupy every multiprocessor
 MAX_IDLE_DEPTH = 4096  # with fewer columns. Beyond it the library is faster, which splits the depth among programs.
 
@@ -72,16 +74,30 @@ def _in_tiles(ctx: Lowering, node: Node, position: int, tile: Tile) -> Lazy:
     return matmul.in_tiles(ctx, node, tile, inlined=position)
 
 
+def _split(ctx: Lowering, node: Node) -> dict[str, Callable[[], Lazy]]:
+    rows, columns = map(hint, node.tensor.shape)
+    tile = TILES[0]._replace(height=16 if rows <= 16 else FEW_ROWS, width=64 if columns >= MANY_COLUMNS else 32)
+    pieces = split_k.piece_count(ctx, node, tile)
+
+    def build() -> Lazy:
+        _store_rows(ctx, node, 1)
+        return split_k.product(ctx, node, tile, pieces)
+
+    return {"split depth": build} if pieces > 1 and columns < MIN_TILES * TILES[0].width else {}
+
+
 def _tiles(node: Node, position: int, is_computed: bool) -> list[Tile]:
-    """The rule's choice, and others that are worth timing. Deep steps keep many bytes on their way."""
+    """The rule's choice, and others that are worth timing."""
     rows, columns = (hint(node.tensor.shape[dim]) for dim in (1 - position, position))
-    first = 16 if columns < 4 * MANY_COLUMNS else 32
-    sides = [(16 if rows <= 16 else 32, width) for width in dict.fromkeys((first, 16, 32, 64))]
     left = node.operand(0).tensor
-    depth = STEP_BYTES // left.dtype.itemsize // (2 if is_computed else 1)  # computing a matrix takes registers
-    while depth > 16 and expr.known_le(left.shape[1], depth // 2):
-        depth //= 2
-    return [Tile(*(pair if position else pair[::-1]), depth, warps=4, stages=4) for pair in sides]
+    tiles = []
+    for tile in sorted(TILES, key=lambda tile: columns < MIN_TILES * tile.width and tile is not TILES[-1]):
+        depth = tile.depth * 2 // left.dtype.itemsize // (2 if is_computed else 1)  # computing takes registers
+        while depth > 16 and expr.known_le(left.shape[1], depth // 2):
+            depth //= 2
+        sides = tile.height if rows <= tile.height else FEW_ROWS, tile.width
+        tiles.append(Tile(*(sides if position else sides[::-1]), depth, tile.warps, tile.stages))
+    return tiles
 
 
 def _suits_tiles(ctx: Lowering, node: Node) -> bool:
@@ -111,7 +127,7 @@ def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], 
         if rows == 1 and not (is_plain and natural_order(matrix)[-1] == 1):
             return {"sums": functools.partial(_as_sums, ctx, node, position, packing or 1)}
         if is_plain or (packing and matmul.can_tile(node)):
-            return {
+            return (_split(ctx, node) if is_plain else {}) | {
                 f"tiles of {tile.height}x{tile.width}": functools.partial(_in_tiles, ctx, node, position, tile)
                 for tile in _tiles(node, position, is_computed=bool(packing))
             }

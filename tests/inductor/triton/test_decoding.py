@@ -117,6 +117,19 @@ def test_products_of_few_rows(rows, dtype, is_transposed, listed_kernels):
     assert len(listed_kernels) == 1 or rows > 1 or is_transposed
 
 
+@pytest.mark.parametrize("rows, is_transposed", [(1, True), (3, False), (20, True)])
+def test_a_norm_adds_up_the_pieces_of_a_deep_product(rows, is_transposed, listed_kernels):
+    def function(x, weight, bias, residual):
+        total = residual + F.linear(x, weight, bias)
+        return total, F.layer_norm(total, [40])
+
+    weight = torch.randn(576, 40).t() if is_transposed else torch.randn(40, 576)
+    inputs = [x.half() for x in (torch.randn(rows, 576) / 20, weight, torch.randn(40), torch.randn(rows, 40))]
+    assert_accurate(pycompile.compile(function)(*inputs), function(*inputs), function(*widened(inputs)))
+    assert_compiled()
+    assert len(listed_kernels) == 2 and "piece" in listed_kernels[0]
+
+
 def test_a_matrix_times_a_vector_of_any_length():
     def function(matrix, vector):
         return (matrix @ vector).relu(), matrix.sum(1) @ matrix
