@@ -117,6 +117,7 @@ class Lowering:
         )
         self.frozen = {graph.inputs[position] for position in settings.frozen}  # and what is computed from them alone
         self.left_to_aten: set[Node] = set()
+        self.epilogues: set[Node] = set()  # the tensors that the kernel of some product is to store
         self.holds_bytes = any(
             x.dtype in (torch.int8, torch.uint8) for x in tensors_in([x.meta for x in self.positions])
         )

@@ -32,11 +32,13 @@ from pycompile.symbolic.expr import Size, hint
 TILES = (
     Tile(128, 128, 64, 8),
     Tile(64, 128, 64, 4),
-    Tile(64, 64, 64, 4, stages=4),
+    Tile(64, 64, 128, 4),
     Tile(64, 32, 128, 4, stages=4),
+    Tile(64, 16, 128, 4, stages=5),
     Tile(32, 32, 128, 4, stages=4),
     Tile(16, 32, 256, 4),
 )
+WARP_GROUP_ROWS = 64  # that Hopper's fast instructions take
 SMALL_TILE = 8192  # elements, for four warps. Such programs share a multiprocessor, and hide each other's waits.
 CACHED_BYTES = 4 << 20  # of the right operand, that stay in the L2 cache while the left one passes through
 BAND = 16  # rows of tiles, for a right operand that does not
@@ -45,7 +47,7 @@ MIN_SIDE = 16  # that tensor cores take
 MIN_PROGRAMS = 96  # for most multiprocessors to have one
 MAX_FUSED_DEPTH = 512  # beyond this, the library's arithmetic saves more time than a pass over the result takes
 # Multiplications, and their depth, that take the GPU less time than a call of the library takes the host.
-MAX_SMALL_WORK = 1 << 30
+MAX_SMALL_WORK = 1 << 29
 MAX_SMALL_DEPTH = 5120
 # Turing's tensor cores are out of Triton's reach, and those of Blackwell's largest chips out of a plain loop's.
 LIBRARY_ARCHITECTURES = (75, *range(100, 120))
@@ -74,12 +76,12 @@ def _is_reduced(usage: Usage, node: Node) -> bool:
     return any(user.kind is Kind.REDUCTION for user in users) or any(_is_reduced(usage, user) for user in shown)
 
 
-def saves_a_pass(usage: Usage, product: Node, is_padded: bool) -> bool:
-    """Whether the product leads only to elementwise operators, which would otherwise be a kernel of their own.
+def _epilogue(usage: Usage, product: Node, is_padded: bool) -> set[Node]:
+    """What is stored, if the product leads only to elementwise operators, which would be a kernel of their own.
 
     If the library's result `is_padded`, it takes such a kernel just to store it.
     """
-    pending, seen = [(product, is_padded)], set()
+    pending, seen, results = [(product, is_padded)], set(), set()
     while pending:
         node, is_computed = visit = pending.pop()
         if visit in seen:
@@ -87,13 +89,14 @@ def saves_a_pass(usage: Usage, product: Node, is_padded: bool) -> bool:
         seen.add(visit)
         if usage.ends_up_stored(node):
             if not is_computed or _is_reduced(usage, node):
-                return False
+                return set()
+            results.add(node)
             continue
         for user in usage.users[node]:
             if user.kind is not Kind.ELEMENTWISE and user.target not in REARRANGEMENTS:
-                return False
+                return set()
             pending.append((user, is_computed or user.target not in (ops.convert, *REARRANGEMENTS)))
-    return True
+    return results
 
 
 def reaches_tensor_cores(product: Node) -> bool:
@@ -105,14 +108,18 @@ def reaches_tensor_cores(product: Node) -> bool:
 
 
 def beats_library(ctx: Lowering, node: Node, problem: Problem) -> bool:
-    """If the operands are aligned."""
+    """If the operands are aligned. The product then claims its epilogue."""
     rows, columns, depth, taps = problem
     if not reaches_tensor_cores(node) or not isinstance(depth, int) or not isinstance(columns, int):
         return False
     depth *= taps
     is_small = isinstance(rows, int) and rows * columns * depth <= MAX_SMALL_WORK and depth <= MAX_SMALL_DEPTH
     is_padded = columns % MAX_VECTOR_LENGTH != 0
-    return is_small or (depth <= MAX_FUSED_DEPTH * (1 + is_padded) and saves_a_pass(ctx.usage, node, is_padded))
+    if is_small or depth > MAX_FUSED_DEPTH * (1 + is_padded):
+        return is_small
+    results = _epilogue(ctx.usage, node, is_padded) - ctx.epilogues  # only one of the products that meet can take it
+    ctx.epilogues |= results
+    return bool(results)
 
 
 def _shortened(side: int, size: Size) -> int:
@@ -137,9 +144,11 @@ def _merit(problem: Problem, tile: Tile) -> tuple[int, bool]:
 
 def ways(node: Node, problem: Problem, in_tiles: Callable[[Tile], Lazy]) -> dict[str, Build]:
     """A kernel for each size of tile. The first is the rule's choice, and the others are worth timing."""
+    low = [tile.height for tile in TILES if expr.known_le(problem.rows, tile.height)]
+    heights = [min(low)] if low and min(low) <= WARP_GROUP_ROWS else [WARP_GROUP_ROWS, 2 * WARP_GROUP_ROWS]
     names: dict[Tile, str] = {}
     for tile in TILES:
-        if not expr.known_le(problem.rows, tile.height // 2) or tile is TILES[-1]:
+        if tile.height in heights:
             fitted = _fitted(tile, problem, node.operand(0).tensor.dtype)
             names.setdefault(fitted, f"tiles of {tile.height}x{tile.width}")
     ranked = sorted(names, key=functools.partial(_merit, problem), reverse=True)

@@ -143,7 +143,7 @@ def test_wide_indices(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("tile", ["128x128", "16x32"])
+@pytest.mark.parametrize("tile", ["128x128", "64x16"])
 def test_the_product_template_takes_an_epilogue(tile, dtype, monkeypatch, listed_kernels):
     monkeypatch.setattr(compiler.autotune, "choose", lambda *_: f"tiles of {tile}")
     monkeypatch.setattr(timing, "ROUNDS", 1)
@@ -157,7 +157,7 @@ def test_autotuning_races_the_library_the_tiles_and_the_blocks(monkeypatch, tmp_
     monkeypatch.setenv("PYCOMPILE_LOG", "autotune")
     check(lambda x, w: (x @ w).softmax(1), torch.randn(40, 30), torch.randn(30, 50), mode="max-autotune")
     log = capsys.readouterr().err
-    assert all(word in log for word in ("library", "tiles of 64x64", "Blocks("))
+    assert all(word in log for word in ("library", "tiles of 64x32", "Blocks("))
 
 
 def test_a_split_variance_may_end_exactly_where_a_piece_begins():
