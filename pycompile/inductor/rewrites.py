@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 
 from pycompile.graph import Graph, Node, map_nodes, nodes_in
+from pycompile.inductor.gelu import argument_of_gelu
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.lowering.contractions import suits_loops
 from pycompile.inductor.outer_products import contract_outer_products, factor_squared_norms
@@ -27,18 +28,46 @@ from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, integers_at
 from pycompile.prims.core import FLOATS, Prim, Value
 from pycompile.prims.decompositions.helpers import along
+from pycompile.runtime.gpu.interleaved import ALIGNMENT
+from pycompile.symbolic.expr import hint
 
 Rewrite = Callable[[Rewriter, Target, Node], Value | None]
+
+MIN_GELU_ROWS = 512  # with fewer, a kernel of ours may be faster, and takes any epilogue
 
 
 def fuse_lone_bias(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
     """Has a matrix product add its bias, if no kernel follows that would add it for free."""
-    if ops.biased_matmul not in target.rules:
+    operands = _product_and_bias(rewriter, node) if ops.biased_matmul in target.rules else None
+    if operands is None:
         return None
+    usage = rewriter.usage
+    users = usage.users[node]
+    is_only_converted = len(users) == 1 and users[0].target is ops.convert and node not in usage.outputs
+    rounded = users[0] if is_only_converted else node
+    loses_precision = rounded.tensor.dtype != operands[0].dtype  # the library rounds to its operands' dtype
+    if loses_precision or not usage.ends_up_stored(rounded):
+        return None
+    return _in_place_of(node, ops.biased_matmul(*operands))
+
+
+def fuse_gelu(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
+    """Has a large matrix product add its bias and apply GELU's tanh form, which is the one that the library has."""
+    if ops.gelu_matmul not in target.rules or node.tensor.dtype.itemsize != 2 or node.operand(0).target is not ops.mul:
+        return None
+    total = argument_of_gelu(rewriter.usage, node) if rewriter.usage.ends_up_stored(node) else None
+    if total is None or (operands := _product_and_bias(rewriter, total)) is None:
+        return None
+    a, b, _ = operands
+    is_large = hint(a.shape[0]) >= MIN_GELU_ROWS and b.shape[1] % ALIGNMENT == 0
+    return _in_place_of(node, ops.gelu_matmul(*operands)) if is_large and a.dtype == node.tensor.dtype else None
+
+
+def _product_and_bias(rewriter: Rewriter, node: Node) -> tuple[Value, Value, Value] | None:
+    """Both matrices and the vector, if the sum is that of a product and a bias."""
     first, second = node.operand(0), node.operand(1)
     result, rows = (second, first) if first.target is ops.expand else (first, second)
-    usage = rewriter.usage
-    product = _product_beneath(usage, result)
+    product = _product_beneath(rewriter.usage, result)
     if product is None or rewriter.counterpart(product).target is not ops.matmul or rows.target is not ops.expand:
         return None
     if product.tensor.ndim != 2 or suits_loops(product, can_stream=True):
@@ -49,14 +78,12 @@ def fuse_lone_bias(rewriter: Rewriter, target: Target, node: Node) -> Value | No
         bias = bias.operand(0)
     if not bias.tensor.shape == b.shape[1:] == node.tensor.shape[-1:] or bias.tensor.dtype != a.dtype:
         return None
-    users = usage.users[node]
-    is_only_converted = len(users) == 1 and users[0].target is ops.convert and node not in usage.outputs
-    rounded = users[0] if is_only_converted else node
-    loses_precision = rounded.tensor.dtype != a.dtype  # the library rounds to its operands' dtype
-    if loses_precision or not usage.ends_up_stored(rounded):
-        return None
-    total = ops.biased_matmul(a, b, rewriter.value(bias)).to(node.tensor.dtype)
-    return total if total.shape == node.tensor.shape else ops.reshape(total, node.tensor.shape)
+    return a, b, rewriter.value(bias)
+
+
+def _in_place_of(node: Node, matrix: Value) -> Value:
+    result = matrix.to(node.tensor.dtype)
+    return result if result.shape == node.tensor.shape else ops.reshape(result, node.tensor.shape)
 
 
 def _product_beneath(usage: Usage, node: Node) -> Node | None:
@@ -155,7 +182,7 @@ def _without(node: Node, *prims: Prim) -> Node:
 REWRITES: dict[Prim, list[Rewrite]] = {
     ops.add: [fuse_lone_bias, scatter_into_addend],
     ops.cat: [select_among_pieces],
-    ops.convert: [skip_rounding_of_gradient],
+    ops.convert: [fuse_gelu, skip_rounding_of_gradient],
     ops.convolution: [multiply_patches, fold_depth],
     ops.matmul: [contract_outer_products, align_operands],
     ops.mul: [mark_variance],

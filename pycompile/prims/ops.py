@@ -574,8 +574,13 @@ def _biased_matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torc
     return torch.addmm(bias.to(wide), a.to(wide), b.to(wide))
 
 
-# It adds a vector to each row. Only `inductor/rewrites.py` makes it, for a target that has a rule for it.
+def _gelu_matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.gelu(_biased_matmul(a, b, bias), approximate="tanh")
+
+
+# They add a vector to each row. Only `inductor/rewrites.py` makes them, for a target that has rules for them.
 biased_matmul = Prim("biased_matmul", Kind.PRODUCT, _biased_meta, _biased_matmul)
+gelu_matmul = Prim("gelu_matmul", Kind.PRODUCT, _biased_meta, _gelu_matmul)
 
 
 def dense_flex_attention(

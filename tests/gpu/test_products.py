@@ -58,6 +58,19 @@ def test_a_convolution_computes_its_operand(channels, columns, device, listed_ke
     assert_tiled(listed_kernels, device, len(listed_kernels))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_library_applies_gelu(dtype, device, listed_kernels):
+    def story(run):
+        layer = run.compile(lambda x, w, bias: F.gelu(F.linear(x, w, bias), approximate="tanh"))
+        x, weight, bias = run.randn(3, 700, 256), run.randn(520, 256) / 8, run.randn(520)
+        extremes = run.place(torch.tensor([torch.nan, torch.inf, -torch.inf, -300.0]).repeat(130))
+        special = layer(x, weight, extremes)
+        return with_strides(layer(x, weight, bias)), special.isnan(), special.isinf(), special == 0
+
+    check(story, device, dtype)
+    assert not listed_kernels
+
+
 def test_an_operand_may_start_anywhere(device, listed_kernels):
     def story(run):
         function, weight = run.compile(lambda x, w: F.gelu(x @ w)), run.randn(96, 384) / 8

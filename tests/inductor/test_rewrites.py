@@ -80,6 +80,31 @@ def test_operands_are_padded_where_they_are_contiguous(monkeypatch, function, in
     assert rewritten_prims(monkeypatch, triton_target(host(), False), function, *inputs).count(ops.pad) == copies
 
 
+def spelled_out(x, cubic=0.044715):
+    return 0.5 * x * (1.0 + torch.tanh(0.7978845608 * (x + cubic * torch.pow(x, 3.0))))
+
+
+@pytest.mark.parametrize(
+    ("activation", "is_fused"),
+    [
+        (lambda y: F.gelu(y, approximate="tanh"), True),
+        (lambda y: spelled_out(y.view(2, 256, 24)), True),
+        (lambda y: y * 0.5 * (1.0 + torch.tanh(0.79788456 * y * (1 + 0.044715 * y * y))), True),
+        (F.gelu, False),
+        (lambda y: spelled_out(y, cubic=0.045), False),
+        (lambda y: spelled_out(y) * 2, False),
+        (lambda y: (spelled_out(y), y), False),
+        (lambda y: spelled_out(y.half().bfloat16()), False),
+        (lambda y: spelled_out(y + y[0]), False),
+        (lambda y: spelled_out(y.t().reshape(512, 24)), False),
+    ],
+)
+def test_only_the_tanh_form_of_gelu_joins_a_product(monkeypatch, activation, is_fused):
+    function = lambda *inputs: activation(F.linear(*inputs))  # noqa: E731
+    found = rewritten_prims(monkeypatch, triton_target(host(), False), function, *layer(512, 16, 24))
+    assert (ops.gelu_matmul in found) == is_fused
+
+
 def test_a_target_gets_no_primitive_that_it_cannot_lower(monkeypatch):
     found = rewritten_prims(monkeypatch, cpp_target(host()), F.linear, *layer(256, 257, 259))
     assert ops.matmul in found and ops.pad not in found

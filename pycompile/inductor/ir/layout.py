@@ -18,7 +18,7 @@ from pycompile.symbolic.expr import Size, Symbol
 Order = Sequence[int]
 Preference = Callable[[Node], bool]
 
-MATRIX_PRODUCTS = (ops.matmul, ops.integer_matmul, ops.biased_matmul)
+MATRIX_PRODUCTS = (ops.matmul, ops.integer_matmul, ops.biased_matmul, ops.gelu_matmul)
 
 
 def _order_wanted_by(

@@ -13,7 +13,7 @@ from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.contractions import call_library, for_blas, matmul_by_library
-from pycompile.inductor.lowering.rules import padded, viewed, write_pieces
+from pycompile.inductor.lowering.rules import converted, padded, viewed, write_pieces
 from pycompile.inductor.tensor_cores import padding
 from pycompile.prims import ops
 from pycompile.runtime.gpu import cuda, interleaved
@@ -34,6 +34,17 @@ def product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
     if can_widen and a.meta.dtype != meta.dtype and ctx.usage.ends_up_stored(node):
         return ctx.call_for_tensor(torch.mm, (for_blas(ctx, a), for_blas(ctx, b), meta.dtype), meta.like(meta.shape))
     return matmul_by_library(ctx, node, a, b)
+
+
+def gelu_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> Lazy:
+    operands = Pinned(ctx.in_order(bias, [0])), for_blas(ctx, a), for_blas(ctx, b)
+    meta = node.tensor.like(node.tensor.shape)
+    if meta.device.type == "cpu":  # where ATen's epilogue is the other form of GELU
+        return ctx.call_for_tensor(ops.gelu_matmul.impl, (*operands[1:], operands[0]), meta)
+    meta = meta._replace(dtype=a.meta.dtype)
+    result = ctx.call(torch._addmm_activation, operands, {"use_gelu": True}, meta, may_keep=False)
+    assert isinstance(result, Lazy)
+    return converted(result, node.tensor.dtype)
 
 
 def _has_eager_strides(usage: Usage, node: Node, dtype: torch.dtype) -> bool:

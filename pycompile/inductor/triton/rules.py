@@ -64,6 +64,7 @@ def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
 RULES: dict[object, Rule] = {
     ops.matmul: matrix_product,
     ops.biased_matmul: biased_product,
+    ops.gelu_matmul: library.gelu_product,
     ops.convolution: convolution,
     ops.weight_gradient: contractions.weight_gradient_by_library,
     ops.flex_attention: flex_attention,

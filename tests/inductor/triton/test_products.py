@@ -117,6 +117,18 @@ def test_a_product_of_few_columns_computes_its_operand(product, columns, kernels
     assert len(listed_kernels) == kernels
 
 
+@pytest.mark.usefixtures("nothing_is_small")
+def test_only_one_of_two_products_takes_their_sum(listed_kernels):
+    check(lambda x, v, w: (x @ v + x @ w).relu(), half(70, 16), half(16, 24, scale=0.2), half(16, 24, scale=0.2))
+    assert len(listed_kernels) == products_in(listed_kernels) == 1
+
+
+def test_a_tall_product_leaves_gelu_to_the_library(listed_kernels):
+    inputs = half(512, 16), half(24, 16, scale=0.3), half(24)
+    check(lambda *inputs: F.gelu(F.linear(*inputs), approximate="tanh"), *inputs)
+    assert not products_in(listed_kernels)
+
+
 def test_small_products_of_one_form_share_a_launch(listed_kernels):
     weights = [half(columns, 40, scale=0.1) for columns in (64, 64, 32)]
     check(lambda x, weights: [F.linear(x, w) for w in weights], half(40, 40), weights, kernels=1)
