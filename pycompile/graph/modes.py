@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,8 +26,7 @@ class Modes(NamedTuple):
     @classmethod
     def current(cls) -> Modes:
         enabled = map(torch.is_autocast_enabled, AUTOCAST_DEVICES)
-        autocast = tuple(zip(enabled, map(torch.get_autocast_dtype, AUTOCAST_DEVICES), strict=True))
-        return cls(torch.is_grad_enabled(), autocast)
+        return _shared(torch.is_grad_enabled(), *enabled, *map(torch.get_autocast_dtype, AUTOCAST_DEVICES))
 
     @property
     def casts(self) -> bool:
@@ -48,6 +48,12 @@ class Modes(NamedTuple):
             before.apply()
             if not before.casts:
                 torch.clear_autocast_cache()
+
+
+@functools.cache
+def _shared(grad: bool, on_cpu: bool, on_gpu: bool, cpu_dtype: torch.dtype, gpu_dtype: torch.dtype) -> Modes:
+    """One object for all the nodes with these modes, which is then stored and compared once."""
+    return Modes(grad, ((on_cpu, cpu_dtype), (on_gpu, gpu_dtype)))
 
 
 class DispatchMode(TorchDispatchMode):

@@ -142,12 +142,7 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
             return self if other == 1 else _scaled(self, other)
-        result: dict[Monomial, int] = {}
-        for atoms, c in self.terms.items():
-            for more, d in other.terms.items():
-                joined = tuple(sorted(atoms + more))
-                result[joined] = result.get(joined, 0) + c * d
-        return _build(result)
+        return _multiplied(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -186,6 +181,16 @@ def _expr_of(atom: Atom) -> Expr:
 @functools.lru_cache(maxsize=4096)
 def _scaled(size: Expr, factor: int) -> Size:
     return _build({atoms: c * factor for atoms, c in size.terms.items()})
+
+
+@functools.lru_cache(maxsize=4096)
+def _multiplied(a: Expr, b: Expr) -> Size:
+    result: dict[Monomial, int] = {}
+    for atoms, c in a.terms.items():
+        for more, d in b.terms.items():
+            joined = tuple(sorted(atoms + more))
+            result[joined] = result.get(joined, 0) + c * d
+    return _build(result)
 
 
 def _key(size: Size | None) -> str:
@@ -283,9 +288,10 @@ def map_atoms(size: Size, replace: Callable[[Atom], Size]) -> Size:
 
 
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
-    if isinstance(size, int) or size.symbols.isdisjoint(values):
+    if isinstance(size, int) or not values or values.keys().isdisjoint(size.symbols):  # which walks only the symbols
         return size
-    return map_atoms(size, lambda atom: atom.expr if atom.symbols.isdisjoint(values) else atom.substitute(values))
+    known = values.keys()
+    return map_atoms(size, lambda atom: atom.expr if known.isdisjoint(atom.symbols) else atom.substitute(values))
 
 
 def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
@@ -296,7 +302,12 @@ def evaluate(size: Size, values: Mapping[Symbol, int]) -> int:
 
 def hint(size: Size) -> int:
     """The value on the example inputs. It may steer a choice for speed, never one for correctness."""
-    return size if isinstance(size, int) else evaluate(size, {symbol: symbol.hint for symbol in size.symbols})
+    return size if isinstance(size, int) else _hint_of(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _hint_of(size: Expr) -> int:
+    return evaluate(size, {symbol: symbol.hint for symbol in size.symbols})
 
 
 def split(size: Size, wanted: Callable[[Atom], bool]) -> dict[Monomial, Size]:

@@ -11,7 +11,7 @@ import torch
 from pycompile.capture.guards.checks import CHECKS, Guard, GuardKind, GuardList, SizeConditions, TensorPattern
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.queries import stored_items
-from pycompile.capture.guards.sources import FETCHES, Source, SourceKind
+from pycompile.capture.guards.sources import Source, SourceKind
 from pycompile.graph.modes import WithoutOverrides
 
 AS_ATTRIBUTE = re.compile(r"\.__dict__\['_(?:modules|parameters|buffers)'\]\['(\w+)'\]|\.__dict__\['(\w+)'\]")
@@ -33,7 +33,7 @@ def describe_miss(guard_lists: Sequence[GuardList], roots: Sequence[object], dyn
     if isinstance(step, Source):
         text = f"{step.name} can be read. {EACH.format('structure of the arguments')}"
     else:
-        values = [_value(source, roots) for source in step.inputs]
+        values = [source.value_for(roots) for source in step.inputs]
         text = WithoutOverrides(ADVICE.get(step.kind, _on_aliasing))(step, values, dynamism)
     return "it no longer holds that " + AS_ATTRIBUTE.sub(lambda match: f".{match[1] or match[2]}", text)
 
@@ -44,12 +44,6 @@ def _next_failure(guards: GuardList, position: int, roots: Sequence[object]) -> 
         return position
     rest = guards._replace(steps=[*guards.steps[:position], *guards.steps[position + 1 :]])
     return failure if (failure := rest.first_failure(roots)) >= 0 else math.inf
-
-
-def _value(source: Source, roots: Sequence[object]) -> object:
-    if source.kind is SourceKind.ROOT:
-        return roots[source.operand[0]]
-    return FETCHES[source.kind](*[_value(base, roots) for base in source.inputs], source.operand)
 
 
 def _on_tensor(guard: Guard, values: Sequence[object], dynamism: Dynamism) -> str:

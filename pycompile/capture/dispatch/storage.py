@@ -14,7 +14,7 @@ from typing import NamedTuple, cast
 import torch
 
 from pycompile.capture.dispatch.variant import Variant
-from pycompile.capture.guards.checks import GuardList
+from pycompile.capture.guards.checks import GuardKind, GuardList
 from pycompile.capture.guards.sources import Identity, describe
 from pycompile.capture.python_types import is_a
 from pycompile.diagnostics import log
@@ -118,5 +118,11 @@ def _may_fit_other_objects(guards: GuardList, roots: Sequence[object]) -> bool:
     """Whether a fresh copy might fit, as when a function has been defined again with the same code."""
     if len(guards.roots) != len(roots):
         return False
-    position = guards.first_failure(roots)
-    return position < 0 or type(guards.steps[position].operand) is Identity
+    if (position := guards.first_failure(roots)) < 0:
+        return True
+    step = guards.steps[position]
+    if type(step.operand) is not Identity:
+        return False
+    if step.kind is not GuardKind.HAS_TYPE or (cls := step.operand.get()) is None:
+        return True
+    return describe(type(step.inputs[0].value_for(roots))) == describe(cls)

@@ -8,7 +8,7 @@ import hashlib
 import pkgutil
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 CODE_FIELDS = (
@@ -200,6 +200,12 @@ class Source:
         if self.kind is SourceKind.ENTRY and len(names) == 2:
             return f"{names[0]}[{names[1]}]"
         return SPELLINGS.get(self.kind, "{operand!r}").format(*names, operand=self.operand)
+
+    def value_for(self, roots: Sequence[object]) -> object:
+        """Its value in a call, for which the guards before it hold."""
+        if self.kind is SourceKind.ROOT:
+            return roots[self.operand[0]]
+        return FETCHES[self.kind](*[base.value_for(roots) for base in self.inputs], self.operand)
 
     @property
     def is_argument(self) -> bool:

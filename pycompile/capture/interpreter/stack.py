@@ -35,6 +35,7 @@ class CallStack:
         self.steps = 0
         self.break_step = 0  # the last step at which a graph break was possible
         self._module_names: dict[int, str] = {}  # by id
+        self._origins: dict[tuple[str, int, str, str], Origin] = {}  # so that the layers' nodes share theirs
 
     def origin(self, skip: int = 0) -> Origin | None:
         """The innermost line that is the user's, not counting so many of the innermost frames."""
@@ -47,7 +48,8 @@ class CallStack:
 
     def _origin_in(self, frame: Frame) -> Origin:
         code = frame.function.__code__
-        return Origin(code.co_filename, frame.instruction.line, code.co_name, self._module())
+        fields = code.co_filename, frame.instruction.line, code.co_name, self._module()
+        return self._origins.get(fields) or self._origins.setdefault(fields, Origin(*fields))
 
     def _module(self) -> str:
         """The name of the innermost module that a frame has as its first argument, within the outermost."""
