@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from pycompile.autograd.dialects import Dialect
@@ -76,6 +76,7 @@ class Analysis:
         # What has to be in memory in any case.
         self.stored_in_forward: set[Node] = set()
         self.stored_in_backward: set[Node] = set()
+        self.residuals: set[Node] = set()
 
     def base(self, node: Node) -> Node:
         while node.target and self.dialect.is_view(node):
@@ -107,6 +108,8 @@ class Analysis:
             return False
         if node.provenance.checkpoint and not self.dialect.is_view(node):
             return True  # an output: computing it again would bring back the intermediates of all checkpoints at once
+        if node in self.residuals:
+            return True  # each would be computed again from all those before it
         return not self.dialect.is_cheap(node) or (node in self.stored_in_forward and node in self.stored_in_backward)
 
     def extract(self, inputs: Sequence[Node], outputs: Sequence[Node | None], number: int) -> Graph:
@@ -132,6 +135,16 @@ def _check_sizes_early(graph: Graph) -> None:
             check.provenance = check.provenance._replace(backward=0)
 
 
+def _residuals(analysis: Analysis) -> Iterator[Node]:
+    """The forward's sums that have several uses, one of them in a further sum, after a call that does not fuse."""
+    dialect, forward = analysis.dialect, [node for node in analysis.graph.nodes if not _backward_number(node)]
+    calls_before = dict(zip(forward, itertools.accumulate(not dialect.fuses(node) for node in forward), strict=True))
+    for node in filter(dialect.is_sum, forward):
+        users = [user for user in analysis.users[node] if user in calls_before]
+        if len(users) > 1 and any(dialect.is_sum(x) and calls_before[x] > calls_before[node] for x in users):
+            yield node
+
+
 def analyse(joint: Joint, dialect: Dialect) -> Analysis:
     _check_sizes_early(joint.graph)
     analysis = Analysis(joint, dialect)
@@ -149,7 +162,8 @@ def analyse(joint: Joint, dialect: Dialect) -> Analysis:
         if not dialect.fuses(node):
             stored = analysis.stored_in_backward if number else analysis.stored_in_forward
             stored.update(map(analysis.base, operands))
-    analysis.stored_in_forward.update(analysis.inputs, map(analysis.base, analysis.results))
+    analysis.residuals.update(_residuals(analysis))
+    analysis.stored_in_forward.update(analysis.residuals, analysis.inputs, map(analysis.base, analysis.results))
     return analysis
 
 
