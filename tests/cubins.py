@@ -33,8 +33,8 @@ def report(job):
     except Exception as error:
         return {"failure": f"sm_{architecture}: {error}\n{error.__cause__}"}
     found = {
-        "loads": re.findall(r"ld\.global\S*", code["ptx"]),
         "first access": re.search(r"griddepcontrol\.wait|\w+\.global|cp\.async|$", code["ptx"])[0],
+        "loads vectors": bool(re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)|cp\.async\.cg", code["ptx"])),  # of 16 bytes
         "asserts": "__assertfail" in code["ptx"],
         "tensor cores": "mma" in code["ptx"],
         "bytes": len(code["cubin"]),

@@ -48,6 +48,23 @@ def test_rms_norm_over_a_symbolic_shape(dtype, device):
     check(story, device, dtype, fallbacks=0, dynamic=True)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((4099, 768), torch.bfloat16), ((9000, 4096), torch.float32), ((300, 50_257), torch.bfloat16)],
+    ids=["bands", "wide bands", "rotated rows"],
+)
+def test_large_rows_and_columns(shape, dtype, device):
+    def function(x, w):
+        return F.layer_norm(x + w, w.shape, w, w), x.log_softmax(1), x.var(0)
+
+    def story(run):
+        inputs = run.leaf(*shape), run.leaf(shape[1])
+        outputs = run.compile(function)(*inputs)
+        return outputs, run.gradients(outputs, inputs)
+
+    check(story, device, dtype, fallbacks=0)
+
+
 def test_unaligned_inputs(device):
     def story(run):
         function, x = run.compile(lambda x: (x * 2).sin().cumsum(0)), run.randn(1025)

@@ -190,4 +190,6 @@ def _alone(nest: Nest) -> Kernel:
 
 
 def schedule(isa: Host) -> Schedule:
-    return Schedule(tiling.normalised, functools.partial(_join, isa), functools.partial(_finish, isa))
+    return Schedule(
+        lambda nest, _: tiling.normalised(nest), functools.partial(_join, isa), functools.partial(_finish, isa)
+    )

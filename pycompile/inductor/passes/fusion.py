@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,10 +14,12 @@ from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Nest, Replica, Step, Template, points
 from pycompile.inductor.passes.horizontal import Form, Member, side_by_side
 from pycompile.inductor.passes.memory import byte_count
-from pycompile.symbolic.expr import hint
+from pycompile.symbolic.expr import Size, hint
 
 MAX_NESTS = 24
 SMALL_NEST = 1 << 16  # points. It may join the last to use a producer of its own, as two totals of partial sums do.
+
+ReductionShapes = Container[tuple[Size, Size]]  # of a program's reductions: how many results, and terms of each
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,7 +42,7 @@ class Group:
 class Schedule(NamedTuple):
     """A target's rules for fusion."""
 
-    normalised: Callable[[Nest], Sequence[Nest]]
+    normalised: Callable[[Nest, ReductionShapes], Sequence[Nest]]
     # The nest in the form in which it joins the group, or None if that is illegal or does not pay.
     join: Callable[[Group, Nest], Nest | None]
     # The step that runs complete groups. There are several only if their forms are equal.
@@ -148,9 +150,11 @@ def _with_scatters_merged(
 def _normalised_steps(
     program: Program, schedule_for: Callable[[torch.device], Schedule]
 ) -> Iterator[tuple[Nest | Step, Schedule | None]]:
+    reductions = [step for step in program.steps if isinstance(step, Nest) and step.reduced]
+    shapes = {(points(nest.parallel), points(nest.loops[-nest.reduced :])) for nest in reductions}
     for step in _with_scatters_merged(program.steps, schedule_for):
         schedule = None if isinstance(step, (Call, Replica, GridLaunch)) else schedule_for(step.writes()[0].meta.device)
-        for part in schedule.normalised(step) if schedule and isinstance(step, Nest) else [step]:
+        for part in schedule.normalised(step, shapes) if schedule and isinstance(step, Nest) else [step]:
             yield part, schedule
 
 

@@ -6,12 +6,16 @@ from pycompile.inductor.ir.loops import extent, is_ragged, points
 from pycompile.inductor.triton.grid import Grid, dot_in
 from pycompile.runtime.gpu.triton_kernels import WARP_SIZE, Blocks
 from pycompile.symbolic import expr
-from pycompile.symbolic.expr import hint
+from pycompile.symbolic.expr import Size, hint
 
 MIN_PROGRAMS = 256  # about two for each multiprocessor
 MAX_PERSISTENT_LENGTH = 8192
 MAX_TINY_SIZE = 16384  # elements, of a kernel that takes as long as one of its threads. So each gets only one.
 MIN_VECTOR_ROW = 512  # in a matrix-vector product. Shorter ones share a block anyway.
+BAND_BLOCK = 2048  # elements that a program takes from its band at a time
+BAND_WIDTHS = range(128, 4096 + 1)  # wider rows leave no registers for the sums of their columns
+FEW_COLUMNS, SHORT_COLUMN = 4096, 512  # a sum of such columns waits on latency, and so wants many programs
+MIN_LONG_ROW = 16384  # elements. If there are few such rows, each gets more warps.
 MAX_VECTOR_LENGTH = 8  # a thread seldom takes more elements
 
 
@@ -23,6 +27,14 @@ def is_persistent(grid: Grid) -> bool:
     """Whether a whole row stays in registers, so that each element is read once."""
     length = extent(grid.r)
     return isinstance(length, int) and length <= (64 if grid.reads_along_x else MAX_PERSISTENT_LENGTH)
+
+
+def suits_bands(width: Size) -> bool:
+    return isinstance(width, int) and width in BAND_WIDTHS
+
+
+def band_height(width: int) -> int:
+    return max(BAND_BLOCK // _power_of_two(width), 1)
 
 
 def is_matrix_vector(grid: Grid) -> bool:
@@ -53,6 +65,9 @@ def candidates(grid: Grid) -> list[Blocks]:
         return [Blocks(dot.tile.height, dot.tile.width, dot.tile.warps, dot.tile.stages)]
     if grid.is_tiled:
         return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))]
+    if grid.band:
+        first = _with_warps(band_height(length), _power_of_two(length))
+        return [first._replace(warps=max(first.warps, first.width // 256))]
     if extent(grid.r) == 1 and expr.known_le(extent(grid.x), MAX_TINY_SIZE):
         height = min(_power_of_two(rows), 4 * WARP_SIZE)
         return [Blocks(height, 1, max(height // WARP_SIZE, 1))]
@@ -60,11 +75,13 @@ def candidates(grid: Grid) -> list[Blocks]:
     rows = rows if isinstance(extent(grid.x), int) else max(rows, MIN_PROGRAMS)
     length = length if isinstance(extent(grid.r), int) or is_ragged(extent(grid.r)) else max(length, 128)
     if grid.reads_along_x:
-        height = min(_power_of_two(rows), 64)
+        height = min(_power_of_two(rows), 16 if rows <= FEW_COLUMNS and length <= SHORT_COLUMN else 64)
         width = _power_of_two(length) if is_persistent(grid) else min(2048 // height, _power_of_two(length))
     else:
         width = _power_of_two(length) if is_persistent(grid) else min(_power_of_two(length), 2048)
         height = max(min(1024 // width, max(_power_of_two(rows // MIN_PROGRAMS), 256 // width), _power_of_two(rows)), 1)
     first = _for_matrix_vector(rows, width) if is_matrix_vector(grid) else _with_warps(height, width)
+    if not grid.reads_along_x and rows <= MIN_PROGRAMS and length >= MIN_LONG_ROW and not is_matrix_vector(grid):
+        first = Blocks(1, 4096, 16)
     others = [_with_warps(height * 2, width), _with_warps(max(height // 2, 1), width)]
     return list(dict.fromkeys([first, *others, first._replace(warps=min(first.warps * 2, 16))]))

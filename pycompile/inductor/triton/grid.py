@@ -2,6 +2,9 @@
 
 Programs divide `x` among them. `r` is the axis that reductions run over or, in a tiled kernel, a second parallel one.
 What one nest stores and another loads is handed on inside the expressions, where a reduction is a `Reduce`.
+
+A kernel that reduces rows may also sum their columns. Each program then loops over a *band* of rows, and stores a
+partial sum of each column.
 """
 
 from __future__ import annotations
@@ -10,15 +13,30 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import Dot, Op, UpdateOp, UpdateSize, with_loads_replaced
-from pycompile.inductor.ir.loops import Nest, Store, digits, extent, is_ragged, points, stride_along, typical_stride
+from pycompile.inductor.ir.loops import (
+    Nest,
+    Store,
+    digits,
+    extent,
+    is_ragged,
+    longest,
+    points,
+    stride_along,
+    typical_stride,
+)
 from pycompile.inductor.passes.tiling import main_read
+from pycompile.prims import ops
 from pycompile.prims.core import Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
 MIN_TILE_SIDE = 16
+MIN_BANDS = 128  # about one for each multiprocessor
+MAX_RUN_LENGTH = 256  # terms that one float32 accumulator may add up
 
 Placement = dict[Symbol, Size]  # the values of a nest's loops, in terms of `x` and `r`
 
@@ -38,6 +56,20 @@ class Reduce(Op):
         return Reduce(self.dtype, self.prim, op(self.term))
 
 
+@dataclasses.dataclass(eq=False, repr=False)
+class BandSum(Op):
+    """A sum of `term` along `x`, over the rows of a band."""
+
+    label = "band sum"
+    term: Op
+
+    def parts(self) -> Sequence[Op | Size]:
+        return (self.term,)
+
+    def updated(self, op: UpdateOp, size: UpdateSize) -> Op:
+        return BandSum(self.dtype, op(self.term))
+
+
 class Grid(NamedTuple):
     """The axes and the stores of one kernel."""
 
@@ -46,6 +78,7 @@ class Grid(NamedTuple):
     stores: tuple[Store, ...]
     is_tiled: bool
     reads_along_x: bool = False  # whether a reduction's neighbours in memory belong to different results
+    band: int = 0  # the rows of each program, if there is a `BandSum`
 
     def as_nest(self) -> Nest:
         return Nest((self.x, self.r), 0, self.stores)
@@ -90,7 +123,7 @@ def _tile_axes(nest: Nest) -> tuple[list[Symbol], list[Symbol]] | None:
 
 def _axes(nests: Sequence[Nest]) -> tuple[Nest, Sequence[Symbol], Sequence[Symbol]]:
     """The nest that sets the axes, and its loops along each."""
-    for nest in nests:
+    for nest in sorted(nests, key=_reads_along_x):
         if nest.reduced:
             return nest, nest.parallel, nest.loops[len(nest.parallel) :]
     for nest in nests:
@@ -100,15 +133,36 @@ def _axes(nests: Sequence[Nest]) -> tuple[Nest, Sequence[Symbol], Sequence[Symbo
 
 
 def _reads_along_x(nest: Nest) -> bool:
+    if not nest.reduced:
+        return False
     read = main_read(nest)
-    fastest = _order_along(nest, read)[-1] if nest.reduced else None
-    return fastest is not None and fastest in nest.parallel and bool(typical_stride(read, fastest))
+    fastest = _order_along(nest, read)[-1]
+    return fastest in nest.parallel and bool(typical_stride(read, fastest))
 
 
 def _are_crosswise(a: Nest, b: Nest) -> bool:
     """Whether one reduces a matrix's rows and the other a matrix's columns. In one kernel, one would not coalesce."""
     read_matrices = all(expr.symbols(main_read(nest)).issuperset(nest.loops) for nest in (a, b))
     return read_matrices and _reads_along_x(a) != _reads_along_x(b)
+
+
+def piece_length(length: Size, size: Size, piece: Symbol) -> Size:
+    """Of one of the pieces of that size into which a length is cut. The last may be shorter."""
+    return size if extent(piece) * size == length else expr.minimum(length - piece.expr * size, size)
+
+
+def _band_of(nest: Nest, x: Symbol, r: Symbol) -> int:
+    """If the nest sums the columns of each band of the grid, the rows of a band. Otherwise 0."""
+    [store] = nest.stores
+    is_sum = store.reduction is ops.sum and store.value.dtype in (torch.float32, torch.float64)
+    if not is_sum or nest.reduced != 1 or len(nest.loops) < 3 or not _reads_along_x(nest):
+        return 0
+    piece, *columns, within = nest.loops
+    band = longest(within)
+    if not isinstance(band, int) or band > MAX_RUN_LENGTH or hint(extent(piece)) < MIN_BANDS:
+        return 0
+    wanted = expr.ceildiv(extent(x), band), extent(r), piece_length(extent(x), band, piece)
+    return band if (extent(piece), points(columns), extent(within)) == wanted else 0
 
 
 def _accesses(nest: Nest) -> dict[Buffer, Size]:
@@ -150,12 +204,20 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
     in_memory = _order_along(leader, main_read(leader))
     chosen = {leader: lead} if is_split else _placed_for_consumers(nests, leader, lead)
 
+    has_rows = leader.reduced and not is_split and not _reads_along_x(leader)
+    bands = {nest: band for nest in nests if has_rows and (band := _band_of(nest, x, r))}
+    if len(set(bands.values())) > 1:
+        return None
+
     def placements(nest: Nest) -> Iterator[Placement]:
         reduced, count = nest.loops[len(nest.parallel) :], points(nest.loops)
         if nest in chosen:
             yield chosen[nest]
         if is_split and (nest.loops, nest.reduced) == (leader.loops, leader.reduced):
             yield lead
+        elif band := bands.get(nest):
+            piece, *columns, within = nest.loops
+            yield {piece: x.expr // band, within: x.expr % band} | _values(columns, _position(r))
         elif nest is leader or is_split or dot_in(nest) or any(is_ragged(extent(loop)) for loop in reduced):
             return
         elif reduced and (points(nest.parallel), points(reduced)) == (extent(x), extent(r)):
@@ -175,16 +237,19 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
         written = {buffer for buffer, _ in known}
         for values in placements(nest):
             placed = nest.reindexed((x, r), values)
-            if all(load in known for load in placed.loads() if load[0] in written):
+            handed_on = [known.get(load) for load in placed.loads() if load[0] in written]
+            if all(value is not None and not isinstance(value, BandSum) for value in handed_on):
                 break
         else:
             return None
         chosen[nest] = values
         [store] = placed.stores
         [value] = with_loads_replaced([store.value], lambda *place: known.get(place))
-        known[store.buffer, store.address] = Reduce(value.dtype, store.reduction, value) if store.reduction else value
+        if store.reduction:
+            value = BandSum(value.dtype, value) if nest in bands else Reduce(value.dtype, store.reduction, value)
+        known[store.buffer, store.address] = value
     stores = tuple(Store(buffer, address, value) for (buffer, address), value in known.items())
-    return Grid(x, r, stores, is_tiled, _reads_along_x(leader))
+    return Grid(x, r, stores, is_tiled, _reads_along_x(leader), max(bands.values(), default=0))
 
 
 def scattering(nest: Nest) -> Grid:

@@ -31,14 +31,16 @@ from pycompile.inductor.ir.simplify import apply
 from pycompile.inductor.passes.tiling import main_read
 from pycompile.inductor.triton import blocks, scalars
 from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
-from pycompile.inductor.triton.grid import Grid, Reduce, dot_in
+from pycompile.inductor.triton.grid import MAX_RUN_LENGTH, BandSum, Grid, Reduce, dot_in
 from pycompile.prims import ops
 from pycompile.prims.core import compute_dtype
 from pycompile.runtime.gpu.triton_kernels import NARROW_INDICES
 from pycompile.symbolic import expr
-from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
+from pycompile.symbolic.expr import Apply, Atom, Size, Symbol, hint
 
-MAX_RUN_LENGTH = 1024  # terms that one float32 accumulator may add up
+MAX_EARLY_LOADS = 8  # each holds registers until it is used
+LOOP_STAGES = 3
+MAX_PIPELINED_BYTES = 4  # that a loop reads for each element
 ACROSS_ROW = {
     ops.sum: "tl.sum({}, 1)",
     ops.prod: "tl.reduce({}, 1, multiply)",
@@ -116,16 +118,46 @@ class Printer:
         self.stage = functools.cache(self._stage)
 
     def body(self) -> Body:
+        if self.grid.band:
+            return self.bands()
         programs = f"({self.size(extent(self.grid.x), wide=True)} + HEIGHT - 1) // HEIGHT"
         if self.grid.is_tiled:
             programs += f" * (({self.size(extent(self.grid.r), wide=True)} + WIDTH - 1) // WIDTH)"
         self.place()
         if self.is_looped:
             self.loops()
+        else:
+            self.load_early([store.value for store in self.grid.stores])
         for store in self.grid.stores:
             if not self.is_looped or not self.varies(store):
                 self.store(store)
         return self.finished(programs)
+
+    def bands(self) -> Body:
+        """The body of a kernel whose programs each loop over a band of rows."""
+        grid = self.grid
+        band, rows = self.size(grid.band), self.size(extent(grid.x))
+        sums = {store: store.value.term for store in grid.stores if isinstance(store.value, BandSum)}
+        others = [store for store in grid.stores if store not in sums]
+        needed = [*[store.value for store in others], *sums.values()]
+        self.columns("", self.size(extent(grid.r)))
+        totals = [self.define(scalars.filled("[HEIGHT, WIDTH]", 0, term.dtype)) for term in sums.values()]
+        end = self.define(f"tl.minimum((program + 1) * {band}, {rows})")
+        outside = self.open_loop(f"range(program * {band}, {end}, HEIGHT)", needed, {"x"})
+        self.emit("x = first + tl.arange(0, HEIGHT)[:, None].to(INDEX)")
+        self.emit(f"x_mask = x < {end}")
+        self.load_early(needed)
+        for store in others:
+            self.store(store)
+        for total, term in zip(totals, sums.values(), strict=True):
+            self.emit(f"{total} += tl.where(x_mask, {self.value(term)}, 0)")
+        self.close_loop(outside)
+        self.emit(f"x = program * {band} + tl.zeros([1, 1], INDEX)")
+        self.emit(f"x_mask = x < {end}")
+        for total, store in zip(totals, sums, strict=True):
+            self.names[store.value] = f"tl.sum({total}, 0)[None, :]"
+            self.store(store)
+        return self.finished(f"({self.size(extent(grid.x), wide=True)} + {band} - 1) // {band}")
 
     def finished(self, programs: str) -> Body:
         casts = [f"{name} = {self.argument(size)}.to(INDEX)" for size, name in self.addressing.items()]
@@ -248,6 +280,28 @@ class Printer:
         assert isinstance(op, Elementwise)
         return scalars.operation(op, [self.value(x) for x in op.inputs], self.mask(axes))
 
+    def pending(self, needed: Sequence[Op]) -> list[Op]:
+        """What is still to be computed for these values, operands first. A loop's reduction is taken as done."""
+        found: dict[Op, None] = {}
+
+        def visit(op: Op) -> None:
+            if op not in found and op not in self.names and not (self.is_looped and isinstance(op, Reduce)):
+                for operand in op.operands():
+                    visit(operand)
+                found[op] = None
+
+        for op in needed:
+            visit(op)
+        return list(found)
+
+    def load_early(self, needed: Sequence[Op]) -> None:
+        """Starts the loads together. No compiler moves one above a store, or above the branch in a division."""
+        found = self.pending(needed)
+        if not any(isinstance(op, Dot) for op in found):
+            loads = [op for op in found if isinstance(op, Load) and not lookups_in(op.address)]
+            for load in [op for op in loads if "x" in self.axes(op)][:MAX_EARLY_LOADS]:
+                self.value(load)
+
     def store(self, store: Store) -> None:
         dtype = store.buffer.meta.dtype.to_real()
         if store.value.dtype.is_complex:  # a pointer counts parts
@@ -343,17 +397,33 @@ class Printer:
                 self.start(op)
             needed = [*map(self.term, here), *[store.value for store in written]]
             for stretch in stretches:
-                outside = self.open_loop(f"range({stretch.start}, {stretch.stop}, WIDTH)", needed, {"r"})
+                steps = f"range({stretch.start}, {stretch.stop}, WIDTH)"
+                if stretch is stretches[0] and self.pays_to_pipeline(needed):
+                    steps = f"tl.range({stretch.start}, {stretch.stop}, WIDTH, num_stages={LOOP_STAGES})"
+                outside = self.open_loop(steps, needed, {"r"})
                 self.columns("first + ", stretch.limit)
                 if stretch.position:
                     self.emit("lanes = r")
                     self.emit(f"r = {stretch.position}")
                 self.offsets = stretch.offsets
+                self.load_early(needed)
                 for op in here:
                     self.accumulate(op)
                 for store in written:
                     self.store(store)
                 self.close_loop(outside)
+
+    def pays_to_pipeline(self, needed: Sequence[Op]) -> bool:
+        """Whether a loop has too few bytes under way to fill the memory bus.
+
+        Pipelining is several times slower if a load is broadcast, as each then takes a layout of its own.
+        """
+        grid = self.grid
+        loads = [op for op in self.pending(needed) if isinstance(op, Load) and "r" in self.axes(op)]
+        is_long = hint(longest(grid.r)) > LOOP_STAGES * blocks.candidates(grid)[0].width
+        fastest = grid.x if grid.reads_along_x else grid.r
+        streams = all(self.axes(op) == {"x", "r"} and expr.terms(op.address).get((fastest,)) == 1 for op in loads)
+        return is_long and streams and 0 < sum(op.dtype.itemsize for op in loads) <= MAX_PIPELINED_BYTES
 
     def stretches(self) -> list[Stretch]:
         """The loops over a row.

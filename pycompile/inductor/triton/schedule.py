@@ -9,7 +9,7 @@ from pycompile.diagnostics import log
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.loops import GridLaunch, Kernel, Nest, extent, points
 from pycompile.inductor.passes import tiling
-from pycompile.inductor.passes.fusion import Group, Schedule
+from pycompile.inductor.passes.fusion import Group, ReductionShapes, Schedule
 from pycompile.inductor.passes.horizontal import Form
 from pycompile.inductor.triton import blocks
 from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
@@ -25,8 +25,8 @@ from pycompile.symbolic.expr import Size, hint
 MAX_SIDE_BY_SIDE = 64  # grids in a launch. Each adds to the kernel's compile time.
 
 
-def _normalised(nest: Nest) -> list[Nest]:
-    return split_reduction(tiling.renumbered(tiling.simplified(nest)))
+def _normalised(nest: Nest, shapes: ReductionShapes) -> list[Nest]:
+    return split_reduction(tiling.renumbered(tiling.simplified(nest)), shapes)
 
 
 def _join(group: Group, nest: Nest) -> Nest | None:
@@ -34,7 +34,7 @@ def _join(group: Group, nest: Nest) -> Nest | None:
     if group.whole or (has_product and any(member.reduced for member in (*group.nests, nest))):
         return None
     grid = arranged([*group.nests, nest])
-    if grid is None:
+    if grid is None or (grid.band and not blocks.suits_bands(extent(grid.r))):
         return None
     group.arrangement = grid
     return nest
@@ -84,7 +84,8 @@ def _form(group: Group) -> Form | None:
 
 def _programs(grids: Sequence[Grid], block: Blocks) -> Size:
     return expr.total(
-        expr.ceildiv(extent(grid.x), block.height) * (expr.ceildiv(extent(grid.r), block.width) if grid.is_tiled else 1)
+        expr.ceildiv(extent(grid.x), grid.band or block.height)
+        * (expr.ceildiv(extent(grid.r), block.width) if grid.is_tiled else 1)
         for grid in grids
     )
 

@@ -10,32 +10,59 @@ from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.expressions import Load, Op, inputs_of
 from pycompile.inductor.ir.loops import Nest, digits, extent, points
 from pycompile.inductor.passes import tiling
+from pycompile.inductor.passes.fusion import ReductionShapes
 from pycompile.inductor.triton import blocks
-from pycompile.inductor.triton.grid import arranged
+from pycompile.inductor.triton.grid import MAX_RUN_LENGTH, MIN_BANDS, Grid, arranged, piece_length
 from pycompile.prims import ops
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 
 MIN_PIECE_LENGTH = {False: 8192, True: 128}  # by whether the reduction reads along the parallel axis
+MANY_ROWS = 8192  # from here on, the partial sums of twice as many bands are few beside the rows themselves
 
 
-def split_reduction(nest: Nest) -> list[Nest]:
+def _band_for(nest: Nest, grid: Grid, shapes: ReductionShapes) -> int:
+    """For a sum over columns whose rows the program reduces too: the rows of a piece with which it can join those.
+
+    Otherwise 0. The gradients of a layer norm's input and of its weight then come from one pass.
+    """
+    width, rows = extent(grid.x), extent(grid.r)
+    is_plain_sum = nest.stores[0].reduction is ops.sum and not inputs_of(nest.stores[0].value, ops.squared_deviation)
+    if not is_plain_sum or not grid.reads_along_x or (rows, width) not in shapes or not blocks.suits_bands(width):
+        return 0
+    step = max(blocks.band_height(hint(width)), 4)
+    bands = blocks.MIN_PROGRAMS * (1 if hint(rows) < MANY_ROWS else 2)
+    band = min(-(-hint(rows) // (bands * step)) * step, MAX_RUN_LENGTH)
+    return band if hint(rows) // band >= MIN_BANDS else 0
+
+
+def _even_pieces(nest: Nest, grid: Grid) -> tuple[Size, Size]:
+    """How many pieces keep the GPU busy, and the length of each but perhaps the last."""
+    block, length = blocks.candidates(grid)[0], extent(grid.r)
+    programs = -(-hint(points(nest.parallel)) // block.height)
+    pieces = min(2 * blocks.MIN_PROGRAMS // programs, hint(length) // MIN_PIECE_LENGTH[grid.reads_along_x])
+    runs = -(-hint(length) // (MAX_RUN_LENGTH * block.width))
+    if runs > 1:  # one piece would be summed in float64, which most GPUs are slow at
+        pieces = max(pieces, 2 * runs)
+    if pieces < 4:
+        return 1, length
+    even = [n for n in range(pieces // 2, pieces + 1) if length % (n * 16) == 0]
+    return (max(even), length // max(even)) if even else (pieces, expr.ceildiv(length, pieces * 16) * 16)
+
+
+def split_reduction(nest: Nest, shapes: ReductionShapes) -> list[Nest]:
     """The nest itself, or else those that reduce its pieces and one that combines their results."""
     parallel, reduced = nest.parallel, nest.loops[len(nest.parallel) :]
     grid = arranged([nest]) if reduced else None
     if grid is None:
         return [nest]
-    programs = -(-hint(points(parallel)) // blocks.candidates(grid)[0].height)
     length = points(reduced)
-    shortest = MIN_PIECE_LENGTH[grid.reads_along_x]
-    pieces = min(2 * blocks.MIN_PROGRAMS // programs, hint(length) // shortest)
-    if pieces < 4:
+    band = _band_for(nest, grid, shapes)
+    pieces, size = (expr.ceildiv(length, band), band) if band else _even_pieces(nest, grid)
+    if pieces == 1:
         return [nest]
-    even = [n for n in range(pieces // 2, pieces + 1) if length % (n * 16) == 0]
-    pieces = max(even, default=pieces)
-    size = length // pieces if even else expr.ceildiv(length, pieces * 16) * 16
     piece = Symbol("piece", limit=pieces)
-    within = Symbol("within", limit=size if even else expr.minimum(length - piece.expr * size, size))
+    within = Symbol("within", limit=piece_length(length, size, piece))
     loops = (piece, *parallel) if grid.reads_along_x else (*parallel, piece)
     index = digits(piece.expr * size + within.expr, [extent(loop) for loop in reduced])
 

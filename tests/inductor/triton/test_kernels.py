@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import assert_accurate
-from helpers import assert_compiled, assert_same, check, compare, leaf, outcome
+from helpers import assert_compiled, assert_same, check, compare, gradients, leaf, outcome
 
 import pycompile
 from pycompile.errors import CompileWarning
@@ -60,6 +60,24 @@ def test_long_rows_are_walked_twice_and_no_more(name, shortcut, listed_kernels):
 def test_long_rows_of_odd_length_are_rotated(name, length, listed_kernels):
     check(lambda x, w: FUNCTIONS[name](x.flip(0), w), leaf(9, length), leaf(length))
     assert "r = lanes + " in sources(listed_kernels)
+
+
+def normalised_twice(x, w):
+    x = x + w
+    return F.layer_norm(x, w.shape, w, w * 2) + x * x.square().mean(-1, keepdim=True).rsqrt() * w
+
+
+@pytest.mark.parametrize("shape, dynamic", [((2, 257, 1030), False), ((1030, 130), None)])
+def test_a_norm_s_gradients_come_from_one_pass(shape, dynamic, listed_kernels):
+    x, w = leaf(*shape, dtype=torch.float64), leaf(shape[-1], dtype=torch.float64)
+    if dynamic is None:
+        pycompile.mark_dynamic(x, 0)
+    compiled = pycompile.compile(normalised_twice, dynamic=dynamic)
+    for rows in (x, *([leaf(3, 130, dtype=x.dtype)] if dynamic is None else [])):
+        got, want = (gradients(run(rows, w), [rows, w]) for run in (compiled, normalised_twice))
+        assert_same(got, want)
+    assert_compiled()
+    assert sources(listed_kernels).count(", 0)[None, :]") == 4  # each use of `w` has a sum
 
 
 def test_the_rows_and_the_columns_of_a_square_are_summed_apart(listed_kernels):

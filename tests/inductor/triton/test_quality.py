@@ -155,7 +155,7 @@ def test_common_kernels_load_16_bytes_at_a_time_and_spill_nothing(launches, list
         pycompile.compile(lambda x: x.relu() * 2, dynamic=True)(torch.randn(4096, 512))
     for kernel in cubins(listed_kernels, tmp_path, "80", "90"):
         assert kernel["spilled"] == 0
-        assert any(".v4.b32" in load or ".v2.b64" in load for load in kernel["loads"]), kernel
+        assert kernel["loads vectors"], kernel
     assert pycompile.stats().eager_frames == 0
 
 
@@ -163,7 +163,7 @@ def test_common_kernels_load_16_bytes_at_a_time_and_spill_nothing(launches, list
 def test_a_row_of_odd_length_loads_whole_vectors(pitch, listed_kernels, tmp_path):
     check(lambda x: x[:, :9001].softmax(1), torch.randn(3, pitch))
     [kernel] = cubins(listed_kernels, tmp_path, "90")
-    assert any(".v4.b32" in load for load in kernel["loads"])
+    assert kernel["loads vectors"]
 
 
 def test_a_kernel_that_is_started_early_waits_before_it_touches_memory(listed_kernels, tmp_path):
