@@ -112,6 +112,8 @@ abs = _elementwise("abs", NUMBERS, cost=1)
 maximum = _elementwise("maximum", DTYPES, cost=1, keeps_range=True)
 minimum = _elementwise("minimum", DTYPES, cost=1, keeps_range=True)
 div = _elementwise("div", INEXACT, cost=4)
+# Within two units in the last place. Only decompositions for a GPU make it, where exact division has a slow branch.
+approximate_div = _elementwise("approximate_div", FLOATS, impl=torch.div, cost=4)
 quotient = _elementwise("quotient", INTEGERS, impl=_quotient, checks_integers=True)
 fmod = _elementwise("fmod", NUMBERS, checks_integers=True)
 

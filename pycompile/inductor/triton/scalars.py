@@ -17,6 +17,7 @@ OPERATORS = {
     ops.sub: "{0} - {1}",
     ops.mul: "{0} * {1}",
     ops.div: "{0} / {1}",
+    ops.approximate_div: "{0} / {1}",
     ops.squared_deviation: "({0} - {1}) * ({0} - {1})",
     ops.eq: "{0} == {1}",
     ops.ne: "{0} != {1}",

@@ -21,9 +21,15 @@ def _led_by_input(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     return elementwise(result, {name: arguments[name] for name in ("self", "grad_output")})
 
 
+def _gated(value: Value | Number, x: Value) -> Value:
+    """The value times the sigmoid of `x`."""
+    divide = ops.approximate_div if x.device.type == "cuda" and is_float(x) else ops.div
+    return divide(value, 1 + ops.exp(-x))
+
+
 @pointwise(aten.sigmoid)
 def sigmoid(x: Value) -> Value:
-    return 1 / (1 + ops.exp(-x))
+    return _gated(1, x)
 
 
 pointwise(aten.sigmoid_backward)(lambda grad, y: grad * (1 - y) * y)
@@ -40,7 +46,7 @@ pointwise(aten.hardswish_backward)(lambda g, x: ops.where(x <= -3, 0, ops.where(
 pointwise(aten.leaky_relu)(lambda x, slope=0.01: ops.where(x > 0, x, x * slope))
 pointwise(aten.leaky_relu_backward, layout=_led_by_input)(lambda g, x, slope, _: ops.where(x > 0, g, g * slope))
 pointwise(aten._prelu_kernel)(lambda x, weight: ops.where(x > 0, x, x * weight))
-pointwise(aten.silu)(lambda x: x / (1 + ops.exp(-x)))
+pointwise(aten.silu)(lambda x: _gated(x, x))
 pointwise(aten.silu_backward)(lambda grad, x: grad * sigmoid(x) * (1 + x * (1 - sigmoid(x))))
 pointwise(aten.mish)(lambda x: x * ops.tanh(ops.log1p(ops.exp(x))))
 
