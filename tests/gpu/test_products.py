@@ -71,6 +71,29 @@ def test_the_library_applies_gelu(dtype, device, listed_kernels):
     assert not listed_kernels
 
 
+@pytest.mark.parametrize(("channels", "kernel", "stride"), [(144, 3, 1), (32, 5, 2), (96, 7, 1)])
+def test_a_depthwise_convolution(channels, kernel, stride, device, listed_kernels):
+    def story(run):
+        layer = run.place(nn.Conv2d(channels, channels, kernel, stride, kernel // 2, groups=channels))
+        x = run.randn(5, 30, 27, channels).movedim(3, 1).requires_grad_()
+        output = run.compile(nn.Sequential(layer, nn.SiLU()))(x)
+        return with_strides(output, *run.gradients([output], [x, *layer.parameters()]))
+
+    check(story, device, torch.bfloat16)
+    assert any("tl.fma" in kernel for kernel in listed_kernels)
+
+
+def test_pointwise_convolutions_under_autocast(device):
+    def story(run):
+        layers = run.place(nn.Sequential(nn.Conv2d(64, 264, 1), nn.Tanh(), nn.Conv2d(264, 72, 1, bias=False)))
+        x = run.leaf(16, 64, 57, 55)
+        with run.autocast():
+            output = run.compile(layers)(x)
+        return with_strides(output, *run.gradients([output], [x, *layers.parameters()]))
+
+    check(story, device, autocast=torch.bfloat16)
+
+
 def test_an_operand_may_start_anywhere(device, listed_kernels):
     def story(run):
         function, weight = run.compile(lambda x, w: F.gelu(x @ w)), run.randn(96, 384) / 8

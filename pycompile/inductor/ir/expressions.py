@@ -165,9 +165,10 @@ class Tile(NamedTuple):
 
     height: int
     width: int
-    depth: int
+    depth: int  # 1 for a depthwise convolution, whose left operand varies along the columns too
     warps: int
     stages: int = 3
+    registers: int | None = None
     band: int = 1  # the rows of tiles that programs walk together, column by column, to share them in the cache
 
 

@@ -62,7 +62,7 @@ def candidates(grid: Grid) -> list[Blocks]:
     rows = hint(extent(grid.x))
     length = hint(points([grid.r]))
     if dot := dot_in(grid.as_nest()):
-        return [Blocks(dot.tile.height, dot.tile.width, dot.tile.warps, dot.tile.stages)]
+        return [Blocks(dot.tile.height, dot.tile.width, dot.tile.warps, dot.tile.stages, dot.tile.registers)]
     if grid.is_tiled:
         return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))]
     if grid.band:

@@ -108,7 +108,7 @@ def _order_along(nest: Nest, address: Size) -> tuple[Symbol, ...]:
 def _tile_axes(nest: Nest) -> tuple[list[Symbol], list[Symbol]] | None:
     """The loops that make up `x` and `r`, for a nest that multiplies matrices or reads across what it writes."""
     if dot := dot_in(nest):
-        rows = [loop for loop in nest.loops if loop in dot.left.symbols]
+        rows = [loop for loop in nest.loops if loop not in dot.right.symbols]
         columns = [loop for loop in nest.loops if loop in dot.right.symbols]
         return rows, columns
     if len(nest.loops) < 2 or hint(extent(nest.loops[-1])) < MIN_TILE_SIDE:

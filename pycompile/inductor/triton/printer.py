@@ -41,6 +41,7 @@ from pycompile.symbolic.expr import Apply, Atom, Size, Symbol, hint
 MAX_EARLY_LOADS = 8  # each holds registers until it is used
 LOOP_STAGES = 3
 MAX_PIPELINED_BYTES = 4  # that a loop reads for each element
+MAX_UNROLLED_TAPS = 9
 ACROSS_ROW = {
     ops.sum: "tl.sum({}, 1)",
     ops.prod: "tl.reduce({}, 1, multiply)",
@@ -276,7 +277,10 @@ class Printer:
             case Reduce():
                 return f"({self.finish(op)})[:, None].to({kind})"
             case Dot():
-                return self.product(op)
+                return self.depthwise(op) if op.tile.depth == 1 else self.product(op)
+            case Elementwise() if op.dtype.itemsize == 2 and (sides := _rounded_quotient(op)):
+                quotient = " / ".join(map(self.value, sides))
+                return scalars.converted(f"({quotient})", torch.float32, op.dtype)
         assert isinstance(op, Elementwise)
         return scalars.operation(op, [self.value(x) for x in op.inputs], self.mask(axes))
 
@@ -332,6 +336,19 @@ class Printer:
         left = self.factor(dot.left, frozenset({"x", across}), dot.is_inside)
         right = self.factor(dot.right, frozenset({"r", down}))
         self.emit(f"{total} = add_product({total}, {left}, {right}, {scalars.stored_type(dot.left.dtype)})")
+        self.close_loop(outside)
+        return total
+
+    def depthwise(self, dot: Dot) -> str:
+        """The loop is unrolled for several taps, so that their loads are under way together."""
+        taps = extent(dot.tap) if dot.tap else 1
+        unrolled = max(count for count in range(1, MAX_UNROLLED_TAPS + 1) if taps % count == 0)
+        total = self.define("tl.zeros([HEIGHT, WIDTH], tl.float32)")
+        outside = self.open_loop(f"tl.range({taps}, loop_unroll_factor={unrolled})", (), {"tap"})
+        self.emit("tap = tl.cast(first, INDEX)")
+        left = self.factor(dot.left, frozenset({"x", "r"}), dot.is_inside)
+        right = self.factor(dot.right, frozenset({"r"}))
+        self.emit(f"{total} = tl.fma({left}.to(tl.float32), {right}.to(tl.float32), {total})")
         self.close_loop(outside)
         return total
 
@@ -495,6 +512,13 @@ class Printer:
             else:
                 total = f"tl.where({state[0]} == 0, 0, {total} + {state[0]} * {gap} * {gap})"
         return ACROSS_ROW[op.prim].format(total)
+
+
+def _rounded_quotient(op: Elementwise) -> tuple[Op, ...]:
+    """The operands of a float32 division that `op` rounds, which hides the bits that take most of its time."""
+    [source] = inputs_of(op, ops.convert) or [op]
+    is_rounded = op.dtype.is_floating_point and source.dtype == torch.float32
+    return inputs_of(source, ops.div) if is_rounded else ()
 
 
 def _wide(reduction: Op) -> torch.dtype:

@@ -18,7 +18,7 @@ from pycompile.inductor.target import Rule
 from pycompile.inductor.tensor_cores import padding
 from pycompile.inductor.triton import decoding, library, matmul, narrow
 from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
-from pycompile.inductor.triton.convolution import convolution
+from pycompile.inductor.triton.convolution import convolution, weight_gradient
 from pycompile.inductor.triton.flex import flex_attention
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
@@ -66,7 +66,7 @@ RULES: dict[object, Rule] = {
     ops.biased_matmul: biased_product,
     ops.gelu_matmul: library.gelu_product,
     ops.convolution: convolution,
-    ops.weight_gradient: contractions.weight_gradient_by_library,
+    ops.weight_gradient: weight_gradient,
     ops.flex_attention: flex_attention,
     ops.require_strides: operand_of_call,
     ops.squared_deviation: elementwise,

@@ -30,7 +30,7 @@ from pycompile.symbolic.expr import Size, hint
 
 # For 16-bit operands, from the largest down. Wider ones take as many bytes in a step.
 TILES = (
-    Tile(128, 128, 64, 8),
+    Tile(128, 128, 64, 8, registers=128),  # so that two programs fit a multiprocessor
     Tile(64, 128, 64, 4),
     Tile(64, 64, 128, 4),
     Tile(64, 32, 128, 4, stages=4),
@@ -122,17 +122,17 @@ def beats_library(ctx: Lowering, node: Node, problem: Problem) -> bool:
     return bool(results)
 
 
-def _shortened(side: int, size: Size) -> int:
+def shortened(side: int, size: Size) -> int:
     """The side of a tile, halved for as long as that saves enough padding."""
     sides = [side >> halvings for halvings in range((side // MIN_SIDE).bit_length())]
     return min(sides, key=lambda side: -(-size // side) * (side + MIN_SIDE)) if isinstance(size, int) else side
 
 
 def _fitted(tile: Tile, problem: Problem, dtype: torch.dtype) -> Tile:
-    width, depth = _shortened(tile.width, problem.columns), _shortened(2 * tile.depth // dtype.itemsize, problem.depth)
+    width, depth = shortened(tile.width, problem.columns), shortened(2 * tile.depth // dtype.itemsize, problem.depth)
     is_cached = hint(problem.columns * problem.depth) * problem.taps * dtype.itemsize <= CACHED_BYTES
-    warps = tile.warps if tile.height * width > SMALL_TILE else 4
-    return tile._replace(width=width, depth=depth, warps=warps, band=1 if is_cached else BAND)
+    tile = tile if tile.height * width > SMALL_TILE else tile._replace(warps=4, registers=None)
+    return tile._replace(width=width, depth=depth, band=1 if is_cached else BAND)
 
 
 def _merit(problem: Problem, tile: Tile) -> tuple[int, bool]:

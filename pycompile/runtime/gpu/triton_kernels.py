@@ -35,6 +35,7 @@ class Blocks(NamedTuple):
     width: int
     warps: int
     stages: int = 3  # of the pipeline that loads a product's operands, if shared memory holds so many
+    registers: int | None = None  # the most for each thread
 
 
 class Variant(NamedTuple):
@@ -104,8 +105,9 @@ def compile_kernel(
     hints = {(at,): [["tt.divisibility", multiple]] for at, multiple in enumerate(multiples) if multiple > 1}
     source = triton.compiler.ASTSource(function, dict(zip(names, types, strict=True)), constants, hints)
     target = triton.backends.compiler.GPUTarget("cuda", architecture, WARP_SIZE)
+    options = {"num_warps": blocks.warps, "maxnreg": blocks.registers, **OPTIONS}
     for stages in range(blocks.stages, 0, -1):
-        compiled = triton.compile(source, target, {"num_warps": blocks.warps, "num_stages": stages, **OPTIONS})
+        compiled = triton.compile(source, target, {"num_stages": stages, **options})
         if compiled.metadata.shared <= 1024 * SHARED_MEMORY.get(architecture, 99):
             break
     return compiled

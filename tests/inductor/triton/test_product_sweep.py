@@ -86,7 +86,9 @@ def test_convolutions(random):
     sides, stride, dilation = ([random.choice(among) for _ in range(rank)] for among in ((1, 2, 3), (1, 2), (1, 1, 2)))
     options = stride, [random.randint(0, 2) for _ in range(rank)], dilation
     image = [random.randint(0, 4) + step * (side - 1) + 1 for side, step in zip(sides, dilation, strict=True)]
-    weight, images = integers(random, dtype, columns, channels, *sides), [image, [*image[:-1], 19]]
+    groups = random.choice((1, 1, channels))
+    weight = integers(random, dtype, columns if groups == 1 else channels, channels // groups, *sides)
+    images = image, [*image[:-1], 19]
     convolve = getattr(F, f"conv{rank}d")
     calls = [[integers(random, dtype, batch, channels, *size), weight] for size in images[: random.randint(1, 2)]]
-    judge(random, lambda x, weight: convolve(x, weight, None, *options), calls)
+    judge(random, lambda x, weight: convolve(x, weight, None, *options, groups), calls)

@@ -164,6 +164,22 @@ def test_a_convolution_is_an_implicit_product(shape, kernel, options, listed_ker
     assert products_in(listed_kernels) == 1
 
 
+@pytest.mark.parametrize(
+    ("kernel", "options", "products"),
+    [(3, {"padding": 1}, 2), ((2, 5), {"padding": (3, 0), "dilation": (2, 1)}, 2), (3, {"stride": 2}, 1)],
+)
+def test_a_depthwise_convolution_and_its_inputs_gradient(kernel, options, products, listed_kernels):
+    check(nn.Conv2d(40, 40, kernel, groups=40, bias=False, **options).half(), leaf(2, 40, 7, 9, dtype=torch.float16))
+    assert sum("tl.fma" in kernel for kernel in listed_kernels) == products
+
+
+@pytest.mark.usefixtures("nothing_is_small")
+def test_a_pointwise_convolution_and_its_gradients_are_matrix_products(monkeypatch, capsys):
+    monkeypatch.setenv("PYCOMPILE_LOG", "plan")
+    check(F.conv2d, leaf(2, 16, 5, 3, dtype=torch.float16), leaf(24, 16, 1, 1, dtype=torch.float16))
+    assert capsys.readouterr().err.count("CallTorch mm(") == 3
+
+
 @torch.no_grad()
 def test_a_residual_block_of_any_size_is_its_convolutions_alone(listed_kernels):
     layers = [nn.Conv2d(16, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 1), nn.BatchNorm2d(16)]
