@@ -15,7 +15,7 @@ from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Op, Tile
 from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.lowering.context import Lowering
-from pycompile.inductor.lowering.contractions import SMALL_MATRIX
+from pycompile.inductor.lowering.contractions import SMALL_MATRIX, as_loops
 from pycompile.inductor.lowering.rules import converted, reduce, viewed
 from pycompile.inductor.triton import matmul, split_k
 from pycompile.inductor.triton.storage import elements_read
@@ -25,6 +25,7 @@ from pycompile.symbolic import expr
 from pycompile.symbolic.expr import hint
 
 FEW_ROWS = 32  # with many more, the library's faster arithmetic repays a widened copy
+MOST_SHARING = 8  # products of a batch that read one matrix, each from the cache
 MOST_PACKED = 8  # elements that come from one in memory
 # For 16-bit operands. The widest is the fastest, if there are enough. Deep steps keep many bytes on their way.
 TILES = (Tile(16, 64, 128, 4, stages=4), Tile(16, 32, 256, 4, stages=4), Tile(16, 16, 256, 4, stages=4))
@@ -113,10 +114,19 @@ def _suits_tiles(ctx: Lowering, node: Node) -> bool:
     )
 
 
+def _is_matrix_vector_batch(node: Node, a: Lazy, b: Lazy) -> bool:
+    """As in attention that is written out for one query. A matrix that many of the batch share is the library's."""
+    rows, columns = node.tensor.shape[-2:]
+    matrix = b if rows == 1 else a
+    return 1 in (rows, columns) and MOST_SHARING * sum(elements_read(matrix).values()) >= hint(matrix.meta.numel)
+
+
 def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], Lazy]]:
     """The kernels for such a product, if this is one. The few rows may also be columns on the right."""
-    if node.tensor.ndim != 2 or 0 in (*a.meta.shape, *b.meta.shape) or node.tensor.dtype.is_complex:
+    if 0 in (*a.meta.shape, *b.meta.shape) or node.tensor.dtype.is_complex:
         return {}
+    if node.tensor.ndim != 2:
+        return {"sums": functools.partial(as_loops, ctx, node)} if _is_matrix_vector_batch(node, a, b) else {}
     for position, matrix in ((1, b), (0, a)):
         rows = node.tensor.shape[1 - position]
         if hint(rows) > FEW_ROWS:

@@ -130,6 +130,17 @@ def test_a_norm_adds_up_the_pieces_of_a_deep_product(rows, is_transposed, listed
     assert len(listed_kernels) == 2 and "piece" in listed_kernels[0]
 
 
+def test_attention_that_is_written_out_reads_repeated_heads_in_place(monkeypatch):
+    def function(q, k, v):
+        k, v = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    monkeypatch.setattr(torch, "bmm", None)
+    compiled = check(function, *operands(1, 4, 2, 1, 300, 64), dynamic=True)
+    compare(function, compiled, *operands(1, 4, 2, 1, 7, 64))
+    assert_compiled()
+
+
 def test_a_matrix_times_a_vector_of_any_length():
     def function(matrix, vector):
         return (matrix @ vector).relu(), matrix.sum(1) @ matrix
