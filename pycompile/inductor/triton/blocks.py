@@ -47,8 +47,8 @@ def is_matrix_vector(grid: Grid) -> bool:
 
 
 def _for_matrix_vector(rows: int, width: int) -> Blocks:
-    """Up to four rows share each load of the vector, and each thread has several loads under way."""
-    height = max(min(8192 // width, 4, _power_of_two(rows // MIN_PROGRAMS)), 1)
+    """Rows share each load of the vector, and each thread has several loads under way."""
+    height = max(min(4096 // width, _power_of_two(rows // MIN_PROGRAMS)), 1)
     return Blocks(height, width, min(max(width // 256, 1), 8))
 
 

@@ -136,8 +136,10 @@ def _reads_along_x(nest: Nest) -> bool:
     if not nest.reduced:
         return False
     read = main_read(nest)
-    fastest = _order_along(nest, read)[-1]
-    return fastest in nest.parallel and bool(typical_stride(read, fastest))
+    moving = [loop for loop in _order_along(nest, read) if typical_stride(read, loop)]
+    # Where results share what they read, as grouped heads do, only their last loop makes neighbours in a block.
+    along = nest.parallel if len(moving) == len(nest.loops) else nest.parallel[-1:]
+    return bool(moving) and moving[-1] in along
 
 
 def _are_crosswise(a: Nest, b: Nest) -> bool:
