@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 import types
+import typing
 from unittest import mock
 
 import numpy as np
@@ -412,6 +413,14 @@ def test_a_class_is_subscripted_in_its_place():
         return [compiled(torch.ones(2)) for _ in range(2)], asked
 
     check_story(story, graphs=1, breaks=0, backend="eager")
+
+
+def test_the_forms_of_typing_are_subscripted_with_generic_classes():
+    def function(x):
+        either = typing.Union[tuple[torch.Tensor], typing.Sequence[int]]  # noqa: UP007
+        return typing.cast(typing.Optional[either], x) + 1, either  # noqa: UP045
+
+    check_story(lambda compile: compile(function)(torch.ones(2)), graphs=1, breaks=0, backend="eager")
 
 
 def test_a_signature_shows_a_default_that_was_just_written():

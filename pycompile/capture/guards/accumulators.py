@@ -37,7 +37,8 @@ class _Probe(torch.autograd.Function):
 
 
 def _accumulators(leaves: Sequence[torch.Tensor]) -> list[GradFn]:
-    return [node for node, _ in _Probe.apply(*leaves).grad_fn.next_functions]
+    probe = _Probe.apply(*leaves)  # in torch 2.11, its `grad_fn` does not outlive it
+    return [node for node, _ in probe.grad_fn.next_functions]
 
 
 def _notes(node: GradFn) -> dict[object, object]:

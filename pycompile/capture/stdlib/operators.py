@@ -255,6 +255,8 @@ def _through(name: str, t: Trace, value: Any, *args: Any) -> Any:
         return t.heap.guard_call(operator.getitem, value, _type_argument(t, args[0]))
     if method is MISSING or method is None:
         raise Unsupported(f"a {t.type_of(value).__name__} has no {name}")
+    if name == "__getitem__" and type(value).__module__ == "typing":  # as in `Union[int, list[int]]`
+        return t.heap.guard_call(operator.getitem, value, _type_argument(t, args[0]))
     return forward_special(t, name, method, value, *args)
 
 
