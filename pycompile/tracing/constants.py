@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch._ops import OpOverload
 
@@ -27,16 +29,17 @@ def _value_of(leaf: object) -> object:
 
 
 def folded(
-    op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object], meta: TensorMeta
-) -> torch.Tensor | None:
+    op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object], results: Sequence[StandIn]
+) -> Sequence[torch.Tensor]:
+    """The values of all the results, or of none."""
     for leaf in leaves((args, kwargs)):
         if isinstance(leaf, (Expr, SymbolicFloat)) or (isinstance(leaf, StandIn) and known_value(leaf) is None):
-            return None
+            return ()
     is_repeatable = op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags
-    if not is_small(meta) or not is_repeatable or "empty" in op.name():
-        return None
+    if not (results and all(is_small(x._meta) for x in results)) or not is_repeatable or "empty" in op.name():
+        return ()
     args, kwargs = map_leaves(_value_of, (args, kwargs))
-    return op(*args, **kwargs)
+    return leaves_of(torch.Tensor, op(*args, **kwargs))
 
 
 def bound_for_gpu(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[int, torch.Tensor]:

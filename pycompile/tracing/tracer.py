@@ -167,8 +167,10 @@ class Tracer(DispatchMode):
             assert viewed is not None and isinstance(meta, TensorMeta)
             self._address(viewed, meta)
         result = _results(self._record(func, args, kwargs, meta), meta, viewed)
+        tensors = leaves_of(StandIn, result)
+        for tensor, value in zip(tensors, folded(func, args, kwargs, tensors), strict=False):
+            tensor._constant = value
         if isinstance(result, StandIn):
-            result._constant = folded(func, args, kwargs, result._meta)
             if func is aten.nonzero.default:
                 note_nonzero(self, _tensor(args[0]), result)
             self.from_factory = result if schemas.is_factory(func) else None

@@ -67,6 +67,15 @@ def test_python_may_still_read_a_tensor_of_changing_numbers(read):
     check_story(story, graphs=3, breaks=0)
 
 
+@pytest.mark.parametrize("counts", [[2], [2, 1, 3]])
+def test_python_may_read_the_pieces_of_a_literal_and_there_may_be_none(counts):
+    def function(x):
+        ends = torch.tensor(counts).cumsum(0)[:-1].unbind()
+        return x * 2, [x.diagonal(int(end)) * 2 for end in ends], ["abcd"[int(end)] for end in ends]
+
+    check_story(lambda compile: compile(function)(torch.arange(25.0).view(5, 5)), graphs=1, breaks=0, backend="eager")
+
+
 @pytest.mark.parametrize("kind", [np.float64, np.float32, np.int64])
 def test_a_numpy_scalar_that_changes_keeps_its_type_and_takes_two_graphs(kind):
     def story(compile):

@@ -96,10 +96,12 @@ def with_simplest_numbers(result: object) -> object:
     return result if type(result) is torch.Size else map_leaves(lambda x: to_torch(from_torch(x)), result)
 
 
-def left_out(function: object, must: bool) -> object:
+def left_out(function: object, result: object, must: bool) -> object:
     """The answer to a call that gave no tensor, had no effect, and is not known to answer from metadata alone."""
     if type(function) is types.FunctionType and not must:
         return NOT_RECORDED
+    if type(result) is tuple and not result:  # the pieces of a tensor that has none
+        return result
     raise Unsupported(f"{name_of(function)} needs a real tensor")
 
 
@@ -265,7 +267,7 @@ class Recorder:
             self.track(tensors or operands[:1], sequence_number)
             self._note_literals(tensors, operands)
         elif not tensors and name not in QUERIES and result is not NotImplemented:
-            return left_out(function, must)
+            return left_out(function, result, must)
         add_checks(self.graph)
         return result if tensors else with_simplest_numbers(result)
 
@@ -310,7 +312,7 @@ class Recorder:
         self.admit(tracer, name, tensors, tracer.results, operands, wanted_grad)
         self.track(tracer.results, sequence_number)
         if not (tensors or tracer.had_effect or name in QUERIES or result is NotImplemented):
-            return left_out(function, must)
+            return left_out(function, result, must)
         add_checks(self.graph)
         return result if tensors else with_simplest_numbers(result)
 
