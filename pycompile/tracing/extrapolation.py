@@ -93,7 +93,7 @@ class _Extrapolation:
         self.example = {symbol: symbol.hint for symbol in current_scope().symbols}
         self.points: list[Point] = [self.example]
         self.results = [run.at(self.example)]
-        self.suggested = [size for x in leaves_of(TensorMeta, suggest()) for size in x.shape]
+        self.suggested = [current_scope().simplify(size) for x in leaves_of(TensorMeta, suggest()) for size in x.shape]
         self.is_view = isinstance(run.op, OpOverload) and is_view(run.op)
 
     def guard(self) -> ShapeGuard:

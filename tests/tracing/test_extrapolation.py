@@ -80,6 +80,16 @@ def test_the_equal_sizes_of_an_earlier_call_stay_equal_in_the_probes_of_a_later_
     assert len(solved) > 2 and all(a[0] == a[1] == b[0] for a, b in solved)
 
 
+def test_a_size_that_was_found_equal_to_another_does_not_enter_a_guard():
+    def function(x, sizes):
+        return F.adaptive_max_pool3d(x, sizes)
+
+    compiled = pycompile.compile(function, dynamic=True, backend="prims")
+    for shape in ((3, 4, 4, 6), (3, 31, 31, 9)):
+        compare(function, compiled, leaf(*shape), (2, 3, None))
+    assert_compiled(graphs=None, fallbacks=None)
+
+
 def test_a_backward_kernel_is_probed_only_behind_its_forward(dry_runs):
     def direct(x, distances):
         return torch.ops.aten._pdist_backward(distances, x, 2.0, distances)
