@@ -157,7 +157,8 @@ class Node:
         op = self.target
         if not isinstance(op, OpOverload) or op is torch.ops.aten.index.Tensor:
             return False
-        if not any(tag in DATA_DEPENDENT for tag in op.tags):
+        lacks_tag = op is torch.ops.aten._unique.default  # in torch 2.11
+        if not lacks_tag and not any(tag in DATA_DEPENDENT for tag in op.tags):
             return False
         sizes = [x.shape if isinstance(x, TensorMeta) else getattr(x, "bits", x) for x in leaves(self.meta)]
         return any(map(depends_on_data, leaves(sizes)))

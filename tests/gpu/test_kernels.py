@@ -32,6 +32,25 @@ def test_kernels(name, dtype, dynamic, device):
     check(story, device, dtype, graphs=1 if dynamic else len(SHAPES), fallbacks=0, dynamic=dynamic)
 
 
+@pytest.mark.parametrize("function", [F.hardsigmoid, F.hardswish])
+def test_a_sixth_is_as_precise_as_eagers(function, device):
+    x = torch.linspace(-4, 4, 50, dtype=torch.float64, device=device, requires_grad=True)
+    results = [run(x) for run in (pycompile.compile(lambda x: function(x)), function)]
+    ours, eager = (torch.cat([y, *torch.autograd.grad(y.sum(), x)]) for y in results)
+    assert_value(torch.allclose(ours, eager, rtol=1e-12, atol=1e-12))
+    assert_compiled()
+
+
+def test_a_backward_may_learn_a_size_from_data(device):
+    def story(run):
+        inputs = run.leaf(5, 6), run.leaf()
+        filled = run.compile(lambda x, value, index: x.index_fill(1, index, value))
+        result = filled(*inputs, torch.tensor([0, 2, 2], device=device))
+        return result, run.gradients([result], inputs)
+
+    check(story, device, torch.float32, graphs=1)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_rms_norm_over_a_symbolic_shape(dtype, device):
     def norms(x, w):

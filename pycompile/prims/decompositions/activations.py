@@ -15,6 +15,11 @@ from pycompile.prims.registry import decomposes, decomposes_static, elementwise,
 from pycompile.symbolic.scope import equal
 
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+FLOAT32_SIXTH = 0.1666666716337204  # some of eager's kernels multiply by it in float64 too
+
+
+def _is_cuda(x: Value) -> bool:
+    return x.device.type == "cuda"
 
 
 def _led_by_input(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
@@ -39,9 +44,9 @@ pointwise(aten.threshold)(lambda x, limit, value: ops.where(x <= limit, value, x
 pointwise(aten.threshold_backward, layout=_led_by_input)(lambda grad, x, limit: ops.where(x <= limit, 0, grad))
 pointwise(aten.hardtanh, layout=preserving)(lambda x, low=-1, high=1: clamp(x, low, high))
 pointwise(aten.hardtanh_backward)(lambda grad, x, low, high: ops.where((x <= low) | (x >= high), 0, grad))
-pointwise(aten.hardsigmoid)(lambda x: clamp(x + 3, 0, 6) / 6)
-pointwise(aten.hardsigmoid_backward)(lambda grad, x: ops.where((x > -3) & (x < 3), grad * (1 / 6), 0))
-pointwise(aten.hardswish)(lambda x: x * (clamp(x + 3, 0, 6) * (1 / 6)))
+pointwise(aten.hardsigmoid)(lambda x: clamp(x + 3, 0, 6) * FLOAT32_SIXTH if _is_cuda(x) else clamp(x + 3, 0, 6) / 6)
+pointwise(aten.hardsigmoid_backward)(lambda grad, x: ops.where((x > -3) & (x < 3), grad * FLOAT32_SIXTH, 0))
+pointwise(aten.hardswish)(lambda x: x * (clamp(x + 3, 0, 6) * (FLOAT32_SIXTH if _is_cuda(x) else 1 / 6)))
 pointwise(aten.hardswish_backward)(lambda g, x: ops.where(x <= -3, 0, ops.where(x < 3, g * (x / 3 + 0.5), g)))
 pointwise(aten.leaky_relu)(lambda x, slope=0.01: ops.where(x > 0, x, x * slope))
 pointwise(aten.leaky_relu_backward, layout=_led_by_input)(lambda g, x, slope, _: ops.where(x > 0, g, g * slope))
