@@ -46,6 +46,7 @@ FLOOR = Path(__file__).with_name("operator_floor.json")
 TORCH = ".".join(torch.__version__.split(".")[:2])  # samples differ between releases, so a floor holds for one
 OTHER_DTYPES = (torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int8, torch.bool)
 MAGNITUDES = (1e20, 1e-25)  # their squares leave float32
+CASTS_TO_INTEGERS = ("byte", "char", "short", "int", "long")  # a GPU has several answers for a float out of range
 MAX_ELEMENTS = 100_000
 MAX_ERROR_INPUTS = 20
 DTYPES_PER_OPERATOR = 3  # of the other ones
@@ -171,7 +172,8 @@ def usable_samples(op, dtype, chance, change, device):
     for sample in samples:
         with contextlib.suppress(RuntimeError, ValueError):  # sparse tensors have no strides to change
             sample = change(sample)
-        if found := references(op.op, arguments := arguments_of(sample)):
+        arguments = arguments_of(sample)
+        if not divides_by_zero(op.op, arguments) and (found := references(op.op, arguments)):
             yield arguments, *found
 
 
@@ -212,10 +214,22 @@ def first_sample(op, dtype, chance, change=lambda sample: sample, device="cpu"):
     return next(usable_samples(op, dtype, chance, change, device), None)
 
 
+def error_on_host(function, arguments):
+    """What a call for a GPU raises on the CPU, if anything."""
+    if any(x.is_cuda for x in tensors_in(arguments)):
+        return error_of(function, tree_map_only(torch.Tensor, lambda x: x.detach().cpu().clone(), arguments))
+    return None
+
+
 def is_safe(function, arguments):
     """Whether made-up arguments may be tried. On a GPU, a bad index or probability would end the process."""
-    on_host = tree_map_only(torch.Tensor, lambda x: x.detach().cpu().clone(), arguments)
-    return not any(x.is_cuda for x in tensors_in(arguments)) or not outcome_type(function, on_host)
+    return error_on_host(function, arguments) is None
+
+
+def divides_by_zero(function, arguments):
+    """Integers that do so on a GPU raise nothing, and their result is undefined."""
+    has_floats = any(x.is_floating_point() or x.is_complex() for x in tensors_in(arguments))
+    return not has_floats and "ZeroDivisionError" in str(error_on_host(function, arguments))
 
 
 def check_sample(name, op, sample, **options):
@@ -251,11 +265,11 @@ def _scaled(magnitude, x):
     return x.detach() * magnitude if x.dtype == torch.float32 else x.detach()
 
 
-def outcome_type(function, arguments):
+def error_of(function, arguments):
     try:
         function(*arguments[0], **arguments[1])
     except Exception as error:
-        return type(error)
+        return error
     return None
 
 
@@ -269,11 +283,11 @@ def check_errors(op, chance):
     errors = list(op.error_inputs("cpu")) if op.error_inputs_func else []
     for error in chance.sample(errors, min(len(errors), MAX_ERROR_INPUTS)):
         arguments = arguments_of(error.sample_input)
-        if wanted := outcome_type(op.op, arguments):
+        if wanted := error_of(op.op, arguments):
             for name, function in (("bad input", op.op), ("bad input, unused", unused)):
                 with trial(name, arguments):
-                    got = outcome_type(compiled_afresh(function), arguments)
-                    assert got is wanted, f"it raises {got}, and eager {wanted}"
+                    got = error_of(compiled_afresh(function), arguments)
+                    assert type(got) is type(wanted), f"it raises {type(got)}, and eager {type(wanted)}"
 
 
 def judge(name, seed=0, device="cpu"):
@@ -286,7 +300,7 @@ def judge(name, seed=0, device="cpu"):
     dtypes = [x for x in (torch.float32, *OTHER_DTYPES) if x in op.supported_dtypes(device)] or [torch.complex64]
     draw = functools.partial(first_sample, op, chance=chance, device=device)
     backend = "prims" if device == "cpu" else "inductor"
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", CompileWarning)
         if device == "cpu":
@@ -298,7 +312,8 @@ def judge(name, seed=0, device="cpu"):
         if with_gaps := draw(dtypes[0], change=lambda sample: sample.noncontiguous()):
             check_symbolic(op, with_gaps, "inductor" if level == "generated" else backend)
         if level == "generated":  # ATen's kernels need no judging
-            check_magnitudes(op, sample[0], backend)
+            if device == "cpu" or name not in CASTS_TO_INTEGERS:
+                check_magnitudes(op, sample[0], backend)
             for dtype in chance.sample(dtypes[1:], min(len(dtypes) - 1, DTYPES_PER_OPERATOR)):
                 if other := draw(dtype):
                     check_sample("primitives", op, other, backend=backend)

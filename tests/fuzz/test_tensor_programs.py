@@ -1,5 +1,6 @@
 """Random tensor programs, each compiled once and then called at other sizes, with other scalars and shared memory."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -50,7 +51,8 @@ class Trial:
         try:
             eager, independent_roots = self._run_eager(call, usage)
         except RuntimeError:  # a write has spoilt the backward, or eager lacks a derivative
-            eager, independent_roots = self._run_eager(call, usage := Usage(None, None))
+            with self._skipping_missing_kernels():
+                eager, independent_roots = self._run_eager(call, usage := Usage(None, None))
         print(call, usage)
         with listed_breaks() as breaks:
             got = Run(self.compiled, self.program, call, usage)
@@ -84,6 +86,16 @@ class Trial:
             )
 
         return finish
+
+    @contextlib.contextmanager
+    def _skipping_missing_kernels(self):
+        """Programs are drawn on the CPU, which pools and multiplies in more dtypes than a GPU."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self.device != "cpu" and "not implemented for '" in str(error):
+                pytest.skip(str(error))
+            raise
 
     def _run_eager(self, call, usage):
         run = Run(self.eager, self.program, call, usage)
@@ -137,6 +149,8 @@ class Trial:
             allowed.add("pycompile.autograd.views.write_strided")
         if any("full_like" in line.text for line in lines) and torch.uint8 in {x.dtype for x in self.program.inputs}:
             allowed.add("aten.full_like.default")  # ATen wraps a negative value around
+        if self.device != "cpu" and any("[torch.arange(len(" in line.text for line in lines):
+            allowed.add("aten._to_copy.default")  # those indices are made on the CPU
         assert set(unexcused_fallbacks()) <= allowed, stats
 
 

@@ -1,5 +1,7 @@
 """Writes to inputs on a GPU: they go straight into them, move their versions, and are never made twice."""
 
+import gc
+
 import pytest
 import torch
 from gpu.stories import assert_value, expecting_replays
@@ -37,9 +39,11 @@ def test_an_optimizer_writes_into_its_parameters_and_state(device, steps):
     optimizer = torch.optim.AdamW(weights, lr=0.25, weight_decay=0)
     optimizer.step()
     step, version = pycompile.compile(optimizer.step), weights[0]._version
+    gc.collect()  # or what earlier tests have left is freed during the step
     torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     step()
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < weights[0].nbytes
+    assert torch.cuda.max_memory_allocated() - before < weights[0].nbytes
     assert not copies_among(steps) and weights[0]._version > version
     assert_value(all(torch.allclose(weight, torch.tensor(0.5, device=device)) for weight in weights))
     assert pycompile.stats().graphs and not pycompile.stats().eager_frames
