@@ -210,7 +210,8 @@ def write_pieces(ctx: Lowering, pieces: Sequence[Lazy], buffer: Buffer, dim: int
         start = start + piece.meta.shape[dim]
 
 
-def padded(x: Lazy, margins: Sequence[tuple[Size, Size]], value: Scalar) -> Lazy:
+def padded(x: Lazy, margins: Sequence[tuple[Size, Size]], value: Scalar, wraps: bool = False) -> Lazy:
+    """A margin reads the nearest element, and drops it. With `wraps`, those of the last dimension read around."""
     fill = simplify.constant(value, x.meta.dtype)
 
     def element(index: Index) -> Op:
@@ -224,6 +225,8 @@ def padded(x: Lazy, margins: Sequence[tuple[Size, Size]], value: Scalar) -> Lazy
                     inside = simplify.apply(ops.bitwise_and, torch.bool, inside, holds)
             position = expr.maximum(position, 0) if before != 0 else position
             nearest.append(expr.minimum(position, size - 1) if after != 0 else position)
+        if wraps:
+            nearest[-1] = (index[-1] + -margins[-1][0] % x.meta.shape[-1]) % x.meta.shape[-1]
         return simplify.apply(ops.where, x.meta.dtype, inside, x.at(nearest), fill)
 
     return Lazy(ops.pad.infer(x.meta, margins, value), element, [x], cost=1)

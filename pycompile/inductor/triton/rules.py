@@ -1,8 +1,9 @@
-"""The lowerings of the Triton target alone: products, mostly by ATen, and scans."""
+"""The lowerings of the Triton target alone: products, mostly by ATen, padding and scans."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -10,18 +11,21 @@ from pycompile.graph import Node
 from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.lazy import Lazy
+from pycompile.inductor.ir.simplify import Scalar
 from pycompile.inductor.lowering import contractions
 from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.contractions import call_library, for_blas
-from pycompile.inductor.lowering.rules import converted, elementwise
+from pycompile.inductor.lowering.rules import converted, elementwise, padded
 from pycompile.inductor.target import Rule
 from pycompile.inductor.tensor_cores import padding
 from pycompile.inductor.triton import decoding, library, matmul, narrow
 from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
+from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.convolution import convolution, weight_gradient
 from pycompile.inductor.triton.flex import flex_attention
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
+from pycompile.symbolic.expr import Size
 
 
 def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
@@ -55,6 +59,13 @@ def biased_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> L
     return contractions.choose(ctx, node, matmul.ways(ctx, node, by_library, with_bias))
 
 
+def pad(ctx: Lowering, node: Node, x: Lazy, margins: Sequence[tuple[Size, Size]], value: Scalar) -> Lazy:
+    """Triton loads whole vectors through a remainder, but not through a clamp. The gradient of a slice is padded so."""
+    sizes = (*x.meta.shape[-1:], *margins[-1]) if margins else ()
+    is_whole = all(isinstance(size, int) and size % MAX_VECTOR_LENGTH == 0 for size in sizes)
+    return padded(x, margins, value, wraps=is_whole and any(sizes[1:]) and sizes[0] != 0)
+
+
 def scan(ctx: Lowering, node: Node, x: Lazy, dim: int) -> Lazy:
     ctx.left_to_aten.add(node)
     operand = Pinned(ctx.in_order(x, range(x.meta.ndim)))
@@ -68,6 +79,7 @@ RULES: dict[object, Rule] = {
     ops.convolution: convolution,
     ops.weight_gradient: weight_gradient,
     ops.flex_attention: flex_attention,
+    ops.pad: pad,
     ops.require_strides: operand_of_call,
     ops.squared_deviation: elementwise,
     Kind.SCAN: scan,

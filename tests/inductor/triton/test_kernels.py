@@ -80,6 +80,12 @@ def test_a_norm_s_gradients_come_from_one_pass(shape, dynamic, listed_kernels):
     assert sources(listed_kernels).count(", 0)[None, :]") == 4  # each use of `w` has a sum
 
 
+@pytest.mark.parametrize("margins", [(0, 32), (32, 0), (8, 40, 1, 2), (-8, 16)])
+def test_padding_by_whole_vectors_clamps_no_column(margins, listed_kernels):
+    check(lambda x: F.pad(x.sin(), margins, value=2) * 3, torch.randn(5, 24))
+    assert len(margins) > 2 or "imum(" not in sources(listed_kernels)
+
+
 def test_the_rows_and_the_columns_of_a_square_are_summed_apart(listed_kernels):
     check(lambda x: (x.sum(0), x.sum(1)), torch.randn(64, 64))
     assert len(listed_kernels) == 2
