@@ -149,7 +149,7 @@ class Wrappers:
                 self._tracked.append(node)
             recorder.track(tensors, sequence_number)
         elif not tensors and name not in QUERIES and result is not NotImplemented:
-            return left_out(function, must=True)
+            return left_out(function, result, must=True)
         add_checks(recorder.graph)
         if not tensors:
             return with_simplest_numbers(result)
