@@ -299,3 +299,20 @@ def test_unions_of_classes_are_made_in_the_graph():
         return double(x), double(3)
 
     check(function, torch.randn(3))
+
+
+@pytest.mark.parametrize("cleans_up", [False, True])
+def test_a_generator_is_dropped_inside_yield_from(cleans_up):
+    def story(compile):
+        log, layer = [], torch.nn.Linear(2, 2)
+
+        def with_cleanup():
+            try:
+                yield from layer.parameters()
+            finally:
+                log.append("closed")
+
+        parameters = with_cleanup if cleans_up else layer.parameters
+        return compile(lambda x: x.to(next(parameters()).dtype) + 1)(torch.arange(2)), log
+
+    check_story(story, breaks=None if cleans_up else 0, backend="eager")

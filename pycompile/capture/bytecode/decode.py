@@ -279,7 +279,7 @@ def _decode(code: types.CodeType, identity: int) -> Program:
     entries = iter(dis.Bytecode(code).exception_entries)  # type: ignore[attr-defined]
     entry = next(entries, None)
     line = code.co_firstlineno
-    decoded = []
+    decoded: list[Instruction] = []
     for group in groups[:-1]:
         last = group[-1]
         while entry and entry.end <= last.offset:
@@ -287,6 +287,8 @@ def _decode(code: types.CodeType, identity: int) -> Program:
         handler = (
             Handler(index_of[entry.target], entry.depth, entry.lasti) if entry and entry.start <= last.offset else None
         )
+        if handler and groups[handler.target][-1].opname == "CLEANUP_THROW":
+            handler = decoded[-1].handler  # that of the whole `yield from`, as before 3.12
         if handler and groups[handler.target][-1].argrepr == "INTRINSIC_STOPITERATION_ERROR":
             handler = None  # generators do this conversion themselves, as before 3.12
         if last.opname == "CALL":
