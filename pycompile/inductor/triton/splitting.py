@@ -30,6 +30,9 @@ def _band_for(nest: Nest, grid: Grid, shapes: ReductionShapes) -> int:
     is_plain_sum = nest.stores[0].reduction is ops.sum and not inputs_of(nest.stores[0].value, ops.squared_deviation)
     if not is_plain_sum or not grid.reads_along_x or (rows, width) not in shapes or not blocks.suits_bands(width):
         return 0
+    factors = inputs_of(nest.stores[0].value, ops.mul)
+    if any(x.symbols and nest.parallel[-1] not in x.symbols for x in factors):
+        return 0  # a vector times a matrix, whose shape another product has only by chance
     step = max(blocks.band_height(hint(width)), 4)
     bands = blocks.MIN_PROGRAMS * (1 if hint(rows) < MANY_ROWS else 2)
     band = min(-(-hint(rows) // (bands * step)) * step, MAX_RUN_LENGTH)

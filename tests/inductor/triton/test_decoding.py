@@ -1,6 +1,7 @@
 """The kernels for a few rows and a few queries, run by Triton's interpreter."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -148,6 +149,14 @@ def test_a_matrix_times_a_vector_of_any_length():
     compiled = check(function, leaf(33, 600) / 30, leaf(600), dynamic=True)
     compare(function, compiled, leaf(3, 9001) / 100, leaf(9001))
     assert_compiled()
+
+
+def test_a_row_through_a_matrix_and_back_is_split_into_few_pieces(listed_kernels):
+    def function(x, up, down):
+        return (x @ up).relu() @ down
+
+    check(function, torch.randn(1, 256), torch.randn(256, 512) / 16, torch.randn(512, 256) / 16)
+    assert int(re.search(r"r_mask = r < (\d+)", listed_kernels[-1])[1]) <= 16
 
 
 def test_products_of_one_row_share_a_launch(listed_kernels):
