@@ -17,6 +17,7 @@ from pycompile.runtime.gpu.copies import call_aligned
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
+from pycompile.tracing.schemas import argument_names
 
 # Where each takes the query, the key and the value.
 PROJECTIONS: dict[object, slice] = {
@@ -24,11 +25,9 @@ PROJECTIONS: dict[object, slice] = {
     for kind in ("flash", "efficient", "cudnn")
     for suffix, first in (("", 0), ("_backward", 1))
 }
+CUDNN_BACKWARD = aten._scaled_dot_product_cudnn_attention_backward.default
 # The backwards whose gradients are laid out like their operands.
-PRESERVE_LAYOUTS = (
-    aten._scaled_dot_product_flash_attention_backward.default,
-    aten._scaled_dot_product_cudnn_attention_backward.default,
-)
+PRESERVE_LAYOUTS = (aten._scaled_dot_product_flash_attention_backward.default, CUDNN_BACKWARD)
 
 
 def operand_of_call(ctx: Lowering, node: Node, x: Lazy, strides: Sequence[Size]) -> Lazy:
@@ -53,10 +52,24 @@ def attention(ctx: Lowering, node: Node, *args: object, **kwargs: object) -> obj
     views = [x.view for x in leaves_of(Pinned, args[place])]
     needs_check = any(map(_may_be_misaligned, views))
     function = functools.partial(call_aligned, node.target, place) if needs_check else node.target
+    if node.target is CUDNN_BACKWARD:
+        args = _with_a_plan_of_its_own(ctx, args)
     meta = node.meta
     if node.target in PRESERVE_LAYOUTS:
         meta = tuple(x._replace(strides=layouts.preserved(x.shape, x.strides)) for _, x in views)
     return ctx.call(function, args, kwargs, meta, may_keep=False)
+
+
+def _with_a_plan_of_its_own(ctx: Lowering, args: tuple[object, ...]) -> tuple[object, ...]:
+    """torch 2.11 caches cuDNN's plans without the gradient's strides, and misreads it if an earlier call had others.
+
+    So the gradient always gets one layout, and a dropout of -0.0 keeps our plans apart from eager's, by its bytes.
+    """
+    gradient, at = args[0], argument_names(CUDNN_BACKWARD).index("dropout_p")
+    assert isinstance(gradient, Lazy)
+    if args[at] != 0:
+        return args
+    return Pinned(ctx.in_order(gradient, (0, 2, 1, 3))), *args[1:at], -0.0, *args[at + 1 :]
 
 
 def _may_be_misaligned(view: Strided) -> bool:
