@@ -17,6 +17,12 @@ from pycompile.errors import CompileWarning
 from pycompile.runtime.cpu import toolchain
 
 
+@pytest.fixture(autouse=True)
+def idle_worker():
+    """After a slow load in an earlier test, it rests and takes no job."""
+    workers.wait()
+
+
 @pytest.fixture
 def gate(monkeypatch, tmp_path):
     """Holds compilation back, in any process, until it is called. It then waits for the job to end."""
