@@ -226,11 +226,12 @@ class Recorder:
         self.stand_ins |= {operand._node: operand for operand in operands}
         wanted_grad = [operand.requires_grad for operand in operands]
         key = None if self.switches.changed else self._known_calls.key_of(function, args, kwargs, wanted_grad)
-        if (result := self._known_calls.result(key)) is None:
+        if (result := self._known_calls.result(key, operands)) is None:
             return self._call_anew(function, args, kwargs, operands, wanted_grad, key, must)
         self.conjugates.note_call(name, operands)
-        self.add(function, map_leaves(node_of, (args, kwargs)), result)
-        self._note_literals([result], operands)
+        if result._node is None:
+            self.add(function, map_leaves(node_of, (args, kwargs)), result)
+            self._note_literals([result], operands)
         add_checks(self.graph)
         return result
 
@@ -261,7 +262,7 @@ class Recorder:
             )
         tensors = leaves_of(torch.Tensor, result)
         self.admit(tracer, name, tensors, result, operands, wanted_grad)
-        self._known_calls.learn(key, function, tracer, result)
+        self._known_calls.learn(key, function, operands, tracer, result)
         if tracer.had_effect or function is gradients or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self.add(function, nodes, result)
             self.track(tensors or operands[:1], sequence_number)
