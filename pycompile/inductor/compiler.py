@@ -22,7 +22,7 @@ from pycompile.graph.regions import MIN_CALLS
 from pycompile.inductor.cpp.target import cpp_target
 from pycompile.inductor.ir import checker
 from pycompile.inductor.ir.buffers import Buffer
-from pycompile.inductor.ir.code import PrintedSteps
+from pycompile.inductor.ir.code import PrintedSteps, sources_in
 from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Replica, Step, Strided
 from pycompile.inductor.ir.nested import repetitions_in
@@ -45,6 +45,7 @@ from pycompile.inductor.rewrites import rewrite
 from pycompile.inductor.target import Target, Targets
 from pycompile.options import RECORDING_MODES, Drop, Options, unknown
 from pycompile.runtime.cpu.isa import Host, host
+from pycompile.runtime.cpu.loader import load_kernels
 from pycompile.runtime.frozen import Frozen
 from pycompile.runtime.gpu.triton_kernels import import_triton
 from pycompile.runtime.plan import load_plan
@@ -114,7 +115,7 @@ def plan_standalone(graph: Graph, isa: Host, frozen: Sequence[int]) -> tuple[Gra
     standalone.refuse_calls(graph, program)
     setup, program = freezing.split_off(program, frozen)
     prepare = _build({cpu: cpp_target(host())}, "pycompile export", False, setup)
-    return prepare, _plan(targets, False, program), freezing.weights_read(program)
+    return prepare, _plan(program, *_scheduled(targets, program), False), freezing.weights_read(program)
 
 
 def takes_regions(graph: Graph) -> bool:
@@ -184,12 +185,15 @@ def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool
 
 
 def _build(targets: Targets, label: str, consuming: bool, program: Program) -> GraphFunction:
-    return load_plan(_plan(targets, consuming, program), label, PRELUDE, consuming)
-
-
-def _plan(targets: Targets, consuming: bool, program: Program) -> Plan:
-    """The passes from a program to its plan."""
+    """The plan is made while the C++ compiler runs."""
     steps, printed = _scheduled(targets, program)
+    plan = functools.cache(lambda: _plan(program, steps, printed, consuming))
+    if sources := sources_in(printed):
+        load_kernels(sources, PRELUDE, meanwhile=plan)
+    return load_plan(plan(), label, PRELUDE, consuming)
+
+
+def _plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, consuming: bool) -> Plan:
     plan = make_plan(program, steps, printed, consuming)
     log.stage("plan", plan.describe)
     return plan

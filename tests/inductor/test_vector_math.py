@@ -190,7 +190,7 @@ def test_every_x86_variant_builds(capability, monkeypatch, tmp_path):
     """This host may not be able to run them all, so the test stops at the assembler."""
     built = []
 
-    def build_then_stop(sources):
+    def build_then_stop(sources, meanwhile):
         built.extend(map(len, build(sources)))
         raise pycompile.errors.ToolchainError("stop")
 

@@ -63,3 +63,9 @@ class Code(NamedTuple):
 
 
 PrintedSteps: TypeAlias = Mapping[Kernel | Template | Replica, Code]
+
+
+def sources_in(printed: PrintedSteps) -> list[str]:
+    """The generated functions, which are also a replica's."""
+    invocations = [x for step, code in printed.items() if not isinstance(step, Replica) for x in code.invocations]
+    return [x.body for function, arguments in invocations for x in (function, *arguments) if isinstance(x, Source)]

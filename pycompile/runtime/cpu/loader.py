@@ -30,21 +30,21 @@ def forget_loaded() -> None:
         forget()
 
 
-def load_kernels(bodies: Iterable[str], prelude: str) -> dict[str, int]:
-    """The address of each function, by its body."""
+def load_kernels(bodies: Iterable[str], prelude: str, meanwhile: Callable[[], object] = lambda: None) -> dict[str, int]:
+    """The address of each function, by its body. `meanwhile` is called while any are being built."""
     setting = store.digest(prelude, toolchain.flags(), platform.machine(), platform.libc_ver())
     names = {body: f"kernel_{store.digest(setting, body)}" for body in bodies}
     new = {name: body for body, name in names.items() if name not in _loaded}
     if missing := {name: body for name, body in new.items() if not _load(name)}:
         with claimed(missing):
-            _build({name: body for name, body in missing.items() if not _load(name)}, prelude)
+            _build({name: body for name, body in missing.items() if not _load(name)}, prelude, meanwhile)
     counters.kernels += len(new)
     return {body: _loaded[name] for body, name in names.items()}
 
 
-def _build(kernels: Mapping[str, str], prelude: str) -> None:
+def _build(kernels: Mapping[str, str], prelude: str, meanwhile: Callable[[], object]) -> None:
     if batches := in_batches(kernels, usable_cores()):  # or another process has just built them all
-        libraries = toolchain.build_libraries([library_source(batch, prelude) for batch in batches])
+        libraries = toolchain.build_libraries([library_source(batch, prelude) for batch in batches], meanwhile)
         for batch, image in zip(batches, libraries, strict=True):
             _keep(batch, image)
 

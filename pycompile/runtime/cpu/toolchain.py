@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +42,14 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}  # that is meant for us
 
 
-def build_libraries(sources: Sequence[str]) -> list[bytes]:
-    """Side by side. However this ends, no compiler is left running."""
+def build_libraries(sources: Sequence[str], meanwhile: Callable[[], object] = lambda: None) -> list[bytes]:
+    """Side by side, and beside a call of `meanwhile`. However this ends, no compiler is left running."""
     compiler = find_compiler()
     try:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
             paths = [Path(folder) / f"{number}.cpp" for number in range(len(sources))]
             jobs = [_start(compiler, source, path, running) for source, path in zip(sources, paths, strict=True)]
+            meanwhile()
             for job, path in zip(jobs, paths, strict=True):
                 complaint = job.communicate()[0].strip()[:2000]
                 if job.returncode or not path.with_suffix(".so").exists():
