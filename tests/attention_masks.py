@@ -27,6 +27,7 @@ def filled(visible, fill):
 # Each takes the positions, and data: which keys are not padding, and positions that start again within a row.
 MASKS = {
     "all": (Pattern.ALL, lambda at, keep, packed: (at[:, None] >= 0).expand(2, 1, -1, at.shape[0])),
+    "padding": (Pattern.ONE_ROW, lambda at, keep, packed: (at[:, None] >= 0) & keep[:, None, None]),
     "causal": (Pattern.CAUSAL, lambda at, keep, packed: causal(at + 7)),
     "tril": (Pattern.CAUSAL, lambda at, keep, packed: keep.new_ones(at.shape * 2).tril()),
     "triu": (Pattern.CAUSAL, lambda at, keep, packed: at.new_full(at.shape * 2, -torch.inf, dtype=torch.float).triu(1)),

@@ -47,6 +47,8 @@ def holds(pattern, bias):
     lower = torch.ones_like(bias, dtype=torch.bool).tril()
     if pattern is Pattern.ALL:
         return not bias.any()
+    if pattern is Pattern.ONE_ROW:
+        return (bias == bias[0]).all()
     is_hidden = bias[~lower].max() <= HIDING and (bias[~lower].max() == -torch.inf or not bias.diagonal().any())
     return is_hidden and (pattern is Pattern.WITHIN_CAUSAL or not bias[lower].any())
 

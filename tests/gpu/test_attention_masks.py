@@ -34,7 +34,7 @@ def library_calls():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", ["all", "one document", "documents", "padded"])
+@pytest.mark.parametrize("name", ["all", "padding", "one document", "documents", "padded"])
 def test_masks_from_positions(name, dtype, device):
     pattern, mask_of = MASKS[name]
 

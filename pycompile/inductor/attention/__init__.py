@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 
-from pycompile.graph import Graph
+from pycompile.graph import Graph, Node
 from pycompile.graph.regions import Region, region_of
 from pycompile.inductor.attention.backends import prefer_flash
 from pycompile.inductor.attention.calls import AttentionCall, calls_in
 from pycompile.inductor.attention.heads import group_heads
 from pycompile.inductor.attention.masks import Elements, Pattern, pattern_of
-from pycompile.prims.alignment import before_alignment
+from pycompile.prims import ops
+from pycompile.prims.alignment import ALIGNED_OPERANDS, before_alignment
 from pycompile.prims.checks import checks_among, keep_checks
+from pycompile.prims.core import Value, building
+from pycompile.symbolic import strides as layouts
 
 Patterns = tuple[Pattern | None, ...]  # one for each call in a graph
 
@@ -60,9 +64,28 @@ def _use_patterns(graph: Graph, patterns: Patterns) -> None:
             call.assign(call.mask_name, None)
         if pattern in (Pattern.CAUSAL, Pattern.WITHIN_CAUSAL):
             call.assign("is_causal", True)
+    rows = [call for call, pattern in zip(calls_in(graph), patterns, strict=True) if pattern is Pattern.ONE_ROW]
+    _keep_first_rows(graph, {call.node: call for call in rows if call.op not in ALIGNED_OPERANDS})
     # The indices that a dropped mask was computed with are still checked.
     nodes = graph.nodes
     live = set(graph.remove_dead_nodes().nodes)
     graph.nodes = nodes
     lost = checks_among(node for node in nodes if node not in live and not node.provenance.backward)
     keep_checks(graph, lost).remove_dead_nodes()
+
+
+def _keep_first_rows(graph: Graph, calls: Mapping[Node, AttentionCall]) -> None:
+    """Gives each call one row of its mask, which the library broadcasts."""
+
+    @functools.cache
+    def first_row(mask: Node) -> Node:
+        row = ops.narrow(Value(mask.operand(0)), mask.tensor.ndim - 2, 0, 1, 1)
+        return ops.require_strides(row, layouts.dense(row.shape)).node
+
+    nodes, graph.nodes = graph.nodes, []
+    with building(graph):
+        for node in nodes:
+            if (call := calls.get(node)) and call.mask:
+                graph.provenance = node.provenance
+                call.assign(call.mask_name, first_row(call.mask))
+            graph.nodes.append(node)

@@ -42,6 +42,7 @@ class Pattern(enum.Enum):
     ALL = enum.auto()
     CAUSAL = enum.auto()  # exactly those up to its own position
     WITHIN_CAUSAL = enum.auto()  # none after its own
+    ONE_ROW = enum.auto()  # the same as every other query, as with padding
 
 
 class Elements:
@@ -175,6 +176,8 @@ def pattern_of(elements: Elements, bias: Node, scores: Sequence[Size]) -> Patter
     element = elements.of(bias).at([0 if n == 1 else i for n, i in zip(meta.shape, index[-meta.ndim :], strict=True)])
     if isinstance(element, Constant):
         return Pattern.ALL if element.value == 0 else None
+    if meta.ndim > 1 and meta.shape[-2] != 1 and element.symbols.isdisjoint(expr.symbols(index[-2])):
+        return Pattern.ONE_ROW
     # With unequal lengths the libraries disagree on where the diagonal lies.
     return _triangle(element, *axes[-2:]) if scores[-2] == scores[-1] != 1 else None
 
