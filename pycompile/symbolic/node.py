@@ -148,6 +148,11 @@ class BoolNode(_Node):
     def is_constant(self) -> bool:
         return self.known is not None
 
+    @property
+    def size(self) -> int:
+        """As an operand of an integer's arithmetic, where torch 2.11 leaves it a truth value."""
+        return int(self.answer())
+
     def maybe_as_bool(self) -> bool | None:
         return self.known
 
