@@ -95,6 +95,8 @@ def test_the_experts_of_transformers(implementation, stays_compiled):
     transformers = pytest.importorskip("transformers")
     from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
+    if implementation == "grouped_mm" and not hasattr(transformers.integrations.moe, "_grouped_mm_fallback_bwd"):
+        pytest.skip("in this release of transformers, the operator's backward reads its offsets into Python")
     config = transformers.MixtralConfig(hidden_size=16, intermediate_size=8, num_local_experts=4)
     config._experts_implementation = implementation
     block = MixtralSparseMoeBlock(config)
