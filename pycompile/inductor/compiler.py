@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -40,7 +41,6 @@ from pycompile.inductor.passes.launches import may_fail_after_writes, with_launc
 from pycompile.inductor.passes.old_gradients import with_drops
 from pycompile.inductor.passes.slices import with_early_slices
 from pycompile.inductor.passes.undo import with_rollback
-from pycompile.inductor.planning import make_plan
 from pycompile.inductor.rewrites import rewrite
 from pycompile.inductor.target import Target, Targets
 from pycompile.options import RECORDING_MODES, Drop, Options, unknown
@@ -48,9 +48,10 @@ from pycompile.runtime.cpu.isa import Host, host
 from pycompile.runtime.cpu.loader import load_kernels
 from pycompile.runtime.frozen import Frozen
 from pycompile.runtime.gpu.triton_kernels import import_triton
-from pycompile.runtime.plan import load_plan
-from pycompile.runtime.plan.program import Plan
 from pycompile.runtime.updates import with_updates
+
+if TYPE_CHECKING:
+    from pycompile.runtime.plan.program import Plan
 
 HEADERS = ("prelude.h", "approximation.h", "exponential.h", "trigonometric.h", "elementary.h", "interleaved.h")
 PRELUDE = "".join((Path(__file__).parent / "cpp" / name).read_text("utf-8") for name in HEADERS)
@@ -194,9 +195,17 @@ def _build(targets: Targets, label: str, consuming: bool, program: Program) -> G
 
 
 def _plan(program: Program, steps: Sequence[Step], printed: PrintedSteps, consuming: bool) -> Plan:
+    from pycompile.inductor.planning import make_plan  # late, so that this too is done while the compiler runs
+
     plan = make_plan(program, steps, printed, consuming)
     log.stage("plan", plan.describe)
     return plan
+
+
+def load_plan(plan: Plan, label: str, prelude: str, consuming: bool) -> GraphFunction:
+    from pycompile.runtime import plan as plans  # late, like the planner
+
+    return plans.load_plan(plan, label, prelude, consuming)
 
 
 def _scheduled(targets: Targets, program: Program) -> tuple[list[Step], PrintedSteps]:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pycompile
 from pycompile.diagnostics import log
-from pycompile.inductor import compiler
+from pycompile.inductor import compiler, planning
 from pycompile.inductor.cpp.templates.structs import WORKSPACE_FLOATS
 
 pytestmark = pytest.mark.skipif(os.environ.get("PYCOMPILE_TARGET") == "triton", reason="Triton's graphs stay flat")
@@ -56,9 +56,9 @@ def launches(monkeypatch):
 
     def planned(function, *inputs, **options):
         plans = []
-        make_plan = compiler.make_plan
+        make_plan = planning.make_plan
         with monkeypatch.context() as patch:
-            patch.setattr(compiler, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
+            patch.setattr(planning, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
             check(function, *inputs, **options)
         runs = [step for plan in plans for step in plan.steps if type(step).__name__ == "Run"]
         return sum(len(run.launches) for run in runs), len(runs)
