@@ -102,6 +102,14 @@ def test_a_backward_kernel_is_probed_only_behind_its_forward(dry_runs):
     assert len(probes) > 1 and all([rows * (rows - 1) // 2] == pairs for pairs, (rows, _), _ in probes)
 
 
+def test_a_formula_names_no_symbol_that_the_call_has_fixed():
+    def pool(x, sizes):
+        return F.adaptive_max_pool3d(x, sizes)
+
+    compare(pool, pycompile.compile(pool, dynamic=True, backend="prims"), leaf(3, 4, 4, 6), (3, None, 2))
+    assert_compiled()
+
+
 def test_a_dry_run_has_valid_pivots():
     square = TensorMeta((4, 4), torch.float64, torch.device("cpu"), (4, 1))
     results = infer_by_running(torch.ops.aten.lu_unpack.default, (square, square.like((4,), torch.int32)), {}, False)

@@ -238,7 +238,7 @@ def adaptive_max_pool(x: Value, sizes: Sizes) -> tuple[Value, Value]:
     require(is_float(x) and 0 not in (*x.shape, *sizes))
     places = ops.broadcast_to(_flat_positions(x, len(sizes)), x.shape)
     for dim, size in enumerate(sizes, x.ndim - len(sizes)):
-        if not equal(size, x.shape[dim]):
+        if size != x.shape[dim]:
             taps = {dim: resampling.adaptive(x.widened(), x.shape[dim], size).places}
             x, places = _peaks(take_along(x, taps, dim), take_along(places, taps, dim), (dim + 1,))
     return x, places.to(torch.int64)
