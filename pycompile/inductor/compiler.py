@@ -179,7 +179,9 @@ def _compile(graph: Graph, program: Program, settings: Settings, consuming: bool
     if records:
         from pycompile.inductor.triton import eligibility
 
-        run = eligibility.recorded(run, graph, gpus_of(graph), consuming, _written_in_place(program))
+        run = eligibility.recorded(
+            run, graph, gpus_of(graph), consuming, _written_in_place(program), len(program.steps)
+        )
     if setup and setup.outputs:
         run = Frozen(build(False, setup), run, freezing.weights_read(setup))
     return run

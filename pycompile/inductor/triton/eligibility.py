@@ -51,9 +51,14 @@ def _obstacles(graph: Graph, gpus: Sequence[torch.device]) -> Iterator[str]:
 
 @storable
 def _replayed(
-    run: GraphFunction, device: torch.device, name: str, written: Sequence[int], host_outputs: Sequence[int]
+    run: GraphFunction,
+    device: torch.device,
+    name: str,
+    written: Sequence[int],
+    host_outputs: Sequence[int],
+    steps: int,
 ) -> Replayed:
-    return Replayed(run, device, name, written, host_outputs)
+    return Replayed(run, device, name, written, host_outputs, steps)
 
 
 @storable
@@ -66,7 +71,7 @@ def _is_on_host(output: object, gpu: torch.device) -> bool:
 
 
 def recorded(
-    run: GraphFunction, graph: Graph, gpus: Sequence[torch.device], consuming: bool, written: Sequence[int] = ()
+    run: GraphFunction, graph: Graph, gpus: Sequence[torch.device], consuming: bool, written: Sequence[int], steps: int
 ) -> GraphFunction:
     """The graph's function, replayed from CUDA graphs unless something in the graph rules that out."""
     name = str(next((node.origin for node in graph.nodes if node.origin), "a graph"))
@@ -78,4 +83,4 @@ def recorded(
     if consuming:
         return _replayed_backward(run, gpus[0], name)
     host_outputs = [position for position, x in enumerate(graph.outputs) if _is_on_host(x, gpus[0])]
-    return _replayed(run, gpus[0], name, written, host_outputs)
+    return _replayed(run, gpus[0], name, written, host_outputs, steps)

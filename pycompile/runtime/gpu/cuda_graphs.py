@@ -22,6 +22,7 @@ MAX_SIZES = 8  # sets of sizes. A pool never shrinks, and each larger set adds t
 MAX_ALIKE = 8  # recordings for the same sizes and weights, as when several calls wait for their backwards
 MAX_RECORDINGS = 256  # in all. The layers of a model may share one function.
 MAX_REMEMBERED = 1024  # calls that have been seen once
+COPIED_BYTES_PER_STEP = 2 << 20  # of a plan. Copying them takes about the time that a replay saves on a launch.
 
 Sizes = tuple[object, ...]  # the inputs that are no tensors. Guards, or a forward, have fixed all other sizes.
 Whereabouts = dict[int, tuple["weakref.ref[torch.UntypedStorage]", int]]  # of inputs: their storages and addresses
@@ -99,11 +100,19 @@ class Replayed(_Recorded):
     """
 
     def __init__(
-        self, run: GraphFunction, device: torch.device, name: str, written: Sequence[int], host_outputs: Collection[int]
+        self,
+        run: GraphFunction,
+        device: torch.device,
+        name: str,
+        written: Sequence[int],
+        host_outputs: Collection[int],
+        steps: int,
     ) -> None:
         super().__init__(run, device, name)
         self.written = written
         self.host_outputs = host_outputs
+        self.most_copied = steps * COPIED_BYTES_PER_STEP
+        self.bulky: set[Sizes] = set()  # with which its outputs are more than that
         self.numbers: list[int] = []  # positions among the inputs,
         self.pinned: tuple[int, ...] = ()  # and of those that are never copied: weights, and what is written in place
         self.seen: dict[Hashable, Whereabouts] = {}  # the inputs that have never changed
@@ -117,7 +126,10 @@ class Replayed(_Recorded):
             with _exclusively():
                 if recording := self._recording_for(inputs, to_lend):
                     return recording.replay(inputs)
-        return self.run(*inputs), None
+        outputs = self.run(*inputs)
+        if to_lend is None and _new_bytes(outputs, inputs) > self.most_copied and len(self.bulky) < MAX_REMEMBERED:
+            self.bulky.add(_sizes_among(inputs))
+        return outputs, None
 
     def _recording_for(self, inputs: Sequence[object], to_lend: Sequence[int] | None) -> Recording | None:
         if not self.seen:
@@ -125,6 +137,9 @@ class Replayed(_Recorded):
             weights = [at for at, x in enumerate(inputs) if isinstance(x, torch.nn.Parameter)]
             self.pinned = tuple({*weights, *self.written})
         sizes = tuple([inputs[at] for at in self.numbers])
+        if to_lend is None and sizes in self.bulky:
+            self.explain("copying its outputs would take longer than launching its kernels")
+            return None
         key = cuda.stream(self.device), cuda.library_settings(), sizes, _C.addresses(inputs, self.pinned)
         if recording := self._find(key, inputs):
             return recording
@@ -202,6 +217,12 @@ def run_on_loan(backward: GraphFunction, inputs: list[object], loan: Loan, uses_
             if uses_up:
                 loan.end()
     return backward.run_unrecorded(inputs) if isinstance(backward, ReplayedBackward) else backward(inputs)
+
+
+def _new_bytes(outputs: Sequence[object], inputs: Sequence[object]) -> int:
+    """What a replay would copy out."""
+    given = set(map(id, inputs))
+    return sum(x.nbytes for x in outputs if isinstance(x, torch.Tensor) and id(x) not in given)
 
 
 def _sizes_among(inputs: Sequence[object]) -> Sizes:

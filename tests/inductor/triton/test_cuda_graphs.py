@@ -75,6 +75,16 @@ def test_each_size_is_recorded_up_to_a_limit(tapes, monkeypatch, capsys):
     assert_compiled()
 
 
+def test_sizes_whose_outputs_are_dearer_to_copy_than_to_launch_are_not_recorded(tapes, monkeypatch, capsys):
+    monkeypatch.setenv("PYCOMPILE_LOG", "cudagraphs")
+    compiled = pycompile.compile(lambda x: x * 2, mode="reduce-overhead", dynamic=True)
+    for x in [torch.randn(size) for size in (2**20, 100) for _ in range(3)]:
+        assert_same(compiled(x), x * 2)
+    assert tapes.replays == [2] and tapes[0].outputs[0].numel() == 100
+    assert capsys.readouterr().err.count("copying its outputs") == 1
+    assert_compiled()
+
+
 def test_a_recording_that_fails_is_not_tried_again(tapes, monkeypatch, capsys):
     monkeypatch.setenv("PYCOMPILE_LOG", "cudagraphs")
 

@@ -155,7 +155,7 @@ def test_a_row_through_a_matrix_and_back_is_split_into_few_pieces(listed_kernels
     def function(x, up, down):
         return (x @ up).relu() @ down
 
-    check(function, torch.randn(1, 256), torch.randn(256, 512) / 16, torch.randn(512, 256) / 16)
+    check(function, torch.randn(1, 512), *torch.randn(2, 512, 512) / 23)
     assert int(re.search(r"r_mask = r < (\d+)", listed_kernels[-1])[1]) <= 16
 
 

@@ -56,7 +56,7 @@ def test_a_graph_on_two_devices_gets_kernels_for_each(monkeypatch):
 
 def test_what_cannot_be_recorded_runs_without_and_says_why(monkeypatch, capsys):
     monkeypatch.setenv("PYCOMPILE_LOG", "cudagraphs")
-    assert eligibility.recorded(print, mixed_graph(), [GPU], False) is print
+    assert eligibility.recorded(print, mixed_graph(), [GPU], False, (), 1) is print
     assert "uses a tensor on the CPU" in capsys.readouterr().err
 
 
