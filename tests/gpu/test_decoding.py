@@ -105,7 +105,7 @@ def test_writing_a_token_does_not_copy_the_cache(mode, device):
         (2, 4, 4, 3, 77, 40, torch.float32),
     ],
 )
-def test_a_few_queries_read_the_cache_in_place(batch, heads, key_heads, queries, keys, width, dtype, device):
+def test_a_few_queries(batch, heads, key_heads, queries, keys, width, dtype, device, listed_kernels):
     def attend(q, k, v, lengths):
         k, v = (x[:, :, None].expand(-1, -1, heads // key_heads, -1, -1).flatten(1, 2) for x in (k, v))
         ends = lengths[:, None, None, None] + torch.arange(queries, device=device)[:, None]
@@ -117,6 +117,7 @@ def test_a_few_queries_read_the_cache_in_place(batch, heads, key_heads, queries,
         return [function(run.randn(batch, heads, queries, width), *cache, x) for x in lengths]
 
     check(story, device, dtype)
+    assert device.type != "cuda" or any("decay" in kernel for kernel in listed_kernels)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
