@@ -365,3 +365,9 @@ def test_layers_of_any_width_share_the_kernel_of_their_epilogue():
     widths = 64, 96, 160, 48
     weights = [torch.randn(a, b) / 8 for a, b in itertools.pairwise(widths)]
     check(layers, torch.randn(40, 64), *weights, kernels=1)
+
+
+@pytest.mark.parametrize("convolve", [F.conv1d, F.conv_transpose1d])
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_line_takes_the_layout_of_its_weight(convolve, taps):
+    check(lambda x, weight: convolve(x.mT, weight.mT), torch.randn(2, 11, 8), torch.randn(8, taps, 8))

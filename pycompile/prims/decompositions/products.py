@@ -13,10 +13,10 @@ from pycompile.prims.core import Value, compute_dtype, require
 from pycompile.prims.decompositions.arithmetic import scaled
 from pycompile.prims.decompositions.helpers import along, aten, is_float, keep_dims, per_dimension, reduce, wrap_dim
 from pycompile.prims.numbers import as_float, fits
-from pycompile.prims.registry import contiguous, decomposes, decomposes_static, format_of, is_channels_last
+from pycompile.prims.registry import decomposes, decomposes_static, format_of, in_format, is_channels_last
 from pycompile.symbolic.expr import Size, product
 from pycompile.symbolic.scope import at_most, less, same_shape, specialize
-from pycompile.symbolic.strides import channels_last_order, preserved
+from pycompile.symbolic.strides import channels_last_order, preserved, resembles_channels_last
 
 SMALL_TRILINEAR = 1 << 20
 
@@ -73,7 +73,12 @@ def distances(a: Value, b: Value) -> Value:
 
 
 def convolved(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
-    return (format_of("input", "weight") if result.ndim > 3 else contiguous)(result, arguments)
+    """ATen makes a line an image of height 1. The input is made contiguous, so only the weight's layout counts."""
+    if result.ndim != 3:
+        return format_of("input", "weight")(result, arguments)
+    (outputs, inputs, taps), steps = arguments["weight"].shape, arguments["weight"].strides
+    is_last = resembles_channels_last((outputs, inputs, 1, taps), (*steps[:2], taps * steps[2], steps[2]))
+    return in_format(result, is_last)
 
 
 class Window(NamedTuple):
