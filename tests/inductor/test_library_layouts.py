@@ -3,6 +3,10 @@
 `--fuzz N` makes the sweep longer, and `ONEDNN_MAX_CPU_ISA=AVX2` turns it on the kernels of older hosts.
 """
 
+import json
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,8 +41,10 @@ def library_calls(function, *inputs):
     with torch.profiler.profile(record_shapes=True) as profile:
         gradients(function(*inputs), inputs)
     places = {"aten::convolution": slice(0, 2), "aten::convolution_backward": slice(1, 3)}
-    events = [event for event in profile.events() if event.name in places]
-    return {(event.name, str(event.structured_input_strides[places[event.name]])) for event in events}
+    with tempfile.NamedTemporaryFile() as trace:  # in torch 2.11, only this has the strides
+        profile.export_chrome_trace(trace.name)
+        events = json.loads(Path(trace.name).read_bytes())["traceEvents"]
+    return {(x["name"], str(x["args"]["Input Strides"][places[x["name"]]])) for x in events if x["name"] in places}
 
 
 # The image, the weight, and the other arguments.
