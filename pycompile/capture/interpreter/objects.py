@@ -62,7 +62,7 @@ def _no_attribute(t: Trace, value: Any, name: str) -> Raised:
 def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
     """The descriptor protocol. `instance` is `MISSING` for a lookup on the class."""
     kind = t.type_of(attribute)
-    if kind in (types.FunctionType, types.MethodDescriptorType) and instance is not MISSING:  # the commonest, first
+    if (kind is types.FunctionType or kind is types.MethodDescriptorType) and instance is not MISSING:  # the commonest
         return types.MethodType(t.realize(attribute), instance)
     if t.heap.lookup(kind, "__get__") is MISSING:
         return attribute
