@@ -39,7 +39,8 @@ def folded(
     if not (results and all(is_small(x._meta) for x in results)) or not is_repeatable or "empty" in op.name():
         return ()
     args, kwargs = map_leaves(_value_of, (args, kwargs))
-    return leaves_of(torch.Tensor, op(*args, **kwargs))
+    values = leaves_of(torch.Tensor, op(*args, **kwargs))
+    return values if len(values) == len(results) else ()  # a backward may give gradients that were not asked for
 
 
 def bound_for_gpu(op: OpOverload, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[int, torch.Tensor]:
