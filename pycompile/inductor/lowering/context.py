@@ -122,7 +122,7 @@ class Lowering:
             x.dtype in (torch.int8, torch.uint8) for x in tensors_in([x.meta for x in self.positions])
         )
         self.copies: dict[Hashable, Strided] = {}  # of quantized operands, which several products may read
-        self.reaches: dict[Node, tuple[Lazy, Lazy]] = {}  # the keys that attention's masks show, which layers share
+        self.reaches: dict[Hashable, tuple[Lazy, Lazy]] = {}  # the keys that attention's masks show, which layers share
 
         buffers = {x: Buffer(x.meta, BufferKind.INPUT) for x in graph.inputs if isinstance(x.meta, TensorMeta)}
         self.written_in_place = _written_buffers(graph, buffers)

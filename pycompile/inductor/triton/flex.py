@@ -55,6 +55,6 @@ def _reach(ctx: Lowering, node: Node, visible: Lazy, queries: Size, keys: Size) 
         meta = most.meta.like((*most.meta.shape[:2], queries))
         return Lazy(meta, lambda index: most.at((*index[:2], index[2] // VISIBILITY_BLOCK)), [most])
 
-    if node not in ctx.reaches:  # the layers of a model share it
-        ctx.reaches[node] = by_query(True), by_query(False)
-    return ctx.reaches[node]
+    if (key := (node, queries, keys)) not in ctx.reaches:  # layers share it, but unequal lengths can have equal blocks
+        ctx.reaches[key] = by_query(True), by_query(False)
+    return ctx.reaches[key]

@@ -69,3 +69,14 @@ def test_a_score_that_ignores_the_product(listed_kernels):
     arguments = *inputs(40, 50), lambda score, b, h, q, k: k / 10
     assert_same(pycompile.compile(attend)(*arguments), attend(*arguments))
     assert has_own_attention(listed_kernels)
+
+
+@pytest.mark.parametrize("lengths", [(40, 50), (50, 40)])
+def test_lengths_with_equally_many_blocks(lengths, listed_kernels):
+    def twice(first, second):
+        return [attend(*x, lambda score, b, h, q, k: torch.where(k % 2 == 0, score, -score)) for x in (first, second)]
+
+    arguments = [inputs(20, keys) for keys in lengths]
+    assert_same(pycompile.compile(twice)(*arguments), twice(*arguments))
+    assert_compiled()
+    assert has_own_attention(listed_kernels)
