@@ -112,12 +112,16 @@ def widen_accumulating_put(rewriter: Rewriter, target: Target, node: Node) -> Va
 
 
 def scatter_into_addend(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
-    """Scatters into the other term of a sum, and not into zeros. The gradient of a tied embedding is such a sum."""
+    """Scatters into the other term of a sum, and not into zeros. The gradient of a tied embedding is such a sum.
+
+    That term must be a gradient or a product. A running total would absorb many small terms that come one by one.
+    """
     if node.tensor.dtype not in FLOATS or not target.accumulates(node.tensor.dtype):
         return None
     for scatter, other in ((node.operand(1), node.operand(0)), (node.operand(0), node.operand(1))):
         accumulates = scatter.target is ops.put and scatter.args[3]
-        if not accumulates or scatter is other:
+        is_product = _without(other, ops.permute, ops.reshape, ops.convert).target is ops.matmul
+        if not accumulates or scatter is other or not (node.provenance.backward or is_product):
             continue
         zeros, usage = scatter.operand(0), rewriter.usage
         is_zero = zeros.target is ops.full and zeros.args[1] == 0

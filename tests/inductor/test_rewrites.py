@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_compiled, assert_same
+from helpers import assert_compiled, assert_same, check
 
 import pycompile
 from pycompile.driver import pipelines
@@ -200,11 +200,18 @@ def test_the_norms_of_outer_products_come_from_their_factors(monkeypatch, reduce
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_a_sum_with_a_scatter_into_zeros_scatters_into_the_other_term(monkeypatch, is_shared):
+def test_a_sum_of_a_product_and_a_scatter_into_zeros_scatters_into_the_product(monkeypatch, is_shared):
     def function(x, index, values):
-        scattered = torch.zeros_like(x).index_add(0, index, values)
-        return (x + scattered, scattered) if is_shared else (x + scattered).signbit() * (x + 1)
+        scattered, product = torch.zeros_like(x).index_add(0, index, values), x @ x[:4]
+        return (product + scattered, scattered) if is_shared else product + scattered
 
-    x = torch.randn(9, 4).where(torch.rand(9, 4) < 0.5, -0.0)
-    found = rewritten_prims(monkeypatch, cpp_target(host()), function, x, torch.tensor([1, 1, 7]), torch.randn(3, 4))
+    inputs = torch.randn(9, 4), torch.tensor([1, 1, 7]), torch.randn(3, 4)
+    found = rewritten_prims(monkeypatch, cpp_target(host()), function, *inputs)
     assert (found.index(ops.add) > found.index(ops.put)) == is_shared
+
+
+def test_a_running_total_does_not_absorb_the_terms_of_a_scatter():
+    def function(totals, index):
+        return totals + torch.zeros_like(totals).index_add(0, index, totals.new_ones(index.shape))
+
+    check(function, torch.full([4], 2.0**24), torch.zeros(10_000, dtype=torch.int64))
