@@ -403,7 +403,7 @@ def _write(
 cat = Prim("cat", Kind.MOVEMENT, _cat, torch.cat)
 # A `cat` that may take over the storage of its first piece, an input. Only `inductor/passes/appends.py` makes it.
 append = Prim("append", Kind.MOVEMENT, _cat, torch.cat)
-pad = Prim("pad", Kind.MOVEMENT, _padded, _pad)
+pad = Prim("pad", Kind.MOVEMENT, _padded, _pad)  # no dimension that gets a margin may be empty
 # For each dimension of the operand, `picks` holds an axis of the result or a tensor of indices that are in range.
 take = Prim("take", Kind.MOVEMENT, lambda x, shape, picks: x.like(shape), _take)
 # The reverse of `take`: a copy of the operand, with the values written or added, in order, where `picks` says.

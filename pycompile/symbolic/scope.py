@@ -179,6 +179,11 @@ def depends_on_data(size: object) -> bool:
     return isinstance(size, Expr) and any(isinstance(symbol, DataSymbol) for symbol in size.symbols)
 
 
+def can_be_guarded(size: Size) -> bool:
+    """Whether it has one value in a call, which is known at the start."""
+    return not depends_on_data(size) and not trip_in(size)
+
+
 def _holds_from_two(condition: Condition) -> bool:
     sizes = (symbol for symbol in symbols(condition.size) if isinstance(symbol, DataSymbol) and symbol.bounds[0] == 0)
     return condition._replace(size=substitute(condition.size, {symbol: symbol.expr + 2 for symbol in sizes})).is_known()

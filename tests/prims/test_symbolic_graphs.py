@@ -7,7 +7,7 @@ import pytest
 import torch
 from accuracy import assert_accurate, widened
 from decomposition_cases import CASES, inputs
-from helpers import assert_compiled, check, leaf
+from helpers import assert_compiled, check, compare, leaf
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -91,3 +91,34 @@ def test_uses_that_need_another_graph(name):
     assert_compiled(graphs=2)
     for shape in random.Random(name).sample(SMALLEST_SHAPES, 2):
         judge(once, function, compiled, [leaf(*shape), leaf(*shape)])
+
+
+PADDED_PIECES = {
+    "a slice": lambda x, n: x[n:].sin(),
+    "a slice with steps": lambda x, n: x[n::2] * 2,
+    "a diagonal": lambda x, n: x.diagonal(n) * 2,
+    "a new diagonal": lambda x, n: torch.diag_embed((x[0, n:] @ x[n:, n:])[::2], 1),
+    "a block": lambda x, n: torch.block_diag(x[:, n::2], x),
+}
+
+
+@pytest.mark.parametrize("name", PADDED_PIECES)
+def test_a_padded_piece_may_be_empty_at_some_sizes(name):
+    def function(x):
+        return PADDED_PIECES[name](x, 3)
+
+    compiled = pycompile.compile(function, dynamic=True)
+    for size in (3, 40, 3):
+        compare(function, compiled, leaf(size, size))
+    assert_compiled(graphs=None, fallbacks=None)
+
+
+@pytest.mark.parametrize("name", ["a slice", "a slice with steps"])
+def test_a_padded_piece_may_be_empty_for_some_data(name):
+    def function(x, start):
+        return PADDED_PIECES[name](x, start.item())
+
+    compiled = pycompile.compile(function, fullgraph=True)
+    for start in (2, 9, 5):
+        compare(function, compiled, leaf(9, 9), torch.tensor(start))
+    assert_compiled(fallbacks=None)

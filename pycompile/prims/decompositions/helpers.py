@@ -11,8 +11,8 @@ import torch
 from pycompile.prims import ops
 from pycompile.prims.core import FLOATS, Prim, Value, require
 from pycompile.prims.numbers import Number, fits
-from pycompile.symbolic.expr import Size, product
-from pycompile.symbolic.scope import at_most, less, specialize
+from pycompile.symbolic.expr import Size, known_le, product
+from pycompile.symbolic.scope import at_most, can_be_guarded, less, specialize
 
 aten: Any = torch.ops.aten
 MAX_REDUCIBLE_RANK = 64  # eager's limit
@@ -44,6 +44,19 @@ def per_dimension(values: Sequence[Size], count: int) -> tuple[Size, ...]:
 
 def filled(like: Value, value: Any, shape: Sequence[Size] | None = None) -> Value:
     return ops.full(like.shape if shape is None else tuple(shape), value, like.dtype, like.device)
+
+
+def may_be_empty(size: Size) -> bool:
+    """Whether the compiled code can meet it as 0. Where a guard can rule that out, one does."""
+    return not (known_le(1, size) or (can_be_guarded(size) and less(0, size)))
+
+
+def with_zeros_around(x: Value, dim: int, before: Size, after: Size) -> Value:
+    """A `pad` reads the nearest element in its margins, so what may have none is concatenated with them."""
+    if not may_be_empty(x.shape[dim]):
+        return ops.pad(x, ops.replaced([(0, 0)] * x.ndim, dim, (before, after)), 0)
+    first, last = (filled(x, 0, ops.replaced(x.shape, dim, margin)) for margin in (before, after))
+    return ops.cat([first, x, last], dim)
 
 
 def as_tensor(x: Any, like: Value) -> Value:

@@ -11,7 +11,7 @@ import torch
 from pycompile.graph import TensorMeta
 from pycompile.prims import ops
 from pycompile.prims.core import Value, require
-from pycompile.prims.decompositions.helpers import aten, positions, wrap_dim, wrap_dims
+from pycompile.prims.decompositions.helpers import aten, positions, with_zeros_around, wrap_dim, wrap_dims
 from pycompile.prims.decompositions.views import transpose, unsqueeze
 from pycompile.prims.numbers import fits
 from pycompile.prims.registry import (
@@ -163,5 +163,5 @@ def block_diag(blocks: Sequence[Value]) -> Value:
     blocks = [ops.reshape(block.to(dtype), (1, 1, *block.shape)[-2:]) for block in blocks]
     widths = [block.shape[1] for block in blocks]
     for at, block in enumerate(blocks):
-        rows.append(ops.pad(block, [(0, 0), (total(widths[:at]), total(widths[at + 1 :]))], 0))
+        rows.append(with_zeros_around(block, 1, total(widths[:at]), total(widths[at + 1 :])))
     return ops.cat(rows, 0)

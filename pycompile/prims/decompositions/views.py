@@ -14,16 +14,18 @@ from pycompile.prims.core import Value, require
 from pycompile.prims.decompositions.helpers import (
     aten,
     filled,
+    may_be_empty,
     on_device,
     positions,
+    with_zeros_around,
     wrap_dim,
     wrap_dims,
     wrap_position,
 )
 from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Expr, Size, ceildiv, hint, minimum, product, total
-from pycompile.symbolic.scope import Condition, at_most, equal, expect, less, same_shape, specialize
+from pycompile.symbolic.expr import Expr, Size, ceildiv, hint, maximum, minimum, product, total
+from pycompile.symbolic.scope import Condition, at_most, can_be_guarded, equal, expect, less, same_shape, specialize
 
 MIN_SCATTERED_DIAGONAL = 64  # elements, from which filling and scattering is faster than a choice for each element
 
@@ -200,13 +202,13 @@ def slice_scatter(
     if length in (0, base.shape[dim]):
         return base if length == 0 else piece.to(base.dtype)
     here, span = positions(base, dim), (length - 1) * step + 1
+    span = maximum(span, 0) if step != 1 and may_be_empty(length) else span
     inside = (here >= first) & (here < first + span)
     if step != 1:
         inside = inside & ops.eq(ops.fmod(here, step), first % step)
         repeated = ops.expand(ops.unsqueeze(piece, dim + 1), ops.replaced(piece.shape, dim, length, step))
         piece = ops.narrow(ops.reshape(repeated, ops.replaced(piece.shape, dim, length * step)), dim, 0, span, 1)
-    margins = ops.replaced([(0, 0)] * base.ndim, dim, (first, base.shape[dim] - first - span))
-    return ops.where(inside, ops.pad(piece.to(base.dtype), margins, 0), base)
+    return ops.where(inside, with_zeros_around(piece.to(base.dtype), dim, first, base.shape[dim] - first - span), base)
 
 
 @decomposes(aten.select_scatter, layout=preserving)
@@ -257,11 +259,11 @@ def narrow_copy(x: Value, dim: int, start: Size, length: Size) -> Value:
 @decomposes_static(aten.diagonal_scatter)
 def diagonal_scatter(base: Value, piece: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     first, second = wrap_dim(first, base.ndim), wrap_dim(second, base.ndim)
-    if 0 in piece.shape:
+    if 0 in piece.shape or (can_be_guarded(piece.shape[-1]) and equal(piece.shape[-1], 0)):
         return base
     order, start = [*[dim for dim in range(base.ndim) if dim not in (first, second)], first, second], max(offset, 0)
-    margin = (start, base.shape[second] - start - piece.shape[-1])
-    by_column = ops.unsqueeze(ops.pad(piece.to(base.dtype), [*[(0, 0)] * (piece.ndim - 1), margin], 0), piece.ndim - 1)
+    last, rest = piece.ndim - 1, base.shape[second] - start - piece.shape[-1]
+    by_column = ops.unsqueeze(with_zeros_around(piece.to(base.dtype), last, start, rest), last)
     spread = ops.permute(by_column, tuple(order.index(dim) for dim in range(base.ndim)))
     return ops.where(ops.eq(positions(base, second) - positions(base, first), offset), spread, base)
 
