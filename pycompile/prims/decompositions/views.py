@@ -25,7 +25,7 @@ from pycompile.prims.decompositions.helpers import (
 from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, ceildiv, hint, maximum, minimum, product, total
-from pycompile.symbolic.scope import Condition, at_most, can_be_guarded, equal, expect, less, same_shape, specialize
+from pycompile.symbolic.scope import Condition, at_most, equal, expect, less, same_shape, specialize
 
 MIN_SCATTERED_DIAGONAL = 64  # elements, from which filling and scattering is faster than a choice for each element
 
@@ -259,7 +259,7 @@ def narrow_copy(x: Value, dim: int, start: Size, length: Size) -> Value:
 @decomposes_static(aten.diagonal_scatter)
 def diagonal_scatter(base: Value, piece: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     first, second = wrap_dim(first, base.ndim), wrap_dim(second, base.ndim)
-    if 0 in piece.shape or (can_be_guarded(piece.shape[-1]) and equal(piece.shape[-1], 0)):
+    if 0 in piece.shape:
         return base
     order, start = [*[dim for dim in range(base.ndim) if dim not in (first, second)], first, second], max(offset, 0)
     last, rest = piece.ndim - 1, base.shape[second] - start - piece.shape[-1]
