@@ -154,3 +154,14 @@ def test_the_launches_of_a_decoders_layer(device, listed_kernels):
 
     check(story, device, torch.bfloat16)
     assert len(listed_kernels) <= 8
+
+
+def test_attention_that_is_written_out_for_one_query(device):
+    def attend(q, k, v):
+        k, v = (x[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2) for x in (k, v))
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    def story(run):
+        return run.compile(attend)(run.randn(1, 16, 1, 64), run.randn(1, 4, 1024, 64), run.randn(1, 4, 1024, 64))
+
+    check(story, device, torch.bfloat16)

@@ -115,10 +115,12 @@ def _suits_tiles(ctx: Lowering, node: Node) -> bool:
 
 
 def _is_matrix_vector_batch(node: Node, a: Lazy, b: Lazy) -> bool:
-    """As in attention that is written out for one query. A matrix that many of the batch share is the library's."""
+    """With matrices that the library would need a copy of, such as repeated keys where attention is written out."""
     rows, columns = node.tensor.shape[-2:]
     matrix = b if rows == 1 else a
-    return 1 in (rows, columns) and MOST_SHARING * sum(elements_read(matrix).values()) >= hint(matrix.meta.numel)
+    if 1 not in (rows, columns) or matrix.in_memory():
+        return False
+    return MOST_SHARING * sum(elements_read(matrix).values()) >= hint(matrix.meta.numel)
 
 
 def ways(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> dict[str, Callable[[], Lazy]]:
