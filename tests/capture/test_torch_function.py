@@ -275,7 +275,7 @@ def test_the_code_around_a_meta_tensor_is_compiled():
     check_story(story, graphs=2, breaks=1)
 
 
-class Doubling(torch.nn.Module):
+class Twice(torch.nn.Module):
     def forward(self, x):
         return x * 2
 
@@ -284,6 +284,6 @@ class Doubling(torch.nn.Module):
 def test_a_module_that_is_left_to_eager_is_named_by_its_own_line(name, caplog):
     x = torch.randn(3)
     with FlopCounterMode(display=False):
-        torch.testing.assert_close(getattr(pycompile.compile(Doubling()), name)(x), x * 2)
+        torch.testing.assert_close(getattr(pycompile.compile(Twice()), name)(x), x * 2)
     [message] = caplog.messages
-    assert f"{__file__}:{Doubling.forward.__code__.co_firstlineno} in forward" in message and "by design" in message
+    assert f"{__file__}:{Twice.forward.__code__.co_firstlineno} in forward" in message and "by design" in message
