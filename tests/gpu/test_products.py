@@ -46,18 +46,6 @@ def test_small_layers_and_their_gradients(dtype, device, listed_kernels):
     assert_tiled(listed_kernels, device, 4)
 
 
-@pytest.mark.parametrize(("channels", "columns"), [(24, 16), (144, 40), (480, 112), (128, 512)])
-@torch.no_grad()
-def test_a_convolution_computes_its_operand(channels, columns, device, listed_kernels):
-    def story(run):
-        x, gate, weight = run.randn(40, 23, 21, channels), run.randn(channels), run.randn(columns, channels) / 16
-        project = run.compile(lambda x: F.conv2d(x.relu() * gate[..., None, None], weight[..., None, None]).tanh())
-        return with_strides(project(x.movedim(3, 1)))
-
-    check(story, device, torch.bfloat16)
-    assert_tiled(listed_kernels, device, len(listed_kernels))
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_the_library_applies_gelu(dtype, device, listed_kernels):
     def story(run):

@@ -112,10 +112,7 @@ def _depthwise(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window)
 
 def _by_pixels(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window, tile: Tile) -> Lazy:
     order = channels_last_order(node.tensor.ndim)
-    is_pointwise = set(weight.meta.shape[2:]) == {1} and set(window.padding) == {0}
-    if not (is_pointwise and tiles.is_prologue(x, weight.meta.shape[0], tile)):
-        x = Pinned(ctx.in_order(x, order))
-    return _in_tiles(ctx, node, x, Pinned(ctx.in_order(weight, order)), window, tile)
+    return _in_tiles(ctx, node, Pinned(ctx.in_order(x, order)), Pinned(ctx.in_order(weight, order)), window, tile)
 
 
 def _by_lines(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window, tile: Tile) -> Lazy:

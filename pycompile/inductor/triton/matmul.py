@@ -50,12 +50,9 @@ def ways(
     is_better = is_aligned(ctx, node) and tiles.beats_library(ctx, node, problem)
 
     def build(tile: Tile) -> Lazy:
-        if not is_better:
-            return finish(in_tiles(ctx, node, tile))
-        is_prologue = tiles.is_prologue(ctx.tensor(node.operand(0)), columns, tile)
-        for operand in node.operands[is_prologue:2]:
+        for operand in node.operands[:2] if is_better else ():
             ctx.values[operand] = ctx.program.realize(ctx.tensor(operand))
-        return finish(in_tiles(ctx, node, tile, inlined=0))
+        return finish(in_tiles(ctx, node, tile))
 
     # Timing the product alone would not show what the library loses.
     return {**({} if is_better else {"library": library}), **tiles.ways(node, problem, build)}

@@ -7,7 +7,6 @@ most of the host's time.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,14 +14,13 @@ import torch
 
 from pycompile.graph import Node, TensorMeta
 from pycompile.graph.operators import Kind
-from pycompile.inductor.ir.buffers import BufferKind
 from pycompile.inductor.ir.expressions import Tile
-from pycompile.inductor.ir.lazy import Lazy, natural_order
+from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted
 from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
-from pycompile.inductor.triton.storage import REARRANGEMENTS, STORAGE, elements_read
+from pycompile.inductor.triton.storage import REARRANGEMENTS
 from pycompile.prims import ops
 from pycompile.runtime.gpu import cuda
 from pycompile.symbolic import expr
@@ -42,7 +40,6 @@ WARP_GROUP_ROWS = 64  # that Hopper's fast instructions take
 SMALL_TILE = 8192  # elements, for four warps. Such programs share a multiprocessor, and hide each other's waits.
 CACHED_BYTES = 4 << 20  # of the right operand, that stay in the L2 cache while the left one passes through
 BAND = 16  # rows of tiles, for a right operand that does not
-MOST_READINGS = 4  # of an operand that is computed as it is read
 MIN_SIDE = 16  # that tensor cores take
 MIN_PROGRAMS = 96  # for most multiprocessors to have one
 MAX_FUSED_DEPTH = 512  # beyond this, the library's arithmetic saves more time than a pass over the result takes
@@ -153,20 +150,6 @@ def ways(node: Node, problem: Problem, in_tiles: Callable[[Tile], Lazy]) -> dict
             names.setdefault(fitted, f"tiles of {tile.height}x{tile.width}")
     ranked = sorted(names, key=functools.partial(_merit, problem), reverse=True)
     return {names[tile]: functools.partial(in_tiles, tile) for tile in ranked}
-
-
-def is_prologue(x: Lazy, columns: Size, tile: Tile) -> bool:
-    """Whether the left operand is better computed as it is read, which each column of tiles does anew.
-
-    That saves a pass if it is cheaply made from vectors and one tensor, which no kernel of ours has stored.
-    """
-    large = [buffer for buffer, elements in elements_read(x).items() if elements > hint(x.meta.shape[1])]
-    if len(large) != 1 or large[0].kind not in (BufferKind.RESULT, BufferKind.INPUT) or natural_order(x)[-1] != 1:
-        return False
-    source = large[0].meta
-    is_plain = (source.numel, source.dtype) == (x.meta.numel, x.meta.dtype) and is_aligned(source)
-    is_cheap = hint(columns) <= MOST_READINGS * tile.width and not STORAGE.is_hoisted(x, math.inf)
-    return is_plain and is_cheap and not x.in_memory()
 
 
 def stored(ctx: Lowering, node: Node, product: Lazy, order: Sequence[int]) -> Lazy:

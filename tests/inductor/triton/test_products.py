@@ -108,15 +108,6 @@ def test_a_rounded_weight_gets_its_gradient_from_the_product(dtype):
     assert torch.equal(got, x.sum(0).expand(16, 24) if dtype == torch.bfloat16 else gradient(F.linear, x))
 
 
-@pytest.mark.parametrize(("columns", "kernels"), [(24, 1), (200, 2)])
-@pytest.mark.parametrize("product", [F.linear, F.conv2d])
-def test_a_product_of_few_columns_computes_its_operand(product, columns, kernels, listed_kernels):
-    image = (5, 3) if product is F.conv2d else ()
-    x, weight = half(40, *image, 72).movedim(-1, 1), half(columns, 72, *[1 for _ in image], scale=0.1)
-    check(lambda x, w, scale: product((x * scale).relu(), w), x, weight, half(72, *[1 for _ in image]))
-    assert len(listed_kernels) == kernels
-
-
 @pytest.mark.usefixtures("nothing_is_small")
 def test_only_one_of_two_products_takes_their_sum(listed_kernels):
     check(lambda x, v, w: (x @ v + x @ w).relu(), half(70, 16), half(16, 24, scale=0.2), half(16, 24, scale=0.2))
