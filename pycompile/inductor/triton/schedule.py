@@ -12,11 +12,14 @@ from pycompile.inductor.passes import tiling
 from pycompile.inductor.passes.fusion import Group, ReductionShapes, Schedule
 from pycompile.inductor.passes.horizontal import Form
 from pycompile.inductor.triton import blocks
+from pycompile.inductor.triton.bands import BandPrinter
 from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
+from pycompile.inductor.triton.dots import DotPrinter
 from pycompile.inductor.triton.grid import Grid, arranged, dot_in, scattering
 from pycompile.inductor.triton.launch import grid_launch
+from pycompile.inductor.triton.long_rows import LongRowPrinter
 from pycompile.inductor.triton.module import print_module
-from pycompile.inductor.triton.printer import Body, print_body
+from pycompile.inductor.triton.printer import Body, Printer
 from pycompile.inductor.triton.splitting import split_reduction
 from pycompile.runtime.gpu.triton_kernels import MAX_ARGUMENTS, Blocks
 from pycompile.symbolic import expr
@@ -50,6 +53,14 @@ def _scatters_together(first: Kernel, second: Kernel) -> bool:
     return points(first.nests[0].loops) == points(second.nests[0].loops)
 
 
+def _printer_for(grid: Grid) -> type[Printer]:
+    if dot_in(grid.as_nest()):
+        return DotPrinter
+    if grid.band:
+        return BandPrinter
+    return Printer if grid.is_tiled or blocks.is_persistent(grid) else LongRowPrinter
+
+
 def _body(group: Group) -> Body:
     """The code of a complete group, which is printed once."""
     if isinstance(group.arrangement, Body):
@@ -61,7 +72,7 @@ def _body(group: Group) -> Body:
         whole = group.arrangement or arranged(group.nests)
         assert isinstance(whole, Grid)
         grid = whole._replace(stores=tuple(store for store in whole.stores if store.buffer not in group.private))
-    group.arrangement = body = print_body(grid)
+    group.arrangement = body = _printer_for(grid)(grid).body()
     return body
 
 

@@ -17,10 +17,10 @@ from pycompile.inductor.ir.loops import Store
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import reduce
+from pycompile.inductor.triton.dots import DotPrinter
 from pycompile.inductor.triton.grid import Grid
 from pycompile.inductor.triton.launch import kernel_launch
 from pycompile.inductor.triton.module import print_module
-from pycompile.inductor.triton.printer import Printer
 from pycompile.inductor.triton.storage import REARRANGEMENTS
 from pycompile.prims import ops
 from pycompile.runtime.gpu.triton_kernels import Blocks
@@ -71,7 +71,7 @@ def product(ctx: Lowering, node: Node, tile: Tile, pieces: int) -> Lazy:
     return reduce(ctx, node, ops.sum, Lazy.of(partial), [0])
 
 
-class _Printer(Printer):
+class _Printer(DotPrinter):
     def tile_position(self) -> tuple[str, str]:
         """What would be the row of a tile is its piece."""
         piece, column = super().tile_position()
