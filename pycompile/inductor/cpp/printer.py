@@ -20,7 +20,7 @@ from pycompile.inductor.ir.loops import Kernel, Nest, Store, extent, is_ragged, 
 from pycompile.inductor.passes.peeling import Interior, interiors_of
 from pycompile.prims import ops
 from pycompile.symbolic import expr
-from pycompile.symbolic.expr import Symbol
+from pycompile.symbolic.expr import Size, Symbol
 
 SHARE_UNIT = 64  # threads split a vector loop at multiples of this, which keeps them off each other's cache lines
 ACCUMULATORS = 4  # used in turn, to hide the latency of the combining instruction
@@ -138,8 +138,8 @@ class NestPrinter(ValuePrinter):
         if count_at_once := self.jammed_vectors():
             lines += self.steps(loop, count_at_once * lanes, self.jammed(count_at_once))
         if expr.bounds(length)[1] >= lanes:
-            lines += [f"#pragma GCC unroll {length // lanes}"] if self.unrolls and loop != self.cut else []
-            lines += self.steps(loop, lanes, self.body(depth + 1, str(lanes)))
+            unrolled = length // lanes if self.unrolls and loop != self.cut else self.turns_at_once()
+            lines += self.steps(loop, lanes, self.body(depth + 1, str(lanes)), unrolled)
         rest = length % lanes if not is_ragged(length) else length
         if rest != 0:
             left = str(rest) if isinstance(rest, int) else f"int({index}_end - {index})"
@@ -173,16 +173,18 @@ class NestPrinter(ValuePrinter):
         lines = [line for op in here for line in self.definition(op, count)]
         return lines + [line for store in stored for line in self.assignment(store, stored, count)]
 
-    def steps(self, loop: Symbol, step: int, body: list[str]) -> list[str]:
+    def steps(self, loop: Symbol, step: int, body: list[str], unrolled: Size = 0) -> list[str]:
         """The whole steps of a loop: in runs, if it is the one that is cut."""
         index, end = loop.name, f"{loop.name}_end"
+        pragma = [f"#pragma GCC unroll {unrolled}"] if unrolled else []
         if loop != self.cut:
-            return block(f"for (; {index} + {step} <= {end}; {index} += {step})", body)
+            return pragma + block(f"for (; {index} + {step} <= {end}; {index} += {step})", body)
         run = self.run * step
         carries = [line for store in self.carried for line in self.carry(store)]
         lines = [
             f"const i64 stop = min({end}, {index} + {run});",
             f"uncarried += stop - {index} + {step - 1};",
+            *pragma,
             *block(f"for (; {index} + {step} <= stop; {index} += {step})", body),
             *block(f"if (uncarried >= {run})", [*carries, "uncarried = 0;"]),
         ]
@@ -253,6 +255,18 @@ class NestPrinter(ValuePrinter):
         turn = " ".join(f"{name} = {following};" for name, following in zip(names, [*names[1:], "next"], strict=True))
         return f"{{ auto next = {last}; {turn} }}"
 
+    def is_light_reduction(self) -> bool:
+        """Whether it is so large, and does so little with an element, that the loop's own instructions count."""
+        rows = expr.hint(extent(self.kernel.kernel.row)) if self.kernel.kernel.row else 1
+        is_large = rows * expr.hint(points(self.nest.loops)) >= MIN_JAMMED_POINTS
+        return bool(self.reductions) and is_large and len(self.ops) <= MAX_JAMMED_OPS
+
+    def turns_at_once(self) -> int:
+        """How far to unroll a reduction along its lanes, or 0. A whole round of the accumulators needs no moves."""
+        if self.vector in self.nest.parallel or not self.is_light_reduction():
+            return 0
+        return len(self.accumulators(next(iter(self.reductions))))
+
     def jammed_vectors(self) -> int:
         """How many vectors of columns to reduce at once, or 0. One alone would use a part of each cache line."""
         nest, loop = self.nest, self.vector
@@ -261,10 +275,8 @@ class NestPrinter(ValuePrinter):
         count = len(self.accumulators(nest.stores[0]))
         reads = [address for buffer, address in nest.loads() if buffer not in self.kernel.written]
         walks_columns = any(stride_along(x, loop) == 1 and nest.loops[-1] in expr.symbols(x) for x in reads)
-        rows = expr.hint(extent(self.kernel.kernel.row)) if self.kernel.kernel.row else 1
-        is_large = rows * expr.hint(points(nest.loops)) >= MIN_JAMMED_POINTS
         is_wide = expr.hint(extent(loop)) >= count * self.lanes
-        return count if walks_columns and is_large and is_wide and len(self.ops) <= MAX_JAMMED_OPS else 0
+        return count if walks_columns and is_wide and self.is_light_reduction() else 0
 
     def jammed(self, count: int) -> list[str]:
         """Unroll and jam: the vector loop's body for so many vectors, each of which has one of the accumulators."""
