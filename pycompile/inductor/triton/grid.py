@@ -139,7 +139,7 @@ def _reads_along_x(nest: Nest) -> bool:
     moving = [loop for loop in _order_along(nest, read) if typical_stride(read, loop)]
     # Where results share what they read, as grouped heads do, only their last loop makes neighbours in a block.
     along = nest.parallel if len(moving) == len(nest.loops) else nest.parallel[-1:]
-    return bool(moving) and moving[-1] in along
+    return not set(moving).issubset(nest.parallel) and moving[-1] in along
 
 
 def _are_crosswise(a: Nest, b: Nest) -> bool:

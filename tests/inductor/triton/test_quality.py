@@ -90,6 +90,18 @@ def test_a_cross_entropy_keeps_the_logits_and_stores_no_softmax(launches):
     assert 0 < max(sizes) < 1.1 * 256 * 8192 * 4
 
 
+def test_a_cross_entropy_s_backward_is_one_kernel(launches):
+    def loss(x):
+        return F.cross_entropy(x, torch.arange(len(x)))
+
+    check(loss, leaf(40, 100))
+    sizes = launches()
+    result = pycompile.compile(loss)(leaf(256, 16384))
+    forward = len(sizes)
+    result.backward()
+    assert len(sizes) == forward + 1
+
+
 def quantized_linear(precision, width, outputs):
     return pycompile.quantize(nn.Linear(width, outputs), precision)
 
