@@ -240,12 +240,12 @@ def lookups_in(size: Size) -> list[Op]:
     return [atom.value for atom in expr.atoms_in(size) if isinstance(atom, Lookup)] if has_any else []
 
 
-def walk(roots: Iterable[Op]) -> list[Op]:
-    """Every expression once, operands first."""
+def walk(roots: Iterable[Op], skips: Callable[[Op], bool] | None = None) -> list[Op]:
+    """Every expression once, operands first. One that it `skips` is left out, with what only that leads to."""
     order: dict[Op, None] = {}
 
     def visit(op: Op) -> None:
-        if op not in order:
+        if op not in order and not (skips and skips(op)):
             for operand in op.operands():
                 visit(operand)
             order[op] = None

@@ -19,7 +19,7 @@ MIN_LONG_ROW = 16384  # elements. If there are few such rows, each gets more war
 MAX_VECTOR_LENGTH = 8  # a thread seldom takes more elements
 
 
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
@@ -34,7 +34,7 @@ def suits_bands(width: Size) -> bool:
 
 
 def band_height(width: int) -> int:
-    return max(BAND_BLOCK // _power_of_two(width), 1)
+    return max(BAND_BLOCK // power_of_two(width), 1)
 
 
 def is_matrix_vector(grid: Grid) -> bool:
@@ -48,7 +48,7 @@ def is_matrix_vector(grid: Grid) -> bool:
 
 def _for_matrix_vector(rows: int, width: int) -> Blocks:
     """Rows share each load of the vector, and each thread has several loads under way."""
-    height = max(min(4096 // width, _power_of_two(rows // MIN_PROGRAMS)), 1)
+    height = max(min(4096 // width, power_of_two(rows // MIN_PROGRAMS)), 1)
     return Blocks(height, width, min(max(width // 256, 1), 8))
 
 
@@ -66,20 +66,20 @@ def candidates(grid: Grid) -> list[Blocks]:
     if grid.is_tiled:
         return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))]
     if grid.band:
-        first = _with_warps(band_height(length), _power_of_two(length))
+        first = _with_warps(band_height(length), power_of_two(length))
         return [first._replace(warps=max(first.warps, first.width // 256))]
     if extent(grid.r) == 1 and expr.known_le(extent(grid.x), MAX_TINY_SIZE):
-        height = min(_power_of_two(rows), 4 * WARP_SIZE)
+        height = min(power_of_two(rows), 4 * WARP_SIZE)
         return [Blocks(height, 1, max(height // WARP_SIZE, 1))]
     # Sizes that are symbolic may well grow, so their example does not make a block small.
     rows = rows if isinstance(extent(grid.x), int) else max(rows, MIN_PROGRAMS)
     length = length if isinstance(extent(grid.r), int) or is_ragged(extent(grid.r)) else max(length, 128)
     if grid.reads_along_x:
-        height = min(_power_of_two(rows), 16 if rows <= FEW_COLUMNS and length <= SHORT_COLUMN else 64)
-        width = _power_of_two(length) if is_persistent(grid) else min(2048 // height, _power_of_two(length))
+        height = min(power_of_two(rows), 16 if rows <= FEW_COLUMNS and length <= SHORT_COLUMN else 64)
+        width = power_of_two(length) if is_persistent(grid) else min(2048 // height, power_of_two(length))
     else:
-        width = _power_of_two(length) if is_persistent(grid) else min(_power_of_two(length), 2048)
-        height = max(min(1024 // width, max(_power_of_two(rows // MIN_PROGRAMS), 256 // width), _power_of_two(rows)), 1)
+        width = power_of_two(length) if is_persistent(grid) else min(power_of_two(length), 2048)
+        height = max(min(1024 // width, max(power_of_two(rows // MIN_PROGRAMS), 256 // width), power_of_two(rows)), 1)
     first = _for_matrix_vector(rows, width) if is_matrix_vector(grid) else _with_warps(height, width)
     if not grid.reads_along_x and rows <= MIN_PROGRAMS and length >= MIN_LONG_ROW and not is_matrix_vector(grid):
         first = Blocks(1, 4096, 16)

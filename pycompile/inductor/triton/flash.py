@@ -25,7 +25,7 @@ from pycompile.inductor.ir.loops import Store, digits
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted, reduce
 from pycompile.inductor.triton import scalars
-from pycompile.inductor.triton.blocks import MIN_PROGRAMS
+from pycompile.inductor.triton.blocks import MIN_PROGRAMS, power_of_two
 from pycompile.inductor.triton.grid import Grid
 from pycompile.inductor.triton.launch import kernel_launch
 from pycompile.inductor.triton.module import print_module
@@ -114,7 +114,7 @@ def _group_size(operands: Operands) -> int:
 
 
 def _side(size: Size) -> int:
-    return max(1 << (hint(size) - 1).bit_length(), TILE_SIDE)
+    return max(power_of_two(hint(size)), TILE_SIDE)
 
 
 def _piece_count(tiles: int, steps: int) -> int:

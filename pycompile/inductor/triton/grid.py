@@ -206,7 +206,8 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
     in_memory = _order_along(leader, main_read(leader))
     chosen = {leader: lead} if is_split else _placed_for_consumers(nests, leader, lead)
 
-    has_rows = leader.reduced and not is_split and not _reads_along_x(leader)
+    reads_along_x = _reads_along_x(leader)
+    has_rows = leader.reduced and not is_split and not reads_along_x
     bands = {nest: band for nest in nests if has_rows and (band := _band_of(nest, x, r))}
     if len(set(bands.values())) > 1:
         return None
@@ -251,7 +252,7 @@ def arranged(nests: Sequence[Nest]) -> Grid | None:
             value = BandSum(value.dtype, value) if nest in bands else Reduce(value.dtype, store.reduction, value)
         known[store.buffer, store.address] = value
     stores = tuple(Store(buffer, address, value) for (buffer, address), value in known.items())
-    return Grid(x, r, stores, is_tiled, _reads_along_x(leader), max(bands.values(), default=0))
+    return Grid(x, r, stores, is_tiled, reads_along_x, max(bands.values(), default=0))
 
 
 def scattering(nest: Nest) -> Grid:

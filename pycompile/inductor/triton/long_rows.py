@@ -18,6 +18,7 @@ from pycompile.inductor.ir.expressions import (
     Op,
     inputs_of,
     lookups_in,
+    walk,
 )
 from pycompile.inductor.ir.loops import extent, longest
 from pycompile.inductor.passes.tiling import main_read
@@ -139,7 +140,7 @@ class LongRowPrinter(Printer):
         Pipelining is several times slower if a load is broadcast, as each then takes a layout of its own.
         """
         grid = self.grid
-        loads = [op for op in self.pending(needed) if isinstance(op, Load) and "r" in self.axes(op)]
+        loads = [op for op in walk(needed, self.is_done) if isinstance(op, Load) and "r" in self.axes(op)]
         is_long = hint(longest(grid.r)) > LOOP_STAGES * blocks.candidates(grid)[0].width
         fastest = grid.x if grid.reads_along_x else grid.r
         streams = all(self.axes(op) == {"x", "r"} and expr.terms(op.address).get((fastest,)) == 1 for op in loads)

@@ -23,6 +23,7 @@ from pycompile.inductor.ir.expressions import (
     Op,
     inputs_of,
     lookups_in,
+    walk,
 )
 from pycompile.inductor.ir.loops import Store, extent, is_ragged
 from pycompile.inductor.ir.simplify import apply
@@ -215,23 +216,9 @@ class Printer:
     def is_done(self, op: Op) -> bool:
         return op in self.names
 
-    def pending(self, needed: Sequence[Op]) -> list[Op]:
-        """What is still to be computed for these values, operands first."""
-        found: dict[Op, None] = {}
-
-        def visit(op: Op) -> None:
-            if op not in found and not self.is_done(op):
-                for operand in op.operands():
-                    visit(operand)
-                found[op] = None
-
-        for op in needed:
-            visit(op)
-        return list(found)
-
     def load_early(self, needed: Sequence[Op]) -> None:
         """Starts the loads together. No compiler moves one above a store, or above the branch in a division."""
-        loads = [op for op in self.pending(needed) if isinstance(op, Load) and not lookups_in(op.address)]
+        loads = [op for op in walk(needed, self.is_done) if isinstance(op, Load) and not lookups_in(op.address)]
         for load in [op for op in loads if "x" in self.axes(op)][:MAX_EARLY_LOADS]:
             self.value(load)
 
