@@ -39,11 +39,13 @@ def each_host(request, monkeypatch):
 
 
 @pytest.fixture
-def emulated(wide_host, monkeypatch):
-    """Makes the emulation of AVX-512 the host, with the given features."""
+def avx512(request, monkeypatch):
+    """Makes AVX-512 the host, with just the given features. It is emulated if this processor lacks BF16 or VNNI."""
+    is_real = {"avx512_bf16", "avx512_vnni"} <= set(isa.host().features)
+    wide = isa.host() if is_real else request.getfixturevalue("wide_host")
 
     def use(*features):
-        monkeypatch.setattr(isa, "PORTABLE", wide_host._replace(features=features))
+        monkeypatch.setattr(isa, "PORTABLE", wide._replace(features=features))
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
 
     return use

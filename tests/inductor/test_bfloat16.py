@@ -1,4 +1,4 @@
-"""bfloat16 on the CPU: its roundings, and whole programs on an emulated host with the dot-product instruction."""
+"""bfloat16 on the CPU: its roundings, and whole programs on a host with the dot-product instruction."""
 
 import copy
 
@@ -65,8 +65,8 @@ def assert_near(got, exact):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_training_under_autocast(emulated, lowered, name):
-    emulated("avx512_bf16")
+def test_training_under_autocast(avx512, lowered, name):
+    avx512("avx512_bf16")
     make, shapes, jobs = MODELS[name]
     model = make().eval()
     compiled, wide = pycompile.compile(model, dynamic=True), copy.deepcopy(model).double()
@@ -84,9 +84,9 @@ def test_training_under_autocast(emulated, lowered, name):
 @pytest.mark.parametrize("freezing", [False, True])
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
-def test_inference_under_autocast(emulated, lowered, monkeypatch, name, freezing):
+def test_inference_under_autocast(avx512, lowered, monkeypatch, name, freezing):
     """Frozen weights are packed once. Others are rounded as they are read, and never copied."""
-    emulated("avx512_bf16")
+    avx512("avx512_bf16")
     make, shapes, jobs = MODELS[name]
     model, x, weights = make().eval(), torch.randn(shapes[0]), []
 
@@ -121,8 +121,8 @@ def test_float32_weights_are_rounded_as_they_are_read(each_host, way):
 
 @pytest.mark.parametrize("way", [0, 1])
 @pytest.mark.parametrize("k_in_rows", [False, True])
-def test_a_prologue_feeds_the_dot_product(emulated, lowered, monkeypatch, capsys, way, k_in_rows):
-    emulated("avx512_bf16")
+def test_a_prologue_feeds_the_dot_product(avx512, lowered, monkeypatch, capsys, way, k_in_rows):
+    avx512("avx512_bf16")
     monkeypatch.setenv("PYCOMPILE_LOG", "plan")
     x, weight = torch.randint(-3, 4, (701, 701)).bfloat16(), torch.randint(-3, 4, (701, 37)).bfloat16()
 

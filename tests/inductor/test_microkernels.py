@@ -59,12 +59,10 @@ def test_every_row_multiplies_whole_numbers_exactly(each_host):
 
 
 @pytest.mark.skipif(isa.host() is isa.PORTABLE, reason="needs the libraries for x86")
-def test_the_emulation_has_the_rows_of_avx512(emulated, monkeypatch):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    real = microkernels.table(isa.host())
-    emulated()
+def test_the_emulation_has_the_rows_of_wide_vectors(wide_host):
+    real = microkernels.table(isa.HOSTS["AVX512"])
     assert [(row.name, row.mr, row.nr, row.kr) for row in real[:2]] == [("float32", 6, 64, 1), ("bf16 dot", 6, 64, 2)]
-    assert microkernels.table(isa.host()) == real
+    assert microkernels.table(wide_host) == real
 
 
 @pytest.mark.parametrize("rounded", [False, True])
@@ -90,14 +88,14 @@ def test_bfloat16_is_paired_in_every_layout(each_host, rounded):
     ("features", "steps"),
     [(["avx512_bf16"], {"Gemm in bf16 dot"}), ([], {"Gemm in float32"}), (["avx512_bf16", "amx_tile"], {"ATen"})],
 )
-def test_the_row_for_bfloat16_needs_its_feature_and_no_amx(emulated, lowered, features, steps):
-    emulated(*features)
+def test_the_row_for_bfloat16_needs_its_feature_and_no_amx(avx512, lowered, features, steps):
+    avx512(*features)
     x, weight = (torch.randint(-1, 2, (rows, 91)).bfloat16()[:, :89] for rows in (50, 70))
     check(torch.nn.functional.linear, x, weight)
     assert lowered == steps
 
 
-def test_the_choice_of_the_library_ignores_names(emulated):
-    emulated("avx512_bf16", "amx_tile")
+def test_the_choice_of_the_library_ignores_names(avx512):
+    avx512("avx512_bf16", "amx_tile")
     assert is_library_faster(isa.host(), torch.bfloat16, dict.fromkeys(["gemv", "depthwise"], TemplateChoice(list)))
     assert not is_library_faster(isa.host(), torch.bfloat16, {"": TemplateChoice(list, is_memory_bound=True)})

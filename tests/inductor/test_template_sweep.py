@@ -23,11 +23,11 @@ sweep = settings(max_examples=settings().max_examples // 4 if settings().derando
 
 @pytest.fixture(params=["native", "bf16 dot"])
 def dtypes(request):
-    """Those to draw from. The second host is the emulated one, whose dot product must then be chosen."""
+    """Those to draw from. The second host has bfloat16's dot product and no AMX, so the dot product must be chosen."""
     if request.param == "native":
         yield DTYPES
         return
-    request.getfixturevalue("emulated")("avx512_bf16")
+    request.getfixturevalue("avx512")("avx512_bf16")
     lowered = request.getfixturevalue("lowered")
     yield (torch.bfloat16,)
     assert lowered & {"Gemm in bf16 dot", "Attention in bf16 dot"}
