@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+from pycompile.records import NamedTuple, Record
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 RECORDING_MODES = ("reduce-overhead", "max-autotune")  # those with CUDA graphs
@@ -32,8 +33,7 @@ class Drop(NamedTuple):
     positions: tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(Record):
     mode: str = "default"
     dynamic: bool | None = None
     fullgraph: bool = False

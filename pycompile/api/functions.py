@@ -8,13 +8,14 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from pycompile.capture.dispatch.cache import Backend, Cache, describe_code, stance
 from pycompile.capture.python_types import name_of
 from pycompile.capture.registry import forwarder
 from pycompile.driver.backends import find_backend, new_cache
 from pycompile.options import Options, unknown
+from pycompile.records import NamedTuple
 from pycompile.runtime.extension import _C
 
 STANCES = ("default", "force_eager", "eager_on_recompile", "fail_on_recompile")

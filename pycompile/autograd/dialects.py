@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -13,6 +12,7 @@ from pycompile.graph.convention import CompiledGraph, InputUpdate
 from pycompile.graph.operators import Kind, Target
 from pycompile.prims import ops
 from pycompile.prims.registry import DECOMPOSITIONS
+from pycompile.records import NamedTuple
 from pycompile.tracing.schemas import aten
 
 

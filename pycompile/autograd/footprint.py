@@ -6,7 +6,6 @@ A replay of the forward needs their old values. A copy of a whole input would co
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from pycompile.autograd.runtime.footprint import Read
 from pycompile.graph import Graph, Node, TensorMeta, map_nodes
@@ -15,6 +14,7 @@ from pycompile.graph.ir import is_sequence
 from pycompile.graph.operators import Kind
 from pycompile.prims import ops
 from pycompile.prims.core import Prim, Value, building
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 
@@ -16,6 +16,7 @@ from pycompile.graph.gradients import gradients
 from pycompile.graph.interpreter import Interpreter, call_target
 from pycompile.graph.ir import Meta
 from pycompile.graph.leafness import is_stale_piece
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.real import SymbolicFloat

@@ -10,12 +10,12 @@ import bisect
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch.autograd.graph import Node as GradFn
 
 from pycompile.graph.leafness import is_leaf
+from pycompile.records import NamedTuple
 from pycompile.tracing.saved_tensors import following, saves_tensors
 
 
@@ -93,7 +93,7 @@ def independent_groups(roots: Sequence[torch.Tensor], leaves: dict[int, torch.Te
     return groups
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class _Cluster:
     """Nodes of one segment that saved tensors tie together. Its masks are of roots."""
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch.autograd.graph import Node as GradFn
@@ -17,6 +16,7 @@ from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node
 from pycompile.graph.gradients import gradients, set_requires_grad
 from pycompile.graph.leafness import is_leaf
+from pycompile.records import NamedTuple
 from pycompile.tracing.saved_tensors import following, history_of, unpacking_error
 from pycompile.tracing.standin import StandIn
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -21,6 +20,7 @@ from pycompile.graph.gradients import run_engine
 from pycompile.graph.ir import Argument
 from pycompile.graph.nested import Scan
 from pycompile.graph.wrappers import is_wrapper
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
 from pycompile.tracing.scan import ties_among

@@ -8,7 +8,6 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from pycompile.autograd.dialects import Dialect
 from pycompile.autograd.joint import Joint, TracedBackward
@@ -16,6 +15,7 @@ from pycompile.autograd.mincut import Network
 from pycompile.graph import Graph, Node, TensorMeta, leaves_of, map_nodes
 from pycompile.graph.assumptions import check_size, symbols_in
 from pycompile.prims import ops
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import DataSymbol, Expr, hint
 
 # Beyond the bytes that eager keeps: room for each row's statistics beside the logits, which spares storing a softmax.

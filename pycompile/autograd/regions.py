@@ -11,7 +11,7 @@ import dataclasses
 import operator
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.autograd.function import FunctionCtx
@@ -33,6 +33,7 @@ from pycompile.graph.leafness import is_leaf
 from pycompile.graph.randomness import is_random
 from pycompile.graph.regions import Region, guard_alike, renamed
 from pycompile.prims import ops
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Expr, Size, Symbol
 from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.standin import StandIn

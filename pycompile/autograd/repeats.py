@@ -10,7 +10,6 @@ import operator
 import types
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -19,6 +18,7 @@ from pycompile.graph.assumptions import check_truth
 from pycompile.graph.ir import hashable
 from pycompile.graph.operators import Kind
 from pycompile.graph.regions import MIN_CALLS
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.real import SymbolicFloat
 

@@ -6,7 +6,6 @@ It is compiled like any other graph. So with `create_graph` it has a backward of
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -20,6 +19,7 @@ from pycompile.graph.convention import Staged
 from pycompile.graph.gradients import gradients
 from pycompile.graph.operators import Target
 from pycompile.graph.regions import inline_regions
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Symbol, as_atom
 from pycompile.symbolic.scope import Scope

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Iterable
-from typing import NamedTuple
 
 import torch
 
@@ -17,6 +16,7 @@ from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.convention import GraphFunction, InputUpdate, Tracking
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.leafness import as_piece, is_leaf, is_piece
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.scope import depends_on_data

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -25,6 +24,7 @@ from pycompile.graph.randomness import gpus_of, is_random
 from pycompile.graph.wrappers import witnesses_in
 from pycompile.options import Options
 from pycompile.recipes import Deferred
+from pycompile.records import NamedTuple
 from pycompile.runtime.updates import with_updates
 from pycompile.symbolic.scope import Scope, current_scope
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
 from pycompile.graph import Node, TensorMeta, leaves_of
 from pycompile.graph.ir import Argument
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import total
 from pycompile.symbolic.scope import equal
 from pycompile.tracing import schemas

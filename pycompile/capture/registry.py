@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from pycompile.capture.python_types import is_foreign, is_ours, is_torch_call
+from pycompile.records import NamedTuple
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -9,7 +9,7 @@ import collections
 import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 
@@ -17,6 +17,7 @@ from pycompile.capture.guards.accumulators import thawed
 from pycompile.capture.guards.sources import MISSING
 from pycompile.graph.convention import GraphFunction
 from pycompile.recipes import storable
+from pycompile.records import NamedTuple
 
 AnySet: TypeAlias = set[object] | frozenset[object]
 SetOperation: TypeAlias = tuple[Callable[..., Any], tuple[object, ...]]  # a method or a constructor, and its arguments

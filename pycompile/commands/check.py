@@ -7,10 +7,10 @@ import importlib.util
 import platform
 import subprocess
 from collections.abc import Callable
-from typing import NamedTuple
 
 from pycompile import versions
 from pycompile.errors import ToolchainError
+from pycompile.records import NamedTuple
 
 
 def _unless(complaint: str | None, finding: str) -> str:

@@ -8,12 +8,13 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pycompile.diagnostics import page
 from pycompile.diagnostics.log import Event
 from pycompile.diagnostics.tables import Cell, Share, Table, duration
 from pycompile.graph import Origin
+from pycompile.records import NamedTuple
 
 # The field of an explanation that takes each stage's events.
 FIELDS = {

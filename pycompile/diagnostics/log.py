@@ -8,10 +8,10 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import NamedTuple
 
 from pycompile.errors import CompileWarning
 from pycompile.graph import Origin
+from pycompile.records import NamedTuple
 
 STAGES = (
     *("capture", "frames", "guards", "breaks", "recompiles", "eager", "aten", "prims", "fallbacks"),

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
+
+from pycompile.records import NamedTuple
 
 NUMBERS = ("share", "time", "calls", "near limit")  # the columns that are aligned to the right
 

@@ -9,7 +9,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
-from typing import NamedTuple, NoReturn, cast
+from typing import NoReturn, cast
 
 import torch
 from torch.utils import _pytree as pytree
@@ -33,6 +33,7 @@ from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import CompiledGraph, InputUpdate
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, Symbol

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from pycompile.exporting.capturing import WholeGraph
 from pycompile.exporting.examples import Example, dtype_name
@@ -12,6 +11,7 @@ from pycompile.exporting.planning import Binding, Variant
 from pycompile.exporting.targets import Target
 from pycompile.exporting.weights import Chunk
 from pycompile.inductor.planning.calls import RELATIONS
+from pycompile.records import NamedTuple
 from pycompile.runtime.exported import DTYPES
 from pycompile.symbolic import expr
 from pycompile.symbolic.scope import Condition

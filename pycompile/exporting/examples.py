@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import torch
 from torch.utils import _pytree as pytree
 
+from pycompile.records import NamedTuple
 from pycompile.runtime.exported import DTYPES, MAX_RANK
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of all the inputs

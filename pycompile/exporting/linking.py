@@ -13,12 +13,12 @@ import zipfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from pycompile.errors import ToolchainError
 from pycompile.exporting.description import TargetCode
 from pycompile.exporting.targets import Target
 from pycompile.inductor.compiler import PRELUDE
+from pycompile.records import NamedTuple
 from pycompile.runtime.cache import store
 from pycompile.runtime.cpu import toolchain
 from pycompile.runtime.cpu.cores import usable_cores

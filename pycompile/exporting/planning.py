@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -12,6 +11,7 @@ from pycompile.exporting.capturing import InputAt, WholeGraph
 from pycompile.exporting.weights import Weights
 from pycompile.inductor.compiler import plan_standalone
 from pycompile.inductor.planning.builder import PlanBuilder
+from pycompile.records import NamedTuple
 from pycompile.runtime.cpu.isa import Host
 from pycompile.runtime.executable import Executable
 from pycompile.runtime.plan.encoding import encode

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Container, Iterable
-from typing import NamedTuple
 
 import torch
 
 from pycompile.inductor.cpp.templates import microkernels
 from pycompile.inductor.cpp.templates.structs import ELEMENT_TYPES
 from pycompile.options import unknown
+from pycompile.records import NamedTuple
 from pycompile.runtime.cpu import isa
 from pycompile.runtime.cpu.isa import Host
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy
 import safetensors.torch
@@ -13,6 +12,7 @@ import torch
 
 from pycompile.graph import TensorMeta
 from pycompile.inductor.ir.layout import last_offset
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import hint
 
 LINE = 64  # bytes. Each tensor starts on a cache line, so that no vector straddles two.

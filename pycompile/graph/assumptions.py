@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
 from pycompile.errors import AssumptionFailed
 from pycompile.graph.ir import Graph, TensorMeta, is_sequence
 from pycompile.graph.operators import Kind, Operator
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Expr, Size, Symbol, as_atom
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.real import SymbolicFloat, to_bits

@@ -48,7 +48,7 @@ class Checkpoint(HigherOrderOperator):
         return run_checkpointed(self._interpreter, self.gpus, arguments, others)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class CheckpointCall:
     """A call of `checkpoint` whose function has been traced into the graph around it."""
 

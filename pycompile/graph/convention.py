@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from pycompile.graph.ir import TensorMeta
+from pycompile.records import NamedTuple
 
 GraphFunction: TypeAlias = Callable[..., Sequence[object]]  # from a graph's inputs to its outputs
 Fallbacks: TypeAlias = tuple[str, ...]  # for each call that is left to ATen for want of a lowering, its operator

@@ -7,7 +7,7 @@ import linecache
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from operator import getitem
 from types import EllipsisType
-from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar, overload
+from typing import Any, TypeAlias, TypeGuard, TypeVar, overload
 
 import torch
 from torch._ops import OpOverload
@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from pycompile.graph import failures
 from pycompile.graph.modes import Modes
 from pycompile.graph.operators import Kind, Operator, Target, operator_of
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint, product
 from pycompile.symbolic.real import SymbolicFloat

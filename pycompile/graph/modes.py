@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pycompile.graph.switches import Switched
+from pycompile.records import NamedTuple, Record
 
 AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -64,8 +64,7 @@ class DispatchMode(TorchDispatchMode):
         return False  # or torch would import Dynamo to do the skipping
 
 
-@dataclasses.dataclass(frozen=True)
-class WithoutOverrides:
+class WithoutOverrides(Record):
     """A function of ours whose torch calls no `__torch_function__` sees, as they are not the program's."""
 
     function: Callable[..., Any]

@@ -52,7 +52,7 @@ class _Save(torch.autograd.Function):
         return torch.empty(0)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class _Slot:
     """What autograd holds in place of a saved tensor."""
 
@@ -65,7 +65,7 @@ class _AllRecomputed(Exception):
     """Ends the second pass at the last tensor that the first one saved."""
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class _Recomputation:
     """One call of a checkpointed body, with all that is needed to repeat it."""
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from pycompile.graph.operators import Kind, Operator
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.real import from_bits
 

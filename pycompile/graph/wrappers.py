@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from pycompile.graph.ir import Graph, nodes_in
 from pycompile.graph.operators import Kind, Operator, Target
+from pycompile.records import NamedTuple
 
 Sizes: TypeAlias = Sequence[int | torch.SymInt]
 Geometry: TypeAlias = Sequence[Sequence[Sizes]]  # the shape and strides of each wrapper, outermost first
@@ -181,7 +182,7 @@ class Blank(NamedTuple):
         return torch.empty_strided(self.shape, (0,) * len(self.shape), dtype=self.dtype, device=self.device)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Carriers:
     """Gives the carriers for an input of a graph, whose gradient is contiguous and has this structure."""
 
@@ -241,7 +242,7 @@ class Unwrap(Operator):
         return tuple(unwrap(tensor, self.gradient))
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Rewrap:
     """Puts an output together again, after the graph has run."""
 

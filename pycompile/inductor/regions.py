@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves_of, map_leaves
 from pycompile.graph.operators import Kind
@@ -26,6 +26,7 @@ from pycompile.inductor.rewrites import rewrite
 from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, sizes_at
 from pycompile.prims.core import Value, building
+from pycompile.records import NamedTuple
 from pycompile.runtime.extension import _C
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts

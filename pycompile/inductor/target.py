@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -14,6 +13,7 @@ from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Step
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.passes.fusion import Schedule
+from pycompile.records import NamedTuple
 from pycompile.runtime.cpu.isa import Host
 
 Rule = Callable[..., object]  # takes the lowering, the node and its lowered arguments, and gives its lowered value
@@ -29,7 +29,7 @@ class Storage(NamedTuple):
     most_inlined_pieces: int  # of a concatenation
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Target:
     """A code generator. `cpp/target.py` and `triton/target.py` each define one."""
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 
 from pycompile.errors import AssumptionFailed, FinalFailure
 from pycompile.graph.randomness import draw_seed
 from pycompile.recipes import storable
+from pycompile.records import NamedTuple
 from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.cpu.loader import function_address, load_kernels
 from pycompile.runtime.extension import _C, device_of

@@ -9,10 +9,11 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from pycompile.records import NamedTuple
 
 Plan = Callable[..., Sequence[object]]
 Key = tuple[object, ...]  # the ids of the weights' storages, and then the offsets

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
 from pycompile.errors import FinalFailure
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, Symbol, evaluate
 
 NOT_WRITTEN = -1  # in place of a start, until the plan has reached the write
@@ -25,7 +25,7 @@ class LoggedWrite(NamedTuple):
     strides: tuple[Size, ...]  # within a block
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Undoable:
     """A plan whose further inputs are its undo log, in which it saves what it is about to overwrite."""
 

@@ -11,9 +11,9 @@ import contextvars
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from pycompile.errors import Unsupported
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import (
     DataSymbol,
     Expr,

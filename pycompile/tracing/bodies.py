@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Container, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch._ops import OpOverload
@@ -19,6 +19,7 @@ from pycompile.graph.ir import Argument, Meta
 from pycompile.graph.nested import Nested, copy_in_order
 from pycompile.graph.operators import Target
 from pycompile.graph.randomness import is_random
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
 from pycompile.symbolic.node import to_torch

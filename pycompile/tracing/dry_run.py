@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from torch._ops import OpOverload
@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from pycompile.errors import Unsupported
 from pycompile.graph import TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.ir import Meta, filled_like, map_results
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Expr, Size, Symbol, evaluate
 from pycompile.symbolic.scope import specialize
 from pycompile.tracing.schemas import OnCopies, is_view, named_arguments, underlying

@@ -6,7 +6,7 @@ A backward's body computes the forward's again from what it was given, and so is
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from pycompile.graph import TensorMeta, map_leaves, nodes_in
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.nested import Branch, Nested, Sizes, Tensors, While
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.tracing.bodies import Derivative, Probe, input_metas
 from pycompile.tracing.standin import StandIn, meta_of

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from pycompile.graph.operators import Wrapper
+from pycompile.records import NamedTuple
 from pycompile.tracing.schemas import argument_names, aten, named_arguments
 from pycompile.tracing.standin import StandIn
 

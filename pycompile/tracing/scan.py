@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta
 from pycompile.graph.nested import Scan, Sizes, Tensors, copy_in_order
+from pycompile.records import NamedTuple
 from pycompile.symbolic.node import from_torch
 from pycompile.tracing.bodies import Derivative, Probe, drawn, input_metas, row_of
 from pycompile.tracing.nested import (

@@ -22,7 +22,7 @@ from pycompile.tracing.schemas import is_view
 HAS_NO_DATA = "pycompile's stand-in for a tensor has no data"
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Memory:
     """What a tensor and its views share."""
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+
+from pycompile.records import NamedTuple
 
 
 class Read(NamedTuple):

@@ -8,7 +8,7 @@ import operator
 import pickle
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -33,6 +33,7 @@ from pycompile.graph import Graph
 from pycompile.graph.convention import CompiledGraph, Fallbacks, GraphFunction
 from pycompile.graph.randomness import RandomState
 from pycompile.recipes import Deferred
+from pycompile.records import NamedTuple
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.collector import collector_paused
 from pycompile.runtime.gpu.cuda_graphs import Replayed, run_on_loan
@@ -46,7 +47,7 @@ Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 VERSION = operator.attrgetter("_version")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Backward:
     """The backward of results that can be backpropagated apart from the others. Its lists hold positions."""
 
@@ -115,7 +116,7 @@ def _picker(positions: Sequence[int]) -> Picker:
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Training:
     """A compiled graph whose results need gradients."""
 

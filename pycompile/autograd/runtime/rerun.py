@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,6 +18,7 @@ from pycompile.autograd.runtime.wrappers import requiring_grad
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.graph.randomness import RandomState
+from pycompile.records import NamedTuple
 
 C: Any = torch._C
 Tangents = Sequence[torch.Tensor | None]

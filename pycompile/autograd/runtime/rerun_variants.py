@@ -6,7 +6,6 @@ import dataclasses
 import pickle
 import uuid
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from pycompile.diagnostics import log
 from pycompile.diagnostics.progress import progress
@@ -15,6 +14,7 @@ from pycompile.errors import ToolchainError, Unsupported
 from pycompile.graph import Graph
 from pycompile.graph.convention import Fallbacks, GraphFunction
 from pycompile.recipes import Deferred
+from pycompile.records import NamedTuple
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.collector import collector_paused
 from pycompile.symbolic.expr import Symbol, evaluate
@@ -52,7 +52,7 @@ class Rerun(NamedTuple):
         return all(RELATIONS[x.relation](evaluate(x.size, values), 0) for x in self.conditions)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class RerunVariants:
     """Those of one graph."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -15,6 +14,7 @@ from pycompile.graph.convention import GraphFunction
 from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.randomness import RandomState
 from pycompile.recipes import Deferred, storable
+from pycompile.records import NamedTuple
 
 
 class ResultKind(enum.Enum):

@@ -14,7 +14,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from pycompile.capture.bytecode import intrinsics as run
 from pycompile.capture.bytecode.intrinsics import EXHAUSTED, NULL
@@ -57,6 +57,7 @@ from pycompile.capture.bytecode.steps import (
     Unknown,
     Yield,
 )
+from pycompile.records import NamedTuple
 
 VERSION = sys.version_info[:2]
 

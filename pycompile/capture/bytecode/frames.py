@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pycompile.capture.bytecode.decode import Instruction, Program, decode
 from pycompile.capture.bytecode.entry import Entry
@@ -30,6 +30,7 @@ from pycompile.capture.bytecode.steps import (
     Take,
 )
 from pycompile.graph import Origin
+from pycompile.records import NamedTuple
 
 JUMPED = object()  # what a step returns once it has set `index`; the rest of its instruction is skipped
 
@@ -49,7 +50,7 @@ class Break(NamedTuple):
     call: tuple[Any, tuple[Any, ...], dict[str, Any]] | None
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Frame:
     """The state of one running function, whose values may be traced or real."""
 

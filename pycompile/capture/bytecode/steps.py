@@ -6,7 +6,9 @@ Each is a named tuple, so tell them apart by type: two steps of different types 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
+
+from pycompile.records import NamedTuple
 
 # Steps that only move values. `frames.MOVES` runs them, for traced and for real values alike.
 

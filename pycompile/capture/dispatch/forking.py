@@ -15,11 +15,12 @@ import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
 from pycompile.diagnostics import log
+from pycompile.records import NamedTuple
 
 T = TypeVar("T")
 NICENESS = 10  # so that the program's own threads come first

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from pycompile.graph import Graph, Modes
 from pycompile.graph.leafness import is_leaf
 from pycompile.options import Options
+from pycompile.records import NamedTuple
 from pycompile.symbolic.scope import Scope
 
 

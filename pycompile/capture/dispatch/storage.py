@@ -9,7 +9,7 @@ import time
 import traceback
 import types
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
@@ -20,6 +20,7 @@ from pycompile.capture.python_types import is_a
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.graph.modes import WithoutOverrides
+from pycompile.records import NamedTuple
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.cpu.isa import Host, host
 from pycompile.runtime.environment import environment_digest

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import torch
 
@@ -12,6 +12,7 @@ from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.diagnostics.log import Event
 from pycompile.graph.convention import Fallbacks
 from pycompile.recipes import Deferred
+from pycompile.records import NamedTuple
 
 if TYPE_CHECKING:
     from pycompile.capture.dispatch.staging import Staging

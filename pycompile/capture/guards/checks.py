@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -15,6 +15,7 @@ from pycompile.capture.python_types import SINGULAR, is_a, is_told_apart_by_repr
 from pycompile.diagnostics import log
 from pycompile.graph.ir import hashable
 from pycompile.graph.modes import WithoutOverrides
+from pycompile.records import NamedTuple
 from pycompile.runtime.extension import _C, device_code, dtype_code
 from pycompile.symbolic.expr import FUNCTIONS, Symbol
 from pycompile.symbolic.program import SizeProgram

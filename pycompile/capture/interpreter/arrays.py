@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
 
 from pycompile.capture.guards import queries
 from pycompile.capture.interpreter.heap import Heap
 from pycompile.capture.interpreter.values import TracedArray
 from pycompile.errors import Unsupported
+from pycompile.records import NamedTuple
 from pycompile.tracing.standin import Memory, StandIn
 
 
@@ -20,7 +20,7 @@ class Mirror(NamedTuple):
     writes: int  # to the base, when the copy was made
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Arrays:
     """Gives the tensors behind arrays."""
 

@@ -7,7 +7,6 @@ import functools
 import gc
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple
 
 import torch
 
@@ -18,6 +17,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import SYMBOLIC, LazyValue
 from pycompile.capture.python_types import SINGULAR, container_kind, is_a, is_bound_builtin, is_scalar
 from pycompile.capture.replay import set_cell
+from pycompile.records import NamedTuple
 from pycompile.symbolic.node import from_torch
 from pycompile.tracing.standin import StandIn
 

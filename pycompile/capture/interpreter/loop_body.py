@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
@@ -13,6 +13,7 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.trip_floats import TripFloats
 from pycompile.graph import Graph, Modes, Node, TensorMeta, leaves_of
 from pycompile.graph.nested import all_nodes
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, hint, substitute
 from pycompile.symbolic.node import to_torch

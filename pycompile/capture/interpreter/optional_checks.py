@@ -17,7 +17,7 @@ from pycompile.symbolic.scope import Condition
 from pycompile.tracing.standin import StandIn
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class OptionalBlocks:
     """Those that a trace has run so far."""
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,6 +16,7 @@ from pycompile.capture.guards.checks import GuardKind
 from pycompile.capture.guards.sources import SourceKind
 from pycompile.capture.interpreter.heap import Effect, Heap
 from pycompile.errors import EagerByDesign
+from pycompile.records import NamedTuple
 from pycompile.tracing.standin import StandIn
 
 C: Any = torch._C

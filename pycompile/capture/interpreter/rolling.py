@@ -45,7 +45,7 @@ def _ambient(t: Trace) -> Hashable:
     return effects, Modes.current(), recorder.switches.changed, recorder.autocast_depth, id(t.handled)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class _Watch:
     """A loop as it was before its latest trip."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from pycompile.capture.guards.queries import is_huge_float
 from pycompile.capture.python_types import is_scalar
 from pycompile.errors import Unsupported
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Expr, evaluate
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import SymbolicFloat

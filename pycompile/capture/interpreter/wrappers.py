@@ -6,7 +6,7 @@ import contextlib
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ from pycompile.graph.wrappers import (
     unflatten,
     witness_of,
 )
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Expr, symbols
 from pycompile.symbolic.node import from_torch
 from pycompile.tracing.standin import Memory, StandIn, meta_of

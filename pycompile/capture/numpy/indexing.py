@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from pycompile.capture.numpy.rehearsal import form_of, rehearse
 from pycompile.capture.numpy.table import ArrayCall
 from pycompile.capture.pytorch.subscripts import subscript
 from pycompile.errors import Unsupported
+from pycompile.records import NamedTuple
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import depends_on_data
 from pycompile.tracing.schemas import aten

@@ -10,7 +10,7 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ from pycompile.errors import Unsupported
 from pycompile.graph import map_leaves
 from pycompile.graph.literals import Real, from_numbers
 from pycompile.graph.operators import Kind, Operator
+from pycompile.records import NamedTuple
 
 Axes: TypeAlias = int | Sequence[int] | None
 Shape: TypeAlias = int | Sequence[int]

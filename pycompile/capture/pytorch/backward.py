@@ -164,7 +164,7 @@ def _hooks_in(t: Trace, tensor: StandIn, field: str) -> list[object]:
     return [] if hooks is None else [hook for _, hook in mapping_items(t, hooks)]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class _Backward:
     """One run of the engine, as the program sees it."""
 

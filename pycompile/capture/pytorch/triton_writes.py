@@ -14,12 +14,13 @@ import textwrap
 import types
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.python_types import is_a, is_scalar
 from pycompile.errors import Unsupported
+from pycompile.records import NamedTuple
 
 Sources = frozenset[str]
 NONE: Sources = frozenset()

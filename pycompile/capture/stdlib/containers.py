@@ -7,7 +7,7 @@ import functools
 import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -22,6 +22,7 @@ from pycompile.capture.python_types import container_kind, is_a, is_nan
 from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib.operators import is_stored, items_of, iterate, mapping_items, one_by_one
 from pycompile.errors import Unsupported
+from pycompile.records import NamedTuple
 
 VIEWS = tuple(type(getattr(kind(), view)()) for kind in (dict, OrderedDict) for view in ("keys", "values", "items"))
 SEQUENCES = (list, tuple, torch.Size, deque)

@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,6 +18,7 @@ from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.registry import TailCall, handler
 from pycompile.capture.stdlib.operators import items_of, iterate
 from pycompile.errors import Unsupported
+from pycompile.records import NamedTuple
 
 
 class Form(enum.Enum):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import cast
 
 from torch._ops import OpOverload
 
 from pycompile.graph import Graph, Node, leaves
 from pycompile.graph.ir import Argument
+from pycompile.records import NamedTuple
 from pycompile.tracing.schemas import argument_names, aten, named_arguments, with_defaults
 
 

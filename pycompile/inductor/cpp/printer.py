@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from pycompile.inductor.cpp import scalars
 from pycompile.inductor.cpp.values import KernelPrinter, ValuePrinter
@@ -19,6 +18,7 @@ from pycompile.inductor.ir.expressions import (
 from pycompile.inductor.ir.loops import Kernel, Nest, Store, extent, is_ragged, points, stride_along
 from pycompile.inductor.passes.peeling import Interior, interiors_of
 from pycompile.prims import ops
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol
 

@@ -10,13 +10,13 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import Load, Op, with_loads_replaced
 from pycompile.inductor.ir.loops import Epilogue, Kernel, Nest, Step, Store, Template, extent, points
 from pycompile.inductor.passes import tiling
 from pycompile.inductor.passes.fusion import Group, Schedule
+from pycompile.records import NamedTuple
 from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from pycompile.diagnostics.labels import KernelLabel
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.loops import Address, Kernel, Replica, Template
-from pycompile.records import Record
+from pycompile.records import NamedTuple, Record
 from pycompile.symbolic.expr import Expr, Size, substitute
 
 

@@ -6,12 +6,13 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.prims.core import Prim
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Atom, Expr, Size, Symbol
 

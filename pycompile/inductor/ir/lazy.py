@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -14,6 +13,7 @@ from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
 from pycompile.inductor.ir.expressions import Load, Op
 from pycompile.inductor.ir.loops import Nest, Step, Store, Strided, new_axes, stride_along
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size
 
@@ -105,7 +105,7 @@ class UndoLog:
         return buffer, first
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Program:
     """Loop nests and calls, in an order in which they can run."""
 

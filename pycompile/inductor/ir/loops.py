@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 import torch
 
@@ -14,7 +14,7 @@ from pycompile.graph.assumptions import check_size, symbols_in
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.expressions import IndexValue, Load, Op, loads_in, lookups_in, position_of, substituted, walk
 from pycompile.prims.core import Prim
-from pycompile.records import Record
+from pycompile.records import NamedTuple, Record
 from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Atom, Size, Symbol
@@ -258,7 +258,7 @@ class Template(NamedTuple):
         return [*(() if self.epilogue.replaces_accumulators else self.results), *self.epilogue.kernel.writes()]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class GridLaunch:
     """The launch of a Triton kernel that has been printed."""
 
@@ -279,7 +279,7 @@ class GridLaunch:
         return list(self.stored)
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
 class Replica:
     """A kernel or template of a region, on the buffers and sizes of one call. It is printed once for all calls."""
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 from pycompile.graph import Graph, Node, TensorMeta, nodes_in
 from pycompile.graph.operators import Kind
 from pycompile.prims import ops
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import hint
 
 READ_FROM_MEMORY = (Kind.LAYOUT, Kind.PRODUCT, Kind.HIGHER_ORDER)

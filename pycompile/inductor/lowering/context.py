@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -23,6 +23,7 @@ from pycompile.inductor.target import Rule, Target, Targets
 from pycompile.prims import ops
 from pycompile.prims.core import ELEMENTS, Prim
 from pycompile.prims.registry import tensors_in
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
@@ -19,6 +19,7 @@ from pycompile.inductor.lowering.rules import converted, padded, reshaped, taken
 from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, prim_of, sizes_at
 from pycompile.prims.core import Prim
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 
 MAX_DEPTH = 24  # of the nodes between the integers and the product

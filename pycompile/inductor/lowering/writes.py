@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
@@ -17,6 +17,7 @@ from pycompile.inductor.lowering.context import Lowering, Pinned, lowers
 from pycompile.inductor.lowering.rules import picked, require_strides
 from pycompile.prims import ops
 from pycompile.prims.arguments import sizes_at
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, Symbol

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -14,6 +13,7 @@ from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Nest, Replica, Step, Template, points
 from pycompile.inductor.passes.horizontal import Form, Member, side_by_side
 from pycompile.inductor.passes.memory import byte_count
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, hint
 
 MAX_NESTS = 24
@@ -22,7 +22,7 @@ SMALL_NEST = 1 << 16  # points. It may join the last to use a producer of its ow
 ReductionShapes = Container[tuple[Size, Size]]  # of a program's reductions: how many results, and terms of each
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Group:
     """Nests that will become one kernel, or a step and the nests that will become its epilogue."""
 

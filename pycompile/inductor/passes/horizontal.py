@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.passes.memory import byte_count
+from pycompile.records import NamedTuple
 
 # Of all that one launch reads and writes. Beyond this a launch costs little, and moving kernels holds on to memory.
 MAX_BYTES = 64 << 20
@@ -30,8 +30,10 @@ class Member(NamedTuple):
     is_barrier: bool
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class _Launch:
+    """Kernels that will be launched as one."""
+
     position: int
     members: list[int] = dataclasses.field(default_factory=list)
     byte_count: int = 0

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_nodes, nodes_in
 from pycompile.graph.checker import check_graph
@@ -20,6 +19,7 @@ from pycompile.graph.operators import Kind
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
 from pycompile.prims.core import Value, building
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import DataSymbol, Expr
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import depends_on_data

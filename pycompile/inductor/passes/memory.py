@@ -5,12 +5,12 @@ from __future__ import annotations
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Replica, Step, Template
 from pycompile.inductor.passes.failures import may_fail
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, hint, known_le
 
 REUSE_THRESHOLD = 1 << 20  # bytes: for an input, since it takes a call to find out whether anything else holds it

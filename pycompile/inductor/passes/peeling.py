@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.expressions import Elementwise, IndexValue, Load, Op, lookups_in, rewritten
 from pycompile.inductor.ir.loops import Nest, extent, stride_along
 from pycompile.prims import ops
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Size, Symbol, hint
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 from pycompile.graph import Graph, Node, map_nodes, nodes_in
 from pycompile.graph.operators import Kind
@@ -18,6 +17,7 @@ from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, integers_at, prim_of
 from pycompile.prims.checks import checks_among, keep_checks
 from pycompile.prims.core import Value
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Expr, Size, exact_quotient, hint, known_le, product
 from pycompile.symbolic.scope import depends_on_data
 

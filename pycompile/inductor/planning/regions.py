@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.loops import Call, GridLaunch, Kernel, Replica, Step, Template
 from pycompile.inductor.passes.memory import byte_count
+from pycompile.records import NamedTuple
 
 FREE_THRESHOLD = 1 << 18  # bytes: a parallel region is ended so that this much can be freed
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -15,6 +14,7 @@ from pycompile.inductor.ir.lazy import Program
 from pycompile.inductor.ir.loops import Strided
 from pycompile.inductor.planning.buffers import Buffers
 from pycompile.prims.core import DTYPES
+from pycompile.records import NamedTuple
 from pycompile.runtime.frozen import forget_prepared
 from pycompile.runtime.plan.steps import BumpVersions, CallTorch, Constant, CopyInto, ForbidRetry, Value, View
 

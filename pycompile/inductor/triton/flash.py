@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -32,6 +31,7 @@ from pycompile.inductor.triton.module import print_module
 from pycompile.inductor.triton.printer import Body, Printer
 from pycompile.prims import ops
 from pycompile.prims.core import FLOATS
+from pycompile.records import NamedTuple
 from pycompile.runtime.gpu import cuda
 from pycompile.runtime.gpu.triton_kernels import Blocks
 from pycompile.symbolic import expr

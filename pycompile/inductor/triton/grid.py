@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -31,6 +30,7 @@ from pycompile.inductor.ir.loops import (
 from pycompile.inductor.passes.tiling import main_read
 from pycompile.prims import ops
 from pycompile.prims.core import Prim
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
 

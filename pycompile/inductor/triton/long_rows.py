@@ -9,7 +9,6 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -27,6 +26,7 @@ from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.grid import MAX_RUN_LENGTH, Grid, Reduce
 from pycompile.inductor.triton.printer import ACROSS_ROW, Printer, accumulator_dtype
 from pycompile.prims import ops
+from pycompile.records import NamedTuple
 from pycompile.runtime.gpu.triton_kernels import NARROW_INDICES
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint

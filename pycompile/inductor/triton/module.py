@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.triton.printer import Body, Field
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, Symbol
 
 IMPORTS = """\

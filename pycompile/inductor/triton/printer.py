@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -31,6 +30,7 @@ from pycompile.inductor.triton import scalars
 from pycompile.inductor.triton.grid import Grid, Reduce
 from pycompile.prims import ops
 from pycompile.prims.core import compute_dtype
+from pycompile.records import NamedTuple
 from pycompile.runtime.gpu.triton_kernels import NARROW_INDICES
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Apply, Atom, Size, Symbol

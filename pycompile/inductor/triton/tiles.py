@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -22,6 +21,7 @@ from pycompile.inductor.lowering.rules import converted
 from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.storage import REARRANGEMENTS
 from pycompile.prims import ops
+from pycompile.records import NamedTuple
 from pycompile.runtime.gpu import cuda
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint

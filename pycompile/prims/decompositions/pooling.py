@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -27,6 +27,7 @@ from pycompile.prims.decompositions.helpers import (
 )
 from pycompile.prims.decompositions.indexing import bounds_checked, take_along
 from pycompile.prims.registry import decomposes, decomposes_static, format_of, tensors_in
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, ceildiv, maximum, product
 from pycompile.symbolic.scope import at_most, equal, less, specialize

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,6 +14,7 @@ from pycompile.prims.decompositions.arithmetic import scaled
 from pycompile.prims.decompositions.helpers import along, aten, is_float, keep_dims, per_dimension, reduce, wrap_dim
 from pycompile.prims.numbers import as_float, fits
 from pycompile.prims.registry import decomposes, decomposes_static, format_of, in_format, is_channels_last
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, product
 from pycompile.symbolic.scope import at_most, less, same_shape, specialize
 from pycompile.symbolic.strides import channels_last_order, preserved, resembles_channels_last

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,6 +15,7 @@ from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.helpers import aten, filled, is_float, per_dimension, wrap_dim
 from pycompile.prims.decompositions.indexing import put_along, take_along
 from pycompile.prims.registry import decomposes, decomposes_static, format_of
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.scope import at_most, equal, less
 

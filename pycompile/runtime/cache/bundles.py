@@ -12,7 +12,9 @@ import os
 import tempfile
 import zipfile
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
+
+from pycompile.records import NamedTuple
 
 FORMAT = 1
 

@@ -7,10 +7,10 @@ import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import torch
 
+from pycompile.records import NamedTuple
 from pycompile.runtime.cpu import toolchain
 from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.cpu.libraries import open_image

@@ -7,12 +7,12 @@ import contextvars
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 import pycompile._C as _C
 from pycompile.options import unknown
+from pycompile.records import NamedTuple
 
 
 class Host(NamedTuple):

@@ -8,9 +8,10 @@ import pickle
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from pycompile.errors import ToolchainError
+from pycompile.records import NamedTuple
 from pycompile.runtime.cache import store
 from pycompile.runtime.cpu.cores import usable_cores
 from pycompile.runtime.gpu import cuda, triton_kernels

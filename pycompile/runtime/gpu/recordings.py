@@ -14,10 +14,11 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 
+from pycompile.records import NamedTuple
 from pycompile.runtime.extension import _C
 from pycompile.runtime.gpu import cuda
 from pycompile.runtime.gpu.copies import Copier, allocate_like, copies_of

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import linecache
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from pycompile.errors import ToolchainError
-from pycompile.records import Record
+from pycompile.records import NamedTuple, Record
 
 if TYPE_CHECKING:
     from triton import JITFunction

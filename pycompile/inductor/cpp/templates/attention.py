@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 import torch
 
@@ -38,6 +38,7 @@ from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted, viewed
 from pycompile.prims import ops
 from pycompile.prims.registry import tensors_in
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, Symbol, hint
 
 WRITTEN_ONCE = ("result", "query_gradient")  # and so in their own dtype, where the template's other results are float32

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -30,6 +30,7 @@ from pycompile.inductor.ir.loops import Address, Kernel, Template, digits
 from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.rules import reduce
 from pycompile.prims import ops
+from pycompile.records import NamedTuple
 from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from pycompile.inductor.cpp.templates.structs import (
     FLOAT_DTYPES,
@@ -22,6 +21,7 @@ from pycompile.inductor.ir.loops import Strided
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import padded
 from pycompile.prims.decompositions.products import Window
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
 

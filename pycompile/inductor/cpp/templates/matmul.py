@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from pycompile.graph import Node
 from pycompile.inductor.cpp.templates import gemm, microkernels, prologue
@@ -27,6 +26,7 @@ from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import Kernel
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import matrix_transpose
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 
 

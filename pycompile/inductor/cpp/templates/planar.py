@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import torch
 
 from pycompile.graph import Node, leaves
@@ -14,6 +12,7 @@ from pycompile.inductor.lowering.contractions import is_channels_last_safe
 from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, integers_at
 from pycompile.prims.decompositions.products import Window
+from pycompile.records import NamedTuple
 from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic.expr import Expr, hint, product
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -53,6 +52,7 @@ from pycompile.inductor.lowering.quantized import Quantized, find_quantized, fin
 from pycompile.inductor.lowering.rules import converted, matrix_transpose, reshaped, viewed
 from pycompile.prims import ops
 from pycompile.prims.decompositions.products import Window
+from pycompile.records import NamedTuple
 from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
