@@ -63,7 +63,7 @@ class _Fields(tuple[object, ...]):
 def _prototype(length: int) -> tuple[types.FunctionType, list[object]]:
     """The constructor and the getters of a named tuple with so many fields."""
     names = [f"field{position}" for position in range(length)]
-    prototype: type = collections.namedtuple("Prototype", names)
+    prototype = collections.namedtuple("Prototype", names)  # type: ignore[misc]
     return vars(prototype)["__new__"].__func__, [vars(prototype)[name] for name in names]
 
 
