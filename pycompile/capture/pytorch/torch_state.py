@@ -22,7 +22,7 @@ from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.optional_blocks import true_positions
 from pycompile.capture.interpreter.rolled import Site
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.python_types import is_a, is_library_module
+from pycompile.capture.python_types import is_a, is_library_module, is_torch_call
 from pycompile.capture.registry import TailCall, handler, named_handler
 from pycompile.errors import Unsupported, UnsupportedUse
 from pycompile.graph import Modes, leaves
@@ -96,17 +96,17 @@ _warned: dict[Any, Any] = {}  # what `warnings` keeps for each module, to give a
 
 @handler(warnings.warn)
 def warn(t: Trace, message: object, category: object = None, *options: object, **more: object) -> None:
-    """That one of torch's functions or classes is deprecated is said while tracing, as its other warnings are."""
+    """A warning of one of torch's operators, or that a part of torch is deprecated, is given while tracing."""
     caller = t.stack.frames[-1].function
     is_decorator = caller.__code__.co_qualname.startswith("deprecated.__call__.")
     wrapped = [value for value in map(cell_contents, caller.__closure__ or ()) if callable(value)]
-    if not (is_decorator and all(is_library_module(getattr(x, "__module__", None) or "builtins") for x in wrapped)):
+    wraps_library = all(is_library_module(getattr(x, "__module__", None) or "builtins") for x in wrapped)
+    if not (is_torch_call(caller) or (is_decorator and wraps_library)):
         raise Unsupported("a warning is given")
     origin = t.stack.origin(skip=1) or t.stack.frames[-1].origin
     try:
-        warnings.warn_explicit(
-            t.as_constant(message), t.as_constant(category), origin.file, origin.line, registry=_warned
-        )
+        kind = t.as_constant(category) or UserWarning
+        warnings.warn_explicit(t.as_constant(message), kind, origin.file, origin.line, registry=_warned)
     except Warning:
         raise Unsupported("a warning is an error") from None
 
