@@ -49,6 +49,10 @@ class UnsupportedUse(Unsupported):
     """One whose remedy lies in how a function is used, and so holds wherever in a library the trace has come to."""
 
 
+class NoticedLater(Unsupported):
+    """One whose break is at an earlier call, which `at` names, and not where tracing has got to."""
+
+
 class EagerByDesign(Unsupported):
     """A kind of tensor or of mode that is always left to eager. The cause names it, and the user is told once."""
 

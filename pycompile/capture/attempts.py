@@ -24,7 +24,6 @@ from pycompile.capture.codegen import Builder
 from pycompile.capture.guards.checks import GuardList
 from pycompile.capture.guards.dynamism import Dynamism
 from pycompile.capture.guards.sources import Source
-from pycompile.capture.interpreter.conjugates import NoticedConjugate
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS
 from pycompile.capture.interpreter.inputs import NewlyFixed, UnwritableInputs
 from pycompile.capture.interpreter.loop import MAX_FRAMES, Stop, run_frame
@@ -34,7 +33,7 @@ from pycompile.capture.interpreter.values import INTROSPECTION, CannotRebuild, L
 from pycompile.capture.python_types import is_a, is_library, is_ours
 from pycompile.capture.pytorch import distributed, instance_histories, torch_state
 from pycompile.capture.pytorch.checkpoints import place_early_stop
-from pycompile.errors import EagerByDesign, Unsupported
+from pycompile.errors import EagerByDesign, NoticedLater, Unsupported
 from pycompile.graph import Modes, Origin, nodes_in
 from pycompile.tracing.modes import tracing_state
 
@@ -90,7 +89,7 @@ def capture(
             t.heap.release()
             continue
         except Unsupported as unsupported:
-            break_step = unsupported.break_step if type(unsupported) is NoticedConjugate else t.stack.break_step
+            break_step = unsupported.break_step if type(unsupported) is NoticedLater else t.stack.break_step
             reason = unsupported.with_traceback(None)
             reason.__cause__ = reason.__context__ = None
         except Raised as raised:

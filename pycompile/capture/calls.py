@@ -49,6 +49,7 @@ from pycompile.capture.pytorch import (
     module_hooks,  # noqa: F401
     optimizers,
     quantized,  # noqa: F401
+    reading_values,  # noqa: F401
     recurrent,  # noqa: F401
     subscripts,  # noqa: F401
     torch_function,

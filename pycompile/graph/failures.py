@@ -13,7 +13,8 @@ POSITION_ARGUMENTS = frozenset("index indices offsets pivots LU_pivots sorter le
 VALIDATING = frozenset(
     "nll_loss_forward nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward binary_cross_entropy "
     "masked_fill masked_scatter multinomial repeat_interleave histc histogram cholesky cholesky_inverse linalg_eig "
-    "_linalg_eigvals _linalg_eigh _linalg_svd linalg_pinv fake_quantize_per_channel_affine_cachemask".split()
+    "_linalg_eigvals _linalg_eigh _linalg_svd linalg_pinv linalg_lstsq "
+    "fake_quantize_per_channel_affine_cachemask".split()
 )
 DIVISIONS = frozenset("div floor_divide fmod remainder".split())
 

@@ -11,10 +11,10 @@ import torch
 from torch._ops import OpOverload
 
 from pycompile.errors import Unsupported
-from pycompile.graph import TensorMeta, leaves, map_leaves
+from pycompile.graph import TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.ir import Meta, filled_like, is_sequence
 from pycompile.graph.randomness import RandomState
-from pycompile.prims.core import FLOATS, INTEGERS, compute_dtype, require
+from pycompile.prims.core import COMPLEX, FLOATS, INTEGERS, compute_dtype, require
 from pycompile.prims.decompositions.helpers import wrap_dim
 from pycompile.prims.decompositions.products import attended
 from pycompile.prims.ops import broadcast_shapes
@@ -25,6 +25,7 @@ from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, current_scope, equal, less, same_shape, specialize
 from pycompile.tracing import recurrent
 from pycompile.tracing.dry_run import infer_by_running
+from pycompile.tracing.extrapolation import infer_symbolically
 from pycompile.tracing.schemas import aten, named_arguments
 
 Rule = Callable[..., Meta]  # it takes the arguments of the call, with `TensorMeta` for tensors
@@ -190,6 +191,32 @@ def topk(x: TensorMeta, k: Size, dim: int = -1, *options: object) -> tuple[Tenso
     return values, values._replace(dtype=torch.int64)
 
 
+@rule(aten.unfold_backward.default)
+def overlap_add(grad: TensorMeta, shape: Sequence[Size], dim: int, size: Size, step: Size) -> TensorMeta:
+    require(shape and grad.dtype in FLOATS | COMPLEX and less(0, step) and less(0, size))
+    dim = wrap_dim(dim, len(shape))
+    require(same_shape(grad.shape, (*shape[:dim], (shape[dim] - size) // step + 1, *shape[dim + 1 :], size)))
+    return grad.like(shape)
+
+
+@rule(aten.linalg_lstsq.default)
+def least_squares(a: TensorMeta, b: TensorMeta, *args: object, driver: str | None = None) -> Meta:
+    """The results for matrices of full rank. Where the rank has a say in their shapes, capture adds a check of it."""
+
+    def results(driver: str | None) -> list[TensorMeta]:
+        op = aten.linalg_lstsq.default
+        return leaves_of(TensorMeta, infer_symbolically(op, (a, b, *args), {"driver": driver}, False, tuple))
+
+    require(a.device.type == "cpu")
+    solution, residuals, *rest = results(driver)
+    return solution, results("gels")[1] if residuals_go_by_rank(a, driver) else residuals, *rest
+
+
+def residuals_go_by_rank(a: TensorMeta, driver: object) -> bool:
+    """The drivers that take an SVD give no residuals unless every matrix has full rank."""
+    return str(driver).lower() in ("gelsd", "gelss") and less(a.shape[-1], a.shape[-2]) and less(0, a.numel)
+
+
 RESAMPLING = [
     f"upsample_{name}d" for name in "nearest1 nearest2 nearest3 linear1 bilinear2 bicubic2 trilinear3".split()
 ]
@@ -226,12 +253,27 @@ def nonzero(x: TensorMeta) -> TensorMeta:
 
 def unique(x: TensorMeta, ordered: bool = True, inverse: bool = False, counts: bool = False) -> tuple[TensorMeta, ...]:
     size = _new_size(x.numel)
-    extras = [x.shape if inverse or counts else (0,), (size,) if counts else (0,)]
+    extras = [x.shape if inverse else (0,), (size,) if counts else (0,)]
     return x.like((size,)), *[x.like(shape, torch.int64) for shape in extras]
 
 
+def unique_slices(x: TensorMeta, dim: int, *options: object) -> Meta:
+    """On the CPU, the inverse and the counts are made whether or not they are asked for."""
+    require(x.device.type == "cpu" and x.ndim)
+    if not less(0, x.numel):
+        return infer_by_running(aten.unique_dim.default, (x, dim, *options), {}, False)
+    dim = wrap_dim(dim, x.ndim)
+    size = _new_size(x.shape[dim])
+    order = dim, *[other for other in range(x.ndim) if other != dim]
+    slices = x.like((*x.shape[:dim], size, *x.shape[dim + 1 :]), order=order)
+    return slices, x.like((x.shape[dim],), torch.int64), x.like((size,), torch.int64)
+
+
 def unique_runs(x: TensorMeta, inverse: bool = False, counts: bool = False, dim: int | None = None) -> Meta:
-    require(dim is None and x.ndim and less(0, x.numel))
+    if not (x.ndim and less(0, x.numel)):
+        return infer_by_running(aten.unique_consecutive.default, (x, inverse, counts, dim), {}, False)
+    if dim is not None and (dim, x.ndim) != (0, 1):
+        return unique_slices(x, dim)
     size = _new_size(x.numel)
     extras = [x.shape if inverse else (0,), (size,) if counts else (0,)]
     return x.like((size,)), *[x.like(shape, torch.int64) for shape in extras]
@@ -245,10 +287,22 @@ def repeat_interleave(repeats: TensorMeta, output_size: Size | None = None) -> T
 def bincount(x: TensorMeta, weights: TensorMeta | None = None, minlength: Size = 0) -> TensorMeta:
     """The guess is that no value reaches `minlength`, which is how a program states its number of bins."""
     require(current_scope().trusts_data and x.ndim == 1 and x.dtype in INTEGERS and at_most(0, minlength))
-    require(weights is None or (weights.dtype in (torch.float32, torch.float64) and same_shape(weights.shape, x.shape)))
-    require(weights is None or less(0, x.numel))  # without elements, the result is of integers
+    require(weights is None or (weights.dtype in FLOATS | INTEGERS and same_shape(weights.shape, x.shape)))
     size = current_scope().new_data_symbol(guess=max(hint(minlength), 2), low=max(bounds(minlength)[0], 0))
-    return x.like((size,), weights.dtype if weights else torch.int64)
+    if weights is None or not less(0, x.numel):
+        return x.like((size,), torch.int64)
+    return x.like((size,), torch.float32 if weights.dtype == torch.float32 else torch.float64)
+
+
+def ctc_loss(log_probs: TensorMeta, *args: object) -> Meta:
+    """The table that it keeps for the backward is as wide as the longest target needs."""
+    require(log_probs.device.type == "cpu" and log_probs.ndim == 3)
+    require(log_probs.dtype in (torch.float32, torch.float64))
+    steps, batch, _ = log_probs.shape
+    return log_probs.like((batch,)), log_probs.like((batch, steps, _new_size(steps)))
+
+
+rule(aten._ctc_loss_backward.Tensor)(lambda grad, log_probs, *args: log_probs.like(log_probs.shape))
 
 
 REVEALING: dict[OpOverload, Rule] = {
@@ -257,7 +311,9 @@ REVEALING: dict[OpOverload, Rule] = {
     aten.bincount.default: bincount,
     aten._unique.default: lambda *args: unique(*args)[:2],
     aten._unique2.default: unique,
+    aten.unique_dim.default: unique_slices,
     aten.unique_consecutive.default: unique_runs,
+    aten._ctc_loss.Tensor: ctc_loss,
     aten.repeat_interleave.Tensor: repeat_interleave,
 }
 RULES.update(REVEALING)

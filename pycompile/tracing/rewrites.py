@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from pycompile.errors import Unsupported
-from pycompile.graph import Graph, TensorMeta
+from pycompile.graph import Graph, TensorMeta, leaves_of
 from pycompile.prims.ops import broadcast_shapes
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.scope import depends_on_data, equal, same_shape, specialize
@@ -50,6 +50,10 @@ def _known_number(tracer: Tracing, x: StandIn) -> complex:
     known = known_value(x)
     assert known is not None
     return known.item()
+
+
+def _known_equal(tracer: Tracing, a: StandIn, b: StandIn) -> bool:
+    return torch.equal(*leaves_of(torch.Tensor, [known_value(a), known_value(b)]))
 
 
 def _conjugate_copy(tracer: Tracing, x: StandIn | complex) -> StandIn:
@@ -160,6 +164,7 @@ REWRITES: dict[OpOverload, Rewrite] = {
     # Under a mode, a factory returns a detached twin of what it made, which is no view in eager.
     aten.detach.default: Rewrite(_twin, lambda tracer, x: x is tracer.from_factory),
     aten._local_scalar_dense.default: Rewrite(_known_number, lambda tracer, x: known_value(x) is not None),
+    aten.equal.default: Rewrite(_known_equal, lambda tracer, *both: all(known_value(x) is not None for x in both)),
     aten._conj.default: Rewrite(_conjugate_copy),
     # cuDNN's operators give way to ATen's own, which fuse, and whose writes to the running statistics are known.
     aten.cudnn_batch_norm.default: Rewrite(_batch_norm),

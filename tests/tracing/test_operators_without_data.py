@@ -25,7 +25,7 @@ def test_packed_sequences_of_changing_lengths(kind):
 
 def test_an_operator_that_reads_sizes_from_a_tensor_is_a_break_that_says_so():
     def split(x, places):
-        return [piece + 1 for piece in torch.tensor_split(x * 2, places)]
+        return [piece + 1 for piece in torch.tensor_split(x * 2, places.abs())]
 
     compiled = pycompile.compile(split, dynamic=True)
     for places in (torch.tensor([2, 5]), torch.tensor([1, 3, 4])):

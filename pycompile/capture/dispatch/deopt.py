@@ -49,9 +49,10 @@ class Deopt:
         log.stage("failures", traceback.format_exc)
         if any(self.written) and not self.commits_last:
             raise error
-        if isinstance(error, AssumptionFailed):
+        in_eager = error if record is not None or isinstance(error, AssumptionFailed) else self._error_in_eager(inputs)
+        if isinstance(in_eager, AssumptionFailed):
             variants.distrust_data()
-        elif record is None and self._eager_succeeds(inputs):  # so the fault is the compiler's, not the program's
+        elif in_eager is None:  # so the fault is the compiler's, not the program's
             counters.eager_frames += 1
             where = str(self.graph.get().nodes[0].origin)
             log.warn_once(where, f"pycompile runs {where} in eager: its compiled code failed with {error!r}")
@@ -68,7 +69,7 @@ class Deopt:
                 else run_from(function, variants.entry, values)
             )
 
-    def _eager_succeeds(self, inputs: Sequence[object]) -> bool:
+    def _error_in_eager(self, inputs: Sequence[object]) -> Exception | None:
         try:
             with torch._C.DisableTorchFunction(), preserve_rng_state(self.graph.get()):
                 copies = [
@@ -76,9 +77,9 @@ class Deopt:
                     for x, writes in zip(inputs, self.written, strict=True)
                 ]
                 Interpreter(self.graph.get())(*copies)
-        except Exception:
-            return False
-        return True
+        except Exception as error:
+            return error.with_traceback(None)
+        return None
 
 
 def _call(function: types.FunctionType, values: list[object]) -> object:

@@ -5,16 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from pycompile.errors import Unsupported
+from pycompile.errors import NoticedLater
 from pycompile.graph import Provenance
 from pycompile.tracing.standin import Memory, StandIn
 
 # Calls whose outcome depends on the conjugate bit, or on where a view lies.
 REVEALING = frozenset("is_conj is_neg view_as_real stride is_contiguous dim_order storage_offset as_strided".split())
-
-
-class NoticedConjugate(Unsupported):
-    """Its break is at the call that made the conjugate, and not where tracing has got to."""
 
 
 class _Copy(NamedTuple):
@@ -43,7 +39,7 @@ class Conjugates:
         """Has the frame traced again, with a break at a conjugate that is written, examined or outlives the graph."""
         if places := self._noticed + [copy.place for copy in self._among(outputs)]:
             cause = "a lazily conjugated view is written, examined or kept"
-            raise NoticedConjugate(cause, "Use torch.conj_physical.").at(places[0])
+            raise NoticedLater(cause, "Use torch.conj_physical.").at(places[0])
 
     def _among(self, tensors: Iterable[StandIn | None]) -> list[_Copy]:
         return [self._copies[x._memory] for x in tensors if x is not None and x._memory in self._copies]

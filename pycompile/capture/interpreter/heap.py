@@ -23,7 +23,14 @@ from pycompile.capture.guards.sources import (
     native_attribute,
 )
 from pycompile.capture.interpreter.inputs import Inputs
-from pycompile.capture.interpreter.values import CannotRebuild, LazyValue, TracedArray, Unbuilt, checked_length
+from pycompile.capture.interpreter.values import (
+    CannotRebuild,
+    LazyValue,
+    TracedArray,
+    Unbuilt,
+    UnreadBool,
+    checked_length,
+)
 from pycompile.capture.proxies import ObjectId
 from pycompile.capture.python_types import (
     IMMUTABLE_TYPE_FLAG,
@@ -239,6 +246,8 @@ class Heap:
             return value.kind
         if real is Unbuilt:
             raise CannotRebuild(value)
+        if real is UnreadBool:
+            value.refuse()
         if (disguise := vars(real).get("stands_for")) is not None and real.__module__.startswith("pycompile."):
             cls = disguise
         cls = NUMBER_CLASSES.get(cls, cls)
@@ -438,6 +447,7 @@ class Heap:
             return int(value)
         if type(value) in (tuple, torch.Size):
             return type(value)([self.key(item) for item in value])
+        self.require_open(value)
         is_subclass = is_a(value, torch.Tensor) and type(value) is not StandIn
         if is_subclass and self.realize(self.lookup(type(value), "__hash__")) is torch.Tensor.__hash__:
             self.compare_identity(value)

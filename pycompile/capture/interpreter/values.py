@@ -7,12 +7,14 @@ are read and written only through the `Heap`.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 
 from pycompile.capture.guards.sources import MISSING, Source
-from pycompile.errors import Unsupported
+from pycompile.errors import NoticedLater, Unsupported
+from pycompile.graph import Provenance
 from pycompile.tracing.standin import StandIn
 
 MAX_CONTAINER_LENGTH = 100_000
@@ -47,6 +49,27 @@ class TracedArray:
     @property
     def is_scalar(self) -> bool:
         return self.kind.__name__ != "ndarray"
+
+
+class UnreadBool:
+    """A Python bool that the graph computes. It may be passed on. Any look at it is a break where it was made."""
+
+    __slots__ = ("compared", "place", "tensor")
+
+    def __init__(self, tensor: StandIn, place: Provenance, compared: Sequence[StandIn]) -> None:
+        self.tensor = tensor
+        self.place = place
+        self.compared = [(x, x._memory.writes) for x in compared]
+
+    def reading(self) -> tuple[Callable[..., object], *tuple[StandIn, ...]]:
+        """The call that gives it after the graph: `torch.equal` of what is `compared`, unless that has changed."""
+        if self.compared and all(x._memory.writes == writes for x, writes in self.compared):
+            return torch.equal, *[x for x, _ in self.compared]
+        return torch.Tensor.item, self.tensor
+
+    def refuse(self) -> NoReturn:
+        cause = "Python uses a bool that depends on a tensor's values"
+        raise NoticedLater(cause, "Keep the value in a tensor, for example with torch.where.").at(self.place)
 
 
 class Unbuilt:
