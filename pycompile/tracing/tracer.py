@@ -43,6 +43,7 @@ ATTENTION = frozenset(
     + [aten._scaled_dot_product_flash_attention_for_cpu.default, aten._safe_softmax.default]
 )
 CURRENT_GPU = torch.device("cuda")
+BOUNDS = frozenset({int, torch.SymInt, type(None)})  # of a slice
 
 Args = tuple[object, ...]
 Kwargs = dict[str, object]
@@ -64,8 +65,7 @@ class Tracer(DispatchMode):
     @property
     def has_only_computed(self) -> bool:
         """Whether the calls so far have left no trace but their results."""
-        met_others = self.met_custom_operator or self.met_attention or self.met_wrapper
-        return not (self.had_effect or self.touched or self.conjugates or met_others)
+        return not (self.had_effect or self.touched or self.conjugates or self.met_custom_operator or self.met_wrapper)
 
     def __enter__(self) -> Tracer:
         self._matmuls.append(symbolic_matmul())
@@ -265,12 +265,14 @@ def outline_of(op: Target, args: Sequence[object], kwargs: Kwargs) -> Hashable |
         for x in items:
             if type(x) is StandIn and x._constant is None and not x._memory.is_absent:
                 key.append(x._meta)
-            elif type(x) is int or x is None:
+            elif type(x) is int or x is None or x is ...:
                 key.append(x)
             elif type(x) is torch.SymInt:
                 key.append(from_torch(x))
             elif type(x) in (bool, float, str, torch.dtype, torch.memory_format):
                 key.append(repr(x))
+            elif type(x) is slice and BOUNDS.issuperset(map(type, (x.start, x.stop, x.step))):
+                key.append((slice, from_torch(x.start), from_torch(x.stop), from_torch(x.step)))
             else:
                 return None
     return tuple(key)
@@ -378,7 +380,7 @@ def _interleaved(a: TensorMeta, b: TensorMeta) -> bool:
 
 def node_of(value: object) -> Node | Immediate:
     """What a graph holds for a leaf of a torch call's arguments."""
-    return value._node if isinstance(value, StandIn) else cast(Immediate, from_torch(value))
+    return value._node if isinstance(value, StandIn) else from_torch(value)  # type: ignore[return-value]
 
 
 StandIn.trace_view = lambda *call: Tracer().__torch_dispatch__(*call)

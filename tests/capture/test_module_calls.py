@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import check
 from torch import nn
 
 import pycompile
@@ -58,3 +59,18 @@ def test_a_hook_that_the_frame_adds_is_called():
 
     first, second = pycompile.compile(f, backend="eager", fullgraph=True)(nn.Linear(4, 4), torch.randn(2, 4))
     torch.testing.assert_close(second, first * 2)
+
+
+def test_a_repeated_view_is_a_view_of_its_own_operand():
+    """Without gradients, only the first of like calls is run."""
+
+    def f(a, b, weight):
+        x, y = a.clone(), b.clone()
+        with torch.no_grad():
+            first, second = x[..., 1:].t(), y[..., 1:].t()
+            second.add_(1)
+            rows = [a[1:], b[1:], b[:-1]]
+            rows[1].mul_(2)
+        return first * weight, second, y, rows
+
+    check(f, torch.randn(4, 4), torch.randn(4, 4), torch.randn(3, 4), backend="aot_eager")

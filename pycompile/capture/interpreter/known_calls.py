@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import cast
 
 import torch
 
 from pycompile.graph import TensorMeta
+from pycompile.graph.modes import DispatchMode
 from pycompile.graph.operators import Operator
+from pycompile.records import NamedTuple
+from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
 from pycompile.tracing.tracer import Tracer, outline_of
 
@@ -16,13 +20,38 @@ Function = Callable[..., object]
 CONVERSIONS = (torch.Tensor.to, torch.Tensor.float, torch.Tensor.contiguous, torch.nn.functional.dropout)
 
 
+class _Known(NamedTuple):
+    function: Function  # kept alive, as its id is in the key
+    meta: TensorMeta | None  # None if the call gives its operand
+    is_view: bool = False
+
+
+class _GivesView(DispatchMode):
+    """Answers a call with a view whose metadata is known."""
+
+    meta: TensorMeta
+
+    def __torch_dispatch__(
+        self, func: object, types: object, args: Sequence[StandIn] = (), kwargs: object = None
+    ) -> StandIn:
+        return StandIn(self.meta, args[0]._memory)
+
+    def view(self, tensor: StandIn, meta: TensorMeta) -> StandIn:
+        """Autograd gives it its base and version counter, which is all that a view made without gradients has."""
+        self.meta = meta
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return cast(StandIn, aten.alias.default(tensor))
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
 class KnownCalls:
-    """The results of the calls that have done nothing but give one new tensor on the CPU, or their operand."""
+    """The results of the calls that have only given a new tensor on the CPU, their operand or a view of it."""
 
     def __init__(self) -> None:
-        self._results: dict[
-            Hashable, tuple[Function, TensorMeta | None]
-        ] = {}  # with the function, whose id is in the key
+        self._results: dict[Hashable, _Known] = {}
+        self._views = _GivesView()
 
     @staticmethod
     def key_of(
@@ -40,7 +69,9 @@ class KnownCalls:
     def result(self, key: Hashable | None, operands: Sequence[StandIn]) -> StandIn | None:
         if (known := self._results.get(key)) is None:
             return None
-        return StandIn(known[1]) if known[1] else operands[0]
+        if known.meta is None:
+            return operands[0]
+        return self._views.view(operands[0], known.meta) if known.is_view else StandIn(known.meta)
 
     def learn(
         self, key: Hashable | None, function: Function, operands: Sequence[StandIn], tracer: Tracer, result: object
@@ -48,7 +79,16 @@ class KnownCalls:
         if key is None or type(result) is not StandIn or not tracer.has_only_computed or not result.is_cpu:
             return
         if len(operands) == 1 and result is operands[0] and function in CONVERSIONS:
-            self._results[key] = function, None
-        is_new = result._node is None and result._memory.base is result and result._base is None
-        if is_new and not (result.requires_grad or result._memory.is_absent or result._constant is not None):
-            self._results[key] = function, result._meta
+            self._results[key] = _Known(function, None)
+        if result._node is not None or result._memory.is_absent or result._constant is not None:
+            return
+        if result._memory.base is result and result._base is None and not result.requires_grad:
+            self._results[key] = _Known(function, result._meta)
+        elif len(operands) == 1 and _is_plain_view(result, operands[0]):
+            self._results[key] = _Known(function, result._meta, is_view=True)
+
+
+def _is_plain_view(view: StandIn, tensor: StandIn) -> bool:
+    """Not one that is detached, nor one as another dtype, whose alignment is guarded for each input."""
+    shares = view._memory is tensor._memory and view._base is (tensor if tensor._base is None else tensor._base)
+    return shares and view._meta.dtype == tensor._meta.dtype == tensor._memory.layout.dtype
