@@ -8,6 +8,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from pycompile.capture import polyfills  # noqa: F401
@@ -24,9 +25,9 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import LazyValue, Raised, TracedArray
 from pycompile.capture.python_types import (
     C_CALLABLES,
+    KNOWN_PACKAGES,
     is_a,
     is_bound_builtin,
-    is_library_module,
     is_numpy_call,
     is_tensor_getter,
     is_torch_call,
@@ -81,7 +82,7 @@ TORCH_CALLERS = ("torch.nn.modules", "torch.nn.parallel", "torch.optim", "torch.
 
 def _may_break_inside(function: Any) -> bool:
     """Whether a graph break may stop inside the function. In a library's code it may only on the way to the user's."""
-    if (package := package_of(function)) not in ("pycompile", "numpy") and not is_library_module(package):
+    if (package := package_of(function)) not in KNOWN_PACKAGES and package != "numpy":
         return True
     return function.__code__ in FORWARDERS or function.__globals__["__name__"].startswith(TORCH_CALLERS)
 
@@ -103,6 +104,8 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
         return _dispatch(t, t.realize(function.__func__), (function.__self__, *args), kwargs, tail)
     if id(function) in t.interpreted:
         return _interpret(t, function, args, kwargs, tail)
+    if issubclass(kind, torch.nn.Module):
+        return _call_object(t, function, args, kwargs)
     is_torchs = id(function) not in PYTHONS_OWN and kind is not types.MethodType and is_torch_call(function)
     if is_torchs and (is_tensor_getter(function) or torch_function.is_involved(t, args, kwargs)):
         t.heap.guard_identity(function)
@@ -142,6 +145,10 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
             return TailCall(method, (owner, *args), kwargs)
     if is_a(function, (*C_CALLABLES, types.MethodWrapperType)):
         return builtin_functions.call_builtin(t, function, args, kwargs)
+    return _call_object(t, function, args, kwargs)
+
+
+def _call_object(t: Trace, function: object, args: Sequence[object], kwargs: dict[str, object]) -> TailCall:
     method = t.lookup_special(function, "__call__")
     if method is MISSING:
         raise Raised(TypeError(f"'{t.type_of(function).__name__}' object is not callable"))
@@ -151,7 +158,8 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
 def _interpret(
     t: Trace, function: types.FunctionType, args: Sequence[object], kwargs: dict[str, object], tail: bool
 ) -> object:
-    result = module_calls.shortcut(t, function, args, kwargs)
+    is_modules = function.__globals__ is module_calls.MODULE_GLOBALS
+    result = module_calls.shortcut(t, function, args, kwargs) if is_modules else MISSING
     return inline(t, function, args, kwargs, tail) if result is MISSING else result
 
 

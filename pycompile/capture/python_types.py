@@ -29,6 +29,7 @@ C_FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 # Known by identity alone.
 SINGULAR = (type, types.ModuleType, types.CodeType, enum.Enum, *C_CALLABLES, *C_FIELDS)
 CONTAINERS = (collections.OrderedDict, dict, list, tuple, collections.deque, set, frozenset)
+KNOWN_PACKAGES = frozenset({"pycompile", "torch", *sys.stdlib_module_names})
 IMMUTABLE_TYPE_FLAG = 1 << 8
 C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 PYTHON_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
@@ -118,6 +119,8 @@ def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
 def container_kind(value: object) -> Any:
     """The builtin container type that the value is an instance of, or None."""
     cls = type(value)
+    if cls is tuple or cls is list or cls is dict:
+        return cls
     for kind in CONTAINERS if issubclass(cls, CONTAINERS) else ():
         if issubclass(cls, kind):
             return kind
@@ -147,6 +150,10 @@ def is_library(function: types.FunctionType) -> bool:
 
 def is_ours(function: types.FunctionType) -> bool:
     return package_of(function) == "pycompile"
+
+
+def is_users(function: types.FunctionType) -> bool:
+    return package_of(function) not in KNOWN_PACKAGES
 
 
 def is_foreign(value: object) -> bool:

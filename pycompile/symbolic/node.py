@@ -18,21 +18,15 @@ from pycompile.symbolic.expr import Expr, Size
 from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import Condition, current_scope, decide, depends_on_data, equal, specialize
 
+# Methods with a fixed answer. torch asks a dozen times for each tensor, and these need no Python frame.
+YES, NO = True.__bool__, False.__bool__
+PLAIN = frozenset({int, float, bool, str, type(None)})
+
 
 class _Node:
     """What torch asks of every symbolic node."""
 
-    def is_int(self) -> bool:
-        return isinstance(self, IntNode)
-
-    def is_bool(self) -> bool:
-        return isinstance(self, BoolNode)
-
-    def is_float(self) -> bool:
-        return isinstance(self, FloatNode)
-
-    def is_nested_int(self) -> bool:
-        return False
+    is_int = is_bool = is_float = is_nested_int = NO
 
     def is_constant(self) -> bool:
         return False
@@ -97,6 +91,8 @@ def _layout_test(test: Callable[[Sequence[Size], Sequence[Size]], bool]) -> Call
 class IntNode(_Node):
     """The node of a `torch.SymInt`."""
 
+    is_int = YES
+
     def __init__(self, size: Size) -> None:
         self.size = size
 
@@ -139,6 +135,8 @@ class IntNode(_Node):
 
 class BoolNode(_Node):
     """The node of a `torch.SymBool`. It costs a guard only once something asks for its value."""
+
+    is_bool = YES
 
     def __init__(self, answer: Callable[[], bool], known: bool | None = None, on_data: Condition | None = None) -> None:
         self.answer = answer
@@ -210,6 +208,8 @@ def _on_floats(function: Callable[..., float]) -> Callable[[FloatNode, FloatNode
 class FloatNode(_Node):
     """The node of a `torch.SymFloat`. Arithmetic by torch's own code specializes it, and any size that took part."""
 
+    is_float = YES
+
     def __init__(self, number: float | SymbolicFloat) -> None:
         self.number = number
 
@@ -263,6 +263,8 @@ def from_torch(value: Size | torch.SymInt) -> Size: ...
 def from_torch(value: object) -> object: ...
 def from_torch(value: object) -> object:
     """Our counterpart of one of torch's symbolic numbers, and anything else unchanged."""
+    if type(value) in PLAIN:
+        return value
     if isinstance(value, torch.SymInt):
         node: object = value.node
         return node.size if isinstance(node, IntNode) else int(value)

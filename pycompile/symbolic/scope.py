@@ -112,6 +112,8 @@ class Scope:
             self.assumptions.setdefault(condition, False)
 
     def take_assumptions(self) -> list[Condition]:
+        if not self.assumptions:
+            return []
         new = [condition for condition, is_checked in self.assumptions.items() if not is_checked]
         self.assumptions.update(dict.fromkeys(new, True))
         return new

@@ -89,7 +89,14 @@ class Frame:
 
     def pop_call(self, count: int, names: tuple[str, ...] | None) -> tuple[Any, list[Any], dict[str, Any]]:
         names = self.stack.pop() if names is None else names
-        function, *args = [value for value in self.pop_many(count + 2) if value is not NULL]
+        args = self.pop_many(count + 2)
+        function = args.pop(0)
+        if function is NULL:  # one of these two slots may be empty
+            function = args.pop(0)
+        elif args[0] is NULL:
+            del args[0]
+        if not names:
+            return function, args, {}
         positional = len(args) - len(names)
         return function, args[:positional], dict(zip(names, args[positional:], strict=True))
 

@@ -95,6 +95,8 @@ class Heap:
         self._pending: dict[int, list[Effect]] = {}  # writes that a later shadow must take in
         self._classes: dict[int, type] = {}  # by the id of a value's real class, where that is all `type_of` goes by
         self._lookups: dict[tuple[int, str], Any] = {}
+        self._specials: dict[tuple[int, str], Any] = {}  # realized, by the id of a real class that is in `_classes`
+        self._builtin_methods: set[tuple[int, tuple[str, ...]]] = set()  # see `require_builtin_methods`
         self._reads: dict[tuple[int, object], Any] = {}  # the entries and fields that have been fetched and guarded
         self._pinned: set[int] = set()  # the external objects whose identities are guarded
         self._written: dict[int, Any] = {}
@@ -201,7 +203,7 @@ class Heap:
         if known := self._external.get(id(value)):
             self.guards.add(GuardKind.SAME, source, known[1])
             return value
-        if is_a(value, SINGULAR) and not is_bound_builtin(value):
+        if issubclass(kind, SINGULAR) and not is_bound_builtin(value):
             self.guards.add(GuardKind.IS, source, operand=value)
         else:
             self.type_of_lazy(lazy)
@@ -239,7 +241,7 @@ class Heap:
         if (known := self._classes.get(id(real))) is not None:
             return known
         if real is LazyValue:
-            return self.type_of_lazy(value)
+            return type(value.value) if value.has_type_guard else self.type_of_lazy(value)
         if real is StandIn:
             return self.track_external(self.inputs.class_of(value))
         if real is TracedArray:
@@ -258,14 +260,17 @@ class Heap:
         self._classes[id(real)] = cls
         return cls
 
-    def require_builtin_methods(self, value: object, names: Sequence[str]) -> None:
+    def require_builtin_methods(self, value: object, names: tuple[str, ...]) -> None:
         """Guards that these special methods of an enum member, a class or a module are not the user's."""
         if type(value).__flags__ & IMMUTABLE_TYPE_FLAG:
             return
         cls = self.class_of(value)
+        if (id(cls), names) in self._builtin_methods:
+            return
         for name in names:
             if (method := self.realize(self.lookup(cls, name))) is not MISSING and is_foreign(method):
                 raise Unsupported(f"a function written in C would call {cls.__name__}.{name}")
+        self._builtin_methods.add((id(cls), names))
 
     def class_of(self, value: object) -> type:
         """The guarded class of an object. It is found through the object, since it may have no importable name."""
@@ -304,8 +309,12 @@ class Heap:
 
     def lookup_special(self, value: object, name: str) -> Any:
         """A special method, unbound."""
-        found = self.lookup(self.type_of(value), name)
-        return self.realize(found) if type(found) is LazyValue else found
+        key = id(type(value)), name
+        if (found := self._specials.get(key)) is None:
+            found = self.realize(self.lookup(self.type_of(value), name))
+            if key[0] in self._classes:
+                self._specials[key] = found
+        return found
 
     def _read(self, base: Any, key: Any, fetch: Callable[[], Any]) -> Any:
         written = self._overlay.get(id(base))
@@ -316,7 +325,7 @@ class Heap:
             self.guards.add(GuardKind.PRESENT, value.source, operand=True)
         return value
 
-    def _read_by_name(self, base: Any, key: str | tuple[str], kind: SourceKind, name: str) -> Any:
+    def _read_by_name(self, base: Any, key: str | tuple[str] | None, kind: SourceKind, name: str | None) -> Any:
         """The commonest read of an external object. One that is repeated is a single lookup."""
         address = id(base)
         if address in self._overlay and key in self._overlay[address]:
@@ -336,19 +345,19 @@ class Heap:
         return self._read_by_name(base, (name,), SourceKind.ATTRIBUTE, name)
 
     def instance_dict(self, base: Any) -> dict[str, Any]:
-        if (fields := self._reads.get((id(base), None))) is not None:
+        if (fields := self._reads.get((id(base), ()))) is not None:
             return fields
         if not self.source_of(base):
             return instance_dict(base)
         fields = self.realize(self.fetch(SourceKind.INSTANCE_DICT, base))
         if id(base) in self._external:
-            self._reads[id(base), None] = fields
+            self._reads[id(base), ()] = fields
         return fields
 
     def cell(self, cell: types.CellType) -> Any:
-        if not self.is_external(cell):
+        if id(cell) not in self._external:
             return cell_contents(cell)
-        return self._read(cell, None, lambda: self.fetch(SourceKind.CONTENTS, cell))
+        return self._read_by_name(cell, None, SourceKind.CONTENTS, None)
 
     def entry(self, mapping: dict[Any, Any], key: Any) -> Any:
         if type(key) is str and id(mapping) in self._external and id(mapping) not in self._shadows:
@@ -399,7 +408,7 @@ class Heap:
 
     def contents(self, container: Any) -> Any:
         """A container of our own with the same items: the container itself, unless it is external."""
-        if not self.is_external(container):
+        if id(container) not in self._external:
             self.require_open(container)
             return container
         if id(container) not in self._shadows:
@@ -436,7 +445,8 @@ class Heap:
 
     def key(self, value: Any) -> Any:
         """A value that a real dict or set can hash and compare without running any of the user's code."""
-        value = self.realize(value)
+        if type(value := self.realize(value)) is str:
+            return value
         if is_a(value, SINGULAR):
             self.require_builtin_methods(value, KEY_METHODS)
         if is_nan(value):
@@ -512,6 +522,7 @@ class Heap:
             lazy.value = lazy.traced = None
         for table in (self._external, self._proxies, self._shadows, self._written, self._reads, self._classes):
             table.clear()
+        self._specials.clear()
         self.inputs.release()
 
     def guard_aliasing(self) -> None:

@@ -43,6 +43,7 @@ from pycompile.capture.bytecode.steps import (
 )
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.branches import assumed_truth
+from pycompile.capture.interpreter.objects import get_attribute
 from pycompile.capture.interpreter.optional_blocks import DECIDERS, as_condition, run_optional
 from pycompile.capture.interpreter.rolling import roll
 from pycompile.capture.interpreter.trace import Trace
@@ -131,6 +132,9 @@ def _run(t: Trace, frame: Frame, until: int | None = None) -> Exit:
                 frame.stack.append(value)
                 continue
             if type(step) is Apply:  # and these are half of the rest
+                if step.function is getattr and not t.awaits_finalizer:
+                    _load_attribute(t, frame)
+                    continue
                 outcome = _apply(t, frame, step.function, step.arity)
             elif traced := TRACED_STEPS.get(type(step)):
                 outcome = traced(t, frame, *step)
@@ -205,7 +209,7 @@ def runs(kind: type[Step]) -> Callable[[StepRunner], StepRunner]:
 def _drop(t: Trace, value: Any) -> None:
     """Notes that a reference is dropped. If that may run a finalizer, a graph break must come next."""
     real = value.value if type(value) is LazyValue else value
-    if real is not NULL and hasattr(type(real), "__del__") and t.heap.source_of(value) is not None:
+    if hasattr(type(real), "__del__") and t.heap.source_of(value) is not None:
         t.awaits_finalizer = True
 
 
@@ -219,7 +223,8 @@ runs(Pop)(lambda t, frame: _drop(t, frame.stack.pop()))
 
 @runs(Store)
 def _store(t: Trace, frame: Frame, slot: int) -> None:
-    _drop(t, frame.slots[slot])
+    if frame.slots[slot] is not NULL:
+        _drop(t, frame.slots[slot])
     frame.slots[slot] = frame.stack.pop()
 
 
@@ -241,6 +246,15 @@ def _apply(t: Trace, frame: Frame, function: Any, count: int) -> object:
         result = t.invoke(result.function, result.args, result.kwargs or {}, tail=True)
     frame.stack.append(result)
     return None
+
+
+def _load_attribute(t: Trace, frame: Frame) -> None:
+    """`_apply` for `getattr`, which decides nothing."""
+    name = frame.stack.pop()
+    result = get_attribute(t, frame.stack.pop(), name)
+    if type(result) is TailCall:
+        result = t.invoke(result.function, result.args, {}, tail=True)
+    frame.stack.append(result)
 
 
 def _pop_call(t: Trace, frame: Frame, count: int, names: tuple[str, ...] | None) -> PendingCall:

@@ -175,7 +175,7 @@ def constant_fold(t: Trace, function: Callable[..., Any], /, *args: Any, **kwarg
     """The result of a pure function of plain data. If numbers among the arguments vary, the guards compute it."""
     if not kwargs and (derived := derive(t, function, args)) is not NOT_DERIVED:
         return derived
-    result = t.call_native(function, *t.as_constant(args), **t.as_constant(kwargs))
+    result = t.call_native(function, *t.as_constant(args), **(t.as_constant(kwargs) if kwargs else {}))
     if container_kind(result):
         checked_length(len(result))
     return result if is_scalar(result) else t.note_created(result)

@@ -17,7 +17,7 @@ from pycompile.capture.guards import queries
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter import purity
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import Raised
+from pycompile.capture.interpreter.values import LazyValue, Raised
 from pycompile.capture.python_types import (
     C_FIELDS,
     IMMUTABLE_TYPE_FLAG,
@@ -38,6 +38,7 @@ ORDINARY_MODULES = ("builtins", "collections", "functools", "itertools", "types"
 NAMESPACES = (types.ModuleType, torch._ops.OpOverloadPacket)
 OWN_LOOKUP = (types.MethodType, types.GenericAlias, types.UnionType)
 READ_BY_GUARDS = (torch.cuda._CudaDeviceProperties,)  # their attributes are properties in C, which have no effects
+NOT_GENERIC = (*NAMESPACES, *READ_BY_GUARDS)
 # The classes in C whose instances capture can create, and rebuild afterwards.
 CREATABLE = (
     object,
@@ -73,7 +74,7 @@ def bind(t: Trace, attribute: Any, instance: Any, owner: type) -> Any:
         return types.MethodType(
             t.realize(t.heap.field(attribute, "__func__")) if kind is classmethod else attribute, owner
         )
-    if kind in (*FUNCTIONS, *C_FIELDS, property, polyfills.TUPLE_FIELD) and instance is MISSING:
+    if instance is MISSING and kind in (*FUNCTIONS, *C_FIELDS, property, polyfills.TUPLE_FIELD):
         return attribute
     is_of_field = kind is types.WrapperDescriptorType and type(instance) is types.GetSetDescriptorType
     if is_of_field and is_tensor_getter(getter := attribute.__get__(instance)):
@@ -131,7 +132,7 @@ def _generic(t: Trace, value: Any, name: str) -> Any:
     inherited = t.heap.lookup(cls, name)
     if inherited is not MISSING and (type(value) is StandIn or _is_data_descriptor(t, inherited)):
         return bind(t, inherited, value, cls)
-    if is_a(value, type):
+    if issubclass(type(value), type):
         if (own := t.heap.lookup(value, name)) is not MISSING:
             return bind(t, own, MISSING, value)
     elif (fields := _instance_dict(t, value, cls)) is not None and (own := t.heap.entry(fields, name)) is not MISSING:
@@ -172,7 +173,7 @@ def _of_super(t: Trace, proxy: Any, name: str) -> Any:
 
 def _find(t: Trace, value: Any, name: str) -> Any:
     lookup = t.lookup_special(value, "__getattribute__")
-    if lookup is object.__getattribute__ and not is_a(value, (*NAMESPACES, *READ_BY_GUARDS)):  # the commonest, first
+    if lookup is object.__getattribute__ and not issubclass(type(value), NOT_GENERIC):  # the commonest, first
         return _generic(t, value, name)
     if type(lookup) is not types.WrapperDescriptorType:
         return t.call(lookup, value, name)
@@ -208,7 +209,7 @@ def _attribute(t: Trace, value: Any, name: str, tail: bool = False) -> Any:
 
 @handler(getattr)
 def get_attribute(t: Trace, value: Any, name: Any, *default: Any) -> Any:
-    value = t.realize(value)
+    value = t.realize(value) if type(value) is LazyValue else value
     name = name if type(name) is str else t.as_constant(name)
     if len(default) > 1 or not isinstance(name, str):
         raise Unsupported("getattr is called with unusual arguments")

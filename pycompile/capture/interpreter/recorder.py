@@ -21,6 +21,7 @@ from pycompile.capture.interpreter.switches import Switches
 from pycompile.capture.interpreter.transforms import Flattener, Transforms, wrapper_of
 from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, LazyValue, TracedArray, checked_length
 from pycompile.capture.python_types import (
+    SCALARS,
     container_kind,
     is_a,
     is_numpy_scalar,
@@ -141,7 +142,7 @@ class Recorder:
         if type(value) is LazyValue and type(value.value) is float and self.inputs.varies(value):
             return self.inputs.real_number(value)
         value = self.heap.realize(value)
-        if type(value) in PLAIN_ARGUMENTS:
+        if type(value) in PLAIN_ARGUMENTS or type(value) in SCALARS:
             return value
         if type(value) is TracedArray and issubclass(value.kind, numbers.Real):
             return self.call(torch.Tensor.item, (value.tensor,), {})
@@ -202,8 +203,8 @@ class Recorder:
             return NOT_RECORDED
         self._item_count = 0
         try:
-            args = [self.argument(arg) for arg in args]
-            kwargs = {key: self.argument(v) for key, v in kwargs.items()}
+            args = [arg if type(arg) is StandIn else self.argument(arg) for arg in args]
+            kwargs = {key: self.argument(v) for key, v in kwargs.items()} if kwargs else {}
         except _NotAnArgument as error:
             kind = error.args[0]
             if issubclass(kind, torch.Tensor) and is_plain_class(kind):

@@ -10,7 +10,7 @@ import torch
 
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.interpreter.values import LazyValue
-from pycompile.capture.python_types import is_a, is_library, is_library_module, is_ours, package_of
+from pycompile.capture.python_types import is_a, is_library, is_ours, is_users
 from pycompile.diagnostics.labels import module_names
 from pycompile.graph import Origin
 
@@ -41,7 +41,7 @@ class CallStack:
         """The innermost line that is the user's, not counting so many of the innermost frames."""
         outer = self.frames[: len(self.frames) - skip]
         for frame in reversed(outer):
-            if (package := package_of(frame.function)) != "pycompile" and not is_library_module(package):
+            if is_users(frame.function):
                 return self._origin_in(frame)
         frames = [frame for frame in outer if not is_ours(frame.function)] or outer
         return self._origin_in(frames[-1]) if frames else None

@@ -21,19 +21,18 @@ Kwargs = dict[str, object]
 
 MODULE_GLOBALS = vars(torch.nn.modules.module)
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
-CALLERS = ("_compiled_call_impl", "_call_impl")
 HOOK_TABLES = {f"_{x}_hooks": f"_global_{x}_hooks" for x in ("backward", "backward_pre", "forward", "forward_pre")}
 
 
 def shortcut(t: Trace, function: types.FunctionType, args: Sequence[object], kwargs: Kwargs) -> object:
-    """The result of a call, or the call that gives it, or `MISSING`."""
+    """For a function with `MODULE_GLOBALS`: the result of a call, or the call that gives it, or `MISSING`."""
     rule = SHORTCUTS.get(function.__code__.co_qualname)
-    if rule is None or function.__globals__ is not MODULE_GLOBALS or not args or "self" in kwargs:
+    if rule is None or not args or "self" in kwargs:
         return MISSING
     module = t.realize(args[0])
     cls = t.type_of(module)
     is_ordinary = type(module) is cls and t.lookup_special(module, "__getattribute__") is object.__getattribute__
-    if not is_ordinary or type(t.realize(t.heap.lookup(cls, "__dict__"))) is not types.GetSetDescriptorType:
+    if not is_ordinary or type(t.lookup_special(module, "__dict__")) is not types.GetSetDescriptorType:
         return MISSING
     return rule(t, function, module, args[1:], kwargs)
 
@@ -53,9 +52,9 @@ def _member(t: Trace, function: types.FunctionType, module: object, args: Sequen
 
 def _call(t: Trace, function: types.FunctionType, module: object, args: Sequence[object], kwargs: Kwargs) -> object:
     fields = t.heap.instance_dict(module)
-    if any(t.heap.entry(fields, name) is not MISSING for name in CALLERS):
+    if t.heap.entry(fields, "_compiled_call_impl") is not MISSING or t.heap.entry(fields, "_call_impl") is not MISSING:
         return MISSING
-    compiled, caller = (t.realize(t.heap.lookup(type(module), name)) for name in CALLERS)
+    compiled, caller = t.lookup_special(module, "_compiled_call_impl"), t.lookup_special(module, "_call_impl")
     if compiled is not None or type(caller) is not types.FunctionType:
         return MISSING
     return TailCall(caller, (module, *args), kwargs)

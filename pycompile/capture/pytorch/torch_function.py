@@ -49,7 +49,10 @@ def _looks_special(t: Trace, value: object) -> bool:
 
 def is_involved(t: Trace, args: Sequence[object], kwargs: Kwargs) -> bool:
     """Whether a mode or a subclass has a part in a torch call."""
-    return t.overrides.has_mode or any(_looks_special(t, value) for value in (*args, *kwargs.values()))
+    if t.overrides.has_mode:
+        return True
+    values = (*args, *kwargs.values())
+    return not ORDINARY.issuperset(map(type, values)) and any(_looks_special(t, value) for value in values)
 
 
 def _operands(t: Trace, values: Iterable[object]) -> Iterator[object]:

@@ -110,10 +110,9 @@ def _method(method: Any, signature: Signature, t: Trace, receiver: Any, /, *args
         return NotImplemented
     if is_repetition and t.type_of(args[0]) not in (int, bool):
         return NotImplemented
-    values = [
-        *[CONVERSIONS[form](t, arg) for form, arg in zip(forms, args, strict=False)],
-        *t.as_constant(kwargs).values(),
-    ]
+    values = [CONVERSIONS[form](t, arg) for form, arg in zip(forms, args, strict=False)]
+    if kwargs:
+        values += t.as_constant(kwargs).values()
     if access is Access.BLIND_WRITE and method is not deque.insert:  # which fails if the deque is full
         t.call_native(method, method.__objclass__(), *values)  # the write itself may be put off, so check its arguments
     else:
