@@ -19,6 +19,8 @@ from pycompile.runtime.cpu.isa import host
 # No fast math and no contraction: results follow IEEE, and fused multiply-adds are written out.
 FLAGS = "-std=c++17 -O2 -fno-tree-vectorize -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-aliasing".split()
 LIBRARY_FLAGS = "-shared -fPIC -pipe -w -fno-exceptions -fno-asynchronous-unwind-tables -nostdlib".split()
+# These passes take a fifth of g++'s time, and leave a kernel's inner loops much as they are. clang ignores the flags.
+SKIPPED_PASSES = "-fno-schedule-insns2 -fno-gcse -fno-tree-vrp -fno-expensive-optimizations".split()
 COMPILERS = ("g++", "clang++", "c++")
 HOW_TO_INSTALL = (
     "Install one (Debian and Ubuntu: `apt install g++`; Fedora: `dnf install gcc-c++`)"
@@ -27,7 +29,7 @@ HOW_TO_INSTALL = (
 
 
 def flags() -> list[str]:
-    return [*FLAGS, *host().flags, *LIBRARY_FLAGS]
+    return [*FLAGS, *SKIPPED_PASSES, *host().flags, *LIBRARY_FLAGS]
 
 
 def find_compiler() -> list[str]:
