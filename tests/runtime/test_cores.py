@@ -48,5 +48,5 @@ def test_a_container_starts_as_many_compilers_as_it_has_cores(host, tmp_path, mo
     started, build = [], toolchain.build_libraries
     monkeypatch.setenv("PYCOMPILE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(toolchain, "build_libraries", lambda *args: started.append(len(args[0])) or build(*args))
-    check(lambda *xs: [x.exp() for x in xs], *[torch.randn(size) for size in (100, 200, 300)], kernels=3)
+    check(lambda x, y, z: (x.exp(), y.sin(), z.tanh()), *map(torch.randn, (100, 200, 300)), kernels=3)
     assert started == [2]

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from pycompile.diagnostics import log
 from pycompile.inductor.cpp.labels import kernel_label
-from pycompile.inductor.cpp.printer import print_kernel
+from pycompile.inductor.cpp.printer import Printed, print_kernel
+from pycompile.inductor.cpp.sharing import Shared, shared_bodies
 from pycompile.inductor.ir.code import Code, Flag, Invocation, PrintedSteps, Source
 from pycompile.inductor.ir.loops import Kernel, Step, Template, extent, points
 from pycompile.runtime.cache import store
@@ -14,24 +15,38 @@ from pycompile.runtime.cpu.isa import Host
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol
 
+MAX_LIGHT_WORK = 1 << 16  # a kernel with no more takes a few microseconds, however it is compiled
+
 
 def generate_code(isa: Host, steps: Sequence[Step]) -> PrintedSteps:
-    return {step: _code(isa, step) for step in steps if isinstance(step, (Kernel, Template))}
+    works = {step: _work(step) for step in steps if isinstance(step, Kernel)}
+    kernels = {
+        kernel: print_kernel(kernel, isa.vector_bytes, is_light=isinstance(work, int) and work <= MAX_LIGHT_WORK)
+        for kernel, work in works.items()
+    }
+    shared = dict(zip(kernels, shared_bodies([(x.body, 1 + len(x.arguments)) for x in kernels.values()]), strict=True))
+    return {
+        step: _kernel_code(step, kernels[step], shared[step], works[step])
+        if isinstance(step, Kernel)
+        else _template_code(isa, step)
+        for step in steps
+        if isinstance(step, (Kernel, Template))
+    }
 
 
-def _code(isa: Host, step: Kernel | Template) -> Code:
-    if isinstance(step, Template):
-        from pycompile.inductor.cpp.invocations import WORKSPACE, TemplatePrinter  # late, like all of the templates
+def _template_code(isa: Host, template: Template) -> Code:
+    from pycompile.inductor.cpp.invocations import WORKSPACE, TemplatePrinter  # late, like all of the templates
 
-        printer = TemplatePrinter(isa)
-        invocations = printer.invocations(step)
-        label = kernel_label(_log_and_label(step, step.function, printer.sources), step, step.work)
-        return Code(invocations, label, step.work, WORKSPACE)
-    body, names = print_kernel(step, isa.vector_bytes)
-    arguments = Flag.FAULT, *[x.expr if isinstance(x, Symbol) else x for x in names]
-    work = _work(step)
-    label = kernel_label(_log_and_label(step, "kernel", [f"void kernel(...) {{\n{body}\n}}"]), step, work)
-    return Code((Invocation(Source(body), arguments),), label, work)
+    printer = TemplatePrinter(isa)
+    invocations = printer.invocations(template)
+    label = kernel_label(_log_and_label(template, template.function, printer.sources), template, template.work)
+    return Code(invocations, label, template.work, WORKSPACE)
+
+
+def _kernel_code(kernel: Kernel, printed: Printed, shared: Shared, work: Size) -> Code:
+    arguments = Flag.FAULT, *[x.expr if isinstance(x, Symbol) else x for x in printed.arguments], *shared.constants
+    text = _log_and_label(kernel, "kernel", [f"void kernel(...) {{\n{shared.body}\n}}"])
+    return Code((Invocation(Source(shared.body), arguments),), kernel_label(text, kernel, work), work)
 
 
 def _work(kernel: Kernel) -> Size:

@@ -32,13 +32,15 @@ MAX_UNROLLED = 256  # operations in all vectors of a row with borders, which the
 
 
 class Printed(NamedTuple):
-    body: str  # of `void (const i64* arguments, i64 thread, i64 count)`
+    body: str  # of `void (const i64* arguments, i64 thread, i64 count)`, with the marks of `sharing`
     arguments: list[Buffer | Symbol | int]  # after the first, which is the address of the fault flag
 
 
-def print_kernel(kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | Symbol] = ()) -> Printed:
+def print_kernel(
+    kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | Symbol] = (), is_light: bool = False
+) -> Printed:
     """The body of a kernel's function, and its arguments, which begin with `leading`."""
-    printer = KernelPrinter(kernel, vector_bytes, leading)
+    printer = KernelPrinter(kernel, vector_bytes, leading, is_light)
     body = [line for nest in kernel.nests for line in NestPrinter(printer, nest).lines()]
     if kernel.row:
         body = block(printer.loop_header(kernel.row), body)
@@ -51,7 +53,8 @@ def print_kernel(kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | S
         for at, x in enumerate(arguments, 1)
         if not isinstance(x, Buffer)
     ]
-    return Printed("\n".join(indented(["i64* fault = (i64*)arguments[0];", *sizes, *declarations, *body])), arguments)
+    lines = indented(["i64* fault = (i64*)arguments[0];", *sizes, *declarations, *body])
+    return Printed("\n".join(lines), arguments)
 
 
 def indented(lines: Sequence[str]) -> list[str]:
@@ -82,7 +85,8 @@ class NestPrinter(ValuePrinter):
         interiors = _interiors(nest)
         self.unrolls = bool(interiors) and _has_short_rows(kernel, nest)
         self.interiors = [] if self.unrolls else interiors
-        super().__init__(kernel, nest, [value for interior in self.interiors for value in interior.values])
+        inside = [value for interior in self.interiors for value in interior.values]
+        super().__init__(kernel, nest, inside, has_borders=bool(interiors))
         self.reductions = {store: f"total{n}" for n, store in enumerate(s for s in nest.stores if s.reduction)}
         self.by_depth: dict[int, list[Op]] = {}
         for op in nest.ops():
@@ -126,8 +130,8 @@ class NestPrinter(ValuePrinter):
                 for op in self.by_depth.get(depth + 1, ())
                 if isinstance(op, Running)
             ]
-            return totals + block(self.kernel.loop_header(loop), self.body(depth + 1, count))
-        start, stop = self.kernel.span(loop, SHARE_UNIT)
+            return totals + block(self.kernel.loop_header(loop, self.marks_extent(loop)), self.body(depth + 1, count))
+        start, stop = self.kernel.span(loop, SHARE_UNIT, self.marks_extent(loop))
         length = extent(loop)
         index = loop.name
         lines = [f"i64 {index} = {start}, {index}_end = {stop};"]
@@ -291,7 +295,7 @@ class NestPrinter(ValuePrinter):
         definitions = [line for op in outer for line in self.definition(op, lanes)]
         lines = for_each(definitions + self.body(len(self.nest.loops), lanes))
         for loop in reversed(self.nest.loops[depth:]):
-            lines = block(self.kernel.loop_header(loop), lines)
+            lines = block(self.kernel.loop_header(loop, self.marks_extent(loop)), lines)
         totals = {store: self.accumulators(store)[0] for store in self.reductions}
         ends = [line for x, total in totals.items() for line in (self.write(x, total, lanes), self.rotation(x, total))]
         return [*[line for store in self.reductions for line in self.start(store)], *lines, *for_each(ends)]

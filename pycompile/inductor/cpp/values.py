@@ -12,6 +12,7 @@ import torch
 
 from pycompile.inductor.cpp import scalars
 from pycompile.inductor.cpp.scalars import TYPES, lane_type
+from pycompile.inductor.cpp.sharing import marked
 from pycompile.inductor.ir.buffers import Buffer
 from pycompile.inductor.ir.expressions import (
     Constant,
@@ -34,17 +35,23 @@ from pycompile.symbolic.expr import Apply, Atom, Size, Symbol
 
 MIN_SHUFFLED_LANES = 4  # for each vector that is loaded. Fewer are gathered as fast.
 MAX_PASSED_STRIDES = 16
+MIN_PASSED_EXTENT = 16
 
 
 class KernelPrinter:
-    """Names things by their order of appearance, so that equal kernels have equal text."""
+    """Names things by their order of appearance, so that equal kernels have equal text.
 
-    def __init__(self, kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | Symbol]) -> None:
+    It marks for `sharing` the constants in the addresses of whole vectors and the extents of long outer loops. In a
+    light kernel it also marks the other extents and gathers' strides. A template's callback has no marks.
+    """
+
+    def __init__(self, kernel: Kernel, vector_bytes: int, leading: Sequence[Buffer | Symbol], is_light: bool) -> None:
         self.kernel = kernel
         self.vector_bytes = vector_bytes
         self.written = set(kernel.writes())
         self.place = {x for x in leading if isinstance(x, Symbol)}  # of the tile that a template calls it on
         self.names: dict[Buffer | Symbol | int, str] = {}
+        self.is_light = is_light
         for argument in leading:
             self.name(argument)
 
@@ -58,10 +65,10 @@ class KernelPrinter:
         pointer = f"{'' if buffer in self.written else 'const '}{TYPES[buffer.meta.dtype][0]}*"
         address = f"arguments[{list(self.names).index(buffer) + 1}]"
         if buffer in self.kernel.scratch:
-            address = f"({address} + thread * ({self.size(buffer.padded_bytes)}))"
+            address = f"({address} + thread * ({self.size(buffer.padded_bytes, marks=True)}))"
         return f"{pointer} {self.name(buffer)} = ({pointer}){address};"
 
-    def size(self, size: Size, special: dict[Atom, str] | None = None) -> str:
+    def size(self, size: Size, special: dict[Atom, str] | None = None, marks: bool = False) -> str:
         def show(atom: Atom) -> str:
             if special and atom in special:
                 return special[atom]
@@ -78,7 +85,8 @@ class KernelPrinter:
             if not self.place.isdisjoint(atoms) and (stride := self.passed_stride(c)):
                 parts.append(" * ".join([stride, *map(show, atoms)]))
                 size -= c * expr.product(atom.expr for atom in atoms)
-        return " + ".join(parts if parts and size == 0 else [*parts, expr.as_code(size, show)])
+        number = marked if marks and not self.place else str
+        return " + ".join(parts if parts and size == 0 else [*parts, expr.as_code(size, show, number)])
 
     def passed_stride(self, stride: int) -> str | None:
         """The argument for a step from tile to tile, so that layers of any width share their epilogue."""
@@ -87,14 +95,14 @@ class KernelPrinter:
             return None
         return self.names.setdefault(expr.checked_constant(stride), f"stride{len(self.names)}")
 
-    def span(self, loop: Symbol, unit: int) -> tuple[str, str]:
-        length = self.size(extent(loop))
+    def span(self, loop: Symbol, unit: int, marks: bool) -> tuple[str, str]:
+        length = self.size(extent(loop), marks=marks)
         if loop != self.kernel.shared:
             return "0", length
         return f"share({length}, thread, count, {unit})", f"share({length}, thread + 1, count, {unit})"
 
-    def loop_header(self, loop: Symbol) -> str:
-        start, stop = self.span(loop, 1)
+    def loop_header(self, loop: Symbol, marks: bool = True) -> str:
+        start, stop = self.span(loop, 1, marks)
         return (
             f"for (i64 {loop.name} = {start}, {loop.name}_end = {stop}; {loop.name} < {loop.name}_end; ++{loop.name})"
         )
@@ -103,7 +111,8 @@ class KernelPrinter:
 class ValuePrinter:
     """Prints what one nest computes and stores. `inside` are the values of its stores in its peeled interiors."""
 
-    def __init__(self, kernel: KernelPrinter, nest: Nest, inside: Sequence[Op]) -> None:
+    def __init__(self, kernel: KernelPrinter, nest: Nest, inside: Sequence[Op], has_borders: bool) -> None:
+        self.marks = not has_borders  # which the C++ compiler works out from the constants
         self.kernel = kernel
         self.nest = nest
         self.vector = None if nest.vector is None else nest.loops[nest.vector]
@@ -173,35 +182,42 @@ class ValuePrinter:
             return f"{start} + ramp<{kind}, {lanes}>() * {kind}({self.size(step)})" if step != 0 else start
         base = self.kernel.name(op.buffer)
         if step in (0, 1):
-            return f"load<{lanes}>({base} + ({self.size(position)}), {count})"
+            return f"load<{lanes}>({base} + ({self.address(position)}), {count})"
         if step == 2 and not op.dtype.is_complex:
             return f"load_every_other<{lanes}>({base} + ({self.size(position)}), {count})"
         if clamped and lanes >= MIN_SHUFFLED_LANES * expr.hint(clamped.step):
             start = f"{base} + ({self.size(clamped.fixed)})"
             return f"load_clamped<{lanes}, {clamped.step}>({start}, {self.bounded(clamped, count)})"
-        return f"gather<{lanes}>({base}, {count}, {self.by_lane(position)})"
+        return f"gather<{lanes}>({base}, {count}, {self.by_lane(position, self.marks and self.kernel.is_light)})"
 
     def bounded(self, position: Clamped, count: str) -> str:
         """The arguments of `clamped_offsets`."""
         return f"{self.size(position.start)}, {count}, {self.by_lane(position.moving)}"
 
-    def size(self, size: Size, lane: bool = False) -> str:
+    def marks_extent(self, loop: Symbol) -> bool:
+        is_long_outer = loop not in (self.vector, self.nest.loops[-1]) and expr.hint(extent(loop)) >= MIN_PASSED_EXTENT
+        return self.marks and (self.kernel.is_light or is_long_outer)
+
+    def address(self, position: Size) -> str:
+        return self.size(position, marks=self.marks)
+
+    def size(self, size: Size, lane: bool = False, marks: bool = False) -> str:
         lookups = [atom for atom in expr.atoms_in(size) if isinstance(atom, Lookup)]
         special: dict[Atom, str] = {
             atom: f"i64({self.names[atom.value]}[{'lane' if self.is_vector(atom.value) else 0}])" for atom in lookups
         }
         if lane and self.vector:
             special[self.vector] = f"({self.vector.name} + lane)"
-        return self.kernel.size(size, special)
+        return self.kernel.size(size, special, marks)
 
-    def by_lane(self, position: Size) -> str:
-        return f"[&](int lane) {{ return {self.size(position, lane=True)}; }}"
+    def by_lane(self, position: Size, marks: bool = False) -> str:
+        return f"[&](int lane) {{ return {self.size(position, lane=True, marks=marks)}; }}"
 
     def write(self, store: Store, value: str, count: str) -> str:
         base = self.kernel.name(store.buffer)
         if store.accumulates:
-            old = f"load<{self.lanes}>({base} + ({self.size(store.address)}), {count})"
+            old = f"load<{self.lanes}>({base} + ({self.address(store.address)}), {count})"
             value = scalars.narrowed(scalars.combine(ops.add, store.value.dtype, [old, value]), store.value.dtype)
         if self.vector is None or stride_along(store.address, self.vector) in (0, 1):
-            return f"store({base} + ({self.size(store.address)}), {value}, {count});"
+            return f"store({base} + ({self.address(store.address)}), {value}, {count});"
         return f"scatter({base}, {value}, {count}, {self.by_lane(store.address)});"
