@@ -50,6 +50,7 @@ from pycompile.capture.pytorch import (
     module_hooks,  # noqa: F401
     optimizers,
     quantized,  # noqa: F401
+    random_state,  # noqa: F401
     reading_values,  # noqa: F401
     recurrent,  # noqa: F401
     subscripts,  # noqa: F401
@@ -170,6 +171,8 @@ def _named_handler(function: Any) -> Any:
         return functools.partial(optimizers.gather_group, functools.partial(inline, function=function, tail=False))
     if (module, code.co_name) == ("torch.nn.utils.stateless", "_functional_call"):
         return functools.partial(func.call_with_tensors, functools.partial(inline, function=function, tail=False))
+    if module == "torch._compile":  # a real `torch.compile` wraps `manual_seed`, for its own sake
+        return NAMED_HANDLERS.get((function.__module__, function.__qualname__))
     return NAMED_HANDLERS.get((module, code.co_qualname))
 
 

@@ -21,7 +21,7 @@ from pycompile.capture.interpreter import objects
 from pycompile.capture.interpreter.counted import Counted
 from pycompile.capture.interpreter.generators import ObjectIterator
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import CannotRebuild, TracedArray, UnreadBool
+from pycompile.capture.interpreter.values import CannotRebuild, TracedArray, Unread
 from pycompile.capture.proxies import ObjectId
 from pycompile.capture.python_types import IMMUTABLE_TYPE_FLAG, SINGULAR, container_kind, is_a, is_scalar
 from pycompile.capture.replay import (
@@ -105,8 +105,9 @@ class Builder:
             return self._built[id(value)][1]
         if source := self.trace.heap.source_of(value):
             return self.parameter(source)
-        if type(value) is UnreadBool:
-            return self._named(value, self.call(*value.reading()))
+        if type(value) is Unread:
+            read, operands = value.reading()
+            return self._named(value, self.call(read, *operands))
         self.trace.heap.require_open(value)
         if is_scalar(value) or is_a(value, SINGULAR) or any(value is marker for marker in (NULL, MISSING, EXHAUSTED)):
             return self.constant(value)

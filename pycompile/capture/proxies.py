@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pycompile.errors import Unsupported
+
 
 class ObjectId:
     """The `id` of an object. It serves as a key and in comparisons with its like, though its number is not known."""
@@ -88,6 +90,17 @@ class OverridesOff:
     def __init__(self, keeps_modes: bool) -> None:
         self.keeps_modes = keeps_modes
         self.before: object = None
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+
+class DispatchOff:
+    """Stands for torch's `_DisableTorchDispatch` or `_DisableFuncTorch`, in whose block no call may be recorded."""
+
+    def __init__(self, before: Unsupported | None) -> None:
+        self.before = before  # the recorder's `no_calls`
 
     def __enter__(self) -> None: ...
 

@@ -37,6 +37,7 @@ TAKE_REALS = (
     *(aten.scalar_tensor.default, aten.full.default, aten.full_like.default, aten.new_full.default),
     aten.fill_.Scalar,
 )
+ACCUMULATING = (aten.addmm.out, aten.addmv.out, aten.baddbmm.out)  # in place, if `out` is their first operand
 # One of these is among the calls of `scaled_dot_product_attention`, whichever kernel it chooses.
 ATTENTION = frozenset(
     [getattr(aten, f"_scaled_dot_product_{name}_attention").default for name in ("flash", "efficient", "cudnn")]
@@ -57,7 +58,7 @@ class Tracer(DispatchMode):
         self.graph = graph
         self.touched: list[Memory] = []  # what was written to or addressed, for the caller to look through
         self.had_effect = self.met_custom_operator = self.met_attention = False
-        self.met_wrapper = False
+        self.met_wrapper = self.met_draw = False
         self.conjugates: list[tuple[Memory, Memory]] = []  # of copies that eager would have made views, and of what
         self.from_factory: StandIn | None = None
         self._matmuls: list[contextlib.AbstractContextManager[object]] = []
@@ -193,6 +194,7 @@ class Tracer(DispatchMode):
         self.had_effect |= meta is None or op in REVEALING or torch.Tag.nondeterministic_seeded in op.tags
         self.met_custom_operator |= is_custom_operator(op)
         self.met_attention |= op in ATTENTION
+        self.met_draw |= torch.Tag.nondeterministic_seeded in op.tags
         if self.graph is None:
             return None
         add_checks(self.graph)
@@ -233,6 +235,8 @@ class Tracer(DispatchMode):
     def _write(self, op: OpOverload, args: Args, kwargs: Kwargs, written: Sequence[str]) -> object:
         arguments = schemas.named_arguments(op, args, kwargs)
         operands = leaves_of(StandIn, arguments)
+        if op in ACCUMULATING and _are_one(args[0], arguments["out"]):
+            operands = operands[1:]
         twin, twin_args, twin_kwargs = schemas.out_of_place_call(op, args, kwargs)
         if rewrite_for(self, twin, twin_args, twin_kwargs) and not any(x._memory.is_absent for x in operands):
             raise Unsupported(f"{op} writes to an `out` argument")
@@ -357,6 +361,10 @@ def _check_write(
         meets = other != old and less(other.offset, extent(old)) and less(old.offset, extent(other))
         if meets and not _interleaved(old, other):
             raise Unsupported(f"{op} reads memory that it also writes")
+
+
+def _are_one(a: object, b: object) -> bool:
+    return _tensor(a)._memory is _tensor(b)._memory and _tensor(a)._meta == _tensor(b)._meta
 
 
 def _reads_in_step(op: OpOverload) -> bool:

@@ -97,6 +97,7 @@ def test_other_forms_of_mutation():
     def function(x, counts):
         y = torch.empty_like(x)
         torch.mul(x, 2, out=y)
+        torch.addmm(y, x[:, :3], x, alpha=2, out=y)
         y[x > 0] = 5
         y[0] = x[1]
         y.unsqueeze_(0).transpose_(1, 2)

@@ -31,7 +31,7 @@ from pycompile.capture.bytecode.steps import (
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.transforms import beneath_derivatives
-from pycompile.capture.interpreter.values import UnreadBool
+from pycompile.capture.interpreter.values import Unread
 from pycompile.capture.python_types import is_a
 from pycompile.graph.assumptions import check_truth
 from pycompile.tracing.constants import known_value
@@ -60,7 +60,7 @@ def guarded_truth(t: Trace, condition: StandIn) -> bool | None:
 
 def assumed_truth(t: Trace, frame: Frame, value: object) -> bool | None:
     """The truth of the condition that the frame is about to branch on, if the graph can check it instead."""
-    value = value.tensor if type(value) is UnreadBool else value
+    value = value.flag if type(value) is Unread else value
     if not is_a(t.heap.real(value), torch.Tensor) or (truth := _side_that_goes_on(frame)) is None:
         return None
     return truth if require_truth(t, value, truth) else None

@@ -28,7 +28,7 @@ from pycompile.capture.interpreter.values import (
     LazyValue,
     TracedArray,
     Unbuilt,
-    UnreadBool,
+    Unread,
     checked_length,
 )
 from pycompile.capture.proxies import ObjectId
@@ -248,7 +248,7 @@ class Heap:
             return value.kind
         if real is Unbuilt:
             raise CannotRebuild(value)
-        if real is UnreadBool:
+        if real is Unread:
             value.refuse()
         if (disguise := vars(real).get("stands_for")) is not None and real.__module__.startswith("pycompile."):
             cls = disguise

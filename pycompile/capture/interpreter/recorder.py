@@ -128,6 +128,8 @@ class Recorder:
         self.has_custom_operators = False
         self.watched_operators: set[object] = set()  # custom ones whose Python has been seen to run
         self.adapter: Callable[..., Any] | None = None  # while set, it rewrites each call
+        self.no_draws: Unsupported | None = None  # to raise at a call that may use the random generator
+        self.no_calls: Unsupported | None = None  # to raise at any call
         self._literals: dict[object, set[Symbol]] = {}  # tensors made only of numbers, with those that vary
         self._unpatched: dict[object, int] = {}  # torch's functions, with `Heap.module_writes` when last checked
         self._known_calls = KnownCalls()
@@ -357,6 +359,8 @@ class Recorder:
         wanted_grad: list[bool],
     ) -> None:
         """Checks and guards a call that has run on stand-ins. `made` is what the graph will get of it."""
+        if self.no_draws and (tracer.met_draw or tracer.met_custom_operator):
+            raise self.no_draws
         self._check(tracer, name, results, operands, wanted_grad)
         self._bound_sizes(name, made)
         self._guard_switches(tracer, name, leaves_of(torch.Tensor, made))
@@ -417,6 +421,8 @@ class Recorder:
                 )
 
     def add(self, function: Any, arguments: Any, result: Any) -> None:
+        if self.no_calls:
+            raise self.no_calls
         if len(self.graph.nodes) >= MAX_NODES:
             raise TooLong(f"it makes more than {MAX_NODES} torch calls")
         self.graph.provenance = Provenance(self.stack.origin(), self.stack.break_step)

@@ -23,8 +23,8 @@ from pycompile.capture.interpreter.values import SYMBOLIC, Raised
 from pycompile.capture.interpreter.wrappers import Wrappers
 from pycompile.capture.python_types import SINGULAR, container_kind, is_a, is_scalar
 from pycompile.capture.replay import SetHistory
-from pycompile.errors import Unsupported, UnsupportedUse
-from pycompile.graph import Modes, Origin
+from pycompile.errors import NoticedLater, Unsupported, UnsupportedUse
+from pycompile.graph import Modes, Origin, Provenance
 from pycompile.symbolic.scope import Scope
 from pycompile.tracing.standin import StandIn
 
@@ -100,6 +100,10 @@ class Trace:
         """Notes where the trace made an object. If it cannot be rebuilt, a graph break goes there."""
         self.created_at.setdefault(id(value), (value, self.stack.break_step))
         return value
+
+    def break_here(self, cause: str, *remedy: str) -> Unsupported:
+        """What to raise, at any later time, for a break at the present call."""
+        return NoticedLater(cause, *remedy).at(Provenance(self.stack.origin(), self.stack.break_step))
 
     def derived_from(self, function: Callable[[Any], Any], mapping: Any) -> Any:
         """A view of a dict, or an iterator over one. It stays tied to the dict, so it is rebuilt by the same call."""

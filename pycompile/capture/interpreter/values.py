@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from pycompile.capture.guards.sources import MISSING, Source
-from pycompile.errors import NoticedLater, Unsupported
-from pycompile.graph import Provenance
+from pycompile.errors import Unsupported
 from pycompile.tracing.standin import StandIn
 
 MAX_CONTAINER_LENGTH = 100_000
@@ -22,6 +21,8 @@ MAX_SYMBOLIC_WEIGHT = 64  # divisions: a recurrence that uses its state twice do
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 # Code that mentions one of these may look at its locals by name, so none of them is ever dead.
 INTROSPECTION = frozenset("locals vars dir eval exec breakpoint _getframe currentframe f_locals set_trace".split())
+
+Reading = tuple[Callable[..., object], Sequence[object]]  # a function and its arguments
 
 
 class LazyValue:
@@ -51,25 +52,23 @@ class TracedArray:
         return self.kind.__name__ != "ndarray"
 
 
-class UnreadBool:
-    """A Python bool that the graph computes. It may be passed on. Any look at it is a break where it was made."""
+class Unread:
+    """A value that is read after the graph has run. It may be passed on, but any look at it raises `refusal`."""
 
-    __slots__ = ("compared", "place", "tensor")
+    __slots__ = ("flag", "reading", "refusal")
 
-    def __init__(self, tensor: StandIn, place: Provenance, compared: Sequence[StandIn]) -> None:
-        self.tensor = tensor
-        self.place = place
-        self.compared = [(x, x._memory.writes) for x in compared]
-
-    def reading(self) -> tuple[Callable[..., object], *tuple[StandIn, ...]]:
-        """The call that gives it after the graph: `torch.equal` of what is `compared`, unless that has changed."""
-        if self.compared and all(x._memory.writes == writes for x, writes in self.compared):
-            return torch.equal, *[x for x, _ in self.compared]
-        return torch.Tensor.item, self.tensor
+    def __init__(
+        self,
+        reading: Callable[[], Reading],
+        refusal: Unsupported,
+        flag: StandIn | None,
+    ) -> None:
+        self.reading = reading  # asked when the trace has ended
+        self.refusal = refusal
+        self.flag = flag  # of a bool: the same as a tensor
 
     def refuse(self) -> NoReturn:
-        cause = "Python uses a bool that depends on a tensor's values"
-        raise NoticedLater(cause, "Keep the value in a tensor, for example with torch.where.").at(self.place)
+        raise self.refusal
 
 
 class Unbuilt:

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 
 from pycompile.capture.interpreter.branches import require_truth
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import UnreadBool
+from pycompile.capture.interpreter.values import Unread
 from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
-from pycompile.graph import Provenance, reading_values
+from pycompile.graph import reading_values
 from pycompile.graph.assumptions import add_checks
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.node import from_torch
@@ -55,7 +55,14 @@ def _compare(function: Function, spelling: Function, t: Trace, /, *args: object,
         return known.item()
     is_long = spelling is reading_values.equal and hint(operands[0]._meta.numel) > MAX_FUSED_EQUAL
     compared = [t.recorder.call(torch.Tensor.detach, (x,), {}) for x in operands if is_long]
-    unread = UnreadBool(flag, Provenance(t.stack.origin(), t.stack.break_step), compared)
+    writes = [x._memory.writes for x in compared]
+
+    def reading() -> tuple[Function, list[StandIn]]:
+        is_unchanged = compared and writes == [x._memory.writes for x in compared]
+        return (torch.equal, compared) if is_unchanged else (torch.Tensor.item, [flag])
+
+    cause = "Python uses a bool that depends on a tensor's values"
+    unread = Unread(reading, t.break_here(cause, "Keep the value in a tensor, for example with torch.where."), flag)
     t.heap.seal(unread, unread.refuse)
     return unread
 
