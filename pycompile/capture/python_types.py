@@ -35,7 +35,8 @@ C_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C.
 PYTHON_MODULES = ("torch.nn.functional", "torch.functional", "torch._tensor")
 INTERPRETED = frozenset(
     "__iter__ __hash__ __deepcopy__ __format__ __repr__ __reduce_ex__ __setstate__ backward share_memory_ module_load "
-    "register_post_accumulate_grad_hook rename_ __torch_function__ _convert gaussian_nll_loss".split()
+    "register_post_accumulate_grad_hook rename_ __torch_function__ _convert gaussian_nll_loss "
+    "upsample upsample_nearest upsample_bilinear".split()
 )
 
 

@@ -5,6 +5,8 @@ Each takes its original's arguments, and gives `NotImplemented` where the origin
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pycompile.graph.literals import from_numbers
+from pycompile.symbolic.expr import hint
+from pycompile.symbolic.node import from_torch
 
 FLOATS = (torch.float32, torch.float64)
 
@@ -67,6 +71,75 @@ def kron(input: Tensor, other: Tensor) -> object:
     blocks, within = (slice(None), None) * input.ndim, (None, slice(None)) * input.ndim
     shape = [a * b for a, b in zip(input.shape, other.shape, strict=True)]
     return (input[blocks] * other[within]).contiguous().view(shape)
+
+
+def block_diag(*tensors: Tensor) -> object:
+    if len({(x.dtype, x.device) for x in tensors}) > 1 or any(x.ndim > 2 for x in tensors):
+        return NotImplemented
+    blocks = [x[(None,) * (2 - x.ndim)] for x in tensors]
+    *starts, width = itertools.accumulate((x.shape[1] for x in blocks), initial=0)
+    with torch._C._DisableAutocast():  # which has a rule for `cat`
+        return torch.cat([F.pad(x, (at, width - at - x.shape[1])) for x, at in zip(blocks, starts, strict=True)])
+
+
+def matrix_norm(
+    input: Tensor, ord: float | str = "fro", dim: Sequence[int] = (-2, -1), keepdim: bool = False
+) -> object:
+    """The norms that are the largest or smallest sum of a column or a row."""
+    power = 2 if isinstance(ord, str) else abs(float(ord))
+    if power not in (1, math.inf) or input.dtype not in FLOATS or not input.numel():
+        return NotImplemented
+    if len(dim) != 2 or not all(-input.ndim <= at < input.ndim for at in dim) or (dim[0] - dim[1]) % input.ndim == 0:
+        return NotImplemented
+    summed, compared = (int(at) % input.ndim for at in (dim if power == 1 else dim[::-1]))
+    sums = torch.linalg.vector_norm(input, 1, summed, keepdim)
+    return (torch.amax if float(ord) > 0 else torch.amin)(sums, compared - (summed < compared and not keepdim), keepdim)
+
+
+def multi_dot(tensors: Sequence[Tensor]) -> object:
+    """The order of the products is the cheapest for the example's sizes."""
+    if len(tensors) < 3 or len({(x.dtype, x.device) for x in tensors}) > 1 or any(x.ndim != 2 for x in tensors):
+        return NotImplemented
+    sizes = [hint(from_torch(n)) for n in (tensors[0].shape[0], *[x.shape[1] for x in tensors])]
+
+    @functools.cache
+    def cheapest(start: int, end: int) -> tuple[int, int]:
+        """The cost of the product of these tensors, and where it is split."""
+        costs = (
+            (cheapest(start, at)[0] + cheapest(at, end)[0] + sizes[start] * sizes[at] * sizes[end], at)
+            for at in range(start + 1, end)
+        )
+        return min(costs, default=(0, start))
+
+    def product(start: int, end: int) -> Tensor:
+        at = cheapest(start, end)[1]
+        return tensors[start] if at == start else torch.mm(product(start, at), product(at, end))
+
+    return NotImplemented if torch._C._is_any_autocast_enabled() else product(0, len(tensors))
+
+
+def gradient(
+    input: Tensor, *, spacing: float | Sequence[float] = 1, dim: int | Sequence[int] | None = None, edge_order: int = 1
+) -> object:
+    dims = range(input.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    steps = spacing if isinstance(spacing, Sequence) else [spacing] * len(dims)
+    if input.dtype not in FLOATS or edge_order not in (1, 2) or any(isinstance(step, Tensor) for step in steps):
+        return NotImplemented
+    axes = [int(at) % input.ndim for at in dims if -input.ndim <= at < input.ndim]
+    if not len(set(axes)) == len(dims) == len(steps) or not all(input.shape[at] > edge_order for at in axes):
+        return NotImplemented
+
+    def along(axis: int, step: float) -> Tensor:
+        count = input.shape[axis]
+        first = [input.narrow(axis, at, 1) for at in range(edge_order + 1)]
+        last = [input.narrow(axis, count - 1 - at, 1) for at in range(edge_order + 1)]
+        inner = (input.narrow(axis, 2, count - 2) - input.narrow(axis, 0, count - 2)) / step / 2
+        if edge_order == 1:
+            return torch.cat([(first[1] - first[0]) / step, inner, (last[0] - last[1]) / step], axis)
+        before = -1.5 * first[0] + 2 * first[1] - 0.5 * first[2]
+        return torch.cat([before / step, inner, (0.5 * last[2] - 2 * last[1] + 1.5 * last[0]) / step], axis)
+
+    return tuple(map(along, axes, steps))
 
 
 def circular_pad(input: Tensor, pad: Sequence[int]) -> object:

@@ -26,6 +26,13 @@ CALLS = {
     "selection": lambda x: (x.masked_select(x[0] > 0), x.sgn() * x, torch.kron(x[:2], x)),
     "spectrogram": lambda x: torch.stft(x, 8, 3, 5, x.new_ones(5).cumsum(0), normalized=True, return_complex=True),
     "resampling": lambda x: F.interpolate(x[None], scale_factor=1.5, mode="nearest-exact"),
+    "inexact scales": lambda x: (
+        F.interpolate(x[None], scale_factor=1.7, mode="linear"),
+        F.interpolate(x[None, None], scale_factor=(1.3, 0.6), recompute_scale_factor=True),
+    ),
+    "matrices": lambda x: (torch.block_diag(x, x[0], x.T), torch.linalg.multi_dot([x, x.T, x, x.T])),
+    "norms": lambda x: (torch.linalg.matrix_norm(x, 1), torch.linalg.matrix_norm(x[None], -torch.inf, (2, 1), True)),
+    "differences": lambda x: (torch.gradient(x, spacing=[2, 0.5]), torch.gradient(x, dim=-1, edge_order=2)),
     "pooling": lambda x: F.adaptive_avg_pool1d(x, 4),
 }
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch.nn.functional as F
 
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import TailCall, handler
-from pycompile.graph import leaves, spellings
+from pycompile.graph import leaves, leaves_of, spellings
 from pycompile.graph.attention import with_dense_mask
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.standin import StandIn
@@ -21,6 +23,7 @@ from pycompile.tracing.standin import StandIn
 ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 ATTENTION_OPTIONS = {"scale": None, "enable_gqa": False}
 SCALE_UNITS = 64  # a scale that is a multiple of its reciprocal multiplies sizes without rounding
+MAX_SCALE = 2**20
 # By mode and number of dimensions.
 RESAMPLERS = {
     **{("nearest", rank): getattr(aten, f"upsample_nearest{rank}d").default for rank in (1, 2, 3)},
@@ -47,7 +50,15 @@ def _each(value: Any, rank: int) -> Sequence[Any]:
     return value if isinstance(value, (list, tuple)) else [value] * rank
 
 
+def _scaled(t: Trace, size: int, scale: float) -> object:
+    """The size times the scale, rounded down. Unless that product is exact, the guards compute it."""
+    if scale * SCALE_UNITS % 1 == 0:
+        return size * int(scale * SCALE_UNITS) // SCALE_UNITS
+    return t.call(math.floor, t.call(operator.mul, size, scale))
+
+
 def _resampling(
+    t: Trace,
     input: Any,
     size: Any,
     scale_factor: Any,
@@ -62,18 +73,20 @@ def _resampling(
     rank = input.ndim - 2
     scales = _each(scale_factor, rank)
     sizes = _each(size, rank)
-    operator = RESAMPLERS.get((mode, rank))
-    is_usual = not (antialias or recompute_scale_factor or ("nearest" in mode and align_corners is not None))
-    if not (operator and is_usual and len(scales) == len(sizes) == rank and (size is None) != (scale_factor is None)):
+    resampler = RESAMPLERS.get((mode, rank))
+    is_usual = not (antialias or ("nearest" in mode and align_corners is not None))
+    if not (resampler and is_usual and len(scales) == len(sizes) == rank and (size is None) != (scale_factor is None)):
         return None
     if size is None:
-        if not all(type(scale) in (int, float) and scale * SCALE_UNITS % 1 == 0 for scale in scales):
+        if not all(type(scale) in (int, float) and 0 < scale < MAX_SCALE for scale in scales):
             return None
-        sizes = [n * int(scale * SCALE_UNITS) // SCALE_UNITS for n, scale in zip(input.shape[2:], scales, strict=True)]
-        scales = [*map(float, scales)]
+        sizes = [_scaled(t, n, scale) for n, scale in zip(input.shape[2:], scales, strict=True)]
+        scales = [None if recompute_scale_factor else float(scale) for scale in scales]
+    elif recompute_scale_factor:
+        return None
     if "nearest" in mode:
-        return operator, [input, sizes, *scales]
-    return operator, [input, sizes, bool(align_corners), *scales]
+        return resampler, [input, sizes, *scales]
+    return resampler, [input, sizes, bool(align_corners), *scales]
 
 
 def _interpolate(function: Callable[..., object], t: Trace, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +94,7 @@ def _interpolate(function: Callable[..., object], t: Trace, /, *args: Any, **kwa
     call = inspect.signature(function).bind_partial(*args, **kwargs)
     call.apply_defaults()
     given = t.recorder.arguments({name: t.realize(value) for name, value in call.arguments.items()})
-    found = given and "input" in given and t.recorder.may_record(function) and _resampling(**given)
+    found = given and "input" in given and t.recorder.may_record(function) and _resampling(t, **given)
     return t.recorder.call(*found, {}) if found else t.recorder.call(function, args, kwargs, must=True)
 
 
@@ -112,8 +125,9 @@ def _respelled(
     **kwargs: object,
 ) -> object:
     """Records another spelling of a call on symbolic sizes. `fixed` are its first arguments."""
-    tensor = t.realize(args[0]) if args else None
-    if type(tensor) is StandIn and torch.SymInt in map(type, tensor.shape) and t.recorder.may_record(function):
+    tensors = leaves_of(StandIn, t.recorder.arguments({"args": tuple(args)}))
+    is_symbolic = any(torch.SymInt in map(type, tensor.shape) for tensor in tensors)
+    if is_symbolic and t.recorder.may_record(function):
         try:
             inspect.signature(spelling).bind(*fixed, *args, **kwargs)
         except TypeError:
@@ -124,12 +138,18 @@ def _respelled(
 
 
 SPELLINGS: dict[str, tuple[Callable[..., object], tuple[object, ...]]] = {
-    **{name: (getattr(spellings, name), ()) for name in ("masked_select", "sgn", "kron", "stft")},
+    **{
+        name: (getattr(spellings, name), ())
+        for name in ("masked_select", "sgn", "kron", "stft", "gradient", "block_diag")
+    },
     **{name: (spellings.moments, ("std" in name, "mean" in name)) for name in ("var", "std", "var_mean", "std_mean")},
 }
 for _name, _spelling in SPELLINGS.items():
     for _original in (getattr(owner, _name) for owner in (torch, torch.Tensor) if hasattr(owner, _name)):
         handler(_original)(functools.partial(_respelled, _original, *_spelling))
+for _name in ("matrix_norm", "multi_dot"):
+    _original = getattr(torch.linalg, _name)
+    handler(_original)(functools.partial(_respelled, _original, getattr(spellings, _name), ()))
 
 
 @handler(F.scaled_dot_product_attention)

@@ -22,7 +22,7 @@ from pycompile.capture.interpreter.numbers import constant_fold
 from pycompile.capture.interpreter.optional_blocks import true_positions
 from pycompile.capture.interpreter.rolled import Site
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.python_types import is_a, is_library_module, is_torch_call
+from pycompile.capture.python_types import PYTHON_MODULES, is_a, is_library_module
 from pycompile.capture.registry import TailCall, handler, named_handler
 from pycompile.errors import Unsupported, UnsupportedUse
 from pycompile.graph import Modes, leaves
@@ -101,7 +101,7 @@ def warn(t: Trace, message: object, category: object = None, *options: object, *
     is_decorator = caller.__code__.co_qualname.startswith("deprecated.__call__.")
     wrapped = [value for value in map(cell_contents, caller.__closure__ or ()) if callable(value)]
     wraps_library = all(is_library_module(getattr(x, "__module__", None) or "builtins") for x in wrapped)
-    if not (is_torch_call(caller) or (is_decorator and wraps_library)):
+    if not (caller.__globals__.get("__name__") in PYTHON_MODULES or (is_decorator and wraps_library)):
         raise Unsupported("a warning is given")
     origin = t.stack.origin(skip=1) or t.stack.frames[-1].origin
     try:
