@@ -12,11 +12,6 @@ def odd_tail(function):
     return lambda z: (function(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
 
 
-def scaled_erfc(t):
-    x = 3 * (1 + t) / (1 - t)
-    return (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x)
-
-
 def stirling_tail(z):
     x = 1 / mp.sqrt(z)
     return (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2) * x
@@ -33,6 +28,20 @@ def erf_root(count):
     return list(coefficients), mp.norm(rows * coefficients - wanted, mp.inf)
 
 
+def erfc_quotient(degree, end):
+    """P and Q, where exp(a^2) erfc(a) = P(a) / Q(a) and both end in 1, by reweighted least squares. And the error."""
+    places = [end / (end + 3) * (1 - mp.cospi((at + 0.5) / 80)) / 2 for at in range(80)]
+    points = [(a, mp.exp(a * a) * mp.erfc(a)) for a in (3 * t / (1 - t) for t in places)]
+    below = [1]
+    for _ in range(5):
+        weighted = [(a, f, 1 / (f * mp.polyval(below, a))) for a, f in points]
+        powers = range(degree + 1, 0, -1)
+        rows = [[*[w * a**n for n in powers[1:]], *[-w * f * a**n for n in powers]] for a, f, w in weighted]
+        found = list(mp.lu_solve(mp.matrix(rows), mp.matrix([w * (f - 1) for _, f, w in weighted])))
+        above, below = [*found[:degree], 1], [*found[degree:], 1]
+    return above, below, max(abs(mp.polyval(above, a) / mp.polyval(below, a) / f - 1) for a, f in points)
+
+
 def show(name, coefficients, error, digits):
     print(f"{name} {float(error):.1e}:", ", ".join(f"{float(x):.{digits}g}" for x in coefficients))
 
@@ -47,7 +56,6 @@ FITS = {
     "cos": (lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, (TINY, QUARTER_TURN), 4, 7),
     "atan": (odd_tail(mp.atan), (TINY, 1), 9, 21),
     "asin": (odd_tail(mp.asin), (TINY, 0.25), 6, 13),
-    "erfc": (scaled_erfc, (-1, 0.81), 11, 24),
     "lgamma near 2": (lambda t: mp.loggamma(2 + t) / t, (-0.5, 0.5001), 9, 19),
     "lgamma beyond 7.5": (stirling_tail, (TINY, 7.5**-2), 2, 6),
 }
@@ -58,3 +66,7 @@ if __name__ == "__main__":
             if count:
                 show(name, *mp.chebyfit(function, interval, count, error=True), digits)
     show("erf", *erf_root(22), 17)
+    for degree, end, digits in ((4, 10.1, 9), (9, 27.3, 17)):
+        *quotient, error = erfc_quotient(degree, mp.mpf(end))
+        for coefficients in quotient:
+            show("erfc", coefficients, error, digits)

@@ -193,9 +193,9 @@ INLINE Vector update_softmax(float* scores, i64 seen, float* peaks, float* sums)
     other = at_least(other, get(scores + min(key + 1, seen - 1) * kNr));
   }
   peak = at_least(peak, other);
-  const Vector shift = finite_or_zero(peak), shrink = exp(get(peaks) - shift);
+  const Vector shift = finite_or_zero(peak), shrink = normal_exp(get(peaks) - shift);
   for (i64 key = 0; key < seen; ++key) {
-    const Vector weight = exp(get(scores + key * kNr) - shift);
+    const Vector weight = normal_exp(get(scores + key * kNr) - shift);
     put(scores + key * kNr, weight);
     sum += weight;
   }
@@ -297,7 +297,7 @@ void differentiate(Scores& block, Space space) {
       products.multiply(values, {gradient_panels + at * width, kNr}, seen, used, width, grads + at, wide, kAssign);
       for (i64 lane = at; lane < at + used; lane += kLanes)
         for (i64 place = lane; place < seen * wide; place += wide) {
-          const Vector weight = exp(get(weights + place) - get(log_sums + lane));
+          const Vector weight = normal_exp(get(weights + place) - get(log_sums + lane));
           put(weights + place, weight);
           put(grads + place, weight * (get(grads + place) - get(offsets + lane)) * float(job.scale));
         }

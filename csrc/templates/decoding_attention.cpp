@@ -21,7 +21,7 @@ INLINE T* row_of(const Heads& heads, i64 batch, i64 head, i64 position) {
 }
 
 INLINE float finite_or_zero(float peak) { return peak == -kInfinity ? 0 : peak; }
-INLINE float exp_of(float x) { return exp(broadcast(x))[0]; }
+INLINE float exp_of(float x) { return normal_exp(broadcast(x))[0]; }
 
 // The online softmax of one query. The weighted sum of the values follows it in memory, in the order of their pairs.
 struct alignas(64) Softmax {
@@ -117,7 +117,7 @@ float update_softmax(Softmax& softmax, float* scores, i64 count) {
   const float peak = across_lanes(peaks, [](auto a, auto b) { return a < b ? b : a; })[0];
   const float shift = finite_or_zero(peak), shrink = exp_of(softmax.peak - shift);
   for (i64 at = 0; at < count; at += kLanes) {
-    const Vector weights = exp(get(scores + at) - shift);
+    const Vector weights = normal_exp(get(scores + at) - shift);
     put(scores + at, weights);
     sums += weights;
   }

@@ -24,6 +24,9 @@ INLINE Vector broadcast(float value) { return splat<float, kLanes>(value); }
 INLINE Vector get(const float* from) { return load<kLanes>(from, kLanes); }
 INLINE void put(float* to, Vector x) { store(to, x, kLanes); }
 
+// For the weights of a softmax. As in ATen's attention none is subnormal, which would slow each product a hundredfold.
+INLINE Vector normal_exp(Vector x) { return FloatExp(x, -87.3).exp(); }
+
 struct Range {
   i64 first, count;
 };

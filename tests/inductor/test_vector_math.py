@@ -89,6 +89,18 @@ def test_error_bounds_and_special_values(name, dtype):
     assert errors[worst] <= BOUNDS[name][dtype == torch.float64], [x[worst].item() for x in operands]
 
 
+def test_square_roots_are_correctly_rounded():
+    """The hardest lie next to the squares of whole numbers, and of the midpoints between neighbouring floats."""
+    roots = np.concatenate([np.arange(1.0, 9000), np.random.default_rng(0).uniform(1, 2, 30_000)])
+    middles = roots.astype(np.longdouble) + np.spacing(roots) / 2
+    squares = np.concatenate([roots**2, (middles**2).astype(np.float64)])
+    hard = [np.nextafter(squares, towards) * scale for towards in (0, squares, np.inf) for scale in (1, 2.0**-1000)]
+    x = torch.cat([*map(torch.from_numpy, hard), samples(torch.float64), torch.tensor([-0.0, *SPECIAL]).double()])
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(pycompile.compile(torch.sqrt)(x), np.sqrt(x.numpy()))
+    assert_compiled(kernels=1)
+
+
 def test_sigmoid_s_error_bound():
     x = samples(torch.float32).nan_to_num().clamp(-80, 80)
     got, precise = pycompile.compile(torch.sigmoid)(x), x.double().sigmoid()

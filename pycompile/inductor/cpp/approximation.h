@@ -9,8 +9,10 @@ template <class X>
 constexpr bool is_single = sizeof(Lane<X>) == 4;
 template <class X>
 using Integers = decltype(X{} < X{});  // as wide as the lanes, which is also what a comparison gives
+unsigned unsigned_like(float);
+u64 unsigned_like(double);
 template <class X>
-using Unsigned = V<u64, lanes<X>>;
+using Unsigned = V<decltype(unsigned_like(Lane<X>{})), lanes<X>>;
 
 constexpr double kPi = 3.141592653589793, kLn2 = 0.6931471805599453, kLn2Low = 2.3190468138462996e-17;
 constexpr double kLog2E = 1.4426950408889634, kInfinity = __builtin_inf();
@@ -20,24 +22,56 @@ INLINE X constant(double value) {
   return splat<Lane<X>, lanes<X>>(value);
 }
 
-// A long one is summed as its even and its odd terms, which need not wait for each other.
+// Four chains of Horner's rule in x^4, which need not wait for each other.
 template <class X, class... Lower>
-INLINE X polynomial(X x, double highest, double second, Lower... lower) {
-  X ahead = constant<X>(highest), behind = constant<X>(second), next;
-  if constexpr (sizeof...(lower) > 12) {
-    ((next = fma(ahead, x * x, constant<X>(lower)), ahead = behind, behind = next), ...);
-    return fma(ahead, x, behind);
-  } else {
-    next = fma(ahead, x, behind);
-    ((next = fma(next, x, constant<X>(lower))), ...);
-    return next;
-  }
+INLINE X long_polynomial(X x, double first, double second, double third, double fourth, Lower... lower) {
+  const X square = x * x, power = square * square;
+  X a = constant<X>(first), b = constant<X>(second), c = constant<X>(third), d = constant<X>(fourth), next;
+  ((next = fma(a, power, constant<X>(lower)), a = b, b = c, c = d, d = next), ...);
+  return fma(fma(a, x, b), square, fma(c, x, d));
+}
+
+template <class X, class... Lower>
+INLINE X polynomial(X x, double highest, Lower... lower) {
+  if constexpr (sizeof...(lower) >= 10) return long_polynomial(x, highest, lower...);
+  X sum = constant<X>(highest);
+  ((sum = fma(sum, x, constant<X>(lower))), ...);
+  return sum;
 }
 
 template <class X>
 INLINE X within(X x, double low, double high) {
   return at_most(at_least(x, constant<X>(low)), constant<X>(high));
 }
+
+// 2^n, for the whole number nearest to x times a factor. It is zero where x is at most `least`: a product that
+// underflows is slow, and masked softmax is full of them.
+template <class X>
+struct PowerOfTwo {
+  ALWAYS PowerOfTwo(X x, double factor, double least)
+      : x(x),
+        least(constant<X>(least)),
+        shifted(fma(x, constant<X>(factor), constant<X>(kShift))),
+        n(shifted - kShift) {}
+
+  // The product may underflow gradually, or overflow.
+  ALWAYS X times(X value) const {
+    if constexpr (has_avx512<X>) {
+      unsigned short is_above;
+      PACKED("vcmpnle_uqp", "%2, %1, %0", : "=Yk"(is_above) : "v"(x), "vm"(least));
+      PACKED("vscalefp", "%2, %1, %0%{%3%}%{z%}", : "=v"(value) : "v"(value), "v"(n), "Yk"(is_above));
+      return value;
+    } else {
+      constexpr int fraction = is_single<X> ? 23 : 52;
+      const Unsigned<X> exponents = (Unsigned<X>)shifted, half = exponents >> 1;
+      return value * (X)(half << fraction) * (X)((exponents - half) << fraction & (Unsigned<X>)(x > least));
+    }
+  }
+
+  // Adding it rounds to a whole number, and leaves the biased exponents of two factors in the low bits.
+  static constexpr Lane<X> kShift = is_single<X> ? 0x1.8p23 + 254 : 0x1.8p52 + 2046;
+  X x, least, shifted, n;
+};
 
 LIBM(libm_exp, exp);
 LIBM(libm_expm1, expm1);

@@ -3,31 +3,25 @@
 
 // The error function.
 
-// (1 + 2a) exp(a^2) erfc(a) is nearly constant, and a polynomial in (a - 3) / (a + 3) (Shepherd and Laframboise).
-template <class X>
-INLINE X erfc_of_positive(X a) {
-  a = at_most(a, constant<X>(28));
-  const X t = (a - 3) / (a + 3), square = a * a;
-  X series;
-  if constexpr (is_single<X>)
-    series = polynomial(t, -0.000178057114, -0.000594872364, 0.00202109679, 0.00241745384, -0.0238511187, 0.0683390901,
-                        -0.119253816, 0.129641478, -0.0475639967, -0.135620976, 1.25300808);
-  else
-    series =
-        polynomial(t, -1.0358900264625362e-09, -6.3815613179714654e-09, -5.787278757258717e-09, 4.0865043012550851e-08,
-                   8.9680788178220013e-08, -1.4374854814582059e-07, -6.0543414151259038e-07, 3.6041391424553632e-07,
-                   3.4659462701127177e-06, -7.3405576327029396e-07, -2.0098140104326459e-05, 4.950525896802342e-06,
-                   0.00012509875605411683, -0.00010516005900216758, -0.00077983217817383739, 0.0018886903980503897,
-                   0.0025293918070282808, -0.02377051492195735, 0.068308027344462507, -0.11927366341516651,
-                   0.12964515870274859, -0.047562294353453112, -0.13562110612458109, 1.2530080582697296);
-  const X scaled = series / fma(a, constant<X>(2), constant<X>(1));
-  return fma(scaled, fma(-a, a, square), scaled) * vector_exp(-square);  // with what rounding the square lost
-}
-
+// For a positive a, exp(a^2) erfc(a) is a quotient of polynomials whose terms do not cancel.
 template <class X>
 INLINE X vector_erfc(X x) {
-  const X result = erfc_of_positive(abs(x));
-  return x == 0 ? constant<X>(1) : x < 0 ? 2 - result : result;
+  const X a = at_most(abs(x), constant<X>(28)), square = a * a;
+  X above, below;
+  if constexpr (is_single<X>) {
+    above = polynomial(a, 0.0324471056, 0.227660016, 0.72844825, 1.23552541, 1);
+    below = polynomial(a, 0.0575102735, 0.403544099, 1.319454, 2.39582196, 2.36390496, 1);
+  } else {
+    above = polynomial(a, 6.1680673122886524e-05, 0.0011761060122262501, 0.010973934354035588, 0.064835279260975084,
+                       0.26530189571485568, 0.77711331441693321, 1.6297166969862071, 2.3693215333395963,
+                       2.1883580301623504, 1);
+    below = polynomial(a, 0.00010932614660346677, 0.002084593630390979, 0.019505455282137148, 0.11595983708039839,
+                       0.47990610335628642, 1.4338138902405564, 3.1141276024807043, 4.8333471281023197,
+                       5.1118586894565725, 3.3167371972578548, 1);
+  }
+  const X quotient = fma(above, fma(-a, a, square), above) / below;  // with what rounding the square lost
+  const X result = quotient * vector_exp(-square);
+  return x < 0 ? 2 - result : result;
 }
 
 template <class X>
@@ -96,11 +90,11 @@ INLINE X vector_hypot(X x, X y) {
   return or_library(is_ordinary, sqrt(fma(x, x, y * y)), [&] { return libm_hypot(x, y); });
 }
 
-// It is exact. The rounded quotient is right or one too large, and either remainder fits.
+// It is exact. The rounded quotient is right or one too large, and either remainder fits. Unused lanes divide by zero.
 template <class X>
 INLINE X vector_fmod(X x, X y) {
   const X a = abs(x), b = abs(y), quotient = trunc(a / b), rest = fma(-quotient, b, a);
-  const auto is_ordinary = (quotient < Lane<X>(is_single<X> ? 0x1p23 : 0x1p52)) & (b < Lane<X>(kInfinity));
+  const auto is_ordinary = ((quotient < Lane<X>(is_single<X> ? 0x1p23 : 0x1p52)) | (b == 0)) & (b < Lane<X>(kInfinity));
   return or_library(is_ordinary, copysign(rest < 0 ? rest + b : rest, x), [&] { return libm_fmod(x, y); });
 }
 

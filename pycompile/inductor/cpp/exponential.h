@@ -2,42 +2,57 @@
 
 // The commonest functions of float32, which are inline on every host.
 
-// x = n ln 2 + r. Gives exp(r) - 1, and 2^n as two factors so that it may underflow gradually or overflow.
+// x = n ln 2 + r, in float32. exp(x) is (1 + r + r^2 series) 2^n, or zero if x is at most `least`.
 template <class X>
-INLINE X reduced_exp(X x, X& first_scale, X& second_scale) {
-  auto constant = splat<float, lanes<X>>;
-  x = within(x, -110.f, 89.f);
-  X shifted = fma(x, constant(1.44269504f), constant(0x1.8p23f + 254)), n = shifted - (0x1.8p23f + 254);
-  X r = accumulate(accumulate(x, n, constant(-0.693145752f)), n, constant(-1.42860677e-6f));
-  Mask<X> exponents = (Mask<X>)shifted, half = exponents >> 1;
-  // Where the result is zero, so is a factor: a product that underflows is slow, and masked softmax is full of them.
-  first_scale = (X)(half << 23), second_scale = (X)((exponents - half) << 23 & (x > -104.f));
-  return fma(polynomial(r, 0.00138146019f, 0.00836871542f, 0.0416683879f, 0.166665206f, 0.499999934f), r * r, r);
+struct FloatExp {
+  ALWAYS explicit FloatExp(X x, double least = -104) : power(within(x, -110, 89), kLog2E, least) {
+    r = accumulate(accumulate(power.x, power.n, constant<X>(-0.693145752f)), power.n, constant<X>(-1.42860677e-6f));
+    series = polynomial(r, 0.00138146019f, 0.00836871542f, 0.0416683879f, 0.166665206f, 0.499999934f);
+  }
+
+  ALWAYS X exp() const { return power.times(fma(fma(series, r, constant<X>(1)), r, constant<X>(1))); }
+
+  ALWAYS X expm1() const {
+    const X small = fma(series, r * r, r), scale = power.times(constant<X>(1));
+    return power.x == 0 ? power.x : power.x > 80.f ? power.times(small + 1) : fma(small, scale, scale - 1);
+  }
+
+  PowerOfTwo<X> power;
+  X r, series;
+};
+
+// x = 2^n m, with m from `top` / 2 to `top`. In AVX-512, n or m is not finite where the logarithm of x is not.
+template <class X>
+INLINE X split_by_instructions(X x, double top, X& n) {
+  X m;
+  PACKED("vgetexpp", "%1, %0", : "=v"(n) : "v"(x));
+  PACKED("vgetmantp", "$12, %1, %0", : "=v"(m) : "v"(x));  // from 1 to 2, or NaN if x is negative
+  const auto is_large = m >= Lane<X>(top);
+  n = is_large ? n + 1 : n;
+  return is_large ? m * Lane<X>(0.5) : m;
 }
 
+// `result`, or else what every logarithm of x is.
 template <class X>
-INLINE X float_exp(X x) {
-  X first, second, small = reduced_exp(x, first, second);
-  return fma(small, first, first) * second;
-}
-
-template <class X>
-INLINE X float_expm1(X x) {
-  X first, second, small = reduced_exp(x, first, second), scale = first * second;
-  return x == 0 ? x : x > 80.f ? fma(small, first, first) * second : fma(small, scale, scale - 1.f);
+INLINE X unless_special(X x, X result) {
+  if constexpr (has_avx512<X>) return result;
+  const X special = x == 0 ? constant<X>(-kInfinity) : x < 0 ? constant<X>(__builtin_nan("")) : x;
+  return (x > 0) & (x < Lane<X>(kInfinity)) ? result : special;
 }
 
 // x = 2^n m, with m between 2/3 and 4/3. Gives what `combine` makes of n and log(m), or what every logarithm of x is.
 template <class X, class Combine>
 INLINE X float_log(X x, Combine combine) {
-  auto constant = splat<float, lanes<X>>;
-  Mask<X> is_tiny = x < 0x1p-126f, bits = (Mask<X>)(is_tiny ? x * 0x1p23f : x), n = (bits - 0x3f2aaaab) >> 23;
-  X m = (X)(bits - (n << 23)) - 1.f;
-  X series = polynomial(m, -0.129489578f, 0.140047689f, -0.12167156f, 0.140011584f, -0.166823056f, 0.200107477f,
-                        -0.249997175f, 0.333332084f, -0.5f);
-  X result = combine(cast<float>(n - (is_tiny & 23)), fma(series, m * m, m));
-  X special = x == 0 ? constant(-__builtin_inff()) : x < 0 ? constant(__builtin_nanf("")) : x;
-  return (x > 0) & (x < __builtin_inff()) ? result : special;
+  X n, m;
+  if constexpr (has_avx512<X>) {
+    m = split_by_instructions(x, 4.f / 3, n);
+  } else {
+    Mask<X> is_tiny = x < 0x1p-126f, bits = (Mask<X>)(is_tiny ? x * 0x1p23f : x), whole = (bits - 0x3f2aaaab) >> 23;
+    m = (X)(bits - (whole << 23)), n = cast<float>(whole - (is_tiny & 23));
+  }
+  const X f = m - 1, series = polynomial(f, -0.129489578f, 0.140047689f, -0.12167156f, 0.140011584f, -0.166823056f,
+                                         0.200107477f, -0.249997175f, 0.333332084f, -0.5f);
+  return unless_special(x, combine(n, fma(series, f * f, f)));
 }
 
 template <class X>
@@ -63,49 +78,54 @@ INLINE X float_erf(X x) {
 
 // Exponentials.
 
-// x = n ln 2 + r, in float64. exp(x) is (1 + r + tail) times the two scales, which have the product 2^n.
+// x = n ln 2 + r, in float64. exp(x) is (1 + r + r^2 series) 2^n.
 template <class X>
-struct ReducedExp {
-  ALWAYS explicit ReducedExp(X x, X low = X{}) {
-    const X clamped = within(x, -750, 710), shifted = fma(clamped, constant<X>(kLog2E), constant<X>(0x1.8p52 + 2046));
-    const X n = shifted - (0x1.8p52 + 2046);
-    const X high = fma(n, constant<X>(-kLn2), clamped), rest = fma(n, constant<X>(-kLn2Low), x == clamped ? low : X{});
-    r = high + rest;
-    const X series =
-        polynomial(r, 2.0915668712465504e-09, 2.510535295938823e-08, 2.7557271012124399e-07, 2.7557255073124777e-06,
-                   2.4801587327977992e-05, 0.00019841269875078824, 0.001388888888888285, 0.0083333333333260613,
-                   0.041666666666666671, 0.16666666666666671, 0.5);
-    tail = fma(series, r * r, (high - r) + rest);
-    const Unsigned<X> exponents = (Unsigned<X>)shifted, half = exponents >> 1;
-    first_scale = (X)(half << 52), second_scale = x > -746 ? (X)((exponents - half) << 52) : X{};
+struct DoubleExp {
+  ALWAYS explicit DoubleExp(X x) : power(within(x, -750, 710), kLog2E, -746) {
+    high = fma(power.n, constant<X>(-kLn2), power.x);
+    r = fma(power.n, constant<X>(-kLn2Low), high);
   }
 
-  // It rounds once, so that a power which float64 holds comes out exactly.
-  ALWAYS X exp() const {
-    const Extended<X> sum = exact_sum(constant<X>(1), r);
-    return (sum.high + (sum.low + tail)) * first_scale * second_scale;
+  ALWAYS static X series(X r) {
+    return polynomial(r, 2.0915668712465504e-09, 2.510535295938823e-08, 2.7557271012124399e-07, 2.7557255073124777e-06,
+                      2.4801587327977992e-05, 0.00019841269875078824, 0.001388888888888285, 0.0083333333333260613,
+                      0.041666666666666671, 0.16666666666666671, 0.5);
   }
 
-  X r, tail, first_scale, second_scale;
+  ALWAYS X exp() const { return power.times(fma(series(r), r * r, r) + 1); }
+
+  ALWAYS X expm1() const {
+    const X small = fma(series(r), r * r, r), scale = power.times(constant<X>(1));
+    return power.x == 0 ? power.x : power.x > 700 ? power.times(small + 1) : fma(small, scale, scale - 1);
+  }
+
+  // exp(x + low), rounded once, so that a power which float64 holds comes out exactly.
+  ALWAYS X extended_exp(X low) const {
+    const X rest = fma(power.n, constant<X>(-kLn2Low), abs(low) < 0x1p-30 ? low : X{}), whole = high + rest;
+    const Extended<X> sum = exact_sum(constant<X>(1), whole);
+    return power.times(sum.high + (sum.low + fma(series(whole), whole * whole, (high - whole) + rest)));
+  }
+
+  PowerOfTwo<X> power;
+  X high, r;
 };
 
 template <class X>
-INLINE X vector_exp(X x) {
+INLINE auto reduced_exp(X x) {
   if constexpr (is_single<X>)
-    return float_exp(x);
+    return FloatExp(x);
   else
-    return ReducedExp(x).exp();
+    return DoubleExp(x);
+}
+
+template <class X>
+INLINE X vector_exp(X x) {
+  return reduced_exp(x).exp();
 }
 
 template <class X>
 INLINE X vector_expm1(X x) {
-  if constexpr (is_single<X>) {
-    return float_expm1(x);
-  } else {
-    const ReducedExp reduced(x);
-    const X scale = reduced.first_scale * reduced.second_scale;
-    return x == 0 ? x : x > 700 ? reduced.exp() : fma(reduced.r + reduced.tail, scale, scale - 1);
-  }
+  return reduced_exp(x).expm1();
 }
 
 // 2^f for an f from -1/2 to 1/2, in the precision of float32 or of float64.
@@ -114,24 +134,16 @@ INLINE X exp2_of_fraction(X f) {
   if constexpr (IsSingle)
     return polynomial(f, 0.00015453632, 0.00133908753, 0.00961808139, 0.0555035709, 0.240226508, 0.693147188, 1);
   else
-    return polynomial(f, 4.4551040215865666e-10, 7.0725895791959226e-09, 1.017806164013529e-07, 1.3215442569768799e-06,
-                      1.5252733831400155e-05, 0.00015403530441765838, 0.0013333558146415717, 0.0096181291076068709,
-                      0.055504108664821597, 0.24022650695910097, 0.69314718055994529, 1);
+    return fma(polynomial(f, 4.4551040215865666e-10, 7.0725895791959226e-09, 1.017806164013529e-07,
+                          1.3215442569768799e-06, 1.5252733831400155e-05, 0.00015403530441765838, 0.0013333558146415717,
+                          0.0096181291076068709, 0.055504108664821597, 0.24022650695910097, 0.69314718055994529),
+               f, constant<X>(1));
 }
 
 template <class X>
 INLINE X vector_exp2(X x) {
-  if constexpr (is_single<X>) {
-    const X clamped = within(x, -160, 130), shifted = clamped + (0x1.8p23f + 254);
-    const Mask<X> exponents = (Mask<X>)shifted, half = exponents >> 1;
-    const X power = exp2_of_fraction<true>(clamped - (shifted - (0x1.8p23f + 254)));
-    return power * (X)(half << 23) * (X)((exponents - half) << 23 & (x > -151.f));
-  } else {
-    const X clamped = within(x, -1080, 1030), shifted = clamped + (0x1.8p52 + 2046);
-    const Unsigned<X> exponents = (Unsigned<X>)shifted, half = exponents >> 1;
-    const X power = exp2_of_fraction<false>(clamped - (shifted - (0x1.8p52 + 2046)));
-    return power * (X)(half << 52) * (x > -1076 ? (X)((exponents - half) << 52) : X{});
-  }
+  const PowerOfTwo power(is_single<X> ? within(x, -160, 130) : within(x, -1080, 1030), 1, is_single<X> ? -151 : -1076);
+  return power.times(exp2_of_fraction<is_single<X>>(power.x - power.n));
 }
 
 // Logarithms.
@@ -139,12 +151,16 @@ INLINE X vector_exp2(X x) {
 // x = 2^n m, with m between 1 / sqrt(2) and sqrt(2), in float64. log(m) is 2 atanh(s), for s = (m - 1) / (m + 1).
 template <class X>
 struct ReducedLog {
-  ALWAYS explicit ReducedLog(X x) : x(x) {
-    constexpr u64 root_half = 0x3fe6a09e667f3bcd;
-    const auto is_tiny = x < 0x1p-1022;
-    const Unsigned<X> bits = (Unsigned<X>)(is_tiny ? x * 0x1p54 : x) + (0x3ff0000000000000 - root_half);
-    m = (X)((bits & 0xfffffffffffff) + root_half);
-    n = (X)(bits >> 52 | 0x4330000000000000) - (is_tiny ? constant<X>(0x1p52 + 1077) : constant<X>(0x1p52 + 1023));
+  ALWAYS explicit ReducedLog(X x) {
+    if constexpr (has_avx512<X>) {
+      m = split_by_instructions(x, 1.4142135623730951, n);
+    } else {
+      constexpr u64 root_half = 0x3fe6a09e667f3bcd;
+      const auto is_tiny = x < 0x1p-1022;
+      const Unsigned<X> bits = (Unsigned<X>)(is_tiny ? x * 0x1p54 : x) + (0x3ff0000000000000 - root_half);
+      m = (X)((bits & 0xfffffffffffff) + root_half);
+      n = (X)(bits >> 52 | 0x4330000000000000) - (is_tiny ? constant<X>(0x1p52 + 1077) : constant<X>(0x1p52 + 1023));
+    }
   }
 
   // (atanh(s) - s - s^3 / 3) / s^5
@@ -170,13 +186,7 @@ struct ReducedLog {
     return exact_sum(second.high, (first.low + second.low) + (whole.low + cubic.low) + (s.low + s.low));
   }
 
-  // `result`, or else what every logarithm of x is.
-  ALWAYS X unless_special(X result) const {
-    const X special = x == 0 ? constant<X>(-kInfinity) : x < 0 ? constant<X>(__builtin_nan("")) : x;
-    return (x > 0) & (x < kInfinity) ? result : special;
-  }
-
-  X x, m, n;
+  X m, n;
 };
 
 // As `float_log`, in either precision.
@@ -186,7 +196,7 @@ INLINE X logarithm(X x, Combine combine) {
     return float_log(x, combine);
   } else {
     const ReducedLog reduced(x);
-    return reduced.unless_special(combine(reduced.n, reduced.log_of_m()));
+    return unless_special(x, combine(reduced.n, reduced.log_of_m()));
   }
 }
 
@@ -210,7 +220,7 @@ INLINE X vector_log2(X x) {
 template <class X>
 INLINE X vector_log10(X x) {
   return logarithm(x, [](X n, X log_of_m) ALWAYS {
-    const X rest = n * Lane<X>(is_single<X> ? -1.432098883924482e-08 : -2.8037281277851704e-18);
+    const X rest = within(n, -2000, 2000) * Lane<X>(is_single<X> ? -1.432098883924482e-08 : -2.8037281277851704e-18);
     return fma(n, constant<X>(0.30102999566398120), fma(log_of_m, constant<X>(0.4342944819032518), rest));
   });
 }
@@ -236,7 +246,7 @@ INLINE X vector_pow(X x, X y) {
     result = in_double([](auto a, auto b) ALWAYS { return short_pow(a, b); }, base, y);
   } else {
     const Extended<X> power = ReducedLog(base).extended_log() * Extended<X>{y, X{}};
-    result = ReducedExp(power.high, power.low).exp();
+    result = DoubleExp(power.high).extended_exp(power.low);
   }
   result = base == 0 ? (y > 0 ? X{} : y < 0 ? infinity : constant<X>(1)) : result;
   const auto is_whole = round(y) == y;

@@ -47,6 +47,14 @@ constexpr bool in_register = sizeof(X) == 16 || sizeof(X) == 32;
 template <class X>
 constexpr bool in_register = false;
 #endif
+// Whether it also has AVX-512's instructions, such as those for exponents.
+#if defined(__AVX512F__)
+template <class X>
+constexpr bool has_avx512 = in_register<X>;
+#else
+template <class X>
+constexpr bool has_avx512 = false;
+#endif
 #define PACKED(name, operands, ...)      \
   if constexpr (sizeof(Lane<X>) == 4)    \
     asm(name "s " operands __VA_ARGS__); \
@@ -148,8 +156,11 @@ INLINE bool any_lane(M mask) {
     int signs;
     asm("vmovmskps %1, %0" : "=r"(signs) : "x"(mask));
     return signs;
-  }
-  if constexpr (lanes<M> == 1) {
+  } else if constexpr (in_register<M>) {
+    unsigned short signs;
+    asm("vpmovd2m %1, %0" : "=k"(signs) : "v"(mask));
+    return signs;
+  } else if constexpr (lanes<M> == 1) {
     return mask[0];
   } else {
     V<Lane<M>, lanes<M> / 2> halves[2];
@@ -166,6 +177,11 @@ INLINE V<T, N> by_lane(int count, Function function) {
     if constexpr (N == 8)
       return V<T, N>{T(function(0)), T(function(1)), T(function(2)), T(function(3)),
                      T(function(4)), T(function(5)), T(function(6)), T(function(7))};
+    if constexpr (N == 16)
+      return V<T, N>{T(function(0)),  T(function(1)),  T(function(2)),  T(function(3)),
+                     T(function(4)),  T(function(5)),  T(function(6)),  T(function(7)),
+                     T(function(8)),  T(function(9)),  T(function(10)), T(function(11)),
+                     T(function(12)), T(function(13)), T(function(14)), T(function(15))};
   }
   V<T, N> result{};
   EACH_LANE(count) result[lane] = function(lane);
@@ -381,6 +397,8 @@ INLINE void scatter(T* base, X x, int count, Address address) {
   EACH_LANE(count)((Bits<T>*)base)[address(lane)] = bits[lane];
 }
 
+INLINE void prefetch_ahead(const void* place) { __builtin_prefetch((const char*)place + 1536); }
+
 // Rounds or wraps a computed value to what the element type can hold.
 template <class T, class X>
 INLINE X narrowed(X x) {
@@ -544,8 +562,28 @@ INLINE V<Lane<X>, 1> across_lanes(X x, Combine combine) {
     }                                                                             \
     return x;                                                                     \
   }
-INSTRUCTION(sqrt, sqrt, "fsqrt", "vsqrtp", "vsqrtp", "%1, %0")
+INSTRUCTION(divider_sqrt, sqrt, "fsqrt", "vsqrtp", "vsqrtp", "%1, %0")
 INSTRUCTION(round, nearbyint, "frintn", "vroundp", "vrndscalep", "$8, %1, %0")
 INSTRUCTION(floor, floor, "frintm", "vroundp", "vrndscalep", "$9, %1, %0")
 INSTRUCTION(ceil, ceil, "frintp", "vroundp", "vrndscalep", "$10, %1, %0")
 INSTRUCTION(trunc, trunc, "frintz", "vroundp", "vrndscalep", "$11, %1, %0")
+
+// The divider takes twice as long over eight doubles as Goldschmidt's iteration does. That result stands if its
+// residual shows it to be correctly rounded (Tuckerman's test), which zeros, infinities and NaNs fail.
+template <class X>
+INLINE X sqrt(X x) {
+  if constexpr (has_avx512<X> && sizeof(Lane<X>) == 8 && lanes<X> == 8) {
+    X inverse;
+    asm("vrsqrt14pd %1, %0" : "=v"(inverse) : "v"(x));
+    X root = x * inverse, half = inverse * -0.5;
+    const X error = fma(root, half, splat<double, 8>(0.5));
+    const X step = fma(error * 1.5, error, error);  // of third order, so 14 bits become 41
+    root = fma(root, step, root), half = fma(half, step, half);
+    root = fma(fma(root, root, -x), half, root);
+    const X residual = abs(fma(root, root, -x)), limit = root * (root - (X)((V<i64, 8>)root - 1));
+    u8 is_doubtful;
+    asm("vcmpnlt_uqpd %2, %1, %0" : "=k"(is_doubtful) : "v"(residual), "v"(limit));
+    if (!is_doubtful) return root;
+  }
+  return divider_sqrt(x);
+}
