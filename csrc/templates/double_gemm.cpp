@@ -1,5 +1,6 @@
 // GEMM in float64. As in gemm.cpp, a block of B is packed into panels, and strips of A pass by it.
 #include "plain_tile.h"
+#include "prefetch.h"
 
 namespace {
 
@@ -30,9 +31,11 @@ class Worker {
       for (i64 done = 0; done < rows.count; done += kChunk) {
         const Range chunk{rows.first + done, min(kChunk, rows.count - done)};
         double* acc = acc_ + (blocks > 1 ? done * kAccStride : 0);
-        multiply(strips(batch, chunk, k), chunk.count, columns.count, k.count, acc, block > 0);
-        if (block == blocks - 1)
-          write(acc, (split * job_.batches + batch) * job_.m + chunk.first, chunk.count, columns);
+        const i64 first_row = (split * job_.batches + batch) * job_.m + chunk.first;
+        const bool is_last = block == blocks - 1;
+        multiply(strips(batch, chunk, k), chunk.count, columns.count, k.count, acc, block > 0,
+                 is_last ? destination(first_row, chunk.count, columns) : Prefetcher());
+        if (is_last) write(acc, first_row, chunk.count, columns);
       }
     }
   }
@@ -68,21 +71,35 @@ class Worker {
     return {stage_, 1, kStageStride};
   }
 
-  void multiply(Scalars<double> a, i64 rows, i64 columns, i64 k, double* acc, bool adds) const {
+  void multiply(Scalars<double> a, i64 rows, i64 columns, i64 k, double* acc, bool adds, Prefetcher output) const {
     for (i64 row = 0; row < rows; row += kMr)
       for (i64 column = 0; column < columns; column += kNr)
         with_constant<kMr>(rows - row, [&](auto tile_rows) {
+          output.advance();
           with_constant<kVectors>(ceildiv(columns - column, kWidth), [&](auto vectors) {
-            tile<tile_rows, vectors>({a.data + row * a.stride, a.stride, a.step}, panels_ + column * k, k,
+            const double* ahead = a.data + (row + kMr + column / kNr * 2 % kMr) * a.stride;
+            tile<tile_rows, vectors>({a.data + row * a.stride, a.stride, a.step}, ahead, panels_ + column * k, k,
                                      acc + row * kAccStride + column, adds);
           });
         });
   }
 
+  // It prefetches two rows of the next strip, from `ahead`.
   template <int Rows, int Vectors>
-  __attribute__((noinline)) static void tile(Scalars<double> a, const double* panel, i64 k, double* to, bool adds) {
-    plain_tile<Rows, Vectors>(
-        a, [panel](i64 at) { return panel + at * kNr; }, Constant<kWidth>{}, k, to, kAccStride, adds);
+  __attribute__((noinline)) static void tile(Scalars<double> a, const double* ahead, const double* panel, i64 k,
+                                             double* to, bool adds) {
+    auto b_row = [=](i64 at) {
+      __builtin_prefetch(ahead + at), __builtin_prefetch(ahead + a.stride + at);
+      return panel + at * kNr;
+    };
+    plain_tile<Rows, Vectors>(a, b_row, Constant<kWidth>{}, k, to, kAccStride, adds);
+  }
+
+  Prefetcher destination(i64 first_row, i64 rows, Range columns) const {
+    const Output& to = job_.output;
+    if (!to.matrix) return {};
+    return {reinterpret_cast<double*>(to.matrix) + first_row * to.columns + columns.first, rows, 8 * columns.count,
+            8 * to.columns, ceildiv(rows, kMr) * ceildiv(columns.count, kNr)};
   }
 
   void write(const double* acc, i64 first_row, i64 rows, Range columns) {
