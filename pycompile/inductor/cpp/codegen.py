@@ -50,7 +50,8 @@ def _kernel_code(kernel: Kernel, printed: Printed, shared: Shared, work: Size) -
 
 
 def _work(kernel: Kernel) -> Size:
-    of_row = expr.total(points(nest.loops) * sum(op.cost for op in nest.ops()) for nest in kernel.nests)
+    """A bare copy counts twice, so that it gets threads at the size at which eager's does."""
+    of_row = expr.total(points(nest.loops) * max(sum(op.cost for op in nest.ops()), 2) for nest in kernel.nests)
     return of_row * extent(kernel.row) if kernel.row else of_row
 
 

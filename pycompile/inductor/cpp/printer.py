@@ -28,6 +28,8 @@ ACCUMULATORS = 4  # used in turn, to hide the latency of the combining instructi
 MAX_RUN_LENGTH = 256
 MIN_PEELED_LOOP = 16
 MIN_JAMMED_POINTS, MAX_JAMMED_OPS = 1 << 16, 8  # a reduction so large and so light waits for memory
+# A core with AVX-512 outruns its hardware's prefetcher, which also stops at each page.
+MIN_STREAM_BYTES, PAGE_BYTES, CACHE_LINE_BYTES = 1 << 19, 4096, 64
 MAX_UNROLLED = 256  # operations in all vectors of a row with borders, which the C++ compiler then works out itself
 
 
@@ -143,12 +145,29 @@ class NestPrinter(ValuePrinter):
             lines += self.steps(loop, count_at_once * lanes, self.jammed(count_at_once))
         if expr.bounds(length)[1] >= lanes:
             unrolled = length // lanes if self.unrolls and loop != self.cut else self.turns_at_once()
-            lines += self.steps(loop, lanes, self.body(depth + 1, str(lanes)), unrolled)
+            lines += self.steps(loop, lanes, self.prefetches() + self.body(depth + 1, str(lanes)), unrolled)
         rest = length % lanes if not is_ragged(length) else length
         if rest != 0:
             left = str(rest) if isinstance(rest, int) else f"int({index}_end - {index})"
             lines += block(f"if ({index} < {index}_end)", self.body(depth + 1, left))
         return block("", lines)
+
+    def prefetches(self) -> list[str]:
+        """One for each large buffer that the last loop streams through, which it reads or writes in long runs."""
+        kernel, nest = self.kernel, self.nest
+        if kernel.vector_bytes < CACHE_LINE_BYTES or kernel.place or self.vector != nest.loops[-1]:
+            return []
+        *outer, last = [*filter(None, [kernel.kernel.row]), *nest.loops]
+        streams: dict[Buffer, Size] = {}
+        for buffer, address in (*nest.loads(), *[(x.buffer, x.address) for x in nest.stores]):
+            itemsize = buffer.meta.dtype.itemsize
+            if buffer in kernel.kernel.scratch or expr.hint(buffer.meta.numel) * itemsize < MIN_STREAM_BYTES:
+                continue
+            if stride_along(address, last) == 1 and not any(lookups_in(address)):
+                goes_on = outer and stride_along(address, outer[-1]) == extent(last)
+                if goes_on or expr.hint(extent(last)) * itemsize >= PAGE_BYTES:
+                    streams.setdefault(buffer, address)
+        return [f"prefetch_ahead({kernel.name(x)} + ({self.size(address)}));" for x, address in streams.items()]
 
     def peeled(self, loop: Symbol) -> list[str]:
         """The vectors that lie within an interior get code of their own. The general code takes the others."""
