@@ -14,8 +14,8 @@ from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, leaves
 from pycompile.graph.assumptions import symbols_in
 from pycompile.graph.convention import GraphFunction, InputUpdate, Tracking
-from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.leafness import as_piece, is_leaf, is_piece
+from pycompile.graph.straight_line import as_function
 from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr
@@ -139,4 +139,4 @@ class Results:
         """The whole function, given the one that computes the results and commits the updates."""
         if not self.epilogue.nodes and self.epilogue.outputs == self.epilogue.inputs[self._input_count :]:
             return compute
-        return followed_by(compute, Interpreter(self.epilogue), bool(self.updates))
+        return followed_by(compute, as_function(self.epilogue), bool(self.updates))
