@@ -9,12 +9,16 @@ import contextlib
 import gc
 import itertools
 import math
+import os
 import random
 import statistics
 import sys
 import time
 import warnings
 from pathlib import Path
+
+# Unbound, the two threads of a region at times share a core for seconds, and any call then takes a time slice.
+os.environ.setdefault("OMP_PROC_BIND", "true")
 
 import torch
 from torch.utils._pytree import tree_map_only
