@@ -16,7 +16,6 @@ BAND_BLOCK = 2048  # elements that a program takes from its band at a time
 BAND_WIDTHS = range(128, 4096 + 1)  # wider rows leave no registers for the sums of their columns
 FEW_COLUMNS, SHORT_COLUMN = 4096, 512  # a sum of such columns waits on latency, and so wants many programs
 MIN_LONG_ROW = 16384  # elements. If there are few such rows, each gets more warps.
-MAX_VECTOR_LENGTH = 8  # a thread seldom takes more elements
 
 
 def power_of_two(at_least: int) -> int:
@@ -57,20 +56,32 @@ def _with_warps(height: int, width: int) -> Blocks:
     return Blocks(height, width, min(max(height * width // 256, 1), 8 if height * width <= 4096 else 16))
 
 
-def candidates(grid: Grid) -> list[Blocks]:
-    """Block sizes for a kernel. The first is the rule's choice, and the others are worth timing."""
-    rows = hint(extent(grid.x))
+def _for_tensor_cores(grid: Grid) -> list[Blocks]:
+    dot = dot_in(grid.as_nest())
+    return [Blocks(dot.tile.height, dot.tile.width, dot.tile.warps, dot.tile.stages, dot.tile.registers)] if dot else []
+
+
+def _for_tiles(grid: Grid) -> list[Blocks]:
+    return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))] if grid.is_tiled else []
+
+
+def _for_bands(grid: Grid) -> list[Blocks]:
+    if not grid.band:
+        return []
     length = hint(points([grid.r]))
-    if dot := dot_in(grid.as_nest()):
-        return [Blocks(dot.tile.height, dot.tile.width, dot.tile.warps, dot.tile.stages, dot.tile.registers)]
-    if grid.is_tiled:
-        return [_with_warps(*sides) for sides in ((32, 64), (64, 64), (32, 32), (16, 128))]
-    if grid.band:
-        first = _with_warps(band_height(length), power_of_two(length))
-        return [first._replace(warps=max(first.warps, first.width // 256))]
-    if extent(grid.r) == 1 and expr.known_le(extent(grid.x), MAX_TINY_SIZE):
-        height = min(power_of_two(rows), 4 * WARP_SIZE)
-        return [Blocks(height, 1, max(height // WARP_SIZE, 1))]
+    first = _with_warps(band_height(length), power_of_two(length))
+    return [first._replace(warps=max(first.warps, first.width // 256))]
+
+
+def _for_tiny(grid: Grid) -> list[Blocks]:
+    if extent(grid.r) != 1 or not expr.known_le(extent(grid.x), MAX_TINY_SIZE):
+        return []
+    height = min(power_of_two(hint(extent(grid.x))), 4 * WARP_SIZE)
+    return [Blocks(height, 1, max(height // WARP_SIZE, 1))]
+
+
+def _for_any(grid: Grid) -> list[Blocks]:
+    rows, length = hint(extent(grid.x)), hint(points([grid.r]))
     # Sizes that are symbolic may well grow, so their example does not make a block small.
     rows = rows if isinstance(extent(grid.x), int) else max(rows, MIN_PROGRAMS)
     length = length if isinstance(extent(grid.r), int) or is_ragged(extent(grid.r)) else max(length, 128)
@@ -85,3 +96,11 @@ def candidates(grid: Grid) -> list[Blocks]:
         first = Blocks(1, 4096, 16)
     others = [_with_warps(height * 2, width), _with_warps(max(height // 2, 1), width)]
     return list(dict.fromkeys([first, *others, first._replace(warps=min(first.warps * 2, 16))]))
+
+
+RULES = (_for_tensor_cores, _for_tiles, _for_bands, _for_tiny, _for_any)  # each gives nothing where it does not apply
+
+
+def candidates(grid: Grid) -> list[Blocks]:
+    """Block sizes for a kernel. The first is the rule's choice, and the others are worth timing."""
+    return next(found for rule in RULES if (found := rule(grid)))
