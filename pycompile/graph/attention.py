@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pycompile.graph.ir import Graph, Node
 
+HIDING_BIAS = -65504.0  # the highest that counts as a mask: the least float16, which torch gives cuDNN for False
 ABSORBING = -(2.0**29)  # a bias below this leaves nothing of a usual score that it is added to, in float32
 
 

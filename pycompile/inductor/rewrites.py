@@ -28,8 +28,8 @@ from pycompile.prims import ops
 from pycompile.prims.arguments import integer_at, integers_at
 from pycompile.prims.core import FLOATS, Prim, Value
 from pycompile.prims.decompositions.helpers import along
-from pycompile.runtime.gpu.interleaved import ALIGNMENT
 from pycompile.symbolic.expr import hint
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 
 Rewrite = Callable[[Rewriter, Target, Node], Value | None]
 
@@ -59,7 +59,7 @@ def fuse_gelu(rewriter: Rewriter, target: Target, node: Node) -> Value | None:
     if total is None or (operands := _product_and_bias(rewriter, total)) is None:
         return None
     a, b, _ = operands
-    is_large = hint(a.shape[0]) >= MIN_GELU_ROWS and b.shape[1] % ALIGNMENT == 0
+    is_large = hint(a.shape[0]) >= MIN_GELU_ROWS and b.shape[1] % GPU_VECTOR_LENGTH == 0
     return _in_place_of(node, ops.gelu_matmul(*operands)) if is_large and a.dtype == node.tensor.dtype else None
 
 

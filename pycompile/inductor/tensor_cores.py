@@ -10,9 +10,9 @@ from pycompile.inductor.target import Target
 from pycompile.prims import ops
 from pycompile.prims.arguments import integers_at, prim_of
 from pycompile.prims.core import Value
-from pycompile.runtime.gpu.interleaved import ALIGNMENT
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, hint
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 
 PAD_THRESHOLD = 256  # rows, columns and depth
 TRANSPOSE = (1, 0)
@@ -23,7 +23,7 @@ def padding(product: Node, size: Size) -> int:
     a, b = product.operand(0).tensor, product.operand(1).tensor
     if a.ndim != 2 or a.dtype.itemsize != 2 or not isinstance(size, int):
         return 0
-    return -size % ALIGNMENT if min(map(hint, (*a.shape, *b.shape))) >= PAD_THRESHOLD else 0
+    return -size % GPU_VECTOR_LENGTH if min(map(hint, (*a.shape, *b.shape))) >= PAD_THRESHOLD else 0
 
 
 def _beneath_transposes(matrix: Node) -> tuple[Node, bool]:
@@ -75,7 +75,7 @@ def align_operands(rewriter: Rewriter, target: Target, node: Node) -> Value | No
 
 def _with_last_terms_apart(a: Value, b: Value) -> Value:
     """A kernel adds the few terms after the last whole vector, which spares a copy of `b`."""
-    rest = b.shape[0] % ALIGNMENT
+    rest = b.shape[0] % GPU_VECTOR_LENGTH
     whole = b.shape[0] - rest
     product = ops.matmul(ops.narrow(a, 1, 0, whole, 1), ops.narrow(b, 0, 0, whole, 1))
     terms = ops.unsqueeze(ops.narrow(a, 1, whole, rest, 1).widened(), 2) * ops.narrow(b, 0, whole, rest, 1).widened()

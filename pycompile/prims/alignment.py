@@ -8,8 +8,8 @@ from pycompile.prims.core import Value
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import ceildiv
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 
-ROW_MULTIPLE = 8  # elements
 # The positions of attention's masks. Eager pads their rows, and so leaves gaps that `require_strides` would close.
 ALIGNED_OPERANDS: dict[object, int] = {
     aten._scaled_dot_product_efficient_attention.default: 3,
@@ -23,7 +23,7 @@ def with_aligned_rows(x: Value, eager: TensorMeta) -> Value:
     for dim in repeated:
         x = ops.narrow(x, dim, 0, 1, 1)
     width = x.shape[-1]
-    if (padding := ceildiv(width, ROW_MULTIPLE) * ROW_MULTIPLE - width) != 0:
+    if (padding := ceildiv(width, GPU_VECTOR_LENGTH) * GPU_VECTOR_LENGTH - width) != 0:
         x = ops.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, padding)], 0)
     strides = layouts.dense(x.shape)
     steps = [0 if dim in repeated else step for dim, step in enumerate(strides)]

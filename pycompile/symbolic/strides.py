@@ -9,6 +9,9 @@ from pycompile.symbolic.scope import at_most, equal, less
 
 Sizes = Sequence[Size]
 
+# 16-bit elements in the 16 bytes that a GPU's thread loads at once. Tensor cores and attention want rows of whole ones.
+GPU_VECTOR_LENGTH = 8
+
 
 def dense(shape: Sizes, order: Sequence[int] | None = None) -> tuple[Size, ...]:
     strides: list[Size] = [0] * len(shape)

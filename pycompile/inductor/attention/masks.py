@@ -16,6 +16,7 @@ from typing import cast
 import torch
 
 from pycompile.graph import Node, map_nodes
+from pycompile.graph.attention import HIDING_BIAS
 from pycompile.graph.operators import Kind
 from pycompile.graph.regions import Region
 from pycompile.inductor.ir import simplify
@@ -30,7 +31,6 @@ from pycompile.prims.core import DTYPES, Prim
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol
 
-HIDING = -65504.0  # the highest bias that counts as a mask: the least float16, which torch gives cuDNN for False
 # Past these limits an element counts as unknown, which bounds the time and the stack that a mask can take.
 MAX_DEPTH = 80
 MAX_ELEMENTS = 400
@@ -186,7 +186,7 @@ def pattern_of(elements: Elements, bias: Node, scores: Sequence[Size]) -> Patter
 def _triangle(element: Op, query: Symbol, key: Symbol) -> Pattern | None:
     distance = Symbol("distance", limit=key.limit).expr
     above = _value_if(element, key, query.expr + 1 + distance)
-    if not above <= HIDING:
+    if not above <= HIDING_BIAS:
         return None
     if _value_if(element, query, key.expr + distance) == 0:
         return Pattern.CAUSAL

@@ -11,12 +11,12 @@ from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.loops import Strided
 from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.rules import require_strides
-from pycompile.prims.alignment import ROW_MULTIPLE
 from pycompile.prims.decompositions.helpers import aten
 from pycompile.runtime.gpu.copies import call_aligned
 from pycompile.symbolic import expr
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 from pycompile.tracing.schemas import argument_names
 
 # Where each takes the query, the key and the value.
@@ -73,7 +73,7 @@ def _with_a_plan_of_its_own(ctx: Lowering, args: tuple[object, ...]) -> tuple[ob
 
 
 def _may_be_misaligned(view: Strided) -> bool:
-    return view.buffer.kind is BufferKind.INPUT or expr.exact_quotient(view.meta.offset, ROW_MULTIPLE) is None
+    return view.buffer.kind is BufferKind.INPUT or expr.exact_quotient(view.meta.offset, GPU_VECTOR_LENGTH) is None
 
 
 def _is_projection(node: Node, user: Node) -> bool:
@@ -90,5 +90,5 @@ def _has_order(meta: TensorMeta, eager: Sequence[Size]) -> bool:
 
 def _has_aligned_rows(meta: TensorMeta) -> bool:
     steps = [step for size, step in zip(meta.shape[:-1], meta.strides, strict=False) if size != 1]
-    is_aligned = all(expr.exact_quotient(step, ROW_MULTIPLE) is not None for step in (meta.offset, *steps))
+    is_aligned = all(expr.exact_quotient(step, GPU_VECTOR_LENGTH) is not None for step in (meta.offset, *steps))
     return meta.strides[-1] == 1 and 0 not in steps and is_aligned

@@ -19,12 +19,11 @@ from pycompile.inductor.lowering.context import Lowering, Pinned
 from pycompile.inductor.lowering.contractions import for_blas
 from pycompile.inductor.lowering.rules import matrix_transpose, padded, reshaped, viewed
 from pycompile.inductor.triton import tiles
-from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.prims import ops
 from pycompile.prims.decompositions.products import Window
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
-from pycompile.symbolic.strides import channels_last_order
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH, channels_last_order
 
 FEW_CHANNELS = 4  # as an image has. The library's tensor cores then mostly multiply padding.
 MAX_DEPTHWISE_TAPS = 81
@@ -65,7 +64,7 @@ def weight_gradient(
 def _is_matrix_product(weight: TensorMeta, stride: Index, padding: Index, groups: int) -> bool:
     """cuDNN hands those to cuBLAS, which costs the host less if called directly. Only cuDNN would round to TF32."""
     is_pointwise = {*weight.shape[2:], *stride, groups} == {1} and set(padding) == {0}
-    is_aligned = all(size % MAX_VECTOR_LENGTH == 0 for size in weight.shape[:2])
+    is_aligned = all(size % GPU_VECTOR_LENGTH == 0 for size in weight.shape[:2])
     return is_pointwise and is_aligned and weight.dtype.itemsize == 2
 
 
@@ -89,7 +88,7 @@ def _ways(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window) -> d
         return {}
     channels, *sides = map(hint, sizes[1:])
     taps = math.prod(sides)
-    if window.groups == columns == x.meta.shape[1] and window.groups % MAX_VECTOR_LENGTH == 0:
+    if window.groups == columns == x.meta.shape[1] and window.groups % GPU_VECTOR_LENGTH == 0:
         suits = taps <= MAX_DEPTHWISE_TAPS and not (window.transposed and set(window.stride) != {1})
         return {"depthwise": functools.partial(_depthwise, ctx, node, x, weight, window)} if suits else {}
     if window.transposed or window.groups != 1 or not tiles.reaches_tensor_cores(node):
@@ -98,7 +97,7 @@ def _ways(ctx: Lowering, node: Node, x: Lazy, weight: Lazy, window: Window) -> d
         problem = tiles.Problem(rows, columns, sides[-1] * FEW_CHANNELS, taps // sides[-1])
         return tiles.ways(node, problem, functools.partial(_by_lines, ctx, node, x, weight, window))
     problem = tiles.Problem(rows, columns, channels, taps)
-    if channels % MAX_VECTOR_LENGTH == 0 and tiles.beats_library(ctx, node, problem):
+    if channels % GPU_VECTOR_LENGTH == 0 and tiles.beats_library(ctx, node, problem):
         return tiles.ways(node, problem, functools.partial(_by_pixels, ctx, node, x, weight, window))
     return {}
 

@@ -9,6 +9,7 @@ from typing import cast
 import torch
 
 from pycompile.graph import Node
+from pycompile.graph.attention import HIDING_BIAS
 from pycompile.inductor.ir import simplify
 from pycompile.inductor.ir.buffers import Index
 from pycompile.inductor.ir.expressions import Op, walk
@@ -27,8 +28,6 @@ ATTENTIONS = (
     *[getattr(aten, f"_scaled_dot_product_{kind}_attention").default for kind in ("flash", "efficient", "cudnn")],
     aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
-# A mask hides a key that it puts this far below its row's highest. torch gives cuDNN this number for a boolean mask.
-HIDDEN = -65504.0
 SHORT_CACHE = 128  # keys, which take less time to read than a launch that finds the visible ones
 
 apply = simplify.apply
@@ -90,7 +89,7 @@ def _reach(ctx: Lowering, node: Node, mask: Lazy) -> tuple[Lazy, Lazy]:
 
     def count(from_first: bool, index: Index) -> Op:
         gap = apply(ops.sub, torch.float32, mask.at(index), peaks.at(index[:3]))
-        is_hidden = apply(ops.le, torch.bool, gap, simplify.constant(HIDDEN, torch.float32))
+        is_hidden = apply(ops.le, torch.bool, gap, simplify.constant(HIDING_BIAS, torch.float32))
         counted = keys - index[3] if from_first else index[3] + 1
         return apply(ops.where, torch.int64, is_hidden, simplify.index(0), simplify.index(counted))
 

@@ -12,13 +12,13 @@ from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.expressions import Load, Op, loads_in, lookups_in
 from pycompile.inductor.ir.loops import GridLaunch, Store, extent, points
 from pycompile.inductor.triton import blocks
-from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.grid import Grid, dot_in
 from pycompile.inductor.triton.module import Printed
 from pycompile.runtime.gpu import triton_kernels
 from pycompile.runtime.gpu.triton_kernels import MAX_ARGUMENTS, WARP_SIZE, Blocks, TritonKernel, Variant
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol, hint
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 
 VECTOR_BYTES = 16  # of the widest load
 INTERPRETED_BLOCK = 1 << 16  # elements
@@ -120,7 +120,7 @@ def _size_multiples(buffers: Sequence[Buffer], sizes: Sequence[Symbol]) -> dict[
 
 def _row_of(meta: TensorMeta) -> tuple[Size, int]:
     """The shortest distance between rows that may consist of whole vectors, and the length of a vector."""
-    length = min(VECTOR_BYTES // meta.dtype.itemsize, MAX_VECTOR_LENGTH)
+    length = min(VECTOR_BYTES // meta.dtype.itemsize, GPU_VECTOR_LENGTH)
     steps = sorted(
         (step for size, step in zip(meta.shape, meta.strides, strict=True) if size != 1 and step != 0), key=hint
     )

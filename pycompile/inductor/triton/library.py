@@ -18,6 +18,7 @@ from pycompile.inductor.tensor_cores import padding
 from pycompile.prims import ops
 from pycompile.runtime.gpu import cuda, interleaved
 from pycompile.symbolic.expr import hint
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 
 OLDEST_BFLOAT16 = 80  # the architecture
 BIAS_DEPTH = 64  # that a bias adds to the operands, so that their rows stay whole cache lines
@@ -60,7 +61,7 @@ def suits_interleaving(ctx: Lowering, node: Node) -> bool:
     """Whether a padded result would be copied, and the product is tall enough to do without one."""
     rows, columns = node.tensor.shape[-2:]
     a = node.operand(0).tensor
-    if not padding(node, columns) or a.shape[1] % interleaved.ALIGNMENT != 0:
+    if not padding(node, columns) or a.shape[1] % GPU_VECTOR_LENGTH != 0:
         return False
     least = interleaved.MIN_ROWS * (BIAS_COST if node.target is ops.biased_matmul else 1)
     return hint(rows) >= least * interleaved.period(hint(columns)) and _has_eager_strides(ctx.usage, node, a.dtype)

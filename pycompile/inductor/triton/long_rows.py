@@ -22,7 +22,6 @@ from pycompile.inductor.ir.expressions import (
 from pycompile.inductor.ir.loops import extent, longest
 from pycompile.inductor.passes.tiling import main_read
 from pycompile.inductor.triton import blocks, scalars
-from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.grid import MAX_RUN_LENGTH, Grid, Reduce
 from pycompile.inductor.triton.printer import ACROSS_ROW, Printer, accumulator_dtype
 from pycompile.prims import ops
@@ -30,6 +29,7 @@ from pycompile.records import NamedTuple
 from pycompile.runtime.gpu.triton_kernels import NARROW_INDICES
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 
 LOOP_STAGES = 3
 MAX_PIPELINED_BYTES = 4  # that a loop reads for each element
@@ -156,16 +156,16 @@ class LongRowPrinter(Printer):
         length = extent(grid.r)
         stop, limit = self.size(longest(grid.r)), self.size(length)
         row_start = main_read(grid.as_nest()) - grid.r.expr
-        is_odd = isinstance(length, int) and length % MAX_VECTOR_LENGTH != 0 and not grid.reads_along_x
+        is_odd = isinstance(length, int) and length % GPU_VECTOR_LENGTH != 0 and not grid.reads_along_x
         if not is_odd or grid.r in expr.symbols(row_start) or lookups_in(row_start):
             return [Stretch("0", stop, limit)]
-        if expr.exact_quotient(row_start, MAX_VECTOR_LENGTH) is not None:
+        if expr.exact_quotient(row_start, GPU_VECTOR_LENGTH) is not None:
             whole = f"{limit} // WIDTH * WIDTH"
             return [Stretch("0", whole, whole), Stretch(whole, stop, limit)]
         start = self.define(self.size(row_start))
-        bits = MAX_VECTOR_LENGTH.bit_length() - 1
-        aligned = self.define(f"({start} + {MAX_VECTOR_LENGTH - 1}) >> {bits} << {bits}")
-        whole = f"({limit} - {MAX_VECTOR_LENGTH}) // WIDTH * WIDTH"
+        bits = GPU_VECTOR_LENGTH.bit_length() - 1
+        aligned = self.define(f"({start} + {GPU_VECTOR_LENGTH - 1}) >> {bits} << {bits}")
+        whole = f"({limit} - {GPU_VECTOR_LENGTH}) // WIDTH * WIDTH"
         rotated = f"lanes + ({aligned} - {start})"
         return [
             Stretch("0", whole, whole, rotated, {row_start + grid.r.expr: f"{aligned} + lanes"}),

@@ -20,12 +20,12 @@ from pycompile.inductor.target import Rule
 from pycompile.inductor.tensor_cores import padding
 from pycompile.inductor.triton import decoding, library, matmul, narrow
 from pycompile.inductor.triton.attention import PROJECTIONS, attention, operand_of_call
-from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.convolution import convolution, weight_gradient
 from pycompile.inductor.triton.flex import flex_attention
 from pycompile.prims import ops
 from pycompile.prims.arguments import prim_of
 from pycompile.symbolic.expr import Size
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 
 
 def matrix_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy) -> Lazy:
@@ -62,7 +62,7 @@ def biased_product(ctx: Lowering, node: Node, a: Lazy, b: Lazy, bias: Lazy) -> L
 def pad(ctx: Lowering, node: Node, x: Lazy, margins: Sequence[tuple[Size, Size]], value: Scalar) -> Lazy:
     """Triton loads whole vectors through a remainder, but not through a clamp. The gradient of a slice is padded so."""
     sizes = (*x.meta.shape[-1:], *margins[-1]) if margins else ()
-    is_whole = all(isinstance(size, int) and size % MAX_VECTOR_LENGTH == 0 for size in sizes)
+    is_whole = all(isinstance(size, int) and size % GPU_VECTOR_LENGTH == 0 for size in sizes)
     return padded(x, margins, value, wraps=is_whole and any(sizes[1:]) and sizes[0] != 0)
 
 

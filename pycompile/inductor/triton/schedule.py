@@ -13,7 +13,6 @@ from pycompile.inductor.passes.fusion import Group, ReductionShapes, Schedule
 from pycompile.inductor.passes.horizontal import Form
 from pycompile.inductor.triton import blocks
 from pycompile.inductor.triton.bands import BandPrinter
-from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.dots import DotPrinter
 from pycompile.inductor.triton.grid import Grid, arranged, dot_in, scattering
 from pycompile.inductor.triton.launch import grid_launch
@@ -24,6 +23,7 @@ from pycompile.inductor.triton.splitting import split_reduction
 from pycompile.runtime.gpu.triton_kernels import MAX_ARGUMENTS, Blocks
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 
 MAX_SIDE_BY_SIDE = 64  # grids in a launch. Each adds to the kernel's compile time.
 
@@ -84,7 +84,7 @@ def _form(group: Group) -> Form | None:
     kinds = [(x.meta.dtype, x.meta.device) if isinstance(x, Buffer) else type(x) is int for x in body.fields]
     arguments = sum(not isinstance(field, int) for field in body.fields)
     # One member whose rows are not whole vectors would cost all the others their vector loads.
-    is_even = all(x <= MAX_VECTOR_LENGTH or x % MAX_VECTOR_LENGTH == 0 for x in body.fields if isinstance(x, int))
+    is_even = all(x <= GPU_VECTOR_LENGTH or x % GPU_VECTOR_LENGTH == 0 for x in body.fields if isinstance(x, int))
     # Many short rows would mostly idle in the blocks of long ones.
     has_many_rows = extent(body.grid.r) != 1 and hint(extent(body.grid.x)) > blocks.MIN_PROGRAMS
     width = blocks.candidates(body.grid)[0].width if has_many_rows or blocks.is_matrix_vector(body.grid) else None

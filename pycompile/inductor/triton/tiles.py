@@ -18,13 +18,13 @@ from pycompile.inductor.ir.lazy import Lazy
 from pycompile.inductor.ir.usage import Usage
 from pycompile.inductor.lowering.context import Lowering
 from pycompile.inductor.lowering.rules import converted
-from pycompile.inductor.triton.blocks import MAX_VECTOR_LENGTH
 from pycompile.inductor.triton.storage import REARRANGEMENTS
 from pycompile.prims import ops
 from pycompile.records import NamedTuple
 from pycompile.runtime.gpu import cuda
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, hint
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
 
 # For 16-bit operands, from the largest down. Wider ones take as many bytes in a step.
 TILES = (
@@ -64,7 +64,7 @@ class Problem(NamedTuple):
 def is_aligned(meta: TensorMeta) -> bool:
     """Whether it consists of whole vectors, as it must for its loads to be pipelined."""
     steps = [meta.offset, *[size if step == 1 else step for size, step in zip(meta.shape, meta.strides, strict=True)]]
-    return 1 in meta.strides and all(expr.exact_quotient(step, MAX_VECTOR_LENGTH) is not None for step in steps)
+    return 1 in meta.strides and all(expr.exact_quotient(step, GPU_VECTOR_LENGTH) is not None for step in steps)
 
 
 def _is_reduced(usage: Usage, node: Node) -> bool:
@@ -111,7 +111,7 @@ def beats_library(ctx: Lowering, node: Node, problem: Problem) -> bool:
         return False
     depth *= taps
     is_small = isinstance(rows, int) and rows * columns * depth <= MAX_SMALL_WORK and depth <= MAX_SMALL_DEPTH
-    is_padded = columns % MAX_VECTOR_LENGTH != 0
+    is_padded = columns % GPU_VECTOR_LENGTH != 0
     if is_small or depth > MAX_FUSED_DEPTH * (1 + is_padded):
         return is_small
     results = _epilogue(ctx.usage, node, is_padded) - ctx.epilogues  # only one of the products that meet can take it

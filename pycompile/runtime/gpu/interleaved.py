@@ -10,20 +10,21 @@ import math
 
 import torch
 
-ALIGNMENT = 8  # 16-bit elements. Tensor cores are several times faster on rows of whole 16 bytes.
+from pycompile.symbolic.strides import GPU_VECTOR_LENGTH
+
 MIN_ROWS = 192  # in a set. Each reads all of the right operand, which takes longer than computing fewer.
 
 
 def period(columns: int) -> int:
-    return ALIGNMENT // math.gcd(columns, ALIGNMENT)
+    return GPU_VECTOR_LENGTH // math.gcd(columns, GPU_VECTOR_LENGTH)
 
 
 def interleaved_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Both operands are dense, and contiguous along their depth."""
     (rows, depth), columns = a.shape, b.shape[1]
-    sets, shift = period(columns), -columns % ALIGNMENT
+    sets, shift = period(columns), -columns % GPU_VECTOR_LENGTH
     height, margin = rows // sets, (sets - 1) * shift
-    width = (columns - margin) // ALIGNMENT * ALIGNMENT
+    width = (columns - margin) // GPU_VECTOR_LENGTH * GPU_VECTOR_LENGTH
     if height < MIN_ROWS or width <= 0:
         return torch.mm(a, b)
     result = a.new_empty(rows, columns)
