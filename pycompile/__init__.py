@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pycompile.api import *  # noqa: F403
+    from pycompile.api.bundling import load_cache, save_cache
+    from pycompile.api.exporting import export
+    from pycompile.api.inspecting import explain, verify
+    from pycompile.api.quantizing import quantize
     from pycompile.runtime.exported import load_exported
 
 __all__ = [  # noqa: F405
@@ -34,6 +38,16 @@ __all__ = [  # noqa: F405
     "stats",
     "verify",
 ]
+# The names that most programs never use, which are not in `api` itself. `load_exported` needs no torch.
+_MODULES = {
+    "explain": "api.inspecting",
+    "export": "api.exporting",
+    "load_cache": "api.bundling",
+    "load_exported": "runtime.exported",
+    "quantize": "api.quantizing",
+    "save_cache": "api.bundling",
+    "verify": "api.inspecting",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -42,7 +56,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'pycompile' has no attribute {name!r}")
     from pycompile.runtime.collector import long_lived
 
-    module = "pycompile.runtime.exported" if name == "load_exported" else "pycompile.api"  # the first needs no torch
+    module = f"pycompile.{_MODULES.get(name, 'api')}"
     with contextlib.nullcontext() if module in sys.modules else long_lived():
         return globals().setdefault(name, getattr(importlib.import_module(module), name))
 

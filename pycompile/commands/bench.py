@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from pycompile import api
+from pycompile.api import quantizing
 from pycompile.diagnostics.comparison import GRADIENT_SLACK, difference, parts, relative_error
 
 ROUNDS, SECONDS_PER_TURN = 7, 0.1
@@ -51,7 +52,7 @@ def compare(
     )
     if quantize and not isinstance(model, torch.nn.Module):
         sys.exit("--quantize needs a model that is a torch.nn.Module")
-    lowered = api.quantize(copy.deepcopy(model), quantize) if quantize else model
+    lowered = quantizing.quantize(copy.deepcopy(model), quantize) if quantize else model
 
     def step(function: Any, is_lowered: bool = True) -> Callable[[], tuple[object, object]]:
         """A call that gives the result and the gradients."""

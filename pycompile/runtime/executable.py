@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -15,7 +16,9 @@ from pycompile.records import NamedTuple
 from pycompile.runtime.cpu.isa import host
 from pycompile.runtime.cpu.loader import function_address, load_kernels
 from pycompile.runtime.extension import _C, device_of
-from pycompile.runtime.gpu.triton_kernels import TritonKernel
+
+if TYPE_CHECKING:
+    from pycompile.runtime.gpu.triton_kernels import TritonKernel
 
 PlanFunction = Callable[..., Sequence[object]]
 
@@ -25,6 +28,7 @@ class Executable(NamedTuple):
     constants: tuple[object, ...]  # the image refers to them by position
     kernels: tuple[str, ...]  # their sources
     templates: tuple[str, ...]  # their names
+    triton_kernels: tuple[int, ...]  # their positions among the constants
 
 
 @storable
@@ -35,11 +39,13 @@ def link(executable: Executable, label: str, prelude: str) -> PlanFunction:
         library = ctypes.CDLL(str(host().templates))
         functions += [function_address(library, name) for name in executable.templates]
     constants = executable.constants
-    if triton_kernels := [x for x in constants if isinstance(x, TritonKernel)]:
+    if triton_kernels := {at: cast("TritonKernel", constants[at]) for at in executable.triton_kernels}:
         from pycompile.runtime.gpu.launchers import launchers_for  # late, to shorten the CPU's warm start
 
-        launchers = launchers_for(triton_kernels)
-        constants = tuple(launchers[x] if isinstance(x, TritonKernel) else x for x in constants)
+        launchers = launchers_for(list(triton_kernels.values()))
+        constants = tuple(
+            launchers[triton_kernels[at]] if at in triton_kernels else x for at, x in enumerate(constants)
+        )
     run = _C.load_plan(executable.image, functions, constants, label)
     return functools.partial(run)  # which, unlike a builtin function, can hold a recipe
 

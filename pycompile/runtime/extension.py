@@ -17,7 +17,8 @@ if complaint := versions.python_complaint():
     raise ImportError(complaint)
 if complaint := versions.torch_complaint(torch.__version__):
     warnings.warn(f"{complaint}. `python -m pycompile check` tries it out.", stacklevel=1)
-_C.attach(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_python.*"))), torch.ones(1, device="cpu"))
+_bindings = next(path for path in (Path(torch.__file__).parent / "lib").iterdir() if path.stem == "libtorch_python")
+_C.attach(str(_bindings), torch.ones(1, device="cpu"))
 
 
 @functools.cache

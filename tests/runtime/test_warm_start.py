@@ -51,20 +51,38 @@ for rows in (8, 9, 10):
     step()
 if sys.argv[1:2] == ["save"]:
     pycompile.save_cache(sys.argv[2])
-print(json.dumps([vars(pycompile.stats()), "pycompile.capture.interpreter" in sys.modules]))
+print(json.dumps([vars(pycompile.stats()), [name for name in sys.modules if name.startswith("pycompile.")]]))
 """
+# Each module costs every start half a millisecond. These are the beginnings of names.
+NEVER_ON_A_CPU = """
+    api.exporting api.inspecting api.quantizing capture.numpy commands diagnostics.explanation diagnostics.page
+    driver.explaining driver.verification exporting inductor.cpp.standalone inductor.cpp.templates.quantized
+    inductor.triton quantization runtime.gpu.cubins runtime.gpu.cuda runtime.gpu.launchers runtime.gpu.recordings
+""".split()
+NEVER_WHEN_WARM = """
+    api.bundling autograd.compiler capture.interpreter capture.pytorch capture.stdlib driver.pipelines inductor prims
+    runtime.gpu.triton_kernels runtime.plan tracing.tracer
+""".split()
 
 
-def test_a_new_process_neither_traces_nor_builds(tmp_path):
+def run_program(*arguments, unwanted, **environment):
+    """Its `stats()`."""
+    stats, modules = json.loads(run_python(*arguments, **environment))
+    assert not [name for name in modules if name.removeprefix("pycompile.").startswith(tuple(unwanted))]
+    return stats
+
+
+def test_a_new_process_neither_traces_nor_builds_and_imports_only_what_it_needs(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     cache, bundle = tmp_path / "cache", tmp_path / "bundle"
-    cold, _ = json.loads(run_python(tmp_path / "program.py", "save", bundle, PYCOMPILE_CACHE_DIR=cache))
-    warm = json.loads(run_python(tmp_path / "program.py", PYCOMPILE_CACHE_DIR=cache, CXX="false"))
-    assert cold["traces"] and cold["kernels"] and warm == [cold | {"traces": 0}, False]
+    unwanted = {*NEVER_ON_A_CPU, *NEVER_WHEN_WARM}
+    cold = run_program(tmp_path / "program.py", "save", bundle, unwanted=NEVER_ON_A_CPU, PYCOMPILE_CACHE_DIR=cache)
+    warm = run_program(tmp_path / "program.py", unwanted=unwanted, PYCOMPILE_CACHE_DIR=cache, CXX="false")
+    assert cold["traces"] and cold["kernels"] and warm == cold | {"traces": 0}
 
     moved = (tmp_path / "program.py").rename(tmp_path / "moved.py")
     nowhere = {"PYCOMPILE_CACHE_DIR": "", "HOME": "/proc/none", "XDG_CACHE_HOME": "", "CXX": "none"}
-    assert json.loads(run_python(moved, "load", bundle, **nowhere)) == warm
+    assert run_program(moved, "load", bundle, unwanted=unwanted - {"api.bundling"}, **nowhere) == warm
 
 
 def test_a_variant_that_names_the_tracer_is_noticed(monkeypatch, variants_load_without_the_tracer):

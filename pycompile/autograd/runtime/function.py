@@ -8,7 +8,7 @@ import operator
 import pickle
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.autograd import forward_ad
@@ -36,11 +36,13 @@ from pycompile.recipes import Deferred
 from pycompile.records import NamedTuple
 from pycompile.runtime.cache import pickling, store
 from pycompile.runtime.collector import collector_paused
-from pycompile.runtime.gpu.cuda_graphs import Replayed, run_on_loan
-from pycompile.runtime.gpu.recordings import Loan
 from pycompile.runtime.headroom import with_headroom
 from pycompile.tracing.modes import is_foreign_mode_active
 from pycompile.tracing.saved_tensors import checkpoint_hook, has_hooks, new_token
+
+if TYPE_CHECKING:
+    from pycompile.runtime.gpu.cuda_graphs import Replayed
+    from pycompile.runtime.gpu.recordings import Loan
 
 C: Any = torch._C
 Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
@@ -142,7 +144,7 @@ class Training:
         try:
             C._set_grad_enabled(False)
             random_state = None if self.draws_on is None else RandomState(self.draws_on)
-            is_plain = not isinstance(self.forward, Replayed)
+            is_plain = not hasattr(self.forward, "lending")  # as a `Replayed` has, which the CPU never imports
             outputs, loan = (self.forward(*inputs), None) if is_plain else self._run_recorded(inputs)
             C._set_grad_enabled(True)  # the graph may turn gradients on by itself
             before = self._as_they_were(inputs, outputs) if self.overwritten else inputs
@@ -163,11 +165,11 @@ class Training:
 
     def _run_recorded(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Loan | None]:
         """The outputs. A CUDA graph leaves most of those that are kept in its own memory, as a loan, and gives None."""
-        assert isinstance(self.forward, Replayed)
+        forward = cast("Replayed", self.forward)
         if has_hooks():
-            self.forward.explain("hooks take the tensors that it saves, as those of `checkpoint` do")
-            return self.forward.run(*inputs), None
-        return self.forward.lending(inputs, self._to_lend)
+            forward.explain("hooks take the tensors that it saves, as those of `checkpoint` do")
+            return forward.run(*inputs), None
+        return forward.lending(inputs, self._to_lend)
 
     @functools.cached_property
     def _saved_inputs(self) -> list[int]:
@@ -300,7 +302,11 @@ class CompiledFunction(torch.autograd.Function):
         if not (loan or C._is_any_autocast_enabled()):
             return None, *code(arguments)
         with C._DisableAutocast():
-            return None, *(run_on_loan(code, arguments, loan, is_last) if loan else code(arguments))
+            if not loan:
+                return None, *code(arguments)
+            from pycompile.runtime.gpu.cuda_graphs import run_on_loan  # late, to shorten the CPU's warm start
+
+            return None, *cast("Sequence[Any]", run_on_loan(code, arguments, loan, is_last))
 
 
 # `Function.apply` would first look for transforms, which the guards have ruled out.

@@ -6,6 +6,7 @@ import inspect
 import traceback
 import types
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,11 +15,12 @@ from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import AssumptionFailed, FinalFailure
 from pycompile.graph import Graph
-from pycompile.graph.custom_operators import Playback, Record
-from pycompile.graph.interpreter import Interpreter
 from pycompile.graph.randomness import preserve_rng_state
 from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
+
+if TYPE_CHECKING:
+    from pycompile.graph.custom_operators import Record
 
 
 class Deopt:
@@ -59,6 +61,7 @@ class Deopt:
         if record is None:
             return _C.RUN_IN_EAGER
         from pycompile.capture.dispatch.trampoline import run_from  # late, as it brings the bytecode decoder
+        from pycompile.graph.custom_operators import Playback
 
         function, *values = frame
         assert isinstance(function, types.FunctionType)
@@ -70,6 +73,8 @@ class Deopt:
             )
 
     def _error_in_eager(self, inputs: Sequence[object]) -> Exception | None:
+        from pycompile.graph.interpreter import Interpreter  # late, to shorten the warm start
+
         try:
             with torch._C.DisableTorchFunction(), preserve_rng_state(self.graph.get()):
                 copies = [

@@ -61,8 +61,10 @@ def source_digest() -> str:
     for folder, subfolders, names in os.walk(package):  # every start pays for this, and pathlib takes thrice as long
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         for name in sorted(name for name in names if name.endswith((".py", ".h"))):
-            with open(f"{folder}/{name}", "rb", buffering=0) as file:
-                total.update(file.read())
+            descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)  # a file object takes as long to make as to read
+            while chunk := os.read(descriptor, 1 << 16):
+                total.update(chunk)
+            os.close(descriptor)
     return total.hexdigest()
 
 

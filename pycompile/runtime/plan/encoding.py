@@ -18,6 +18,7 @@ import torch
 
 from pycompile.runtime.executable import Executable
 from pycompile.runtime.extension import _C, device_code, dtype_code
+from pycompile.runtime.gpu.triton_kernels import TritonKernel
 from pycompile.runtime.plan.program import Plan
 from pycompile.runtime.plan.signature import Ownership
 from pycompile.runtime.plan.steps import Constant, Int, Layout, Operand, Step, Value
@@ -48,7 +49,9 @@ def encode(plan: Plan) -> Executable:
     writer.registers([*plan.kernels.values(), *plan.templates.values()])
     writer.steps(plan.steps)
     writer.operands(signature.results)
-    return Executable(writer.words.tobytes(), tuple(writer.constants), tuple(plan.kernels), tuple(plan.templates))
+    constants = tuple(writer.constants)
+    triton_kernels = tuple(at for at, x in enumerate(constants) if isinstance(x, TritonKernel))
+    return Executable(writer.words.tobytes(), constants, tuple(plan.kernels), tuple(plan.templates), triton_kernels)
 
 
 class _Writer:
