@@ -8,24 +8,36 @@ from typing import Any
 
 import torch
 
-from pycompile.graph import TensorMeta
+from pycompile.graph import Node, TensorMeta
+from pycompile.graph.operators import Kind
 from pycompile.prims import ops
-from pycompile.prims.core import Value, map_values, require
+from pycompile.prims.core import Prim, Value, map_values, require
 from pycompile.prims.decompositions.arithmetic import clamp
 from pycompile.prims.decompositions.creation import new_full
 from pycompile.prims.decompositions.helpers import aten, fill_value, filled, on_device, wrap_dim
 from pycompile.prims.numbers import fits
 from pycompile.prims.registry import decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Size
-from pycompile.symbolic.scope import at_most, less, same_shape
+from pycompile.symbolic.expr import Size, bounds, minimum
+from pycompile.symbolic.scope import at_most, depends_on_data, less, same_shape
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 FEW_CANDIDATES = 64
 
 
+def _differs_by_position(node: Node) -> bool:
+    """Whether a kernel must get each element anew, and so cannot get one ahead of a loop that has no trips."""
+    if node.kind is Kind.VIEW:
+        return node.target is not ops.expand and _differs_by_position(node.operand(0))
+    return node.target is ops.iota or not isinstance(node.target, Prim)
+
+
 def bounds_checked(index: Value, size: Size, wrap: bool = False) -> Value:
-    require(index.dtype in INDEX_DTYPES and less(0, size))
+    """A kernel reads element 0 in place of a bad index, so there must be one, unless there are no indices either."""
+    count = index.meta.numel
+    may_be_unused = depends_on_data(size) and depends_on_data(count) and bounds(count)[1] > 1
+    fewest = minimum(count, 1) if may_be_unused and _differs_by_position(index.node) else 1
+    require(index.dtype in INDEX_DTYPES and at_most(fewest, size))
     index = index.to(torch.int64)
     return ops.bounds_check(ops.where(index < 0, index + size, index) if wrap else index, size)
 

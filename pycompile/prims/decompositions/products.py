@@ -16,7 +16,7 @@ from pycompile.prims.numbers import as_float, fits
 from pycompile.prims.registry import decomposes, decomposes_static, format_of, in_format, is_channels_last
 from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, product
-from pycompile.symbolic.scope import at_most, less, same_shape, specialize
+from pycompile.symbolic.scope import at_most, depends_on_data, less, same_shape, specialize
 from pycompile.symbolic.strides import channels_last_order, preserved, resembles_channels_last
 
 SMALL_TRILINEAR = 1 << 20
@@ -120,7 +120,8 @@ def _like(result: Value, model: Value) -> Value:
 
 def _convolve(x: Value, weight: Value, window: Window) -> Value:
     result = ops.convolution(x, weight, *window)
-    require(all(less(0, size) for size in result.shape))
+    may_be_empty = depends_on_data(result.shape[0]) and not window.is_gradient  # as a batch of detections often is
+    require(all(less(0, size) for size in result.shape[may_be_empty:]))
     sizes, taps = x.shape[2:], weight.shape[2:]
     is_tiled = all(n == 1 or k == s for n, k, s in zip(sizes, taps, window.stride, strict=True))
     is_plain = window.groups == 1 and set(window.dilation) == {1} and {*window.padding, *window.output_padding} == {0}

@@ -25,7 +25,7 @@ from pycompile.prims.decompositions.helpers import (
 from pycompile.prims.registry import DECOMPOSITIONS, as_computed, decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, ceildiv, hint, maximum, minimum, product, total
-from pycompile.symbolic.scope import Condition, at_most, equal, expect, less, same_shape, specialize
+from pycompile.symbolic.scope import Condition, at_most, depends_on_data, equal, expect, less, same_shape, specialize
 
 MIN_SCATTERED_DIAGONAL = 64  # elements, from which filling and scattering is faster than a choice for each element
 
@@ -136,7 +136,10 @@ def _slice_range(size: Size, start: Size | None, end: Size | None, step: Size) -
         return 0 if less(position, 0) else position if at_most(position, size) else size
 
     require(less(0, step))
-    first, last = clamped(start or 0), size if end is None else clamped(end)
+    first = clamped(start or 0)
+    if end is not None and depends_on_data(size) and not depends_on_data(end) and at_most(2, end) and first == 0:
+        return 0, ceildiv(size if hint(end) >= 2**62 else minimum(end, size), step)  # which is larger would be a guess
+    last = size if end is None else clamped(end)
     return first, ceildiv(last - first, step) if at_most(first, last) else 0
 
 
