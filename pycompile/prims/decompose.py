@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves, map_leaves, map_nodes, nodes_in
 from pycompile.graph.assumptions import add_checks
-from pycompile.graph.custom_operators import Recorded
+from pycompile.graph.custom_operators import recorded
 from pycompile.graph.ir import Argument, hashable, is_custom_operator, is_sequence
 from pycompile.graph.nested import Nested
 from pycompile.graph.regions import Region
@@ -175,7 +175,7 @@ class _Decomposer:
 
     def _as_aten_call(self, node: Node) -> object:
         assert node.target is not None
-        target = Recorded(node.target) if is_custom_operator(node.target) else node.target
+        target = recorded(node) if is_custom_operator(node.target) else node.target
         arguments = map_leaves(lambda x: float(x) if isinstance(x, SymbolicFloat) else x, (node.args, node.kwargs))
         args, kwargs = map_nodes(self._with_eager_strides, arguments)
         if (at := ALIGNED_OPERANDS.get(node.target)) and isinstance(mask := node.args[at], Node):

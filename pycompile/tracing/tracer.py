@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, Node, TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.assumptions import add_checks
+from pycompile.graph.custom_operators import is_collective
 from pycompile.graph.ir import Immediate, Meta, Unpacked, is_custom_operator, is_sequence
 from pycompile.graph.modes import DispatchMode
 from pycompile.graph.operators import Operator, Target
@@ -25,6 +26,7 @@ from pycompile.symbolic.real import SymbolicFloat
 from pycompile.symbolic.scope import at_most, current_scope, less, same_shape
 from pycompile.tracing import recurrent, schemas, subclasses
 from pycompile.tracing.constants import bound_for_gpu, folded, is_small
+from pycompile.tracing.fakes import infer_custom
 from pycompile.tracing.library_shapes import REVEALING
 from pycompile.tracing.matmul import symbolic_matmul
 from pycompile.tracing.rewrites import note_nonzero, rewrite_for
@@ -117,6 +119,16 @@ class Tracer(DispatchMode):
     def call_several(self, op: OpOverload, *args: object) -> Sequence[StandIn]:
         """Traces a call that gives a list or a tuple of tensors."""
         return leaves_of(StandIn, self._dispatch(op, args, {}))
+
+    def call_opaque(self, op: Operator, args: Args, metas: list[TensorMeta]) -> list[StandIn]:
+        """Traces a call of an operator of ours, which gives new tensors like these."""
+        self.had_effect = True
+        self.met_custom_operator |= is_custom_operator(op)
+        if self.graph is None:
+            return leaves_of(StandIn, _results(None, metas))
+        add_checks(self.graph)
+        call = self.graph.add(op, map_leaves(node_of, args), None, metas)
+        return leaves_of(StandIn, _results(self.graph.unpack(call), metas))
 
     def note_writes(self, written: Sequence[StandIn]) -> None:
         for tensor in written:
@@ -324,7 +336,10 @@ def _with_fixed_float(leaf: object) -> object:
 
 
 def _infer(op: OpOverload | schemas.OnCopies, args: Args, kwargs: Kwargs) -> Meta:
-    return infer(op, *map_leaves(_meta_or_same, (args, kwargs)))
+    metas = map_leaves(_meta_or_same, (args, kwargs))
+    if isinstance(op, OpOverload) and is_custom_operator(op) and not (is_collective(op) or schemas.is_view(op)):
+        return infer_custom(op, *metas, Tracer())
+    return infer(op, *metas)
 
 
 def _meta_or_same(leaf: object) -> object:

@@ -8,6 +8,7 @@ from collections.abc import Container
 
 from pycompile.diagnostics import log
 from pycompile.graph import Graph, Node
+from pycompile.graph.blocks import Block, BlockBackward
 from pycompile.graph.convention import Fallbacks
 from pycompile.graph.nested import all_nodes
 from pycompile.graph.regions import Region
@@ -33,6 +34,8 @@ def _fallback_name(node: Node, left_to_aten: Container[Node]) -> str | None:
     if isinstance(node.target, Prim):
         return f"aten.{node.target.name}.default" if node in left_to_aten else None
     name = repr(node.operator)
+    if isinstance(node.target, BlockBackward) or isinstance(getattr(node.target, "op", None), Block):
+        return name
     # An earlier stage may stand a Python function in for several ATen calls. One with an effect is only a check.
     is_composite = inspect.isfunction(node.target) and not node.has_effect
     return name if is_composite or (name.startswith("aten.") and name not in EXCUSED) else None
