@@ -32,6 +32,7 @@ from pycompile.graph.randomness import gpus_of
 from pycompile.recipes import Deferred
 from pycompile.runtime.extension import _C
 from pycompile.symbolic.expr import DataSymbol
+from pycompile.tracing.blocks import BlockCall
 
 
 def convert_frame(variants: Variants, function: types.FunctionType, values: Sequence[object]) -> FrameConversion:
@@ -112,7 +113,7 @@ def _stage(captured: Captured, cache: Cache) -> tuple[Staged, Staging] | tuple[N
 
 def _refuse_assumptions(graph: Graph) -> None:
     """A graph that writes to its inputs as it goes cannot start again in eager, as one must whose assumption fails."""
-    if any(node.target is check_size for node in graph.nodes):
+    if any(node.target is check_size or isinstance(node.target, BlockCall) for node in graph.nodes):
         source = next(x for x in graph.nodes if any(isinstance(s.symbol, DataSymbol) for s in symbols_in(x.meta)))
         cause = "a size depends on data, in a graph that writes to an input and whose backend cannot undo that"
         raise Unsupported(cause, "Use the default backend.").at(source.provenance)

@@ -89,12 +89,12 @@ def test_a_size_that_defeats_an_assumption_still_gives_eagers_result(fullgraph):
     assert_compiled(graphs=None, breaks=None, fallbacks=None)
 
 
-def test_a_branch_on_such_a_size_is_a_break():
+def test_a_branch_on_such_a_size_is_a_fork():
     def story(compile):
         compiled = compile(lambda x: x + 1 if len(x.nonzero()) > 1 else x - 1)
         return [compiled(torch.tensor(values)) for values in ([0.0, 1.0], [1.0, 1.0])]
 
-    check_story(story, graphs=3, breaks=1, fallbacks=1)
+    check_story(story, graphs=1, fallbacks=2)
 
 
 def test_sizes_zero_and_one_and_mismatches():

@@ -172,7 +172,7 @@ class Variants(_C.Variants):
     def distrust_data(self) -> None:
         """Drops the variants, and has later graphs break at sizes that depend on data, which guards can then check."""
         if self.dynamism.trusts_data and not self.cache.options.fullgraph:
-            self.dynamism.trusts_data = False
+            self.dynamism.distrust_data()
             self.clear()
             self.guard_lists = []
             self.stored = {}

@@ -14,6 +14,9 @@ class Dynamism:
 
     setting: bool | None
     trusts_data: bool = True  # until an assumption about a size that depends on data has failed
+    may_guess: bool = True  # that tensors have elements, where the program asks. Until a graph that did has failed
+    has_guessed: bool = False
+    guessed: frozenset[tuple[str, int]] = frozenset()  # see `Site.is_guessed`
     seen: dict[tuple[str, int, int], Any] = dataclasses.field(default_factory=dict)
     fixed: set[str] = dataclasses.field(default_factory=set)  # sources whose values some operator must know
     appended: set[str] = dataclasses.field(default_factory=set)  # tensors whose strides may come to hold spare room
@@ -56,8 +59,14 @@ class Dynamism:
         self.new_sizes.clear()
         return bool(likely)
 
+    def distrust_data(self) -> None:
+        """After a failed assumption, gives up the guesses about branches first, and then all sizes from data."""
+        self.trusts_data = self.may_guess and self.has_guessed
+        self.may_guess = False
+
     def learn_from(self, other: Dynamism) -> None:
         self.seen |= {key: value if self.seen.get(key, value) == value else None for key, value in other.seen.items()}
+        self.has_guessed |= other.has_guessed
         self.fixed |= other.fixed
         self.appended |= other.appended
         self.uneven |= other.uneven

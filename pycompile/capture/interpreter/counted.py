@@ -50,6 +50,8 @@ class Counted:
         return self
 
     def __next__(self) -> object:
+        if depends_on_data(self.count):
+            raise Unsupported("a loop whose number of trips depends on a tensor's values", "Keep it in tensors.")
         position = self.position
         is_unrolled = isinstance(position, int) and position > MAX_PEELED
         if not less(position, specialize(self.count) if is_unrolled else self.count):
@@ -181,7 +183,11 @@ def _refuse(cause: str) -> NoReturn:
     raise Unsupported(cause)
 
 
-def _zipped(parts: Sequence[Trips]) -> Trips:
+def _zipped(parts: Sequence[Trips]) -> Trips | None:
+    counts = {part.left for part in parts}
+    if len(counts) > 1 and any(map(depends_on_data, counts)):
+        return None
+
     def skip(count: Size) -> None:
         for part in parts:
             part.skip(count)

@@ -42,6 +42,7 @@ from pycompile.capture.bytecode.steps import (
     Yield,
 )
 from pycompile.capture.guards.sources import MISSING
+from pycompile.capture.interpreter import blocks
 from pycompile.capture.interpreter.branches import assumed_truth
 from pycompile.capture.interpreter.objects import get_attribute
 from pycompile.capture.interpreter.optional_blocks import DECIDERS, as_condition, run_optional
@@ -53,7 +54,6 @@ from pycompile.capture.registry import HANDLERS, PYTHONS_OWN, TailCall, handler
 from pycompile.capture.replay import set_cell
 from pycompile.errors import TooLong, Unsupported
 
-MAX_STEPS = 2_000_000
 MAX_FRAMES = 100
 # They look at their caller's frame, so a break must let CPython run that frame.
 FRAME_INSPECTORS = (locals, vars, dir, eval, exec, breakpoint, sys._getframe)
@@ -122,8 +122,8 @@ def _run(t: Trace, frame: Frame, until: int | None = None) -> Exit:
             calls.break_step = count
             if count == t.stop_at:
                 _stop(t, frame)
-        if count > MAX_STEPS:
-            raise TooLong(f"it runs more than {MAX_STEPS} Python instructions")
+        if count > calls.step_limit:
+            raise TooLong(f"it runs more than {calls.step_limit} Python instructions")
         for frame.step, step in enumerate(steps):
             if type(step) is Push:  # these two are half of all steps, and a call would cost more than they do
                 frame.stack.append(step.value)
@@ -228,15 +228,28 @@ def _store(t: Trace, frame: Frame, slot: int) -> None:
     frame.slots[slot] = frame.stack.pop()
 
 
+def _returned(t: Trace, frame: Frame) -> object:
+    return run_frame(t, frame).value
+
+
 def _apply(t: Trace, frame: Frame, function: Any, count: int) -> object:
     _let_finalizers_run(t)
     if function is operator.truth and type(frame.stack[-1]) is bool:
         return None
     operands: Sequence[object] = frame.pop_many(count)
     if function in DECIDERS:
-        operands = as_condition(t, frame, function, operands)
-        if run_optional(t, frame, function, operands, lambda block: run_frame(t, block).value):
+        run = functools.partial(_returned, t)
+        if not t.block_depth:
+            operands = as_condition(t, frame, function, operands)
+            if run_optional(t, frame, function, operands, run):
+                return JUMPED
+        if function is next and blocks.run_loop(t, frame, operands[0], run):
             return JUMPED
+        if t.scope.data_symbols and (test := blocks.test_in(t, function, operands)) is not None:
+            if (truth := blocks.settled_truth(t, frame, test)) is None:
+                return Exit(blocks.fork(t, frame, test, (True, False), run))
+            frame.stack.append(truth)
+            return None
     result: object = assumed_truth(t, frame, *operands) if function is operator.truth else None
     if result is None:
         # An instruction's own function needs no guard, and always gets the arguments that its handler takes.
@@ -270,9 +283,13 @@ def _pop_call(t: Trace, frame: Frame, count: int, names: tuple[str, ...] | None)
 
 
 @runs(Call)
-def _call(t: Trace, frame: Frame, count: int, names: tuple[str, ...] | None) -> None:
+def _call(t: Trace, frame: Frame, count: int, names: tuple[str, ...] | None) -> Exit | None:
     _let_finalizers_run(t)
-    frame.stack.append(t.invoke(*_pop_call(t, frame, count, names), tail=True))
+    function, args, kwargs = _pop_call(t, frame, count, names)
+    if t.block_depth and not kwargs and (test := blocks.second_is_extreme(t, function, args)) is not None:
+        return Exit(blocks.fork(t, frame, test, args[::-1], functools.partial(_returned, t)))
+    frame.stack.append(t.invoke(function, args, kwargs, tail=True))
+    return None
 
 
 @runs(Return)

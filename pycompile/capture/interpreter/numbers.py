@@ -15,14 +15,15 @@ from typing import Any
 
 import torch
 
+from pycompile.capture.bytecode.steps import Apply
 from pycompile.capture.guards import queries
-from pycompile.capture.interpreter.counted import is_long
+from pycompile.capture.interpreter.counted import Indices, is_long
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import MAX_SYMBOLIC_WEIGHT, SYMBOLIC, LazyValue, Raised, checked_length
 from pycompile.capture.python_types import container_kind, is_scalar
 from pycompile.errors import Unsupported
 from pycompile.graph.assumptions import add_checks
-from pycompile.symbolic.expr import FUNCTIONS, Expr, Size, ceildiv, hint, terms, weight
+from pycompile.symbolic.expr import FUNCTIONS, Expr, Size, ceildiv, hint, maximum, terms, weight
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.program import overflows
 from pycompile.symbolic.scope import Condition, decide, depends_on_data
@@ -153,6 +154,12 @@ def derive(t: Trace, function: Any, args: Sequence[Any], is_wide: bool = False) 
     return peek(t, result)
 
 
+def _is_iterated_at_once(t: Trace) -> bool:
+    """Whether only `iter` will see the result of the present instruction, as in a `for` statement."""
+    frame = t.stack.frames[-1]
+    return frame.program.instructions[frame.index + 1].steps == (Apply(iter, 1),)
+
+
 def range_of(t: Trace, *bounds: object) -> object:
     """`range`. One with symbolic bounds is guarded only if something other than a loop looks at it."""
     values = [peek(t, bound) for bound in bounds]
@@ -160,11 +167,10 @@ def range_of(t: Trace, *bounds: object) -> object:
     if t.loops.dynamism.nests and torch.SymInt in kinds[:2] and {*kinds} <= {int, torch.SymInt} and len(values) <= 3:
         sizes = [from_torch(value) for value in values]
         start, stop, step, *_ = (*sizes, 1) if len(sizes) > 1 else (0, *sizes, 1)
-        if (
-            isinstance(step, int)
-            and step
-            and is_long(count := ceildiv((stop - start) * (step // abs(step)), abs(step)))
-        ):
+        count = ceildiv((stop - start) * (step // abs(step)), abs(step)) if isinstance(step, int) and step else 0
+        if isinstance(step, int) and depends_on_data(count) and _is_iterated_at_once(t):
+            return t.note_created(Indices(start, step, maximum(count, 0)))
+        if isinstance(step, int) and is_long(count):
             lazy = t.heap.guard_call(range, *[source_for(t, value) for value in values])
             t.loops.note_range(lazy, start, step, count)
             return lazy

@@ -126,13 +126,14 @@ class Recorder:
         self.stand_ins: dict[Node | None, StandIn] = {}
         self.autocast_depth = 0
         self.has_custom_operators = False
+        self.draws = 0  # the calls that have drawn random numbers
         self.watched_operators: set[object] = set()  # custom ones whose Python has been seen to run
         self.adapter: Callable[..., Any] | None = None  # while set, it rewrites each call
         self.no_draws: Unsupported | None = None  # to raise at a call that may use the random generator
         self.no_calls: Unsupported | None = None  # to raise at any call
         self._literals: dict[object, set[Symbol]] = {}  # tensors made only of numbers, with those that vary
         self._unpatched: dict[object, int] = {}  # torch's functions, with `Heap.module_writes` when last checked
-        self._known_calls = KnownCalls()
+        self.known_calls = KnownCalls()
         self._item_count = 0  # in the nested sequences that the present call is given
 
     def argument(self, value: Any) -> Any:
@@ -228,8 +229,8 @@ class Recorder:
             return self._call_flat(function, args, kwargs, must)
         self.stand_ins |= {operand._node: operand for operand in operands}
         wanted_grad = [operand.requires_grad for operand in operands]
-        key = None if self.switches.changed else self._known_calls.key_of(function, args, kwargs, wanted_grad)
-        if (result := self._known_calls.result(key, operands)) is None:
+        key = None if self.switches.changed else self.known_calls.key_of(function, args, kwargs, wanted_grad)
+        if (result := self.known_calls.result(key, operands)) is None:
             return self._call_anew(function, args, kwargs, operands, wanted_grad, key, must)
         self.conjugates.note_call(name, operands)
         if result._node is None:
@@ -265,7 +266,7 @@ class Recorder:
             )
         tensors = leaves_of(torch.Tensor, result)
         self.admit(tracer, name, tensors, result, operands, wanted_grad)
-        self._known_calls.learn(key, function, operands, tracer, result)
+        self.known_calls.learn(key, function, operands, tracer, result)
         if tracer.had_effect or function is gradients or any(tensor._node is None for tensor in tensors):  # type: ignore[attr-defined]
             self.add(function, nodes, result)
             self.track(tensors or operands[:1], sequence_number)
@@ -365,6 +366,7 @@ class Recorder:
         self._bound_sizes(name, made)
         self._guard_switches(tracer, name, leaves_of(torch.Tensor, made))
         self.has_custom_operators |= tracer.met_custom_operator
+        self.draws += tracer.met_draw
 
     def _guard_switches(self, tracer: Tracer, name: str, results: Sequence[torch.Tensor]) -> None:
         """Guards the switches that a call may have gone by. Those that enable attention's kernels are ambient."""

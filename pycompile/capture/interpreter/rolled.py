@@ -29,6 +29,7 @@ class Site:
     def __init__(self, dynamism: Dynamism, frame: Frame, step: int) -> None:
         self._peeled = dynamism.peeled
         self._last_peeled = dynamism.last_peeled
+        self._dynamism = dynamism
         self._key = str(frame.origin), frame.index
         self.origin = frame.origin
         self.steps = range(step, step + 1)  # of the interpreter
@@ -48,6 +49,15 @@ class Site:
     @property
     def may_nest(self) -> bool:
         return self.peeled <= MAX_PEELED
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether the branch is taken as for tensors that have elements, which the graph checks."""
+        return self._dynamism.may_guess and self._key in self._dynamism.guessed
+
+    def guess(self, cause: str) -> NoReturn:
+        self._dynamism.guessed |= {self._key}
+        self.unroll(cause)
 
     def give_up(self, cause: str) -> None:
         log.stage("capture", lambda: f"{self.origin}: this is not kept as one loop or branch, since {cause}")

@@ -14,6 +14,8 @@ from pycompile.capture.python_types import is_a, is_library, is_ours, is_users
 from pycompile.diagnostics.labels import module_names
 from pycompile.graph import Origin
 
+MAX_STEPS = 2_000_000
+
 
 def _first_argument(frame: Frame) -> object:
     value = frame.slots[0] if frame.slots else None
@@ -33,6 +35,7 @@ class CallStack:
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.steps = 0
+        self.step_limit = MAX_STEPS
         self.break_step = 0  # the last step at which a graph break was possible
         self._module_names: dict[int, str] = {}  # by id
         self._origins: dict[tuple[str, int, str, str], Origin] = {}  # so that the layers' nodes share theirs

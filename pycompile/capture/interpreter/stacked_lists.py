@@ -13,8 +13,10 @@ from pycompile.capture.interpreter.rolled import Stacked
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
+from pycompile.graph.assumptions import add_checks
 from pycompile.symbolic.expr import Size, total
 from pycompile.symbolic.node import from_torch
+from pycompile.symbolic.scope import Condition, depends_on_data
 from pycompile.tracing.standin import StandIn
 from pycompile.tracing.tracer import Tracer
 
@@ -23,8 +25,16 @@ def length(items: Sequence[object]) -> Size:
     return total(x.count if type(x) is Stacked else 1 for x in items)
 
 
+def _expect_trips(t: Trace, items: Sequence[object]) -> None:
+    """Has the graph check that loops whose counts depend on data have run: without items, eager gives no tensor."""
+    for count in (x.count for x in items if type(x) is Stacked and depends_on_data(x.count)):
+        t.scope.assume(Condition(count - 1, ">="))
+    add_checks(t.recorder.graph)
+
+
 def summands(t: Trace, items: Sequence[object]) -> list[object]:
     """For `sum`: the items, with the sum of a loop's in their place."""
+    _expect_trips(t, items)
     found = []
     for x in items:
         if type(x) is Stacked:
@@ -68,6 +78,7 @@ def _joined(function: Callable[..., object], t: Trace, /, *args: object, **kwarg
     parts = [t.realize(x.rows if type(x) is Stacked else x) for x in items]
     if kwargs.keys() - {"dim", "axis"} or [*map(type, dims)] != [int] or {*map(type, parts)} != {StandIn}:
         t.heap.refuse_sealed(items)
+    _expect_trips(t, items)
     is_many = [type(x) is Stacked for x in items]
     if not _gives_contiguous(t, function, [*map(_sample, items, parts)], dims[0]):
         t.heap.refuse_sealed(items)

@@ -58,6 +58,7 @@ class Trace:
         self.recorder = Recorder(self.heap, self.scope, self.stack, may_write_inputs)
         self.grads = Grads(self.heap, self.recorder.graph)
         self.optional_blocks = OptionalBlocks(self.recorder)
+        self.block_depth = 0  # of the bodies of blocks around the present step
         self.arrays = Arrays(self.heap)
         self.overrides = Overrides(self.heap)
         self.loops = Loops(dynamism)

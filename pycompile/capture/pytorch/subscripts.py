@@ -13,6 +13,7 @@ from pycompile.graph.assumptions import add_checks
 from pycompile.graph.literals import from_numbers
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import Condition, depends_on_data
+from pycompile.tracing.blocks import is_slice_by_data, subscript_by_data
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.standin import StandIn
 
@@ -85,6 +86,8 @@ def subscript(function: Callable[..., object], t: Trace, /, tensor: object, inde
     if given is None or type(given["tensor"]) is not StandIn:
         return t.recorder.call(function, (tensor, index, *value), {})
     items = given["index"] if type(given["index"]) is tuple else (given["index"],)
+    if t.block_depth and (value or any(map(is_slice_by_data, items))) and all(type(x) is slice for x in items):
+        return t.recorder.call(subscript_by_data, (tensor, items, *value), {})
     if any(map(_is_list_of_positions, items)):
         literal = functools.partial(t.recorder.literal, from_numbers)
         index = items = tuple(literal(x, torch.int64, None) if _is_list_of_positions(x) else x for x in items)

@@ -201,7 +201,7 @@ def iterate_tensor(t: Trace, tensor: object) -> object:
     if depends_on_data(from_torch(t.call(len, tensor))) and (positions := true_positions(t, t.realize(tensor))):
         return t.note_created(positions)
     tensor = t.realize(tensor)
-    if t.may_roll and type(tensor) is StandIn and is_long(tensor._meta.shape[0]):
+    if t.may_roll and type(tensor) is StandIn and (is_long(count := tensor._meta.shape[0]) or depends_on_data(count)):
         site = Site(t.loops.dynamism, t.stack.frames[-1], t.stack.break_step)
         if site.may_nest:
             return t.note_created(Rows(t.recorder, tensor, 0, Modes.current(), site.unroll))
