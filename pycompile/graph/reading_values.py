@@ -26,7 +26,13 @@ def equal(input: Tensor, other: Tensor) -> object:
 
 
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> object:
-    return torch.isclose(input.detach(), other.detach(), rtol, atol, equal_nan).all()
+    input, other = input.detach(), other.detach()
+    is_changing = torch.SymFloat in (type(rtol), type(atol))  # which `isclose` would make a constant
+    if not (is_changing and input.dtype == other.dtype and input.is_floating_point() and type(equal_nan) is bool):
+        return torch.isclose(input, other, rtol, atol, equal_nan).all()
+    distance = (input - other).abs()
+    close = (input == other) | (distance.isfinite() & (distance <= (other * rtol).abs() + atol))
+    return (close | (input.isnan() & other.isnan()) if equal_nan else close).all()
 
 
 def cov(

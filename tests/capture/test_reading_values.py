@@ -184,3 +184,15 @@ def test_a_warning_of_an_interpreted_operator_is_given_while_tracing():
     with pytest.warns(UserWarning, match="ignored"):
         compiled(torch.randn(2, 3), torch.randn(5, 3), labels(2))
     assert_compiled()
+
+
+def test_tolerances_and_lengths_that_change_share_their_code():
+    def function(x, tolerance, steps, lengths):
+        loss = recognized(x, torch.arange(1, 5).expand(2, 4), steps, lengths)
+        return loss, torch.allclose(x, x + 0.25, 0, tolerance)
+
+    compiled, x = pycompile.compile(function, **QUICK), torch.randn(9, 2, 5)
+    for rest in [(0.125, [9, 8], (3, 2)), (0.5, [9, 7], (0, 1)), (0.1875, [1, 9], (1, 4)), (0.375, [9, 9], (2, 0))]:
+        compare(function, compiled, x, *rest)
+    assert_compiled(graphs=2, fallbacks=None)  # the second has a symbolic tolerance
+    assert_same(*[outcome(run, x, -0.5, [9, 9], (2, 2)) for run in (compiled, function)])

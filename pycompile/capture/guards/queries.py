@@ -295,3 +295,11 @@ def create_optimizer_state(optimizer: Any, list_count: int, has_grads: Sequence[
 
 
 SETUPS = (create_optimizer_state,)  # unlike the others, these are needed once for each object that they are given
+
+
+def as_integers(numbers: Sequence[object]) -> torch.Tensor | None:
+    """A vector on the CPU, if they are all Python's integers and it can hold them."""
+    if not numbers or not all(type(n) is int and abs(n) < 2**63 for n in numbers):
+        return None
+    with torch._C.DisableTorchFunction():
+        return torch.tensor(numbers, device="cpu")

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
+from pycompile.capture.guards import queries
 from pycompile.capture.interpreter.branches import require_truth
 from pycompile.capture.interpreter.trace import Trace
-from pycompile.capture.interpreter.values import Unread
+from pycompile.capture.interpreter.values import LazyValue, Unread
 from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
 from pycompile.graph import reading_values
 from pycompile.graph.assumptions import add_checks
+from pycompile.graph.spellings import FLOATS
 from pycompile.symbolic.expr import hint
 from pycompile.symbolic.node import from_torch
 from pycompile.symbolic.scope import Condition, depends_on_data, same_shape
@@ -26,6 +29,7 @@ from pycompile.tracing.standin import StandIn
 
 Function = Callable[..., object]
 
+CTC_ARGUMENTS = tuple(inspect.signature(reading_values.ctc_loss).parameters)
 MAX_FUSED_EQUAL = 8192  # elements. ATen's `equal` is slower on each, but stops at the first difference
 
 
@@ -50,6 +54,9 @@ def _compare(function: Function, spelling: Function, t: Trace, /, *args: object,
         raise Unsupported("tensors are compared whose sizes depend on data")
     if spelling is reading_values.equal and not same_shape(first, second):
         return False
+    for tolerance in (x for x in (*args, *kwargs.values()) if t.type_of(x) in (int, float)):
+        if not t.call(bool, t.call(operator.ge, tolerance, 0)):
+            raise Unsupported("a tolerance is negative").as_eager_error()
     flag = t.recorder.call(spelling, args, kwargs, must=True)
     if (known := known_value(flag)) is not None:
         return known.item()
@@ -69,9 +76,12 @@ def _compare(function: Function, spelling: Function, t: Trace, /, *args: object,
 
 def _checked(function: Function, spelling: Function, t: Trace, /, *args: object, **kwargs: object) -> object:
     """Records the spelling, and a check that eager would neither raise nor warn. If that fails, eager runs."""
-    is_spelled = _operands(t, spelling, args, kwargs) and t.recorder.may_record(function)
+    operands = _operands(t, spelling, args, kwargs)
+    is_spelled = operands and t.recorder.may_record(function)
     found = t.recorder.call(spelling, args, kwargs, must=True) if is_spelled else NotImplemented
     if found is NotImplemented:
+        if operands and operands[0].dtype not in FLOATS and torch.SymInt in map(type, operands[0].shape):
+            raise Unsupported(f"{spelling.__name__} of this dtype would need a graph for each size")
         return t.recorder.call(function, args, kwargs, must=True)
     result, is_usual, *_ = found
     if is_usual is None or ((known := known_value(is_usual)) is not None and known) or require_truth(t, is_usual, True):
@@ -86,7 +96,26 @@ HANDLED: dict[str, Function] = {
 for _name, _handler in HANDLED.items():
     for _original in (getattr(torch, _name), getattr(torch.Tensor, _name)):
         handler(_original)(functools.partial(_handler, _original, getattr(reading_values, _name)))
-handler(F.ctc_loss)(functools.partial(_checked, F.ctc_loss, reading_values.ctc_loss))
+
+
+def _is_sequence_from_outside(t: Trace, value: object) -> bool:
+    if type(value) is not LazyValue or t.type_of(value) not in (list, tuple):
+        return False
+    return t.type_of(value) is tuple or not t.heap.was_written(t.realize(value))
+
+
+def _ctc_loss(function: Function, t: Trace, /, *args: object, **kwargs: object) -> object:
+    """The guards make tensors of lengths in lists. As numbers, each would need other code when it is 0 or 1."""
+    given = dict(zip(CTC_ARGUMENTS, args, strict=False)) | kwargs
+    names = CTC_ARGUMENTS[2:4]
+    if len(given) == len(args) + len(kwargs) and all(_is_sequence_from_outside(t, given.get(name)) for name in names):
+        lengths = {name: t.realize(t.heap.guard_call(queries.as_integers, given[name])) for name in names}
+        if all(type(x) is StandIn for x in lengths.values()):
+            args, kwargs = (), given | lengths
+    return _checked(function, reading_values.ctc_loss, t, *args, **kwargs)
+
+
+handler(F.ctc_loss)(functools.partial(_ctc_loss, F.ctc_loss))
 
 
 def _least_squares(function: Function, t: Trace, /, *args: object, **kwargs: object) -> object:
