@@ -85,7 +85,8 @@ def _is_pure(node: Node) -> bool:
     if isinstance(node.target, types.FunctionType):
         package = str(node.target.__globals__.get("__name__")).partition(".")[0]
         return package in ("torch", "pycompile") and node.target is not check_truth
-    return node.kind in (Kind.FUNCTION, Kind.ATEN, Kind.GETITEM) and node.operator is not node.target
+    described = node.operator
+    return described is not node.target and described.kind in (Kind.FUNCTION, Kind.ATEN, Kind.GETITEM)
 
 
 def _runs(nodes: Sequence[Node]) -> Iterator[tuple[int, int, int]]:

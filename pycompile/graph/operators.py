@@ -108,8 +108,11 @@ class Function(Operator):
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.name = _qualified_name(target)
         self.kind = Kind.GETITEM if target is operator.getitem else Kind.FUNCTION
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return _qualified_name(self.target)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self.target(*args, **kwargs)

@@ -64,8 +64,11 @@ def renamed(value: T, renaming: Renaming) -> T:
 
     def rename(leaf: object) -> object:
         if isinstance(leaf, TensorMeta):
-            shape, strides = (tuple([substitute(n, renaming) for n in part]) for part in (leaf.shape, leaf.strides))
-            return leaf._replace(shape=shape, strides=strides, offset=substitute(leaf.offset, renaming))
+            shape, dtype, device, strides, offset = leaf
+            if Expr not in map(type, (*shape, *strides, offset)):
+                return leaf
+            shape, strides = (tuple([substitute(n, renaming) for n in part]) for part in (shape, strides))
+            return TensorMeta(shape, dtype, device, strides, substitute(offset, renaming))
         if isinstance(leaf, SymbolicFloat):
             return from_bits(substitute(leaf.bits, renaming))
         return substitute(leaf, renaming) if isinstance(leaf, Expr) else leaf
@@ -76,7 +79,8 @@ def renamed(value: T, renaming: Renaming) -> T:
 def guard_alike(renaming: Renaming) -> None:
     """Guards of a call's sizes all that is guarded of the body's symbols, whose example values they have."""
     guarded = current_scope().conditions if renaming else {}
-    for size, relation in [x for x in guarded if not symbols(x.size).isdisjoint(renaming)]:
+    replaced = frozenset(renaming)
+    for size, relation in [x for x in guarded if not replaced.isdisjoint(symbols(x.size))]:
         condition = Condition(substitute(size, renaming), relation)
         holds = condition in guarded or decide(condition)
         assert holds, f"{condition} does not hold for the example"

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias, Union
 
@@ -72,7 +71,7 @@ class Symbol(Atom):
         return self.name
 
     def substitute(self, values: Mapping[Symbol, Size]) -> Size:
-        return values.get(self, self.expr)
+        return self.expr if (value := values.get(self)) is None else value
 
 
 class DataSymbol(Symbol):
@@ -213,9 +212,9 @@ def symbols(size: Size) -> frozenset[Symbol]:
 
 
 def as_atom(size: Size) -> Atom | None:
-    match list(terms(size).items()):
-        case [((atom,), 1)]:
-            return atom
+    if isinstance(size, Expr) and len(size.terms) == 1:
+        [(atoms, c)] = size.terms.items()
+        return atoms[0] if c == 1 and len(atoms) == 1 else None
     return None
 
 
@@ -258,7 +257,7 @@ def _sum(constant: int, *others: Expr) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(operator.mul, sizes, 1)
+    return math.prod(sizes)  # type: ignore[type-var]
 
 
 def checked_constant(value: int) -> int:
@@ -284,7 +283,13 @@ def render(size: Size, show: Callable[[Atom], str], number: Callable[[int], str]
 
 
 def map_atoms(size: Size, replace: Callable[[Atom], Size]) -> Size:
-    return total(product(map(replace, atoms)) * c for atoms, c in terms(size).items())
+    parts = []
+    for atoms, c in terms(size).items():
+        part: Size = 1
+        for atom in atoms:
+            part = replace(atom) if type(part) is int and part == 1 else part * replace(atom)
+        parts.append(part if c == 1 else part * c)
+    return parts[0] if len(parts) == 1 else total(parts)
 
 
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:

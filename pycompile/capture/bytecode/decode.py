@@ -277,7 +277,7 @@ def _decode(code: types.CodeType, identity: int) -> Program:
         if instruction.opname not in PREFIXES:
             groups.append([])
     index_of = {member.offset: index for index, group in enumerate(groups) for member in group}
-    entries = iter(dis.Bytecode(code).exception_entries)  # type: ignore[attr-defined]
+    entries = iter(dis.Bytecode(code).exception_entries if code.co_exceptiontable else ())  # type: ignore[attr-defined]
     entry = next(entries, None)
     line = code.co_firstlineno
     decoded: list[Instruction] = []

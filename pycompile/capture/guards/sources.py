@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import hashlib
 import pkgutil
 import types
@@ -173,18 +172,22 @@ SPELLINGS = {
 class Source:
     """A path from the frame's values to a value that the trace read. Equal paths are one object."""
 
+    __slots__ = ("_name", "inputs", "kind", "operand")
+
     def __init__(self, kind: SourceKind, inputs: tuple[Source, ...], operand: Any) -> None:
         self.kind = kind
         self.inputs = inputs
         self.operand = operand
+        self._name = ""
         if kind is SourceKind.CALL and any(source.kind is SourceKind.CALL for source in inputs):
-            self.name = self._name()  # at once, since a chain of arithmetic may be too long for recursion
+            self._name = self._short_name()  # at once, since a chain of arithmetic may be too long for recursion
 
-    @functools.cached_property
+    @property
     def name(self) -> str:
-        return self._name()
+        self._name = self._name or self._short_name()
+        return self._name
 
-    def _name(self) -> str:
+    def _short_name(self) -> str:
         """The source as Python would spell it. A long one is cut short, as arithmetic can double it at each step."""
         name = self._spelling()
         if len(name) <= MAX_NAME_LENGTH or self.kind is not SourceKind.CALL:

@@ -56,8 +56,10 @@ class CallStack:
 
     def _module(self) -> str:
         """The name of the innermost module that a frame has as its first argument, within the outermost."""
-        innermost = next(filter(_is_module, map(_first_argument, reversed(self.frames))), None)
-        if innermost is None:
+        for frame in reversed(self.frames):
+            if issubclass(type(innermost := _first_argument(frame)), torch.nn.Module):
+                break
+        else:
             return ""
         if id(innermost) not in self._module_names:
             for module in filter(_is_module, map(_first_argument, self.frames)):

@@ -286,9 +286,10 @@ def with_loads_replaced(roots: Sequence[Op], rule: Callable[[Buffer, Size], Op |
 def substituted(roots: Sequence[Op], values: Mapping[Symbol, Size]) -> list[Op]:
     """The expressions with these values for their symbols. One that several lookups lead to is visited once."""
     new: dict[Op, Op] = {}
+    replaced = frozenset(values)  # two sets are compared by the hashes that they hold
 
     def update_op(op: Op) -> Op:
-        if op.symbols.isdisjoint(values):
+        if op.symbols.isdisjoint(replaced):
             return op
         if op not in new:
             new[op] = op.updated(update_op, recombined)
@@ -298,10 +299,10 @@ def substituted(roots: Sequence[Op], values: Mapping[Symbol, Size]) -> list[Op]:
         return expr.recombine(update_size(size))
 
     def update_size(size: Size) -> Size:
-        return size if expr.symbols(size).isdisjoint(values) else expr.map_atoms(size, update_atom)
+        return size if expr.symbols(size).isdisjoint(replaced) else expr.map_atoms(size, update_atom)
 
     def update_atom(atom: Atom) -> Size:
-        if atom.symbols.isdisjoint(values):
+        if atom.symbols.isdisjoint(replaced):
             return atom.expr
         if isinstance(atom, expr.Apply):
             return expr.FUNCTIONS[atom.function](update_size(atom.left), update_size(atom.right))

@@ -70,7 +70,7 @@ def _add_range(edges: list[int], start: int, end: int) -> None:
     """Merges a range into the sorted edges of disjoint ones. An address lies in a range if its rank is odd."""
     below = bisect.bisect_left(edges, start)
     above = bisect.bisect_right(edges, end)
-    edges[below:above] = [edge for edge, rank in ((start, below), (end, above)) if rank % 2 == 0]
+    edges[below:above] = (start, end)[below % 2 : 2 - above % 2]
 
 
 def stack_blocks(blocks: Sequence[Block]) -> list[tuple[Block, list[Block]]]:
@@ -175,9 +175,10 @@ def find_precursors(waves: Sequence[Sequence[Step]], results: Container[Buffer])
     for position, wave in enumerate(waves):
         readers = Counter(buffer for step in wave for buffer in step.reads())
         for kernel in (step for step in wave if isinstance(step, (Kernel, Replica))):
+            targets = [x for x in kernel.writes() if x in results and x.kind is BufferKind.FRESH]
             dying = [x for x in kernel.reads() if spans[x][0] < position == spans[x][1] and readers[x] == 1]
-            spare = [x for x in dying if x.in_arena and _is_dense(x) and byte_count(x) >= SMALL_BYTES]
-            for target in (x for x in kernel.writes() if x in results and x.kind is BufferKind.FRESH):
+            spare = [x for x in dying if targets and x.in_arena and byte_count(x) >= SMALL_BYTES and _is_dense(x)]
+            for target in targets:
                 is_new = spans[target][0] == position and _is_dense(target)
                 if is_new and (precursor := overwritable(kernel, target, spare)):
                     found[target] = precursor

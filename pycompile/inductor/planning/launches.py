@@ -33,7 +33,7 @@ def plan_region(buffers: Buffers, waves: Sequence[Sequence[Code]]) -> None:
         for code in wave:
             for function, arguments in code.invocations:
                 address = builder.kernel(function.body) if isinstance(function, Source) else builder.template(function)
-                registers = tuple([_register(buffers, argument) for argument in arguments])
+                registers = tuple([builder.size(x) if type(x) is int else _register(buffers, x) for x in arguments])
                 launches.append(Launch(waits, address, registers, code.label))
                 waits = False
     work = expr.total(code.work for wave in waves for code in wave)
@@ -43,8 +43,6 @@ def plan_region(buffers: Buffers, waves: Sequence[Sequence[Code]]) -> None:
 def _register(buffers: Buffers, argument: Argument) -> Int:
     builder = buffers.builder
     match argument:
-        case int():  # as most of a template's are
-            return builder.size(argument)
         case Buffer():
             return buffers.address(argument)
         case Address(buffer, offset):
