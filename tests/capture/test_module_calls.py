@@ -1,8 +1,10 @@
 """The shortcuts through `nn.Module`'s own methods must notice all that interpreting them would."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
-from helpers import check
+from helpers import assert_same, check
 from torch import nn
 
 import pycompile
@@ -59,6 +61,31 @@ def test_a_hook_that_the_frame_adds_is_called():
 
     first, second = pycompile.compile(f, backend="eager", fullgraph=True)(nn.Linear(4, 4), torch.randn(2, 4))
     torch.testing.assert_close(second, first * 2)
+
+
+def test_a_global_hook_that_the_frame_adds_is_called(monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_forward_hooks", hooks := OrderedDict())
+
+    def f(layer, x):
+        first = layer(x)
+        hooks[-1] = double
+        return first, layer(x)
+
+    first, second = pycompile.compile(f, backend="eager", fullgraph=True)(nn.Linear(4, 4), torch.randn(2, 4))
+    torch.testing.assert_close(second, first * 2)
+
+
+def test_a_missing_member_has_torchs_message_until_it_is_added():
+    def f(layer, x):
+        try:
+            return x * layer.scale, ""
+        except AttributeError as error:
+            return x + 1, str(error)
+
+    layer, x, compiled = nn.Linear(4, 4), torch.randn(4), pycompile.compile(f, backend="eager", fullgraph=True)
+    assert_same(compiled(layer, x), f(layer, x))
+    layer.register_buffer("scale", torch.randn(4))
+    assert_same(compiled(layer, x), f(layer, x))
 
 
 def test_a_repeated_view_is_a_view_of_its_own_operand():

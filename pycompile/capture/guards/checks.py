@@ -190,6 +190,10 @@ class GuardSet:
         if (key := (kind, inputs)) not in self.guards:
             self.guards[key] = Guard(kind, inputs, self.identity(operand) if kind in ON_IDENTITIES else operand)
 
+    def release(self) -> None:
+        self.guards.clear()
+        self._sources.clear()
+
     def finish(self, results: Iterable[Source]) -> GuardList:
         steps: list[Source | Guard] = []
         fetched = set(self.roots)

@@ -84,6 +84,7 @@ class Heap:
         self.inputs = inputs
         self.effects: list[Effect] = []
         self.write_counts: collections.Counter[int] = collections.Counter()  # by the id of a container or its shadow
+        self.external_writes = 0
         self.module_writes = 0  # to the globals of any module
         self.local_writes: list[list[Any]] = []  # each list here is given the written objects that the trace made
         self.sealed: dict[int, tuple[object, Callable[[], NoReturn]]] = {}  # see `seal`
@@ -485,6 +486,7 @@ class Heap:
                 self.require_open(target)
             self.note_local_write(target)
             return function(target, *args)
+        self.external_writes += 1
         self.module_writes += type(target) is dict and "__spec__" in target
         self._written[id(target)] = target
         result = None
@@ -517,12 +519,17 @@ class Heap:
         return list(effects.values())
 
     def release(self) -> None:
-        """Lets go of the program's objects now. The trace is full of cycles, so it is itself freed only later."""
+        """Lets go of the program's objects now. The trace is full of cycles, so it is itself freed only later.
+
+        Its large tables go too, as the garbage collector would take several times as long over them.
+        """
         for lazy in self._lazy.values():
             lazy.value = lazy.traced = None
         for table in (self._external, self._proxies, self._shadows, self._written, self._reads, self._classes):
             table.clear()
         self._specials.clear()
+        self._lazy.clear()
+        self.guards.release()
         self.inputs.release()
 
     def guard_aliasing(self) -> None:

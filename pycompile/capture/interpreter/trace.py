@@ -67,6 +67,7 @@ class Trace:
         self.type_of = self.heap.type_of
         self.lookup_special = self.heap.lookup_special
         self.interpreted: dict[int, object] = {}  # by id: the functions in Python that have no other treatment
+        self.without_hooks: dict[int, int] = {}  # by the id of a module's class: `Heap.external_writes` when checked
         self.loaded_attributes: set[tuple[int, str]] = set()  # by the id of a module that may load them lazily
         self.innermost_call = 0  # at a break: the step at which to leave its whole frame out instead
         self.stop_at = stop_at

@@ -1,6 +1,6 @@
 """Shortcuts through the three methods of `nn.Module` that would otherwise be half of all that capture interprets.
 
-Each makes the reads that interpreting its method would make in the usual case, and so adds the same guards. In any
+Each makes the reads of the module that interpreting its method would make in the usual case, and so guards them. In any
 other case it gives `MISSING`, having changed nothing, and the method is interpreted.
 """
 
@@ -14,6 +14,7 @@ import torch
 
 from pycompile.capture.guards.sources import MISSING
 from pycompile.capture.interpreter.trace import Trace
+from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.registry import TailCall
 from pycompile.capture.stdlib import containers
 
@@ -47,7 +48,9 @@ def _member(t: Trace, function: types.FunctionType, module: object, args: Sequen
             return MISSING
         if (member := t.heap.entry(members, name)) is not MISSING:
             return member
-    return MISSING
+    if type(owner := t.realize(t.call(getattr, type(module), "__name__"))) is not str:
+        return MISSING
+    raise Raised(AttributeError(f"'{owner}' object has no attribute '{name}'"))
 
 
 def _call(t: Trace, function: types.FunctionType, module: object, args: Sequence[object], kwargs: Kwargs) -> object:
@@ -64,13 +67,24 @@ def _without_hooks(
     t: Trace, function: types.FunctionType, module: object, args: Sequence[object], kwargs: Kwargs
 ) -> object:
     fields = t.heap.instance_dict(module)
-    scope = t.realize(t.heap.field(function, "__globals__"))
-    for name, global_name in HOOK_TABLES.items():
-        if t.heap.lookup(type(module), name) is not MISSING:
-            return MISSING
-        if not (_is_empty(t, t.heap.entry(fields, name)) and _is_empty(t, t.heap.entry(scope, global_name))):
+    if not _has_no_shared_hooks(t, function, type(module)):
+        return MISSING
+    for name in HOOK_TABLES:
+        if not _is_empty(t, t.heap.entry(fields, name)):
             return MISSING
     return TailCall(t.call(getattr, module, "forward"), args, kwargs)
+
+
+def _has_no_shared_hooks(t: Trace, function: types.FunctionType, cls: type) -> bool:
+    """Neither global ones nor those of the class. Only a write to an older object can change the answer."""
+    if t.without_hooks.get(id(cls)) == t.heap.external_writes:
+        return True
+    scope = t.realize(t.heap.field(function, "__globals__"))
+    for name, global_name in HOOK_TABLES.items():
+        if t.heap.lookup(cls, name) is not MISSING or not _is_empty(t, t.heap.entry(scope, global_name)):
+            return False
+    t.without_hooks[id(cls)] = t.heap.external_writes
+    return True
 
 
 def _is_empty(t: Trace, table: object) -> bool:
