@@ -307,8 +307,9 @@ def leaves_of(kind: type[T], value: object) -> list[T]:
 
 def _collect(kind: type[T], values: Iterable[Any], found: list[T]) -> None:
     for value in values:
-        nesting = _NESTINGS[type(value)]
-        if nesting is None:
+        if type(value) is kind:
+            found.append(value)
+        elif (nesting := _NESTINGS[type(value)]) is None:
             if isinstance(value, kind):
                 found.append(value)
         elif nesting is slice:

@@ -257,7 +257,7 @@ def _sum(constant: int, *others: Expr) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[type-var]
+    return math.prod(sizes)
 
 
 def checked_constant(value: int) -> int:

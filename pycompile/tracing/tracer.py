@@ -203,7 +203,7 @@ class Tracer(DispatchMode):
         return result
 
     def _record(self, op: OpOverload | StridedDraw, args: Args, kwargs: Kwargs, meta: Meta) -> Unpacked | None:
-        self.had_effect |= meta is None or op in REVEALING or torch.Tag.nondeterministic_seeded in op.tags
+        self.had_effect |= meta is None or op in REVEALING or _may_draw(op)
         self.met_custom_operator |= is_custom_operator(op)
         self.met_attention |= op in ATTENTION
         self.met_draw |= torch.Tag.nondeterministic_seeded in op.tags
@@ -300,6 +300,12 @@ def _only_gives_a_tensor(op: OpOverload) -> bool:
     is_noted = op in (*REVEALING, *ATTENTION, *schemas.NOTICE_GRAD_MODE, aten.as_strided.default)
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     return op.namespace == "aten" and not (is_noted or is_random or schemas.is_factory(op))
+
+
+def _may_draw(op: OpOverload | StridedDraw) -> bool:
+    """The CPU's flash attention is tagged as random, but refuses any dropout."""
+    is_tagged = torch.Tag.nondeterministic_seeded in op.tags
+    return is_tagged and op is not aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def _as_run(op: OpOverload | StridedDraw) -> Target:

@@ -99,7 +99,7 @@ class Inputs:
         return id(tensor) in self._forms
 
     def _join_forms(self, graph: Graph) -> None:
-        used = {operand for node in graph.nodes for operand in node.operands}
+        used = {operand for node in graph.nodes for operand in node.operands} if self._forms else set()
         first = graph.nodes[0]
         for key, forms in self._forms.items():
             self._tensors[key][0]._node = forms[True]
