@@ -71,6 +71,8 @@ MOVES = steps("""
     {a}.roll(count, {d})
     {a}.repeat_interleave(2, {d})
     {a}.tril()
+    torch.block_diag({a}, {b})
+    {a}.tensor_split(torch.tensor([{n}]), {d})[-1]
     torch.cat([{a}, {b}], {d})
     torch.stack([{a}, {a} + 1], {d})
     torch.cat([{a}, -{a}], {d}) * 2
