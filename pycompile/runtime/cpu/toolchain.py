@@ -19,8 +19,8 @@ from pycompile.runtime.cpu.isa import host
 # No fast math and no contraction: results follow IEEE, and fused multiply-adds are written out.
 FLAGS = "-std=c++17 -O2 -fno-tree-vectorize -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-aliasing".split()
 LIBRARY_FLAGS = "-shared -fPIC -pipe -w -fno-exceptions -fno-asynchronous-unwind-tables -nostdlib".split()
-# These passes of g++ cost time and gain a kernel nothing, unlike gcse, which exp needs. clang ignores the flags.
-SKIPPED_PASSES = "-fno-schedule-insns2 -fno-tree-vrp -fno-expensive-optimizations".split()
+# A tenth of g++'s time, for no gain. Without gcse or the expensive optimizations, exp is slower. clang ignores these.
+SKIPPED_PASSES = "-fno-schedule-insns2 -fno-tree-vrp".split()
 COMPILERS = ("g++", "clang++", "c++")
 HOW_TO_INSTALL = (
     "Install one (Debian and Ubuntu: `apt install g++`; Fedora: `dnf install gcc-c++`)"
