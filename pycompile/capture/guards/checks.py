@@ -112,6 +112,10 @@ def _sizes_hold(*values: Any) -> bool:
     return all(RELATIONS[relation](registers[slot], 0) for relation in RELATIONS for slot in tests[relation])
 
 
+def _equals(value: object, wanted: object) -> bool:
+    return type(value) is type(wanted) and hashable(value) == hashable(wanted)
+
+
 def _holds_once(*values: Any) -> bool:
     *inputs, (function, constants, result) = values
     return bool(function(*inputs, *constants) == result)
@@ -122,7 +126,7 @@ CHECKS: dict[GuardKind, Callable[..., object]] = {
     GuardKind.IS: lambda value, identity: identity.matches(value),
     GuardKind.HAS_TYPE: lambda value, identity: identity.matches(type(value)),
     GuardKind.ONCE: _holds_once,
-    GuardKind.EQUALS: lambda value, wanted: type(value) is type(wanted) and hashable(value) == hashable(wanted),
+    GuardKind.EQUALS: lambda value, wanted: value is wanted or _equals(value, wanted),
     GuardKind.LENGTH: lambda value, length: stored_length(value) == length,
     GuardKind.PRESENT: lambda value, wanted: (value is not MISSING) == wanted,
     GuardKind.SAME: lambda a, b, _: a is b,
@@ -130,6 +134,7 @@ CHECKS: dict[GuardKind, Callable[..., object]] = {
     GuardKind.TENSOR: WithoutOverrides(_matches),
     GuardKind.SIZES: _sizes_hold,
 }
+STEPS: dict[str, Callable[..., object]] = dict([*FETCHES.items(), *CHECKS.items()])
 SPELLINGS = {
     GuardKind.IS: "{0} is {1}",
     GuardKind.HAS_TYPE: "{0} is of type {1}",
@@ -230,19 +235,25 @@ class GuardList(NamedTuple):
         """As rows of plain values, which are stored and loaded several times faster than so many objects."""
         every = [*self.roots, *self.steps]
         place = {step: at for at, step in enumerate(every) if type(step) is Source}.__getitem__
-        rows = [(step.kind, step.operand, *map(place, step.inputs)) for step in every]
+        rows = [(step.kind, tuple(map(place, step.inputs)), step.operand) for step in every]
         return _from_rows, (rows, len(self.roots), [*map(place, self.results)])
 
     def first_failure(self, roots: Sequence[object], is_first: bool = False) -> int:
         """The position of the first step that fails, or -1."""
         values = dict(zip(self.roots, roots, strict=True))
-        value_of = values.__getitem__
         skipped = None if is_first else GuardKind.ONCE
         for position, step in enumerate(self.steps):
+            kind, inputs = step.kind, step.inputs
+            if kind is skipped:
+                continue
             try:
-                if isinstance(step, Source):
-                    values[step] = FETCHES[step.kind](*map(value_of, step.inputs), step.operand)
-                elif step.kind is not skipped and not CHECKS[step.kind](*map(value_of, step.inputs), step.operand):
+                if len(inputs) == 1:  # as most have, for which unpacking would take longer than the step
+                    result = STEPS[kind](values[inputs[0]], step.operand)
+                else:
+                    result = STEPS[kind](*[values[source] for source in inputs], step.operand)
+                if type(step) is Source:
+                    values[step] = result
+                elif not result:
                     return position
             except Exception:
                 return position
@@ -303,9 +314,9 @@ class GuardList(NamedTuple):
 
 def _from_rows(rows: Sequence[tuple[Any, ...]], root_count: int, results: Sequence[int]) -> GuardList:
     every: list[Any] = []
-    for kind, operand, *inputs in rows:
-        make = Source if type(kind) is SourceKind else Guard
-        every.append(make(kind, tuple(map(every.__getitem__, inputs)), operand))
+    for kind, places, operand in rows:
+        inputs = (every[places[0]],) if len(places) == 1 else tuple([every[place] for place in places])
+        every.append(Source(kind, inputs, operand) if type(kind) is SourceKind else Guard(kind, inputs, operand))
     return GuardList(every[:root_count], every[root_count:], [every[at] for at in results])
 
 
