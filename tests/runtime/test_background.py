@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 
 import pytest
@@ -45,6 +46,25 @@ def until_compiled(compiled, *args):
         if workers.latest is job and not workers.are_busy:
             return result
         workers.latest.exception()
+
+
+def test_a_large_variant_is_bound_by_one_call_and_adopted_by_a_later_one(gate, monkeypatch):
+    monkeypatch.setattr(cache, "QUICK_ADOPTION_STEPS", 0)
+    monkeypatch.setattr(
+        workers, "rest_after", lambda seconds: setattr(workers, "latest", workers.pool.submit(rest.wait))
+    )
+    rest, x = threading.Event(), torch.randn(5)
+    compiled = pycompile.compile(lambda x: x.sin() * 2, background=True)
+    compiled(x)
+    gate()
+    try:
+        assert_same(compiled(x), x.sin() * 2)
+        assert (pycompile.stats().kernels, pycompile.stats().graphs) == (1, 0)
+    finally:
+        rest.set()
+    workers.wait()
+    assert_same(compiled(x), x.sin() * 2)
+    assert_compiled()
 
 
 @pytest.mark.parametrize("can_fork", [True, False])

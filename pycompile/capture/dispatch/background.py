@@ -49,7 +49,7 @@ class Workers:
 
     def rest_after(self, seconds: float) -> None:
         """After a caller has been held up for so long, puts off the next job, which would hold up the same request."""
-        if seconds >= NOTICEABLE_SECONDS and not self.are_busy:
+        if seconds >= NOTICEABLE_SECONDS:
             self.latest = self.pool.submit(time.sleep, min(REST_FACTOR * seconds, MAX_REST_SECONDS))
 
     def start(self, work: Callable[[], T]) -> Future[T]:

@@ -37,6 +37,7 @@ from pycompile.runtime.headroom import with_headroom
 from pycompile.tracing.saved_tensors import may_run_twice
 
 QUICK_LOAD_BYTES = 200_000  # of stored variants. With `background`, a child process looks through more than that.
+QUICK_ADOPTION_STEPS = 10_000  # of guards. With `background`, one request binds more than that, and a later one adopts.
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
@@ -212,12 +213,14 @@ class Variants(_C.Variants):
 
     def _take_what_is_ready(self, function: types.FunctionType, values: tuple[object, ...], is_barred: bool) -> None:
         """Adopts a variant that needs no compiling, if there is one. Under a stance, that includes those of bundles."""
+        start = time.perf_counter()
         if self.pending and self.pending[0] != os.getpid():
             self.pending = None
         if self.pending and (self.pending[1].done() or not self._may_defer()):
             (_, future), self.pending = self.pending, None
             if isinstance(result := future.result(), Variant):
-                return self._adopt(result)
+                self._adopt(result)
+                return self._rest_after(start)
             self.may_fork = result is not None
             if result:
                 self.waiting[result.name] = result
@@ -227,13 +230,22 @@ class Variants(_C.Variants):
             names = [name for name in key.names() if name in store.bundled and name not in seen]
             self.bundled_names.update(names)
             self.waiting |= {stored.name: stored for stored in storage.unpickled(key, names)}
-        start = time.perf_counter()
-        for stored in self.waiting.values():
-            if storage.bind(stored, (function, *values), self.dynamism.trusts_data):
-                self._adopt(self.waiting.pop(stored.name).variant, stored.name)
-                if self._may_defer():
-                    workers.rest_after(time.perf_counter() - start)
-                return
+        roots, trusts_data = (function, *values), self.dynamism.trusts_data
+        if not (bound := next((x for x in self.waiting.values() if storage.bind(x, roots, trusts_data)), None)):
+            return
+        variant = self.waiting.pop(bound.name).variant
+        is_large = len(variant.guards.steps) > QUICK_ADOPTION_STEPS
+        if is_large and self._may_defer() and not (self.pending or is_barred):
+            self.stored[bound.name] = variant.guards
+            self._rest_after(start)
+            self.pending = os.getpid(), workers.start(lambda: variant)
+        else:
+            self._adopt(variant, bound.name)
+            self._rest_after(start)
+
+    def _rest_after(self, start: float) -> None:
+        if self._may_defer():
+            workers.rest_after(time.perf_counter() - start)
 
     def _key(self, function: types.FunctionType, values: tuple[object, ...]) -> Key | None:
         options = self.cache.options
