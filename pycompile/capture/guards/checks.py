@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -232,11 +233,13 @@ class GuardList(NamedTuple):
     results: Sequence[Source]
 
     def __reduce__(self) -> tuple[object, ...]:
-        """As rows of plain values, which are stored and loaded several times faster than so many objects."""
+        """As columns of plain values, which are stored and loaded several times faster than so many objects."""
         every = [*self.roots, *self.steps]
         place = {step: at for at, step in enumerate(every) if type(step) is Source}.__getitem__
-        rows = [(step.kind, tuple(map(place, step.inputs)), step.operand) for step in every]
-        return _from_rows, (rows, len(self.roots), [*map(place, self.results)])
+        inputs = [step.inputs for step in every]
+        columns = [step.kind for step in every], [*map(len, inputs)], [step.operand for step in every]
+        places = [*map(place, itertools.chain(*inputs, self.results))]
+        return _from_columns, (*columns, places, len(self.roots))
 
     def first_failure(self, roots: Sequence[object], is_first: bool = False) -> int:
         """The position of the first step that fails, or -1."""
@@ -300,24 +303,32 @@ class GuardList(NamedTuple):
         """The extension's checker for this list."""
         sources = [*self.roots, *[step for step in self.steps if isinstance(step, Source)]]
         registers = {source: number for number, source in enumerate(sources)}
-        register_of = registers.__getitem__
         operations: list[Operation] = []
         for step in self.steps:
             name: str = step.kind
-            operand = step.operand
+            operand, inputs = step.operand, step.inputs
             if name in TRANSLATED:
                 name, operand = _for_extension(step.kind, operand)
+            read = (registers[inputs[0]],) if len(inputs) == 1 else [registers[source] for source in inputs]
             # A `ONCE` keeps its place, so that both checkers number their steps alike.
-            operations.append(ALWAYS_HOLDS if name == "once" else (name, [*map(register_of, step.inputs)], operand))
+            operations.append(ALWAYS_HOLDS if name == "once" else (name, read, operand))
         return _C.Guards(len(self.roots), operations, [registers[source] for source in self.results], MISSING)
 
 
-def _from_rows(rows: Sequence[tuple[Any, ...]], root_count: int, results: Sequence[int]) -> GuardList:
+def _from_columns(
+    kinds: Sequence[SourceKind | GuardKind],
+    input_counts: Sequence[int],
+    operands: Sequence[object],
+    places: Sequence[int],
+    root_count: int,
+) -> GuardList:
+    """`places` has those of each step's inputs in turn, and then those of the results."""
     every: list[Any] = []
-    for kind, places, operand in rows:
-        inputs = (every[places[0]],) if len(places) == 1 else tuple([every[place] for place in places])
-        every.append(Source(kind, inputs, operand) if type(kind) is SourceKind else Guard(kind, inputs, operand))
-    return GuardList(every[:root_count], every[root_count:], [every[at] for at in results])
+    sources = map(every.__getitem__, places)
+    for kind, count, operand in zip(kinds, input_counts, operands, strict=True):
+        inputs = (next(sources),) if count == 1 else tuple(itertools.islice(sources, count))
+        every.append(Source(kind, inputs, operand) if isinstance(kind, SourceKind) else Guard(kind, inputs, operand))
+    return GuardList(every[:root_count], every[root_count:], list(sources))
 
 
 # What the extension runs: the name of a fetch or a check, the registers of its inputs, and its operand.
