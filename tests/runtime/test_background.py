@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 import time
 
 import pytest
@@ -50,18 +49,12 @@ def until_compiled(compiled, *args):
 
 def test_a_large_variant_is_bound_by_one_call_and_adopted_by_a_later_one(gate, monkeypatch):
     monkeypatch.setattr(cache, "QUICK_ADOPTION_STEPS", 0)
-    monkeypatch.setattr(
-        workers, "rest_after", lambda seconds: setattr(workers, "latest", workers.pool.submit(rest.wait))
-    )
-    rest, x = threading.Event(), torch.randn(5)
-    compiled = pycompile.compile(lambda x: x.sin() * 2, background=True)
+    monkeypatch.setattr(cache, "MAX_REST_SECONDS", 0.1)
+    compiled, x = pycompile.compile(lambda x: x.sin() * 2, background=True), torch.randn(5)
     compiled(x)
     gate()
-    try:
-        assert_same(compiled(x), x.sin() * 2)
-        assert (pycompile.stats().kernels, pycompile.stats().graphs) == (1, 0)
-    finally:
-        rest.set()
+    assert_same(compiled(x), x.sin() * 2)
+    assert (pycompile.stats().kernels, pycompile.stats().graphs) == (1, 0)
     workers.wait()
     assert_same(compiled(x), x.sin() * 2)
     assert_compiled()

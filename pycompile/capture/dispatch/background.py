@@ -50,7 +50,10 @@ class Workers:
     def rest_after(self, seconds: float) -> None:
         """After a caller has been held up for so long, puts off the next job, which would hold up the same request."""
         if seconds >= NOTICEABLE_SECONDS:
-            self.latest = self.pool.submit(time.sleep, min(REST_FACTOR * seconds, MAX_REST_SECONDS))
+            self.rest(min(REST_FACTOR * seconds, MAX_REST_SECONDS))
+
+    def rest(self, seconds: float) -> None:
+        self.latest = self.pool.submit(time.sleep, seconds)
 
     def start(self, work: Callable[[], T]) -> Future[T]:
         modes = Modes.current()

@@ -17,7 +17,7 @@ import torch
 
 from pycompile.capture.bytecode.entry import Entry
 from pycompile.capture.dispatch import storage
-from pycompile.capture.dispatch.background import workers
+from pycompile.capture.dispatch.background import MAX_REST_SECONDS, workers
 from pycompile.capture.dispatch.storage import Key, Stored
 from pycompile.capture.dispatch.variant import Variant
 from pycompile.capture.guards.checks import GuardList
@@ -134,6 +134,7 @@ class Variants(_C.Variants):
         # With the process in whose background it runs. A thread gives a variant, and a child process a stored one.
         self.pending: tuple[int, Future[Variant | Stored | None]] | None = None
         self.waiting: dict[str, Stored] = {}  # by name: those from a child or a bundle, until a call fits them
+        self.bound: tuple[float, Stored] | None = None  # a large one that a call has fitted, and when to adopt it
         self.bundled_names: set[str] = set()  # of those that have been looked at
         self.may_fork = True  # until a child has come back without a variant
 
@@ -147,7 +148,7 @@ class Variants(_C.Variants):
         def is_unchanged() -> bool:  # another thread may have just compiled something
             return len(self.guard_lists) == known
 
-        if self.pending or self.waiting or (is_barred and store.bundled):
+        if self.pending or self.waiting or self.bound or (is_barred and store.bundled):
             with workers.lock, self._giving_up_on_failure():
                 if is_unchanged():
                     self._take_what_is_ready(function, values, is_barred)
@@ -161,7 +162,7 @@ class Variants(_C.Variants):
                 if self._may_defer() and workers.are_busy:
                     return _C.RUN_IN_EAGER
                 with self._giving_up_on_failure():
-                    if not self.pending:
+                    if not (self.pending or self.bound):
                         with_headroom(self._extend, function, values)
         # Tracing may have filled in a lazy attribute that its guards found absent, so this can miss once more.
         return self.dispatch(function, values, self.missed)
@@ -214,6 +215,14 @@ class Variants(_C.Variants):
     def _take_what_is_ready(self, function: types.FunctionType, values: tuple[object, ...], is_barred: bool) -> None:
         """Adopts a variant that needs no compiling, if there is one. Under a stance, that includes those of bundles."""
         start = time.perf_counter()
+        may_wait = self._may_defer() and not is_barred
+        if self.bound:
+            due, ready = self.bound
+            if not (may_wait and workers.are_busy and start < due):
+                self.bound = None
+                self._adopt(ready.variant, ready.name)
+                self._rest_after(start)
+            return
         if self.pending and self.pending[0] != os.getpid():
             self.pending = None
         if self.pending and (self.pending[1].done() or not self._may_defer()):
@@ -233,14 +242,12 @@ class Variants(_C.Variants):
         roots, trusts_data = (function, *values), self.dynamism.trusts_data
         if not (bound := next((x for x in self.waiting.values() if storage.bind(x, roots, trusts_data)), None)):
             return
-        variant = self.waiting.pop(bound.name).variant
-        is_large = len(variant.guards.steps) > QUICK_ADOPTION_STEPS
-        if is_large and self._may_defer() and not (self.pending or is_barred):
-            self.stored[bound.name] = variant.guards
-            self._rest_after(start)
-            self.pending = os.getpid(), workers.start(lambda: variant)
+        del self.waiting[bound.name]
+        if may_wait and len(bound.variant.guards.steps) > QUICK_ADOPTION_STEPS:
+            self.bound = time.perf_counter() + MAX_REST_SECONDS, bound
+            workers.rest(MAX_REST_SECONDS)
         else:
-            self._adopt(variant, bound.name)
+            self._adopt(bound.variant, bound.name)
             self._rest_after(start)
 
     def _rest_after(self, start: float) -> None:
