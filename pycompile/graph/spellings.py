@@ -119,10 +119,14 @@ def multi_dot(tensors: Sequence[Tensor]) -> object:
 
 
 def gradient(
-    input: Tensor, *, spacing: float | Sequence[float] = 1, dim: int | Sequence[int] | None = None, edge_order: int = 1
+    input: Tensor,
+    *,
+    spacing: float | Sequence[float] | None = None,
+    dim: int | Sequence[int] | None = None,
+    edge_order: int = 1,
 ) -> object:
     dims = range(input.ndim) if dim is None else dim if isinstance(dim, Sequence) else [dim]
-    steps = spacing if isinstance(spacing, Sequence) else [spacing] * len(dims)
+    steps = spacing if isinstance(spacing, Sequence) else [1 if spacing is None else spacing] * len(dims)
     if input.dtype not in FLOATS or edge_order not in (1, 2) or any(isinstance(step, Tensor) for step in steps):
         return NotImplemented
     axes = [int(at) % input.ndim for at in dims if -input.ndim <= at < input.ndim]

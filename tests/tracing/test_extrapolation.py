@@ -32,7 +32,7 @@ CALLS = {
     ),
     "matrices": lambda x: (torch.block_diag(x, x[0], x.T), torch.linalg.multi_dot([x, x.T, x, x.T])),
     "norms": lambda x: (torch.linalg.matrix_norm(x, 1), torch.linalg.matrix_norm(x[None], -torch.inf, (2, 1), True)),
-    "differences": lambda x: (torch.gradient(x, spacing=[2, 0.5]), torch.gradient(x, dim=-1, edge_order=2)),
+    "differences": lambda x: (torch.gradient(x, spacing=[2, 0.5]), torch.gradient(x, spacing=None, edge_order=2)),
     "pooling": lambda x: F.adaptive_avg_pool1d(x, 4),
 }
 
