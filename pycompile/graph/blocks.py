@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, cast
 
 import torch
 
-from pycompile.graph.custom_operators import recording
-from pycompile.graph.interpreter import Interpreter, call_target
-from pycompile.graph.ir import Graph, HigherOrderOperator, Node
+from pycompile.graph.custom_operators import call_in_block
+from pycompile.graph.ir import Graph, HigherOrderOperator, is_custom_operator
+from pycompile.graph.modes import Modes
 from pycompile.graph.operators import Kind, Operator
+from pycompile.graph.straight_line import as_function
 from pycompile.symbolic.expr import Size, Symbol, evaluate
 from pycompile.symbolic.scope import RELATIONS
 
@@ -41,6 +42,7 @@ class Block(HigherOrderOperator):
     symbols: Sequence[Symbol]
     results: Sequence[Result]
     written: Mapping[int, bool]  # operands, and whether each gets a history by that
+    modes: Modes  # of all its calls
     kind = Kind.CUSTOM  # since a body may call such an operator
     has_effect = True
 
@@ -52,7 +54,9 @@ class Block(HigherOrderOperator):
         return self.outputs(self.own_operands(operands))
 
     def outputs(self, operands: Sequence[object]) -> list[torch.Tensor]:
-        return [*self.run(operands), *[cast(torch.Tensor, operands[at]) for at in self.written]]
+        with Modes.restored():
+            self.modes.apply()
+            return [*self.run(operands), *[cast(torch.Tensor, operands[at]) for at in self.written]]
 
     def own_operands(self, operands: Sequence[object]) -> list[object]:
         """Those on which `run` leaves no trace."""
@@ -60,25 +64,19 @@ class Block(HigherOrderOperator):
         return [cast(torch.Tensor, x).clone() if at in self.written else x for at, x in enumerate(detached)]
 
     def run(self, operands: Sequence[object]) -> Sequence[torch.Tensor]:
-        """Does what eager does: it writes in place, and autograd follows."""
+        """Does what eager does: it writes in place, and autograd follows. The caller sets the modes."""
         raise NotImplementedError
 
     def sizes(self, operands: Sequence[object]) -> dict[Symbol, int]:
         return dict(zip(self.symbols[::-1], cast("Sequence[int]", operands[::-1]), strict=False))
 
     @functools.cached_property
-    def _interpreters(self) -> list[Interpreter]:
-        return [Interpreter(body, _call) for body in self.bodies]
-
-    def _run_body(self, number: int, operands: Sequence[object]) -> list[torch.Tensor]:
-        return cast("list[torch.Tensor]", self._interpreters[number](*operands))
-
-
-def _call(node: Node, args: Sequence[object], kwargs: dict[str, object]) -> object:
-    if not isinstance(node.target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return call_target(node, args, kwargs)
-    with recording():
-        return call_target(node, args, kwargs)
+    def _functions(self) -> list[Callable[..., Sequence[torch.Tensor]]]:
+        copies = [Graph.of(body.inputs, body.nodes, body.outputs) for body in self.bodies]
+        for node in (node for body in copies for node in body.nodes):
+            if node.target is not None and is_custom_operator(node.target):
+                node.target = functools.partial(call_in_block, node.target)
+        return cast("list[Callable[..., Sequence[torch.Tensor]]]", [*map(as_function, copies)])
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -90,7 +88,7 @@ class Fork(Block):
     roles = ("if_true", "if_false")
 
     def run(self, operands: Sequence[object]) -> Sequence[torch.Tensor]:
-        return self._run_body(not RELATIONS[self.relation](cast(int, operands[0]), 0), operands)
+        return self._functions[not RELATIONS[self.relation](cast(int, operands[0]), 0)](*operands)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -107,7 +105,7 @@ class ForEach(Block):
     def run(self, operands: Sequence[object]) -> Sequence[torch.Tensor]:
         count, shared = cast(int, operands[0]), operands[1 + self.scanned :]
         rows = zip(range(count), *cast("Sequence[torch.Tensor]", operands[1 : 1 + self.scanned]), strict=True)
-        trips = (self._run_body(0, (*row, *shared)) for row in rows)
+        trips = (self._functions[0](*row, *shared) for row in rows)
         if any(x.requires_grad for x in self.results) and count:
             return [torch.stack(pieces) for pieces in zip(*trips, strict=True)]
         # Each piece is copied while it is in the cache, and its memory serves the next trip.
@@ -136,8 +134,7 @@ class BlockBackward(Operator):
         for at in self.wanted:
             own[at] = cast(torch.Tensor, own[at]).detach().requires_grad_()
         leaves = [cast(torch.Tensor, own[at]) for at in self.wanted]
-        with torch.enable_grad():
-            pairs = [(x, grad) for x, grad in zip(self.block.outputs(own), grads, strict=True) if grad is not None]
+        pairs = [(x, grad) for x, grad in zip(self.block.outputs(own), grads, strict=True) if grad is not None]
         results, seeds = zip(*pairs, strict=True)
         found = torch.autograd.grad(results, leaves, seeds, materialize_grads=True)
         return [x.clone(memory_format=torch.contiguous_format) for x in found]

@@ -37,7 +37,7 @@ class Recorded(Wrapper):
     keeps_arguments = False
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        if isinstance(self.op, HigherOrderOperator):  # eager knows only the calls inside: see `recording`
+        if isinstance(self.op, HigherOrderOperator):  # eager knows only the calls inside: see `call_in_block`
             return contextvars.copy_context().run(_call_block, self.op, args)
         record = _record.get()
         outcomes = record.outcomes if record and not self.name.startswith(WAIT) else []
@@ -92,9 +92,10 @@ class _Recording(DispatchMode):
         return (RecordedWithArguments(func) if is_custom_operator(func) else func)(*args, **(kwargs or {}))
 
 
-def recording() -> contextlib.AbstractContextManager[object]:
-    """Notes the custom operators that a torch call in a block's body comes to, if the graph's own are noted."""
-    return _Recording() if _is_in_block.get() else contextlib.nullcontext()
+def call_in_block(op: Target, /, *args: object, **kwargs: object) -> object:
+    """Calls a custom operator in a block's body, and notes what that comes to if the graph's own calls are noted."""
+    with _Recording() if _is_in_block.get() else contextlib.nullcontext():
+        return op(*args, **kwargs)
 
 
 class Record:

@@ -132,7 +132,8 @@ class BlockBuilder:
 
     def _admit(self, node: Node, written: set[Memory]) -> None:
         target = node.target
-        require(node not in self.t.recorder.checkpoints and not (node.modes and node.modes.switched), "it sets modes")
+        require(node not in self.t.recorder.checkpoints and node.modes in (None, Modes.current()), "it sets modes")
+        require(not any(x._memory.restrides for x in self._tensors(node.operands)), "it changes a shape in place")
         if isinstance(target, BlockCall):
             self.has_custom_operators |= _calls_custom_operator(node)
         elif isinstance(target, Operator):
@@ -197,7 +198,7 @@ class BlockBuilder:
         ]
         needed = [(graph, use_integers(graph, _tensor_operands)) for graph in graphs]
         numbers = [at for at in range(len(inputs)) if all(graph.inputs[at] not in found for graph, found in needed)]
-        call = BlockCall(kind(graphs, free, results, written), frozenset(numbers))
+        call = BlockCall(kind(graphs, free, results, written, Modes.current()), frozenset(numbers))
         found: list[StandIn] = t.recorder.call(call, [*operands, *[to_torch(x.expr) for x in free]], {})
         if not t.block_depth:
             t.heap.effects.append(NOT_IN_SUBGRAPHS)

@@ -27,7 +27,7 @@ from pycompile.capture.interpreter.rolled import Site, Stacked
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import INTROSPECTION
 from pycompile.errors import Unsupported
-from pycompile.graph import Modes, Node
+from pycompile.graph import Node
 from pycompile.graph.assumptions import add_checks
 from pycompile.graph.blocks import ForEach, Fork
 from pycompile.symbolic.expr import DataSymbol, Size, substitute, symbols
@@ -244,7 +244,6 @@ def _record_loop(builder: BlockBuilder, frame: Frame, site: Site, trips: Trips, 
     trip = builder.trace(run_trip, [Condition(trips.left - position - 1, ">=")])
     after = trip.value if type(trip.value) is tuple else ()
     require(len(after) == len(state) and all(map(is_same, after, state)), "it ends early, or carries a variable")
-    require(all(node.modes == Modes.current() for node in rows), "its rows were taken under other modes")
     used = symbols_of([(node.args, node.kwargs) for node in trip.nodes])
     require(used.isdisjoint(symbols(unknown)), "it reads the length of a list that it may append to")
     grown = [x for x in lists if len(x) > 1]
