@@ -167,7 +167,7 @@ class NestPrinter(ValuePrinter):
                 goes_on = outer and stride_along(address, outer[-1]) == extent(last)
                 if goes_on or expr.hint(extent(last)) * itemsize >= PAGE_BYTES:
                     streams.setdefault(buffer, address)
-        return [f"prefetch_ahead({kernel.name(x)} + ({self.size(address)}));" for x, address in streams.items()]
+        return [f"prefetch_ahead({kernel.name(x)} + ({self.address(address)}));" for x, address in streams.items()]
 
     def peeled(self, loop: Symbol) -> list[str]:
         """The vectors that lie within an interior get code of their own. The general code takes the others."""
