@@ -40,7 +40,7 @@ from pycompile.tracing.modes import tracing_state
 HOST_FRAMES_PER_CALL = 12
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Captured:
     """The outcome of tracing a frame."""
 

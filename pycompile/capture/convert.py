@@ -122,7 +122,7 @@ def _refuse_assumptions(graph: Graph) -> None:
         raise Unsupported(cause, "Use the default backend.").at(check.provenance)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class FrameConversion:
     """A frame that has been traced, and whose code is still to be made."""
 

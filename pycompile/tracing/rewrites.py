@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch._ops import OpOverload
@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from pycompile.errors import Unsupported
 from pycompile.graph import Graph, TensorMeta, leaves_of
 from pycompile.prims.ops import broadcast_shapes
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size
 from pycompile.symbolic.scope import depends_on_data, equal, same_shape, specialize
 from pycompile.tracing.constants import known_value

@@ -11,7 +11,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, Protocol, TypeAlias, cast
+from typing import Protocol, TypeAlias, cast
 
 import torch
 
@@ -30,6 +30,7 @@ from pycompile.errors import CompileError, Refused, ToolchainError, TooLong, Uns
 from pycompile.graph import Graph, Origin
 from pycompile.graph.convention import Staged
 from pycompile.options import Options
+from pycompile.records import NamedTuple
 from pycompile.runtime.cache import store
 from pycompile.runtime.collector import collector_paused, long_lived
 from pycompile.runtime.extension import _C

@@ -8,7 +8,7 @@ from typing import Any
 from pycompile.capture.guards.sources import Source
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Dynamism:
     """Decides which numbers are symbolic. It lasts across the traces of one frame, to see what changes."""
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from pycompile.errors import NoticedLater
 from pycompile.graph import Provenance
+from pycompile.records import NamedTuple
 from pycompile.tracing.standin import Memory, StandIn
 
 # Calls whose outcome depends on the conjugate bit, or on where a view lies.

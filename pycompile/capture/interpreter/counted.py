@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, NoReturn, cast
+from typing import NoReturn, cast
 
 import torch
 
@@ -13,6 +13,7 @@ from pycompile.capture.interpreter.values import CannotRebuild
 from pycompile.errors import Unsupported
 from pycompile.graph import Modes
 from pycompile.graph.leafness import as_piece, is_stale_piece
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, hint
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import at_most, current_scope, depends_on_data, less, specialize

@@ -6,7 +6,7 @@ from __future__ import annotations
 import collections
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -44,6 +44,7 @@ from pycompile.capture.python_types import (
     is_told_apart_by_repr,
 )
 from pycompile.errors import Unsupported
+from pycompile.records import NamedTuple
 from pycompile.tracing.standin import StandIn
 
 NUMBER_CLASSES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float}

@@ -8,7 +8,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from pycompile.capture.bytecode import intrinsics
 from pycompile.capture.bytecode.frames import JUMPED, MOVES, Frame
@@ -53,6 +53,7 @@ from pycompile.capture.python_types import is_a
 from pycompile.capture.registry import HANDLERS, PYTHONS_OWN, TailCall, handler
 from pycompile.capture.replay import set_cell
 from pycompile.errors import TooLong, Unsupported
+from pycompile.records import NamedTuple
 
 MAX_FRAMES = 100
 # They look at their caller's frame, so a break must let CPython run that frame.

@@ -6,7 +6,7 @@ import functools
 import numbers
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node as GradFn
@@ -39,6 +39,7 @@ from pycompile.graph.ir import HigherOrderOperator, is_sequence
 from pycompile.graph.leafness import is_leaf
 from pycompile.graph.operators import Operator
 from pycompile.graph.switches import Switch, switched_to
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Expr, Size, Symbol, symbols, weight
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.scope import Scope

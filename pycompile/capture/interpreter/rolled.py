@@ -84,7 +84,7 @@ class Site:
         self.frozen |= {memory: memory.writes + memory.restrides for memory in memories}
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Stacked:
     """Stands in a list for all the tensors that a loop has appended to it. The heap seals that list."""
 

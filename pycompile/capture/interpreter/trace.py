@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Sized
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -25,6 +25,7 @@ from pycompile.capture.python_types import SINGULAR, container_kind, is_a, is_sc
 from pycompile.capture.replay import SetHistory
 from pycompile.errors import NoticedLater, Unsupported, UnsupportedUse
 from pycompile.graph import Modes, Origin, Provenance
+from pycompile.records import NamedTuple
 from pycompile.symbolic.scope import Scope
 from pycompile.tracing.standin import StandIn
 
