@@ -13,7 +13,7 @@ import torch
 
 from pycompile.diagnostics import log
 from pycompile.errors import ToolchainError, Unsupported
-from pycompile.graph import Graph
+from pycompile.graph import Graph, Node
 from pycompile.graph.convention import CompiledGraph, GraphFunction, InputUpdate
 from pycompile.graph.nested import with_bodies
 from pycompile.graph.operators import Kind
@@ -29,7 +29,7 @@ from pycompile.inductor.ir.loops import Replica, Step, Strided
 from pycompile.inductor.ir.nested import repetitions_in
 from pycompile.inductor.ir.printer import print_steps
 from pycompile.inductor.lowering import autotune, launches, nested, rules, writes  # noqa: F401  (they register lowerings)
-from pycompile.inductor.lowering.context import Lowered, Settings, lower
+from pycompile.inductor.lowering.context import Lowered, Lowering, Settings, lower, lowers
 from pycompile.inductor.lowering.fallbacks import find_fallbacks
 from pycompile.inductor.passes import freezing
 from pycompile.inductor.passes.appends import with_appends
@@ -76,8 +76,6 @@ def compile_prims(
     function may store such an output there itself, and then gives the input. It may append to `donated` inputs,
     and free old gradients at `drops`.
     """
-    if any(node.kind is Kind.REGION for node in graph.nodes):
-        from pycompile.inductor import regions  # noqa: F401  (late, for the cold start. It registers a lowering.)
     tunes = options.mode.startswith("max-autotune")
     targets = {device: _target_for(device, tunes) for device in devices_of(graph)}
     updated = {update.position for update in updates}
@@ -123,6 +121,13 @@ def takes_regions(graph: Graph) -> bool:
     """Triton's kernels are fused across layers, so its graphs stay flat."""
     is_for_cpp = os.environ.get("PYCOMPILE_TARGET") in (None, "", "cpp")
     return is_for_cpp and len(graph.nodes) >= 2 * MIN_CALLS and devices_of(graph) == {torch.device("cpu")}
+
+
+@lowers(Kind.REGION)
+def _call_region(ctx: Lowering, node: Node, *_: object) -> object:
+    from pycompile.inductor.regions import call_region  # late, to shorten the cold start of small graphs
+
+    return call_region(ctx, node)
 
 
 def _target_for(device: torch.device, tunes: bool) -> Target:

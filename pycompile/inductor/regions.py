@@ -10,13 +10,12 @@ from collections.abc import Mapping, Sequence
 from typing import cast
 
 from pycompile.graph import Graph, Node, TensorMeta, leaves_of, map_leaves
-from pycompile.graph.operators import Kind
 from pycompile.graph.regions import Region, Renaming, guard_alike, region_of, renamed
 from pycompile.inductor.ir import layout
 from pycompile.inductor.ir.buffers import Buffer, BufferKind
 from pycompile.inductor.ir.lazy import Lazy, Program, UndoLog, UndoRecord
 from pycompile.inductor.ir.loops import Address, Call, Kernel, Replica, Step, Strided, Template
-from pycompile.inductor.lowering.context import Lowering, Operand, Pinned, lower, lowers
+from pycompile.inductor.lowering.context import Lowering, Operand, Pinned, lower
 from pycompile.inductor.lowering.rules import require_strides
 from pycompile.inductor.passes import freezing, memory
 from pycompile.inductor.passes.dead_code import eliminate_dead_steps
@@ -48,8 +47,7 @@ class _Compiled(NamedTuple):
     undo_log: UndoLog
 
 
-@lowers(Kind.REGION)
-def call_region(ctx: Lowering, node: Node, *_: object) -> list[Lazy]:
+def call_region(ctx: Lowering, node: Node) -> list[Lazy]:
     region = region_of(node)
     renaming = dict(region.renaming(node.args))
     compiled, views = _compiled_for(ctx, node, renaming)

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from exports import assert_like_eager, dynamic, run_exported
+from helpers import run_python
 from torch import nn
 
 
@@ -89,3 +90,17 @@ def test_loops_branches_and_repeated_layers(export):
     folder = export(function, dynamic(torch.randn(2, 20, 32), 1), torch.randn(5, 2, 32))
     for length, shift in (1, 1), (20, -1), (300, 1):
         assert_like_eager(folder, function, torch.randn(2, length, 32), torch.randn(5, 2, 32) + shift)
+
+
+REPEATED_LAYERS = """
+import sys, torch, pycompile
+model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 4).eval()
+x = torch.randn(2, 5, 32)
+pycompile.export(model, (x,), sys.argv[1])
+torch.testing.assert_close(torch.from_numpy(pycompile.load_exported(sys.argv[1])(x.numpy())[0]), model(x))
+assert "pycompile.inductor.regions" in sys.modules
+"""
+
+
+def test_repeated_layers_in_a_process_that_has_compiled_nothing(tmp_path):
+    run_python("-c", REPEATED_LAYERS, str(tmp_path / "model"))
