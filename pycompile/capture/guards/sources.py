@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 CODE_FIELDS = (
-    "code consts names varnames freevars cellvars argcount posonlyargcount kwonlyargcount flags exceptiontable "
+    "code names varnames freevars cellvars argcount posonlyargcount kwonlyargcount flags exceptiontable "
     "qualname firstlineno linetable"
 ).split()
 MAX_NAME_LENGTH = 400
@@ -82,7 +82,7 @@ class Identity:
 def _essence(constant: object) -> Any:
     """A form of a code object or a constant whose `repr` is the same in any process. It has no file paths."""
     if isinstance(constant, types.CodeType):
-        return [_essence(getattr(constant, f"co_{field}")) for field in CODE_FIELDS]
+        return [*[getattr(constant, f"co_{field}") for field in CODE_FIELDS], _essence(constant.co_consts)]
     if isinstance(constant, frozenset):
         return "frozenset", sorted(repr(_essence(item)) for item in constant)
     return tuple(map(_essence, constant)) if isinstance(constant, tuple) else constant
