@@ -115,6 +115,7 @@ CALLS = {
     "counts of unique": (lambda x: x.unique(return_counts=True), lambda n: [labels(2, n)]),
     "unique_consecutive": (lambda x: x.unique_consecutive(dim=-1) * 2, lambda n: [labels(2, n) // 3]),
     "bincount": (torch.bincount, lambda n: [labels(n), labels(n)]),
+    "narrow": (lambda x, start: x.narrow(0, start, 2), lambda n: [leaf(n, 2), torch.tensor(n // 3)]),
     "tensor_split": (torch.tensor_split, lambda n: [leaf(n, 2), torch.tensor([n // 3, n - 2])]),
 }
 

@@ -134,19 +134,20 @@ for _original in (torch.linalg.lstsq, aten.linalg_lstsq, aten.linalg_lstsq.defau
     handler(_original)(functools.partial(_least_squares, _original))
 
 
-def _tensor_split(function: Function, t: Trace, /, *args: object, **kwargs: object) -> object:
-    """Records `tensor_split` with the numbers of a tensor that is known, or is an input, which the guards read."""
-    name = "tensor_indices_or_sections"
-    places = t.realize(args[1] if len(args) > 1 else kwargs.get(name))
+def _view_at(function: Function, at: int, name: str, t: Trace, /, *args: object, **kwargs: object) -> object:
+    """Records a view whose place is a tensor, with its numbers if it is known, or an input that the guards read."""
+    places = t.realize(args[at] if len(args) > at else kwargs.get(name) if len(args) == at else None)
     if type(places) is StandIn and places.is_cpu and places.dtype == torch.int64 and places.ndim < 2:
         numbers: object = places
         if (known := known_value(places)) is not None:
             numbers = known.tolist()
         elif t.inputs.source_of(places) and not places._memory.writes and places._wrapper is None:
             numbers = t.heap.guard_call(torch.Tensor.tolist, places)
-        args, kwargs = (*args[:1], numbers, *args[2:]), {key: x for key, x in kwargs.items() if key != name}
+        kwargs = {key: x for key, x in kwargs.items() if key != name or len(args) > at}
+        args = (*args[:at], numbers, *args[at + 1 :])
     return t.recorder.call(function, args, kwargs, must=True)
 
 
-for _original in (torch.tensor_split, torch.Tensor.tensor_split):
-    handler(_original)(functools.partial(_tensor_split, _original))
+for _name, _place in {"tensor_split": (1, "tensor_indices_or_sections"), "narrow": (2, "start")}.items():
+    for _original in (getattr(torch, _name), getattr(torch.Tensor, _name)):
+        handler(_original)(functools.partial(_view_at, _original, *_place))
