@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, NamedTuple, cast
+from typing import ClassVar, cast
 
 import torch
 
@@ -17,6 +17,7 @@ from pycompile.graph.ir import Graph, HigherOrderOperator, is_custom_operator
 from pycompile.graph.modes import Modes
 from pycompile.graph.operators import Kind, Operator
 from pycompile.graph.straight_line import as_function
+from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, Symbol, evaluate
 from pycompile.symbolic.scope import RELATIONS
 

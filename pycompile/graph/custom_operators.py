@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch._ops import OpOverload
@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from pycompile.graph.ir import HigherOrderOperator, Node, TensorMeta, is_custom_operator, leaves_of
 from pycompile.graph.modes import DispatchMode
 from pycompile.graph.operators import Target, Wrapper, operator_of
+from pycompile.records import NamedTuple
 from pycompile.symbolic.scope import depends_on_data
 
 WAIT = "_c10d_functional.wait_tensor"  # the compiler moves waits, and they may be repeated, so they are not recorded
