@@ -67,6 +67,16 @@ ConvertFrame: TypeAlias = Callable[["Variants", types.FunctionType, Sequence[obj
 _thread = threading.local()
 
 
+@contextlib.contextmanager
+def compiling_nothing() -> Iterator[None]:
+    """Inside, this thread runs a frame in eager if no variant fits it."""
+    outer, _thread.compiles_nothing = getattr(_thread, "compiles_nothing", False), True
+    try:
+        yield
+    finally:
+        _thread.compiles_nothing = outer
+
+
 def describe_code(code: types.CodeType) -> str:
     return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
 
@@ -141,7 +151,7 @@ class Variants(_C.Variants):
 
     def missed(self, function: types.FunctionType, values: tuple[object, ...]) -> object:
         """Handles a call that no variant fits: compiles one and runs it, or has the frame run in eager."""
-        if getattr(_thread, "compiling", False) or function.__code__.co_flags & SUSPENDS:
+        if getattr(_thread, "compiles_nothing", False) or function.__code__.co_flags & SUSPENDS:
             return _C.RUN_IN_EAGER
         known = len(self.guard_lists)
         is_barred = stance.name != "default" and known > 0
@@ -190,8 +200,7 @@ class Variants(_C.Variants):
     @contextlib.contextmanager
     def _giving_up_on_failure(self) -> Iterator[None]:
         try:
-            _thread.compiling = True
-            with collector_paused(), compiling():
+            with compiling_nothing(), collector_paused(), compiling():
                 yield
         except Refused as refused:
             assert isinstance(refused.__cause__, Unsupported)
@@ -210,8 +219,6 @@ class Variants(_C.Variants):
             message = f"pycompile runs {self.name} in eager: {cause}"
             self.cache.findings.append(log.Event("eager", message))
             log.warn_once(subject, message)
-        finally:
-            _thread.compiling = False
 
     def _take_what_is_ready(self, function: types.FunctionType, values: tuple[object, ...], is_barred: bool) -> None:
         """Adopts a variant that needs no compiling, if there is one. Under a stance, that includes those of bundles."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from pycompile.capture.dispatch.cache import Variants
+from pycompile.capture.dispatch.cache import Variants, compiling_nothing
 from pycompile.diagnostics import log
 from pycompile.diagnostics.stats import counters
 from pycompile.errors import AssumptionFailed, FinalFailure
@@ -65,7 +65,7 @@ class Deopt:
 
         function, *values = frame
         assert isinstance(function, types.FunctionType)
-        with Playback(record):
+        with Playback(record), compiling_nothing():  # or the user would be told of a foreign dispatch mode
             return (
                 _call(function, values)
                 if variants.entry.present is None
