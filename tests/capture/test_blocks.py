@@ -120,6 +120,73 @@ def test_a_wrong_guess_that_there_are_elements_is_made_once():
     assert_compiled(graphs=3, breaks=1, fallbacks=None)
 
 
+class Holder:
+    pass
+
+
+def stored_outside(holder):
+    holder.counts = [0]
+    return lambda: holder.counts.append(1), lambda: len(holder.counts)
+
+
+def stored_on_a_function(holder):
+    def change():
+        change.count = 2
+
+    return change, lambda: getattr(change, "count", 1)
+
+
+def closed(holder):
+    numbers = (number for number in (1, 2))
+    return lambda: numbers.close(), lambda: sum(numbers)
+
+
+def in_a_branch(x, change):
+    rows = x[x > 0]
+    if len(rows) > 2:
+        change()
+    return rows * 2
+
+
+def in_a_loop(x, change):
+    for _ in x[x > 0]:
+        change()
+    return x * 2
+
+
+def in_an_optional_block(x, change):
+    y, rows = x * 2, torch.where(x > 0)[0]
+    if rows.numel():
+        change()
+        y.index_add_(0, rows, x[rows])
+    return y
+
+
+@pytest.mark.parametrize("place", [in_a_branch, in_a_loop, in_an_optional_block])
+@pytest.mark.parametrize("state", [stored_outside, stored_on_a_function, closed])
+def test_an_object_changes_only_if_the_code_runs(place, state):
+    def function(x, holder):
+        change, read = state(holder)
+        return place(x, change) * read()
+
+    compiled = pycompile.compile(function, backend="eager")
+    for x in (torch.ones(3), -torch.ones(3)):
+        assert_same(compiled(x, Holder()), function(x, Holder()))
+    assert pycompile.stats().graphs and not pycompile.stats().eager_frames
+
+
+def test_a_module_that_eager_takes_over_is_not_said_to_be_under_a_dispatch_mode(caplog):
+    class Picker(torch.nn.Module):
+        def forward(self, x):
+            found = peaks(x)
+            return found * 2 if len(found) else None
+
+    calls.clear()
+    assert pycompile.compile(Picker(), backend="prims")(torch.ones(4)) is None
+    assert calls == [4] and "dispatch mode" not in caplog.text
+    assert_compiled(fallbacks=None)
+
+
 def test_a_branch_with_much_to_fuse_stays_a_break():
     def function(x):
         rows = x[x > 0]

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 from torch.autograd.graph import Node as GradFn
 
-from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS
-from pycompile.capture.interpreter.subgraphs import free_nodes, reaches, restrides_older
+from pycompile.capture.interpreter.subgraphs import ambient_state, free_nodes, is_in_reach, restrides_older
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.python_types import is_torch_call
@@ -22,6 +20,7 @@ from pycompile.graph.custom_operators import is_collective
 from pycompile.graph.ir import is_custom_operator
 from pycompile.graph.operators import Kind, Operator
 from pycompile.graph.scalar_arithmetic import use_integers
+from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Expr, Size, Symbol, symbols
 from pycompile.symbolic.node import to_torch
@@ -52,9 +51,7 @@ def require(condition: object, cause: str) -> None:
 
 
 def _ambient(t: Trace) -> object:
-    recorder = t.recorder
-    modes = Modes.current(), recorder.switches.changed, recorder.autocast_depth, id(t.handled)
-    return len(t.heap.effects), modes, recorder.draws, [*map(id, t.grads.written.values())]
+    return ambient_state(t), t.recorder.draws
 
 
 def symbols_of(values: object) -> set[Symbol]:
@@ -123,8 +120,7 @@ class BlockBuilder:
             tensor._found = None
 
     def require_unchanged(self, objects: Sequence[object]) -> None:
-        frames: list[Frame] = self.t.stack.frames
-        require(not reaches(self.t, [(x.slots, x.stack) for x in frames], objects), "it changes an object")
+        require(not is_in_reach(self.t, objects), "it changes an object")
 
     def _tensors(self, nodes: Collection[Node | None]) -> list[StandIn]:
         stand_ins = self.t.recorder.stand_ins

@@ -90,6 +90,7 @@ class Generator:
     def resume(self, sent: Any = None, thrown: BaseException | None = None) -> Any:
         t = self.trace
         frame = self.frame
+        t.heap.note_local_write(self)
         if self.state is State.RUNNING or (self.state is State.NEW and t.realize(sent) is not None):
             raise Unsupported("a generator is resumed when it cannot be")
         if self.state is State.DONE or (self.state is State.NEW and thrown):

@@ -19,13 +19,13 @@ from pycompile.capture.bytecode.decode import TRUTH, Program, live_slots
 from pycompile.capture.bytecode.frames import Frame
 from pycompile.capture.bytecode.steps import Apply, Jump, JumpIf, LeaveIfExhausted, Push, Return, Send, Unknown, Yield
 from pycompile.capture.interpreter.heap import NOT_IN_SUBGRAPHS
-from pycompile.capture.interpreter.subgraphs import free_nodes, reaches, restrides_older
+from pycompile.capture.interpreter.subgraphs import ambient_state, free_nodes, is_in_reach, restrides_older
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.interpreter.values import Raised
 from pycompile.capture.proxies import TruePositions
 from pycompile.capture.registry import handler
 from pycompile.errors import Unsupported
-from pycompile.graph import Modes, Node, TensorMeta, leaves_of, nodes_in
+from pycompile.graph import Node, TensorMeta, leaves_of, nodes_in
 from pycompile.graph.gradients import gradients
 from pycompile.symbolic.expr import Size, exact_quotient, product
 from pycompile.symbolic.node import from_torch, to_torch
@@ -165,11 +165,6 @@ def _is_block(program: Program, start: int, join: int, branch: int = -1) -> bool
 # Running one.
 
 
-def _ambient(t: Trace) -> object:
-    recorder = t.recorder
-    return len(t.heap.effects), Modes.current(), recorder.switches.changed, [*map(id, t.grads.written.values())]
-
-
 def _run_block(
     t: Trace, frame: Frame, flag: StandIn, start: int, join: int, pushed: list[object], run: RunFrame
 ) -> None:
@@ -184,7 +179,7 @@ def _run_block(
     program = frame.program._replace(instructions=instructions)
     copy = Frame(frame.function, program, list(frame.slots), [*frame.stack, *pushed], start)
     t.heap.effects.append(NOT_IN_SUBGRAPHS)  # the checks come at the end of the graph
-    first, ambient, writes = len(recorder.graph.nodes), _ambient(t), Counter(recorder.writes)
+    first, ambient, writes = len(recorder.graph.nodes), ambient_state(t), Counter(recorder.writes)
     had_custom_operators, recorder.has_custom_operators = recorder.has_custom_operators, False
     t.heap.local_writes.append([])
     t.optional_blocks.is_in_block = True
@@ -196,7 +191,7 @@ def _run_block(
         t.optional_blocks.is_in_block = False
         written = t.heap.local_writes.pop()
     keeps_locals = all(copy.slots[slot] is frame.slots[slot] for slot in live_slots(frame.program, join))
-    if not (has_joined and keeps_locals) or recorder.has_custom_operators or _ambient(t) != ambient:
+    if not (has_joined and keeps_locals) or recorder.has_custom_operators or ambient_state(t) != ambient:
         raise refusal
     recorder.has_custom_operators = had_custom_operators
     nodes = recorder.graph.nodes[first:]
@@ -206,7 +201,7 @@ def _run_block(
     changed = Counter({x: count for x, count in (Counter(recorder.writes) - writes).items() if x in memories})
     if changed != Counter(recorder.stand_ins[x.operand(0)]._memory for x in scatters) or restrides_older(t, first):
         raise refusal
-    if reaches(t, [(x.slots, x.stack) for x in t.stack.frames], written) or any(x.target is gradients for x in nodes):
+    if is_in_reach(t, written) or any(x.target is gradients for x in nodes):
         raise refusal
     indices = [index for node in scatters if (index := _row_index(t, node)) is not None]
     if len(indices) < len(scatters):

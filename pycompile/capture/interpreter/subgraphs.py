@@ -24,6 +24,7 @@ from pycompile.tracing.standin import StandIn
 from pycompile.tracing.triton_launch import TracedLaunch
 
 MOVABLE = DTYPES | {torch.complex64, torch.complex128}  # by kernels
+FUNCTION_PARTS = ("__closure__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
 def tensor_writes(t: Trace) -> Callable[[], bool]:
@@ -77,8 +78,22 @@ def reaches(t: Trace, roots: list[Any], targets: Sequence[Any]) -> bool:
             continue
         seen.add(id(value))
         is_function = type(value) is types.FunctionType  # whose globals are external, yet may have no source
-        pending += (value.__closure__, value.__defaults__) if is_function else gc.get_referents(value)
+        pending += [getattr(value, x) for x in FUNCTION_PARTS] if is_function else gc.get_referents(value)
     return False
+
+
+def is_in_reach(t: Trace, objects: Sequence[object]) -> bool:
+    """Whether the running frames can get at one of these objects that the trace made, also through an external one."""
+    stored = [effect.args for effect in t.heap.effects], t.context_changes, t.cached_calls, t.handled
+    return reaches(t, [*stored, *[(x.slots, x.stack) for x in t.stack.frames]], objects)
+
+
+def ambient_state(t: Trace) -> object:
+    """What code that may not run must leave as it is, beside tensors and the objects that the trace made."""
+    recorder = t.recorder
+    modes = Modes.current(), recorder.switches.changed, recorder.autocast_depth, id(t.handled)
+    tokens = [token for changes in t.context_changes.values() for token, _ in changes]
+    return len(t.heap.effects), modes, tokens, [*map(id, t.grads.written.values())]
 
 
 def free_nodes(nodes: Sequence[Node], outputs: Sequence[Node | None]) -> list[Node]:
