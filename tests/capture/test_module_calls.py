@@ -80,7 +80,7 @@ def test_a_missing_member_has_torchs_message_until_it_is_added():
         try:
             return x * layer.scale, ""
         except AttributeError as error:
-            return x + 1, str(error)
+            return x + 1, str(error), error.name
 
     layer, x, compiled = nn.Linear(4, 4), torch.randn(4), pycompile.compile(f, backend="eager", fullgraph=True)
     assert_same(compiled(layer, x), f(layer, x))

@@ -50,7 +50,7 @@ def _member(t: Trace, function: types.FunctionType, module: object, args: Sequen
             return member
     if type(owner := t.realize(t.call(getattr, type(module), "__name__"))) is not str:
         return MISSING
-    raise Raised(AttributeError(f"'{owner}' object has no attribute '{name}'"))
+    raise Raised(AttributeError(f"'{owner}' object has no attribute '{name}'", name=name))
 
 
 def _call(t: Trace, function: types.FunctionType, module: object, args: Sequence[object], kwargs: Kwargs) -> object:
