@@ -78,6 +78,7 @@ class ForwardTrace:
         self.values: dict[Node, Any] = dict(zip(graph.inputs, self.inputs, strict=True))
         self.provenances: dict[torch.autograd.graph.Node, Provenance] = {}  # of the nodes of the autograd graph
         self.data_aliases: set[Node] = set()  # `.data` looks like `detach`, yet shares no version counter
+        self.without_grad: set[Node] = set()  # the ATen calls that were made with gradients off
         self.last_write: dict[Memory, Node] = {}
         self.writes: dict[Memory, list[Node]] = {}
         self.first_write: dict[Memory, Node] = {}
@@ -111,7 +112,10 @@ class ForwardTrace:
         self.first_sequence_numbers.append(torch.autograd._get_sequence_nr())
         if node.target is gradients and not node.args[3]:
             watch_freeing(leaves_of(StandIn, args[0]), self.freed)
+        first = len(self.aten.nodes)
         self.values[node] = result = call_target(node, args, kwargs)
+        if not torch.is_grad_enabled():
+            self.without_grad.update(self.aten.nodes[first:])
         self.tracer.from_factory = None
         add_checks(self.aten)
         if node.target is getattr and args[1] == "data" and isinstance(result, StandIn):  # a wrapper's is `detach`

@@ -68,6 +68,7 @@ class Results:
         self.epilogue = Graph()
         self._input_count = len(forward.aten.inputs)
         self._data_aliases = forward.data_aliases
+        self._without_grad = forward.without_grad
         self._is_live = forward.outer_backward.is_live
         self._handles = {node: self.epilogue.add_input(node.meta) for node in forward.aten.inputs}
 
@@ -90,7 +91,9 @@ class Results:
         assert node is not None
         base = base_of(node)
         is_live = self._is_live(output)
-        if is_alone and not memory.is_input and meta.offset == 0 and layouts.is_dense(meta.shape, meta.strides):
+        is_whole = meta.offset == 0 and layouts.is_dense(meta.shape, meta.strides)
+        has_no_history = is_live and output._is_view() and is_leaf(output)  # a view taken without gradients
+        if is_alone and is_whole and not (memory.is_input or has_no_history):
             return self._add(Result(node, output, is_live, ResultKind.OUTPUT, position))
         if is_live and memory.base._node is not base:
             raise Unsupported("outputs share memory with a tensor whose shape was changed in place")
@@ -105,8 +108,9 @@ class Results:
                 handle = self._detached(handle, result)
                 continue
             self._require_known_sizes(leaves((view.args, view.kwargs)), result)
-            # An output that requires gradients shows whether its view was taken with them on.
-            function = with_grad(view.op, not is_leaf(output)) if is_live else view.op
+            # A view that is taken with gradients off passes none on to its parent, even from views of its own.
+            is_tracked = not (is_leaf(output) or result in self._without_grad)
+            function = with_grad(view.op, is_tracked) if is_live else view.op
             handle = self.epilogue.add(function, (handle, *view.args), view.kwargs, None)
         return self.epilogue.add(as_piece, (handle,), None, None) if is_piece(output) else handle
 

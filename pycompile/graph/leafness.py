@@ -15,7 +15,13 @@ def is_leaf(tensor: torch.Tensor) -> bool:
     try:
         return tensor.is_leaf
     except RuntimeError:
-        return _autograd._get_creation_meta(tensor) in (CreationMeta.NO_GRAD_MODE, CreationMeta.INFERENCE_MODE)
+        return is_untracked_view(tensor)
+
+
+def is_untracked_view(tensor: torch.Tensor) -> bool:
+    """Whether it is a view taken without gradients, or a view of such a one. Autograd protects it against writes."""
+    modes = CreationMeta.NO_GRAD_MODE, CreationMeta.INFERENCE_MODE
+    return tensor._is_view() and _autograd._get_creation_meta(tensor) in modes
 
 
 def is_piece(tensor: torch.Tensor) -> bool:

@@ -30,13 +30,13 @@ from pycompile.capture.python_types import (
     is_torch_call,
     name_of,
 )
-from pycompile.errors import EagerByDesign, TooLong, Unsupported
+from pycompile.errors import EagerByDesign, NoticedLater, TooLong, Unsupported
 from pycompile.graph import Graph, Modes, Node, Provenance, TensorMeta, leaves, leaves_of, map_leaves
 from pycompile.graph.assumptions import add_checks, symbols_in
 from pycompile.graph.checkpoint import CheckpointCall
 from pycompile.graph.gradients import gradients, set_requires_grad
 from pycompile.graph.ir import HigherOrderOperator, is_sequence
-from pycompile.graph.leafness import is_leaf
+from pycompile.graph.leafness import is_leaf, is_untracked_view
 from pycompile.graph.operators import Operator
 from pycompile.graph.switches import Switch, switched_to
 from pycompile.records import NamedTuple
@@ -52,6 +52,7 @@ MAX_NODES = 20_000
 MAX_SIZE_WEIGHT = 4 * MAX_SYMBOLIC_WEIGHT
 NOT_RECORDED = object()
 PLAIN_ARGUMENTS = (StandIn, int, torch.SymInt, torch.SymFloat, torch.Size)
+REFUSES_VIEW = "was created in"  # autograd, of a written view from no_grad or inference mode
 REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
 
 # They would go for a stand-in's data. `is_shared` would then throw a C++ exception through the interpreter.
@@ -347,9 +348,16 @@ class Recorder:
         except Exception as error:
             if any(words in str(error) for words in REFUSES_SYMBOLS):
                 self.inputs.specialize({symbol for size in _sizes_in((args, kwargs)) for symbol in symbols(size)})
-            unsupported = Unsupported(f"{name_of(function)} failed with {type(error).__name__}: {error}")
-            unsupported.eager_raises = True
-            raise unsupported from error
+            cause = f"{name_of(function)} failed with {type(error).__name__}: {error}"
+            if REFUSES_VIEW in str(error) and (view := self._first_untracked_view(leaves_of(StandIn, (args, kwargs)))):
+                raise NoticedLater(cause).at(view.provenance).as_eager_error() from error
+            raise Unsupported(cause).as_eager_error() from error
+
+    def _first_untracked_view(self, operands: Sequence[StandIn]) -> Node | None:
+        """Eager must take such a view itself: as an output of the graph it is taken last, and so looks unspoilt."""
+        memories = {x._memory for x in operands if is_untracked_view(x)}
+        views = {node for node, x in self.stand_ins.items() if x._memory in memories and is_untracked_view(x)}
+        return next((node for node in self.graph.nodes if node in views), None)
 
     def admit(
         self,
