@@ -42,6 +42,7 @@ def convert_frame(variants: Variants, function: types.FunctionType, values: Sequ
     """
     cache = variants.cache
     variants.dynamism.nests = cache.backend.nests
+    variants.dynamism.may_break = not cache.options.fullgraph
     captured = capture(function, variants.entry, values, variants.dynamism, variants.rejection)
     if variants.dynamism.reconsider():
         captured.trace.heap.release()

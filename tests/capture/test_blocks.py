@@ -198,6 +198,24 @@ def test_a_branch_with_much_to_fuse_stays_a_break():
     check(function, torch.ones(4), graphs=2, breaks=1, fallbacks=None, backend="prims")
 
 
+@pytest.mark.parametrize(("fullgraph", "breaks"), [(False, 1), (True, 0)])
+def test_a_branch_on_large_tensors_is_a_break_where_one_is_allowed(fullgraph, breaks):
+    def function(x, y):
+        return y.sin().cos() if len(x[x > 0]) > 2 else y + 1
+
+    compiled = pycompile.compile(function, backend="aot_eager", fullgraph=fullgraph)
+    compare(function, compiled, torch.ones(4), torch.ones(1 << 18))
+    assert_compiled(graphs=1 + breaks, breaks=breaks, fallbacks=None)
+
+
+def test_a_branch_that_addresses_a_storage_sees_eagers():
+    def function(x):
+        rest = (x * 2)[1:]
+        return rest.as_strided((2,), (1,), 1) + 1 if len(x[x > 0]) > 2 else rest[:2] + 1
+
+    check(function, torch.arange(5.0), graphs=2, breaks=2, fallbacks=None)
+
+
 def test_a_convolution_takes_a_batch_that_may_be_empty():
     def function(x, weight, is_kept):
         return F.conv2d(x[is_kept], weight, padding=1).relu()

@@ -22,7 +22,7 @@ from pycompile.graph.operators import Kind, Operator
 from pycompile.graph.scalar_arithmetic import use_integers
 from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
-from pycompile.symbolic.expr import Expr, Size, Symbol, symbols
+from pycompile.symbolic.expr import Expr, Size, Symbol, hint, symbols
 from pycompile.symbolic.node import to_torch
 from pycompile.symbolic.scope import Condition
 from pycompile.tracing.blocks import BlockCall, subscript_by_data
@@ -32,6 +32,7 @@ from pycompile.tracing.standin import Memory, StandIn
 MAX_STEPS = 10_000  # of the interpreter, for a block and all those inside it
 # Floating-point tensors that one body computes. With more, fusing them behind a graph break is worth that break.
 MAX_COMPUTED = 8
+MAX_WASTED = 1 << 17  # elements that a branch may pass over in vain, which takes about as long as a graph break
 
 
 class Body(NamedTuple):
@@ -130,6 +131,7 @@ class BlockBuilder:
         target = node.target
         require(node not in self.t.recorder.checkpoints and node.modes in (None, Modes.current()), "it sets modes")
         require(not any(x._memory.restrides for x in self._tensors(node.operands)), "it changes a shape in place")
+        require(not any(x._memory.addressed for x in self._tensors(node.operands)), "it may go by places in a storage")
         if isinstance(target, BlockCall):
             self.has_custom_operators |= _calls_custom_operator(node)
         elif isinstance(target, Operator):
@@ -199,6 +201,17 @@ class BlockBuilder:
         if not t.block_depth:
             t.heap.effects.append(NOT_IN_SUBGRAPHS)
         return found
+
+    def require_small(self) -> None:
+        """Large tensors gain more from fusion than a graph break costs, and the backward would compute them again."""
+        for body in self.bodies:
+            computed = self._tensors([node for node in body.nodes if self._computes(node)])
+            sizes = sorted(hint(x._meta.numel) for x in computed)
+            if any(x.requires_grad for x in computed):
+                wasted = sum(sizes) + sum(hint(x._meta.numel) for x in self._tensors(free_nodes(body.nodes, [])))
+            else:
+                wasted = sum(sizes[:-1])
+            require(wasted <= MAX_WASTED, "its tensors are large")
 
     def _computes(self, node: Node) -> bool:
         tensor = self.t.recorder.stand_ins.get(node)

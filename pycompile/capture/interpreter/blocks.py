@@ -187,6 +187,8 @@ def _join(builder: BlockBuilder, kind: Callable[..., Fork], decider: StandIn | S
         (a.ndim, a.dtype, a.device, a.requires_grad) != (b.ndim, b.dtype, b.device, b.requires_grad) for a, b in pairs
     ):
         raise _Unlike("its ways give different kinds of tensors")
+    if builder.t.loops.dynamism.may_break and not builder.t.block_depth:
+        builder.require_small()
     results = []
     for a, b in pairs:
         result, twin = builder.result_like(a, one), builder.result_like(b, other)
