@@ -8,7 +8,7 @@ from attention_masks import found_patterns
 from helpers import assert_compiled, assert_same, forget_stored_variants
 
 import pycompile
-from pycompile.inductor.attention.masks import HIDING, Pattern
+from pycompile.inductor.attention.masks import HIDING_BIAS, Pattern
 
 POSITIONS = [
     *["at"] * 4,
@@ -49,7 +49,7 @@ def holds(pattern, bias):
         return not bias.any()
     if pattern is Pattern.ONE_ROW:
         return (bias == bias[0]).all()
-    is_hidden = bias[~lower].max() <= HIDING and (bias[~lower].max() == -torch.inf or not bias.diagonal().any())
+    is_hidden = bias[~lower].max() <= HIDING_BIAS and (bias[~lower].max() == -torch.inf or not bias.diagonal().any())
     return is_hidden and (pattern is Pattern.WITHIN_CAUSAL or not bias[lower].any())
 
 

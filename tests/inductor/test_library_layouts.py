@@ -63,6 +63,8 @@ FORMATS = [(dtype, torch.contiguous_format) for dtype in (torch.bfloat16, torch.
 @pytest.mark.parametrize("name", NARROW)
 def test_other_dtypes_get_the_calls_that_eager_makes(name, dtype, layout):
     *shapes, options = NARROW[name]
+    if (name, dtype) == ("one column", torch.float16) and torch.cpu.get_capabilities().get("avx512_fp16"):
+        pytest.skip("eager's own kernel for this processor crashes on it")
 
     def convolve(x, weight):
         return F.conv2d(x, weight, **options)
