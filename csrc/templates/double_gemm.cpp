@@ -32,10 +32,8 @@ class Worker {
         const Range chunk{rows.first + done, min(kChunk, rows.count - done)};
         double* acc = acc_ + (blocks > 1 ? done * kAccStride : 0);
         const i64 first_row = (split * job_.batches + batch) * job_.m + chunk.first;
-        const bool is_last = block == blocks - 1;
-        multiply(strips(batch, chunk, k), chunk.count, columns.count, k.count, acc, block > 0,
-                 is_last ? destination(first_row, chunk.count, columns) : Prefetcher());
-        if (is_last) write(acc, first_row, chunk.count, columns);
+        multiply(strips(batch, chunk, k), {first_row, chunk.count}, columns, k.count, acc, block > 0);
+        if (block == blocks - 1) write(acc, first_row, chunk.count, columns);
       }
     }
   }
@@ -71,15 +69,28 @@ class Worker {
     return {stage_, 1, kStageStride};
   }
 
-  void multiply(Scalars<double> a, i64 rows, i64 columns, i64 k, double* acc, bool adds, Prefetcher output) const {
-    for (i64 row = 0; row < rows; row += kMr)
-      for (i64 column = 0; column < columns; column += kNr)
-        with_constant<kMr>(rows - row, [&](auto tile_rows) {
-          output.advance();
-          with_constant<kVectors>(ceildiv(columns - column, kWidth), [&](auto vectors) {
+  // How many of these columns go straight to the matrix: those in tiles of whole vectors, unless an epilogue follows.
+  i64 direct_columns(Range columns) const {
+    if (!job_.output.matrix || job_.output.epilogue.kernel) return 0;
+    return columns.count % kWidth ? columns.count / kNr * kNr : columns.count;
+  }
+
+  double* result_at(i64 row, i64 column) const {
+    return reinterpret_cast<double*>(job_.output.matrix) + row * job_.output.columns + column;
+  }
+
+  void multiply(Scalars<double> a, Range rows, Range columns, i64 k, double* acc, bool adds) const {
+    const i64 direct = direct_columns(columns), stride = job_.output.columns;
+    for (i64 row = 0; row < rows.count; row += kMr)
+      for (i64 column = 0; column < columns.count; column += kNr)
+        with_constant<kMr>(rows.count - row, [&](auto tile_rows) {
+          with_constant<kVectors>(ceildiv(columns.count - column, kWidth), [&](auto vectors) {
+            double* result = job_.output.matrix ? result_at(rows.first + row, columns.first + column) : nullptr;
+            if (result) Prefetcher(result, tile_rows, 8 * vectors * kWidth, 8 * stride, 1).advance();
             const double* ahead = a.data + (row + kMr + column / kNr * 2 % kMr) * a.stride;
             tile<tile_rows, vectors>({a.data + row * a.stride, a.stride, a.step}, ahead, panels_ + column * k, k,
-                                     acc + row * kAccStride + column, adds);
+                                     column < direct ? result : acc + row * kAccStride + column,
+                                     column < direct ? stride : kAccStride, adds);
           });
         });
   }
@@ -87,26 +98,20 @@ class Worker {
   // It prefetches two rows of the next strip, from `ahead`.
   template <int Rows, int Vectors>
   __attribute__((noinline)) static void tile(Scalars<double> a, const double* ahead, const double* panel, i64 k,
-                                             double* to, bool adds) {
+                                             double* to, i64 to_stride, bool adds) {
     auto b_row = [=](i64 at) {
       __builtin_prefetch(ahead + at), __builtin_prefetch(ahead + a.stride + at);
       return panel + at * kNr;
     };
-    plain_tile<Rows, Vectors>(a, b_row, Constant<kWidth>{}, k, to, kAccStride, adds);
-  }
-
-  Prefetcher destination(i64 first_row, i64 rows, Range columns) const {
-    const Output& to = job_.output;
-    if (!to.matrix) return {};
-    return {reinterpret_cast<double*>(to.matrix) + first_row * to.columns + columns.first, rows, 8 * columns.count,
-            8 * to.columns, ceildiv(rows, kMr) * ceildiv(columns.count, kNr)};
+    plain_tile<Rows, Vectors>(a, b_row, Constant<kWidth>{}, k, to, to_stride, adds);
   }
 
   void write(const double* acc, i64 first_row, i64 rows, Range columns) {
     const Output& to = job_.output;
-    for (i64 row = 0; to.matrix && row < rows; ++row)
-      copy_exactly(acc + row * kAccStride, columns.count,
-                   reinterpret_cast<double*>(to.matrix) + (first_row + row) * to.columns + columns.first);
+    const i64 done = direct_columns(columns);
+    for (i64 row = 0; to.matrix && done < columns.count && row < rows; ++row)
+      copy_exactly(acc + row * kAccStride + done, columns.count - done,
+                   result_at(first_row + row, columns.first + done));
     if (to.epilogue.kernel)
       epilogue_(reinterpret_cast<const float*>(acc), kAccStride, {first_row, rows}, 1,
                 {columns.first / to.unit, columns.count / to.unit});
