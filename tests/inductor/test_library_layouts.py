@@ -78,6 +78,21 @@ def test_other_dtypes_get_the_calls_that_eager_makes(name, dtype, layout):
     assert_compiled()
 
 
+def test_a_window_longer_than_the_image_is_kept_from_the_library_in_16_bits():
+    """With AMX, the library's gradient of the weights is wrong there, so the reference is float32."""
+
+    def convolve(x, weight):
+        return F.conv1d(x, weight, stride=3, padding=2, groups=2).sum()
+
+    compiled = pycompile.compile(convolve)
+    inputs = [torch.randint(-3, 4, shape).bfloat16().requires_grad_() for shape in ((1, 16, 2), (2, 8, 5))]
+    wide = [x.detach().float().requires_grad_() for x in inputs]
+    got, want = torch.autograd.grad(compiled(*inputs), inputs), torch.autograd.grad(convolve(*wide), wide)
+    assert all(torch.equal(ours.float(), exact) for ours, exact in zip(got, want, strict=True))
+    assert not library_calls(compiled, *inputs)
+    assert_compiled()
+
+
 def test_a_strided_pointwise_gradient_avoids_channels_last_at_any_number_of_channels():
     def convolve(x, weight):
         return F.conv2d(x, weight, stride=2)

@@ -52,7 +52,11 @@ def _convolution(
     shapes = Shapes.of(node)
     is_planar = shapes.is_planar or (shapes.is_thin and natural_order(first)[-1] != 1)
     suited, others = (planar, channels_last) if is_planar else (channels_last, planar)
-    return _template_or_library(suited, library, ctx, node, first, *args, spare=others(ctx, node, first, *args))
+    spare = others(ctx, node, first, *args)
+    if shapes.is_narrow and shapes.dtype.itemsize == 2:  # with AMX, oneDNN leaves the unused taps' gradients unwritten
+        call: Choices = {"library": lambda: library(ctx, node, first, *args)}
+        return contractions.choose(ctx, node, suited(ctx, node, first, *args) | spare | call)
+    return _template_or_library(suited, library, ctx, node, first, *args, spare=spare)
 
 
 def _as_it_is(ctx: Lowering, node: Node, *args: object, **kwargs: object) -> object:

@@ -33,6 +33,7 @@ class Shapes(NamedTuple):
     taps: int
     plane: int  # pixels that one phase of the stride has in the last two dimensions
     fits_direct: bool
+    is_narrow: bool  # whether the window is longer than both the image and the result in some dimension
 
     @classmethod
     def of(cls, node: Node) -> Shapes:
@@ -49,7 +50,9 @@ class Shapes(NamedTuple):
         is_static = not any(isinstance(number, Expr) for number in numbers)
         fits = is_static and inputs * taps <= MAX_DIRECT_K and hint(product(spacing)) <= MAX_PHASES
         plane = hint(product(result.shape[-2:]) // product(spacing[-2:]))
-        return cls(x.dtype, x.ndim - 2, groups, inputs, outputs, taps, plane, fits)
+        sides = zip(x.shape[2:], result.shape[2:], weight.shape[2:], strict=True)
+        is_narrow = any(max(hint(before), hint(after)) < hint(window) for before, after, window in sides)
+        return cls(x.dtype, x.ndim - 2, groups, inputs, outputs, taps, plane, fits, is_narrow)
 
     @property
     def is_thin(self) -> bool:
