@@ -17,10 +17,13 @@ INTRODUCTION = """\
 apart by ATen before they reach these tables.
 """
 REST = """\
-Every operator that is not named on this page stays one call of ATen inside the graph, with its sizes fixed: among them
-the factorizations and solvers of `torch.linalg`, FFTs, medians, histograms, `grid_sample`, `embedding_bag`, `cdist`,
-Bessel and gamma functions, and the rest on complex numbers. So does an operator from above whose decomposition declines
-its arguments. `explain` and `stats().fallbacks` name those in your program.
+Every operator that is not named on this page stays one call of ATen inside the graph: among them the factorizations and
+solvers of `torch.linalg`, FFTs, medians, histograms, `grid_sample`, `embedding_bag`, `cdist`, Bessel and gamma functions,
+and the rest on complex numbers. So does an operator from above whose decomposition declines its arguments. `explain` and
+`stats().fallbacks` name those in your program.
+
+A dry run on zeros gives the shapes of such a call. Its sizes stay symbolic if a formula fits a few such runs, and each new
+size then costs one more.
 """
 
 
@@ -41,9 +44,9 @@ def page():
     groups = {
         "Decomposed, elementwise": [op for op in symbolic if DECOMPOSITIONS[op].pointwise],
         "Decomposed, others": [op for op in symbolic if not DECOMPOSITIONS[op].pointwise],
-        "Decomposed, with their sizes fixed": static,
+        "Decomposed, with shapes from dry runs": static,
         "Decomposed on complex numbers too": COMPLEX_DECOMPOSITIONS,
-        "Calls of ATen that keep sizes symbolic": [op for op in RULES if op not in DECOMPOSITIONS],
+        "Calls of ATen with a shape rule": [op for op in RULES if op not in DECOMPOSITIONS],
     }
     parts = [
         INTRODUCTION,
