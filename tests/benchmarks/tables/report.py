@@ -55,13 +55,20 @@ def workload_table(measured, workloads):
 
 
 def summary_table(measured, workloads):
-    header = ["workloads", "speed", "first two steps, from a cold cache", "from a warm cache"]
-    columns = {"milliseconds": "x", "cold_seconds": "x shorter", "warm_seconds": "x shorter"}
+    columns = {  # the field, whose figure it is compared with, and a suffix
+        "speed over eager": ("milliseconds", "eager", "x"),
+        "over `torch.compile`": ("milliseconds", "torch", "x"),
+        "cold start": ("cold_seconds", "torch", "x shorter"),
+        "warm start": ("warm_seconds", "torch", "x shorter"),
+    }
     rows = [
-        [group, *[_mean((_gain(x, field) for x in members.values()), suffix) for field, suffix in columns.items()]]
+        [
+            group,
+            *[_mean((_gain(x, field, over) for x in members.values()), end) for field, over, end in columns.values()],
+        ]
         for group, members in _by_group(measured, workloads).items()
     ]
-    return _table(header, rows)
+    return _table(["workloads", *columns], rows)
 
 
 def family_table(measured):
