@@ -1,5 +1,6 @@
 """Operators that `compile` leaves to ATen, and for which an export has code of its own."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from exports import assert_like_eager, dynamic, run_exported
@@ -90,6 +91,32 @@ def test_loops_branches_and_repeated_layers(export):
     folder = export(function, dynamic(torch.randn(2, 20, 32), 1), torch.randn(5, 2, 32))
     for length, shift in (1, 1), (20, -1), (300, 1):
         assert_like_eager(folder, function, torch.randn(2, length, 32), torch.randn(5, 2, 32) + shift)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torch_s_attention_layers_take_masks(export):
+    attention = nn.MultiheadAttention(16, 2, batch_first=True).eval()
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
+
+    def function(x, padding):
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        return (
+            attention(x, x, x),
+            attention(x, x, x, padding, average_attn_weights=False),
+            attention(x, x, x, ~padding, need_weights=False, attn_mask=future),  # some queries see no key
+            encoder.layers[0](x, future),
+            encoder.layers[0](x, src_key_padding_mask=padding),
+            encoder(x, src_key_padding_mask=padding),
+        )
+
+    def inputs(length):
+        return torch.randn(3, length, 16), torch.arange(length) > torch.randint(length, (3, 1))
+
+    folder = export(function, *[dynamic(x, 1) for x in inputs(5)])
+    for length in 1, 5, 70:
+        assert_like_eager(folder, function, *inputs(length))
+    with pytest.raises(RuntimeError, match="the model's own check"):
+        run_exported(folder, torch.randn(3, 2, 16), torch.tensor([[True, False]] * 3))
 
 
 REPEATED_LAYERS = """

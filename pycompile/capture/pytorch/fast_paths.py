@@ -1,13 +1,15 @@
 """The fast paths of `nn.MultiheadAttention` and the transformer encoder, in calls that fuse.
 
-Masks, which these operators treat in ways of their own, are left to them. The functions here are interpreted, and call
-only torch's C functions, since a patch of `torch.nn.functional` does not reach eager's fast paths either.
+Masks and returned weights are left to these operators, except in an export, which cannot call them. The functions here
+are interpreted, and call only torch's C functions, since a patch of `torch.nn.functional` does not reach eager's fast
+paths either.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +34,8 @@ arange = FUNCTIONS.arange
 layer_norm = FUNCTIONS.layer_norm
 relu = FUNCTIONS.relu
 
+KEY_PADDING = 1  # the type of a mask whose dimensions are the batch and the keys
+
 
 @handler(PaddedBatch.__getattr__)
 def _other_attribute(t: Trace, batch: object, name: str) -> None:
@@ -47,6 +51,10 @@ def _misplaced(is_token: Tensor) -> object:
     return (_left_aligned(is_token) != is_token).sum().item()
 
 
+def _assert_left_aligned(is_token: Tensor) -> None:
+    torch._assert((_left_aligned(is_token) == is_token).all(), "padding must come last")
+
+
 def _require_batch_and_mask(t: Trace, batch: object, is_token: object) -> None:
     batch, is_token = t.realize(batch), t.realize(is_token)
     if not (isinstance(batch, StandIn) and isinstance(is_token, StandIn) and is_token.dtype == torch.bool):
@@ -59,6 +67,9 @@ def _require_batch_and_mask(t: Trace, batch: object, is_token: object) -> None:
 def is_left_aligned(t: Trace, batch: object, is_token: object) -> bool:
     """Assumes that padding comes last, as it nearly always does. The graph checks that when it runs."""
     _require_batch_and_mask(t, batch, is_token)
+    if not t.loops.dynamism.has_library:
+        t.call(_assert_left_aligned, is_token)
+        return True
     t.scope.assume(Condition(from_torch(t.call(_misplaced, is_token)), "=="))
     add_checks(t.recorder.graph)
     return True
@@ -79,13 +90,27 @@ def nest(t: Trace, batch: object, is_token: object, mask_check: object = True) -
 
 
 def _attend(
-    inputs: Sequence[Tensor], heads: int, weights: Sequence[Tensor], is_visible: Tensor | None = None
-) -> Tensor:
+    inputs: Sequence[Tensor],
+    heads: int,
+    weights: Sequence[Tensor],
+    mask: Tensor | None,
+    mask_type: int | None,
+    need_weights: bool = False,
+    is_visible: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The result and the attention weights. Any value but 0 in `mask` hides a key, and hiding all gives NaN."""
     in_weight, in_bias, out_weight, out_bias = weights
     parts = zip(inputs, in_weight.chunk(3), in_bias.chunk(3), strict=True)
     query, key, value = [linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts]
-    attended = scaled_dot_product_attention(query, key, value, is_visible)
-    return linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias)
+    if mask is None and not need_weights:
+        attended, shares = scaled_dot_product_attention(query, key, value, is_visible), None
+    else:
+        scores = query * query.shape[-1] ** -0.5 @ key.transpose(2, 3)
+        if mask is not None:
+            scores = scores.masked_fill((mask[:, None, None] if mask_type == KEY_PADDING else mask) != 0, -math.inf)
+        shares = scores.softmax(-1)
+        attended = shares @ value
+    return linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias), shares
 
 
 def _attention(
@@ -98,13 +123,17 @@ def _attention(
     in_bias: Tensor,
     out_weight: Tensor,
     out_bias: Tensor,
-    mask: None,
+    mask: Tensor | None,
     need_weights: bool,
     average_weights: bool = True,
     mask_type: int | None = None,
-) -> tuple[Tensor, None]:
-    """`torch._native_multi_head_attention`, with no mask and no weights returned."""
-    return _attend((query, key, value), heads, (in_weight, in_bias, out_weight, out_bias)), None
+) -> tuple[Tensor, Tensor | None]:
+    """`torch._native_multi_head_attention`."""
+    weights = in_weight, in_bias, out_weight, out_bias
+    result, shares = _attend((query, key, value), heads, weights, mask, mask_type, need_weights)
+    if shares is None or not need_weights:
+        return result, None
+    return result, shares.mean(1) if average_weights else shares
 
 
 def _encoder_layer(
@@ -126,15 +155,16 @@ def _encoder_layer(
     up_bias: Tensor,
     down_weight: Tensor,
     down_bias: Tensor,
-    mask: None,
+    mask: Tensor | None,
     mask_type: int | None = None,
 ) -> Tensor:
-    """`torch._transformer_encoder_layer_fwd`, with no mask."""
+    """`torch._transformer_encoder_layer_fwd`."""
     x = source.values if isinstance(source, PaddedBatch) else source
     is_visible = source.is_token[:, None, None] if isinstance(source, PaddedBatch) else None
 
     def attend(y: Tensor) -> Tensor:
-        return _attend((y, y, y), heads, (in_weight, in_bias, out_weight, out_bias), is_visible)
+        weights = in_weight, in_bias, out_weight, out_bias
+        return _attend((y, y, y), heads, weights, mask, mask_type, is_visible=is_visible)[0]
 
     def feed_forward(y: Tensor) -> Tensor:
         return linear((gelu if uses_gelu else relu)(linear(y, up_weight, up_bias)), down_weight, down_bias)
@@ -157,13 +187,13 @@ def _fast_path(
     *args: object,
     **kwargs: object,
 ) -> object:
-    """Interprets `fused` in place of `function`, if the arguments that `switches` names are None or False."""
+    """Interprets `fused` in place of `function`, in an export or if the arguments in `switches` are None or False."""
     given = dict(zip(inspect.signature(fused).parameters, args, strict=False))
 
     def is_off(name: str) -> bool:
         return name in given and t.type_of(given[name]) in (type(None), bool) and not t.realize(given[name])
 
-    if not kwargs and all(map(is_off, switches)):
+    if not kwargs and (all(map(is_off, switches)) or not t.loops.dynamism.has_library):
         source = t.realize(args[0])
         if type(source) is StandIn:
             return TailCall(fused, args)
