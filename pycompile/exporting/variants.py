@@ -1,7 +1,7 @@
 """The graphs that serve all of a model's dynamic sizes.
 
 A symbolic size is at least 2, since 1 changes what broadcasting and `squeeze` mean. Where `compile` would compile again
-on meeting a 1, an export has to do so beforehand.
+on meeting a 1, or a size so small that it leaves a loop no trips or a slice one element, an export does so beforehand.
 """
 
 from __future__ import annotations
@@ -10,14 +10,15 @@ import itertools
 import warnings
 from collections.abc import Iterator
 
+from pycompile.capture.interpreter.counted import MIN_SYMBOLIC_TRIPS
 from pycompile.errors import Unsupported
 from pycompile.exporting.capturing import WholeGraph, capture_whole
 from pycompile.exporting.examples import Example, Shapes
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol
 
-LEADING_DIMS = 2  # a batch and a length, which may be 1 even if they are not marked
-MAX_ONES = 3  # sizes that may be 1. Each doubles the number of graphs.
+LEADING_DIMS = 2  # a batch and a length, which may be small even if they are not marked
+MAX_SMALL = 3  # sizes that may be small. Each at least doubles the number of graphs.
 
 
 def capture_variants(example: Example, dynamic: bool | None) -> list[WholeGraph]:
@@ -32,48 +33,64 @@ def capture_variants(example: Example, dynamic: bool | None) -> list[WholeGraph]
             return None
         return whole if [x.dtype for _, x in whole.outputs] == [x.dtype for _, x in given.outputs] else None
 
-    found = {example.shapes: given}
-    general = given
-    if (shapes := _widened(example, dynamic)) not in found and (wide := attempt(shapes)):
-        old_and_new = zip(itertools.chain(*example.shapes), itertools.chain(*solved_shapes(wide)), strict=True)
-        if all(old == new or not isinstance(new, int) for old, new in old_and_new):
-            general = wide
-            found = {shapes: wide, **found}
-    for shapes in _with_ones(example, general):
-        if shapes not in found and (whole := attempt(shapes)):
-            found[shapes] = whole
-    _warn_of_fixed_sizes(example, general)
-    return list(found.values())
+    found = [given]
+    shapes = example.shapes
+    for least in 2, MIN_SYMBOLIC_TRIPS:
+        wider = _widened(example, shapes, found[0], dynamic, least)
+        if wider != shapes and (wide := attempt(wider)):
+            old_and_new = zip(itertools.chain(*shapes), itertools.chain(*solved_shapes(wide)), strict=True)
+            if all(old == new or not isinstance(new, int) for old, new in old_and_new):
+                shapes, found = wider, [wide, *found]
+    for shapes in _with_small_sizes(example, found[0]):
+        if not any(_serves(whole, shapes) for whole in found) and (whole := attempt(shapes)):
+            found.append(whole)
+    _warn_of_fixed_sizes(example, found[0])
+    return found
 
 
 def solved_shapes(whole: WholeGraph) -> list[list[Size]]:
     return [[whole.trace.scope.simplify(size) for size in shape] for shape in whole.shapes]
 
 
-def _widened(example: Example, dynamic: bool | None) -> Shapes:
-    """With 2 in place of each 1 that is meant to change: a marked one, or a batch under `dynamic=True`."""
+def _serves(whole: WholeGraph, shapes: Shapes) -> bool:
+    values = dict(zip(itertools.chain(*whole.sizes), itertools.chain(*shapes), strict=True))
+    try:
+        return all(x._replace(size=expr.substitute(x.size, values)).is_known() for x in whole.conditions())
+    except ZeroDivisionError:
+        return False
+
+
+def _widened(example: Example, shapes: Shapes, whole: WholeGraph, dynamic: bool | None, least: int) -> Shapes:
+    """With `least` in place of each smaller size that the graph has fixed, though it is meant to change.
+
+    Those are the marked ones, and the batch under `dynamic=True`.
+    """
     return tuple(
         tuple(
-            2 if size == 1 and (dim in x.marked or (dynamic and dim == 0)) else size for dim, size in enumerate(shape)
+            max(size, least) if isinstance(solved[dim], int) and (dim in x.marked or (dynamic and dim == 0)) else size
+            for dim, size in enumerate(shape)
         )
-        for x, shape in zip(example.inputs, example.shapes, strict=True)
+        for x, shape, solved in zip(example.inputs, shapes, solved_shapes(whole), strict=True)
     )
 
 
-def _with_ones(example: Example, general: WholeGraph) -> Iterator[Shapes]:
+def _with_small_sizes(example: Example, general: WholeGraph) -> Iterator[Shapes]:
+    """Each combination of small sizes, those with the fewest first."""
     shapes = solved_shapes(general)
-    places = sorted((dim, position) for position, shape in enumerate(shapes) for dim in range(len(shape)))
-    atoms = [
-        expr.as_atom(shapes[position][dim])
-        for dim, position in places
-        if dim < LEADING_DIMS or dim in example.inputs[position].marked
-    ]
-    symbols = [atom for atom in dict.fromkeys(atoms) if isinstance(atom, Symbol)][:MAX_ONES]
+    small: dict[Symbol, list[int]] = {}
+    for dim, position in sorted((dim, position) for position, shape in enumerate(shapes) for dim in range(len(shape))):
+        atom, is_leading = expr.as_atom(shapes[position][dim]), dim < LEADING_DIMS
+        if isinstance(atom, Symbol) and (is_leading or dim in example.inputs[position].marked):
+            least = min(1, example.shapes[position][dim])
+            small.setdefault(atom, [*range(least, MIN_SYMBOLIC_TRIPS if is_leading else 2)])
+    symbols = list(small)[:MAX_SMALL]
     for count in range(1, len(symbols) + 1):
-        for ones in itertools.combinations(symbols, count):
-            sizes = [[expr.hint(expr.substitute(size, dict.fromkeys(ones, 1))) for size in shape] for shape in shapes]
-            if min(itertools.chain(*sizes)) >= 0:
-                yield tuple(map(tuple, sizes))
+        for chosen in itertools.combinations(symbols, count):
+            for numbers in itertools.product(*[small[symbol] for symbol in chosen]):
+                values = dict(zip(chosen, numbers, strict=True))
+                sizes = [[expr.hint(expr.substitute(size, values)) for size in shape] for shape in shapes]
+                if min(itertools.chain(*sizes)) >= 0:
+                    yield tuple(map(tuple, sizes))
 
 
 def _warn_of_fixed_sizes(example: Example, general: WholeGraph) -> None:

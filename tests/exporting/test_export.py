@@ -1,5 +1,6 @@
 """What `export` takes, what it writes, and what it refuses."""
 
+import itertools
 import math
 import re
 import subprocess
@@ -62,6 +63,28 @@ def test_size_one_means_what_it_does_in_eager(export):
     folder = export(function, dynamic(torch.randn(4, 5), 0))
     for rows in 1, 2, 1000:
         assert_like_eager(folder, function, torch.randn(rows, 5))
+
+
+@pytest.mark.parametrize("example_length", [1, 3, 9])
+def test_a_loop_takes_every_length_whatever_the_example_s(export, example_length):
+    def function(x):
+        state = x[:, 0]
+        for step in range(x.shape[1]):
+            state = torch.tanh(state + x[:, step])
+        return state, x[:, 1:] - x[:, :-1]
+
+    folder = export(function, dynamic(torch.randn(2, example_length), 0, 1))
+    for batch, length in itertools.product([1, 2, 40], [1, 2, 3, 4, 5, 100]):
+        assert_like_eager(folder, function, torch.randn(batch, length))
+
+
+def test_a_size_that_is_zero_in_the_example_can_grow(export):
+    def function(new, past):
+        return torch.cat([past, new], 2).softmax(2)
+
+    folder = export(function, dynamic(torch.randn(3, 2, 4), 0), dynamic(torch.randn(3, 2, 0), 0, 2))
+    for batch, length in itertools.product([1, 5], [0, 1, 2, 100]):
+        assert_like_eager(folder, function, torch.randn(batch, 2, 4), torch.randn(batch, 2, length))
 
 
 def test_a_size_that_python_computes_with_stays_fixed(export):
