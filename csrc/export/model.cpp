@@ -119,7 +119,7 @@ class LoadedVariant {
   }
 
   // The first condition that the inputs' sizes fail, or else null. It fills in `numbers` for `run`.
-  const char* objection(Tensors inputs, Pool& pool, std::vector<int64_t>& numbers) const {
+  const char* objection(Tensors inputs, Pool& pool, std::vector<int64_t>& numbers, bool only_equalities = false) const {
     PlainHost host(sizes_.value_count, {}, pool);
     Value next = 0;
     for (const pycompile_tensor& input : inputs)
@@ -136,6 +136,7 @@ class LoadedVariant {
     for (const int64_t* number = numbers.data(); const Condition& condition : variant_.conditions) {
       const bool holds[] = {*number == 0, *number != 0, *number >= 0};
       ++number;
+      if (only_equalities && condition.relation != Condition::kZero) continue;
       if (!holds[condition.relation]) return condition.text;
     }
     return nullptr;
@@ -199,8 +200,12 @@ class Model {
     for (const LoadedVariant& variant : variants_)
       if (!variant.objection(inputs, pool_, numbers))
         return variant.run(inputs, numbers, pool_, Contexts::Loan(contexts_).arenas(), outputs);
+    // The general variant would object to a batch of 1, so the most special one that is meant for these sizes is asked.
+    const LoadedVariant* nearest = &variants_.front();
+    for (const LoadedVariant& variant : variants_)
+      if (!variant.objection(inputs, pool_, numbers, true)) nearest = &variant;
     refuse("the model was not exported for the sizes " + describe_sizes(inputs) + ": it needs that " +
-           variants_.front().objection(inputs, pool_, numbers));
+           nearest->objection(inputs, pool_, numbers));
   }
 
  private:

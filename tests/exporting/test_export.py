@@ -52,6 +52,8 @@ def test_sizes_change_from_an_example_of_one_sentence(export):
     ]
     with pytest.raises(RuntimeError, match=re.escape("ids [2, 301], mask [2, 301]: it needs that ids.size(1) <= 300")):
         run_exported(folder, *sentences(2, 301))
+    with pytest.raises(RuntimeError, match=re.escape("it needs that ids.size(1) <= 300")):
+        run_exported(folder, *sentences(1, 301))
     with pytest.raises(RuntimeError, match=r"needs that \w+.size\(0\) == \w+.size\(0\)"):
         run_exported(folder, sentences(2, 5)[0], sentences(3, 5)[1])
 
