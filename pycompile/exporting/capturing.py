@@ -180,7 +180,11 @@ def _check_state(captured: Captured, dependence: _Dependence) -> None:
             remedy = "Call eval() on the model, or take its state as an input and return the new one."
             reason = Unsupported(f"the call changes {source.name}", remedy if is_state else "Write to a clone.")
         elif is_state and _root_of(source).name != "model" and _root_of(source).is_argument:
-            reason = Unsupported(f"{source.name} lies in an object that is no pytree", "Pass it in a tuple or a dict.")
+            if source.operand is queries.array_as_tensor:
+                reason = Unsupported(f"{source.inputs[0].name} is a NumPy array", "Pass a tensor as the example.")
+            else:
+                cause = f"{source.name} lies in an object that is no pytree"
+                reason = Unsupported(cause, "Pass it in a tuple or a dict.")
         elif not value.is_cpu:
             reason = Unsupported(f"{source.name} is not on the CPU", "Move the model there.")
         if reason:

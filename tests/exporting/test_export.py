@@ -199,6 +199,7 @@ REFUSED = {
     "a write to an input": (lambda x: x.add_(1), [], "the call changes"),
     "state that is replaced": (Counter(), [], "the call changes .*total"),
     "a tensor that would become a weight": (lambda x, box: x + box.tensor, [Box()], "no pytree"),
+    "a NumPy array": (lambda x, array: x + torch.from_numpy(array), [torch.ones(3).numpy()], "is a NumPy array"),
     "a value that the guards read": (counting, [torch.tensor(1)], "Python depends on"),
     "no output": (lambda x: None, [], "holds no tensor"),
     "an error of eager's": (lambda x: x @ torch.ones(4), [], "."),
