@@ -8,17 +8,25 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pycompile.capture.interpreter.counted import MIN_SYMBOLIC_TRIPS
 from pycompile.errors import Unsupported
 from pycompile.exporting.capturing import WholeGraph, capture_whole
 from pycompile.exporting.examples import Example, Shapes
+from pycompile.records import NamedTuple
 from pycompile.symbolic import expr
 from pycompile.symbolic.expr import Size, Symbol
 
 LEADING_DIMS = 2  # a batch and a length, which may be small even if they are not marked
 MAX_SMALL = 3  # sizes that may be small. Each at least doubles the number of graphs.
+
+
+class Group(NamedTuple):
+    """Symbols that are made small together."""
+
+    symbols: list[Symbol]
+    sizes: range
 
 
 def capture_variants(example: Example, dynamic: bool | None) -> list[WholeGraph]:
@@ -77,20 +85,28 @@ def _widened(example: Example, shapes: Shapes, whole: WholeGraph, dynamic: bool 
 def _with_small_sizes(example: Example, general: WholeGraph) -> Iterator[Shapes]:
     """Each combination of small sizes, those with the fewest first."""
     shapes = solved_shapes(general)
-    small: dict[Symbol, list[int]] = {}
-    for dim, position in sorted((dim, position) for position, shape in enumerate(shapes) for dim in range(len(shape))):
-        atom, is_leading = expr.as_atom(shapes[position][dim]), dim < LEADING_DIMS
-        if isinstance(atom, Symbol) and (is_leading or dim in example.inputs[position].marked):
-            least = min(1, example.shapes[position][dim])
-            small.setdefault(atom, [*range(least, MIN_SYMBOLIC_TRIPS if is_leading else 2)])
-    symbols = list(small)[:MAX_SMALL]
-    for count in range(1, len(symbols) + 1):
-        for chosen in itertools.combinations(symbols, count):
-            for numbers in itertools.product(*[small[symbol] for symbol in chosen]):
-                values = dict(zip(chosen, numbers, strict=True))
+    groups = _groups(example, shapes)
+    for count in range(1, len(groups) + 1):
+        for chosen in itertools.combinations(groups, count):
+            for numbers in itertools.product(*[group.sizes for group in chosen]):
+                values = {x: number for group, number in zip(chosen, numbers, strict=True) for x in group.symbols}
                 sizes = [[expr.hint(expr.substitute(size, values)) for size in shape] for shape in shapes]
                 if min(itertools.chain(*sizes)) >= 0:
                     yield tuple(map(tuple, sizes))
+
+
+def _groups(example: Example, shapes: Sequence[Sequence[Size]]) -> list[Group]:
+    """One for each symbol. If those are too many, sizes that the example has alike go together, as a mask's do."""
+    places: dict[Symbol, tuple[int, int]] = {}  # the dimension, and its size in the example
+    for dim, position in sorted((dim, position) for position, shape in enumerate(shapes) for dim in range(len(shape))):
+        atom = expr.as_atom(shapes[position][dim])
+        if isinstance(atom, Symbol) and (dim < LEADING_DIMS or dim in example.inputs[position].marked):
+            places.setdefault(atom, (dim, example.shapes[position][dim]))
+    groups: dict[object, Group] = {}
+    for symbol, (dim, size) in places.items():
+        small = range(min(1, size), MIN_SYMBOLIC_TRIPS if dim < LEADING_DIMS else 2)
+        groups.setdefault((dim, size) if len(places) > MAX_SMALL else symbol, Group([], small)).symbols.append(symbol)
+    return list(groups.values())[:MAX_SMALL]
 
 
 def _warn_of_fixed_sizes(example: Example, general: WholeGraph) -> None:

@@ -89,6 +89,15 @@ def test_a_size_that_is_zero_in_the_example_can_grow(export):
         assert_like_eager(folder, function, torch.randn(batch, 2, 4), torch.randn(batch, 2, length))
 
 
+def test_sizes_that_the_model_does_not_tie_are_small_together(export):
+    def function(x, mask):
+        return x * 2, mask.sum(1)
+
+    folder = export(function, torch.randn(2, 6), torch.randn(2, 6), dynamic=True)
+    for shape in (1, 1), (1, 7), (50, 1):
+        assert_like_eager(folder, function, torch.randn(shape), torch.randn(shape))
+
+
 def test_a_size_that_python_computes_with_stays_fixed(export):
     def function(x):
         return x / math.sqrt(x.shape[1])
