@@ -85,7 +85,8 @@ def refusing(model: Callable[..., object]) -> Iterator[None]:
         yield
     except Unsupported as reason:
         cause = f"{reason.cause}." if reason.eager_raises else f"{reason.cause}. {reason.remedy}"
-        raise CompileError(f"cannot export {reason.origin or _first_line(model)}: {cause}") from None
+        origin = reason.origin if reason.origin and reason.origin.file != __file__ else _first_line(model)
+        raise CompileError(f"cannot export {origin}: {cause}") from None
     except (TooLong, ToolchainError) as error:
         raise CompileError(f"cannot export {_first_line(model)}: {error}") from None
 

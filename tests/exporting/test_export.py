@@ -210,6 +210,7 @@ REFUSED = {
     "a tensor that would become a weight": (lambda x, box: x + box.tensor, [Box()], "no pytree"),
     "a NumPy array": (lambda x, array: x + torch.from_numpy(array), [torch.ones(3).numpy()], "is a NumPy array"),
     "a value that the guards read": (counting, [torch.tensor(1)], "Python depends on"),
+    "a model that is marked": (pycompile.disable(lambda x: x * 2), [], "marked to run uncompiled"),
     "no output": (lambda x: None, [], "holds no tensor"),
     "an error of eager's": (lambda x: x @ torch.ones(4), [], "."),
 }
