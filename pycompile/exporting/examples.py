@@ -14,6 +14,7 @@ from pycompile.runtime.exported import DTYPES, MAX_RANK
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]  # of all the inputs
 MARKS = "_dynamo_dynamic_indices"  # the attribute that `mark_dynamic` sets
+SCRIPTED = (torch.ScriptModule, torch.ScriptFunction)  # a scripted `nn.Module` holds one as `_c`
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -42,6 +43,8 @@ class Example:
     """A model and its arguments. The inputs are the tensors among those, in the order of torch's pytrees."""
 
     def __init__(self, model: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        if isinstance(getattr(model, "_c", model), SCRIPTED):
+            raise TypeError("a TorchScript model cannot be exported: export the module that it was made from")
         self.model = model
         entries, self._structure = pytree.tree_flatten_with_path([*args, *kwargs.values()])
         self._leaves = [leaf for _, leaf in entries]

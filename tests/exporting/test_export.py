@@ -249,6 +249,14 @@ def test_bad_arguments_are_named(tmp_path):
     assert (tmp_path / "manifest.json").read_text() == "mine"
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_torchscript_is_refused_by_name(export):
+    x = torch.ones(3)
+    for model in torch.jit.script(nn.Linear(3, 2)), torch.jit.trace(lambda x: x * 2, x):
+        with pytest.raises(TypeError, match="a TorchScript model cannot be exported"):
+            export(model, x)
+
+
 def test_an_export_replaces_one_that_is_running(export):
     first, second, x = nn.Linear(3, 2), nn.Linear(3, 2), torch.randn(3)
     folder = export(first, x)
