@@ -98,6 +98,15 @@ def test_sizes_that_the_model_does_not_tie_are_small_together(export):
         assert_like_eager(folder, function, torch.randn(shape), torch.randn(shape))
 
 
+def test_padding_to_a_multiple_may_add_nothing(export):
+    def function(x):
+        return F.pad(x, (0, -x.shape[3] % 4, 0, -x.shape[2] % 4))
+
+    folder = export(function, dynamic(torch.randn(2, 3, 9, 9), 2, 3))
+    for height, width in (8, 8), (8, 5), (101, 12):
+        assert_like_eager(folder, function, torch.randn(2, 3, height, width))
+
+
 def test_a_size_that_python_computes_with_stays_fixed(export):
     def function(x):
         return x / math.sqrt(x.shape[1])

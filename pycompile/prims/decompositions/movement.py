@@ -59,9 +59,11 @@ def stack(pieces: Sequence[Value], dim: int = 0) -> Value:
 
 def _padded(result: TensorMeta, arguments: dict[str, Any]) -> TensorMeta:
     """If nothing is added, eager copies what is left."""
-    if any(less(0, amount) for amount in arguments["pad"]):
+    source, amounts = arguments["self"], arguments["pad"]
+    is_contiguous = source.strides == layouts.dense(source.shape)  # so is the result, with no guard on the amounts
+    if (is_contiguous and not all(isinstance(n, int) for n in amounts)) or any(less(0, n) for n in amounts):
         return format_of("self")(result, arguments)
-    return preserving(result, {"self": result._replace(strides=arguments["self"].strides)})
+    return preserving(result, {"self": result._replace(strides=source.strides)})
 
 
 @decomposes(aten.constant_pad_nd, layout=_padded)
