@@ -15,6 +15,7 @@ from pycompile.capture.dispatch import storage
 from pycompile.diagnostics import log
 from pycompile.diagnostics import stats as statistics
 from pycompile.driver import backends
+from pycompile.errors import CompileError, EagerByDesign
 from pycompile.options import SPELLINGS, parse_options
 from pycompile.runtime.cache import store
 from pycompile.runtime.cpu import loader
@@ -58,6 +59,12 @@ def _wrap(settings: functions.Settings, is_disabled: bool, model: Any) -> Any:
     if not callable(model):
         raise TypeError(f"compile takes a function, a method or a module, not {model!r}; all else is by keyword")
     if is_disabled or getattr(model, "_torchdynamo_disable", False) is True:
+        return model
+    if isinstance(model, torch.jit.ScriptModule):  # it has no Python to read
+        cause = EagerByDesign("a TorchScript module").cause
+        if settings.options.fullgraph:
+            raise CompileError(f"{cause}. Compile the module that it was made from.")
+        log.tell_once(cause)
         return model
     if isinstance(model, torch.nn.Module):
         return modules.compile_module(model, settings)

@@ -71,7 +71,7 @@ from pycompile.capture.stdlib import (
     sets,  # noqa: F401
     text,  # noqa: F401
 )
-from pycompile.errors import Unsupported
+from pycompile.errors import EagerByDesign, Unsupported
 from pycompile.graph.ir import is_custom_operator
 
 ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
@@ -106,6 +106,8 @@ def _dispatch(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, An
     if id(function) in t.interpreted:
         return _interpret(t, function, args, kwargs, tail)
     if issubclass(kind, torch.nn.Module):
+        if issubclass(t.type_of(function), torch.jit.ScriptModule):
+            raise EagerByDesign("a TorchScript module")
         return _call_object(t, function, args, kwargs)
     is_torchs = id(function) not in PYTHONS_OWN and kind is not types.MethodType and is_torch_call(function)
     if is_torchs and (is_tensor_getter(function) or torch_function.is_involved(t, args, kwargs)):

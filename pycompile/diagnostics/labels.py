@@ -44,7 +44,8 @@ def module_names(root: torch.nn.Module) -> dict[int, str]:
     for module, path in queue:
         names.setdefault(id(module), path if module is root else f"{path} ({type(module).__name__})")
         folder = path if module is root else re.sub(r"(?<=\.)(\D*)\d+$", r"\1*", path)
-        for name, child in dict.items(vars(module).get("_modules", {})):
+        children = vars(module).get("_modules")  # TorchScript's is no dict
+        for name, child in dict.items(children) if isinstance(children, dict) else ():
             if issubclass(type(child), torch.nn.Module) and id(child) not in names:
                 queue.append((child, f"{folder}.{'*' if name.isdecimal() else name}"))
     return names

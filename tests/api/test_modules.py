@@ -13,6 +13,7 @@ from helpers import assert_compiled, assert_same, check_story
 from torch import nn
 
 import pycompile
+from pycompile.errors import CompileError
 
 
 class Counter(nn.Module):
@@ -131,3 +132,19 @@ def test_models_that_come_and_go_share_their_code():
         assert_same(pycompile.compile(model)(x), model(x))
         gc.collect()
     assert_compiled()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_torchscript_module_runs_as_it_is(caplog):
+    x, plain = torch.randn(4, 3), nn.Sequential(nn.Linear(3, 2), nn.ReLU())
+    for scripted in torch.jit.script(plain), torch.jit.trace(plain, x):
+        pycompile.reset()
+        assert pycompile.compile(scripted) is scripted
+        outer = nn.Sequential(nn.GELU(), scripted, nn.Tanh())
+        assert_same(pycompile.compile(outer)(x), outer(x))
+        assert_compiled(graphs=2, breaks=None)
+        for model in scripted, outer:
+            pycompile.reset()
+            with pytest.raises(CompileError, match="a TorchScript module runs in eager by design"):
+                pycompile.compile(model, fullgraph=True)(x)
+    assert "a TorchScript module runs in eager by design" in caplog.text
