@@ -83,9 +83,9 @@ def compare(
         compiled = step(api.compile(lowered, eager_random=True, **settings))
     got, want, exact = map(_seeded, (compiled, step(lowered), original))
     found = difference(got, want, GRADIENT_SLACK if train else 1, is_narrow=bool(quantize or autocast))
-    print(
-        f"first call    {seconds:.2f} s ({stats.graphs} graphs, {stats.graph_breaks} breaks, {stats.kernels} kernels)"
-    )
+    counts = {"graph": stats.graphs, "break": stats.graph_breaks, "kernel": stats.kernels}
+    counted = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+    print(f"first call    {seconds:.2f} s ({counted})")
     print(f"speed-up      {eager / ours:.2f}x ({1e3 * ours:.3g} ms against eager's {1e3 * eager:.3g} ms)")
     print(f"error         {relative_error(got[0], exact[0]):.1e} of the results of the model as given")
     print(f"pays off      {f'after {seconds / (eager - ours):.0f} calls' if ours < eager else 'never'}")

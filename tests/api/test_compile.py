@@ -39,7 +39,7 @@ def test_the_demo_runs():
     output = subprocess.run(
         [sys.executable, "-m", "pycompile", "demo"], capture_output=True, text=True, check=True
     ).stdout
-    assert all(word in output for word in ("first call", "1 graph", "speed-up", "agree with eager"))
+    assert all(word in output for word in ("first call", "1 graph, 0 breaks", "speed-up", "agree with eager"))
 
 
 def test_decorators_methods_and_builtins():
