@@ -53,6 +53,7 @@ def capture_variants(example: Example, dynamic: bool | None) -> list[WholeGraph]
         if not any(_serves(whole, shapes) for whole in found) and (whole := attempt(shapes)):
             found.append(whole)
     _warn_of_fixed_sizes(example, found[0])
+    _warn_of_dropped_state(given)
     return found
 
 
@@ -114,3 +115,10 @@ def _warn_of_fixed_sizes(example: Example, general: WholeGraph) -> None:
         for dim in sorted(dim for dim in x.marked if isinstance(shape[dim], int)):
             message = f"{x.name}.size({dim}) is marked dynamic, but the exported model needs it to be {shape[dim]}"
             warnings.warn(message, stacklevel=5)
+
+
+def _warn_of_dropped_state(whole: WholeGraph) -> None:
+    """A counter or a hidden state cannot be told from a cache, which is harmless, so this is no refusal."""
+    if names := [source.name for source in whole.trace.heap.outdated()]:
+        message = f"the call changes {', '.join(names)}, but each call of the exported model starts as the example did"
+        warnings.warn(message, stacklevel=5)

@@ -240,6 +240,26 @@ def test_training_mode_is_refused_and_changes_nothing(export):
     assert model.num_batches_tracked == 0
 
 
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.hidden, self.is_busy = 0, None, False
+
+    def forward(self, x):
+        before, self.is_busy = self.is_busy, True
+        self.calls += 1
+        self.hidden = x * self.calls if self.hidden is None else self.hidden + x
+        self.latest, self.is_busy = self.hidden, before
+        return self.hidden
+
+
+def test_state_that_an_export_drops_is_named(export):
+    x = torch.randn(3)
+    with pytest.warns(UserWarning, match=r"changes \S*calls\S*, \S*hidden\S*, but each call"):
+        folder = export(Remembering(), x)
+    assert_like_eager(folder, Remembering(), x)
+
+
 def test_bad_arguments_are_named(tmp_path):
     x = torch.ones(3)
     (tmp_path / "manifest.json").write_text("mine")

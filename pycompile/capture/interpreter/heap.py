@@ -404,6 +404,15 @@ class Heap:
         is_kept = any(self.source_of(item) is source for item in items.values())
         return MISSING if is_kept else items.get(source.operand, MISSING)
 
+    def outdated(self) -> list[Source]:
+        """The places that the trace has read, and in which its side effects leave another value."""
+        pairs = [(lazy, self.replacement(source)) for source, lazy in self._lazy.items()]
+        return [
+            old.source
+            for old, new in pairs
+            if new is not MISSING and new is not old.value and self.source_of(new) is not old.source
+        ]
+
     def is_untouched(self, container: Any) -> bool:
         place = id(container)
         return place in self._external and place not in self._written and place not in self._shadows
