@@ -17,13 +17,13 @@ INTRODUCTION = """\
 apart by ATen before they reach these tables.
 """
 REST = """\
-Every operator that is not named on this page stays one call of ATen inside the graph: among them the factorizations and
-solvers of `torch.linalg`, FFTs, medians, histograms, `grid_sample`, `embedding_bag`, `cdist`, Bessel and gamma functions,
-and the rest on complex numbers. So does an operator from above whose decomposition declines its arguments. `explain` and
-`stats().fallbacks` name those in your program.
+Every operator that is not named on this page stays one call of ATen inside the graph: among them the factorizations
+and solvers of `torch.linalg`, FFTs, medians, histograms, `grid_sample`, `embedding_bag`, `cdist`, Bessel and gamma
+functions, and the rest on complex numbers. So does an operator from above whose decomposition declines its arguments.
+`explain` and `stats().fallbacks` name those in your program.
 
-A dry run on zeros gives the shapes of such a call. Its sizes stay symbolic if a formula fits a few such runs, and each new
-size then costs one more.
+A dry run on zeros gives the shapes of such a call. Its sizes stay symbolic if a formula fits a few such runs, and each
+new size then costs one more.
 """
 
 
