@@ -53,7 +53,7 @@ def test_bench(command, monkeypatch, tmp_path, flags, least, most):
     (tmp_path / "users_model.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     status, output = command("bench", "users_model:make", *flags)
-    assert status == 0 and "1 graphs, 0 breaks" in output and "agree with eager" in output
+    assert status == 0 and "1 graph, 0 breaks" in output and "agree with eager" in output
     assert least <= float(output.partition("\nerror")[2].split()[0]) < most
     for target, words in (("users_model:absent", "cannot be found"), ("users_model:torch", "must be a function")):
         with pytest.raises(SystemExit, match=words):
