@@ -20,6 +20,9 @@ from pycompile.symbolic.scope import current_scope
 from pycompile.tracing.schemas import is_view
 
 HAS_NO_DATA = "pycompile's stand-in for a tensor has no data"
+# What a read of such data raises. A CPU build of torch cannot be given a message, and has two of its own.
+NO_DATA_MESSAGES = (HAS_NO_DATA, "its data is not allocated yet", "Cannot access data pointer")
+_set_access_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -53,7 +56,10 @@ class StandIn(torch.Tensor):
     def __new__(cls, meta: TensorMeta, memory: Memory | None = None) -> StandIn:
         self = _new_tensor(cls, meta)
         # A composite operator may read a tensor's data without the dispatcher, as a packed RNN does for its sizes.
-        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, HAS_NO_DATA)
+        if _set_access_error:
+            _set_access_error(self.untyped_storage()._cdata, HAS_NO_DATA)
+        else:
+            torch._C._set_throw_on_mutable_data_ptr(self)
         self._meta = meta
         self._memory = memory or Memory(self, meta)
         self._node = None

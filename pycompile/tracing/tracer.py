@@ -32,7 +32,7 @@ from pycompile.tracing.matmul import symbolic_matmul
 from pycompile.tracing.rewrites import note_nonzero, rewrite_for
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
-from pycompile.tracing.standin import HAS_NO_DATA, Memory, StandIn, extent
+from pycompile.tracing.standin import NO_DATA_MESSAGES, Memory, StandIn, extent
 
 # With the elementwise operators, these are the ones in which a float can vary without a new compilation.
 TAKE_REALS = (
@@ -80,7 +80,7 @@ class Tracer(DispatchMode):
             super().__exit__(kind, error, traceback)
         finally:
             self._matmuls.pop().__exit__(None, None, None)
-        if isinstance(error, RuntimeError) and HAS_NO_DATA in str(error):
+        if isinstance(error, RuntimeError) and any(message in str(error) for message in NO_DATA_MESSAGES):
             raise Unsupported("an operator reads sizes from a tensor's values") from error
 
     def __torch_dispatch__(

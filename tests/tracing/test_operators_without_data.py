@@ -7,10 +7,17 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import pycompile
+from pycompile.tracing import standin
+
+
+@pytest.fixture(params=["this build", "a CPU build"])
+def each_build(request, monkeypatch):
+    if request.param == "a CPU build":
+        monkeypatch.setattr(standin, "_set_access_error", None)
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.RNN])
-def test_packed_sequences_of_changing_lengths(kind):
+def test_packed_sequences_of_changing_lengths(kind, each_build):
     layer = kind(4, 8, batch_first=True)
 
     def read(x, lengths):
@@ -23,14 +30,14 @@ def test_packed_sequences_of_changing_lengths(kind):
     check_story(story, breaks=None, fallbacks=None)
 
 
-def test_an_operator_that_reads_sizes_from_a_tensor_is_a_break_that_says_so():
+def test_an_operator_that_reads_sizes_from_a_tensor_is_a_break_that_says_so(each_build):
     def split(x, places):
         return [piece + 1 for piece in torch.tensor_split(x * 2, places.abs())]
 
     compiled = pycompile.compile(split, dynamic=True)
     for places in (torch.tensor([2, 5]), torch.tensor([1, 3, 4])):
         assert_same(compiled(torch.arange(9.0), places), split(torch.arange(9.0), places))
-    assert_compiled(graphs=None, breaks=1)
+    assert_compiled(graphs=None, breaks=1 if standin._set_access_error else 2)  # a CPU build fixes the length first
     with pytest.raises(Exception, match="reads sizes from a tensor's values"):
         pycompile.compile(split, dynamic=True, fullgraph=True)(torch.arange(9.0), places)
 
