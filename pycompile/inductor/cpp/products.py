@@ -31,10 +31,13 @@ def _template_or_library(
     first: Lazy,
     *args: object,
     spare: Choices | None = None,
+    avoids_library: bool = False,
     **kwargs: object,
 ) -> object:
     found = templates(ctx, node, first, *args, **kwargs)
     call: Choices = {"library": lambda: library(ctx, node, first, *args, **kwargs)}
+    if avoids_library:
+        return contractions.choose(ctx, node, found | (spare or {}) | call)
     prefers_library = is_library_faster(ctx.target_for(first.meta).isa, first.meta.dtype, found)
     return contractions.choose(ctx, node, (call | found if prefers_library else found | call) | (spare or {}))
 
@@ -53,10 +56,9 @@ def _convolution(
     is_planar = shapes.is_planar or (shapes.is_thin and natural_order(first)[-1] != 1)
     suited, others = (planar, channels_last) if is_planar else (channels_last, planar)
     spare = others(ctx, node, first, *args)
-    if shapes.is_narrow and shapes.dtype.itemsize == 2:  # with AMX, oneDNN leaves the unused taps' gradients unwritten
-        call: Choices = {"library": lambda: library(ctx, node, first, *args)}
-        return contractions.choose(ctx, node, suited(ctx, node, first, *args) | spare | call)
-    return _template_or_library(suited, library, ctx, node, first, *args, spare=spare)
+    # With AMX, oneDNN leaves the gradients of the taps that meet only padding unwritten.
+    is_unsafe = shapes.is_narrow and shapes.dtype.itemsize == 2
+    return _template_or_library(suited, library, ctx, node, first, *args, spare=spare, avoids_library=is_unsafe)
 
 
 def _as_it_is(ctx: Lowering, node: Node, *args: object, **kwargs: object) -> object:
