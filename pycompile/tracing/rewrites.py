@@ -14,7 +14,7 @@ from pycompile.graph import Graph, TensorMeta, leaves_of
 from pycompile.prims.ops import broadcast_shapes
 from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size
-from pycompile.symbolic.scope import depends_on_data, equal, same_shape, specialize
+from pycompile.symbolic.scope import depends_on_data, equal, same_shape
 from pycompile.tracing.constants import known_value
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
@@ -191,9 +191,6 @@ REWRITES: dict[OpOverload, Rewrite] = {
     aten._has_same_storage_numel.default: Rewrite(
         lambda tracer, a, b: equal(*[extent(x._memory.layout) for x in (a, b)])
     ),
-    # Before torch 2.14, this is how an operator that knows nothing of symbols asks for sizes.
-    aten.size.default: Rewrite(lambda tracer, x: [*map(specialize, x._meta.shape)]),
-    aten.stride.default: Rewrite(lambda tracer, x: [*map(specialize, x._meta.strides)]),
 }
 
 

@@ -23,7 +23,7 @@ from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import total
 from pycompile.symbolic.node import from_torch, to_torch
 from pycompile.symbolic.real import SymbolicFloat
-from pycompile.symbolic.scope import at_most, current_scope, less, same_shape
+from pycompile.symbolic.scope import at_most, current_scope, less, same_shape, specialize
 from pycompile.tracing import recurrent, schemas, subclasses
 from pycompile.tracing.constants import bound_for_gpu, folded, is_small
 from pycompile.tracing.fakes import infer_custom
@@ -32,7 +32,7 @@ from pycompile.tracing.matmul import symbolic_matmul
 from pycompile.tracing.rewrites import note_nonzero, rewrite_for
 from pycompile.tracing.schemas import aten
 from pycompile.tracing.shapes import infer
-from pycompile.tracing.standin import NO_DATA_MESSAGES, Memory, StandIn, extent
+from pycompile.tracing.standin import NO_DATA_MESSAGES, Memory, StandIn, extent, meta_of
 
 # With the elementwise operators, these are the ones in which a float can vary without a new compilation.
 TAKE_REALS = (
@@ -45,6 +45,8 @@ ATTENTION = frozenset(
     [getattr(aten, f"_scaled_dot_product_{name}_attention").default for name in ("flash", "efficient", "cudnn")]
     + [aten._scaled_dot_product_flash_attention_for_cpu.default, aten._safe_softmax.default]
 )
+# Before torch 2.14, these are how C++ that knows nothing of symbols asks for sizes, even of a transform's wrapper.
+SIZE_QUERIES = {aten.size.default: "shape", aten.stride.default: "strides"}
 CURRENT_GPU = torch.device("cuda")
 BOUNDS = frozenset({int, torch.SymInt, type(None)})  # of a slice
 
@@ -157,6 +159,8 @@ class Tracer(DispatchMode):
     def _dispatch_by_rules(self, func: OpOverload, args: Args, kwargs: Kwargs, key: Hashable | None) -> object:
         if func is aten.lift_fresh.default and not isinstance(args[0], StandIn):
             return self._adopt(args[0])
+        if field := SIZE_QUERIES.get(func):
+            return [specialize(from_torch(size)) for size in getattr(meta_of(cast(torch.Tensor, args[0])), field)]
         args, kwargs = map_leaves(self._adopt, (args, kwargs))
         if kwargs.get("device") == CURRENT_GPU:  # capture guards which one that is
             kwargs = kwargs | {"device": torch.device("cuda", torch.cuda.current_device())}

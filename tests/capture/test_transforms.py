@@ -69,6 +69,17 @@ def test_sizes_stay_symbolic(name):
     assert_compiled()
 
 
+def test_an_absent_tangent_of_symbolic_size_under_a_second_transform():
+    def program(x, y):
+        gradient = torch.func.grad(lambda p: torch.cat([p, y]).square().sum())
+        return torch.func.jvp(gradient, (x,), (x.cos(),))
+
+    compiled = pycompile.compile(program, fullgraph=True, dynamic=True)
+    for size in (5, 67):
+        compare(program, compiled, *torch.randn(2, size, dtype=torch.float64).unbind())
+    assert_compiled(graphs=None)  # before torch 2.14, `cat` fixes the size
+
+
 def classifier():
     return nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 3))
 
