@@ -7,6 +7,7 @@ import sys
 import textwrap
 import uuid
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -15,6 +16,7 @@ from pycompile.runtime.cache import store
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 TRITON_FALLBACKS = ("aten.cumsum.default", "aten.cumprod.default")  # only C++ has kernels for scans
+measures_resident_memory = pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer keeps freed memory")
 
 
 def significant_strides(tensor):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_compiled, assert_same, check, compare, gradients, leaf, run_python
+from helpers import assert_compiled, assert_same, check, compare, gradients, leaf, measures_resident_memory, run_python
 
 import pycompile
 from pycompile.errors import CompileWarning
@@ -229,7 +229,7 @@ def test_a_very_long_loop_that_is_not_rolled_runs_in_eager():
     assert (pycompile.stats().traces, pycompile.stats().eager_frames) == (1, 1)
 
 
-@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer keeps freed memory")
+@measures_resident_memory
 def test_training_does_not_grow():
     """In a new process: the resident size of an old heap also rises when its holes are reused."""
     program = """

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_compiled, assert_same, leaf
+from helpers import assert_compiled, assert_same, leaf, measures_resident_memory
 from torch import nn
 
 import pycompile
@@ -17,6 +17,7 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
+@measures_resident_memory
 @pytest.mark.parametrize("later", ["the same code", "code with no arena"])
 def test_the_arena_is_kept_while_it_is_needed_and_then_shrinks(later):
     def attend(x):
