@@ -28,7 +28,8 @@ if not titles:
 measured = {}
 with tempfile.TemporaryDirectory() as scratch:
     for title in titles:
-        measured[title] = race.measure(title, ["pycompile", "torch"], Path(scratch))
+        measure = race.measure_steps if title in FAMILIES else race.measure
+        measured[title] = measure(title, ["pycompile", "torch"], Path(scratch))
         print(title, measured[title], file=sys.stderr)
 
 for table in (WORKLOADS, AUTOCAST):

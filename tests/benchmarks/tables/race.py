@@ -4,13 +4,14 @@ import contextlib
 import importlib
 import multiprocessing
 import os
-import resource
+import re
 import shutil
 import signal
 import statistics
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -34,9 +35,9 @@ _step = None  # in a worker
 
 class Figures(NamedTuple):
     milliseconds: float
-    cold_seconds: float
-    warm_seconds: float
-    peak_megabytes: float
+    cold_seconds: float | None = None
+    warm_seconds: float | None = None
+    peak_megabytes: float | None = None
 
 
 def _start(workload, compiler):
@@ -58,7 +59,12 @@ def _start(workload, compiler):
         compile(lambda x: (x.cos() + 2).sum())(torch.ones(1000))
         return None
     _step = workload.prepare(compile)
-    return seconds + 2 * _time(2), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return seconds + 2 * _time(2), _peak_megabytes()
+
+
+def _peak_megabytes():
+    """Not `ru_maxrss`, which a new process inherits from its parent."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def _now():
@@ -140,8 +146,18 @@ def median_times(workers):
     return {name: statistics.median(found) for name, found in times.items()}
 
 
+def _step_milliseconds(title, workers):
+    """It raises if a compiler's result is wrong."""
+    workload = ALL_WORKLOADS[title]
+    results_of = {name: worker.call(results, workload) for name, worker in workers.items()}
+    expected = results_of.pop("eager")
+    for compiler, got in results_of.items():
+        require_agreement(f"{title}: {compiler}", workload, got, expected)
+    return {name: 1e3 * seconds for name, seconds in median_times(workers).items()}
+
+
 def measure(title, compilers, scratch):
-    """The figures of eager and of each compiler, which is named by its module. It raises if a result is wrong."""
+    """The figures of eager and of each compiler, which is named by its module."""
     workload = ALL_WORKLOADS[title]
     starts = {}
     workers = {}
@@ -151,8 +167,20 @@ def measure(title, compilers, scratch):
             workers[compiler] = stack.enter_context(Worker(workload, compiler, cache, WHILE_TIMING))
             with Worker(workload, compiler, cache) as later:
                 starts[compiler] = (workers[compiler].started[0], *later.started)
-        expected = workers["eager"].call(results, workload)
-        for compiler in compilers:
-            require_agreement(f"{title}: {compiler}", workload, workers[compiler].call(results, workload), expected)
-        times = median_times(workers)
-    return {name: Figures(1e3 * times[name], *starts[name]) for name in workers}
+        times = _step_milliseconds(title, workers)
+    return {name: Figures(times[name], *starts[name]) for name in workers}
+
+
+def measure_steps(title, compilers, scratch):
+    """Only the step times, so the processes can compile at once and keep their caches between workloads."""
+    with contextlib.ExitStack() as stack:
+
+        def start(compiler):
+            cache = scratch / f"kept-{compiler}"
+            cache.mkdir(mode=0o700, exist_ok=True)
+            return stack.enter_context(Worker(ALL_WORKLOADS[title], compiler, cache, WHILE_TIMING))
+
+        names = ("eager", *compilers)
+        with ThreadPoolExecutor(len(names)) as threads:
+            workers = dict(zip(names, threads.map(start, names), strict=True))
+        return {name: Figures(took) for name, took in _step_milliseconds(title, workers).items()}
