@@ -149,10 +149,10 @@ def median_times(workers):
 def _step_milliseconds(title, workers):
     """It raises if a compiler's result is wrong."""
     workload = ALL_WORKLOADS[title]
-    results_of = {name: worker.call(results, workload) for name, worker in workers.items()}
-    expected = results_of.pop("eager")
-    for compiler, got in results_of.items():
-        require_agreement(f"{title}: {compiler}", workload, got, expected)
+    expected = workers["eager"].call(results, workload)
+    for compiler, worker in workers.items():
+        if compiler != "eager":
+            require_agreement(f"{title}: {compiler}", workload, worker.call(results, workload), expected)
     return {name: 1e3 * seconds for name, seconds in median_times(workers).items()}
 
 
