@@ -87,6 +87,7 @@ struct Blocking {
   i64 chunk;                          // rows that go to the output together
   i64 row_blocks, column_blocks;
   bool keeps_panels;  // of all of k, for the next task with the same columns
+  i64 acc_words;      // the panels follow at once, since each huge page that is touched is resident whole
 };
 
 // The least multiple of `tile` that `unit` divides.
@@ -123,15 +124,19 @@ Blocking choose_blocking(const Problem& problem, i64 threads) {
     column_blocks = max(column_blocks, min(apart, job.n / 64));
   column_blocks = min(column_blocks, column_units);
   const i64 columns = ceildiv(column_units, column_blocks) * column_unit;
-  const bool keeps_panels = job.prepacked || round_up(split_length, kc) * columns <= kPanelsWords;
+  const i64 bands = copies * column_blocks;
+  const i64 band_words = round_up(split_length, kc) * columns;
+  // Few rows do not repay panels that outgrow the cache, if each thread can have whole bands instead.
+  const bool takes_whole_bands = band_words > kPackedWords && job.m <= 4 * kChunk && bands % threads == 0;
+  const bool keeps_panels = job.prepacked || (band_words <= kPanelsWords && !takes_whole_bands);
 
   const i64 row_units = ceildiv(job.m, row_unit);
   const i64 max_row_units = kc < split_length ? max(kAccWords / padded_stride(columns) / row_unit, 1) : row_units;
   const i64 min_row_blocks = ceildiv(row_units, max_row_units);
-  const i64 bands = copies * column_blocks;
   const i64 wanted =
       keeps_panels && threads > 1 ? kTasksPerThread * threads : round_up(bands * min_row_blocks, threads);
   const i64 row_blocks = max(min_row_blocks, min(ceildiv(wanted, bands), ceildiv(job.m, chunk)));
+  const i64 acc_rows = chunk + (kc < split_length ? ceildiv(row_units, row_blocks) * row_unit : 0);
   return {.kc = kc,
           .k_unit = k_unit,
           .row_unit = row_unit,
@@ -139,7 +144,8 @@ Blocking choose_blocking(const Problem& problem, i64 threads) {
           .chunk = chunk,
           .row_blocks = row_blocks,
           .column_blocks = column_blocks,
-          .keeps_panels = keeps_panels};
+          .keeps_panels = keeps_panels,
+          .acc_words = min(acc_rows * padded_stride(columns), kAccWords)};
 }
 
 // The rows in the next strip. The last two share theirs, since a strip of few would wait for its own accumulators.
@@ -167,7 +173,7 @@ class Task {
         stage_(workspace),
         transposed_(stage_ + kStageWords),
         acc_(transposed_ + kTransposedWords),
-        panels_(acc_ + kAccWords) {}
+        panels_(acc_ + blocking.acc_words) {}
 
   // `following` is the task whose columns this thread is likely to pack next, if there is one.
   void run(Writer& writer, bool has_panels, const Task* following) {

@@ -58,7 +58,7 @@ def test_every_transpose_and_size(rows, columns, depth, transposed, way, dtype):
 
 
 @pytest.mark.parametrize("way", [0, 1])
-@pytest.mark.parametrize("sizes", [(2100, 1700, 400), (40, 33, 20011), (5000, 9, 3)])
+@pytest.mark.parametrize("sizes", [(2100, 1700, 400), (40, 33, 20011), (130, 100, 6007), (5000, 9, 3)])
 def test_large_products(way, sizes):
     assert check_way(way, torch.matmul, matrix(sizes[0], sizes[2]), matrix(sizes[2], sizes[1]))
 

@@ -29,8 +29,8 @@ def reserve_arena(
 ) -> dict[Buffer, Int]:
     """Emits the step that checks out the arena, and gives the address of each buffer in it.
 
-    Temporaries lie lowest. The workspaces and the kernels' scratch lie on top, because there is one of each
-    for every thread. Only one kernel's scratch is live at a time.
+    The workspaces lie lowest, where each begins a huge page, so that the little of them in use touches few pages.
+    Then come the temporaries, and the kernels' scratch. Only one kernel's scratch is live at a time.
     """
     lifetimes = {buffer: lifetime for buffer, lifetime in lifetimes.items() if buffer.in_arena}
     codes = [printed[step] for step in steps if isinstance(step, (Kernel, Template, Replica))]
@@ -40,13 +40,13 @@ def reserve_arena(
     scratch = {buffer for step in steps for buffer in scratch_of(step)}
     blocks = [Block(x, x.padded_bytes, *lifetime) for x, lifetime in lifetimes.items() if x not in scratch]
 
-    arena = _Arena(builder)
-    floor = arena.place_shared(blocks)
-    floor = arena.place_per_thread(workspaces, floor)
-    size = arena.highest([arena.place_per_thread(scratch_of(step), floor) for step in steps])
+    below, above = _Arena(builder), _Arena(builder)  # apart, so that the offsets above stay constants
+    workspace_bytes = below.place_per_thread(workspaces, builder.size(0))
+    floor = above.place_shared(blocks)
+    top = above.highest([above.place_per_thread(scratch_of(step), floor) for step in steps])
     base = builder.new_integer()
-    builder.emit(ReserveArena(base, arena.register(size)))
-    return {buffer: builder.apply(SizeFunction.ADD, base, start) for buffer, start in arena.starts.items()}
+    builder.emit(ReserveArena(base, builder.apply(SizeFunction.ADD, workspace_bytes, above.register(top))))
+    return below.addresses(base) | above.addresses(builder.apply(SizeFunction.ADD, base, workspace_bytes))
 
 
 class _Arena:
@@ -55,6 +55,9 @@ class _Arena:
     def __init__(self, builder: PlanBuilder) -> None:
         self.builder = builder
         self.starts: dict[Buffer, Int] = {}
+
+    def addresses(self, base: Int) -> dict[Buffer, Int]:
+        return {buffer: self.builder.apply(SizeFunction.ADD, base, start) for buffer, start in self.starts.items()}
 
     def place_shared(self, blocks: Sequence[Block]) -> Int:
         """Places buffers that all threads share, and gives the end of the highest."""
