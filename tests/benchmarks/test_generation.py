@@ -7,16 +7,15 @@ Run it with `pytest tests/benchmarks/test_generation.py -s`.
 import ctypes
 import gc
 import os
-import re
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_compiled
+from benchmarks.tables.memory import MEGABYTE, megabytes
+from helpers import assert_compiled, run_python
 
 import pycompile
 
@@ -113,10 +112,6 @@ def test_beside_llama_cpp(name, precision, tmp_path):
     assert_compiled(graphs=None)
 
 
-def megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
-
 def peak_while_generating(precision):
     """In a new process: the stored weights, and the peak beyond what it held before the model, compiling included."""
     assert transformers.LlamaForCausalLM  # which imports it
@@ -126,14 +121,12 @@ def peak_while_generating(precision):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak, which the float model has set
     generate(pycompile.compile(model, freezing=True))
     assert_compiled(graphs=None)
-    return sum(x.nbytes for x in model.parameters()) / 1e6, megabytes("VmHWM") - before
+    return sum(x.nbytes for x in model.parameters()) / MEGABYTE, megabytes("VmHWM") - before
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_peak_memory(precision):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    printed = subprocess.check_output([sys.executable, __file__, precision], env=environment, text=True)
-    weights, peak = map(float, printed.split())
+    weights, peak = map(float, run_python(__file__, precision, PYTHONPATH=os.pathsep.join(sys.path)).split())
     print(f"\n1B {precision}: {weights:.0f} MB of weights, and a peak of {peak:.0f} MB")
     assert peak <= 1.3 * weights
 

@@ -1,14 +1,17 @@
 """The peak memory of a whole training step, compiled and in eager. Each is measured in a process of its own."""
 
+import os
+import sys
+
 import pytest
 from helpers import run_python
 
 PROGRAM = r"""
-import re, sys
-from pathlib import Path
+import sys
 
 import torch
 import torch.nn.functional as F
+from benchmarks.tables.memory import megabytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -38,10 +41,6 @@ def step(x, labels):
     return loss
 
 
-def megabytes(field):
-    return int(re.search(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
-
-
 batch = torch.randn(rows, width), torch.randint(width, (rows,))
 run = pycompile.compile(step, fullgraph=True) if compiles else step
 before = megabytes("RssAnon")
@@ -49,7 +48,7 @@ for _ in range(2):
     run(*batch)
 print(megabytes("VmHWM") - megabytes("RssFile") - before)
 """
-FIXED_MEGABYTES = 5  # for the loaded code and the workspace of the GEMMs
+FIXED_MEGABYTES = 5  # for the loaded code and two threads' workspaces
 CASES = {
     "activations": (16384, 128, "first", False),
     "checkpoints": (16384, 128, "first", True),
@@ -62,9 +61,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_whole_step_takes_no_more_memory_than_in_eager(case):
     """Large blocks go straight back to the system. The first compiled run fills the cache, so no compiler counts."""
+    environment = {"MALLOC_MMAP_THRESHOLD_": 1 << 16, "OMP_NUM_THREADS": 2, "PYTHONPATH": os.pathsep.join(sys.path)}
     eager, _, compiled = (
-        int(run_python("-c", PROGRAM, *map(repr, CASES[case]), flag, MALLOC_MMAP_THRESHOLD_=1 << 16))
-        for flag in (False, True, True)
+        float(run_python("-c", PROGRAM, *map(repr, CASES[case]), flag, **environment)) for flag in (False, True, True)
     )
-    print(f"\n{case}: {compiled} MB compiled, {eager} MB in eager")
+    print(f"\n{case}: {compiled:.0f} MB compiled, {eager:.0f} MB in eager")
     assert compiled <= eager + FIXED_MEGABYTES

@@ -4,20 +4,19 @@ import contextlib
 import importlib
 import multiprocessing
 import os
-import re
 import shutil
 import signal
 import statistics
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 from autocast import AUTOCAST
 from families import FAMILIES
+from memory import megabytes
 from torch.utils._pytree import tree_leaves
 from workloads import WORKLOADS
 
@@ -59,12 +58,7 @@ def _start(workload, compiler):
         compile(lambda x: (x.cos() + 2).sum())(torch.ones(1000))
         return None
     _step = workload.prepare(compile)
-    return seconds + 2 * _time(2), _peak_megabytes()
-
-
-def _peak_megabytes():
-    """Not `ru_maxrss`, which a new process inherits from its parent."""
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return seconds + 2 * _time(2), megabytes("VmHWM")
 
 
 def _now():
