@@ -17,18 +17,31 @@ def mlp(*widths):
     return nn.Sequential(*layers[:-1])
 
 
-def toy_step(compile):
-    model, x = mlp(16, 32, 32, 1), torch.randn(8, 16)
-    parameters = list(model.parameters())
-    loss = compile(lambda x: model(x).square().mean())
+def forward_and_backward(loss, parameters):
+    """A step whose `backward()` is outside the compiled function."""
 
     def step():
         for parameter in parameters:
             parameter.grad = None
-        loss(x).backward()
+        loss().backward()
         return parameters[0].grad
 
     return step
+
+
+def three_layers(compile):
+    model, x = mlp(16, 32, 32, 1), torch.randn(8, 16)
+    return forward_and_backward(compile(lambda: model(x).square().mean()), list(model.parameters()))
+
+
+def three_operators(compile):
+    x = torch.randn(16, requires_grad=True)
+    return forward_and_backward(compile(lambda: x.sin().square().sum()), [x])
+
+
+def attention_over_tiny_matrices(compile):
+    q, k, v = parameters = [torch.randn(512, 16, 16, requires_grad=True) for _ in range(3)]
+    return forward_and_backward(compile(lambda: ((q @ k.mT / 4).softmax(-1) @ v).square().sum()), parameters)
 
 
 def clipped_per_sample_gradients(compile):
@@ -57,8 +70,17 @@ def second_derivatives_from_outside(compile):
     return step
 
 
+WORKLOADS = [
+    three_layers,
+    three_operators,
+    attention_over_tiny_matrices,
+    clipped_per_sample_gradients,
+    second_derivatives_from_outside,
+]
+
+
 @pytest.mark.parametrize("compiler", ["eager", "pycompile"])
-@pytest.mark.parametrize("workload", [toy_step, clipped_per_sample_gradients, second_derivatives_from_outside])
+@pytest.mark.parametrize("workload", WORKLOADS)
 def test_step(benchmark, workload, compiler):
     benchmark.group, benchmark.name = workload.__name__, compiler
     step = workload(pycompile.compile if compiler == "pycompile" else lambda function: function)
