@@ -6,6 +6,7 @@ Run it with `pytest tests/benchmarks/test_generation.py -s`.
 
 import ctypes
 import gc
+import logging
 import os
 import statistics
 import sys
@@ -91,6 +92,7 @@ def run_llama_cpp(library, model, flash_attention):
 @pytest.mark.parametrize("name", MODELS)
 def test_beside_llama_cpp(name, precision, tmp_path):
     library, model = pytest.importorskip("llama_cpp"), llama(name)
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     library.llama_backend_init()
     source, stored = tmp_path / "source.gguf", tmp_path / "model.gguf"
     save_as_gguf(model, source)
