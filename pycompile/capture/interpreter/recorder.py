@@ -53,7 +53,8 @@ MAX_SIZE_WEIGHT = 4 * MAX_SYMBOLIC_WEIGHT
 NOT_RECORDED = object()
 PLAIN_ARGUMENTS = (StandIn, int, torch.SymInt, torch.SymFloat, torch.Size)
 REFUSES_VIEW = "was created in"  # autograd, of a written view from no_grad or inference mode
-REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes")  # in the messages of ATen
+# In the messages of ATen. The last is torch 2.11's, when it asks a transform's wrapper for sizes that are symbolic.
+REFUSES_SYMBOLS = ("only concrete integers", "symbolic sizes", "no interpreter set")
 
 # They would go for a stand-in's data. `is_shared` would then throw a C++ exception through the interpreter.
 BYPASS_DISPATCH = frozenset({"apply_", "map_", "map2_", "is_shared", "share_memory_"})
