@@ -42,6 +42,28 @@ def test_values_are_checked_however_little_of_the_result_is_used(name, use, grad
     assert outcome(compiled, x, BAD) == (eagers.type.__name__, str(eagers.value))
 
 
+SAME_AT_ANY_INDEX = {
+    "a new dimension": lambda x, n: x[None][n],
+    "expanded": lambda x, n: x.expand(4, 3, 4)[n],
+    "constant": lambda x, n: torch.ones(4)[n] * x[0, 0],
+    "one element": lambda x, n: x[:1, :1].flatten().gather(0, n),
+    "twice": lambda x, n: x[None][n] + x[None].sin()[n].sum(0),
+    "one of two indices": lambda x, n: x[None][n, n * 0 + 1],
+    "written": lambda x, n: x[:1].index_add(0, n, x),
+    "written through a view": lambda x, n: x[0].clone()[None].index_put_((n,), x[1]),
+    "written to the input": lambda x, n: x[0][None].index_fill_(0, n, 2).clone(),
+}
+
+
+@pytest.mark.parametrize("name", SAME_AT_ANY_INDEX)
+def test_an_index_is_checked_though_no_value_depends_on_it(name):
+    program, x = SAME_AT_ANY_INDEX[name], torch.randn(3, 4)
+    compiled = check(program, x, GOOD * 0)
+    with pytest.raises((IndexError, RuntimeError)) as eagers:
+        program(x, BAD)
+    assert outcome(compiled, x, BAD) == (eagers.type.__name__, str(eagers.value))
+
+
 @pytest.mark.parametrize("bad", [-1, 4])
 def test_one_hot_refuses_a_class_that_it_has_no_place_for(bad):
     def function(x, classes):

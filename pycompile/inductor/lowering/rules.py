@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
-from pycompile.graph import Node
+from pycompile.graph import Node, nodes_in
 from pycompile.graph.gradients import drop_gradients
 from pycompile.graph.operators import Kind
 from pycompile.inductor.ir import layout, simplify
 from pycompile.inductor.ir.buffers import Buffer, BufferKind, Index
-from pycompile.inductor.ir.expressions import Constant, IndexValue, Op
+from pycompile.inductor.ir.expressions import Constant, IndexValue, Op, walk
 from pycompile.inductor.ir.lazy import Lazy, natural_order
 from pycompile.inductor.ir.loops import Nest, Store, Strided, digits, new_axes
 from pycompile.inductor.ir.simplify import Scalar
@@ -237,7 +237,20 @@ lowers(ops.pad)(lambda ctx, node, *args: padded(*args))
 
 @lowers(ops.take)
 def take(ctx: Lowering, node: Node, x: Lazy, shape: Index, picks: Sequence[Lazy | int]) -> Lazy:
-    return taken(ctx.for_rereading(node, readings=_readings(node)) if _readings(node) > 1 else x, shape, picks)
+    result = taken(ctx.for_rereading(node, readings=_readings(node)) if _readings(node) > 1 else x, shape, picks)
+    _keep_checks(ctx, node, result)
+    return result
+
+
+def _keep_checks(ctx: Lowering, node: Node, result: Lazy) -> None:
+    """Checks the indices that no element depends on, as along a dimension of a `take`'s source that is broadcast."""
+    index = new_axes(result.meta.shape, "i")[1]
+    for pick in nodes_in(node.args[2]):
+        check = pick
+        while check.kind is Kind.VIEW:
+            check = check.operand(0)
+        if check.target is ops.bounds_check and ctx.tensor(pick).at(index) not in walk([result.at(index)]):
+            evaluate(ctx, check, ctx.tensor(check if check in ctx.values else pick))  # a write may have dropped it
 
 
 def taken(x: Lazy, shape: Index, picks: Sequence[Lazy | int]) -> Lazy:
