@@ -44,19 +44,19 @@ class Weights {
     struct Piece {
       std::span<const uint64_t> words;
       size_t chunk;
-      uint64_t first_block;
+      uint64_t first_word;
     };
     std::vector<Piece> pieces;
     for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
       const std::span words(reinterpret_cast<const uint64_t*>(address(*chunks[chunk])), chunks[chunk]->bytes / 8);
       for (size_t at = 0; at < words.size(); at += kPieceWords)
-        pieces.push_back({words.subspan(at, std::min(kPieceWords, words.size() - at)), chunk, at / kBlockWords});
+        pieces.push_back({words.subspan(at, std::min(kPieceWords, words.size() - at)), chunk, at});
     }
     std::vector<std::atomic<uint64_t>> sums(chunks.size());
     std::atomic<size_t> next = 0;
     pool.run([&](int, int) {
       for (size_t at; (at = next++) < pieces.size();)
-        sums[pieces[at].chunk] += weighted_sum(pieces[at].words, pieces[at].first_block);
+        sums[pieces[at].chunk] += weighted_sum(pieces[at].words, pieces[at].first_word);
     });
     for (size_t chunk = 0; chunk < chunks.size(); ++chunk)
       if (sums[chunk] != chunks[chunk]->checksum)
@@ -64,12 +64,11 @@ class Weights {
   }
 
  private:
-  static constexpr size_t kBlockWords = 8, kPieceWords = 1 << 18;
+  static constexpr size_t kPieceWords = 1 << 18;
 
-  static uint64_t weighted_sum(std::span<const uint64_t> words, uint64_t block) {
+  static uint64_t weighted_sum(std::span<const uint64_t> words, uint64_t position) {
     uint64_t total = 0;
-    for (const uint64_t* at = words.data(); at < words.data() + words.size(); at += kBlockWords, ++block)
-      total += (at[0] + at[1] + at[2] + at[3] + at[4] + at[5] + at[6] + at[7]) * (2 * block + 1);
+    for (const uint64_t word : words) total += word * (2 * position++ + 1);
     return total;
   }
 

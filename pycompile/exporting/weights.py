@@ -79,6 +79,6 @@ def _header(path: Path) -> bytes:
 
 
 def _checksum(data: numpy.ndarray) -> int:
-    """The sum of each line's 64-bit words, times 1, 3, 5 and so on, added up. It goes at the speed of memory."""
-    lines = data.view(numpy.uint64).reshape(-1, LINE // 8).sum(1)
-    return int((lines * numpy.arange(1, 2 * len(lines), 2, dtype=numpy.uint64)).sum())
+    """The sum of the 64-bit words, times 1, 3, 5 and so on. It goes at the speed of memory."""
+    words = data.view(numpy.uint64)
+    return int(words @ numpy.arange(1, 2 * len(words), 2, dtype=numpy.uint64))

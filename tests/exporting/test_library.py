@@ -105,6 +105,14 @@ def test_a_damaged_file_is_named(copy, name, damage):
         pycompile.load_exported(copy)
 
 
+def test_the_same_weights_in_another_order_are_refused(export):
+    tables = torch.tensor([0, 1, 2]), torch.tensor([2, 0, 1])
+    first, second = (export(lambda index, table=table: table[index], torch.arange(3)) for table in tables)
+    shutil.copy(second / "weights.safetensors", first)
+    with pytest.raises(RuntimeError, match="belongs to another export"):
+        pycompile.load_exported(first)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [({"format": 2, "inputs": None}, "has format 2"), ({"library_sha256": {}}, f"not {platform.machine()}")],
