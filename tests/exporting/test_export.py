@@ -1,5 +1,6 @@
 """What `export` takes, what it writes, and what it refuses."""
 
+import collections
 import itertools
 import math
 import re
@@ -211,6 +212,11 @@ def counting(x, step):
     return x + 1 if step > 0 else x
 
 
+@pycompile.assume_constant_result
+def peak(x):
+    return float(x.abs().max())
+
+
 REFUSED = {
     "a graph break": (branching, [], "branching"),
     "ATen": (lambda x: torch.linalg.inv(x.diag()), [], "linalg_inv_ex.default needs ATen"),
@@ -220,6 +226,7 @@ REFUSED = {
     "a NumPy array": (lambda x, array: x + torch.from_numpy(array), [torch.ones(3).numpy()], "is a NumPy array"),
     "a value that the guards read": (counting, [torch.tensor(1)], "Python depends on"),
     "a model that is marked": (pycompile.disable(lambda x: x * 2), [], "marked to run uncompiled"),
+    "a constant result of an input": (lambda x: x / peak(x), [], "marked as constant is given a tensor"),
     "no output": (lambda x: None, [], "holds no tensor"),
     "an error of eager's": (lambda x: x @ torch.ones(4), [], "."),
 }
@@ -258,6 +265,44 @@ def test_state_that_an_export_drops_is_named(export):
     with pytest.warns(UserWarning, match=r"changes \S*calls\S*, \S*hidden\S*, but each call"):
         folder = export(Remembering(), x)
     assert_like_eager(folder, Remembering(), x)
+
+
+CHANGES = {
+    "append": ([], lambda state, x: state.append(x)),
+    "length": ([], lambda state, x: state.append(1)),
+    "eviction": (collections.deque([torch.ones(3)], maxlen=1), lambda state, x: state.append(x)),
+    "order": ([1, 2], lambda state, x: state.reverse()),
+    "member": ({1}, lambda state, x: state.add(len(state) + 1)),
+    "key": ({}, lambda state, x: state.__setitem__(len(state), x)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_container_that_the_call_reads_and_changes_is_named(export, name):
+    state, change = CHANGES[name]
+
+    class Model(nn.Module):
+        def forward(self, x):
+            before = len(self.history) if name == "length" else sum(self.history)
+            change(self.history, x)
+            return x + before
+
+    model = Model()
+    model.history = state
+    with pytest.warns(UserWarning, match="the call changes .*history"):
+        export(model, torch.randn(3))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_container_that_is_restored_or_never_read_is_no_state(export):
+    stack, log, x = [2.0], [], torch.randn(3)
+
+    def function(x):
+        stack.append(3.0)
+        log.append(x)
+        return x * sum(stack) + stack.pop()
+
+    assert_like_eager(export(function, x), function, x)
 
 
 def test_bad_arguments_are_named(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import collections
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -405,13 +405,30 @@ class Heap:
         return MISSING if is_kept else items.get(source.operand, MISSING)
 
     def outdated(self) -> list[Source]:
-        """The places that the trace has read, and in which its side effects leave another value."""
+        """The places and containers that the trace has read, and in which its side effects leave other values."""
         pairs = [(lazy, self.replacement(source)) for source, lazy in self._lazy.items()]
-        return [
+        places = [
             old.source
             for old, new in pairs
             if new is not MISSING and new is not old.value and self.source_of(new) is not old.source
         ]
+        holders = {source.inputs[0] for source in places}
+        return [*places, *[source for source in self._changed_containers() if source not in holders]]
+
+    def _changed_containers(self) -> Iterator[Source]:
+        """Those that the trace has copied, measured or searched, and leaves with other items or in another order."""
+
+        def identities(items: Iterable[object]) -> list[object]:
+            values = items.values() if isinstance(items, dict) else ()
+            return [self.source_of(x) or (repr(x) if is_scalar(x) else id(x)) for x in (*items, *values)]
+
+        read = {guard.inputs[0] for guard in self.guards.guards.values() if guard.kind is GuardKind.LENGTH}
+        read |= {x for source in self._lazy if source.kind is SourceKind.CALL for x in source.inputs}
+        for place, container in self._written.items():
+            source = self._external[place][1]
+            is_read = container_kind(container) and (place in self._shadows or source in read)
+            if is_read and identities(self._copy(container)) != identities(self.contents(container)):
+                yield source
 
     def is_untouched(self, container: Any) -> bool:
         place = id(container)

@@ -256,7 +256,11 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
     t.guards.is_storable = False  # another process must ask again
     function = t.recorder.switches.around(function)
     with t.overrides.as_at_entry():
-        result = t.call_native(function, *map(real, args), **{name: real(value) for name, value in kwargs.items()})
+        args, kwargs = [*map(real, args)], {name: real(value) for name, value in kwargs.items()}
+        if not t.loops.dynamism.has_library and any(type(x) is torch.Tensor for x in leaves((args, kwargs))):
+            cause = "a function that is marked as constant is given a tensor, and an export traces on zeros"
+            raise Unsupported(cause, "Compute its result beforehand.")
+        result = t.call_native(function, *args, **kwargs)
     if is_a(result, torch.Tensor) or not t.is_plain_data(result):
         return t.heap.root(t.guards.source(SourceKind.REFERENT, operand=t.guards.identity(result)), result)
     return result
