@@ -185,3 +185,18 @@ def stft(
     windowed = frames * F.pad(window, [(n_fft - width) // 2, (n_fft - width + 1) // 2])
     transform = torch.fft.fft if onesided is False else torch.fft.rfft
     return transform(windowed, norm="ortho" if normalized else None).transpose(-1, -2)
+
+
+def max_pool1d(
+    input: Tensor,
+    kernel_size: int | list[int],
+    stride: int | list[int] | None = None,
+    padding: int | list[int] = 0,
+    dilation: int | list[int] = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> object:
+    if return_indices or not (input.is_floating_point() and input.numel()):
+        return NotImplemented
+    steps = () if stride is None else stride
+    return torch.max_pool1d_with_indices(input, kernel_size, steps, padding, dilation, ceil_mode)[0]

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from decomposition_cases import CASES, FORWARD_ONLY, LAYOUTS, inputs
-from helpers import assert_compiled, check, leaf
+from helpers import assert_compiled, check, compare, leaf
 
 import pycompile
 from pycompile.prims.core import PRIMS
@@ -50,6 +50,17 @@ def test_integers_wrap_and_divide_as_in_eager(dtype):
 @pytest.mark.parametrize("grad", [False, True])
 def test_one_dimensional_max_pool_has_eagers_strides(grad):
     check(lambda x: F.max_pool1d(x, 2), torch.randn(2, 6, 4).mT.requires_grad_(grad))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_one_graph_pools_any_length(grad):
+    def pooled(x):
+        return F.max_pool1d(x, 2), torch.max_pool1d(x, 3, 2, 1), F.adaptive_avg_pool1d(x, 4)
+
+    compiled = pycompile.compile(pooled, dynamic=True)
+    for length in 12, 13, 700:
+        compare(pooled, compiled, torch.randn(2, length, 3).mT.requires_grad_(grad))
+    assert_compiled()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

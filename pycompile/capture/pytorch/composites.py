@@ -37,7 +37,7 @@ RESAMPLERS = {
 
 def _max_pool1d(function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
     """Records `max_pool1d` with eager's strides: without gradients, its CPU kernel gives a contiguous result."""
-    result = t.recorder.call(function, args, kwargs, must=True)
+    result = _respelled(function, spellings.max_pool1d, (), t, *args, **kwargs)
     is_direct = type(result) is StandIn and result.is_cpu and not result.requires_grad
     return t.call(torch.Tensor.contiguous, result) if is_direct else result
 

@@ -30,7 +30,7 @@ from pycompile.prims.registry import decomposes, decomposes_static, format_of, t
 from pycompile.records import NamedTuple
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, ceildiv, maximum, product
-from pycompile.symbolic.scope import at_most, equal, less, specialize
+from pycompile.symbolic.scope import at_most, current_scope, less, same_shape, specialize
 
 Sizes = Sequence[Size]
 NOWHERE = 2**31 - 1
@@ -215,8 +215,11 @@ def volume_average_backward(
 
 
 def _even_windows(x: Value, sizes: Sizes) -> list[Size] | None:
+    """Their sizes, if they are known to tile the image. A guard on that would hold for few other images."""
     require(x.ndim >= 3 and len(sizes) == 2 and all(less(0, size) for size in sizes))
-    is_even = all(equal(length % size, 0) for length, size in zip(x.shape[-2:], sizes, strict=True))
+    is_even = all(
+        current_scope().simplify(length % size) == 0 for length, size in zip(x.shape[-2:], sizes, strict=True)
+    )
     return [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)] if is_even else None
 
 
@@ -246,6 +249,7 @@ def adaptive_max_pool(x: Value, sizes: Sizes) -> tuple[Value, Value]:
 
 
 def _unpooled(values: Value, indices: Value, sizes: Sizes, accumulate: bool = False) -> Value:
+    require(same_shape(values.shape, indices.shape))
     planes = values.shape[: -len(sizes)]
     values, indices = (ops.reshape(x, (*planes, product(x.shape[len(planes) :]))) for x in (values, indices))
     picks = [*range(len(planes)), bounds_checked(indices, product(sizes))]
