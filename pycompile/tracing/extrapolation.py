@@ -93,7 +93,7 @@ class _Extrapolation:
         self.example = {symbol: symbol.hint for symbol in current_scope().symbols}
         self.points: list[Point] = [self.example]
         self.results = [run.at(self.example)]
-        self.suggested = [current_scope().simplify(size) for x in leaves_of(TensorMeta, suggest()) for size in x.shape]
+        self.suggested = leaves_of(TensorMeta, map_sizes(current_scope().simplify, suggest()))
         self.is_view = isinstance(run.op, OpOverload) and is_view(run.op)
 
     def guard(self) -> ShapeGuard:
@@ -108,7 +108,7 @@ class _Extrapolation:
         """Changes all symbols at once. If the call refuses that, it first finds out which may change, and how."""
         values = sorted({symbol.hint for run in self.runs for size in _sizes_of(run) for symbol in size.symbols})
         points = self._scattered(dict.fromkeys(values, 1))
-        if not self._probe(next(points)):
+        if not self._probe(next(points, self.example)):
             allowed = (((x, n) for n in STEPS if x % n == 0 and self._probe(self._moved({x: x + n}))) for x in values)
             points = self._scattered(dict(pair for pairs in allowed for pair in itertools.islice(pairs, 1)))
         for point in points:
@@ -152,9 +152,10 @@ class _Extrapolation:
         first = seen[0]
         if any(x.ndim != first.ndim for x in seen):
             raise Declined
-        alike = [x for x in self.tensors if x.ndim == first.ndim]  # among equal sizes, theirs are the likeliest
+        alike = [x for x in (*self.suggested, *self.tensors) if x.ndim == first.ndim]  # the likeliest of equal sizes
+        others = [*[size for x in self.suggested for size in x.shape], *self.sizes]
         shape = tuple(
-            self._formula([x.shape[dim] for x in seen], [*[x.shape[dim] for x in alike], *self.suggested, *self.sizes])
+            self._formula([x.shape[dim] for x in seen], [*[x.shape[dim] for x in alike], *others])
             for dim in range(first.ndim)
         )
         if not self.is_view and all(layouts.is_dense(x.shape, x.strides) for x in seen):
