@@ -3,6 +3,7 @@
 An entry is all that the compiler knows of an ATen operator: the decomposition gives the shapes and dtypes of its
 results, and the layout rule gives the strides that eager would choose. A rare operator needs no layout rule: a
 dry run then tells all of that, and whether eager accepts the call, at the price of another at each new size.
+Its decomposition must still decline the sizes that eager refuses, since an exported model can make no dry run.
 """
 
 from __future__ import annotations

@@ -150,6 +150,7 @@ def _spaced(start: Any, end: Any, steps: Size, options: dict[str, Any]) -> tuple
     start, end = (
         x.to(torch.float64) if isinstance(x, Value) else ops.full((), x, torch.float64, device) for x in (start, end)
     )
+    require(at_most(0, steps))
     if equal(steps, 1):
         return ops.reshape(start, (1,)), dtype
     place, step = ops.iota(steps, torch.int64, device), (end - start) / (steps - 1)

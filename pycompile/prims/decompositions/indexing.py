@@ -19,7 +19,7 @@ from pycompile.prims.numbers import fits
 from pycompile.prims.registry import decomposes, decomposes_static, preserving
 from pycompile.symbolic import strides as layouts
 from pycompile.symbolic.expr import Size, bounds, minimum
-from pycompile.symbolic.scope import at_most, depends_on_data, less, same_shape
+from pycompile.symbolic.scope import at_most, depends_on_data, equal, less, same_shape
 
 INDEX_DTYPES = (torch.int64, torch.int32)
 FEW_CANDIDATES = 64
@@ -215,6 +215,7 @@ decomposes_static(aten.take)(lambda x, places: index(_flat(x), [places]))
 
 @decomposes_static(aten.put)
 def put(x: Value, places: Value, values: Value, accumulate: bool = False) -> Value:
+    require(equal(places.meta.numel, values.meta.numel))
     if 0 in places.shape:
         return x
     return ops.reshape(index_put(_flat(x), [_flat(places)], _flat(values), accumulate), x.shape)

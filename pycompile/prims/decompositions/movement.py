@@ -139,6 +139,7 @@ def _regrouped(x: Value, kept: int, parts: Sequence[Size], order: Sequence[int],
 
 @decomposes_static(aten.pixel_shuffle)
 def pixel_shuffle(x: Value, n: int) -> Value:
+    require(equal(x.shape[-3] % (n * n), 0))
     channels, height, width = x.shape[-3] // (n * n), *x.shape[-2:]
     return _regrouped(
         x, x.ndim - 3, (channels, n, n, height, width), (0, 3, 1, 4, 2), (channels, height * n, width * n)
@@ -147,6 +148,7 @@ def pixel_shuffle(x: Value, n: int) -> Value:
 
 @decomposes_static(aten.pixel_unshuffle)
 def pixel_unshuffle(x: Value, n: int) -> Value:
+    require(all(equal(size % n, 0) for size in x.shape[-2:]))
     channels, height, width = x.shape[-3], x.shape[-2] // n, x.shape[-1] // n
     return _regrouped(
         x, x.ndim - 3, (channels, height, n, width, n), (0, 2, 4, 1, 3), (channels * n * n, height, width)
@@ -155,6 +157,7 @@ def pixel_unshuffle(x: Value, n: int) -> Value:
 
 @decomposes_static(aten.channel_shuffle)
 def channel_shuffle(x: Value, groups: int) -> Value:
+    require(equal(x.shape[1] % groups, 0))
     return _regrouped(x, 1, (groups, x.shape[1] // groups, *x.shape[2:]), (1, 0, *range(2, x.ndim)), x.shape[1:])
 
 

@@ -23,7 +23,7 @@ from pycompile.prims.decompositions.helpers import (
 )
 from pycompile.prims.registry import contiguous, decomposes, format_of
 from pycompile.symbolic.expr import Size
-from pycompile.symbolic.scope import less, same_shape
+from pycompile.symbolic.scope import equal, less, same_shape
 
 Optional = Value | None
 
@@ -189,6 +189,7 @@ def _grouped(x: Value, groups: int) -> Value:
 def group_norm(
     x: Value, weight: Optional, bias: Optional, batch: Size, channels: Size, area: Size, groups: int, eps: float
 ) -> tuple[Value, ...]:
+    require(equal(x.meta.numel, batch * channels * area))
     dtype, dims = _statistics_dtype(x, (channels,), weight, bias), range(2, x.ndim + 1)
     grouped = _grouped(x, groups)
     mean, variance = _moments(grouped, dims)

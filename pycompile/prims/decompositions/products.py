@@ -16,7 +16,7 @@ from pycompile.prims.numbers import as_float, fits
 from pycompile.prims.registry import decomposes, decomposes_static, format_of, in_format, is_channels_last
 from pycompile.records import NamedTuple
 from pycompile.symbolic.expr import Size, product
-from pycompile.symbolic.scope import at_most, depends_on_data, less, same_shape, specialize
+from pycompile.symbolic.scope import at_most, depends_on_data, equal, less, same_shape, specialize
 from pycompile.symbolic.strides import channels_last_order, preserved, resembles_channels_last
 
 SMALL_TRILINEAR = 1 << 20
@@ -206,6 +206,7 @@ def add_outer_product(bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any
 @decomposes_static(aten.linalg_cross)
 def cross(a: Value, b: Value, dim: int = -1) -> Value:
     dim = wrap_dim(dim, a.ndim)
+    require(equal(a.shape[dim], 3) and equal(b.shape[dim], 3))
     xs, ys = ([ops.narrow(x.widened(), dim, at % 3, 1, 1) for at in range(5)] for x in (a, b))
     return ops.cat([(xs[at + 1] * ys[at + 2] - xs[at + 2] * ys[at + 1]).to(a.dtype) for at in range(3)], dim)
 

@@ -171,6 +171,7 @@ for _name, _make in {"linear1": _linear, "bilinear2": _linear, "trilinear3": _li
 
 
 def _reflected(first: Size, like: Value, before: Size, after: Size) -> Taps:
+    require(less(first, before) and less(after - before - first, before))
     from_last = ops.abs(ops.abs(_column(like, after) - first) - (before - 1))
     return Taps(clamp(ops.sub(before - 1, from_last), 0, before - 1))
 
@@ -234,10 +235,12 @@ def unfold_backward(grad: Value, shape: Sequence[Size], dim: int, size: Size, st
     return sum_windows(grad, wrap_dim(dim, len(shape)), shape[dim], step)
 
 
-def _patch_plan(sizes: Sequence[Size], *options: Sequence[Size]) -> list[tuple[Size, ...]]:
+def _patch_plan(sizes: Sequence[Size], *options: Sequence[Size]) -> Sequence[tuple[Size, ...]]:
     """For each dimension: the number of windows, their size, step and dilation, and the padding."""
     columns = zip(sizes, *[per_dimension(option, 2) for option in options], strict=True)
-    return [((n + 2 * p - d * (k - 1) - 1) // s + 1, k, s, d, p) for n, k, d, p, s in columns]
+    plan = [((n + 2 * p - d * (k - 1) - 1) // s + 1, k, s, d, p) for n, k, d, p, s in columns]
+    require(all(less(0, count) for count, *_ in plan))
+    return plan
 
 
 @decomposes_static(aten.im2col)
@@ -260,6 +263,7 @@ def columns_to_patches(x: Value, sizes: Sequence[Size], *options: Sequence[Size]
 def fold(x: Value, sizes: Sequence[Size], *options: Sequence[Size]) -> Value:
     plan, first = _patch_plan(sizes, *options), x.ndim - 1
     (rows, height, *_), (columns, width, *_) = plan
+    require(equal(x.shape[-1], rows * columns))
     result = ops.reshape(x.widened(), (*x.shape[:-2], x.shape[-2] // (height * width), height, width, rows, columns))
     result = ops.permute(result, (*range(first), first + 2, first + 3, first, first + 1))
     for dim, size, (_, _, step, dilation, padding) in reversed([*zip((first, first + 1), sizes, plan, strict=True)]):

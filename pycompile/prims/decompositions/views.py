@@ -256,12 +256,15 @@ for _name in (
 @decomposes_static(aten.narrow_copy)
 def narrow_copy(x: Value, dim: int, start: Size, length: Size) -> Value:
     dim = wrap_dim(dim, x.ndim)
-    return ops.narrow(x, dim, start + x.shape[dim] if less(start, 0) else start, length, 1)
+    start = start + x.shape[dim] if less(start, 0) else start
+    require(at_most(0, start) and at_most(0, length) and at_most(start + length, x.shape[dim]))
+    return ops.narrow(x, dim, start, length, 1)
 
 
 @decomposes_static(aten.diagonal_scatter)
 def diagonal_scatter(base: Value, piece: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
     first, second = wrap_dim(first, base.ndim), wrap_dim(second, base.ndim)
+    require(same_shape(piece.shape, diagonal(base, offset, first, second).shape))
     if 0 in piece.shape:
         return base
     order, start = [*[dim for dim in range(base.ndim) if dim not in (first, second)], first, second], max(offset, 0)
