@@ -27,7 +27,8 @@ from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import forwarder, handler
 from pycompile.errors import CompileError, ToolchainError, TooLong, Unsupported
 from pycompile.exporting.decompositions import STANDALONE
-from pycompile.exporting.examples import Example, Shapes, complaint_about, name_for
+from pycompile.exporting.dry_runs import replace_shape_guards
+from pycompile.exporting.examples import Example, Input, Shapes, complaint_about, name_for
 from pycompile.graph import Graph, Origin, TensorMeta
 from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import CompiledGraph, InputUpdate
@@ -59,6 +60,7 @@ class WholeGraph:
     arguments: list[InputAt | torch.Tensor | Size]  # what each input of the graph is. Sizes are in our symbols.
     examples: list[object]  # and its value in the trace
     outputs: list[tuple[str, TensorMeta]]
+    is_optional: bool = False  # whether an export may do without it
 
     def conditions(self) -> list[Condition]:
         """On our symbols. Lowering may add some, so this is asked last."""
@@ -124,13 +126,15 @@ def capture_whole(example: Example, shapes: Shapes, dynamic: bool | None) -> Who
             dynamism.fixed |= unknowable
             continue
         try:
-            return _whole_graph(example, shapes, captured, dependence)
+            return _whole_graph(example, shapes, dynamic, captured, dependence)
         except Unsupported as reason:
             if not captured.trace.loops.give_up_at(reason.break_step, reason.cause):  # and unroll them
                 raise
 
 
-def _whole_graph(example: Example, shapes: Shapes, captured: Captured, dependence: _Dependence) -> WholeGraph:
+def _whole_graph(
+    example: Example, shapes: Shapes, dynamic: bool | None, captured: Captured, dependence: _Dependence
+) -> WholeGraph:
     t = captured.trace
     graph = t.recorder.graph
     graph.outputs = [node for node in graph.nodes if node.target is as_output]  # without those of side effects
@@ -155,8 +159,20 @@ def _whole_graph(example: Example, shapes: Shapes, captured: Captured, dependenc
             )
     examples = [value for _, value in captured.inputs]
     prims = _to_prims(t, examples)
-    symbolic_shapes = [dependence.shapes.get(position, shape) for position, shape in enumerate(shapes)]
+    replace_shape_guards(t.scope)
+    symbolic_shapes = [
+        dependence.shapes.get(position, _unread_shape(x, shape, dynamic))
+        for position, (x, shape) in enumerate(zip(example.inputs, shapes, strict=True))
+    ]
     return WholeGraph(prims, t, sizes, symbolic_shapes, values, arguments, examples, outputs)
+
+
+def _unread_shape(x: Input, shape: Sequence[int], dynamic: bool | None) -> tuple[Size, ...]:
+    """For an input that the trace never looked at. Those of its sizes that may change can be anything."""
+    return tuple(
+        Symbol(f"unread {x.name}.size({dim})", low=0, hint=size).expr if dynamic or dim in x.marked else size
+        for dim, size in enumerate(shape)
+    )
 
 
 def _check_outputs(outputs: Sequence[tuple[str, TensorMeta]]) -> None:

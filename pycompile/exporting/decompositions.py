@@ -24,7 +24,7 @@ from pycompile.prims.decompositions.helpers import (
 from pycompile.prims.decompositions.resampling import fold
 from pycompile.prims.registry import Table, decomposes, decomposes_static
 from pycompile.symbolic.expr import Size, bounds
-from pycompile.symbolic.scope import at_most, less
+from pycompile.symbolic.scope import at_most, equal, less, specialize
 
 MAX_ROUNDS = 32  # of selecting the next best element
 MAX_RANKED = 4096  # elements along a dimension, each of which is compared with every other
@@ -111,13 +111,13 @@ def topk(x: Value, k: Size, dim: int = -1, largest: bool = True, is_sorted: bool
     dim = _sortable(x, dim)
     size = x.shape[dim]
     require(less(0, k) and at_most(k, size))
-    if not isinstance(k, int) or k > MAX_ROUNDS:
+    if bounds(k)[1] > MAX_ROUNDS:
         return _picked(x, dim, ops.narrow(_order(x, dim, largest), dim, 0, k, 1))
     place, keys = positions(x, dim), x.widened()
     keys = keys if largest else -keys if is_float(x) else ~keys
     is_free = filled(x, 1).to(torch.bool)
     chosen = []
-    for _ in range(k):
+    for _ in range(specialize(k)):
         competes = is_free if largest else is_free & ~isnan(keys)
         best = reduce(ops.amax, ops.where(competes, keys, lowest(keys.dtype)), (dim,))
         # Where no number is the best, the first NaN is next.
@@ -132,6 +132,7 @@ def topk(x: Value, k: Size, dim: int = -1, largest: bool = True, is_sorted: bool
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
     require(is_float(x) and grid.dtype == x.dtype and mode in (BILINEAR, NEAREST) and padding in (ZEROS, BORDER))
     require(all(less(0, size) for size in (*x.shape, *grid.shape)))
+    require(equal(grid.shape[0], x.shape[0]) and equal(grid.shape[-1], x.ndim - 2))
     shape = (*x.shape[:2], *grid.shape[1:-1])
 
     def neighbours(axis: int, size: Size) -> list[tuple[Value, Value, Value]]:

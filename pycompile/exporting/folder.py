@@ -6,21 +6,23 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
+from pycompile.errors import Unsupported
 from pycompile.exporting.capturing import WholeGraph, refusing
 from pycompile.exporting.description import Level, TargetCode, describe
 from pycompile.exporting.examples import Example, dtype_name
 from pycompile.exporting.linking import Workshop, link_library, with_readable_table
-from pycompile.exporting.planning import plan_variant
+from pycompile.exporting.planning import Variant, plan_variant
 from pycompile.exporting.targets import TARGETS, Target, feature_levels
 from pycompile.exporting.variants import capture_variants
 from pycompile.exporting.weights import Weights
 from pycompile.inductor.cpp.standalone import nodes_at_any_depth
 from pycompile.prims.registry import tensors_in
+from pycompile.runtime.cpu.isa import Host
 from pycompile.runtime.exported import FORMAT, MANIFEST, library_name
 from pycompile.symbolic.expr import Size
 
@@ -71,11 +73,18 @@ def _make_files(example: Example, graphs: Sequence[WholeGraph], targets: Sequenc
 
 def _compile(graphs: Sequence[WholeGraph], target: Target, weights: Weights) -> TargetCode:
     dtypes = {meta.dtype for meta in tensors_in([node.meta for node in nodes_at_any_depth(graphs[0].graph)])}
-    levels = [
-        Level(isa.features, [plan_variant(whole, isa, weights) for whole in graphs])
-        for isa in feature_levels(target, dtypes)
-    ]
+    levels = [Level(isa.features, [*_variants(graphs, isa, weights)]) for isa in feature_levels(target, dtypes)]
     return TargetCode(target, levels)
+
+
+def _variants(graphs: Sequence[WholeGraph], isa: Host, weights: Weights) -> Iterator[Variant]:
+    """Without those for small sizes that would need ATen, as the variance of one element does."""
+    for whole in graphs:
+        try:
+            yield plan_variant(whole, isa, weights)
+        except Unsupported:
+            if not whole.is_optional:
+                raise
 
 
 def _signature(example: Example, general: WholeGraph) -> dict[str, list[dict[str, object]]]:

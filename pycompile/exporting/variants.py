@@ -6,9 +6,10 @@ on meeting a 1, or a size so small that it leaves a loop no trips or a slice one
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from pycompile.capture.interpreter.counted import MIN_SYMBOLIC_TRIPS
 from pycompile.errors import Unsupported
@@ -36,7 +37,8 @@ def capture_variants(example: Example, dynamic: bool | None) -> list[WholeGraph]
     def attempt(shapes: Shapes) -> WholeGraph | None:
         """None if the model does not take these sizes, or gives other kinds of results for them."""
         try:
-            whole = capture_whole(example, shapes, dynamic)
+            with warnings.catch_warnings(action="ignore"):  # of sizes that the user never gave
+                whole = capture_whole(example, shapes, dynamic)
         except Unsupported:
             return None
         return whole if [x.dtype for _, x in whole.outputs] == [x.dtype for _, x in given.outputs] else None
@@ -50,8 +52,8 @@ def capture_variants(example: Example, dynamic: bool | None) -> list[WholeGraph]
             if all(old == new or not isinstance(new, int) for old, new in old_and_new):
                 shapes, found = wider, [wide, *found]
     for shapes in _with_small_sizes(example, found[0]):
-        if not any(_serves(whole, shapes) for whole in found) and (whole := attempt(shapes)):
-            found.append(whole)
+        if not any(serves(whole, shapes) for whole in found) and (whole := attempt(shapes)):
+            found.append(dataclasses.replace(whole, is_optional=True))
     _warn_of_fixed_sizes(example, found[0])
     _warn_of_dropped_state(given)
     return found
@@ -61,7 +63,7 @@ def solved_shapes(whole: WholeGraph) -> list[list[Size]]:
     return [[whole.trace.scope.simplify(size) for size in shape] for shape in whole.shapes]
 
 
-def _serves(whole: WholeGraph, shapes: Shapes) -> bool:
+def serves(whole: WholeGraph, shapes: Shapes) -> bool:
     values = dict(zip(itertools.chain(*whole.sizes), itertools.chain(*shapes), strict=True))
     try:
         return all(x._replace(size=expr.substitute(x.size, values)).is_known() for x in whole.conditions())
@@ -86,7 +88,7 @@ def _widened(example: Example, shapes: Shapes, whole: WholeGraph, dynamic: bool 
 def _with_small_sizes(example: Example, general: WholeGraph) -> Iterator[Shapes]:
     """Each combination of small sizes, those with the fewest first."""
     shapes = solved_shapes(general)
-    groups = _groups(example, shapes)
+    groups = _groups(example, general)
     for count in range(1, len(groups) + 1):
         for chosen in itertools.combinations(groups, count):
             for numbers in itertools.product(*[group.sizes for group in chosen]):
@@ -96,18 +98,24 @@ def _with_small_sizes(example: Example, general: WholeGraph) -> Iterator[Shapes]
                     yield tuple(map(tuple, sizes))
 
 
-def _groups(example: Example, shapes: Sequence[Sequence[Size]]) -> list[Group]:
+def _groups(example: Example, general: WholeGraph) -> list[Group]:
     """One for each symbol. If those are too many, sizes that the example has alike go together, as a mask's do."""
-    places: dict[Symbol, tuple[int, int]] = {}  # the dimension, and its size in the example
+    shapes = solved_shapes(general)
+    places: dict[Symbol, list[tuple[int, int]]] = {}  # its dimensions, each with its size in the example
     for dim, position in sorted((dim, position) for position, shape in enumerate(shapes) for dim in range(len(shape))):
         atom = expr.as_atom(shapes[position][dim])
-        if isinstance(atom, Symbol) and (dim < LEADING_DIMS or dim in example.inputs[position].marked):
-            places.setdefault(atom, (dim, example.shapes[position][dim]))
-    groups: dict[object, Group] = {}
-    for symbol, (dim, size) in places.items():
-        small = range(min(1, size), MIN_SYMBOLIC_TRIPS if dim < LEADING_DIMS else 2)
-        groups.setdefault((dim, size) if len(places) > MAX_SMALL else symbol, Group([], small)).symbols.append(symbol)
-    return list(groups.values())[:MAX_SMALL]
+        may_be_small = dim < LEADING_DIMS or dim in example.inputs[position].marked
+        if isinstance(atom, Symbol) and atom in general.values and may_be_small:
+            places.setdefault(atom, []).append((dim, example.shapes[position][dim]))
+    groups: list[Group] = []
+    for symbol, own in places.items():
+        alike = [group for group in groups if any(set(own) & set(places[x]) for x in group.symbols)]
+        if alike and len(places) > MAX_SMALL:
+            alike[0].symbols.append(symbol)
+        else:
+            dim, size = own[0]
+            groups.append(Group([symbol], range(min(1, size), MIN_SYMBOLIC_TRIPS if dim < LEADING_DIMS else 2)))
+    return groups[:MAX_SMALL]
 
 
 def _warn_of_fixed_sizes(example: Example, general: WholeGraph) -> None:

@@ -78,7 +78,7 @@ def _infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, 
     entry = find_decomposition(op, tensors_in((args, kwargs)))
     with contextlib.suppress(Declined):
         if entry and entry.layout and isinstance(op, OpOverload):
-            results = infer_pointwise(op, args, kwargs) if entry.pointwise else _decomposed(entry, args, kwargs)
+            results = infer_pointwise(op, args, kwargs) if entry.pointwise else decomposed_results(entry, args, kwargs)
             return _with_layout(entry.layout, op, results, named_arguments(op, with_defaults(op, args), kwargs))
     with contextlib.suppress(Declined):
         if op in RULES:
@@ -109,7 +109,7 @@ def _infer(op: OpOverload | OnCopies, args: Sequence[object], kwargs: dict[str, 
 def _suggested(entry: Decomposition | None, args: Sequence[object], kwargs: dict[str, object]) -> Meta:
     with contextlib.suppress(Declined):
         if entry and not entry.pointwise:
-            return _decomposed(entry, args, kwargs)
+            return decomposed_results(entry, args, kwargs)
     return None
 
 
@@ -138,7 +138,7 @@ def _with_layout(layout: Layout, op: OpOverload, results: Meta, arguments: dict[
     return results if is_view(op) else map_tensors(lambda meta: meta._replace(offset=0), results)
 
 
-def _decomposed(entry: Decomposition, args: Sequence[object], kwargs: dict[str, object]) -> Meta:
+def decomposed_results(entry: Decomposition, args: Sequence[object], kwargs: dict[str, object]) -> Meta:
     def wrap(leaf: object) -> object:
         return Value(Node(None, (), {}, leaf)) if isinstance(leaf, TensorMeta) else leaf
 
