@@ -18,6 +18,7 @@ from pycompile.prims.numbers import Number
 from pycompile.prims.registry import (
     COMPLEX_DECOMPOSITIONS,
     DECOMPOSITIONS,
+    common_dtype,
     contiguous,
     decomposes,
     overloads,
@@ -94,10 +95,21 @@ def small_power(z: Value, exponent: Number) -> Value:
 
 @complex_decomposes(aten.linalg_vector_norm)
 def norm(
-    z: Value, order: Number = 2, dims: Sequence[int] | None = None, keepdim: bool = False, dtype: object = None
+    z: Value,
+    order: Number = 2,
+    dims: Sequence[int] | None = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Value:
-    require(dtype is None)
-    return vector_norm(_magnitude(z), order, dims, keepdim)
+    """The gradient of an infinity norm looks for the magnitude that equals it, so ATen must not round one of them."""
+    require(dtype in (None, z.dtype, torch.complex128))
+    return vector_norm(_magnitude(z.to(dtype or z.dtype)), order, dims, keepdim)
+
+
+@complex_decomposes(aten.dist, layout=None)
+def distance(z: Value, w: Value, order: Number = 2) -> Value:
+    dtype = common_dtype(z, w)
+    return norm(z.to(dtype) - w.to(dtype), order)
 
 
 @pointwise(aten.complex, convert=_as_given)
