@@ -52,6 +52,30 @@ def test_one_dimensional_max_pool_has_eagers_strides(grad):
     check(lambda x: F.max_pool1d(x, 2), torch.randn(2, 6, 4).mT.requires_grad_(grad))
 
 
+@pytest.mark.parametrize("order", [torch.inf, -torch.inf])
+def test_the_gradient_of_a_complex_infinity_norm_finds_its_element(order):
+    def norms(z, w):
+        return torch.linalg.vector_norm(z, order, 1, dtype=z.dtype), torch.dist(z, w, order)
+
+    check(norms, *[torch.randn(200, 5, dtype=torch.complex64, requires_grad=True) for _ in range(2)], graphs=None)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("kind", [torch.nn.LSTMCell, torch.nn.GRUCell])
+def test_one_graph_serves_a_recurrent_cell_at_any_batch(kind, bias):
+    cell = kind(4, 6, bias)
+
+    def two_steps(x):
+        return cell(x * 2, cell(x))
+
+    compiled = pycompile.compile(two_steps, dynamic=True)
+    for batch in 5, 7, 300:
+        compare(two_steps, compiled, torch.randn(batch, 4, requires_grad=True))
+    assert_compiled()
+    with pytest.raises(RuntimeError, match="batch size"):
+        pycompile.compile(cell, dynamic=True)(torch.randn(5, 4), cell(torch.randn(1, 4)))
+
+
 @pytest.mark.parametrize("grad", [False, True])
 def test_one_graph_pools_any_length(grad):
     def pooled(x):

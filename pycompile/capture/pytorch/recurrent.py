@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -10,11 +11,14 @@ from pycompile.capture.interpreter.counted import is_long
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.pytorch import scans
 from pycompile.capture.registry import TailCall, handler
+from pycompile.capture.stdlib.operators import items_of
 from pycompile.graph import Modes
+from pycompile.symbolic.scope import same_shape
 from pycompile.tracing import recurrent
 from pycompile.tracing.standin import StandIn
 
 ARGUMENTS = ("input", "hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional", "batch_first")
+GATES = {"lstm": 4, "gru": 3}
 
 
 def _suits_cudnn(x: StandIn) -> bool:
@@ -50,3 +54,26 @@ def _layers(name: str, t: Trace, /, *args: object, **kwargs: object) -> object:
 
 for _name in recurrent.MODES:
     handler(getattr(torch, _name))(functools.partial(_layers, _name))
+
+
+def _cell(name: str, t: Trace, /, *args: object, **kwargs: object) -> object:
+    """On the CPU, ATen's cells would fix a symbolic batch. Any call that is not plainly valid is left to them."""
+    if len(args) == 6 and not kwargs and not Modes.current().casts:
+        x, hidden, *params = map(t.realize, args)
+        states = [*map(t.realize, items_of(t, hidden))] if type(hidden) in (tuple, list) else [hidden]
+        if (type(hidden) is StandIn) == (name == "gru") and _suits_a_step(name, x, states, params):
+            return TailCall(scans.single_step, (scans.CELLS[name], x, tuple(states), tuple(params)))
+    return t.recorder.call(getattr(torch, f"{name}_cell"), args, kwargs, must=True)
+
+
+def _suits_a_step(name: str, x: object, states: Sequence[object], params: Sequence[object]) -> bool:
+    tensors = [y._meta for y in (x, *params[:2], *states) if type(y) is StandIn and y.is_cpu and y.ndim == 2]
+    if len(tensors) != (5 if name == "lstm" else 4) or len(tensors) != 3 + len(states):
+        return False
+    (batch, _), (rows, _), (gates, width), *shapes = (meta.shape for meta in tensors)
+    is_usual = rows == gates == GATES[name] * width and len({meta.dtype for meta in tensors}) == 1
+    return is_usual and not isinstance(batch, int) and all(same_shape(shape, (batch, width)) for shape in shapes)
+
+
+for _name in GATES:
+    handler(getattr(torch, f"{_name}_cell"))(functools.partial(_cell, _name))

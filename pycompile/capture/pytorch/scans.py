@@ -120,6 +120,12 @@ def _rnn_relu(gates: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor 
 CELLS: dict[str, Cell] = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _rnn_tanh, "rnn_relu": _rnn_relu}
 
 
+def single_step(cell: Cell, input: Tensor, states: Sequence[Tensor], params: Sequence[Tensor]) -> object:
+    """What `torch.lstm_cell` or `torch.gru_cell` gives."""
+    results = cell(linear(input, params[0], params[2]), states, (params[1], params[3], None))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
 def _direction(
     cell: Cell, x: Tensor, states: Sequence[Tensor], params: Sequence[Tensor], has_biases: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
