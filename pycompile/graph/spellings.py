@@ -196,7 +196,7 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> object:
-    if return_indices or not (input.is_floating_point() and input.numel()):
+    if return_indices or not input.numel():
         return NotImplemented
     steps = () if stride is None else stride
     return torch.max_pool1d_with_indices(input, kernel_size, steps, padding, dilation, ceil_mode)[0]

@@ -43,7 +43,11 @@ def rule(*operators: OpOverload) -> Callable[[RuleT], RuleT]:
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu.default)
-def attention(query: TensorMeta, *args: object, **kwargs: object) -> tuple[TensorMeta, TensorMeta]:
+def attention(
+    query: TensorMeta, key: TensorMeta, value: TensorMeta, *args: object, **kwargs: object
+) -> tuple[TensorMeta, TensorMeta]:
+    if not same_shape(key.shape, value.shape):  # which ATen does not check, and a template counts on
+        raise Unsupported("attention is given keys and values of different sizes", "Give it one value for each key.")
     log_sums = query.like(query.shape[:3], compute_dtype(query.dtype))
     return attended(query, {"query": query}), attended(log_sums, {"query": query})
 

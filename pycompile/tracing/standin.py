@@ -65,6 +65,11 @@ class StandIn(torch.Tensor):
         self._node = None
         return self
 
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """Unlike `Tensor`'s, it takes symbolic sizes."""
+        return self.numel() * self.itemsize
+
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"StandIn({describe(self._meta)})"
 

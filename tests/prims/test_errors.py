@@ -76,6 +76,16 @@ def test_one_hot_refuses_a_class_that_it_has_no_place_for(bad):
     assert outcome(compiled, x, classes) == outcome(function, x, classes)
 
 
+def test_a_changing_size_of_a_view_may_not_become_minus_one():
+    def function(x, y):
+        return x.view(len(y) - 4, -1).sum() + y.nbytes
+
+    x = torch.randn(144)
+    compiled = check(function, x, torch.ones(7), dynamic=True)
+    assert_same(compiled(x, torch.ones(76)), function(x, torch.ones(76)))
+    assert outcome(compiled, x, torch.ones(3)) == outcome(function, x, torch.ones(3))
+
+
 def test_a_changing_exponent_of_one_half_takes_a_root():
     compiled, x = pycompile.compile(lambda x, exponent: 1 / x**exponent), torch.tensor([-torch.inf, -0.0, 4.0])
     for exponent in (1.5, 2.5, 0.5, 3.5, -0.5):
@@ -151,6 +161,7 @@ REFUSED = {
     "no pixels": lambda x: F.interpolate(x, scale_factor=0.1, mode="linear"),
     "no pixels, nearest": lambda x: F.interpolate(x, size=0),
     "reflection": lambda x: F.pad(x, (4, 4), "reflect"),
+    "pooled integers": lambda x: F.max_pool1d(x.long(), 2),
     "mixed dtypes": lambda x: torch.complex(x, x.double()),
     "too many dimensions": lambda x: x.view(*[1] * 64, -1).amax(-1),
     "out is the input": lambda x: torch.gather(x, 2, torch.zeros_like(x).long(), out=x),

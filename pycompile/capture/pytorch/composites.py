@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from pycompile.capture.interpreter.trace import Trace
 from pycompile.capture.registry import TailCall, handler
+from pycompile.errors import Unsupported
 from pycompile.graph import leaves, leaves_of, spellings
 from pycompile.graph.attention import with_dense_mask
 from pycompile.tracing.schemas import aten
@@ -38,8 +39,11 @@ RESAMPLERS = {
 def _max_pool1d(function: Any, t: Trace, /, *args: Any, **kwargs: Any) -> Any:
     """Records `max_pool1d` with eager's strides: without gradients, its CPU kernel gives a contiguous result."""
     result = _respelled(function, spellings.max_pool1d, (), t, *args, **kwargs)
-    is_direct = type(result) is StandIn and result.is_cpu and not result.requires_grad
-    return t.call(torch.Tensor.contiguous, result) if is_direct else result
+    if type(result) is not StandIn or not result.is_cpu or result.requires_grad:
+        return result
+    if not result.is_floating_point():
+        raise Unsupported("max_pool1d is given integers", "Convert them to floats.")
+    return t.call(torch.Tensor.contiguous, result)
 
 
 for _function in (torch.max_pool1d, F.max_pool1d):

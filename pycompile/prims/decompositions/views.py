@@ -61,7 +61,7 @@ def alias(x: Value) -> Value:
 @decomposes(aten.view.default, aten._unsafe_view, layout=_viewed)
 def view(x: Value, shape: Sequence[Size]) -> Value:
     known = product(size for size in shape if size != -1)
-    require(list(shape).count(-1) <= 1 and all(at_most(-1, size) for size in shape))
+    require(list(shape).count(-1) <= 1 and all(size == -1 or at_most(0, size) for size in shape))
     require(-1 not in shape or not equal(known, 0))
     return ops.reshape(x, tuple(x.meta.numel // known if size == -1 else size for size in shape))
 
