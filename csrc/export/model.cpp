@@ -5,6 +5,7 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <list>
 #include <set>
 #include <string>
@@ -118,6 +119,8 @@ class LoadedVariant {
     plan_ = Plan::decode({variant.plan.bytes, size_t(variant.plan.size)}, functions, constants_.size());
   }
 
+  int64_t equalities() const { return std::ranges::count(variant_.conditions, Condition::kZero, &Condition::relation); }
+
   // The first condition that the inputs' sizes fail, or else null. It fills in `numbers` for `run`.
   const char* objection(Tensors inputs, Pool& pool, std::vector<int64_t>& numbers, bool only_equalities = false) const {
     PlainHost host(sizes_.value_count, {}, pool);
@@ -203,7 +206,8 @@ class Model {
     // The general variant would object to a batch of 1, so the most special one that is meant for these sizes is asked.
     const LoadedVariant* nearest = &variants_.front();
     for (const LoadedVariant& variant : variants_)
-      if (!variant.objection(inputs, pool_, numbers, true)) nearest = &variant;
+      if (variant.equalities() > nearest->equalities() && !variant.objection(inputs, pool_, numbers, true))
+        nearest = &variant;
     refuse("the model was not exported for the sizes " + describe_sizes(inputs) + ": it needs that " +
            nearest->objection(inputs, pool_, numbers));
   }

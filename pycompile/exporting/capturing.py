@@ -32,6 +32,7 @@ from pycompile.exporting.examples import Example, Input, Shapes, complaint_about
 from pycompile.graph import Graph, Origin, TensorMeta
 from pycompile.graph.checkpoint import outline_checkpoints
 from pycompile.graph.convention import CompiledGraph, InputUpdate
+from pycompile.graph.modes import WithoutOverrides
 from pycompile.options import Options
 from pycompile.prims.decompose import decompose
 from pycompile.records import NamedTuple
@@ -116,7 +117,7 @@ def _call(model: Callable[..., object], args: Sequence[object], kwargs: Mapping[
 def capture_whole(example: Example, shapes: Shapes, dynamic: bool | None) -> WholeGraph:
     """Raises `Unsupported` unless the call is one graph, which depends only on its inputs and changes nothing."""
     inputs, args, kwargs = example.call_with(shapes)
-    dynamism = Dynamism(dynamic, nests=True, has_library=False)
+    dynamism = Dynamism(dynamic, nests=True, has_library=False, placeholders=frozenset(map(id, inputs)))
     while True:
         captured = capture(cast(FunctionType, _call), Entry(), (example.model, args, kwargs), dynamism)
         if captured.reason:
@@ -212,6 +213,11 @@ def _root_of(source: Source) -> Source:
     return _root_of(source.inputs[0]) if source.inputs and source.kind is not SourceKind.TYPE else source
 
 
+def _question(call: Source) -> object:
+    """The function of a call, also under a function mode such as `torch.set_default_device`'s."""
+    return call.operand.function if isinstance(call.operand, WithoutOverrides) else call.operand
+
+
 class _Dependence:
     """How the sources of a trace depend on the inputs."""
 
@@ -229,7 +235,7 @@ class _Dependence:
         """For a size or a stride of an input: the method that gives it, and the input's position."""
         call = source.inputs[0] if source.kind is SourceKind.ITEM else None
         if call and call.kind is SourceKind.CALL and call.inputs and call.inputs[0] in self.inputs:
-            return call.operand, self.inputs[call.inputs[0]]
+            return _question(call), self.inputs[call.inputs[0]]
         return None
 
     def value_of(self, source: Source, example: int, sizes: Sequence[Sequence[Symbol]]) -> Size:
@@ -247,7 +253,7 @@ class _Dependence:
                 continue
             needed |= {source.name for source in step.inputs if self._layout_number(source)}
             reads_input = step.kind is SourceKind.CALL and any(source in self.inputs for source in step.inputs)
-            if reads_input and step.operand not in ABOUT_LAYOUT:
+            if reads_input and _question(step) not in ABOUT_LAYOUT:
                 raise Unsupported(f"Python depends on {step.name}", "Use torch.where, or pass a plain number.")
         return needed
 

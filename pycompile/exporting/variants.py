@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pycompile.capture.interpreter.counted import MIN_SYMBOLIC_TRIPS
 from pycompile.errors import Unsupported
@@ -41,7 +41,7 @@ def capture_variants(example: Example, dynamic: bool | None) -> list[WholeGraph]
                 whole = capture_whole(example, shapes, dynamic)
         except Unsupported:
             return None
-        return whole if [x.dtype for _, x in whole.outputs] == [x.dtype for _, x in given.outputs] else None
+        return whole if _kinds_of_results(whole) == _kinds_of_results(given) else None
 
     found = [given]
     shapes = example.shapes
@@ -55,8 +55,12 @@ def capture_variants(example: Example, dynamic: bool | None) -> list[WholeGraph]
         if not any(serves(whole, shapes) for whole in found) and (whole := attempt(shapes)):
             found.append(dataclasses.replace(whole, is_optional=True))
     _warn_of_fixed_sizes(example, found[0])
-    _warn_of_dropped_state(given)
+    _warn_of_dropped_state(found)
     return found
+
+
+def _kinds_of_results(whole: WholeGraph) -> list[object]:
+    return [(name, meta.dtype) for name, meta in whole.outputs]
 
 
 def solved_shapes(whole: WholeGraph) -> list[list[Size]]:
@@ -125,8 +129,8 @@ def _warn_of_fixed_sizes(example: Example, general: WholeGraph) -> None:
             warnings.warn(message, stacklevel=5)
 
 
-def _warn_of_dropped_state(whole: WholeGraph) -> None:
+def _warn_of_dropped_state(graphs: Sequence[WholeGraph]) -> None:
     """A counter or a hidden state cannot be told from a cache, which is harmless, so this is no refusal."""
-    if names := [source.name for source in whole.trace.heap.outdated()]:
+    if names := dict.fromkeys(source.name for whole in graphs for source in whole.trace.heap.outdated()):
         message = f"the call changes {', '.join(names)}, but each call of the exported model starts as the example did"
         warnings.warn(message, stacklevel=5)

@@ -89,3 +89,32 @@ def test_a_decoder_with_a_mask_starts_from_one_token(export):
     folder = export(step, *inputs(5, 0))
     for lengths in (1, 0), (1, 1), (1, 2), (40, 300):
         assert_like_eager(folder, step, *inputs(*lengths))
+
+
+def test_attention_needs_a_value_for_each_key(export):
+    def inputs(keys, values):
+        return torch.randn(1, 2, 5, 8), *[dynamic(torch.randn(1, 2, length, 8), 2) for length in (keys, values)]
+
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value)
+
+    folder = export(attend, *inputs(7, 7))
+    assert_like_eager(folder, attend, *inputs(900, 900))
+    with pytest.raises(RuntimeError, match=r"needs that key.size\(2\) == value.size\(2\)"):
+        run_exported(folder, *inputs(900, 4))
+
+
+def test_a_small_size_whose_outputs_come_in_another_order_is_refused(export):
+    def function(x):
+        return {"low": x.amin(0), "high": x.amax(0)} if len(x) > 1 else {"high": x[0] + 1, "low": x[0]}
+
+    folder = export(function, dynamic(torch.randn(5, 2), 0))
+    assert_like_eager(folder, function, torch.randn(300, 2))
+    with pytest.raises(RuntimeError, match=r"needs that x.size\(0\) >= 2"):
+        run_exported(folder, torch.randn(1, 2))
+
+
+def test_a_refusal_names_a_condition_of_the_code_that_was_meant(export):
+    folder = export(lambda x: x[5:] + 1, dynamic(torch.randn(7), 0))
+    with pytest.raises(RuntimeError, match=r"needs that x.size\(0\) != 6"):
+        run_exported(folder, torch.randn(6))

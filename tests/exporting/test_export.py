@@ -1,6 +1,7 @@
 """What `export` takes, what it writes, and what it refuses."""
 
 import collections
+import functools
 import itertools
 import math
 import re
@@ -214,9 +215,15 @@ def counting(x, step):
 
 @pycompile.assume_constant_result
 def peak(x):
-    return float(x.abs().max())
+    return float(max(x))
 
 
+@functools.cache
+def first(tensors):
+    return tensors[0] + 1
+
+
+HEADS = torch.ones(1, 2, 5, 8)
 REFUSED = {
     "a graph break": (branching, [], "branching"),
     "ATen": (lambda x: torch.linalg.inv(x.diag()), [], "linalg_inv_ex.default needs ATen"),
@@ -226,7 +233,14 @@ REFUSED = {
     "a NumPy array": (lambda x, array: x + torch.from_numpy(array), [torch.ones(3).numpy()], "is a NumPy array"),
     "a value that the guards read": (counting, [torch.tensor(1)], "Python depends on"),
     "a model that is marked": (pycompile.disable(lambda x: x * 2), [], "marked to run uncompiled"),
-    "a constant result of an input": (lambda x: x / peak(x), [], "marked as constant is given a tensor"),
+    "a constant result of an input": (lambda x: x / peak(x), [], "marked as constant, and is given an input"),
+    "a constant result of a deque": (
+        lambda x, xs: x / peak(xs),
+        [collections.deque([torch.ones(3)])],
+        "given an input",
+    ),
+    "a cached result of a tuple": (lambda x, xs: x + first(xs), [(torch.ones(3),)], "given an input"),
+    "keys without values": (lambda x, k: F.scaled_dot_product_attention(k, k, k[:, :, 1:]), [HEADS], "different sizes"),
     "no output": (lambda x: None, [], "holds no tensor"),
     "an error of eager's": (lambda x: x @ torch.ones(4), [], "."),
 }
@@ -273,6 +287,7 @@ CHANGES = {
     "eviction": (collections.deque([torch.ones(3)], maxlen=1), lambda state, x: state.append(x)),
     "order": ([1, 2], lambda state, x: state.reverse()),
     "member": ({1}, lambda state, x: state.add(len(state) + 1)),
+    "deletion": ({1: 2}, lambda state, x: state.pop(1, None)),
     "key": ({}, lambda state, x: state.__setitem__(len(state), x)),
 }
 
@@ -291,6 +306,32 @@ def test_a_container_that_the_call_reads_and_changes_is_named(export, name):
     model.history = state
     with pytest.warns(UserWarning, match="the call changes .*history"):
         export(model, torch.randn(3))
+
+
+class Stream(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.position, self.pending = 0, torch.ones(1)
+
+    def forward(self, x):
+        if len(x) == 1:
+            self.position += 1
+        if hasattr(self, "pending"):
+            x = x + self.pending
+            del self.pending
+        return x + self.position
+
+
+def test_state_that_is_deleted_or_changes_at_a_small_size_is_named(export):
+    with pytest.warns(UserWarning, match=r"changes \S*pending\S*, \S*position"):
+        export(Stream(), dynamic(torch.randn(5), 0))
+
+
+def test_a_default_device_leaves_sizes_dynamic(export):
+    model = nn.Linear(4, 3)
+    with torch.device("cpu"):
+        folder = export(model, dynamic(torch.randn(5, 4), 0))
+    assert_like_eager(folder, model, torch.randn(300, 4))
 
 
 @pytest.mark.filterwarnings("error")

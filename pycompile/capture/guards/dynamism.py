@@ -27,6 +27,7 @@ class Dynamism:
     )  # and if each is an argument's
     nests: bool = False  # whether loops and branches may become nested plans
     has_library: bool = True  # whether the code may call ATen, as an exported model's may not
+    placeholders: frozenset[int] = frozenset()  # the ids of real inputs whose values and sizes mean nothing
     may_break: bool = True  # whether a graph break may be chosen for speed
     peeled: dict[tuple[str, int], int] = dataclasses.field(default_factory=dict)  # see `Site.peeled`
     last_peeled: set[tuple[str, int]] = dataclasses.field(default_factory=set)

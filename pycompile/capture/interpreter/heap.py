@@ -74,6 +74,11 @@ def is_constant(value: Any) -> bool:
     return value is MISSING or is_scalar(value) or is_a(value, SINGULAR)
 
 
+def _overlay_key(source: Source) -> object:
+    keys = {SourceKind.ENTRY: source.operand, SourceKind.ATTRIBUTE: (source.operand,), SourceKind.CONTENTS: None}
+    return keys.get(source.kind, MISSING)
+
+
 class Heap:
     """The trace's view of the objects that existed before it, which are called external.
 
@@ -394,26 +399,25 @@ class Heap:
         if any(x is holder or (shadow is not None and x is shadow) for effect in self.effects for x in effect.args[1:]):
             return MISSING  # its items may be copied to another container
         if shadow is None or source.kind is SourceKind.ATTRIBUTE:
-            keys = {
-                SourceKind.ENTRY: source.operand,
-                SourceKind.ATTRIBUTE: (source.operand,),
-                SourceKind.CONTENTS: None,
-            }
-            return self._overlay.get(id(holder), {}).get(keys.get(source.kind, MISSING), MISSING)
+            return self._overlay.get(id(holder), {}).get(_overlay_key(source), MISSING)
         items = dict(shadow) if isinstance(shadow, dict) else dict(enumerate(shadow))
         is_kept = any(self.source_of(item) is source for item in items.values())
         return MISSING if is_kept else items.get(source.operand, MISSING)
 
     def outdated(self) -> list[Source]:
         """The places and containers that the trace has read, and in which its side effects leave other values."""
-        pairs = [(lazy, self.replacement(source)) for source, lazy in self._lazy.items()]
-        places = [
-            old.source
-            for old, new in pairs
-            if new is not MISSING and new is not old.value and self.source_of(new) is not old.source
-        ]
+        places = [source for source, lazy in self._lazy.items() if self._is_replaced(lazy) or self._is_deleted(lazy)]
         holders = {source.inputs[0] for source in places}
         return [*places, *[source for source in self._changed_containers() if source not in holders]]
+
+    def _is_replaced(self, old: LazyValue) -> bool:
+        new = self.replacement(old.source)
+        return new is not MISSING and new is not old.value and self.source_of(new) is not old.source
+
+    def _is_deleted(self, old: LazyValue) -> bool:
+        holder = self._lazy.get(old.source.inputs[0]) if len(old.source.inputs) == 1 else None
+        written = self._overlay.get(id(holder.value), {}) if holder else {}
+        return old.value is not MISSING and written.get(_overlay_key(old.source)) is MISSING
 
     def _changed_containers(self) -> Iterator[Source]:
         """Those that the trace has copied, measured or searched, and leaves with other items or in another order."""

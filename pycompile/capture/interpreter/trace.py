@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence, Sized
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch.utils import _pytree as pytree
 
 from pycompile.capture.guards.checks import GuardSet
 from pycompile.capture.guards.dynamism import Dynamism
@@ -21,7 +22,7 @@ from pycompile.capture.interpreter.rolled import Loops
 from pycompile.capture.interpreter.stack import CallStack
 from pycompile.capture.interpreter.values import SYMBOLIC, Raised
 from pycompile.capture.interpreter.wrappers import Wrappers
-from pycompile.capture.python_types import SINGULAR, container_kind, is_a, is_scalar
+from pycompile.capture.python_types import SINGULAR, container_kind, is_a, is_scalar, name_of
 from pycompile.capture.replay import SetHistory
 from pycompile.errors import NoticedLater, Unsupported, UnsupportedUse
 from pycompile.graph import Modes, Origin, Provenance
@@ -122,6 +123,13 @@ class Trace:
             if not isinstance(unsupported, UnsupportedUse):  # the user cannot change the library's line
                 unsupported.remedy = f"Call {called} outside the compiled code."
         unsupported.origin = unsupported.origin or self.stack.origin()
+
+    def refuse_placeholders(self, function: object, values: object) -> None:
+        """For a function that is to be called for real on these, and whose result would become a constant."""
+        placeholders = self.loops.dynamism.placeholders
+        if placeholders and any(id(x) in placeholders for x in pytree.tree_leaves(values)):
+            cause = f"{name_of(function)} is cached or marked as constant, and is given an input"
+            raise Unsupported(cause, "Take the decorator off, or compute its result beforehand.")
 
     def as_constant(self, value: object) -> Any:
         """Real data, which C code can work on without meeting anything of ours or running any of the user's code."""

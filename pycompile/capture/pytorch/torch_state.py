@@ -254,13 +254,10 @@ def assume_constant(t: Trace, function: Any, args: Sequence[Any], kwargs: dict[s
         return t.heap.real(value) if t.heap.source_of(value) else t.as_constant(value)
 
     t.guards.is_storable = False  # another process must ask again
-    function = t.recorder.switches.around(function)
     with t.overrides.as_at_entry():
         args, kwargs = [*map(real, args)], {name: real(value) for name, value in kwargs.items()}
-        if not t.loops.dynamism.has_library and any(type(x) is torch.Tensor for x in leaves((args, kwargs))):
-            cause = "a function that is marked as constant is given a tensor, and an export traces on zeros"
-            raise Unsupported(cause, "Compute its result beforehand.")
-        result = t.call_native(function, *args, **kwargs)
+        t.refuse_placeholders(function, (args, kwargs))
+        result = t.call_native(t.recorder.switches.around(function), *args, **kwargs)
     if is_a(result, torch.Tensor) or not t.is_plain_data(result):
         return t.heap.root(t.guards.source(SourceKind.REFERENT, operand=t.guards.identity(result)), result)
     return result

@@ -45,6 +45,7 @@ def call_cached(t: Trace, cached: object, /, *args: object, **kwargs: object) ->
         return calls[key][1]
     if unknown:
         raise Unsupported(f"{name_of(function)} is cached, and is given an object that the compiled code made")
+    t.refuse_placeholders(function, [*map(t.heap.real, values)])
     if key not in calls:  # a variant that does not fit must not make a call that the program would not
         t.inputs.guard_sizes_so_far()
         t.heap.guard_aliasing()
