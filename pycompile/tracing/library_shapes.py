@@ -46,7 +46,8 @@ def rule(*operators: OpOverload) -> Callable[[RuleT], RuleT]:
 def attention(
     query: TensorMeta, key: TensorMeta, value: TensorMeta, *args: object, **kwargs: object
 ) -> tuple[TensorMeta, TensorMeta]:
-    if not same_shape(key.shape, value.shape):  # which ATen does not check, and a template counts on
+    # ATen does not check this. An equality would merge the lengths' symbols, and repeated layers would stop matching.
+    if not all(at_most(a, b) and at_most(b, a) for a, b in zip(key.shape, value.shape, strict=True)):
         raise Unsupported("attention is given keys and values of different sizes", "Give it one value for each key.")
     log_sums = query.like(query.shape[:3], compute_dtype(query.dtype))
     return attended(query, {"query": query}), attended(log_sums, {"query": query})

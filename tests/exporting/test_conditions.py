@@ -100,7 +100,7 @@ def test_attention_needs_a_value_for_each_key(export):
 
     folder = export(attend, *inputs(7, 7))
     assert_like_eager(folder, attend, *inputs(900, 900))
-    with pytest.raises(RuntimeError, match=r"needs that key.size\(2\) == value.size\(2\)"):
+    with pytest.raises(RuntimeError, match=r"needs that value.size\(2\) >= key.size\(2\)"):
         run_exported(folder, *inputs(900, 4))
 
 
